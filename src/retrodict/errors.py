@@ -1,0 +1,31 @@
+"""Errors that are the user's to fix, and the hints that go with them."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ProblemError(ValueError):
+    """The input cannot be used. The message names the place, the fault and the remedy."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the closest known name; empty if none is close."""
+    folded = {option.casefold(): option for option in sorted(known)}
+    close = difflib.get_close_matches(name.casefold(), folded, n=1)
+    return f" Did you mean {folded[close[0]]!r}?" if close else ""
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    """Names for a message, cut short where there are many."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put the place in front of any ProblemError raised inside."""
+    try:
+        yield
+    except ProblemError as error:
+        raise ProblemError(f"{place}: {error}") from None
