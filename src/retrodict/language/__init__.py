@@ -1,0 +1,1 @@
+"""Expressions: text -> tree -> array function. Nothing here runs text as code."""

@@ -1,0 +1,176 @@
+"""Text to trees, by precedence climbing."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import NoReturn
+
+from retrodict.errors import ProblemError
+from retrodict.language.tree import Call, Name, Node, Number, Text
+
+MAX_LENGTH = 20_000
+MAX_NESTING = 100
+
+NAME = re.compile(r"[^\W\d²³][^\W²³]*")
+_TOKEN = re.compile(
+    rf"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>{NAME.pattern})"""
+    r"""|(?P<text>'[^']*'|"[^"]*")|(?P<symbol>\*\*|[<>=!+-]=|\S))"""
+)
+# What word processors and PDFs turn typed mathematics into.
+_TYPESET = str.maketrans(
+    {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "∼": "~"}
+    | {"‘": "'", "’": "'", "“": '"', "”": '"', "²": "^2", "³": "^3"}
+)
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+_NOT, _COMPARE, _SIGN = 3, 4, 7
+BINDING = {"or": 1, "and": 2, **dict.fromkeys(COMPARISONS, _COMPARE), "+": 5, "-": 5, "*": 6, "/": 6, "^": 8}
+_HINTS = {
+    "=": " To compare, write ==.",
+    ",": " Write decimals with a point.",
+    "&": " Write 'and'.",
+    "|": " Write 'or', or abs(...).",
+    "'": " Close the quotation; for a derivative write d(u, x).",
+    "[": " Group with round brackets.",
+}
+
+
+@dataclass(frozen=True)
+class Equation:
+    """`left = right`, or the jump `left += right`, everywhere or `at` a place."""
+
+    left: Node
+    right: Node
+    jump: bool = False
+    at: tuple[tuple[str, Node | None], ...] = ()
+    """Each part of the place: `x = 0` is ("x", 0), and a name alone, such as `boundary`, has None."""
+
+
+def parse(text: str) -> Node:
+    reader = _Reader(text)
+    node = reader.expression()
+    reader.finish()
+    return node
+
+
+def parse_observation(text: str) -> tuple[str, Node]:
+    """Read `column ~ distribution(...)`. The column may be any header, spaces and all."""
+    column, found, noise = text.replace("∼", "~").partition("~")
+    if not found or not column.strip():
+        raise ProblemError(f"{text!r} does not say what is observed. Write it as 'column ~ normal(model, sd)'.")
+    return column.strip(), parse(noise.strip())
+
+
+def parse_equation(text: str) -> Equation:
+    reader = _Reader(text)
+    left = reader.expression()
+    sign = reader.accept("=", "+=", "-=") or reader.fail("'='")
+    right = reader.expression()
+    at: list[tuple[str, Node | None]] = []
+    while reader.accept(*((",", "and") if at else ("at",))):
+        name = reader.name()
+        at.append((name, reader.expression(_COMPARE) if reader.accept("=") else None))
+    reader.finish()
+    return Equation(left, Call("neg", (right,)) if sign == "-=" else right, sign != "=", tuple(at))
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_LENGTH:
+            raise ProblemError(
+                f"An expression has {len(text):,} characters, past the limit of {MAX_LENGTH:,}. "
+                "Split it into named parts under [define]."
+            )
+        pieces = re.split(r"""('[^']*'|"[^"]*")""", text)
+        self.text = "".join(piece if i % 2 else piece.translate(_TYPESET) for i, piece in enumerate(pieces)).rstrip()
+        self.tokens = [
+            (kind, "^" if match[kind] == "**" else match[kind], match.start(kind))
+            for match in _TOKEN.finditer(self.text)
+            if (kind := match.lastgroup)
+        ]
+        self.tokens += [("end", "", len(self.text))] * 2
+        self.position = self.depth = 0
+
+    @property
+    def word(self) -> str:
+        return self.tokens[self.position][1]
+
+    def accept(self, *words: str) -> str | None:
+        word = self.word
+        if word not in words:
+            return None
+        self.position += 1
+        return word
+
+    def fail(self, expected: str) -> NoReturn:
+        kind, word, start = self.tokens[self.position]
+        shown = self.text if len(self.text) <= 120 else f"...{self.text[max(0, start - 40) : start + 40]}..."
+        found = "it ends" if kind == "end" else f"{word!r} stands at character {start + 1}"
+        side_by_side = kind in ("number", "name") or word == "("
+        hint = " Write products with *." if side_by_side and "operator" in expected else _HINTS.get(word, "")
+        raise ProblemError(f"Cannot read {shown!r}: {found} where {expected} should come.{hint}")
+
+    def finish(self) -> None:
+        if self.word:
+            self.fail("an operator or the end")
+
+    def name(self) -> str:
+        kind, word, _ = self.tokens[self.position]
+        if kind != "name" or word in BINDING:
+            self.fail("a number, a name or '('")
+        self.position += 1
+        return word
+
+    def expression(self, tighter_than: int = 0) -> Node:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise ProblemError(
+                f"An expression nests more than {MAX_NESTING} deep. Split it into named parts under [define]."
+            )
+        left = self.operand()
+        compared: Node | None = None
+        while (binding := BINDING.get(operator := self.word, 0)) > tighter_than:
+            self.position += 1
+            right = self.expression(_SIGN if operator == "^" else binding)
+            if binding == _COMPARE and compared:  # 0 < x < 1
+                left = Call("and", (left, Call(operator, (compared, right))))
+            else:
+                left = Call(operator, (left, right))
+            compared = right if binding == _COMPARE else None
+        self.depth -= 1
+        return left
+
+    def operand(self) -> Node:
+        kind, word, _ = self.tokens[self.position]
+        if self.accept("-", "+"):
+            operand = self.expression(_SIGN)
+            return Call("neg", (operand,)) if word == "-" else operand
+        if self.accept("not"):
+            return Call("not", (self.expression(_NOT),))
+        if self.accept("("):
+            inner = self.expression()
+            self.accept(")") or self.fail("an operator or ')'")
+            return inner
+        if kind == "text":
+            self.position += 1
+            return Text(word[1:-1])
+        if kind == "number":
+            if math.isinf(float(word)):
+                raise ProblemError(f"The number {word[:40]} is past the largest there is, 1.8e308. Change the units.")
+            self.position += 1
+            return Number(float(word))
+        name = self.name()
+        return self.call(name) if self.accept("(") else Name(name)
+
+    def call(self, function: str) -> Node:
+        args: list[Node] = []
+        keywords: list[str] = []
+        while not self.accept(")"):
+            if self.tokens[self.position + 1][1] == "=":
+                keywords.append(self.name())
+                self.position += 1
+            elif keywords:
+                self.fail("another name=value or ')'")
+            args.append(self.expression())
+            if self.word != ")" and not self.accept(","):
+                self.fail("an operator, ',' or ')'")
+        return Call(function, tuple(args), tuple(keywords))

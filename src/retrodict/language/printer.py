@@ -1,0 +1,43 @@
+"""Trees back to text, for messages and labels."""
+
+from retrodict.language.parser import BINDING
+from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, walk
+
+_ATOM, _SIGN, _LONGEST = 9, 7, 400
+
+
+def show(root: Node) -> str:
+    shown: dict[Node, tuple[str, int]] = {}
+
+    def operand(node: Node, least: int) -> str:
+        text, binding = shown[node]
+        return text if binding >= least else f"({text})"
+
+    for node in walk(root):
+        binding = _ATOM
+        match node:
+            case Number(value):
+                text, binding = f"{value:.15g}", _ATOM if value >= 0 else _SIGN
+            case Text(value):
+                text = repr(value)
+            case Name(name):
+                text = name
+            case Call("neg", (inner,)):
+                text, binding = f"-{operand(inner, _SIGN)}", _SIGN
+            case Call("not", (inner,)):
+                text = f"(not {operand(inner, _ATOM)})"
+            case Call(operator, (left, right)) if operator in BINDING:
+                binding = BINDING[operator]
+                sign = operator if operator in ("*", "/", "^") else f" {operator} "
+                chains = operator in ("+", "-", "*", "/", "and", "or")
+                text = operand(left, binding + (not chains)) + sign + operand(right, binding + 1)
+            case Call(function, args, keywords):
+                labels = [""] * (len(args) - len(keywords)) + [f"{keyword}=" for keyword in keywords]
+                text = f"{function}({', '.join(key + shown[arg][0] for key, arg in zip(labels, args, strict=True))})"
+            case Apply(name, args, orders):
+                texts = [shown[arg][0] for arg in args]
+                text = name if all(isinstance(arg, Name) for arg in args) else f"{name}({', '.join(texts)})"
+                if any(orders):
+                    text = f"d({text}, {', '.join(t for t, n in zip(texts, orders, strict=True) for _ in range(n))})"
+        shown[node] = (text if len(text) <= _LONGEST else f"{text[:_LONGEST]}...", binding)
+    return shown[root][0]

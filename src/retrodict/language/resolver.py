@@ -1,0 +1,130 @@
+"""Give names their meaning: write out definitions, and tell declared functions from built-in ones."""
+
+import graphlib
+from collections.abc import Collection, Mapping
+from functools import reduce
+
+from retrodict.errors import ProblemError, did_you_mean, located
+from retrodict.language.algebra import call, check_size, expand_derivatives
+from retrodict.language.functions import ALIASES, CONSTANTS, FUNCTIONS
+from retrodict.language.parser import COMPARISONS, NAME
+from retrodict.language.printer import show
+from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, substitute, transform, walk
+
+MAX_DERIVATIVE_ORDER = 8
+
+
+class Resolver:
+    """After `resolve`, a `Name` is a scalar parameter or a column, and a `Call` is built in, `d` or `lag`.
+
+    `functions` gives each declared function its argument names. Used bare, `u` means `u(x, t)`; arguments left out
+    of a call default likewise. `d` is left with one variable at a time, `d(d(u, x), x)`, for `expand_derivatives`.
+    """
+
+    def __init__(
+        self, definitions: Mapping[str, Node], functions: Mapping[str, tuple[str, ...]], parameters: Collection[str]
+    ) -> None:
+        self.functions, self.parameters = functions, parameters
+        self.definitions: dict[str, Node] = {}
+        self._parsed = definitions
+        for name in _in_order(definitions):
+            with located(f"[define] {name}"):
+                self.definitions[name] = self.resolve(definitions[name])
+
+    def resolve(self, root: Node) -> Node:
+        resolved = transform(root, self._meaning)
+        check_size(resolved)
+        return resolved
+
+    def _meaning(self, node: Node) -> Node:
+        if isinstance(node, Name):
+            if node.name in self.definitions:
+                return self.definitions[node.name]
+            if node.name in self.functions:
+                return self._applied(Call(node.name, ()))
+            if node.name in CONSTANTS and node.name not in self.parameters:
+                return Number(CONSTANTS[node.name])
+        if not isinstance(node, Call):
+            return node
+        if node.function in self.functions:
+            return self._applied(node)
+        if node.function in self.definitions and node.keywords and len(node.keywords) == len(node.args):
+            return self._taken_at(node)
+        if node.function == "d":
+            return _derivative(node)
+        return node if node.function == "lag" and len(node.args) == 1 else self._built_in(node)
+
+    def _taken_at(self, node: Call) -> Node:
+        """A definition at given conditions, such as `flux(x=0)`."""
+        places: dict[Node, Node] = {Name(key): arg for key, arg in zip(node.keywords, node.args, strict=True)}
+        return substitute(expand_derivatives(self.definitions[node.function]), places)
+
+    def _applied(self, node: Call) -> Node:
+        names = self.functions[node.function]
+        num_plain = len(node.args) - len(node.keywords)
+        keys = (*names[:num_plain], *node.keywords)
+        if num_plain > len(names) or len(set(keys)) < len(keys) or not set(keys) <= set(names):
+            raise ProblemError(
+                f"{show(node)} does not match {node.function}({', '.join(names)}). Correct its arguments."
+            )
+        given = dict(zip(keys, node.args, strict=True))
+        args = tuple(given.get(name) or self.definitions.get(name) or Name(name) for name in names)
+        return Apply(node.function, args, (0,) * len(names))
+
+    def _built_in(self, node: Call) -> Node:
+        name = ALIASES.get(node.function, node.function)
+        if name not in FUNCTIONS:
+            if name in self.parameters or name in self._parsed:
+                raise ProblemError(
+                    f"{name} is called like a function in {show(node)}. To multiply, write {name}*(...)."
+                )
+            known = [word for word in (*FUNCTIONS, *ALIASES, *self.functions) if NAME.fullmatch(word)]
+            raise ProblemError(
+                f"There is no function {name!r}.{did_you_mean(name, known) or ' Check its spelling, or multiply with *.'}"
+            )
+        if any(isinstance(arg, Text) for arg in node.args) and (
+            name not in COMPARISONS or not all(isinstance(arg, Text | Name) for arg in node.args)
+        ):
+            raise ProblemError(f"In {show(node)}, quoted text can only be compared with a column. Remove the quotes.")
+        if name in ("min", "max") and len(node.args) > 2 and not node.keywords:
+            return reduce(lambda left, right: call(name, left, right), node.args)
+        num_args = len(FUNCTIONS[name].slopes)
+        if len(node.args) != num_args or node.keywords:
+            raise ProblemError(
+                f"{show(node)}: {node.function} takes {num_args} unnamed argument{'s' * (num_args > 1)}."
+            )
+        return call(name, *node.args)
+
+
+def _derivative(node: Call) -> Node:
+    variables = node.args[1:]
+    if not variables or node.keywords or not all(isinstance(variable, Name) for variable in variables):
+        raise ProblemError(f"{show(node)} is not a derivative. Write d(u, x), or d(u, x, x) for the second.")
+    if len(variables) > MAX_DERIVATIVE_ORDER:
+        raise ProblemError(f"{show(node)} is past the limit of order {MAX_DERIVATIVE_ORDER}. Add intermediate states.")
+    return reduce(lambda inner, variable: Call("d", (inner, variable)), variables, node.args[0])
+
+
+def mentioned(*roots: Node) -> set[str]:
+    """Every word in unresolved trees that could be a declared name, called or not."""
+    nodes = walk(*roots)
+    return {n.name for n in nodes if isinstance(n, Name)} | {n.function for n in nodes if isinstance(n, Call)}
+
+
+def _in_order(definitions: Mapping[str, Node]) -> list[str]:
+    def needs(root: Node) -> list[str]:
+        # `gamma = "gamma(a)"` is no cycle: a definition is called only with keywords.
+        words = [n.name for n in walk(root) if isinstance(n, Name)]
+        words += [n.function for n in walk(root) if isinstance(n, Call) and n.keywords]
+        return [word for word in words if word in definitions]
+
+    return in_order({name: needs(root) for name, root in definitions.items()}, "[define]")
+
+
+def in_order(needs: Mapping[str, Collection[str]], section: str) -> list[str]:
+    """The names, each after those that it needs."""
+    try:
+        return list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(reversed(error.args[1]))
+        raise ProblemError(f"{section} goes in a circle: {cycle}. Write one of these without the others.") from None

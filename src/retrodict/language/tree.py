@@ -1,0 +1,118 @@
+"""Expression trees. Equal trees are one object, so comparing is instant and shared parts are computed once."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+_NODES: WeakValueDictionary[tuple[Any, ...], "Node"] = WeakValueDictionary()
+
+
+class _Interned(type):
+    def __call__(cls, *args: Any, **keywords: Any) -> Any:
+        node = super().__call__(*args, **keywords)
+        return _NODES.setdefault((cls, *vars(node).values()), node)
+
+
+class Node(metaclass=_Interned):
+    """Any expression."""
+
+    @property
+    def children(self) -> tuple["Node", ...]:
+        return getattr(self, "args", ())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Sent to a worker, a node must be interned there too.
+        return type(self), tuple(vars(self).values())
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Node):
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Text(Node):
+    value: str
+
+
+@dataclass(frozen=True, eq=False)
+class Name(Node):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Node):
+    """An operator or a built-in function. `keywords` name the last arguments."""
+
+    function: str
+    args: tuple[Node, ...]
+    keywords: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Node):
+    """A function that the problem declares (a state, output, field, input or per-group parameter).
+
+    It is differentiated `orders[i]` times in its i-th argument, then taken at `args`.
+    """
+
+    name: str
+    args: tuple[Node, ...]
+    orders: tuple[int, ...]
+
+
+ZERO, ONE = Number(0.0), Number(1.0)
+
+
+def walk(*roots: Node, stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every distinct node once, children before parents, without entering the nodes that `stop` picks."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, entered = stack.pop()
+        if node in done:
+            continue
+        if entered or (stop and stop(node)):
+            done[node] = None
+        else:
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(node.children))
+    return list(done)
+
+
+def with_children(node: Node, children: tuple[Node, ...]) -> Node:
+    return replace(node, args=children) if isinstance(node, Call | Apply) and children != node.args else node
+
+
+def transform(root: Node, change: Callable[[Node], Node]) -> Node:
+    """Rebuild a tree from the leaves up. `change` sees each node with its children already changed."""
+    changed: dict[Node, Node] = {}
+    for node in walk(root):
+        changed[node] = change(with_children(node, tuple(changed[child] for child in node.children)))
+    return changed[root]
+
+
+def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
+    """Swap whole subtrees, the outermost first."""
+    changed = dict(replacements)
+    for node in walk(root, stop=replacements.__contains__):
+        if node not in changed:
+            changed[node] = with_children(node, tuple(changed[child] for child in node.children))
+    return changed[root]
+
+
+def names_in(*roots: Node) -> list[str]:
+    """The plain names, in order of appearance."""
+    return [node.name for node in walk(*roots) if isinstance(node, Name)]
+
+
+def symbols_in(*roots: Node) -> set[str]:
+    """The plain names and the declared functions."""
+    return {node.name for node in walk(*roots) if isinstance(node, Name | Apply)}
+
+
+def applications(roots: Iterable[Node], names: Iterable[str]) -> list[Apply]:
+    """Each distinct use of the named functions, such as the states and their derivatives."""
+    wanted = set(names)
+    return [node for node in walk(*roots) if isinstance(node, Apply) and node.name in wanted]
