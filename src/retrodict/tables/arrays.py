@@ -1,0 +1,87 @@
+"""Tables whose columns arrive as arrays: from Python, Parquet and HDF5."""
+
+import datetime as dt
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from retrodict.errors import ProblemError
+from retrodict.tables.cells import TextColumn
+from retrodict.tables.headers import Request, tidy
+from retrodict.tables.table import Column, Table, check_rows
+
+
+def cell_text(value: object) -> str:
+    """A typed cell as the text that a CSV file would hold, with nothing lost."""
+    if value is None or value is np.ma.masked:
+        return ""
+    if isinstance(value, dt.timedelta):
+        minutes, seconds = divmod(abs(value).total_seconds(), 60)
+        return f"{'-' * (value < dt.timedelta())}{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return text.replace("\0", "")
+
+
+def _column(values: Any, name: str, label: str) -> Column:
+    try:
+        array = np.asanyarray(values)
+    except ValueError:
+        array = np.empty((0, 0))
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1 or array.dtype.kind in "cV":
+        raise ProblemError(f"Column {name!r} of {label} must hold one real number, date or label in each row.")
+    if array.dtype.kind in "fiub":
+        return np.ma.filled(array.astype(float), np.nan) if hasattr(array, "mask") else array.astype(float)
+    if array.dtype.kind in "mM":
+        array = array.astype(f"{array.dtype.kind}8[us]")
+    column = TextColumn()
+    column.extend([cell_text(value) for value in array.tolist()])
+    return column
+
+
+def from_arrays(
+    request: Request, names: Sequence[object], num_rows: int, fetch: Callable[[int], Any], notes: Sequence[str] = ()
+) -> Table:
+    """A table that calls `fetch` with the position of each column it needs. Rows count from 1."""
+    check_rows(num_rows, request.label)
+    headers = [tidy(cell_text(name)) for name in names]
+
+    def load(position: int) -> Column:
+        return _column(fetch(position), headers[position], request.label)
+
+    return Table(request, headers, np.arange(1, num_rows + 1), load, notes)
+
+
+def from_frame(request: Request, frame: Any) -> Table:
+    """A pandas DataFrame. The named levels of its index count as columns."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    columns = [frame.index.get_level_values(name) for name in levels] + [series for _, series in frame.items()]
+    return from_arrays(request, [*levels, *frame.columns], len(frame), columns.__getitem__)
+
+
+def from_mapping(request: Request, mapping: Mapping[Any, Any], notes: Sequence[str] = ()) -> Table:
+    """Columns by name. A single value is repeated in every row."""
+    names, columns = list(mapping), list(mapping.values())
+    lengths = {i: len(column) for i, column in enumerate(columns) if _is_sequence(column)}
+    wanted = request.locate([tidy(cell_text(name)) for name in names]).values()
+    num_rows = next((lengths[i] for i in (*wanted, *lengths) if i in lengths), 1)
+
+    def fetch(position: int) -> Any:
+        if lengths.get(position, num_rows) != num_rows:
+            raise ProblemError(
+                f"Column {names[position]!r} of {request.label} has {lengths[position]} rows where another has "
+                f"{num_rows}. Give every column the same length."
+            )
+        return columns[position] if position in lengths else [columns[position]] * num_rows
+
+    for position in wanted:
+        fetch(position)
+    return from_arrays(request, names, num_rows, fetch, notes)
+
+
+def _is_sequence(column: object) -> bool:
+    return hasattr(column, "__len__") and not isinstance(column, str | bytes) and getattr(column, "ndim", 1) > 0

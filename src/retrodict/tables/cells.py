@@ -1,0 +1,61 @@
+"""What the text of a single cell means, and how columns of text are stored."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "#n/a", "#na", "#nv", "<na>", "nan", "-nan", "+nan", "nan(ind)", "-nan(ind)", "nat"}
+    | {"null", "none", "missing", "-", "--", "---", "\u2013", "\u2014", ".", "?"}
+)
+# As labels these may be meant: sodium, an untreated group, a negative control.
+LABELS_LIKE_MISSING = frozenset({"Na", "None", "none", "null", "missing", "-"})
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_VALUE = re.compile(
+    r"[-+\u2212]?(?:[.,]?\d[\d.,'\u2019\s]*+(?:[ed][-+\u2212]?\d+)?\s?%?|inf(?:inity)?)"  # A number,
+    r"|\d{1,4}[-/.:]\d\d?[-/.:,\d\st+z]*+(?:[ap]m|utc)?"  # a date or time in digits,
+    r"|(?:\w+,?\s)?(?:\d\d?\.?[-\s])?(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]*\.?[-\s]\d.*",  # or words.
+    re.IGNORECASE,
+)
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def is_value(cell: str) -> bool:
+    """Whether a cell looks like a number, a date or a time, however it is punctuated."""
+    return _VALUE.fullmatch(cell.strip()) is not None
+
+
+def is_words(cell: str) -> bool:
+    return not is_missing(cell) and not is_value(cell)
+
+
+def escape(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def unescape(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+class TextColumn:
+    """Cells joined into a few long strings, which take a quarter of the memory of a string for each."""
+
+    def __init__(self) -> None:
+        self._packed: list[str] = []
+
+    def extend(self, cells: Sequence[str]) -> None:
+        if cells:
+            self._packed.append("\0".join(cells))
+
+    def batches(self) -> Iterator[list[str]]:
+        return (packed.split("\0") for packed in self._packed)
+
+    def contains(self, text: str) -> bool:
+        return any(text in packed for packed in self._packed)
+
+    def __iter__(self) -> Iterator[str]:
+        return (cell.strip() for batch in self.batches() for cell in batch)

@@ -1,0 +1,229 @@
+"""Telling the rows of data from what surrounds them: units, comments, totals, footers and further tables."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retrodict.errors import ProblemError, listing
+from retrodict.tables.cells import TextColumn, is_missing, is_value, is_words
+from retrodict.tables.headers import COMMENT_MARK, Request, tidy, unmarked
+from retrodict.tables.numbers import Style
+from retrodict.tables.table import Table, check_rows
+
+Row = tuple[int, list[str]]  # The number that the user sees, and the cells.
+
+HEADER_ROWS = 5000  # The header must be among this many rows.
+SAMPLE_ROWS = 200  # This many rows below it show what the table is like.
+BATCH_ROWS = 20_000
+
+_SPREADSHEET_ERROR = re.compile(r"\s*#(N/?A|NV|NAME\?|[A-Z/0]+!|#+)\s*", re.IGNORECASE)
+_TOTAL = re.compile(
+    r"(grand |sub-?)?(totals?|sum|summe|gesamt|mean|average|avg|mittelwert|median|sd|sem|std\.? ?(dev\.?)?|stdev"
+    r"|standard deviation|count|min|max|minimum|maximum)\s*:?",
+    re.IGNORECASE,
+)
+_UNIT = re.compile(r"[^-+\d<>~.,].*|1\s*/.+|10\s*[\^*\u207b\u00b2\u00b3\u2070-\u2079].+|-{3,}", re.DOTALL)
+
+
+def headers_of(cells: Sequence[str]) -> list[str]:
+    headers = [tidy(cell) for cell in cells]
+    return [unmarked(headers[0]), *headers[1:]] if headers else []
+
+
+def is_comment(cells: Sequence[str]) -> bool:
+    return bool(cells and COMMENT_MARK.match(cells[0])) and not _SPREADSHEET_ERROR.fullmatch(cells[0])
+
+
+def is_data(cells: Sequence[str]) -> bool:
+    return not is_comment(cells) and any(map(is_value, cells))
+
+
+def header_score(request: Request, cells: Sequence[str], below: Sequence[Sequence[str]]) -> tuple[int, int, int]:
+    """Rank rows as the header: by the wanted names held, by heading values, and by the number of names."""
+    headers = headers_of(cells)
+    num_names = sum(map(is_words, headers))
+    first = next((row for row in below if is_data(row)), [])
+    num_values = sum(is_value(cell) and is_words(header) for header, cell in zip(headers, first, strict=False))
+    return request.count(headers), num_values if len(first) >= num_names else 0, num_names
+
+
+class Body:
+    """Takes the rows under a header one by one, and keeps those that are data.
+
+    `anchored` says that a cell cannot have slipped into another column, as in a spreadsheet.
+    """
+
+    def __init__(self, request: Request, header: Row, sample: Sequence[Row], *, anchored: bool) -> None:
+        self.request, self.anchored = request, anchored
+        self.header_row, self.headers = header[0], headers_of(header[1])
+        self.width = len(self.headers)
+        self.wanted = sorted(request.locate(self.headers).values())
+        self.num_named = max((i + 1 for i, name in enumerate(self.headers) if name), default=0)
+        self.columns = [TextColumn() for _ in range(self.num_named)]
+        self.ended_at: int | None = None
+
+        data = self._leading_data(sample)
+        by_column = list(zip_longest(*data, fillvalue=""))[: self.num_named]
+        self.numeric = [i for i, cells in enumerate(by_column) if sum(map(is_value, cells)) > sum(map(is_words, cells))]
+        self.filled = [i for i in self.numeric if 2 * sum(map(is_value, by_column[i])) > len(data)]
+        self.labels = {c.strip() for i, cells in enumerate(by_column) if i not in self.numeric for c in cells[1:]}
+        self.single_cells = not anchored and self.num_named > 1 and all(len(cells) == 1 for cells in data)
+        # Where no row starts with a number, #1 and #2 are the names of samples.
+        self.hash_labels = 0 not in self.numeric and any(re.match(r"#\d", "".join(cells[:1])) for _, cells in sample)
+
+        self._numbers: list[NDArray[np.int64]] = []
+        self._pending: list[Row] = []
+        self._skipped: dict[str, list[int]] = defaultdict(list)
+        self._units: list[list[str]] = []
+        self._started = self._after_blank = False
+
+    @staticmethod
+    def _leading_data(sample: Sequence[Row]) -> list[list[str]]:
+        """The rows of data before the first words that follow a blank row."""
+        data: list[list[str]] = []
+        after_blank = False
+        for _, cells in sample:
+            if is_data(cells):
+                data.append(cells)
+            elif data and after_blank and not is_comment(cells) and any(map(is_words, cells)):
+                break
+            after_blank = not "".join(cells).strip()
+        return data
+
+    def add(self, number: int, cells: list[str]) -> None:
+        if not "".join(cells).strip():
+            self._after_blank = True
+            return
+        if is_comment(cells) and not (self.hash_labels and re.match(r"#\d", cells[0])):
+            self._skipped["Comments"].append(number)
+            return
+        if self.ended_at is not None:
+            self._check_not_data(number, cells)
+        elif not self._started and self._is_units(cells):
+            self._units.append(cells)
+            self._skipped["Units"].append(number)
+        elif is_value(cells[0]) or not self._set_aside(number, cells):
+            self._started = True
+            self._pending.append((number, cells if len(cells) == self.width else self._fitted(number, cells)))
+            if len(self._pending) == BATCH_ROWS:
+                self._flush()
+        self._after_blank = False
+
+    def add_regular(self, first_number: int, columns: Sequence[list[str]]) -> None:
+        """Take consecutive rows that are known to be data, as columns."""
+        self._flush()
+        self._store(first_number + np.arange(len(columns[0])), columns)
+
+    def table(self, notes: Sequence[str], style: Style | None = None) -> Table:
+        self._flush()
+        rows = np.concatenate([np.zeros(0, dtype=np.int64), *self._numbers])
+        notes = [*notes, f"The header is row {self.header_row}."]
+        for kind, numbers in self._skipped.items():
+            notes.append(f"{kind} in row{'s' * (len(numbers) > 1)} {listing(map(str, numbers), 6)}: skipped.")
+        if self.ended_at is not None:
+            notes.append(f"The table ends above row {self.ended_at}; the rest is not read.")
+        return Table(self.request, self.headers[: self.num_named], rows, self.columns.__getitem__, notes, style)
+
+    def refuse(self, number: int, fault: str) -> NoReturn:
+        raise ProblemError(f"{self.request.label}, row {number}: {fault}")
+
+    def _flush(self) -> None:
+        if self._pending:
+            numbers, rows = zip(*self._pending, strict=True)
+            self._store(np.array(numbers), list(zip(*rows, strict=True)))
+            self._pending = []
+
+    def _store(self, numbers: NDArray[np.int64], columns: Sequence[Sequence[str]]) -> None:
+        self._numbers.append(numbers)
+        check_rows(sum(map(len, self._numbers)), self.request.label)
+        for column, cells in zip(self.columns, columns, strict=False):
+            column.extend(cells)
+
+    def _is_units(self, cells: list[str]) -> bool:
+        over_numbers = [cells[i].strip() for i in self.numeric if i < len(cells)]
+        units = [cell for cell in over_numbers if (is_words(cell) and _UNIT.fullmatch(cell)) or "---" in cell]
+        others = [cell for cell in over_numbers if cell not in units and not is_missing(cell)]
+        if not units or any(is_words(cell) and cell.strip() in self.labels for cell in cells):
+            return False
+        # A pure number's unit may be written 1.
+        return len(self._units) < 3 and (not others or (len(units) > 1 and set(others) == {"1"}))
+
+    def _set_aside(self, number: int, cells: list[str]) -> bool:
+        """Deal with a row that is not data, and say whether this was one."""
+        position, first = next((i, cell.strip()) for i, cell in enumerate(cells) if cell.strip())
+        if not is_words(first) and not self._repeats_header(cells):
+            return False
+        if self._repeats_header(cells) or cells in self._units:
+            if self._after_blank and self._started:
+                self._refuse_second_table(number)
+            self._skipped["The header again"].append(number)
+            return True
+        has_reading = any(is_value(cells[i]) for i in self.wanted or self.numeric if i < len(cells))
+        if _TOTAL.fullmatch(first) and self._started and self._is_total(number, position, first):
+            self._skipped["Totals"].append(number)
+            return True
+        if not self._started or not self.numeric or (has_reading and not (self._after_blank and first.endswith(":"))):
+            return False
+        alone = self.num_named > 1 and not any(cell.strip() for cell in cells[position + 1 :])
+        if self.num_named == 1 or position not in self.numeric:
+            # A lone label is a row of missing readings, and a word in a lone column may be a damaged reading.
+            ends = (self._after_blank or len(cells) == 1 < self.width) and first not in self.labels
+            ends = ends and (alone or all(is_words(cells[i]) for i in self.numeric if i < len(cells)))
+        else:
+            ends = alone or self._after_blank or not any(map(is_value, cells))
+        if ends:
+            self.ended_at = number
+        return ends
+
+    def _repeats_header(self, cells: list[str]) -> bool:
+        return (
+            tidy(cells[0]) == self.headers[0] and headers_of(cells[: self.num_named]) == self.headers[: self.num_named]
+        )
+
+    def _is_total(self, number: int, position: int, word: str) -> bool:
+        if position in self.numeric or self._after_blank or word.endswith(":"):
+            return True
+        if re.match("(grand |sub-?)?total|sum|mean|average", word, re.IGNORECASE):
+            above = [cells[position].strip() for _, cells in self._pending if position < len(cells)]
+            if word not in above and position < self.num_named and not self.columns[position].contains(word):
+                self._doubtful_total = (number, word)
+        return False
+
+    def _check_not_data(self, number: int, cells: list[str]) -> None:
+        """Below the end of the table, a row like its own may be data, and must not be dropped unseen."""
+        num_cells = max(i + 1 for i, cell in enumerate(cells) if cell.strip())
+        needed = [i for i in self.filled if i in self.wanted] or self.numeric
+        if self._repeats_header(cells) or (
+            num_cells <= self.width and all(i < len(cells) and is_value(cells[i]) for i in needed)
+        ):
+            self._refuse_second_table(self.ended_at or number)
+
+    def _refuse_second_table(self, number: int) -> NoReturn:
+        self.refuse(
+            number,
+            "text interrupts the data, and more numbers or a second table follow. If they belong to the same table, "
+            "put # before each row of text; if not, move them to a file of their own.",
+        )
+
+    def _fitted(self, number: int, cells: list[str]) -> list[str]:
+        """A row cut or padded to the header's width, if that cannot put a cell in the wrong column."""
+        if len(cells) < self.width:
+            needed = max((*self.wanted, *self.filled), default=0)
+            safe = len(cells) > needed or (len(cells) == 1 and not self.single_cells)
+        else:
+            extra, last = cells[self.num_named :], self.num_named - 1
+            remark = last in self.numeric or (is_words(cells[last]) and last not in self.wanted)
+            safe = not "".join(extra).strip() or (remark and not is_value(next(filter(str.strip, extra))))
+        if not safe and not self.anchored:
+            self.refuse(
+                number,
+                f"there are {len(cells)} cells, but the header in row {self.header_row} has {self.width}, so they do "
+                "not line up. Give each column one name and each row one cell for it, with NA for a missing value "
+                "and quotes around any cell that holds the separator.",
+            )
+        return (cells + [""] * self.width)[: self.width]

@@ -1,0 +1,147 @@
+"""Columns of text to numbers, whichever way they are punctuated."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retrodict.tables.cells import TextColumn, is_missing, is_value
+
+_OTHER = {".": ",", ",": "."}
+_EXPONENT = r"(?:[eEdD][-+]?\d+)?"
+_PLAIN = {mark: re.compile(rf"[-+]?(?:\d+[{mark}]?\d*|[{mark}]\d+){_EXPONENT}") for mark in _OTHER}
+_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d?\d?(?:[{_OTHER[mark]}]\d{{3}})+(?:[{mark}]\d*)?") for mark in _OTHER}
+_SPACED = re.compile(r"[-+]?[1-9]\d?\d?(?:[ \u00a0\u202f\u2009'\u2019]\d{3})+(?:[.,]\d*)?")
+_EITHER = re.compile(r"[-+]?[1-9]\d?\d?[.,]\d{3}")  # 1.234 and 1,234: a decimal, or thousands.
+_FORTRAN = re.compile(r"([-+]?\d\.\d{3,})([-+]\d{3})")  # An exponent of three digits displaces its E.
+_WORDS = {"true": 1.0, "false": 0.0} | {
+    sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
+}
+
+
+@dataclass(frozen=True)
+class Style:
+    """What the rest of a file says about its numbers."""
+
+    marks: frozenset[str] = frozenset()  # The decimal marks that its cells prove.
+    semicolons: bool = False
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A column as floats. `damaged` marks the cells that are neither numbers nor missing."""
+
+    values: NDArray[np.float64]
+    damaged: NDArray[np.bool_]
+    remarks: list[str] = field(default_factory=list)
+
+
+def _bare(cell: str) -> str:
+    cell = cell.strip().replace("\u2212", "-").replace("\u2013", "-")
+    return re.sub(r"[^-+\d.,]", "", cell) if _SPACED.fullmatch(cell) else cell
+
+
+def proven_mark(cell: str) -> str | None:
+    """The decimal mark of a number that can be read only one way."""
+    cell = _bare(cell)
+    mark = "," if cell.rfind(",") > cell.rfind(".") else "."
+    proven = mark in cell and not _EITHER.fullmatch(cell)
+    return mark if proven and (_PLAIN[mark].fullmatch(cell) or _GROUPED[mark].fullmatch(cell)) else None
+
+
+def _first_proven_mark(cells: Iterable[str]) -> str | None:
+    """The mark of the majority among the first cells that prove one, so that a slip is blamed on the right cell."""
+    proven = [mark for mark, _ in zip(filter(None, map(proven_mark, cells)), range(25), strict=False)]
+    return max(proven, key=proven.count, default=None)
+
+
+def _proves_grouping(cell: str, mark: str) -> bool:
+    # 1.234.567 proves nothing: it is what a spreadsheet with decimal commas makes of 1.234567.
+    return bool(_GROUPED[mark].fullmatch(cell)) and _OTHER[mark] in cell and (mark in cell or cell.count(",") > 1)
+
+
+def _punctuation(column: TextColumn, style: Style) -> tuple[str | None, bool]:
+    """The column's decimal mark, None if 1.234 or 1,234 cannot be settled, and whether it groups thousands."""
+    commas, points = column.contains(","), column.contains(".")
+    if not commas and not (points and (style.semicolons or style.marks == {","})):
+        return ".", False
+    mark = _first_proven_mark(column)
+    if mark:
+        return mark, column.contains(_OTHER[mark]) and any(_proves_grouping(_bare(cell), mark) for cell in column)
+    if commas and not points and (style.marks == {"."} or any(_proves_grouping(_bare(cell), ".") for cell in column)):
+        return ".", True
+    mark = "," if commas else "."
+    if commas and points:
+        return None, False
+    if mark in style.marks:
+        return mark, False
+    # 987 beside 1.234 suggests thousands.
+    by_custom = style.semicolons and not style.marks and not any(re.fullmatch(r"-?\d\d\d?", cell) for cell in column)
+    return (mark if by_custom else None), False
+
+
+def _number(cell: str, mark: str | None, grouped: bool) -> float | None:
+    """NaN for a missing cell, and None for a damaged one."""
+    if is_missing(cell):
+        return np.nan
+    cell = _bare(cell)
+    if mark is None:
+        return float(cell) if re.fullmatch(rf"[-+]?\d+{_EXPONENT}".replace("dD", ""), cell) else None
+    if _PLAIN[mark].fullmatch(cell) or (grouped and _GROUPED[mark].fullmatch(cell)):
+        return float(cell.replace(_OTHER[mark], "").replace(",", ".").lower().replace("d", "e"))
+    if fortran := _FORTRAN.fullmatch(cell):
+        return float("e".join(fortran.groups()))
+    return _WORDS.get(cell.lower())
+
+
+def _batch(cells: list[str], mark: str | None, grouped: bool) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    values, damaged = np.empty(len(cells)), np.zeros(len(cells), dtype=bool)
+    joined = "\0".join(cells)
+    # Python's float also takes 1_000, which is a label, and knows only the decimal point.
+    quick = mark is not None and "_" not in joined and _OTHER[mark] not in joined
+    plain = joined.replace(",", ".").split("\0") if mark == "," else cells
+    if quick:
+        try:
+            values[:] = [float(cell or "nan") for cell in plain]
+            return values, damaged
+        except ValueError:
+            pass
+    meaning = {cell: _number(cell, mark, grouped) for cell in set(cells)}
+    values[:] = [meaning[cell] for cell in cells]  # NumPy stores None as NaN.
+    damaged[:] = [meaning[cell] is None for cell in cells]
+    return values, damaged
+
+
+def to_numbers(column: TextColumn, style: Style) -> Numbers:
+    mark, grouped = _punctuation(column, style)
+    batches = [_batch(cells, mark, grouped) for cells in column.batches()] or [_batch([], mark, grouped)]
+    values, damaged = (np.concatenate(parts) for parts in zip(*batches, strict=True))
+    remarks = ["has decimal commas"] if mark == "," and "," not in style.marks else []
+    if mark and grouped:
+        remarks.append(f"has {_OTHER[mark]!r} between thousands")
+    return Numbers(values, damaged, remarks)
+
+
+def fault(cell: str) -> str:
+    """Why a cell is not a number, and the remedy."""
+    bare = _bare(cell)
+    if _EITHER.fullmatch(bare):
+        return (
+            f"could mean {bare.replace(',', '.')} or {re.sub('[.,]', '', bare)}. "
+            "Save the column without thousands separators, and with a decimal point"
+        )
+    if proven_mark(cell):
+        return "has another decimal mark than the rest of its column. Use one mark throughout"
+    if re.fullmatch(r"[-+]?\d+(\.\d{3}){2,}", bare):
+        return "is a damaged number: a spreadsheet may have lost its decimal mark. Export the original data again"
+    if bare.endswith("%"):
+        return "is a percentage. Remove the % signs, and divide by 100 in the model if it needs a fraction"
+    if bare.startswith(("<", ">")):
+        return "is a limit. Write the limit itself, and give the noise `censored_below` or `censored_above`"
+    if bare.startswith("="):
+        return "is a formula with no stored result. Open the file in a spreadsheet and save it again"
+    if is_value(cell) and re.search(r"\d[-/:]\w|\.\d+\.\d{4}", bare):
+        return 'is a date or time, not a number. Correct it, or convert the column with t = { from = "COLUMN" }'
+    return "is not a number. Correct it, or empty the cell if the reading is missing"
