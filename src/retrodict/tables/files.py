@@ -33,10 +33,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a file in UTF-8, UTF-16 or Windows-1252 (which covers Latin-1), without its byte-order mark."""
     from charset_normalizer import from_bytes
 
-    # Tables look like noise to the library's language statistics. A sample of one byte turns those off,
+    # Tables look like noise to the library's language statistics. An empty sample turns those off,
     # so that the first encoding that decodes the whole file is taken.
     match = from_bytes(
-        read_bytes(path), steps=1, chunk_size=1, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
+        read_bytes(path), steps=1, chunk_size=0, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
     ).best()
     if match is None or "\0" in (text := str(match).rstrip("\0\x1a")):
         raise ProblemError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as text in UTF-8.")
