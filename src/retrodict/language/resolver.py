@@ -26,7 +26,7 @@ class Resolver:
     ) -> None:
         self.functions, self.parameters = functions, parameters
         self.definitions: dict[str, Node] = {}
-        self._parsed = definitions
+        self.written = definitions
         for name in _in_order(definitions):
             with located(f"[define] {name}"):
                 self.definitions[name] = self.resolve(definitions[name])
@@ -74,7 +74,7 @@ class Resolver:
     def _built_in(self, node: Call) -> Node:
         name = ALIASES.get(node.function, node.function)
         if name not in FUNCTIONS:
-            if name in self.parameters or name in self._parsed:
+            if name in self.parameters or name in self.written:
                 raise ProblemError(
                     f"{name} is called like a function in {show(node)}. To multiply, write {name}*(...)."
                 )
@@ -103,12 +103,6 @@ def _derivative(node: Call) -> Node:
     if len(variables) > MAX_DERIVATIVE_ORDER:
         raise ProblemError(f"{show(node)} is past the limit of order {MAX_DERIVATIVE_ORDER}. Add intermediate states.")
     return reduce(lambda inner, variable: Call("d", (inner, variable)), variables, node.args[0])
-
-
-def mentioned(*roots: Node) -> set[str]:
-    """Every word in unresolved trees that could be a declared name, called or not."""
-    nodes = walk(*roots)
-    return {n.name for n in nodes if isinstance(n, Name)} | {n.function for n in nodes if isinstance(n, Call)}
 
 
 def _in_order(definitions: Mapping[str, Node]) -> list[str]:

@@ -1,0 +1,138 @@
+"""From a table as stated in the problem to the columns that its expressions need."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from retrodict.core.problem import Problem, Source
+from retrodict.core.settings import check_keys
+from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.language.functions import is_text
+from retrodict.language.parser import COMPARISONS, parse
+from retrodict.language.program import Program
+from retrodict.language.resolver import Resolver
+from retrodict.language.tree import Call, Name, Node, Text, names_in, symbols_in, walk
+from retrodict.tables import MissingColumn, Table, read_table
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Renamed and filtered columns. A missing cell is NaN, or "" in a column of text."""
+
+    label: str
+    columns: Mapping[str, np.ndarray]
+    rows: np.ndarray
+    """Row numbers as the user sees them."""
+    notes: list[str] = field(default_factory=list)
+    """What was read, and how."""
+    unused: list[str] = field(default_factory=list)
+    """The other headers."""
+
+
+def is_missing(column: np.ndarray) -> np.ndarray:
+    return column == "" if is_text(column) else np.isnan(column)
+
+
+def compared_with_text(*roots: Node) -> set[str]:
+    return {
+        arg.name
+        for node in walk(*roots)
+        if isinstance(node, Call) and node.function in COMPARISONS and any(isinstance(a, Text) for a in node.args)
+        for arg in node.args
+        if isinstance(arg, Name)
+    }
+
+
+def read_dataset(
+    source: Source,
+    problem: Problem,
+    resolver: Resolver,
+    names: Collection[str],
+    *,
+    labels: Collection[str] = (),
+    texts: Collection[str] = (),
+) -> Dataset:
+    """Read the named columns as numbers; `labels` may be numbers or text, and `texts` are compared with text."""
+    keep = _filter(source, problem, resolver)
+    filtering = names_in(keep) if keep else []
+    texts = {*texts, *(compared_with_text(keep) if keep else ())}
+    headers = {name: _header(name, source) for name in (*names, *filtering)}
+    declared = [*problem.parameters, *problem.define, *resolver.functions]
+    try:
+        table = read_table(_location(source, problem), set(headers.values()), sheet=source.sheet, reserved=declared)
+    except MissingColumn as error:
+        raise _undeclared(error, source, declared) from None
+
+    def column(table: Table, name: str) -> np.ndarray:
+        if isinstance(dates := source.columns.get(name), Mapping):
+            return table.times(headers[name], **{key: value for key, value in dates.items() if key != "from"})
+        if name not in texts:
+            return table.labels(headers[name]) if name in labels else table.numbers(headers[name])
+        return as_text(table.labels(headers[name]))
+
+    notes = list(table.notes)
+    if keep:
+        deciding = {name: column(table, name) for name in filtering}
+        with np.errstate(all="ignore"):
+            kept = np.broadcast_to(Program([keep])(deciding)[0] != 0, len(table))
+        notes.append(f"where = {source.where!r} keeps {kept.sum():,} of {len(table):,} rows.")
+        if not kept.any():
+            seen = "; ".join(f"{n} holds {listing(map(label_of, np.unique(c)), 6)}" for n, c in deciding.items())
+            raise ProblemError(f"where = {source.where!r} keeps no row of {table.label} ({seen}). Change the filter.")
+        table = table.take(kept)
+    taken = {*headers.values(), *(_header(name, source) for name in source.columns)}
+    columns = {name: column(table, name) for name in names}
+    return Dataset(table.label, columns, table.rows, notes, [header for header in table.headers if header not in taken])
+
+
+def label_of(value: Any) -> str:
+    """A group's name: 4, not 4.0."""
+    return str(value) if isinstance(value, str) else f"{value:.15g}"
+
+
+def as_text(column: np.ndarray) -> np.ndarray:
+    return column if is_text(column) else np.array(["" if np.isnan(v) else label_of(v) for v in column], str)
+
+
+def _location(source: Source, problem: Problem) -> Any:
+    """The shorter way to write the path, for messages."""
+    path = problem.path(source.file)
+    if isinstance(path, os.PathLike) and (here := os.getcwd()) and problem.folder.is_relative_to(here):
+        return path.relative_to(here) if path.is_relative_to(here) else path  # type: ignore[attr-defined]
+    return path
+
+
+def _filter(source: Source, problem: Problem, resolver: Resolver) -> Node | None:
+    if source.where is None:
+        return None
+    with located("where"):
+        keep = resolver.resolve(parse(source.where))
+        if unknown := sorted(symbols_in(keep) & {*problem.parameters, *resolver.functions}):
+            raise ProblemError(f"{unknown[0]} is not a column. A filter can use only columns and constants.")
+        if isinstance(keep, Text) or any(isinstance(n, Call) and n.function in ("d", "lag") for n in walk(keep)):
+            raise ProblemError(f'{source.where!r} is not a test of each row. Write one such as "t > 0".')
+    return keep
+
+
+def _header(name: str, source: Source) -> str:
+    entry = source.columns.get(name)
+    if isinstance(entry, Mapping):
+        check_keys(entry, ("from", "since", "unit", "format"), f"columns {name}", required=["from"])
+        return str(entry["from"])
+    if entry is None and (renamed := [new for new, old in source.columns.items() if old == name]):
+        raise ProblemError(f"Column {name!r} is renamed to {renamed[0]!r}, which hides the old name. Use the new one.")
+    return entry or name
+
+
+def _undeclared(error: MissingColumn, source: Source, declared: list[str]) -> ProblemError:
+    """Any name that nothing declares is looked for among the columns, so a misspelt parameter ends up here."""
+    if error.name in [_header(name, source) for name in source.columns]:
+        return error
+    hint = did_you_mean(error.name, [*declared, *source.columns, *error.headers])
+    return ProblemError(
+        f"{error.name!r} is not a parameter, a definition or a column of {error.label} ({listing(error.headers)})."
+        + (hint or f' Declare it, or name its column with columns = {{ {error.name} = "..." }}.')
+    )

@@ -1,0 +1,59 @@
+"""Plain data, which is stored without pickle: dicts with text keys, lists, numbers, text, None and NumPy arrays."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+State: TypeAlias = dict[str, Any]
+"""A dict of plain data. Tuples come back from disk as lists."""
+
+_ARRAY = "\0array"
+
+
+def split(plain: Any) -> tuple[str, dict[str, np.ndarray]]:
+    """JSON text, and the arrays that it refers to."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, Mapping):
+            return dict(value)
+        if not isinstance(value, np.ndarray) or value.dtype == object:
+            raise TypeError(f"{type(value).__name__} is not plain data")
+        arrays[name := f"a{len(arrays)}"] = value
+        return {_ARRAY: name}
+
+    return json.dumps(plain, default=stand_in), arrays
+
+
+def join(text: str, arrays: Mapping[str, np.ndarray]) -> Any:
+    return json.loads(text, object_hook=lambda table: arrays[table[_ARRAY]] if _ARRAY in table else table)
+
+
+def fingerprint(plain: Any) -> str:
+    text, arrays = split(plain)
+    digest = hashlib.sha256(text.encode())
+    for array in arrays.values():
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write. Only when it is complete does it take the place of `path`."""
+    scratch = path.with_name(f".{path.name}.part")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,197 @@
+"""What the user states: unknowns, definitions, a model and data. Nothing is read or run here."""
+
+import os
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from retrodict.core.settings import as_tuple, check_keys, check_type, from_mapping
+from retrodict.errors import ProblemError, located
+from retrodict.language.parser import NAME, parse
+from retrodict.language.resolver import Resolver
+from retrodict.language.tree import Call, Name, Node, Number
+from retrodict.tables import read_text
+
+MAX_FILE_BYTES = 2_000_000
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An unknown. `unit` is only a label, `start` a hint for the search, and `per` a column of groups."""
+
+    prior: str
+    _: KW_ONLY
+    unit: str = ""
+    start: float | None = None
+    per: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A table, as a path, a DataFrame or a mapping of arrays, and how to read it."""
+
+    file: Any
+    _: KW_ONLY
+    columns: Mapping[str, str | Mapping[str, Any]] = field(default_factory=dict)
+    where: str | None = None
+    sheet: str | int | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Data(Source):
+    """Measurements, and how they scatter about the model: `Data(frame, observe="y ~ normal(a*x, 0.1)")`."""
+
+    observe: str | Sequence[str]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Input(Source):
+    """A measured series that expressions can call like a function."""
+
+    over: str | Sequence[str]
+    value: str
+    interpolate: Literal["linear", "step"] = "linear"
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Problem:
+    """An inverse problem, in the words of the problem file. Relative paths start from `folder`."""
+
+    parameters: Mapping[str, Parameter]
+    data: tuple[Data, ...]
+    define: Mapping[str, str | float]
+    model: Mapping[str, Any]
+    inputs: Mapping[str, Input]
+    require: tuple[str, ...]
+    pinn: Mapping[str, Any]
+    engine: Mapping[str, Any]
+    title: str
+    folder: Path
+
+    def __init__(
+        self,
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        data: Data | Mapping[str, Any] | Sequence[Data | Mapping[str, Any]] = (),
+        define: Mapping[str, str | float] | None = None,
+        model: Mapping[str, Any] | Callable[..., Any] | None = None,
+        inputs: Mapping[str, Input | Mapping[str, Any]] | None = None,
+        require: str | Sequence[str] = (),
+        pinn: Mapping[str, Any] | None = None,
+        engine: Mapping[str, Any] | str | None = None,
+        title: str = "",
+        folder: str | os.PathLike[str] = ".",
+    ) -> None:
+        check_type(title, str, "title")
+        check_type(require, str | Sequence[str], "require")
+        vars(self).update(
+            parameters={name: _parameter(name, entry) for name, entry in _table(parameters, "[parameters]").items()},
+            data=tuple(_entry(Data, entry, f"[[data]] {i + 1}") for i, entry in enumerate(as_tuple(data))),
+            define=_table(define, "[define]"),
+            model=_table({"function": model} if callable(model) else model, "[model]"),
+            inputs={
+                name: _entry(Input, entry, f"[inputs.{name}]") for name, entry in _table(inputs, "[inputs]").items()
+            },
+            require=as_tuple(require),
+            pinn=_table(pinn, "[pinn]"),
+            engine=_table({"name": engine} if isinstance(engine, str) else engine, "[engine]"),
+            title=title,
+            folder=Path(folder).absolute(),
+        )
+        self._check_names()
+        self.definitions()
+        self.functions()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Problem":
+        """Read a problem file. No text in it is run as code."""
+        path = Path(path)
+        if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
+            raise ProblemError(f"{path} is past the limit of 2 MB for a problem file. Is it the data, not the problem?")
+        text = read_text(path)
+        with located(str(path)):
+            try:
+                stated = tomllib.loads(text)
+            except (tomllib.TOMLDecodeError, RecursionError) as error:
+                raise ProblemError(
+                    f"This is not valid TOML: {error}. Text needs straight quotes, decimals a point, and paths "
+                    "forward slashes."
+                ) from None
+            check_keys(stated, [key.name for key in fields(cls) if key.name != "folder"], "The problem")
+            return cls(**stated, folder=path.parent)
+
+    def replace(self, **changes: Any) -> "Problem":
+        """A copy with whole sections swapped."""
+        return replace(self, **changes)
+
+    def path(self, file: Any) -> Any:
+        """Where a file that the problem names lies. A table in memory is returned as it is."""
+        if not isinstance(file, str | os.PathLike):
+            return file
+        return self.folder / Path(file.replace("\\", "/") if isinstance(file, str) else file).expanduser()
+
+    def definitions(self) -> dict[str, Node]:
+        trees: dict[str, Node] = {}
+        for name, entry in self.define.items():
+            check_type(entry, str | float, f"[define] {name}")
+            with located(f"[define] {name}"):
+                trees[name] = parse(entry) if isinstance(entry, str) else Number(float(entry))
+        return trees
+
+    def prior_of(self, name: str) -> Node:
+        with located(f"[parameters] {name}"):
+            return parse(self.parameters[name].prior)
+
+    def functions(self) -> dict[str, tuple[str, ...]]:
+        """The argument names of each input, field and per-group parameter."""
+        found = {name: as_tuple(series.over) for name, series in self.inputs.items()}
+        for name, parameter in self.parameters.items():
+            prior = self.prior_of(name)
+            if isinstance(prior, Call) and prior.function == "field":
+                plain = prior.args[: len(prior.args) - len(prior.keywords)]
+                found[name] = tuple(arg.name for arg in plain if isinstance(arg, Name))
+            elif parameter.per:
+                found[name] = (parameter.per,)
+        return found
+
+    def resolver(self, outputs: Sequence[str] = (), conditions: Sequence[str] = ()) -> Resolver:
+        """The meaning of every name, given the model's outputs (or states) and what they are functions of."""
+        self._check_names(outputs)
+        functions = self.functions() | dict.fromkeys(outputs, tuple(conditions))
+        return Resolver(self.definitions(), functions, self.parameters)
+
+    def _check_names(self, outputs: Sequence[str] = ()) -> None:
+        sections = {
+            "[parameters]": self.parameters,
+            "[define]": self.define,
+            "[inputs]": self.inputs,
+            "[model]": outputs,
+        }
+        homes: dict[str, str] = {}
+        for section, names in sections.items():
+            for name in names:
+                if not NAME.fullmatch(name) or name in ("and", "or", "not"):
+                    raise ProblemError(f"{section} {name!r} cannot be used in expressions. Use letters, digits and _.")
+                if name in homes:
+                    raise ProblemError(f"{name!r} is declared in {homes[name]} and again in {section}. Keep one.")
+                homes[name] = section
+
+
+def _table(given: Any, place: str) -> dict[str, Any]:
+    check_type(given, Mapping[str, Any] | None, place)
+    return dict(given or {})
+
+
+def _entry(kind: Any, entry: Any, place: str) -> Any:
+    return from_mapping(kind, vars(entry) if isinstance(entry, kind) else entry, place)
+
+
+def _parameter(name: str, entry: Any) -> Parameter:
+    if isinstance(entry, int | float):
+        raise ProblemError(
+            f'[parameters] {name} is a number, not a prior. Give a prior such as "normal({entry}, 1)", '
+            "or move it to [define] to fix it."
+        )
+    return _entry(Parameter, {"prior": entry} if isinstance(entry, str) else entry, f"[parameters] {name}")

@@ -1,0 +1,205 @@
+"""A problem with its names resolved, its tables read and its input checked."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from retrodict.core.dataset import Dataset, compared_with_text, is_missing, label_of, read_dataset
+from retrodict.core.distributions.law import NOISE_OPTIONS, Law
+from retrodict.core.finding import Finding
+from retrodict.core.likelihood import Likelihood
+from retrodict.core.model import Model
+from retrodict.core.observation import Observation
+from retrodict.core.prior import Prior
+from retrodict.core.prior_builder import StatedPriors
+from retrodict.core.problem import Data, Problem
+from retrodict.core.series import Series
+from retrodict.core.settings import as_tuple
+from retrodict.core.sites import Site
+from retrodict.errors import ProblemError, listing, located
+from retrodict.language.algebra import expand_derivatives
+from retrodict.language.functions import is_text
+from retrodict.language.parser import parse_observation
+from retrodict.language.resolver import Resolver
+from retrodict.language.tree import Call, Name, Node, Number, Text, names_in, substitute, symbols_in, walk
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    problem: Problem
+    model: Model
+    resolver: Resolver
+    prior: Prior
+    likelihood: Likelihood
+    model_parameters: frozenset[str]
+    """The unknowns that predictions depend on. The others only enter the noise."""
+    datasets: Sequence[Dataset]
+    """One for each `[[data]]` block."""
+    input_tables: Mapping[str, Dataset]
+    findings: Sequence[Finding]
+    """About the problem as stated: missing readings, unused parameters, hidden columns."""
+
+
+def assemble(
+    problem: Problem,
+    model: Model,
+    datasets: Sequence[Dataset | None] = (),
+    input_tables: Mapping[str, Dataset] | None = None,
+    *,
+    with_readings: bool = True,
+) -> Setup:
+    """Tables that are given, as from a stored posterior, are not read again.
+
+    Without readings, as for simulating them, the observed columns need not exist and are NaN.
+    """
+    resolver = problem.resolver(model.outputs, model.conditions)
+    priors = StatedPriors(problem, resolver, model.outputs)
+    laws = [_laws(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
+    read = [
+        (datasets[i] if i < len(datasets) else None) or _read(i, laws[i], priors, model, with_readings)
+        for i in range(len(laws))
+    ]
+    input_tables, inputs = dict(input_tables or {}), {}
+    for name, stated in problem.inputs.items():
+        with located(f"[inputs.{name}]"):
+            over = as_tuple(stated.over)
+            labels = [column for column in over if len(over) > 1]
+            if name not in input_tables:
+                input_tables[name] = read_dataset(stated, problem, resolver, [*over, stated.value], labels=labels)
+            inputs[name] = Series(name, stated, input_tables[name])
+    prior = priors.build(read, inputs, model.domain)
+
+    every_law = [law for block in laws for _, law in block]
+    signals = symbols_in(*(node for law in every_law for node in law.signal))
+    costly = frozenset(model.parameters if model.outputs else signals & set(problem.parameters))
+    observations, findings = [], []
+    for block, dataset in enumerate(read):
+        for name, law in laws[block]:
+            place = f"[[data]] {block + 1} ({dataset.label}), {name}"
+            site, dropped = _complete_rows(place, name, law, dataset, with_readings)
+            findings += dropped
+            if site.size:
+                observations.append(_observation(name, law, site, block, model, prior, costly, with_readings))
+    if problem.data and not observations:
+        raise ProblemError(f"{read[0].label} has no complete row, so there is nothing to fit. Fill in its columns.")
+    likelihood = Likelihood(observations, _derived(resolver, prior, model), model, prior)
+    used = symbols_in(*(node for law in every_law for node in law.nodes)) | model.parameters
+    findings += _unused(problem, prior, used) + _hidden(problem, read)
+    return Setup(problem, model, resolver, prior, likelihood, costly, read, input_tables, findings)
+
+
+def _laws(data: Data, resolver: Resolver, place: str) -> list[tuple[str, Law]]:
+    laws = []
+    for text in as_tuple(data.observe):
+        with located(f"{place} observe"):
+            name, noise = parse_observation(text)
+            laws.append((name, Law.read(noise, resolver, NOISE_OPTIONS)))
+    if not laws:
+        raise ProblemError(f"{place} observes nothing. Add a line such as 'y ~ normal(model, sd)' to observe.")
+    return laws
+
+
+def _read(block: int, laws: list[tuple[str, Law]], priors: StatedPriors, model: Model, with_readings: bool) -> Dataset:
+    problem = priors.problem
+    nodes = [node for _, law in laws for node in law.nodes]
+    names = [name for name in names_in(*nodes) if name not in problem.parameters]
+    labels = priors.group_names() | {model.experiments or ""}
+    for name in sorted((symbols_in(*nodes) | model.parameters) & set(problem.parameters)):
+        names += priors.columns_of(name) if problem.parameters[name].per in names else []
+    # A column that is only handed to the model, or only compared, may hold text.
+    computed = {arg.name for n in walk(*nodes) if isinstance(n, Call) for arg in n.args if isinstance(arg, Name)}
+    computed |= {node.name for node in nodes if isinstance(node, Name)}
+    labels |= {lag.args[0].name for lag in walk(*nodes) if _is_lag_of_name(lag)}  # type: ignore[attr-defined]
+    observed = [name for name, _ in laws if with_readings]
+    if model.runs_user_code:
+        labels |= set(model.conditions) - computed - set(observed)
+    with located(f"[[data]] {block + 1}"):
+        wanted = list(dict.fromkeys([*observed, *names]))
+        texts = compared_with_text(*nodes) | model.text_conditions
+        return read_dataset(problem.data[block], problem, priors.resolver, wanted, labels=labels, texts=texts)
+
+
+def _is_lag_of_name(node: Node) -> bool:
+    return isinstance(node, Call) and node.function == "lag" and isinstance(node.args[0], Name)
+
+
+def _complete_rows(
+    place: str, name: str, law: Law, dataset: Dataset, with_readings: bool
+) -> tuple[Site, list[Finding]]:
+    """A missing cell drops the readings that need it, and no others."""
+    needed = [
+        word for word in dict.fromkeys([*[name] * with_readings, *names_in(*law.nodes)]) if word in dataset.columns
+    ]
+    gaps = {word: is_missing(dataset.columns[word]) for word in needed}
+    dropped = np.any([np.zeros(len(dataset.rows), bool), *gaps.values()], axis=0)
+    kept = ~dropped if dropped.any() else slice(None)
+    columns = {word: column[kept] for word, column in dataset.columns.items()}
+    rows = dataset.rows[kept]
+    if not with_readings:
+        columns[name] = np.full(len(rows), np.nan)
+    message = (
+        f"{dropped.sum():,} of {len(dropped):,} readings of {name} in {dataset.label} are left out, because "
+        f"{' or '.join(word for word, gap in gaps.items() if gap.any())} is empty in "
+        f"row{'s' * int(dropped.sum() > 1)} {listing(map(str, dataset.rows[dropped][:1000]), 6)}. Fill them in if they were measured."
+    )
+    return Site(place, columns, len(rows), rows), [Finding("missing", message)] if dropped.any() else []
+
+
+def _observation(
+    name: str, law: Law, site: Site, block: int, model: Model, prior: Prior, costly: Collection[str], checked: bool
+) -> Observation:
+    probes = site.probes(law.nodes, model, prior)
+    with located(site.place):
+        observation = Observation(name, law, site, block, probes, model, prior, costly)
+        if checked:
+            observation.check_readings(model.outputs)
+    return observation
+
+
+def _derived(resolver: Resolver, prior: Prior, model: Model) -> dict[str, Node]:
+    """The definitions that are one number per draw, or one per draw and group."""
+    derived = {}
+    for name in resolver.written:
+        node = expand_derivatives(resolver.definitions[name])
+        free = set(names_in(node)) - set(prior.unknowns)
+        if not symbols_in(node) & {*prior.unknowns, *model.outputs} or any(map(_is_lag_of_name, walk(node))):
+            continue
+        tables = [{}, *(unknown.group_columns for unknown in prior.unknowns.values() if unknown.group_columns)]
+        columns = next((table for table in tables if free <= set(table)), None)
+        if not free:
+            derived[name] = node
+        elif columns:
+            for index, group in enumerate(next(iter(columns.values()))):
+                fixed: dict[Node, Node] = {
+                    Name(word): Text(str(column[index])) if is_text(column) else Number(float(column[index]))
+                    for word, column in columns.items()
+                }
+                derived[f"{name}[{label_of(group)}]"] = substitute(node, fixed)
+    return derived
+
+
+def _unused(problem: Problem, prior: Prior, used: set[str]) -> list[Finding]:
+    reached = used.union(*(prior.unknowns[name].needs for name in used & set(prior.unknowns)))
+    return [
+        Finding(
+            "unused",
+            f"Neither the model nor the noise uses {name}, so the data say nothing about it. Use it or remove it.",
+        )
+        for name in problem.parameters
+        if name not in reached and problem.data
+    ]
+
+
+def _hidden(problem: Problem, datasets: Sequence[Dataset]) -> list[Finding]:
+    return [
+        Finding(
+            "hidden_column",
+            f"{dataset.label} has a column {name}, but in expressions {name} is the {kind} of that name. "
+            f'To use the column, rename it: columns = {{ {name}_column = "{name}" }}.',
+        )
+        for dataset, data in zip(datasets, problem.data, strict=True)
+        for kind, names in (("parameter", problem.parameters), ("definition", problem.define))
+        for name in names
+        if name in dataset.unused or name in data.columns
+    ]

@@ -1,0 +1,37 @@
+"""Expressions over rows, and what they ask of the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from retrodict.core.model import Columns, Model, Probe
+from retrodict.core.prior import Prior
+from retrodict.errors import ProblemError
+from retrodict.language.printer import show
+from retrodict.language.program import Program
+from retrodict.language.tree import Apply, Node, applications, symbols_in
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Rows at which expressions are computed."""
+
+    place: str
+    columns: Columns
+    size: int
+    rows: np.ndarray | None = None
+
+    def probes(self, nodes: Sequence[Node], model: Model, prior: Prior) -> dict[Apply, Probe]:
+        """A probe for each use of a model output, or of a derivative of one, in the expressions."""
+        found = {}
+        for use in applications(nodes, model.outputs):
+            if unknown := sorted(symbols_in(*use.args) & {*prior.unknowns, *model.outputs}):
+                raise ProblemError(
+                    f"{self.place}: {show(use)} is taken at a place that depends on the unknown {unknown[0]}. "
+                    "Move that shift or stretch into the model itself."
+                )
+            places = prior.evaluate(Program(use.args), {}, self.columns)
+            points = {name: np.broadcast_to(x, self.size) for name, x in zip(model.conditions, places, strict=True)}
+            found[use] = Probe(use.name, use.orders, points, self.size, self.place, self.rows)
+        return found
