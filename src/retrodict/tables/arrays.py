@@ -25,7 +25,7 @@ def cell_text(value: object) -> str:
     return text.replace("\0", "")
 
 
-def _column(values: Any, name: str, label: str) -> Column:
+def _column(values: Any, name: str, num_rows: int, label: str) -> Column:
     try:
         array = np.asanyarray(values)
     except ValueError:
@@ -34,6 +34,11 @@ def _column(values: Any, name: str, label: str) -> Column:
         array = array[:, 0]
     if array.ndim != 1 or array.dtype.kind in "cV":
         raise ProblemError(f"Column {name!r} of {label} must hold one real number, date or label in each row.")
+    if len(array) != num_rows:
+        raise ProblemError(
+            f"Column {name!r} of {label} has {len(array)} rows where the table has {num_rows}. "
+            "Give every column the same length."
+        )
     if array.dtype.kind in "fiub":
         return np.ma.filled(array.astype(float), np.nan) if hasattr(array, "mask") else array.astype(float)
     if array.dtype.kind in "mM":
@@ -51,7 +56,7 @@ def from_arrays(
     headers = [tidy(cell_text(name)) for name in names]
 
     def load(position: int) -> Column:
-        return _column(fetch(position), headers[position], request.label)
+        return _column(fetch(position), headers[position], num_rows, request.label)
 
     return Table(request, headers, np.arange(1, num_rows + 1), load, notes)
 
@@ -63,24 +68,13 @@ def from_frame(request: Request, frame: Any) -> Table:
     return from_arrays(request, [*levels, *frame.columns], len(frame), columns.__getitem__)
 
 
-def from_mapping(request: Request, mapping: Mapping[Any, Any], notes: Sequence[str] = ()) -> Table:
+def from_mapping(request: Request, mapping: Mapping[Any, Any]) -> Table:
     """Columns by name. A single value is repeated in every row."""
     names, columns = list(mapping), list(mapping.values())
     lengths = {i: len(column) for i, column in enumerate(columns) if _is_sequence(column)}
     wanted = request.locate([tidy(cell_text(name)) for name in names]).values()
     num_rows = next((lengths[i] for i in (*wanted, *lengths) if i in lengths), 1)
-
-    def fetch(position: int) -> Any:
-        if lengths.get(position, num_rows) != num_rows:
-            raise ProblemError(
-                f"Column {names[position]!r} of {request.label} has {lengths[position]} rows where another has "
-                f"{num_rows}. Give every column the same length."
-            )
-        return columns[position] if position in lengths else [columns[position]] * num_rows
-
-    for position in wanted:
-        fetch(position)
-    return from_arrays(request, names, num_rows, fetch, notes)
+    return from_arrays(request, names, num_rows, lambda i: columns[i] if i in lengths else [columns[i]] * num_rows)
 
 
 def _is_sequence(column: object) -> bool:

@@ -10,7 +10,7 @@ MISSING = frozenset(
 # As labels these may be meant: sodium, an untreated group, a negative control.
 LABELS_LIKE_MISSING = frozenset({"Na", "None", "none", "null", "missing", "-"})
 
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_ACTIVE = re.compile(r"'*([=+\-@\t\r#%!]|//)")
 _VALUE = re.compile(
     r"[-+\u2212]?(?:[.,]?\d[\d.,'\u2019\s]*+(?:[ed][-+\u2212]?\d+)?\s?%?|inf(?:inity)?)"  # A number,
     r"|\d{1,4}[-/.:]\d\d?[-/.:,\d\st+z]*+(?:[ap]m|utc)?"  # a date or time in digits,
@@ -33,12 +33,12 @@ def is_words(cell: str) -> bool:
 
 
 def escape(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula."""
-    return "'" + text if _FORMULA.match(text) else text
+    """Text that a spreadsheet will not run as a formula, nor this package skip as a comment."""
+    return "'" + text if _ACTIVE.match(text) else text
 
 
 def unescape(text: str) -> str:
-    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+    return text[1:] if text.startswith("'") and _ACTIVE.match(text) else text
 
 
 class TextColumn:

@@ -10,10 +10,16 @@ from typing import Any
 
 from retrodict.errors import ProblemError, did_you_mean, listing
 from retrodict.tables.arrays import cell_text
+from retrodict.tables.cells import is_words
 from retrodict.tables.files import MAX_TEXT_BYTES, import_extra, read_bytes, reading_as
 from retrodict.tables.headers import Request
 from retrodict.tables.layout import HEADER_ROWS, SAMPLE_ROWS, Body, Row, header_score, is_data
+from retrodict.tables.numbers import unambiguous
 from retrodict.tables.table import Table, check_rows
+
+
+def _text(value: object) -> str:
+    return unambiguous(cell_text(value)) if isinstance(value, float) else cell_text(value)
 
 
 class _Workbook:
@@ -38,22 +44,22 @@ class _Workbook:
                 stored = next(row for n, row in results if n == number)
                 yield number, [self._result(*pair) for pair in zip(cells, stored, strict=True)]
             else:
-                yield number, [cell_text(cell.value) for cell in cells]
+                yield number, [_text(cell.value) for cell in cells]
 
     @staticmethod
     def _result(formula: Any, stored: Any) -> str:
         never_computed = formula.data_type == "f" and stored.value is None and stored.data_type == "n"
-        return cell_text(formula.value if never_computed else stored.value)
+        return _text(formula.value if never_computed else stored.value)
 
 
 def _find_header(request: Request, head: list[Row]) -> tuple[tuple[int, ...], int]:
     """The score and the index of the first row that holds the wanted names and heads values, or else the closest."""
-    best: tuple[tuple[int, ...], int] = ((-1,), 0)
+    best: tuple[tuple[int, ...], int] = ((0, 0, -1), 0)
     for index, (_, cells) in enumerate(head):
         if best[0][0] == len(request.wanted) and best[0][1] and is_data(cells):
             break
-        if any(cells):
-            below = [row + [""] * len(cells) for _, row in head[index + 1 : index + 9]]
+        if any(map(is_words, cells)) or request.count(cells):
+            below = ((row + [""] * len(cells))[: len(cells)] for _, row in head[index + 1 : index + 61])
             score = header_score(request, cells, below)
             best = (score, index) if score > best[0] else best
     return best
@@ -83,13 +89,15 @@ def from_excel(request: Request, path: str | os.PathLike[str], sheet: str | int 
         rows = {name: book.rows(name) for name in names}
         heads = {name: list(islice(rows[name], HEADER_ROWS + SAMPLE_ROWS)) or [(1, [])] for name in names}
         found = {name: _find_header(request, head) for name, head in heads.items()}
-        matching = [name for name, (score, _) in found.items() if score[0] == len(request.wanted) and score[1]]
+        name = max(found, key=lambda name: found[name][0])
+        # A sheet that only mentions the names, with no values under them, is no rival.
+        best = (len(request.wanted), min(found[name][0][1], 1))
+        matching = [name for name, (score, _) in found.items() if score >= best]
         if len(matching) > 1:
             raise ProblemError(
                 f"In {request.label}, sheets {listing(map(repr, matching))} each hold the columns that are needed. "
                 f'Choose one, as in sheet = "{matching[0]}".'
             )
-        name = max(found, key=lambda name: found[name][0])
         header, *below = heads[name][found[name][1] :]
         body = Body(request, header, below[:SAMPLE_ROWS], anchored=True)
         for row in chain(below, rows[name]):

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import zip_longest
+from collections.abc import Iterable, Sequence
+from itertools import islice, zip_longest
 from typing import NoReturn
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from retrodict.errors import ProblemError, listing
 from retrodict.tables.cells import TextColumn, is_missing, is_value, is_words
 from retrodict.tables.headers import COMMENT_MARK, Request, tidy, unmarked
-from retrodict.tables.numbers import Style
+from retrodict.tables.numbers import Style, proven_mark
 from retrodict.tables.table import Table, check_rows
 
 Row = tuple[int, list[str]]  # The number that the user sees, and the cells.
@@ -27,7 +27,7 @@ _TOTAL = re.compile(
     r"|standard deviation|count|min|max|minimum|maximum)\s*:?",
     re.IGNORECASE,
 )
-_UNIT = re.compile(r"[^-+\d<>~.,].*|1\s*/.+|10\s*[\^*\u207b\u00b2\u00b3\u2070-\u2079].+|-{3,}", re.DOTALL)
+_UNIT = re.compile(r"[^-+\d<>~.,].*|1\s*/.+|10\s*[\^*\u207b\u00b2\u00b3\u2070-\u2079].+", re.DOTALL)
 
 
 def headers_of(cells: Sequence[str]) -> list[str]:
@@ -43,13 +43,14 @@ def is_data(cells: Sequence[str]) -> bool:
     return not is_comment(cells) and any(map(is_value, cells))
 
 
-def header_score(request: Request, cells: Sequence[str], below: Sequence[Sequence[str]]) -> tuple[int, int, int]:
+def header_score(request: Request, cells: Sequence[str], below: Iterable[Sequence[str]]) -> tuple[int, int, int]:
     """Rank rows as the header: by the wanted names held, by heading values, and by the number of names."""
     headers = headers_of(cells)
     num_names = sum(map(is_words, headers))
-    first = next((row for row in below if is_data(row)), [])
-    num_values = sum(is_value(cell) and is_words(header) for header, cell in zip(headers, first, strict=False))
-    return request.count(headers), num_values if len(first) >= num_names else 0, num_names
+    first = next((row for row in islice(filter(is_data, below), 5) if num_names <= len(row) <= len(cells) + 1), ())
+    headed = [cell for header, cell in zip(headers, first, strict=False) if is_words(header) and cell.strip()]
+    num_values = sum(not is_words(cell) for cell in headed) if any(map(is_value, headed)) else 0
+    return request.count(headers), num_values, num_names
 
 
 class Body:
@@ -73,14 +74,15 @@ class Body:
         self.filled = [i for i in self.numeric if 2 * sum(map(is_value, by_column[i])) > len(data)]
         self.labels = {c.strip() for i, cells in enumerate(by_column) if i not in self.numeric for c in cells[1:]}
         self.single_cells = not anchored and self.num_named > 1 and all(len(cells) == 1 for cells in data)
-        # Where no row starts with a number, #1 and #2 are the names of samples.
-        self.hash_labels = 0 not in self.numeric and any(re.match(r"#\d", "".join(cells[:1])) for _, cells in sample)
+        values = (cell for i in self.numeric for cell in by_column[i])
+        self.marks = frozenset(filter(None, map(proven_mark, values)))
 
         self._numbers: list[NDArray[np.int64]] = []
         self._pending: list[Row] = []
         self._skipped: dict[str, list[int]] = defaultdict(list)
         self._units: list[list[str]] = []
         self._started = self._after_blank = False
+        self._doubtful_total = 0
 
     @staticmethod
     def _leading_data(sample: Sequence[Row]) -> list[list[str]]:
@@ -99,7 +101,7 @@ class Body:
         if not "".join(cells).strip():
             self._after_blank = True
             return
-        if is_comment(cells) and not (self.hash_labels and re.match(r"#\d", cells[0])):
+        if is_comment(cells) and not self._starts_with_label(cells):
             self._skipped["Comments"].append(number)
             return
         if self.ended_at is not None:
@@ -117,16 +119,20 @@ class Body:
     def add_regular(self, first_number: int, columns: Sequence[list[str]]) -> None:
         """Take consecutive rows that are known to be data, as columns."""
         self._flush()
+        self._after_blank = False
         self._store(first_number + np.arange(len(columns[0])), columns)
 
-    def table(self, notes: Sequence[str], style: Style | None = None) -> Table:
+    def table(self, notes: Sequence[str], *, semicolons: bool = False) -> Table:
+        self._check_last_rows()
         self._flush()
         rows = np.concatenate([np.zeros(0, dtype=np.int64), *self._numbers])
-        notes = [*notes, f"The header is row {self.header_row}."]
+        notes = [*notes, *["Numbers have decimal commas."] * ("," in self.marks)]
+        notes.append(f"The header is row {self.header_row}.")
         for kind, numbers in self._skipped.items():
             notes.append(f"{kind} in row{'s' * (len(numbers) > 1)} {listing(map(str, numbers), 6)}: skipped.")
         if self.ended_at is not None:
             notes.append(f"The table ends above row {self.ended_at}; the rest is not read.")
+        style = Style(self.marks, semicolons)
         return Table(self.request, self.headers[: self.num_named], rows, self.columns.__getitem__, notes, style)
 
     def refuse(self, number: int, fault: str) -> NoReturn:
@@ -144,19 +150,27 @@ class Body:
         for column, cells in zip(self.columns, columns, strict=False):
             column.extend(cells)
 
+    def _starts_with_label(self, cells: list[str]) -> bool:
+        """Where no row starts with a number, #1 and %RH are labels rather than comments."""
+        return 0 not in self.numeric and bool(re.match(r"#\d|[%!]\w", cells[0])) and any(map(is_value, cells[1:]))
+
     def _is_units(self, cells: list[str]) -> bool:
-        over_numbers = [cells[i].strip() for i in self.numeric if i < len(cells)]
-        units = [cell for cell in over_numbers if (is_words(cell) and _UNIT.fullmatch(cell)) or "---" in cell]
-        others = [cell for cell in over_numbers if cell not in units and not is_missing(cell)]
-        if not units or any(is_words(cell) and cell.strip() in self.labels for cell in cells):
+        cells = [cell.strip() for cell in cells]
+        if re.fullmatch(r"[-\u2013\u2014=:+]+", "".join(cells)):
+            return True
+        over_numbers = [cell for i, cell in enumerate(cells) if i in self.numeric and not is_missing(cell)]
+        units = [cell for cell in over_numbers if is_words(cell) and _UNIT.fullmatch(cell)]
+        others = set(over_numbers) - set(units)
+        labels = [cell for i, cell in enumerate(cells) if i not in self.numeric and is_words(cell)]
+        # A label beside a word is a reading such as "n.d.". A pure number's unit may be written 1.
+        if len(units) == 1 and (others or any(label[0] not in "([" for label in labels)):
             return False
-        # A pure number's unit may be written 1.
-        return len(self._units) < 3 and (not others or (len(units) > 1 and set(others) == {"1"}))
+        return bool(units) and others <= {"1"} and self.labels.isdisjoint(labels) and len(self._units) < 3
 
     def _set_aside(self, number: int, cells: list[str]) -> bool:
         """Deal with a row that is not data, and say whether this was one."""
         position, first = next((i, cell.strip()) for i, cell in enumerate(cells) if cell.strip())
-        if not is_words(first) and not self._repeats_header(cells):
+        if not self.numeric or not (is_words(first) or self._repeats_header(cells)):
             return False
         if self._repeats_header(cells) or cells in self._units:
             if self._after_blank and self._started:
@@ -167,7 +181,7 @@ class Body:
         if _TOTAL.fullmatch(first) and self._started and self._is_total(number, position, first):
             self._skipped["Totals"].append(number)
             return True
-        if not self._started or not self.numeric or (has_reading and not (self._after_blank and first.endswith(":"))):
+        if not self._started or (has_reading and not (self._after_blank and first.endswith(":"))):
             return False
         alone = self.num_named > 1 and not any(cell.strip() for cell in cells[position + 1 :])
         if self.num_named == 1 or position not in self.numeric:
@@ -186,13 +200,39 @@ class Body:
         )
 
     def _is_total(self, number: int, position: int, word: str) -> bool:
-        if position in self.numeric or self._after_blank or word.endswith(":"):
+        if position in self.numeric or self._after_blank or re.match("grand|sub|.*:", word, re.IGNORECASE):
             return True
-        if re.match("(grand |sub-?)?total|sum|mean|average", word, re.IGNORECASE):
-            above = [cells[position].strip() for _, cells in self._pending if position < len(cells)]
-            if word not in above and position < self.num_named and not self.columns[position].contains(word):
-                self._doubtful_total = (number, word)
+        # In a column of labels, "total" may name a thing that was measured. Then it is likely to have come before.
+        if re.match("total|sum|gesamt|mean|average", word, re.IGNORECASE) and position < self.num_named:
+            above = (cells[position].strip() for _, cells in self._pending)
+            if word not in above and not self.columns[position].contains(word):
+                self._doubtful_total = number
         return False
+
+    def _check_last_rows(self) -> None:
+        if len(self._pending) < 3:
+            return
+        number, last = self._pending[-1]
+        if self._doubtful_total in [row for row, _ in self._pending[-3:]]:
+            number = self._doubtful_total
+        elif not self._sums_the_rest(last):
+            return
+        self.refuse(
+            number,
+            "this looks like a row of totals. Delete it or put # before it; if it is a reading, move it to the top.",
+        )
+
+    def _sums_the_rest(self, last: list[str]) -> bool:
+        """Whether a last row has a gap where its label would be, and the sums of the wanted columns."""
+        present = [i for i in self.wanted if is_value(last[i])]
+        if not present or last[0].strip() or not all(cells[0].strip() for _, cells in self._pending[:-1]):
+            return False
+        try:
+            values = np.array([[float(cells[i].replace(",", ".") or 0) for i in present] for _, cells in self._pending])
+        except ValueError:
+            return False
+        with np.errstate(all="ignore"):
+            return bool(values[-1].any() and np.allclose(values[:-1].sum(axis=0), values[-1], rtol=1e-4, atol=0))
 
     def _check_not_data(self, number: int, cells: list[str]) -> None:
         """Below the end of the table, a row like its own may be data, and must not be dropped unseen."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d?\d?(?:[{_OTHER[mark]}]\d{{3}})+(?:[
 _SPACED = re.compile(r"[-+]?[1-9]\d?\d?(?:[ \u00a0\u202f\u2009'\u2019]\d{3})+(?:[.,]\d*)?")
 _EITHER = re.compile(r"[-+]?[1-9]\d?\d?[.,]\d{3}")  # 1.234 and 1,234: a decimal, or thousands.
 _FORTRAN = re.compile(r"([-+]?\d\.\d{3,})([-+]\d{3})")  # An exponent of three digits displaces its E.
+_USUAL_MISSING = frozenset({"", "NA", "#N/A"})
 _WORDS = {"true": 1.0, "false": 0.0} | {
     sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
 }
@@ -39,7 +41,7 @@ class Numbers:
 
 
 def _bare(cell: str) -> str:
-    cell = cell.strip().replace("\u2212", "-").replace("\u2013", "-")
+    cell = cell.strip().replace("\u2212", "-").replace("\u2013", "-").replace("\uff0e", ".")
     return re.sub(r"[^-+\d.,]", "", cell) if _SPACED.fullmatch(cell) else cell
 
 
@@ -51,9 +53,14 @@ def proven_mark(cell: str) -> str | None:
     return mark if proven and (_PLAIN[mark].fullmatch(cell) or _GROUPED[mark].fullmatch(cell)) else None
 
 
+def unambiguous(number: str) -> str:
+    """A stored number, written so that its point cannot be taken to separate thousands."""
+    return number + "0" if _EITHER.fullmatch(number) else number
+
+
 def _first_proven_mark(cells: Iterable[str]) -> str | None:
     """The mark of the majority among the first cells that prove one, so that a slip is blamed on the right cell."""
-    proven = [mark for mark, _ in zip(filter(None, map(proven_mark, cells)), range(25), strict=False)]
+    proven = list(islice(filter(None, map(proven_mark, islice(cells, 50_000))), 25))
     return max(proven, key=proven.count, default=None)
 
 
@@ -65,7 +72,7 @@ def _proves_grouping(cell: str, mark: str) -> bool:
 def _punctuation(column: TextColumn, style: Style) -> tuple[str | None, bool]:
     """The column's decimal mark, None if 1.234 or 1,234 cannot be settled, and whether it groups thousands."""
     commas, points = column.contains(","), column.contains(".")
-    if not commas and not (points and (style.semicolons or style.marks == {","})):
+    if not commas and not (points and (style.semicolons or "," in style.marks)):
         return ".", False
     mark = _first_proven_mark(column)
     if mark:
@@ -75,7 +82,7 @@ def _punctuation(column: TextColumn, style: Style) -> tuple[str | None, bool]:
     mark = "," if commas else "."
     if commas and points:
         return None, False
-    if mark in style.marks:
+    if style.marks == {mark}:
         return mark, False
     # 987 beside 1.234 suggests thousands.
     by_custom = style.semicolons and not style.marks and not any(re.fullmatch(r"-?\d\d\d?", cell) for cell in column)
@@ -88,7 +95,7 @@ def _number(cell: str, mark: str | None, grouped: bool) -> float | None:
         return np.nan
     cell = _bare(cell)
     if mark is None:
-        return float(cell) if re.fullmatch(rf"[-+]?\d+{_EXPONENT}".replace("dD", ""), cell) else None
+        return float(cell) if re.fullmatch(r"[-+]?\d+([eE][-+]?\d+)?", cell) else None
     if _PLAIN[mark].fullmatch(cell) or (grouped and _GROUPED[mark].fullmatch(cell)):
         return float(cell.replace(_OTHER[mark], "").replace(",", ".").lower().replace("d", "e"))
     if fortran := _FORTRAN.fullmatch(cell):
@@ -104,7 +111,7 @@ def _batch(cells: list[str], mark: str | None, grouped: bool) -> tuple[NDArray[n
     plain = joined.replace(",", ".").split("\0") if mark == "," else cells
     if quick:
         try:
-            values[:] = [float(cell or "nan") for cell in plain]
+            values[:] = [float(cell) if cell not in _USUAL_MISSING else np.nan for cell in plain]
             return values, damaged
         except ValueError:
             pass
@@ -130,7 +137,7 @@ def fault(cell: str) -> str:
     if _EITHER.fullmatch(bare):
         return (
             f"could mean {bare.replace(',', '.')} or {re.sub('[.,]', '', bare)}. "
-            "Save the column without thousands separators, and with a decimal point"
+            "Remove the thousands separators; or, if it is a decimal, add a 0 at the end of this cell"
         )
     if proven_mark(cell):
         return "has another decimal mark than the rest of its column. Use one mark throughout"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from retrodict.errors import ProblemError, listing
-from retrodict.tables.arrays import cell_text, from_arrays, from_mapping
+from retrodict.tables.arrays import cell_text, from_arrays
 from retrodict.tables.files import import_extra, reading_as
 from retrodict.tables.headers import Request, tidy
 from retrodict.tables.table import Table, check_rows
@@ -94,6 +94,8 @@ def _tables(file: Any, label: str) -> dict[str, Loaders]:
             tables[path] = _frame(node, label)
         elif not isinstance(node, h5py.Dataset) or "block0_items" in node.parent or node.shape is None:
             return
+        elif "values_block_0" in (node.dtype.names or ()):
+            raise ProblemError(f'{label} keeps its column names in pickles. Save it with to_hdf(..., format="fixed").')
         elif node.dtype.names and node.ndim == 1:
             tables[path] = {field: partial(read, node, field) for field in node.dtype.names}
         elif node.ndim == 1 or node.shape[1:] == (1,):
@@ -120,20 +122,11 @@ def from_hdf5(request: Request, path: str | os.PathLike[str], sheet: str | int |
                 f'Choose one, as in sheet = "/{(matching or list(tables))[0]}".'
             )
         names = list(tables[key])
-        wanted = request.locate([tidy(name) for name in names]).values() or [0]
-        columns = {names[i]: tables[key][names[i]]() for i in wanted}
-    # Columns of different lengths are refused here.
-    num_rows = len(from_mapping(request, columns))
+        first = min(request.locate([tidy(name) for name in names]).values(), default=0)
+        num_rows = len(tables[key][names[first]]())
 
     def fetch(position: int) -> Any:
-        if names[position] in columns:
-            return columns.pop(names[position])
         with reading_as("HDF5", request.label), h5py.File(path, "r") as file:
-            column = _tables(file, request.label)[key][names[position]]()
-        if len(column) != num_rows:
-            raise ProblemError(
-                f"Column {names[position]!r} of {request.label} must have {num_rows} rows like the rest."
-            )
-        return column
+            return _tables(file, request.label)[key][names[position]]()
 
     return from_arrays(request, names, num_rows, fetch, [f"The format is HDF5, and the table is {'/' + key!r}."])

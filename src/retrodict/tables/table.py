@@ -1,6 +1,7 @@
 """A table whose columns are converted when they are asked for."""
 
 import datetime as dt
+import unicodedata
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cache, partial
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from retrodict.errors import ProblemError
-from retrodict.tables.cells import LABELS_LIKE_MISSING, TextColumn, is_missing, is_value, unescape
+from retrodict.tables.cells import LABELS_LIKE_MISSING, TextColumn, is_missing, unescape
 from retrodict.tables.headers import Request, spelling
 from retrodict.tables.numbers import Numbers, Style, fault, to_numbers
 from retrodict.tables.times import UnreadableTime, elapsed
@@ -31,6 +32,12 @@ def _convert(load: Callable[[int], Column], style: Style, position: int) -> Numb
     if isinstance(column, TextColumn):
         return to_numbers(column, style)
     return Numbers(column, np.zeros(len(column), dtype=bool))
+
+
+def _label(cell: str) -> str:
+    if is_missing(cell) and cell not in LABELS_LIKE_MISSING:
+        return ""
+    return unicodedata.normalize("NFC", unescape(cell))
 
 
 class Table:
@@ -92,9 +99,14 @@ class Table:
         if not numbers.damaged[self._kept].any() and not self._holds_labels(name, numbers):
             return self.numbers(name, finite=False)
         cells = self._cells(name)
-        label = {c: "" if is_missing(c) and c not in LABELS_LIKE_MISSING else unescape(c) for c in set(cells)}
+        label = {cell: _label(cell) for cell in dict.fromkeys(cells)}
         if max(map(len, label), default=0) * len(cells) > 2.5e8:
             raise ProblemError(f"Column {name!r} of {self.label} holds text too long for labels. Use short names.")
+        first_like: dict[str, str] = {}
+        for text in label.values():
+            if (like := first_like.setdefault(spelling(text).casefold().rstrip("."), text)) != text:
+                self._note(f"Column {name!r} holds both {like!r} and {text!r}, which count as different labels.")
+                break
         return np.array([label[cell] for cell in cells], dtype=str)
 
     def times(
@@ -125,7 +137,7 @@ class Table:
         if numbers.damaged.any() and np.isnan(numbers.values).all():
             return True
         first = next((cell for cell in column if not is_missing(cell)), "0")
-        return not is_value(first) and first.lower() in ("true", "false")
+        return first.lower() in ("true", "false")
 
     def _position(self, name: str) -> int:
         position = self._request.position(name, self._headers)

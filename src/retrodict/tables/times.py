@@ -83,6 +83,8 @@ def _dates(cell_of: dict[str, str]) -> tuple[dict[str, dt.datetime], str]:
             order: dates for order, dates in readings.items() if (date := _strptime(text, order))
             and dates.setdefault(text, date)
         }  # fmt: skip
+        if not readings and re.fullmatch(r"\d{1,5}([.,]\d+)?", cell):
+            raise UnreadableTime(cell, "is a number, not a date. Use it as it is, or format the cells as dates")
         if not readings:
             raise UnreadableTime(cell, f"is not a date or time, or not written like those above it. {_ADVICE}")
     (order, dates), *others = readings.items()

@@ -24,6 +24,7 @@ def write_csv(destination: str | os.PathLike[str] | TextIO, columns: Mapping[str
         with open(destination, "w", encoding="utf-8", newline="") as stream:
             return write_csv(stream, columns)
     arrays = [np.asarray(column) for column in columns.values()]
+    arrays = [array.astype(str) if array.dtype.kind in "MS" else array for array in arrays]
     writer = csv.writer(destination, lineterminator="\n")
     writer.writerow(map(escape, columns))
     for start in range(0, max(map(len, arrays), default=0), BATCH_ROWS):

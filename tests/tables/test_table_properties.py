@@ -1,0 +1,99 @@
+"""Random tables, written in random styles, must come back exactly."""
+
+import csv
+import io
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from retrodict.errors import ProblemError
+from retrodict.tables import read_table, write_csv
+
+
+def random_file(rng, path, damage=None):
+    """Write a table. Returns its columns and the number of each row. `damage` replaces the last cell."""
+    names = rng.sample(["t", "y", "x1", "Temp/°C", "µ", "sd_y"], rng.randint(2, 4))
+    separator = rng.choice([",", ";", "\t", " ", "   ", "|"])
+    mark = "." if separator == "," else rng.choice(".,")
+    missing = rng.choice(["NA", "nan", "#N/A"] + [""] * (" " not in separator))
+    values = [[rng.gauss(0, 1) * 10 ** rng.randint(-20, 20) for _ in names] for _ in range(rng.randint(3, 12))]
+    for row in values:
+        row[-1] = np.nan if rng.random() < 0.2 else row[-1]
+    quote, end = rng.choice(["", "", '"']), rng.choice(["", separator])
+
+    def line(cells):
+        return separator.join(quote + cell + quote for cell in cells) + end
+
+    lines = rng.sample(["Bench 4, second try", "", "# gain: 1,5", "Date;2024-01-05", " ".join(names) + " log"], 2)
+    lines.append(rng.choice(["", "#", "# "]) + line(rng.choice([name, name.swapcase()]) for name in names))
+    lines += [line(rng.choice(["s", "[m]", "mg/L"]) for _ in names)] * rng.randint(0, 1)
+    numbers = []
+    for row in values:
+        lines += rng.choice([[], [], [], [""], ["# refilled"]])
+        cells = [missing if np.isnan(value) else repr(value).replace(".", mark) for value in row]
+        lines.append(line([*cells[:-1], damage] if damage and row is values[-1] else cells))
+        numbers.append(len(lines))
+    lines += rng.choice([[], [""], ["", "End"], [line(["Total"] + ["1"] * (len(names) - 1))]])
+    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16"])
+    path.write_bytes(rng.choice(["\n", "\r\n", "\r"]).join(lines).encode(encoding))
+    return dict(zip(names, np.transpose(values), strict=True)), numbers
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_style_gives_the_same_numbers_and_rows(tmp_path, seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        columns, numbers = random_file(rng, tmp_path / "data.txt")
+        table = read_table(tmp_path / "data.txt", columns)
+        assert_array_equal(table.rows, numbers)
+        for name, values in columns.items():
+            assert_array_equal(table.numbers(name), values)
+
+
+@pytest.mark.parametrize("damage", ["1.2.3", "12x", "1e", "--4", "inf", "#REF!"])
+def test_damage_is_found_by_row_in_any_style(tmp_path, damage):
+    rng = random.Random(damage)
+    for _ in range(40):
+        columns, numbers = random_file(rng, tmp_path / "data.txt", damage)
+        with pytest.raises(ProblemError, match=f"row {numbers[-1]}, column"):
+            read_table(tmp_path / "data.txt", columns).numbers(list(columns)[-1])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_what_is_written_is_read_back(tmp_path, seed):
+    rng = random.Random(seed)
+    texts = [
+        "=1+1",
+        "-x",
+        "+a",
+        "@b",
+        "'=c",
+        "'d",
+        "#e",
+        "a,b",
+        "a;b",
+        'say "hi"',
+        "<script>",
+        "$x$",
+        "two\nlines",
+    ]
+    for _ in range(60):
+        names = rng.sample(texts[:-1], rng.randint(1, 4))
+        columns = {
+            name: [rng.choice(texts) for _ in range(5)]
+            if rng.random() < 0.4
+            else [rng.choice([np.nan, -np.inf, 1.234, rng.gauss(0, 1) * 1e-300, rng.random()]) for _ in range(5)]
+            for name in names
+        }
+        write_csv(tmp_path / "out.csv", columns)
+        table = read_table(tmp_path / "out.csv", names)
+        for name, values in columns.items():
+            assert_array_equal(table.labels(name), values)
+
+
+def test_text_is_not_written_as_a_formula():
+    stream = io.StringIO()
+    write_csv(stream, {"=name": ["=1+1", "@a"], "y": [-0.1, np.nan]})
+    assert list(csv.reader(stream.getvalue().splitlines())) == [["'=name", "y"], ["'=1+1", "-0.1"], ["'@a", ""]]
