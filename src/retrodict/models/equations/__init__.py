@@ -1,0 +1,1 @@
+"""Models stated as differential equations, solved on a mesh or by a Bayesian physics-informed network."""

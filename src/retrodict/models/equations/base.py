@@ -1,0 +1,66 @@
+"""What the solver and the B-PINNs have in common as models."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from retrodict.core.dataset import label_of
+from retrodict.core.model import Model, Probe, distinct_points
+from retrodict.core.problem import Problem
+from retrodict.core.setup import Setup
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Floats
+from retrodict.models.equations.system import System
+
+
+class EquationModel(Model):
+    """Its outputs are the states, and its conditions are the coordinates and then the system's columns."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.system = system = System(problem)
+        self.outputs, self.conditions = system.states, (*system.coordinates, *system.columns)
+        self.parameters, self.text_conditions = system.parameters, system.text_columns
+        self.domain, self.experiments = system.geometry.domain, system.experiments
+
+    def points(self, probe: Probe) -> Floats:
+        """(point, coordinate)."""
+        return np.column_stack([np.asarray(probe.points[name], float) for name in self.system.coordinates])
+
+    def orders(self, probe: Probe) -> tuple[int, ...]:
+        """How often the probe is differentiated in each coordinate."""
+        return probe.orders[: len(self.system.coordinates)]
+
+    def solves(self, probes: Sequence[Probe]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+        """The system's columns, with a row for each solve that the probes need, and the solve of each probe's points.
+
+        A system without columns has one solve, number 0.
+        """
+        return distinct_points(probes, self.system.columns)
+
+    def check(self, probes: Sequence[Probe], setup: Setup) -> None:
+        """Refuse points outside the domain, and data whose columns vary within an experiment. `at` calls it first."""
+        geometry = self.system.geometry
+        for probe in probes:
+            if any(probe.orders[len(geometry.domain) :]):
+                raise ProblemError(f"{probe.place}: {probe.output} can be differentiated only in its coordinates.")
+            if not (inside := geometry.contains(points := self.points(probe))).all():
+                index = int(np.argmin(inside))
+                place = ", ".join(f"{name} = {x:g}" for name, x in zip(geometry.domain, points[index], strict=True))
+                ranges = ", ".join(f"{name} from {a:g} to {b:g}" for name, (a, b) in geometry.domain.items())
+                raise ProblemError(
+                    f"{probe.locate(index)}: {place} is outside the {'region' if geometry.region else 'domain'} "
+                    f"({ranges}). Widen [model] domain, or leave the point out."
+                )
+        if self.experiments:
+            self._check_constant([probe for probe in setup.likelihood.probes if probe.rows is not None])
+
+    def _check_constant(self, probes: Sequence[Probe]) -> None:
+        experiments = str(self.experiments)
+        for name in self.system.columns[1:]:
+            pairs = distinct_points(probes, [experiments, name])[0][experiments]
+            labels, counts = np.unique(pairs, return_counts=True)
+            if (counts > 1).any():
+                raise ProblemError(
+                    f"The equations use the column {name!r}, which varies within {experiments} = "
+                    f"{label_of(labels[counts.argmax()])}. Give each experiment one value, or make it an input."
+                )

@@ -1,0 +1,164 @@
+"""One line of `equations`: an equation that holds everywhere, a condition at a place, or a jump."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, simplify
+from retrodict.language.parser import COMPARISONS, Equation
+from retrodict.language.printer import show
+from retrodict.language.resolver import Resolver
+from retrodict.language.tree import (
+    ZERO,
+    Apply,
+    Call,
+    Name,
+    Node,
+    Number,
+    applications,
+    substitute,
+    transform,
+    walk,
+)
+from retrodict.models.equations.geometry import Face
+
+STEPS = (*COMPARISONS, "sign", "floor", "ceil", "mod")
+"""The functions whose value jumps."""
+
+
+def normal_name(coordinate: str) -> str:
+    """What a condition calls one component of the outward unit normal."""
+    return f"normal:{coordinate}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Statement:
+    """`residual` = 0. In it a state is `Apply(state, coordinates, orders)`, always taken at the point itself.
+
+    A `Name` is a coordinate, a parameter, one of the system's columns or, in a condition, a `normal_name`.
+    """
+
+    line: str
+    """Its place and text, to put before a message."""
+    stated: Node
+    """Left minus right, with each `d(expression, x)` as the user wrote it."""
+    faces: tuple[Face, ...] = ()
+    """Where a condition holds. An interior equation has none."""
+    hides_step: bool = False
+    """Whether a `d(...)` holds a step, as in layered media. Then `residual` misses what happens at the step."""
+
+    @cached_property
+    def residual(self) -> Node:
+        return expand_derivatives(self.stated)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Jump:
+    """`target += amount at time = when`. The amount sees the states just before; a reading at `when` sees it made."""
+
+    line: str
+    target: Apply
+    amount: Node
+    when: Node
+    """A number, or an expression in parameters and columns."""
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """An equation with its names resolved, before its place is looked up in the geometry."""
+
+    label: str
+    left: Node
+    right: Node
+    jump: bool
+    at: Mapping[str, Node]
+    surface: str | None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.left, self.right, *self.at.values()]
+
+
+def read_line(label: str, written: Equation, resolver: Resolver, states: Sequence[str]) -> Line:
+    coordinates = resolver.functions[states[0]]
+    at = {name: resolver.resolve(value) for name, value in written.at if value}
+    surfaces = [name for name, value in written.at if not value]
+    if len(surfaces) > 1 or len(at) + len(surfaces) < len(written.at):
+        raise ProblemError("It names several places. Write one line for each.")
+    for name in at:
+        _check_coordinate(name, coordinates)
+    sides = [resolver.resolve(written.left), resolver.resolve(written.right)]
+    _check_derivatives(sides, resolver, states, is_condition=bool(written.at))
+    # u(x, 0) = ... is another way to write u = ... at t = 0.
+    local: dict[Node, Node] = {}
+    uses = applications(sides, states)
+    for name, places in zip(coordinates, zip(*(use.args for use in uses), strict=True), strict=False):
+        if len(set(places)) == 1 and isinstance(places[0], Number):
+            at.setdefault(name, places[0])
+    for use in uses:
+        if any(arg not in (Name(name), at.get(name)) for name, arg in zip(coordinates, use.args, strict=True)):
+            raise ProblemError(
+                f"{show(use)} is taken at another point than the rest, and equations with delays or distant points "
+                "cannot be solved here. Write the model as a Python function."
+            )
+        local[use] = Apply(use.name, tuple(map(Name, coordinates)), use.orders)
+    left, right = (substitute(side, local) for side in sides)
+    return Line(label, left, right, written.jump, at, surfaces[0] if surfaces else None)
+
+
+def along_normal(root: Node, space: Sequence[str]) -> Node:
+    """Write out each `d(expression, normal)`."""
+
+    def change(node: Node) -> Node:
+        if not (isinstance(node, Call) and node.function == "d" and node.args[1] is Name("normal")):
+            return node
+        parts = [call("*", Name(normal_name(name)), Call("d", (node.args[0], Name(name)))) for name in space]
+        return reduce(lambda total, part: call("+", total, part), parts)
+
+    return transform(root, change)
+
+
+def hides_step(root: Node, inputs: Collection[str], stepwise: Collection[str]) -> bool:
+    """Whether something that jumps along a coordinate is differentiated in that coordinate."""
+
+    def jumps(node: Node) -> bool:
+        if isinstance(node, Apply):
+            return node.name in stepwise or (node.name in inputs and any(node.orders))
+        return isinstance(node, Call) and node.function in STEPS
+
+    return any(
+        jumps(part) and node.args[1] in walk(part)
+        for node in walk(root)
+        if isinstance(node, Call) and node.function == "d"
+        for part in walk(expand_derivatives(node.args[0]))
+    )
+
+
+def solved_for(residual: Node, use: Apply) -> Node | None:
+    """What `use` must equal for the residual to vanish, if the residual is affine in it."""
+    if not is_affine(residual, [use]) or (slope := differentiate(residual, use)) is ZERO:
+        return None
+    return call("/", call("neg", simplify(substitute(residual, {use: ZERO}))), slope)
+
+
+def _check_coordinate(name: str, coordinates: Sequence[str]) -> None:
+    if name not in coordinates:
+        hint = did_you_mean(name, coordinates) or f" The domain has {listing(coordinates)}."
+        raise ProblemError(f"{name!r} is not a coordinate.{hint}")
+
+
+def _check_derivatives(sides: Sequence[Node], resolver: Resolver, states: Sequence[str], is_condition: bool) -> None:
+    coordinates = resolver.functions[states[0]]
+    for node in walk(*sides):
+        if isinstance(node, Call) and node.function == "lag":
+            raise ProblemError("lag(...) belongs in the correlation of a noise distribution. Remove it here.")
+        if not (isinstance(node, Call) and node.function == "d"):
+            continue
+        inner, variable = node.args[0], show(node.args[1])
+        if variable != "normal":
+            _check_coordinate(variable, coordinates)
+        elif not is_condition:
+            raise ProblemError("d(..., normal) has a meaning only on an edge. Add a place, such as 'at boundary'.")
+        if isinstance(inner, Name) and (name := inner.name) not in (*resolver.parameters, *coordinates):
+            raise ProblemError(f"{name!r} is not a state.{did_you_mean(name, states) or ' Add it to states.'}")

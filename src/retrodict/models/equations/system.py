@@ -1,0 +1,221 @@
+"""What `[model]` says about states and their equations, apart from any way of solving them."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from retrodict.core.dataset import compared_with_text
+from retrodict.core.problem import Problem
+from retrodict.core.settings import as_tuple, from_mapping
+from retrodict.errors import ProblemError, did_you_mean, located
+from retrodict.language.algebra import call, differentiate, expand_derivatives
+from retrodict.language.parser import NAME, parse, parse_equation
+from retrodict.language.printer import show
+from retrodict.language.resolver import Resolver
+from retrodict.language.tree import Apply, Name, Node, Number, applications, names_in, symbols_in
+from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
+from retrodict.models.equations.shapes import read_region, read_shape
+from retrodict.models.equations.statements import (
+    Jump,
+    Line,
+    Statement,
+    along_normal,
+    hides_step,
+    normal_name,
+    read_line,
+    solved_for,
+)
+
+MAX_STATES = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Keys:
+    domain: Mapping[str, Sequence[float | str]]
+    states: str | Sequence[str]
+    equations: str | Sequence[str] = ()
+    periodic: str | Sequence[str] = ()
+    experiments: str | None = None
+    shapes: Mapping[str, str] = field(default_factory=dict)
+    region: str | None = None
+    method: Literal["auto", "solver", "pinn"] = "auto"
+    version: str | int | None = None
+
+
+class System:
+    """States, geometry, interior `equations`, `conditions` and `jumps`. Any of the last three may be empty."""
+
+    def __init__(self, problem: Problem) -> None:
+        keys = from_mapping(_Keys, problem.model, "[model]")
+        self.method, self.experiments = keys.method, keys.experiments
+        self.states: tuple[str, ...] = as_tuple(keys.states)
+        self.coordinates = tuple(keys.domain)
+        self._check_names(problem)
+        self.resolver = _resolver(problem, keys, self.states)
+        """Here a state is a function of the coordinates alone."""
+        lines = []
+        for number, text in enumerate(as_tuple(keys.equations), 1):
+            with located(label := f"[model] equations, line {number} ({text:.120})"):
+                lines.append(read_line(label, parse_equation(text), self.resolver, self.states))
+        self.columns = self._columns(problem, lines)
+        """The data's columns that tell one solve from another: `experiments` first, then any that the lines use."""
+        nodes = [node for line in lines for node in line.nodes]
+        self.parameters = frozenset(symbols_in(*nodes) & set(problem.parameters))
+        self.text_columns = frozenset(compared_with_text(*nodes))
+        self.geometry = self._geometry(keys, lines)
+        stepwise = [name for name, stated in problem.inputs.items() if stated.interpolate == "step"]
+        statements = [self._statement(line, list(problem.inputs), stepwise) for line in lines if not line.jump]
+        self.equations = tuple(statement for statement in statements if not statement.faces)
+        self.conditions = tuple(statement for statement in statements if statement.faces)
+        self.jumps = tuple(self._jump(line) for line in lines if line.jump)
+        self._check_consistent()
+
+    def state(self, name: str, orders: Sequence[int] | None = None) -> Apply:
+        """How residuals write a state, or a derivative of it."""
+        return Apply(name, tuple(map(Name, self.coordinates)), tuple(orders or [0] * len(self.coordinates)))
+
+    def uses(self, *roots: Node) -> list[Apply]:
+        """The states and derivatives of states in the trees."""
+        return applications(roots, self.states)
+
+    def _check_names(self, problem: Problem) -> None:
+        if not 1 <= len(self.coordinates) <= MAX_COORDINATES:
+            raise ProblemError(f"[model] domain needs 1 to {MAX_COORDINATES} coordinates, such as {{ t = [0, 10] }}.")
+        if not 1 <= len(set(self.states)) == len(self.states) <= MAX_STATES:
+            raise ProblemError(f'[model] states needs 1 to {MAX_STATES} names, each once, such as ["u"].')
+        for name in self.coordinates:
+            if not NAME.fullmatch(name) or name in (
+                *self.states,
+                *problem.parameters,
+                *problem.define,
+                *problem.inputs,
+            ):
+                raise ProblemError(f"[model] domain: {name!r} is in use, or is not a plain name. Choose another.")
+
+    def _columns(self, problem: Problem, lines: Sequence[Line]) -> tuple[str, ...]:
+        groups = {parameter.per for parameter in problem.parameters.values()}
+        columns = dict.fromkeys([self.experiments] if self.experiments else [])
+        for line in lines:
+            for name in names_in(*line.nodes):
+                if name in (*self.coordinates, *problem.parameters) or (name == "normal" and (line.at or line.surface)):
+                    continue
+                if not self.experiments and name not in groups:
+                    known = [*self.states, *self.coordinates, *problem.parameters, *problem.define, *problem.inputs]
+                    raise ProblemError(
+                        f"{line.label}: {name!r} is not a state, a coordinate, a parameter or a constant."
+                        f"{did_you_mean(name, known)} Declare it or, if it is a column of the data, name the column "
+                        'that tells experiments apart: experiments = "run".'
+                    )
+                columns[name] = None
+        if self.experiments in (*self.coordinates, *self.states, *problem.parameters, *problem.define):
+            raise ProblemError(f"[model] experiments must name a column of the data, not {self.experiments!r}.")
+        return tuple(columns)
+
+    def _geometry(self, keys: _Keys, lines: Sequence[Line]) -> Geometry:
+        domain = {name: self._range(name, ends) for name, ends in keys.domain.items()}
+        periodic = as_tuple(keys.periodic)
+        for name in set(periodic) - set(domain):
+            raise ProblemError(f"[model] periodic: {name!r} is not a coordinate.{did_you_mean(name, domain)}")
+        time = self._time(domain, periodic, lines)
+        if (keys.shapes or keys.region) and len(domain) - bool(time) != 2:
+            raise ProblemError("[model] shapes and region need a domain with two coordinates besides time.")
+        shapes = {}
+        for name, text in keys.shapes.items():
+            with located(f"[model] shapes {name}"):
+                shapes[name] = read_shape(text, self.resolver)
+        if shapes and not keys.region:
+            raise ProblemError(f'[model] has shapes but no region. Add one, such as region = "box - {min(shapes)}".')
+        with located("[model] region"):
+            region = read_region(keys.region, shapes) if keys.region not in (None, "box") else None
+            geometry = Geometry(domain=domain, time=time, periodic=periodic, shapes=shapes, region=region)
+            geometry.faces({})
+        return geometry
+
+    def _range(self, name: str, ends: Sequence[float | str]) -> tuple[float, float]:
+        with located(f"[model] domain {name}"):
+            numbers = [_number(self.resolver.resolve(parse(end))) if isinstance(end, str) else end for end in ends]
+            if len(numbers) != 2 or not -math.inf < numbers[0] < numbers[1] < math.inf:
+                raise ProblemError(f"{list(ends)} is not a range. Write [low, high], both finite, the lower first.")
+        return float(numbers[0]), float(numbers[1])
+
+    def _time(
+        self, domain: Mapping[str, tuple[float, float]], periodic: Sequence[str], lines: Sequence[Line]
+    ) -> str | None:
+        """The coordinate called t or time; else that of a jump; else one with all its conditions at the start."""
+        named = [name for name in domain if name.lower() in ("t", "time")]
+        jumping = [name for line in lines if line.jump for name in line.at]
+        interior = [line for line in lines if not (line.at or line.surface)]
+        uses = self.uses(*(expand_derivatives(node) for line in interior for node in line.nodes))
+        started = []
+        for axis, (name, (low, _)) in enumerate(domain.items()):
+            needed = sum(max((u.orders[axis] for u in uses if u.name == state), default=0) for state in self.states)
+            places = [line.at[name] for line in lines if name in line.at]
+            if 0 < needed <= len(places) and set(places) == {Number(low)} and name not in periodic:
+                started.append(name)
+        return next(iter([*named, *jumping, *reversed(started)]), None)
+
+    def _statement(self, line: Line, inputs: Sequence[str], stepwise: Sequence[str]) -> Statement:
+        geometry = self.geometry
+        with located(line.label):
+            fixed = {name: _number(value) for name, value in line.at.items()}
+            faces = geometry.faces(fixed, line.surface) if fixed or line.surface else ()
+            stated = along_normal(call("-", line.left, line.right), geometry.space or self.coordinates)
+            statement = Statement(
+                line=line.label, stated=stated, faces=faces, hides_step=hides_step(stated, inputs, stepwise)
+            )
+            if not self.uses(statement.residual):
+                raise ProblemError("It says nothing about any state. Move it to [define], or use a state in it.")
+            if "normal" in names_in(stated):
+                raise ProblemError("`normal` is only a direction to differentiate in. Write d(u, normal).")
+            if set(names_in(stated)) & set(map(normal_name, self.coordinates)):
+                normals = geometry.on(faces, 16)[1][:, [name != geometry.time for name in self.coordinates]]
+                if geometry.space and not normals.any(axis=1).all():
+                    raise ProblemError("There is no outward normal at that place. Name the direction, as in d(u, x).")
+        return statement
+
+    def _jump(self, line: Line) -> Jump:
+        time = self.geometry.time
+        with located(line.label):
+            target, amount = expand_derivatives(line.left), expand_derivatives(line.right)
+            if not (isinstance(target, Apply) and target.name in self.states) or line.surface or [*line.at] != [time]:
+                raise ProblemError("Write a jump as 'state += amount at t = time'.")
+            when = line.at[str(time)]
+            if symbols_in(when) & {*self.states, *self.coordinates}:
+                raise ProblemError("The time of a jump cannot depend on states or coordinates. Give a time.")
+            if isinstance(when, Number):
+                self.geometry.faces({str(time): when.value})
+        return Jump(line=line.label, target=target, amount=amount, when=when)
+
+    def _check_consistent(self) -> None:
+        """Refuse two conditions that set the same quantity on the same face to different things."""
+        settings = []
+        for condition in self.conditions:
+            use, *others = self.uses(condition.residual)
+            if not others and not set(names_in(differentiate(condition.residual, use))) & set(self.coordinates):
+                settings.append((condition, use, solved_for(condition.residual, use)))
+        for (first, use, value), (second, same, other) in itertools.combinations(settings, 2):
+            if use is same and value and other and value is not other and set(first.faces) & set(second.faces):
+                raise ProblemError(
+                    f"{second.line} contradicts {first.line.removeprefix('[model] equations, ')}: they set "
+                    f"{show(use)} at the same place to {show(other)} and to {show(value)}. Keep one."
+                )
+
+
+def _number(node: Node) -> float:
+    if not isinstance(node, Number):
+        raise ProblemError(f"{show(node)} must be a number or a constant. Rescale the coordinate to make it one.")
+    return node.value
+
+
+def _resolver(problem: Problem, keys: _Keys, states: Sequence[str]) -> Resolver:
+    """Only the definitions that `[model]` reaches: others may take a state in a given experiment, as in u(run=2)."""
+    texts = [*as_tuple(keys.equations), *keys.shapes.values(), *itertools.chain(*keys.domain.values())]
+    texts += map(str, problem.pinn.values())
+    reached: dict[str, str | float] = {}
+    while texts:
+        for name in set(NAME.findall(str(texts.pop()))) & set(problem.define) - set(reached):
+            reached[name] = problem.define[name]
+            texts.append(reached[name])
+    return problem.replace(define=dict(sorted(reached.items()))).resolver(states, tuple(keys.domain))
