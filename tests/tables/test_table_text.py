@@ -68,6 +68,7 @@ def test_forms_of_one_table(read, form):
         ("t,y\n0,1\n1,1_000\n", "row 3, column 'y'"),
         ("t,y\n0,n.d.\n1,2\n2,3\n", "row 2, column 'y'"),
         ("t,y\n0,1\n1,2\nl0,3\n", "row 4, column 't'"),
+        ("t,y,z\n,n.d.,n.d.\n1,2,3\n", "row 2, column 'y'"),
         ("t,y\n0,1\n1,<0.05\n", "censored_below"),
         ("t,y\n0,1\n1,1e999\n", "row 3, column 'y'.*infinite"),
         ("t,y\n0,1\n1,12%\n", "percentage"),
@@ -78,9 +79,9 @@ def test_forms_of_one_table(read, form):
         ("t\ty\n0\t1,234\n1\t2,500\n", "could mean 1.234 or 1234"),
         ('t,y\n0,1.5\n1,"1,234"\n', "row 3.*could mean"),
         ("t;y\n0;1,5\n1;2.5\n2;3,5\n", "row 3.*another decimal mark"),
-        ("t,y\n0,1,5\n1,2,5\n", "row 2: there are 3 cells"),
-        ("t,x,y\n0,1,2\n1,3\n2,1,4\n", "row 3: there are 2 cells"),
-        ("t,y,z\n0,1,2\n1,3\n2,1,4\n", "row 3: there are 2 cells"),
+        ("t,y\n0,1,5\n1,2,5\n", "row 2: .* this row has 3"),
+        ("t,x,y\n0,1,2\n1,3\n2,1,4\n", "row 3: .* this row has 2"),
+        ("t,y,z\n0,1,2\n1,3\n2,1,4\n", "row 3: .* this row has 2"),
         ("t y\n0,1\n1,2\n", "do not line up"),
         ("t y\n7 0 1\n8 1 2\n", "do not line up"),
         ("t  /  y\n1  2  3\n", "row 1: the names do not line up"),
@@ -112,6 +113,9 @@ def test_doubtful_files_are_refused(read, text, message):
         ("t;y\n0;1\u00a0234,5\n1;2 500\n", [1234.5, 2500]),
         ("y\n1,5\n2,25\n", [1.5, 2.25]),
         ("t,y\n0,\n1,NA\n2,#N/A\n3,-\n4,n/a\n5\n#N/A,1\n", [NAN] * 6 + [1]),
+        ("dose,y\nmin,1\n\nmax,2\n\nlost,\n\nmax,3\n\nMean,2\nSD,1\n", [1, 2, NAN, 3]),
+        ("t,y,z\n0,1,1\n1,2,1\n,1.5,mean\n", [1, 2]),
+        ('"time\n(s)",y\n0,1\n', [1]),
         ("kind,y\ntotal,1\nfree,2\ntotal,3\n", [1, 2, 3]),
         ("y,12:30\nPlate,7\n\nt,y\n0,1\n1,2\n", [1, 2]),
         ("t,y\n0,1\n1,2\n\nResults\nslope,0.5,0.1,ok\n", [1, 2]),
@@ -171,11 +175,11 @@ def test_labels(read):
 
 @pytest.mark.parametrize("row", ["{0},{1},a", '"{0}",{1},"a,b"', "{0};{1};a", "{0}   {1} a"])
 def test_a_long_file_keeps_values_and_row_numbers(read, row):
-    lines = [row.format("t", "y")] + [row.format(i, f"{i}.25") for i in range(45_199)] + [row.format("Sum", 1)]
-    lines[30_000] = "# paused"
+    lines = [row.format("t", "y")] + [row.format(i, f"{i}.25") for i in range(21_199)] + [row.format("Sum", 1)]
+    lines[15_000] = "# paused"
     lines[10_000] = row.format(9999, "oops")
     table = read("\n".join(lines))
-    expected = np.delete(np.arange(45_199), 29_999)
+    expected = np.delete(np.arange(21_199), 14_999)
     assert_array_equal(table.numbers("t"), expected)
     assert_array_equal(table.rows, expected + 2)
     assert_array_equal(table.take(expected != 9999).numbers("y"), expected[expected != 9999] + 0.25)

@@ -19,14 +19,15 @@ Row = tuple[int, list[str]]  # The number that the user sees, and the cells.
 
 HEADER_ROWS = 5000  # The header must be among this many rows.
 SAMPLE_ROWS = 200  # This many rows below it show what the table is like.
-BATCH_ROWS = 20_000
+BATCH_ROWS = 4000  # Few enough to stay in the processor's cache.
 
 _SPREADSHEET_ERROR = re.compile(r"\s*#(N/?A|NV|NAME\?|[A-Z/0]+!|#+)\s*", re.IGNORECASE)
 _TOTAL = re.compile(
     r"(grand |sub-?)?(totals?|sum|summe|gesamt|mean|average|avg|mittelwert|median|sd|sem|std\.? ?(dev\.?)?|stdev"
-    r"|standard deviation|count|min|max|minimum|maximum)\s*:?",
+    r"|standard deviation|count|min|max|minimum|maximum)( of .*| \(.*\))?\s*:?",
     re.IGNORECASE,
 )
+_NO_READING = re.compile(r"(n\.?d|bdl|blq|blo[dq]|lo[dq]|err(or)?|fail(ed)?)\b|#\w", re.IGNORECASE)
 _UNIT = re.compile(r"[^-+\d<>~.,].*|1\s*/.+|10\s*[\^*\u207b\u00b2\u00b3\u2070-\u2079].+", re.DOTALL)
 
 
@@ -82,7 +83,8 @@ class Body:
         self._skipped: dict[str, list[int]] = defaultdict(list)
         self._units: list[list[str]] = []
         self._started = self._after_blank = False
-        self._doubtful_total = 0
+        self._total_like_labels: set[str] = set()
+        self._num_rows = self._doubtful_total = 0
 
     @staticmethod
     def _leading_data(sample: Sequence[Row]) -> list[list[str]]:
@@ -146,7 +148,8 @@ class Body:
 
     def _store(self, numbers: NDArray[np.int64], columns: Sequence[Sequence[str]]) -> None:
         self._numbers.append(numbers)
-        check_rows(sum(map(len, self._numbers)), self.request.label)
+        self._num_rows += len(numbers)
+        check_rows(self._num_rows, self.request.label)
         for column, cells in zip(self.columns, columns, strict=False):
             column.extend(cells)
 
@@ -159,7 +162,9 @@ class Body:
         if re.fullmatch(r"[-\u2013\u2014=:+]+", "".join(cells)):
             return True
         over_numbers = [cell for i, cell in enumerate(cells) if i in self.numeric and not is_missing(cell)]
-        units = [cell for cell in over_numbers if is_words(cell) and _UNIT.fullmatch(cell)]
+        units = [
+            cell for cell in over_numbers if is_words(cell) and _UNIT.fullmatch(cell) and not _NO_READING.match(cell)
+        ]
         others = set(over_numbers) - set(units)
         labels = [cell for i, cell in enumerate(cells) if i not in self.numeric and is_words(cell)]
         # A label beside a word is a reading such as "n.d.". A pure number's unit may be written 1.
@@ -169,30 +174,33 @@ class Body:
 
     def _set_aside(self, number: int, cells: list[str]) -> bool:
         """Deal with a row that is not data, and say whether this was one."""
-        position, first = next((i, cell.strip()) for i, cell in enumerate(cells) if cell.strip())
-        if not self.numeric or not (is_words(first) or self._repeats_header(cells)):
+        if not self.numeric:
             return False
         if self._repeats_header(cells) or cells in self._units:
             if self._after_blank and self._started:
                 self._refuse_second_table(number)
             self._skipped["The header again"].append(number)
             return True
-        has_reading = any(is_value(cells[i]) for i in self.wanted or self.numeric if i < len(cells))
-        if _TOTAL.fullmatch(first) and self._started and self._is_total(number, position, first):
+        position = next((i for i, cell in enumerate(cells) if is_words(cell)), None)
+        if position is None:
+            return False
+        if self._is_total(number, position, cells[position].strip()):
             self._skipped["Totals"].append(number)
             return True
-        if not self._started or (has_reading and not (self._after_blank and first.endswith(":"))):
-            return False
-        alone = self.num_named > 1 and not any(cell.strip() for cell in cells[position + 1 :])
-        if self.num_named == 1 or position not in self.numeric:
-            # A lone label is a row of missing readings, and a word in a lone column may be a damaged reading.
-            ends = (self._after_blank or len(cells) == 1 < self.width) and first not in self.labels
-            ends = ends and (alone or all(is_words(cells[i]) for i in self.numeric if i < len(cells)))
-        else:
-            ends = alone or self._after_blank or not any(map(is_value, cells))
-        if ends:
+        if self._started and not "".join(cells[:position]).strip() and self._ends_table(cells, position):
             self.ended_at = number
-        return ends
+        return self.ended_at is not None
+
+    def _ends_table(self, cells: list[str], position: int) -> bool:
+        """Whether a row that starts with words, at `position`, is a footer or the start of something else."""
+        first = cells[position].strip()
+        if any(is_value(cells[i]) for i in self.wanted or self.numeric if i < len(cells)):
+            return self._after_blank and first.endswith(":")
+        if position in self.numeric and self.num_named > 1:
+            return self._after_blank or not any(map(is_value, cells))
+        # A lone label may be a row of missing readings, and a word in a lone column a damaged reading.
+        apart = self._after_blank or len(cells) == 1 < self.width
+        return apart and first not in self.labels and all(is_words(cells[i]) for i in self.numeric if i < len(cells))
 
     def _repeats_header(self, cells: list[str]) -> bool:
         return (
@@ -200,13 +208,19 @@ class Body:
         )
 
     def _is_total(self, number: int, position: int, word: str) -> bool:
-        if position in self.numeric or self._after_blank or re.match("grand|sub|.*:", word, re.IGNORECASE):
-            return True
+        if not _TOTAL.fullmatch(word):
+            return False
+        if position in self.numeric or re.match("grand|sub|.*:", word, re.IGNORECASE):
+            return self._started
         # In a column of labels, "total" may name a thing that was measured. Then it is likely to have come before.
-        if re.match("total|sum|gesamt|mean|average", word, re.IGNORECASE) and position < self.num_named:
-            above = (cells[position].strip() for _, cells in self._pending)
-            if word not in above and not self.columns[position].contains(word):
-                self._doubtful_total = number
+        if position >= self.num_named or word in self._total_like_labels:
+            return False
+        plain = re.match("total|sum|gesamt|mean|average", word, re.IGNORECASE)
+        if (plain and self._after_blank and self._started) or number - 1 in self._skipped.get("Totals", [])[-1:]:
+            return True
+        self._total_like_labels.add(word)
+        if plain and self._started:
+            self._doubtful_total = number
         return False
 
     def _check_last_rows(self) -> None:
@@ -262,7 +276,7 @@ class Body:
         if not safe and not self.anchored:
             self.refuse(
                 number,
-                f"there are {len(cells)} cells, but the header in row {self.header_row} has {self.width}, so they do "
+                f"the header in row {self.header_row} has {self.width} cells and this row has {len(cells)}, so they do "
                 "not line up. Give each column one name and each row one cell for it, with NA for a missing value "
                 "and quotes around any cell that holds the separator.",
             )

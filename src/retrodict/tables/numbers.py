@@ -1,7 +1,7 @@
 """Columns of text to numbers, whichever way they are punctuated."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -12,7 +12,7 @@ from retrodict.tables.cells import TextColumn, is_missing, is_value
 
 _OTHER = {".": ",", ",": "."}
 _EXPONENT = r"(?:[eEdD][-+]?\d+)?"
-_PLAIN = {mark: re.compile(rf"[-+]?(?:\d+[{mark}]?\d*|[{mark}]\d+){_EXPONENT}") for mark in _OTHER}
+_PLAIN = {mark: re.compile(rf"[-+]?(?:\d++[{mark}]?\d*|[{mark}]\d+){_EXPONENT}") for mark in _OTHER}
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d?\d?(?:[{_OTHER[mark]}]\d{{3}})+(?:[{mark}]\d*)?") for mark in _OTHER}
 _SPACED = re.compile(r"[-+]?[1-9]\d?\d?(?:[ \u00a0\u202f\u2009'\u2019]\d{3})+(?:[.,]\d*)?")
 _EITHER = re.compile(r"[-+]?[1-9]\d?\d?[.,]\d{3}")  # 1.234 and 1,234: a decimal, or thousands.
@@ -103,22 +103,30 @@ def _number(cell: str, mark: str | None, grouped: bool) -> float | None:
     return _WORDS.get(cell.lower())
 
 
-def _batch(cells: list[str], mark: str | None, grouped: bool) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-    values, damaged = np.empty(len(cells)), np.zeros(len(cells), dtype=bool)
+def _plain_floats(cells: list[str], mark: str) -> list[float] | None:
+    """The quick way, if every cell is a plain number or empty."""
     joined = "\0".join(cells)
-    # Python's float also takes 1_000, which is a label, and knows only the decimal point.
-    quick = mark is not None and "_" not in joined and _OTHER[mark] not in joined
-    plain = joined.replace(",", ".").split("\0") if mark == "," else cells
-    if quick:
-        try:
-            values[:] = [float(cell) if cell not in _USUAL_MISSING else np.nan for cell in plain]
-            return values, damaged
-        except ValueError:
-            pass
-    meaning = {cell: _number(cell, mark, grouped) for cell in set(cells)}
-    values[:] = [meaning[cell] for cell in cells]  # NumPy stores None as NaN.
-    damaged[:] = [meaning[cell] is None for cell in cells]
-    return values, damaged
+    if "_" in joined or _OTHER[mark] in joined:  # Python's float would take 1_000, which is a label.
+        return None
+    cells = joined.replace(",", ".").split("\0") if mark == "," else cells
+    try:
+        return [float(cell) if cell not in _USUAL_MISSING else np.nan for cell in cells]
+    except ValueError:
+        return None
+
+
+def _batch(cells: list[str], mark: str | None, grouped: bool) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    distinct, damaged = list(set(cells)), np.zeros(len(cells), dtype=bool)
+    # A table of runs repeats its parameters and conditions, and each value need be parsed only once.
+    to_parse = distinct if 2 * len(distinct) < len(cells) else cells
+    parsed: Sequence[float | None] | None = _plain_floats(to_parse, mark) if mark else None
+    if parsed is None:
+        to_parse, parsed = distinct, [_number(cell, mark, grouped) for cell in distinct]
+        unread = {cell for cell, number in zip(distinct, parsed, strict=True) if number is None}
+        damaged[:] = [cell in unread for cell in cells]
+    if to_parse is distinct:
+        parsed = list(map(dict(zip(distinct, parsed, strict=True)).get, cells))
+    return np.array(parsed, dtype=float), damaged  # NumPy stores None as NaN.
 
 
 def to_numbers(column: TextColumn, style: Style) -> Numbers:

@@ -22,10 +22,8 @@ def split_lines(text: str) -> Iterator[str]:
     start = 0
     while start < len(text):
         end = text.find("\n", start + 2**20) + 1 or len(text)
-        chunk = text[start:end]
-        if "\r" in chunk:
-            chunk = re.sub("\r+\n|\r", "\n", chunk) if "\r\r" in chunk else chunk.replace("\r\n", "\n")
-        yield from chunk.replace("\r", "\n").removesuffix("\n").split("\n")
+        chunk = text[start:end].replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+        yield from chunk.removesuffix("\n").split("\n")
         start = end
 
 

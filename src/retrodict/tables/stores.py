@@ -122,7 +122,7 @@ def from_hdf5(request: Request, path: str | os.PathLike[str], sheet: str | int |
                 f'Choose one, as in sheet = "/{(matching or list(tables))[0]}".'
             )
         names = list(tables[key])
-        first = min(request.locate([tidy(name) for name in names]).values(), default=0)
+        first = next(iter(request.locate([tidy(name) for name in names]).values()), 0)
         num_rows = len(tables[key][names[first]]())
 
     def fetch(position: int) -> Any:

@@ -39,7 +39,7 @@ def _candidate(request: Request, lines: list[str], index: int) -> Candidate:
     """A line with the separator that best makes it the header."""
     options = []
     for separator in SEPARATORS:
-        if separator in lines[index] or separator in "\t ":
+        if separator in lines[index] or separator in "\t " or '"' in lines[index]:
             splitter = Splitter(separator, request.label)
             cells, num_lines = splitter.header(lines, index)
             # Each line alone, so that a stray quote is reported when the rows are read, not here.
@@ -98,9 +98,10 @@ def _regular_columns(batch: list[str], separator: str, body: Body) -> list[list[
     columns = [cells[i :: body.width] for i in range(body.width)]
     # Units, totals, repeated headers and blank rows all lack a number in the first column of numbers.
     leading = columns[body.filled[0]]
-    if not all(map(str.strip, leading)) or re.search(r"[^-+.,:/0-9 eET]", "".join(leading)):
+    if not all(map(str.strip, leading)) or "".join(leading).encode().translate(None, b"0123456789-+.,:/ eET"):
         return None
-    if body.headers[body.filled[0]] in leading or re.search("[#%!]|//", "".join(columns[0])):
+    starts = "".join(columns[0])
+    if body.headers[body.filled[0]] in leading or any(mark in starts for mark in ("#", "%", "!", "//")):
         return None
     return columns
 
