@@ -38,7 +38,9 @@ class Context:
     executor: Executor | None = None
     scheduler: str | None = None
     folder: Path | None = None
-    """The output folder, if there is one."""
+    """Where simulator runs are stored, if anywhere."""
+    fresh: bool = False
+    """Whether to make every run again. The runs stored earlier are not served, but are not deleted either."""
     progress: Progress = silent
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     tally: Counter[str] = field(default_factory=Counter)

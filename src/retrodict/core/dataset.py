@@ -1,8 +1,8 @@
 """From a table as stated in the problem to the columns that its expressions need."""
 
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ def read_dataset(
     resolver: Resolver,
     names: Collection[str],
     *,
+    optional: Collection[str] = (),
     labels: Collection[str] = (),
     texts: Collection[str] = (),
 ) -> Dataset:
@@ -73,6 +74,8 @@ def read_dataset(
             return table.labels(headers[name]) if name in labels else table.numbers(headers[name])
         return as_text(table.labels(headers[name]))
 
+    headers |= {name: header for name in optional if table.has(header := _header(name, source))}
+    names = [name for name in dict.fromkeys([*names, *optional]) if name in headers]
     notes = list(table.notes)
     if keep:
         deciding = {name: column(table, name) for name in filtering}
@@ -100,9 +103,7 @@ def as_text(column: np.ndarray) -> np.ndarray:
 def _location(source: Source, problem: Problem) -> Any:
     """The shorter way to write the path, for messages."""
     path = problem.path(source.file)
-    if isinstance(path, os.PathLike) and (here := os.getcwd()) and problem.folder.is_relative_to(here):
-        return path.relative_to(here) if path.is_relative_to(here) else path  # type: ignore[attr-defined]
-    return path
+    return path.relative_to(Path.cwd()) if isinstance(path, Path) and path.is_relative_to(Path.cwd()) else path
 
 
 def _filter(source: Source, problem: Problem, resolver: Resolver) -> Node | None:
@@ -120,7 +121,7 @@ def _filter(source: Source, problem: Problem, resolver: Resolver) -> Node | None
 def _header(name: str, source: Source) -> str:
     entry = source.columns.get(name)
     if isinstance(entry, Mapping):
-        check_keys(entry, ("from", "since", "unit", "format"), f"columns {name}", required=["from"])
+        check_keys(entry, ("from", "since", "unit", "format"), f"columns {name}", required=["from", "since", "unit"])
         return str(entry["from"])
     if entry is None and (renamed := [new for new, old in source.columns.items() if old == name]):
         raise ProblemError(f"Column {name!r} is renamed to {renamed[0]!r}, which hides the old name. Use the new one.")

@@ -63,6 +63,9 @@ class Model(ABC):
     def at(self, probes: Sequence[Probe], setup: "Setup", context: Context) -> Forward:
         """Prepare to compute the probes. Raises ProblemError for points or derivatives that the model cannot give."""
 
+    def check(self, probes: Sequence[Probe]) -> None:  # noqa: B027
+        """Raise ProblemError for probes that the model can never answer, without solving or running anything."""
+
     def target(self, setup: "Setup", context: Context) -> "Target":
         """What engines explore. A model with unknowns, checks or a cost of its own returns a subclass."""
         from retrodict.core.target import Target

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -16,7 +17,7 @@ State: TypeAlias = dict[str, Any]
 _ARRAY = "\0array"
 
 
-def split(plain: Any) -> tuple[str, dict[str, np.ndarray]]:
+def _split(plain: Any) -> tuple[str, dict[str, np.ndarray]]:
     """JSON text, and the arrays that it refers to."""
     arrays: dict[str, np.ndarray] = {}
 
@@ -33,12 +34,24 @@ def split(plain: Any) -> tuple[str, dict[str, np.ndarray]]:
     return json.dumps(plain, default=stand_in), arrays
 
 
-def join(text: str, arrays: Mapping[str, np.ndarray]) -> Any:
-    return json.loads(text, object_hook=lambda table: arrays[table[_ARRAY]] if _ARRAY in table else table)
+def pack(plain: Any, file: BinaryIO) -> None:
+    """Write a NumPy .npz archive whose member "json" refers to the others."""
+    text, arrays = _split(plain)
+    np.savez(file, allow_pickle=False, json=np.frombuffer(text.encode(), np.uint8), **arrays)
+
+
+def unpack(file: BinaryIO) -> Any:
+    """Raises ValueError for a damaged archive."""
+    try:
+        with np.load(file, allow_pickle=False) as arrays:
+            text = arrays["json"].tobytes()
+            return json.loads(text, object_hook=lambda table: arrays[table[_ARRAY]] if _ARRAY in table else table)
+    except (KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(error) from None
 
 
 def fingerprint(plain: Any) -> str:
-    text, arrays = split(plain)
+    text, arrays = _split(plain)
     digest = hashlib.sha256(text.encode())
     for array in arrays.values():
         digest.update(f"{array.dtype}{array.shape}".encode())

@@ -1,5 +1,7 @@
 """What the user states: unknowns, definitions, a model and data. Nothing is read or run here."""
 
+import datetime
+import numbers
 import os
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
@@ -126,6 +128,11 @@ class Problem:
         """A copy with whole sections swapped."""
         return replace(self, **changes)
 
+    def stated(self) -> dict[str, Any]:
+        """The problem as plain data, in the shape of its file. Functions and tables in memory become their names."""
+        sections = {key.name: getattr(self, key.name) for key in fields(self) if key.name != "folder"}
+        return {key: _plain(section) for key, section in sections.items() if section}
+
     def path(self, file: Any) -> Any:
         """Where a file that the problem names lies. A table in memory is returned as it is."""
         if not isinstance(file, str | os.PathLike):
@@ -177,6 +184,30 @@ class Problem:
                 if name in homes:
                     raise ProblemError(f"{name!r} is declared in {homes[name]} and again in {section}. Keep one.")
                 homes[name] = section
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Source | Parameter):
+        given = {key: entry for key, entry in vars(value).items() if entry is not None and key != "file"}
+        file = {} if isinstance(value, Parameter) else {"file": _plain(_name_of_table(value.file))}
+        return file | {key: _plain(entry) for key, entry in given.items() if entry not in ("", {})}
+    if isinstance(value, Mapping):
+        return {key: _plain(_name_of_table(entry) if key == "table" else entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str | bool | None):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return str(value) if isinstance(value, os.PathLike | datetime.date | datetime.time) else _name_of_object(value)
+
+
+def _name_of_table(table: Any) -> Any:
+    return _name_of_object(table) if isinstance(table, Mapping) else table
+
+
+def _name_of_object(value: Any) -> str:
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
 def _table(given: Any, place: str) -> dict[str, Any]:

@@ -48,10 +48,12 @@ def assemble(
     input_tables: Mapping[str, Dataset] | None = None,
     *,
     with_readings: bool = True,
+    prior: Prior | None = None,
 ) -> Setup:
     """Tables that are given, as from a stored posterior, are not read again.
 
     Without readings, as for simulating them, the observed columns need not exist and are NaN.
+    A `prior` that is given keeps its groups and extents, though the tables may now hold fewer rows.
     """
     resolver = problem.resolver(model.outputs, model.conditions)
     priors = StatedPriors(problem, resolver, model.outputs)
@@ -68,7 +70,7 @@ def assemble(
             if name not in input_tables:
                 input_tables[name] = read_dataset(stated, problem, resolver, [*over, stated.value], labels=labels)
             inputs[name] = Series(name, stated, input_tables[name])
-    prior = priors.build(read, inputs, model.domain)
+    prior = prior or priors.build(read, inputs, model.domain)
 
     every_law = [law for block in laws for _, law in block]
     signals = symbols_in(*(node for law in every_law for node in law.signal))

@@ -119,6 +119,10 @@ class Target:
         total = self.likelihood.log_total(values, self.run(values, 1, xp), xp) - self.prior.log_allowed_mass
         return xp.where(self.prior.allowed(values, xp), total, -np.inf)[0]
 
+    def located(self) -> tuple[Floats, Floats] | None:
+        """The mode in `z` and the covariance there, if the model has already found them. Engines start there."""
+        return None
+
     def emulated(self, predict: Callable[[Floats], Floats]) -> "Target":
         """The same target with a cheap stand-in for `predict`, whose calls are not counted as runs."""
         twin = copy.copy(self)

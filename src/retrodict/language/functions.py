@@ -121,7 +121,15 @@ FUNCTIONS: dict[str, Function] = {
 
 ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
-    **{"ln": "log", "pow": "^", "minimum": "min", "maximum": "max", "gammaln": "lgamma", "expit": "logistic"},
-    **{"jv": "besselj", "yv": "bessely", "iv": "besseli", "kv": "besselk"},
+    "ln": "log",
+    "pow": "^",
+    "minimum": "min",
+    "maximum": "max",
+    "gammaln": "lgamma",
+    "expit": "logistic",
+    "jv": "besselj",
+    "yv": "bessely",
+    "iv": "besseli",
+    "kv": "besselk",
 }
 CONSTANTS = {"pi": np.pi, "π": np.pi}

@@ -61,6 +61,11 @@ class Distribution(ABC):
         """The typical distance from `centre`, on the same scale."""
 
     @property
+    def curve(self) -> Array:
+        """`centre` in the reading's own units: the model's curve, without noise."""
+        return self.centre
+
+    @property
     def support(self) -> tuple[Array, Array]:
         return -np.inf, np.inf
 

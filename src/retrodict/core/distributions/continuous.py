@@ -61,6 +61,9 @@ class Normal(Symmetric):
     def from_normal(self, z: Array) -> Array:
         return self.centre + self.scale * z
 
+    def to_normal(self, x: Array) -> Array:
+        return self.residual(x)
+
     def log_total(self, x: Array) -> Array:
         xp, (mean, sd) = self.xp, self.args
         if np.ndim(sd) and np.shape(sd)[-1] > 1:
@@ -160,6 +163,13 @@ class Logarithmic(Distribution):
     @property
     def scale(self) -> Array:
         return self.inner.scale
+
+    @property
+    def curve(self) -> Array:
+        return self.xp.exp(self.centre)
+
+    def to_normal(self, x: Array) -> Array:
+        return self.inner.to_normal(self.xp.log(self.xp.maximum(x, 0.0)))
 
     def contains(self, x: Array) -> Array:
         return (x > 0) & super().contains(x)

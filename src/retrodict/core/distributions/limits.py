@@ -18,6 +18,10 @@ class Wrapper(Distribution):
         return self.inner.centre
 
     @property
+    def curve(self) -> Array:
+        return self.inner.curve
+
+    @property
     def scale(self) -> Array:
         return self.inner.scale
 

@@ -1,0 +1,1 @@
+"""The `retrodict` command. Only this layer prints."""

@@ -1,0 +1,98 @@
+"""check: what was read, and what the model gives at a few draws from the prior."""
+
+import time
+from argparse import Namespace
+from contextlib import closing
+
+import numpy as np
+
+from retrodict.cli.main import CONVERGED
+from retrodict.cli.progress import working
+from retrodict.core.context import Context
+from retrodict.core.dataset import Dataset, is_missing, label_of
+from retrodict.core.problem import Problem
+from retrodict.core.setup import Setup
+from retrodict.errors import listing
+from retrodict.fitting.choice import asked_engine, automatic, run_budget
+from retrodict.fitting.run import Options, set_up
+from retrodict.fitting.trial import check_model_answers
+from retrodict.language.functions import is_text
+from retrodict.results.text import aligned, bullets, printable
+
+_NUM_TRIALS = 3
+
+
+def check(arguments: Namespace) -> int:
+    with working(arguments):
+        setup = set_up(Problem.load(arguments.problem))
+    problem = setup.problem
+    if problem.title:
+        print(printable(problem.title), end="\n\n")
+    tables = {f"[[data]] {i + 1}": dataset for i, dataset in enumerate(setup.datasets)}
+    for place, dataset in (tables | {f"[inputs.{name}]": table for name, table in setup.input_tables.items()}).items():
+        print(_table(place, dataset), end="\n\n")
+    print(_priors(setup), end="\n\n", flush=True)
+    with working(arguments) as options, closing(setup.model):
+        trials = _trials(setup, Options(**options).context())
+    print(trials)
+    if setup.findings:
+        print(f"\n{bullets([finding.message for finding in setup.findings])}")
+    return CONVERGED
+
+
+def _table(place: str, dataset: Dataset) -> str:
+    rows = [["column", "first", "range", "missing"]]
+    for name, column in dataset.columns.items():
+        present = column[~is_missing(column)]
+        if is_text(column) or not len(present):
+            extent = listing(np.unique(present).astype(str), 4)
+        else:
+            extent = f"{present.min():.6g} to {present.max():.6g}"
+        rows.append([name, label_of(column[0]), extent, str(len(column) - len(present))])
+    notes = [*dataset.notes, *([f"Not used: {listing(dataset.unused)}."] if any(dataset.unused) else [])]
+    heading = printable(f"{place}: {len(dataset.rows):,} rows of {dataset.label}")
+    return "\n".join(filter(None, [heading, bullets(notes), aligned(rows)]))
+
+
+def _priors(setup: Setup) -> str:
+    prior = setup.prior
+    drawn = prior.values(prior.sample(np.random.default_rng(0), 2000)) if prior.dimension else {}
+    rows = [["parameter", "prior", "90% of it", "enters"]]
+    for name, unknown in prior.unknowns.items():
+        low, high = np.quantile(drawn[name], [0.05, 0.95])
+        extent = f"{len(unknown.labels)} terms" if unknown.basis else f"{low:.2g} to {high:.2g} {unknown.unit}"
+        in_model = unknown.axes.start in prior.axes(setup.model_parameters)
+        label = name if unknown.groups is None else f"{name}[{len(unknown.groups)} groups]"
+        rows.append(
+            [label, setup.problem.parameters[name].prior, extent.strip(), "the model" if in_model else "after it"]
+        )
+    return aligned(rows) if drawn else "There are no unknowns."
+
+
+def _trials(setup: Setup, context: Context) -> str:
+    asked, _ = asked_engine(setup.problem.engine, None), run_budget(setup.problem.engine)
+    if setup.model.method == "pinn":
+        setup.model.check(setup.likelihood.probes)
+        return "The equations go to a B-PINN, which is trained by `retrodict fit`; they and the data are usable."
+    target = setup.model.target(setup, context)
+    if setup.likelihood.observations and (not setup.model.outputs or (setup.model.method and not target.slow)):
+        check_model_answers(target)
+    z = setup.prior.sample(context.rng("check"), _NUM_TRIALS)
+    start, values = time.perf_counter(), setup.prior.values(z)
+    predictions = target.run(values, len(z))
+    seconds = (time.perf_counter() - start) / len(z)
+    shown = dict(list(setup.prior.reported(values).items())[:8])
+    rows = [[name, *(f"{x:.4g}" for x in draws)] for name, draws in shown.items()]
+    for o, noise in zip(setup.likelihood.observations, setup.likelihood.noise(values, predictions), strict=True):
+        with np.errstate(all="ignore"):
+            curves = np.broadcast_to(noise.curve, (len(z), o.size))
+        rows.append(
+            [
+                f"model of {o.name}",
+                *("failed" if np.isnan(c).any() else f"{c.min():.4g} to {c.max():.4g}" for c in curves),
+            ]
+        )
+    header = ["prior draw", *(str(i + 1) for i in range(len(z)))]
+    choice = asked or (automatic(target)[0] if target.dimension else None)
+    engine = f" A fit will start with {choice.name}, as {choice.reason}." if choice else ""
+    return f"{aligned([header, *rows])}\n\nA run takes about {seconds:.2g} s.{engine}"

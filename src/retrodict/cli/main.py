@@ -1,0 +1,46 @@
+"""Runs one command, and turns each way of ending into a message and an exit status."""
+
+import errno
+import importlib
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+from retrodict.cli.arguments import parser
+from retrodict.errors import ProblemError
+
+CONVERGED, FAILED, BAD_INPUT, NOT_CONVERGED = 0, 1, 2, 3
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # A scheduler's SIGTERM is handled as Ctrl-C is: the checkpoint is written and workers are stopped.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    module, name = arguments.handler
+    try:
+        return getattr(importlib.import_module(f"retrodict.cli.{module}"), name)(arguments)
+    except ProblemError as error:
+        return _stop(str(error), BAD_INPUT)
+    except KeyboardInterrupt:
+        return _stop("Stopped." + " The same command resumes the fit." * (name in ("fit", "update")), FAILED)
+    except MemoryError:
+        return _stop("Out of memory. Use fewer rows, a smaller network or a lower --ess.", FAILED)
+    except BrokenPipeError:
+        return FAILED
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return _stop(
+                "The disk is full. Earlier results are intact; free some space and repeat the command.", FAILED
+            )
+        return _stop(f"{error}. Check the path and its permissions.", FAILED)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _stop(message: str, status: int) -> int:
+    shown = "".join(character if character.isprintable() or character == "\n" else " " for character in message)
+    print(f"retrodict: {shown}", file=sys.stderr)
+    return status

@@ -1,0 +1,45 @@
+"""Solver against B-PINN on the same equations."""
+
+from dataclasses import replace
+
+from retrodict.core.finding import Finding
+from retrodict.core.problem import Problem
+from retrodict.errors import ProblemError
+from retrodict.fitting.conclusion import with_findings
+from retrodict.results.result import Result
+
+_NOTABLE = 0.3
+"""In posterior sds. Two right answers at an effective size of 2,000 differ by about 0.07 in a tail quantile."""
+
+
+def by_other_method(problem: Problem, method: str | None) -> Problem:
+    if method is None:
+        raise ProblemError("An audit compares the solver with the B-PINN, so it needs a [model] with equations.")
+    if method == "pinn":
+        return problem.replace(model={**problem.model, "method": "solver"}, pinn={}, engine={})
+    return problem.replace(model={**problem.model, "method": "pinn"}, engine={})
+
+
+def audited(result: Result, other: Result) -> Result:
+    differences = {}
+    for name, line in result.summary["parameters"].items():
+        theirs = other.summary["parameters"][name]
+        if line["sd"] and theirs["sd"]:
+            shifts = {key: (theirs[key] - line[key]) / line["sd"] for key in ("q05", "q50", "q95")}
+            differences[name] = shifts | {
+                "sd_ratio": theirs["sd"] / line["sd"],
+                "largest": max(map(abs, shifts.values())),
+            }
+    worst = max(differences, key=lambda name: differences[name]["largest"], default=None)
+    method, converged = other.summary["method"], other.summary["converged"]
+    if not converged:
+        verdict = f"The {method} did not converge, so it cannot confirm this fit. Fit with that method to see why."
+    elif worst is None:
+        verdict = "There are no unknowns to compare. Add one such as u(0.5) under [define]."
+    else:
+        largest = differences[worst]["largest"]
+        verdict = f"Solver and B-PINN differ by at most {largest:.2f} posterior sd, in {worst}. " + (
+            "They agree." if largest < _NOTABLE else "Trust the solver, unless the equations are only approximate."
+        )
+    audit = {"method": method, "converged": converged, "differences": differences}
+    return with_findings(replace(result, summary=result.summary | {"audit": audit}), [Finding("audit", verdict)])

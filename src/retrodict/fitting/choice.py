@@ -1,0 +1,70 @@
+"""Which engine to run, and which to try next."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from retrodict.core.engine import Engine
+from retrodict.core.settings import check_keys, check_type, from_mapping
+from retrodict.core.target import Target
+from retrodict.errors import ProblemError, did_you_mean, listing
+
+# Imported only when chosen, so that a grid fit never waits for JAX.
+ENGINES = {"grid": "Grid", "smc": "Smc", "nuts": "Nuts", "emulator": "Emulator"}
+ASKED = "it was asked for"
+_MANY_UNKNOWNS = 25
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    reason: str
+    options: Mapping[str, Any]
+
+    def build(self) -> Engine:
+        kind = getattr(importlib.import_module(f"retrodict.engines.{self.name}.engine"), ENGINES[self.name])
+        return from_mapping(kind, self.options, f"[engine] ({self.name})")
+
+
+def asked_engine(stated: Mapping[str, Any], override: str | None) -> Choice | None:
+    """The engine that the user named, checked; None for auto. The file's options belong to the file's engine."""
+    in_file = stated.get("name", "auto")
+    check_type(in_file, str, "[engine] name")
+    name = override or in_file
+    if name not in (known := ["auto", *ENGINES]):
+        raise ProblemError(
+            f"There is no engine {name!r}.{did_you_mean(name, known) or f' Use one of {listing(known)}.'}"
+        )
+    options = {key: value for key, value in stated.items() if key not in ("name", "max_runs") and name == in_file}
+    if name == "auto":
+        check_keys(options, ["name", "max_runs"], "[engine], which names no engine,")
+        return None
+    choice = Choice(name, ASKED, options)
+    choice.build()
+    return choice
+
+
+def run_budget(stated: Mapping[str, Any]) -> int | None:
+    budget = stated.get("max_runs")
+    check_type(budget, int | None, "[engine] max_runs")
+    if budget is not None and budget < 1:
+        raise ProblemError(f"[engine] max_runs is {budget}. Allow at least one run, or remove it.")
+    return budget
+
+
+def automatic(target: Target) -> list[Choice]:
+    """The engines to try, in order, from what the target can do."""
+    if target.num_latent:
+        return [Choice("nuts", "the network's weights are unknowns too", {})]
+    if target.slow:
+        return [Choice("emulator", "model runs are costly", {})]
+    unknowns = target.prior.unknowns.values()
+    pooled = any(unknown.groups is not None and unknown.needs for unknown in unknowns)
+    count = f"{target.dimension} unknown{'s' * (target.dimension > 1)}"
+    if not target.traceable:
+        return [Choice("smc", f"the model is cheap and has {count}, with no gradients", {})]
+    if pooled or target.dimension > _MANY_UNKNOWNS:
+        reason = f"the model has gradients and {count}{', pooled over groups' * pooled}"
+        return [Choice("nuts", reason, {}), Choice("smc", "nuts did not converge", {})]
+    return [Choice("smc", f"the model is cheap and has {count}", {}), Choice("nuts", "smc did not converge", {})]

@@ -1,0 +1,47 @@
+"""Run engines until one converges, and again for as long as the model refines itself."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from retrodict.core.context import Context
+from retrodict.core.engine import Draws
+from retrodict.core.target import Review, Target
+from retrodict.errors import ProblemError
+from retrodict.fitting.choice import Choice, automatic
+
+
+@dataclass(frozen=True)
+class Exploration:
+    target: Target
+    choice: Choice | None
+    draws: Draws
+    review: Review
+
+
+def explore(target: Target, asked: Choice | None, context: Context) -> Exploration:
+    for number in itertools.count():
+        stage = context.within(f"round {number}")
+        choice, draws = _first_to_converge(target, asked, stage)
+        review = target.review(draws, stage.within("review"))
+        if review.refined is None:
+            break
+        target = review.refined
+    return Exploration(target, choice, draws, review)
+
+
+def _first_to_converge(target: Target, asked: Choice | None, context: Context) -> tuple[Choice | None, Draws]:
+    """If none converges, the first is reported, as it suits the problem best."""
+    if not target.dimension:  # A forward problem: nothing to explore.
+        return None, Draws(z=np.zeros((1, context.ess, 0)), ess=context.ess, converged=True)
+    first, *others = [asked] if asked else automatic(target)
+    draws = first.build().run(target, context.within(first.name))
+    for choice in [] if draws.converged or context.max_runs else others:
+        try:
+            second = choice.build().run(target, context.within(choice.name))
+        except ProblemError:  # It cannot serve this problem, which is no fault of the user's.
+            continue
+        if second.converged:
+            return choice, second
+    return first, draws

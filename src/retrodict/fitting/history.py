@@ -1,0 +1,74 @@
+"""The posterior after each observation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from retrodict.core.context import silent
+from retrodict.core.setup import Setup, assemble
+from retrodict.errors import ProblemError
+from retrodict.fitting.run import Options, run_fit
+from retrodict.fitting.updating import model_for_refit
+from retrodict.results.result import Result
+from retrodict.results.summary import describe
+
+
+def num_rows(setup: Setup) -> int:
+    return sum(len(dataset.rows) for dataset in setup.datasets)
+
+
+def default_counts(total: int, most: int) -> list[int]:
+    """Every count of rows if there are few; otherwise more at the start, where each tells most."""
+    return list(range(1, total + 1)) if total <= most else sorted({round(n) for n in np.geomspace(1, total, most)})
+
+
+def after(result: Result, count: int, options: Options, runs: Path | None = None) -> Result:
+    """The fit to the first `count` rows, through the `[[data]]` blocks in order."""
+    setup, total = result.setup, num_rows(result.setup)
+    if not 1 <= count <= total:
+        raise ProblemError(f"There is no posterior after {count} rows. Ask for 1 to {total}.")
+    if count == total:
+        return result
+    datasets = []
+    for dataset in setup.datasets:
+        if count > 0:
+            columns = {name: column[:count] for name, column in dataset.columns.items()}
+            datasets.append(replace(dataset, columns=columns, rows=dataset.rows[:count]))
+        count -= len(dataset.rows)
+    problem = setup.problem.replace(data=setup.problem.data[: len(datasets)])
+    early = assemble(problem, model_for_refit(setup), datasets, setup.input_tables, prior=setup.prior)
+    return run_fit(early, options, runs=runs)
+
+
+def information_bits(result: Result) -> float:
+    """The Kullback-Leibler divergence from prior to posterior: the mean log likelihood less the log evidence."""
+    values, predictions = result.fitted_draws()
+    if result.summary["log_evidence"] is None or not len(predictions) or result.summary["method"] == "pinn":
+        return _information_if_normal(result)
+    mean = result.setup.likelihood.log_total(values, predictions).mean()
+    return max(0.0, float(mean - result.summary["log_evidence"]) / np.log(2))
+
+
+def _information_if_normal(result: Result) -> float:
+    z = np.clip(result.setup.prior.to_z(result.values), -40, 40)
+    covariance = np.atleast_2d(np.cov(z.T))
+    return float((z**2).mean(0).sum() - z.shape[1] - np.linalg.slogdet(covariance)[1]) / (2 * np.log(2))
+
+
+def history(result: Result, counts: Sequence[int], options: Options, runs: Path | None = None) -> dict[str, np.ndarray]:
+    """A row for each count of rows and each reported quantity, starting with the prior at count 0."""
+    prior = result.setup.prior
+    drawn = prior.reported(prior.values(prior.sample(options.context().rng("history"), 4000)))
+    stages = [(0, drawn, 0.0, True)]
+    for done, count in enumerate(counts):
+        options.progress("Posterior after each row", done, len(counts))
+        fit = after(result, count, replace(options, progress=silent), runs)
+        stages.append((count, dict(fit.reported), information_bits(fit), fit.summary["converged"]))
+    rows = [
+        {"rows": count, "parameter": name, **describe(np.ravel(x)), "information_bits": bits, "converged": converged}
+        for count, draws, bits, converged in stages
+        for name, x in draws.items()
+    ]
+    return {key: np.array([row[key] for row in rows]) for key in rows[0]}

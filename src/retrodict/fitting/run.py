@@ -1,0 +1,105 @@
+"""One fit, from a checked problem to its result, resumable throughout."""
+
+import numbers
+import time
+from concurrent.futures import Executor
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from retrodict.core.checkpoint import Checkpoint
+from retrodict.core.context import Context, Progress, num_cores, silent
+from retrodict.core.plain import fingerprint
+from retrodict.core.problem import Problem
+from retrodict.core.setup import Setup, assemble
+from retrodict.errors import ProblemError, located
+from retrodict.fitting.audit import audited, by_other_method
+from retrodict.fitting.choice import Choice, asked_engine, run_budget
+from retrodict.fitting.conclusion import conclude
+from retrodict.fitting.exploration import explore
+from retrodict.fitting.trial import check_model_answers
+from retrodict.models.kinds import build_model
+from retrodict.results.folder import CHECKPOINT_FILE
+from retrodict.results.result import Result
+from retrodict.results.storage import problem_contents
+from retrodict.version import __version__
+
+MAX_ESS, MAX_WORKERS = 1_000_000, 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to fit; `rd.fit` explains each."""
+
+    seed: int = 0
+    engine: str | None = None
+    ess: int = 2000
+    workers: int | None = None
+    executor: Executor | None = None
+    scheduler: str | None = None
+    audit: bool = False
+    fresh: bool = False
+    progress: Progress = silent
+
+    def __post_init__(self) -> None:
+        for name, least, most in [("seed", 0, 2**63 - 1), ("ess", 50, MAX_ESS), ("workers", 1, MAX_WORKERS)]:
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, numbers.Integral) and least <= value <= most):
+                raise ProblemError(f"{name} is {value!r}. Give a whole number from {least:,} to {most:,}.")
+
+    def context(self, folder: Path | None = None) -> Context:
+        """For work that needs no checkpoint."""
+        shared = {name: getattr(self, name) for name in ("executor", "scheduler", "fresh", "progress")}
+        return Context(
+            seed=int(self.seed), ess=int(self.ess), workers=self.workers or num_cores(), folder=folder, **shared
+        )
+
+
+def set_up(problem: Problem) -> Setup:
+    if not problem.parameters and "states" not in problem.model:
+        raise ProblemError('The problem has no unknowns. Add some under [parameters], such as a = "uniform(0, 1)".')
+    if not problem.data and "states" not in problem.model:
+        raise ProblemError("The problem has no measurements. Add a [[data]] block with a file and what to observe.")
+    return assemble(problem, build_model(problem))
+
+
+def run_fit(setup: Setup, options: Options, out: Path | None = None, runs: Path | None = None) -> Result:
+    """`out` keeps the checkpoint, which the caller removes once the result is safe, and the runs unless `runs` does."""
+    start, problem = time.perf_counter(), setup.problem
+    asked, second = asked_engine(problem.engine, options.engine), None
+    if options.audit:
+        with located("The audit cannot run"):
+            other = by_other_method(problem, setup.model.method)
+            second = assemble(other, build_model(other), setup.datasets, setup.input_tables)
+    checkpoint = Checkpoint(out / CHECKPOINT_FILE, _key(setup, options), options.fresh) if out else Checkpoint()
+    if checkpoint.resumed:
+        options.progress("Resuming from the checkpoint", 0, None)
+    context = replace(options.context(runs or out), checkpoint=checkpoint, max_runs=run_budget(problem.engine))
+    try:
+        result = _fit(setup, asked, context)
+        if second:
+            result = audited(
+                result, _fit(second, None, replace(options.context(), checkpoint=checkpoint, path="audit/"))
+            )
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            checkpoint.write()
+        raise
+    return replace(result, summary=result.summary | {"seconds": round(time.perf_counter() - start, 3)})
+
+
+def _fit(setup: Setup, asked: Choice | None, context: Context) -> Result:
+    with closing(setup.model) as model:
+        target = model.target(setup, context)
+        # Programs and networks cost too much to try for nothing, and explain their own failures.
+        if setup.likelihood.observations and (not model.outputs or (model.method == "solver" and not target.slow)):
+            check_model_answers(target)
+        return conclude(explore(target, asked, context), context)
+
+
+def _key(setup: Setup, options: Options) -> str:
+    """Changes with anything that changes the answer."""
+    contents = problem_contents(setup)
+    tables = [table["columns"] for table in (*contents["datasets"], *contents["inputs"].values())]
+    settings = [__version__, options.seed, options.engine, options.ess]
+    return fingerprint([contents["problem"], tables, setup.model.identity(), settings])

@@ -1,0 +1,74 @@
+"""Trying the model at draws from the prior, to name the fault when it gives nothing to fit."""
+
+import numpy as np
+
+from retrodict.core.observation import Observation
+from retrodict.core.prior import Values, take
+from retrodict.core.target import Target
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Array
+from retrodict.language.printer import show
+from retrodict.language.program import Program
+from retrodict.language.tree import Call, Node, applications, walk
+
+
+def check_model_answers(target: Target) -> None:
+    """Raises ProblemError if no draw from the prior gives the readings a distribution."""
+    prior, likelihood = target.prior, target.likelihood
+    most = 64 if target.setup.model.outputs else int(np.clip(2**24 // max(likelihood.num_terms, 1), 16, 4096))
+    for count in (2, 16, most):
+        z = prior.sample(target.context.rng("trial"), count)
+        values = prior.values(z)
+        predictions = target.run(values, count)
+        usable = [
+            _usable(noise, count, o)
+            for o, noise in zip(likelihood.observations, likelihood.noise(values, predictions), strict=True)
+        ]
+        if np.all([each.all(axis=1) for each in usable], axis=0).any():
+            return
+    for o, each, noise in zip(likelihood.observations, usable, likelihood.noise(values, predictions), strict=True):
+        if not each.all(axis=1).any():
+            index = int(np.argmin(each.sum(axis=0)))
+            broken = [rule for holds, rule in noise.rules() if not np.broadcast_to(holds, each.shape)[0, index]]
+            finite = all(np.isfinite(np.broadcast_to(arg, each.shape)[0, index]) for arg in noise.args)
+            fault = (
+                f"{o.law.name} noise is impossible, since {broken[0]}"
+                if finite and broken
+                else _culprit(o, target, take(values, slice(1)), index)
+            )
+            raise ProblemError(
+                f"{o.site.place}: the model gives no answer at any of {count} draws from the priors. In row "
+                f"{index + 1 if o.site.rows is None else o.site.rows[index]}, {fault}. Correct the model or the priors, "
+                "or leave such rows out with `where`."
+            )
+
+
+def _usable(noise: Array, count: int, o: Observation) -> np.ndarray:
+    usable = np.ones((count, o.size), bool)
+    with np.errstate(all="ignore"):
+        for holds in [*map(np.isfinite, noise.args), *(holds for holds, _ in noise.rules())]:
+            usable &= holds
+    return usable
+
+
+def _culprit(o: Observation, target: Target, values: Values, index: int) -> str:
+    """The innermost part of the expression that makes it NaN or infinite."""
+    answers = dict(zip(target.likelihood.probes, target.forward(values, np), strict=True))
+    nodes = walk(*o.law.arguments.values(), stop=o.probes.__contains__)
+    program = Program(nodes, given=o.probes)
+    row = {name: column[index : index + 1] for name, column in o.site.columns.items()}
+    given = [answers[probe][:, index : index + 1] for probe in o.probes.values()]
+    results = dict(
+        zip(nodes, (np.ravel(x)[0] for x in target.prior.evaluate(program, values, row, given)), strict=True)
+    )
+
+    def faulty(candidates: Array) -> Node | None:
+        return next((n for n in candidates if isinstance(results.get(n), float) and not np.isfinite(results[n])), None)
+
+    node = faulty(o.law.arguments.values())
+    while node and (inner := faulty(node.children)):
+        node = inner
+    if node is None or applications([node], target.setup.model.outputs)[-1:] == [node]:
+        return "the equations cannot be solved"
+    inputs = ", ".join(f"{results[arg]:.4g}" for arg in node.children) if isinstance(node, Call) else ""
+    return f"{show(node)} is {results[node]}" + (f" (from {inputs})" if inputs else "")

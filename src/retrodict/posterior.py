@@ -1,0 +1,233 @@
+"""What users hold: `fit` and `load` give a `Posterior`."""
+
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from retrodict.core.finding import Finding
+from retrodict.core.plain import replacing
+from retrodict.core.problem import Problem
+from retrodict.core.settings import check_keys
+from retrodict.core.setup import Setup
+from retrodict.errors import ProblemError
+from retrodict.fitting import history
+from retrodict.fitting.choice import ASKED
+from retrodict.fitting.run import Options, run_fit, set_up
+from retrodict.fitting.updating import with_more_data
+from retrodict.results import prediction, quantities
+from retrodict.results.folder import CHECKPOINT_FILE, REPORT_FILE, RUNS_FILE, claimed, write_result
+from retrodict.results.result import Result
+from retrodict.results.storage import read_result
+from retrodict.results.text import as_text
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Location: TypeAlias = str | os.PathLike[str]
+What: TypeAlias = str | Sequence[str] | None
+
+
+def fit(
+    problem: Problem | Location, *, out: Location | None = None, report: bool = True, **options: Any
+) -> "Posterior":
+    """Find the posterior of a problem, or of the problem file at a path.
+
+    With `out`, results, simulator runs and checkpoints go to that folder, and the same call again resumes.
+    Options: `seed` (0), `engine` ("auto", "grid", "smc", "nuts" or "emulator"), `ess` (2000, the effective size to
+    reach), `workers`, `executor` and `scheduler` (where simulator runs go), `audit` (compare solver and B-PINN),
+    `fresh` (reuse nothing in `out`), and `progress` (called with a task, the amount done and the total).
+
+    >>> import retrodict as rd
+    >>> data = rd.Data({"y": [0.9, 1.1]}, observe="y ~ normal(level, 0.1)")
+    >>> posterior = rd.fit(rd.Problem(parameters={"level": "normal(0, 10)"}, data=data))
+    >>> print(round(posterior["level"].mean(), 1))
+    1.0
+    """
+    return _fit(set_up(as_problem(problem)), _options(options), out, report)
+
+
+def load(folder: Location, model: Callable[..., Any] | Problem | Location | None = None) -> "Posterior":
+    """Open a saved posterior. This runs no code.
+
+    To predict or update with a function, command or table, pass `model`: the function, the `Problem` or its file.
+    """
+    path = Path(folder)
+    result = read_result(path, model if model is None or callable(model) else as_problem(model))
+    return Posterior(result, path if path.is_dir() else None)
+
+
+class Posterior:
+    """The unknowns given the data. Check `converged` and read `findings` before quoting it."""
+
+    def __init__(self, result: Result, folder: Path | None = None) -> None:
+        self.result, self.folder = result, folder
+
+    @property
+    def converged(self) -> bool:
+        """Whether the numbers are the posterior of the stated problem."""
+        return self.result.summary["converged"]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.result.findings
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The contents of summary.json."""
+        return self.result.summary
+
+    @property
+    def log_evidence(self) -> float | None:
+        return self.info["log_evidence"]
+
+    @property
+    def next_runs(self) -> "DataFrame | None":
+        """For a table that cannot settle the posterior, the runs to make next."""
+        return frame(self.result.next_runs) if self.result.next_runs else None
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """The equally weighted draws of one reported quantity."""
+        return self.result.reported[name].ravel()
+
+    def summary(self) -> "DataFrame":
+        """A row for each parameter and derived quantity."""
+        lines = self.info["parameters"]
+        keys = next(iter(lines.values()), {})
+        columns = {
+            key: np.array([line[key] for line in lines.values()], str if key == "unit" else float) for key in keys
+        }
+        return frame({"parameter": list(lines), **columns}).set_index("parameter")
+
+    def draws(self) -> "DataFrame":
+        """A row for each equally weighted draw."""
+        return frame({name: self[name] for name in self.result.reported})
+
+    def cells(self) -> "DataFrame":
+        """The grid's most probable cells, with their bounds."""
+        if not (cells := self.result.record.get("cells")):
+            raise ProblemError('Only a grid fit has cells. Fit with engine="grid".')
+        bounds = {
+            f"{name}_{side}": cells[side][:, i] for i, name in enumerate(cells["names"]) for side in ("low", "high")
+        }
+        return frame(bounds | {"probability": cells["probability"]}).sort_values(
+            "probability", ascending=False, ignore_index=True
+        )
+
+    def predict(
+        self, table: Any = None, /, *, what: What = None, num_draws: int | None = None, **conditions: Any
+    ) -> "DataFrame":
+        """Predictions at the rows of a table, or at conditions given by name: `predict(t=[1, 2])`.
+
+        `curve_*` columns describe the model itself, and `reading_*` a new measurement, noise included. `what` names
+        observed columns, or any expressions, such as "d(u, x)".
+        """
+        return frame(self.predict_columns(table, what, num_draws, conditions, Options(seed=self.info["seed"])))
+
+    def predict_columns(
+        self, table: Any, what: What, num_draws: int | None, conditions: Mapping[str, Any], options: Options
+    ) -> dict[str, np.ndarray]:
+        """`predict` without pandas."""
+        wanted, columns = quantities.request(self.result.setup, what, table, conditions)
+        with closing(self.result.setup.model):
+            return prediction.predict_table(self.result, wanted, columns, options.context(self.folder), num_draws)
+
+    def predict_draws(
+        self, table: Any = None, /, *, what: What = None, num_draws: int | None = None, **conditions: Any
+    ) -> dict[str, prediction.Predicted]:
+        """As `predict`, but the draws themselves: `.curve` and `.reading`, each (draw, point)."""
+        result, context = self.result, Options(seed=self.info["seed"]).context(self.folder)
+        wanted, columns = quantities.request(result.setup, what, table, conditions)
+        count = prediction.num_prediction_draws(result, num_draws)
+        with closing(result.setup.model):
+            return prediction.predict_draws(result.setup, result.some_values(count), count, wanted, columns, context)
+
+    def update(
+        self, data: Any, *, block: int | None = None, out: Location | None = None, report: bool = True, **options: Any
+    ) -> "Posterior":
+        """The joint posterior of the old data and `data`: a `Data`, or a table like that of a `[[data]]` block.
+
+        Stored simulator runs are reused. This posterior is left as it is. Options are those of `fit`.
+        """
+        return _fit(
+            with_more_data(self.result.setup, data, block), self._like_before(options), out, report, self.folder
+        )
+
+    def after(self, num_rows: int, **options: Any) -> "Posterior":
+        """The posterior given only the first rows of the data."""
+        return Posterior(history.after(self.result, num_rows, self._like_before(options), self.folder), self.folder)
+
+    def history(self, counts: Sequence[int] | None = None, **options: Any) -> "DataFrame":
+        """The summary after each count of rows, with the information gained over the prior in bits.
+
+        Each count costs a fit. By default every row is a step or, past 30 rows, 30 steps at most.
+        """
+        counts = counts or history.default_counts(history.num_rows(self.result.setup), 30)
+        return frame(history.history(self.result, counts, self._like_before(options), self.folder))
+
+    def plot(self, kind: str = "corner", **options: Any) -> Any:
+        """Draw one of the report's plots and return its Matplotlib axes. `truth` overlays known values."""
+        from retrodict.report.plots import plot
+
+        return plot(self.result, kind, **options)
+
+    def report(self, path: Location) -> None:
+        """Write the report as one HTML file."""
+        from retrodict.report.page import page
+
+        with replacing(Path(path)) as scratch:
+            scratch.write_text(page(self.result), encoding="utf-8")
+
+    def save(self, folder: Location) -> None:
+        """Write posterior.nc and summary.json."""
+        with claimed(Path(folder)):
+            write_result(self.result, Path(folder))
+
+    def __repr__(self) -> str:
+        return as_text(self.info)
+
+    def _repr_html_(self) -> str:
+        from retrodict.report.page import notebook_html
+
+        return notebook_html(self.result)
+
+    def _like_before(self, options: Mapping[str, Any]) -> Options:
+        asked = self.info["engine"] if self.info["engine_reason"] == ASKED else None
+        return _options({"seed": self.info["seed"], "ess": self.info["ess_target"], "engine": asked, **options})
+
+
+def as_problem(problem: Problem | Location) -> Problem:
+    return problem if isinstance(problem, Problem) else Problem.load(problem)
+
+
+def frame(columns: Mapping[str, Any]) -> "DataFrame":
+    import pandas  # Slow to import, and the command needs none of it.
+
+    return pandas.DataFrame(columns)
+
+
+def _options(given: Mapping[str, Any]) -> Options:
+    check_keys(given, list(Options.__dataclass_fields__), "The call")
+    return Options(**given)
+
+
+def _fit(setup: Setup, options: Options, out: Location | None, report: bool, earlier: Path | None = None) -> Posterior:
+    if out is None:
+        return Posterior(run_fit(setup, options, runs=earlier), earlier)
+    with claimed(folder := Path(out)):
+        if earlier and (earlier / RUNS_FILE).exists() and not (folder / RUNS_FILE).exists():
+            with replacing(folder / RUNS_FILE) as scratch:
+                shutil.copyfile(earlier / RUNS_FILE, scratch)
+        result = run_fit(setup, options, folder)
+        # The numbers are safe before the slower page is drawn.
+        write_result(result, folder)
+        (folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+        posterior = Posterior(result, folder)
+        if report:
+            options.progress("Writing the report", 0, None)
+            posterior.report(folder / REPORT_FILE)
+    return posterior

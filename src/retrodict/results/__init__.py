@@ -1,0 +1,1 @@
+"""What a fit leaves behind: summaries, predictions, findings, and their files."""

@@ -1,0 +1,154 @@
+"""Does the model describe the data? Judged on residuals as normal scores, which serve for any noise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from retrodict.core.finding import Finding
+from retrodict.core.observation import Observation
+from retrodict.errors import listing
+from retrodict.language.arrays import Floats
+from retrodict.language.functions import is_text
+from retrodict.language.printer import show
+from retrodict.language.tree import names_in, symbols_in
+from retrodict.results.result import Result
+
+FALSE_ALARMS = 0.01
+"""How often each kind of check may speak up about a right model, over all observed columns together."""
+_NUM_WAVES = 6
+_LARGEST_SCORE = 1e6
+
+
+@dataclass(frozen=True)
+class Residuals:
+    observation: Observation
+    scores: Floats
+    """The posterior mean of each reading's normal score."""
+    freedom: float
+    """The number of readings, less what the fit has used up."""
+
+
+def residuals(result: Result) -> list[Residuals]:
+    values, predictions = result.fitted_draws(200)
+    likelihood, found = result.setup.likelihood, []
+    if len(predictions) < 2:
+        return []
+    for o, noise in zip(likelihood.observations, likelihood.noise(values, predictions), strict=True):
+        with np.errstate(all="ignore"):
+            scores = np.broadcast_to(noise.to_normal(o.observed), (len(predictions), o.size))
+            # Far out, a count's tail probability underflows; the plain residual then serves.
+            scores = (
+                scores
+                if np.isfinite(scores).all()
+                else np.where(np.isfinite(scores), scores, noise.residual(o.observed))
+            )
+        scores = np.clip(np.nan_to_num(scores), -_LARGEST_SCORE, _LARGEST_SCORE)
+        found.append(Residuals(o, scores.mean(0), o.size - np.minimum(scores.var(0, ddof=1), 1).sum()))
+    return found
+
+
+def check_residuals(result: Result) -> list[Finding]:
+    every = residuals(result)
+    unknowns = set(result.setup.prior.unknowns)
+    return [finding for some in every for finding in _check(some, FALSE_ALARMS / len(every), unknowns)]
+
+
+def _check(found: Residuals, level: float, unknowns: set[str]) -> list[Finding]:
+    o, findings = found.observation, []
+    coarse = o.law.family.discrete or any(key.startswith("censored") for key in o.law.arguments)
+    outlying = _outliers(found.scores, level, coarse)
+    scores, freedom = found.scores[~outlying], found.freedom - outlying.sum()
+    if freedom < 0.5:
+        return []
+    size = np.sqrt(scores @ scores / freedom)
+    too_big = special.chdtrc(freedom, scores @ scores) < level / 2 and size > 1.1
+    too_small = special.chdtr(freedom, scores @ scores) < level / 2 and size < 0.9 and freedom > 3 and not coarse
+    columns = {name: o.site.columns[name][~outlying] for name in names_in(*o.law.signal) if name not in unknowns}
+    # Rounding and censoring leave a pattern of their own where the noise hardly shows.
+    pattern = _pattern(o.name, scores, columns, level, too_big) if size > (0.7 if coarse else 1e-6) else []
+    if outlying.any() and o.site.rows is not None and not any(finding.kind == "misfit" for finding in pattern):
+        worst = np.flatnonzero(outlying)[np.argsort(-np.abs(found.scores[outlying]))]
+        rows = listing((f"{o.site.rows[i]} ({found.scores[i]:+.1f} sd)" for i in worst[:1000]), 5)
+        message = f"{o.site.place} lies far from the model in row{'s' * (len(worst) > 1)} {rows}."
+        findings.append(Finding("outlier", f"{message} Check the reading; if it is real, use student_t noise."))
+    if too_small or (too_big and not pattern):
+        findings.append(_wrong_size(o, size, unknowns))
+    return pattern + findings
+
+
+def _outliers(scores: Floats, level: float, coarse: bool) -> np.ndarray:
+    """Far out both for the stated noise and for the scatter of the rest, which one wild reading cannot inflate."""
+    chance = level / (2 * len(scores))
+    typical = 1.4826 * np.median(np.abs(scores - np.median(scores)))
+    limit = -special.ndtri(chance) * max(1.0, typical)
+    if len(scores) >= 8 and not coarse:  # An estimated noise level has grown to cover the outlier.
+        limit = min(limit, max(2.3, -special.stdtrit(0.37 * len(scores), chance) * typical))
+    outlying = np.abs(scores - np.median(scores)) > limit
+    return outlying & (np.abs(scores) > 2.3) & (outlying.sum() <= max(1, len(scores) // 10)) & (len(scores) > 3)
+
+
+def _pattern(name: str, scores: Floats, columns: dict[str, np.ndarray], level: float, too_big: bool) -> list[Finding]:
+    """A smooth trend along a condition is a misfit; short runs of like residuals are correlated noise."""
+    varied = {key: column for key, column in columns.items() if np.any(column != column[0])}
+    if len(scores) < 8 or not varied:
+        return []
+    level /= len(varied)
+    trends = {key: _trend(scores, column, _order(varied, key)) for key, column in varied.items()}
+    along = min(trends, key=trends.__getitem__)
+    links = {key: _link(scores[_order(varied, key)]) for key in varied if not is_text(varied[key])}
+    closest = max(links, key=links.__getitem__, default=along)
+    linked = links.get(closest, 0) > max(0.1, -special.ndtri(level) / np.sqrt(len(scores)))
+    if trends[along] < level or (linked and too_big):
+        where = along if trends[along] < level else closest
+        message = (
+            f"The model misses {name}: the residuals follow a pattern along {where}. The error bars assume that it "
+            "fits, so they are too narrow. Look at the residual plot and add what the model lacks."
+        )
+        return [Finding("misfit", message)]
+    message = (
+        f"Neighbouring residuals of {name} along {closest} are correlated ({links.get(closest, 0):.2f}), so the error bars "
+        f"are too narrow. If the noise drifts, add correlation=exp(-lag({closest})/tau) with a prior on tau; "
+        "if not, the model lacks a term."
+    )
+    return [Finding("correlated_residuals", message)] if linked else []
+
+
+def _order(columns: dict[str, np.ndarray], along: str) -> np.ndarray:
+    """Along one column, within each level of those that take few values, such as wells or experiments."""
+    levels = [c for key, c in columns.items() if key != along and 3 * len(np.unique(c)) <= len(c)]
+    return np.lexsort([columns[along], *levels])
+
+
+def _link(scores: Floats) -> float:
+    return float(scores[1:] @ scores[:-1] / max(scores @ scores, 1e-300))
+
+
+def _trend(scores: Floats, column: np.ndarray, order: np.ndarray) -> float:
+    """The chance of so much of the residuals lying in a few slow waves along the column."""
+    _, level, counts = np.unique(column, return_inverse=True, return_counts=True)
+    num_waves = min(_NUM_WAVES, len(counts), len(scores) // 3)
+    position = (np.cumsum(counts) - counts / 2)[level] / len(scores)
+    waves = np.cos(np.pi * position[:, None] * np.arange(num_waves))
+    rest = scores - waves @ np.linalg.lstsq(waves.T @ waves, waves.T @ scores)[0]
+    explained, left = scores @ scores - rest @ rest, max(rest @ rest, 1e-300)
+    link = float(np.clip(_link(rest[order]), 0, 0.9))  # Correlated noise makes slow waves too.
+    ratio = explained / num_waves / (left / (len(scores) - num_waves)) * (1 - link) / (1 + link)
+    share = explained / (explained + left)
+    return float(special.fdtrc(num_waves, len(scores) - num_waves, max(ratio, 0))) if share > 0.01 else 1.0
+
+
+def _wrong_size(o: Observation, size: float, unknowns: set[str]) -> Finding:
+    spread = [node for key, node in o.law.arguments.items() if key in ("sd", "sd_of_log", "scale")]
+    if o.law.name in ("poisson", "binomial"):
+        remedy = "Use negative_binomial noise, or add what the model lacks."
+    elif spread and not symbols_in(*spread) & unknowns:
+        remedy = f"Have their scale estimated: write s*({show(spread[0])}) with a prior on s."
+    else:
+        remedy = "Widen the prior on the noise, or give this column a noise level of its own."
+    kind, effect = ("small", "narrow") if size > 1 else ("large", "wide")
+    return Finding(
+        f"uncertainty_too_{kind}",
+        f"{o.name} scatters {size:.2g} times as much as its noise says, so the stated uncertainties are too {kind} "
+        f"and the error bars too {effect}. {remedy}",
+    )

@@ -1,0 +1,108 @@
+"""What the posterior says at new conditions: the curve, and apart from it a new noisy reading."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core.context import Context
+from retrodict.core.distributions.base import Distribution
+from retrodict.core.model import Columns
+from retrodict.core.prior import Values, take
+from retrodict.core.setup import Setup
+from retrodict.core.sites import Site
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Floats
+from retrodict.language.program import Program
+from retrodict.language.tree import Node, applications, names_in
+from retrodict.results.quantities import Quantity
+from retrodict.results.result import Result
+from retrodict.results.summary import describe
+
+_NUMBERS_AT_ONCE = 2**23
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """Draws of one quantity, (draw, point)."""
+
+    curve: Floats
+    reading: Floats | None
+    """None for an expression, and where the noise needs a column that was not given."""
+    noise: Distribution | None = None
+
+
+def predict_draws(
+    setup: Setup, values: Values, count: int, wanted: Sequence[Quantity], columns: Columns, context: Context
+) -> dict[str, Predicted]:
+    """The quantities at each of `count` draws and each row of `columns`. The model runs once for each draw."""
+    size = len(next(iter(columns.values()), [0]))
+    sites = [_site(quantity, columns, size, setup) for quantity in wanted]
+    probes = [site.probes(q.nodes, setup.model, setup.prior) for q, site in zip(wanted, sites, strict=True)]
+    every_probe = [probe for some in probes for probe in some.values()]
+    answers = iter(setup.model.at(every_probe, setup, context)(values, np) if every_probe else [])
+    predicted = {}
+    for quantity, site, asked in zip(wanted, sites, probes, strict=True):
+        program = Program(quantity.nodes, given=asked)
+        arrays = setup.prior.evaluate(program, values, site.columns, [next(answers) for _ in asked])
+        complete = all(name in columns or name in quantity.defaults for name in quantity.columns(setup))
+        predicted[quantity.name] = _predicted(quantity, arrays, (count, size), complete, context.rng(quantity.name))
+    return predicted
+
+
+def num_prediction_draws(result: Result, asked: int | None) -> int:
+    """Each draw costs a run, so a slow program gets few unless more are asked for."""
+    slow = result.setup.model.runs_user_code and result.summary["slow_model"]
+    return min(result.num_draws, asked or (100 if slow else 4000))
+
+
+def predict_table(
+    result: Result, wanted: Sequence[Quantity], columns: Columns, context: Context, num_draws: int | None = None
+) -> dict[str, np.ndarray]:
+    """A row for each quantity and point: the conditions, `quantity`, then `curve_*` and `reading_*` summaries."""
+    count, size = num_prediction_draws(result, num_draws), len(next(iter(columns.values()), [0]))
+    if not size:
+        raise ProblemError("There are no conditions to predict at. Give at least one row.")
+    if num_draws is None:  # Very many points get fewer draws, as far as the quantiles can bear.
+        count = min(count, max(500, 2**26 // size))
+    values, step = result.some_values(count), max(1, _NUMBERS_AT_ONCE // count)
+    parts: dict[str, list[dict[str, np.ndarray]]] = {quantity.name: [] for quantity in wanted}
+    for start in range(0, size, step):
+        context.progress("Predicting", start, size)
+        some = take(dict(columns), slice(start, start + step))
+        for name, draws in predict_draws(result.setup, values, count, wanted, some, context.within(f"{start}")).items():
+            reading = np.full((1, draws.curve.shape[1]), np.nan) if draws.reading is None else draws.reading
+            figures = {f"curve_{key}": x for key, x in describe(draws.curve).items()}
+            figures |= {f"reading_{key}": x for key, x in describe(reading).items()}
+            parts[name].append(some | {"quantity": np.full(draws.curve.shape[1], name)} | figures)
+    rows = [part for of_quantity in parts.values() for part in of_quantity]
+    return {key: np.concatenate([part[key] for part in rows]) for key in rows[0]}
+
+
+def _predicted(
+    quantity: Quantity, arrays: list[Any], shape: tuple[int, int], complete: bool, rng: Generator
+) -> Predicted:
+    if quantity.law is None:
+        return Predicted(np.broadcast_to(arrays[0], shape), None)
+    with np.errstate(all="ignore"):
+        noise = quantity.law.bind(arrays, np)
+        curve = np.broadcast_to(noise.curve, shape)
+        return Predicted(curve, noise.sample(rng, shape), noise) if complete else Predicted(curve, None)
+
+
+def _site(quantity: Quantity, columns: Columns, size: int, setup: Setup) -> Site:
+    filled = {name: np.full(size, quantity.defaults.get(name, np.nan)) for name in quantity.columns(setup)}
+    site = Site(f"The prediction of {quantity.name}", filled | dict(columns), size)
+    for name, unknown in setup.prior.unknowns.items():
+        for use in applications(quantity.nodes, [name]) if unknown.basis else []:
+            places = setup.prior.evaluate(Program(use.args), {}, site.columns) if _on_columns(use, site) else []
+            for x, (low, high) in zip(places, unknown.basis.box, strict=False):  # type: ignore[union-attr]
+                if np.any((x < low - 1e-9 * (high - low)) | (x > high + 1e-9 * (high - low))):
+                    raise ProblemError(f"The field {name} was fitted from {low:g} to {high:g}. Predict within that.")
+    return site
+
+
+def _on_columns(node: Node, site: Site) -> bool:
+    return set(names_in(node)) <= set(site.columns) and all(not child.children for child in node.children)

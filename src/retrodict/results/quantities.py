@@ -1,0 +1,135 @@
+"""What can be predicted, and the conditions that it needs."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from retrodict.core.dataset import compared_with_text, is_missing, read_dataset
+from retrodict.core.distributions.law import Law
+from retrodict.core.model import Columns
+from retrodict.core.problem import Source
+from retrodict.core.setup import Setup
+from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.language.algebra import expand_derivatives
+from retrodict.language.functions import is_text
+from retrodict.language.parser import parse
+from retrodict.language.tree import Node, names_in
+
+
+@dataclass(frozen=True, eq=False)
+class Quantity:
+    """An observed column, which has noise, or any other expression, which has none."""
+
+    name: str
+    nodes: Sequence[Node]
+    """The expression, or the arguments of `law`."""
+    needs: Sequence[str]
+    """The columns without which there is no curve."""
+    defaults: Mapping[str, Any]
+    """The columns that were the same in every row of the data."""
+    law: Law | None = None
+
+    def columns(self, setup: Setup) -> list[str]:
+        return _columns_in(self.nodes, setup)
+
+
+def quantities(setup: Setup, what: str | Sequence[str] | None = None) -> list[Quantity]:
+    """By default the observed columns or, where there are none, the model's outputs."""
+    observed: dict[str, Quantity] = {}
+    for o in setup.likelihood.observations:
+        law = replace(o.law, correlation=None)
+        shaping = law.nodes[:2] if law.name == "binomial" else law.signal
+        same = [other for other in setup.likelihood.observations if (other.name, other.law) == (o.name, o.law)]
+        defaults = _constants([other.site.columns for other in same])
+        name = o.name if o is same[0] and o.name not in observed else f"{o.name} ({o.block + 1})"
+        if o is same[0]:
+            observed[name] = Quantity(name, law.nodes, _columns_in(shaping, setup), defaults, law)
+    if what is None:
+        what = list(observed) or setup.model.outputs
+    return [_named(text, observed, setup) for text in ([what] if isinstance(what, str) else what)]
+
+
+def request(
+    setup: Setup, what: str | Sequence[str] | None, table: Any, conditions: Mapping[str, Any]
+) -> tuple[list[Quantity], dict[str, np.ndarray]]:
+    """What to predict and where, from a table, from conditions given by name, or from both."""
+    wanted = quantities(setup, what)
+    from_table = {} if table is None else _read_conditions(setup, table, wanted, conditions)
+    columns = _given_conditions(from_table | dict(conditions), setup, wanted)
+    return _possible(wanted, columns, every=what is not None), columns
+
+
+def _read_conditions(
+    setup: Setup, table: Any, wanted: Sequence[Quantity], given: Collection[str]
+) -> dict[str, np.ndarray]:
+    """The columns of a table that the quantities can use, under the problem's names or the data's own headers."""
+    names = list(dict.fromkeys(name for quantity in wanted for name in quantity.columns(setup)))
+    least = min(([n for n in q.needs if n not in (*q.defaults, *given)] for q in wanted), key=len, default=[])
+    labels = {name for dataset in setup.datasets for name, column in dataset.columns.items() if is_text(column)}
+    texts = compared_with_text(*(node for quantity in wanted for node in quantity.nodes))
+    problem = setup.problem.replace(folder=".")
+    errors = []
+    for renames in [*(data.columns for data in setup.problem.data if data.columns), {}]:
+        source = Source(table, columns=renames)
+        try:
+            found = read_dataset(source, problem, setup.resolver, least, optional=names, labels=labels, texts=texts)
+        except ProblemError as error:
+            errors.append(error)
+            continue
+        for name, column in found.columns.items():
+            if (gaps := is_missing(column)).any():
+                raise ProblemError(f"{name} is empty in row {found.rows[gaps][0]} of {found.label}. Fill it in.")
+        if found.columns or not names:
+            return dict(found.columns)
+    raise errors[-1] if errors else ProblemError(f"The table has none of the conditions. Give it {listing(names)}.")
+
+
+def _given_conditions(conditions: Mapping[str, Any], setup: Setup, wanted: Sequence[Quantity]) -> dict[str, np.ndarray]:
+    """Arrays and single values, broadcast against each other."""
+    known = {name for quantity in wanted for name in quantity.columns(setup)}
+    for name in conditions:
+        if name not in known:
+            hint = did_you_mean(name, known) or f" It depends on {listing(sorted(known)) or 'no condition'}."
+            raise ProblemError(f"The prediction does not depend on {name!r}.{hint}")
+    try:
+        arrays = np.broadcast_arrays(*map(np.asarray, conditions.values()))
+        columns = [np.ravel(array).astype(str if array.dtype.kind in "UO" else float) for array in arrays]
+    except ValueError:
+        raise ProblemError(f"{listing(conditions)} differ in length. Give single values or equal lengths.") from None
+    return dict(zip(conditions, columns, strict=True))
+
+
+def _possible(wanted: Sequence[Quantity], columns: Columns, every: bool) -> list[Quantity]:
+    """The quantities that the columns suffice for. It is an error if there is none, or if `every` one was asked for."""
+    lacking = {q: [name for name in q.needs if name not in columns and name not in q.defaults] for q in wanted}
+    short = [quantity for quantity in wanted if lacking[quantity]]
+    if short and (every or len(short) == len(wanted)):
+        raise ProblemError(f"To predict {short[0].name}, give values of {listing(lacking[short[0]])}.")
+    return [quantity for quantity in wanted if quantity not in short]
+
+
+def _named(text: str, observed: Mapping[str, Quantity], setup: Setup) -> Quantity:
+    if text in observed:
+        return observed[text]
+    with located(f"what={text!r}"):
+        node = expand_derivatives(setup.resolver.resolve(parse(text)))
+        known = {*setup.model.conditions, *(name for dataset in setup.datasets for name in dataset.columns)}
+        known |= {name for arguments in setup.resolver.functions.values() for name in arguments}
+        for name in _columns_in([node], setup):
+            if name not in known:
+                options = [*observed, *setup.resolver.functions, *setup.problem.define, *setup.problem.parameters]
+                raise ProblemError(
+                    f"The problem has no {name!r}.{did_you_mean(name, options) or f' It has {listing(options)}.'}"
+                )
+    return Quantity(text, [node], _columns_in([node], setup), _constants([d.columns for d in setup.datasets]))
+
+
+def _columns_in(nodes: Sequence[Node], setup: Setup) -> list[str]:
+    return [name for name in names_in(*nodes) if name not in setup.prior.unknowns]
+
+
+def _constants(tables: Sequence[Columns]) -> dict[str, Any]:
+    firsts = {name: column[0] for table in tables for name, column in table.items() if len(column)}
+    return {name: x for name, x in firsts.items() if all(np.all(t[name] == x) for t in tables if name in t)}

@@ -1,0 +1,52 @@
+"""A finished fit, as data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from retrodict.core.finding import Finding
+from retrodict.core.plain import State
+from retrodict.core.prior import Values, take
+from retrodict.core.setup import Setup
+from retrodict.language.arrays import Floats
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    setup: Setup
+    summary: dict[str, Any]
+    """The contents of summary.json."""
+    values: Values
+    """Equally weighted draws, chain after chain."""
+    reported: Mapping[str, Floats]
+    """(chain, draw) for each line of the summary."""
+    fitted: Floats
+    """The likelihood's predictions (draw, term) for a few of the draws, so that checks need no model run."""
+    record: State = field(default_factory=dict)
+    """What the engine and the model left for plots."""
+    next_runs: Mapping[str, np.ndarray] | None = None
+
+    @property
+    def num_draws(self) -> int:
+        return int(self.summary["num_draws"])
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [Finding(**finding) for finding in self.summary["findings"]]
+
+    def some_values(self, count: int) -> Values:
+        """That many draws, spread evenly over all of them."""
+        return take(self.values, spread(self.num_draws, count))
+
+    def fitted_draws(self, most: int | None = None) -> tuple[Values, Floats]:
+        """The values that `fitted` belongs to, and `fitted`."""
+        index = spread(len(self.fitted), most or len(self.fitted))
+        return take(self.some_values(len(self.fitted)), index), self.fitted[index]
+
+
+def spread(total: int, count: int) -> np.ndarray:
+    """Up to `count` evenly spaced indices below `total`."""
+    count = min(count, total)
+    return np.arange(count) * total // max(count, 1)

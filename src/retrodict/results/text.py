@@ -1,0 +1,76 @@
+"""A summary in plain words and aligned columns."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from retrodict.results.summary import resolution, rounded
+
+_WIDTH = 100
+
+
+def verdict(summary: Mapping[str, Any]) -> str:
+    return "Converged." if summary["converged"] else "NOT CONVERGED: these numbers are not the posterior yet."
+
+
+def how_fitted(summary: Mapping[str, Any]) -> str:
+    method = {"solver": " Equations by the solver.", "pinn": " Equations by a B-PINN."}.get(summary["method"], "")
+    engine = f"Engine {summary['engine']}, as" if summary["engine"] else "No engine, as"
+    runs = f" {summary['model_runs']:,} model runs in" if summary["model_runs"] else " Took"
+    evidence, error = summary["log_evidence"], summary["log_evidence_error"]
+    plus_minus = "" if error is None else f" ± {max(error, 0.01):.2f}"
+    return f"{engine} {summary['engine_reason']}.{method}{runs} {summary['seconds']:.1f} s." + (
+        "" if evidence is None else f" Log evidence {evidence:.2f}{plus_minus}."
+    )
+
+
+def estimates(summary: Mapping[str, Any]) -> list[list[str]]:
+    """The table of estimates, header first, rounded to the uncertainty. Columns that are empty are left out."""
+    rows = [["", "mean", "sd", "median", "68% interval", "95% interval", "unit", "ess", "R-hat"]]
+    for name, line in summary["parameters"].items():
+        shown = {key: rounded(line[key], resolution(line)) for key in ("mean", "q025", "q16", "q50", "q84", "q975")}
+        intervals = [f"{shown[low]} to {shown[high]}" for low, high in (("q16", "q84"), ("q025", "q975"))]
+        checks = [f"{line['ess']:.0f}" if line["ess"] else "", f"{line['r_hat']:.3f}" if line["r_hat"] else ""]
+        rows.append(
+            [name, shown["mean"], rounded(line["sd"], line["sd"]), shown["q50"], *intervals, line["unit"], *checks]
+        )
+    kept = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return [list(row) for row in zip(*kept, strict=True)]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Names to the left, figures to the right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )
+
+
+def printable(text: str) -> str:
+    """Users' text must not carry control codes to a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def bullets(messages: Sequence[str]) -> str:
+    return "\n".join(
+        textwrap.fill(
+            printable(message),
+            _WIDTH,
+            initial_indent="- ",
+            subsequent_indent="  ",
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+        for message in messages
+    )
+
+
+def as_text(summary: Mapping[str, Any]) -> str:
+    parts = [
+        printable(summary["title"]),
+        aligned(estimates(summary)),
+        f"{verdict(summary)}\n{textwrap.fill(how_fitted(summary), _WIDTH)}",
+        bullets([finding["message"] for finding in summary["findings"]]),
+    ]
+    return "\n\n".join(filter(None, parts))
