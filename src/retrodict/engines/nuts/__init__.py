@@ -1,0 +1,1 @@
+"""The No-U-Turn sampler, for any model that JAX can differentiate."""

@@ -1,0 +1,41 @@
+"""Cheap extra draws of the parameters, for targets whose cost lies in their latent axes.
+
+From each draw of a chain, Metropolis steps move the parameters and the quick latent axes with the rest held fixed.
+Every step is a draw from the posterior, since its starting point is. All branches advance as one batch.
+"""
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core.target import Target
+from retrodict.language.arrays import Floats
+
+_DEGREES = 8
+"""Of the Student t proposal, whose tails must be heavier than the posterior's."""
+
+
+def branched(target: Target, trunk: Floats, num_quick: int, count: int, rng: Generator) -> Floats:
+    """(chain, draw * count, axis): each draw of `trunk`, followed by the `count - 1` of its branch."""
+    z = trunk.reshape(-1, target.dimension)
+    size = target.prior.dimension
+    centre = z[:, :size].mean(axis=0)
+    offsets = z[:, :size] - centre
+    factor = np.linalg.cholesky(offsets.T @ offsets / len(z) + 1e-10 * np.diag(offsets.var(axis=0) + 1e-200))
+
+    def log_weight(z: Floats) -> Floats:
+        """Posterior over proposal. The quick axes are proposed from their prior, which cancels."""
+        squares = np.sum(np.linalg.solve(factor, (z[:, :size] - centre).T) ** 2, axis=0)
+        log_proposal = -(_DEGREES + size) / 2 * np.log1p(squares / _DEGREES)
+        return target.log_likelihood(z) - np.sum(z[:, :size] ** 2, axis=1) / 2 - log_proposal
+
+    draws, current = np.repeat(z[:, None], count, axis=1), log_weight(z)
+    for step in range(1, count):
+        proposed = z.copy()
+        stretch = np.sqrt(_DEGREES / rng.chisquare(_DEGREES, (len(z), 1)))
+        proposed[:, :size] = centre + stretch * rng.standard_normal((len(z), size)) @ factor.T
+        proposed[:, size : size + num_quick] = rng.standard_normal((len(z), num_quick))
+        offered = log_weight(proposed)
+        taken = offered > current - rng.standard_exponential(len(z))
+        current = np.where(taken, offered, current)
+        draws[:, step] = z = np.where(taken[:, None], proposed, z)
+    return draws.reshape(len(trunk), -1, target.dimension)

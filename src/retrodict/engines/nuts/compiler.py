@@ -1,0 +1,50 @@
+"""Compiling through a cache on disk, so that a second fit of the same shape compiles nothing."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from platformdirs import user_cache_path
+
+# Halves the time to compile a sampler for the CPU, and the result runs as fast.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+_SETTINGS_LOCK = threading.Lock()
+
+
+def cache_folder() -> Path | None:
+    """The user's own, since the cache holds machine code. RETRODICT_CACHE names another folder, or is "off"."""
+    choice = os.environ.get("RETRODICT_CACHE")
+    if choice == "off":
+        return None
+    return Path(choice).expanduser() if choice else user_cache_path("retrodict")
+
+
+def compile_cached(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    with _cache_in(cache_folder()):
+        return lowered.compile(_OPTIONS)
+
+
+@contextmanager
+def _cache_in(folder: Path | None) -> Iterator[None]:
+    """JAX has only global settings for its cache, so they are borrowed for one compilation and put back."""
+    wanted = {
+        "jax_compilation_cache_dir": folder and str(folder),
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+    }
+    with _SETTINGS_LOCK:
+        before = {name: getattr(jax.config, name) for name in wanted}
+        try:
+            _configure(wanted)
+            yield
+        finally:
+            _configure(before)
+
+
+def _configure(settings: dict[str, object]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()

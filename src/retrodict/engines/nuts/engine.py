@@ -1,0 +1,182 @@
+"""The `nuts` engine: warm up, sample until everything has mixed, and start again with more care if that fails."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core.context import Context
+from retrodict.core.engine import Draws
+from retrodict.core.finding import Finding
+from retrodict.core.moves import Guided
+from retrodict.core.plain import State
+from retrodict.core.target import Target
+from retrodict.engines.nuts.assessment import WATCHED_ESS, Assessment, assess
+from retrodict.engines.nuts.centring import Pull
+from retrodict.engines.nuts.chains import Chains
+from retrodict.engines.nuts.starts import Start, find_start
+from retrodict.engines.nuts.warm_up import schedule, tuning_of, warm_up
+from retrodict.errors import ProblemError
+
+MAX_CHAINS = 64
+MAX_DIVERGENT = 0.001
+"""The share of transitions that may diverge in a converged fit."""
+MAX_KEPT_ENTRIES = 50_000_000
+NUM_ATTEMPTS = 3
+_STRIDE = 100
+"""Transitions of each chain between checkpoints."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nuts:
+    """The No-U-Turn sampler (Hoffman and Gelman, 2014). Choose it for many parameters; it needs gradients."""
+
+    num_chains: int = 4
+    max_draws: int | None = None
+    """Over all chains. By default 50 times the effective size asked for."""
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.num_chains <= MAX_CHAINS:
+            raise ProblemError(f"[engine] num_chains is {self.num_chains}. Choose from 2 to {MAX_CHAINS}.")
+        if self.max_draws is not None and self.max_draws < 10 * self.num_chains:
+            raise ProblemError(f"[engine] max_draws is {self.max_draws}. Allow at least 10 for each chain.")
+
+    def run(self, target: Target, context: Context) -> Draws:
+        _check(target)
+        start = find_start(target, self.num_chains, context)
+        with ThreadPoolExecutor(min(self.num_chains, context.workers)) as pool:
+            sampler = _Sampler(self, Chains(target, context, pool), start)
+            return sampler.result(context.iterate("chains", sampler.begin, sampler.step))
+
+
+def _check(target: Target) -> None:
+    other = 'Use engine = "smc", which needs none, or "auto".'
+    if not target.traceable:
+        raise ProblemError(f"The nuts engine needs gradients, and JAX cannot differentiate this model. {other}")
+    if target.prior.discrete:
+        raise ProblemError(f"The nuts engine needs gradients, and a whole-number parameter has none. {other}")
+    if not target.dimension:
+        raise ProblemError("The nuts engine has nothing to sample. Declare an unknown in [parameters].")
+
+
+class _Sampler:
+    def __init__(self, options: Nuts, chains: Chains, start: Start) -> None:
+        self.chains, self.start, self.target, self.context = chains, start, chains.target, chains.context
+        self.guided = isinstance(self.target, Guided)
+        needed = min(self.context.ess, WATCHED_ESS) if self.guided else self.context.ess
+        most = options.max_draws or 50 * max(needed, WATCHED_ESS)
+        self.longest = max(10, min(most, MAX_KEPT_ENTRIES // self.target.dimension) // options.num_chains)
+        first = 3 * needed if self.guided else 1.2 * needed
+        self.first_length = min(max(100, math.ceil(first / options.num_chains)), self.longest)
+        self._assessed: dict[tuple[int, int], Assessment] = {}
+
+    def begin(self, rng: Generator) -> State:
+        return self._attempt(0, 0.95 if self.guided else 0.85) | {
+            "positions": self.start.positions,
+            "metric": list(self.start.metric),
+            "pull": list(self.chains.centring.blank()),
+            "log_step": np.log(0.1),
+        }
+
+    def _attempt(self, number: int, acceptance: float) -> State:
+        counts = {"window": 0, "length": 0, "num_leaps": 0, "num_divergences": 0}
+        return counts | {"attempt": number, "acceptance": acceptance, "draws": [], "goal": self.first_length}
+
+    def step(self, state: State, rng: Generator) -> State:
+        windows = schedule(self.chains, state["attempt"])
+        if state["window"] < len(windows) and not self._out_of_runs():
+            changes = warm_up(state, windows[state["window"]], self.chains, rng)
+            self.context.progress("Warming up", state["window"] + 1, len(windows))
+            return state | changes | {"window": state["window"] + 1}
+        state = self._sampled(state, rng)
+        self.context.progress("Sampling", state["length"], state["goal"])
+        return state | self._next(state)
+
+    def _sampled(self, state: State, rng: Generator) -> State:
+        count = 10 if self._out_of_runs() else min(_STRIDE, state["goal"] - state["length"])
+        tuning = tuning_of(state, self.chains)
+        stretch = self.chains.advance(state["positions"], state["log_step"], tuning, np.zeros(count), rng)
+        return state | {
+            "positions": stretch.positions[:, -1],
+            "draws": [*state["draws"], stretch.positions],
+            "length": state["length"] + count,
+            "num_leaps": state["num_leaps"] + stretch.num_leaps,
+            "num_divergences": state["num_divergences"] + stretch.num_divergences,
+        }
+
+    def _next(self, state: State) -> State:
+        """Whether to go on, stop, or start again with smaller steps."""
+        if self._out_of_runs() or not state.get("has_gradients", True):
+            return {"done": True}
+        may_retry = state["attempt"] + 1 < NUM_ATTEMPTS
+        if may_retry and self._diverges(state, state["goal"]):
+            return self._attempt(state["attempt"] + 1, 1 - (1 - state["acceptance"]) / 4)
+        if state["length"] < state["goal"]:
+            return {}
+        growth = self._assessment(state).growth
+        if not growth or state["length"] >= self.longest or self._diverges(state, 3 * state["length"]):
+            return {"done": True}
+        if state["length"] * growth > 3 * self.longest and state["length"] >= 2 * self.first_length:
+            return self._attempt(1, state["acceptance"]) if state["attempt"] == 0 else {"done": True}
+        return {"goal": min(math.ceil(state["length"] * min(1.08 * growth, 3)), self.longest)}
+
+    def _diverges(self, state: State, length: int) -> bool:
+        return bool(state["num_divergences"] > MAX_DIVERGENT * length * len(state["positions"]))
+
+    def _out_of_runs(self) -> bool:
+        return self.context.max_runs is not None and self.context.tally["runs"] >= self.context.max_runs
+
+    def _assessment(self, state: State) -> Assessment:
+        key = (state["attempt"], state["length"])
+        if key not in self._assessed:
+            self._assessed = {}
+            z = self.chains.centring.to_z(np.concatenate(state["draws"], axis=1), Pull(*state["pull"]))[0]
+            rng = self.context.rng(f"assessment {state['attempt']}", state["length"])
+            self._assessed[key] = assess(self.target, z, self.context.ess, self.start.memberships, rng)
+        return self._assessed[key]
+
+    def result(self, state: State) -> Draws:
+        found = self._assessment(state)
+        faults = self._faults(state, found)
+        num_transitions = state["length"] * len(state["positions"])
+        return Draws(
+            z=found.z,
+            values=found.values,
+            ess={name: each.ess for name, each in found.reported.items()},
+            r_hat={name: each.r_hat for name, each in found.reported.items()},
+            converged=not faults,
+            findings=[Finding("not_converged", fault) for fault in faults],
+            details={
+                "num_chains": len(state["positions"]),
+                "num_transitions": num_transitions,
+                "divergences": state["num_divergences"],
+                "step_size": math.exp(state["log_step"]),
+                "steps_per_draw": state["num_leaps"] / num_transitions,
+                "attempts": state["attempt"] + 1,
+                "watched": {name: each._asdict() for name, each in found.watched.items()},
+            },
+        )
+
+    def _faults(self, state: State, found: Assessment) -> list[str]:
+        other = 'leave weights = "all" out of [pinn]' if self.guided else 'try engine = "smc"'
+        if not state.get("has_gradients", True):
+            return [
+                "The model's gradient is not a number where the posterior lies, as happens for sqrt(0), or in the "
+                f"unused branch of a where(...). Keep such arguments away from their limits, or {other}."
+            ]
+        faults = self.start.unvisited(found.z)
+        if self._diverges(state, state["length"]):
+            faults.append(
+                f"{state['num_divergences']:,} of {state['length'] * len(state['positions']):,} transitions diverged "
+                "even with small steps, so part of the posterior may be missing. It has a narrow neck or a cliff, or "
+                f"the model fails at its edge. Rule such values out with priors or `require`, or {other}."
+            )
+        if found.growth:
+            limit = "max_runs" if self._out_of_runs() else "max_draws"
+            faults.append(
+                f"The chains have not mixed: {found.worst()}. Raise {limit} in [engine], give tighter priors to "
+                f"parameters that the data cannot separate, or {other}."
+            )
+        return faults

@@ -1,0 +1,122 @@
+"""The one compiled program: a short run of NumPyro's NUTS transitions."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.random import Generator
+from numpyro.infer.hmc_util import build_tree, velocity_verlet
+
+from retrodict.engines.nuts.compiler import compile_cached
+from retrodict.engines.nuts.metric import Metric
+from retrodict.language.arrays import Array, Floats
+
+MAX_DEPTH = 10
+RUN_LENGTH = 25
+"""The most transitions in one call. Short runs keep Ctrl-C and the progress bar prompt."""
+
+
+class Tuning(NamedTuple):
+    metric: Metric
+    shape: Any
+    """Whatever else the density takes, as arrays."""
+    acceptance: float
+    depth: int
+
+
+class Path(NamedTuple):
+    """A row for each transition."""
+
+    positions: Floats
+    gradients: Floats
+    log_steps: Floats
+    """The log step size after each transition's adaptation."""
+    num_leaps: Floats
+    diverged: Floats
+    ends: Floats
+    """Both ends of each trajectory, one of which is where it diverged if it did."""
+
+
+class Kernel:
+    """Compiles once, for any number of threads. The density's constants, such as readings, become arguments."""
+
+    def __init__(self, log_density: Callable[[Array, Any], Array], position: Floats, tuning: Tuning) -> None:
+        with jax.enable_x64(True):
+            # Differentiated here, once, and not again at each of its two uses.
+            traced = jax.make_jaxpr(jax.value_and_grad(_potential(log_density)))(
+                position, position, tuning.metric, tuning.shape
+            )
+            self._constants = jax.device_put([np.asarray(constant) for constant in traced.consts])
+
+            def run(constants: list[Array], *args: Any) -> Path:
+                return _run(lambda *a: jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves(a)), *args)
+
+            example = _arguments(position, 0.0, tuning, np.zeros(1), np.random.default_rng(0))
+            self._run = compile_cached(jax.jit(run).lower(self._constants, *example))
+
+    def __call__(self, position: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> Path:
+        """One transition for each gain. After it the log step moves by the gain times the error in acceptance."""
+        with jax.enable_x64(True):
+            found = self._run(self._constants, *_arguments(position, log_step, tuning, gains, rng))
+            path = Path(*(np.asarray(part)[: len(gains)].copy() for part in found))
+        return path._replace(
+            positions=position + tuning.metric.stretch(path.positions),
+            gradients=tuning.metric.unround_gradients(path.gradients),
+            ends=position + tuning.metric.stretch(path.ends[path.diverged]),
+        )
+
+
+def _potential(log_density: Callable[[Array, Any], Array]) -> Callable[..., Array]:
+    return lambda x, origin, metric, shape: -log_density(origin + metric.stretch(x, jnp), shape)
+
+
+def _arguments(position: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> tuple[Any, ...]:
+    momenta, padded = np.zeros((RUN_LENGTH, len(position))), np.zeros(RUN_LENGTH)
+    momenta[: len(gains)], padded[: len(gains)] = rng.standard_normal((len(gains), len(position))), gains
+    keys = rng.integers(2**32, size=(RUN_LENGTH, 2), dtype=np.uint32)
+    return position, np.float64(log_step), tuning, len(gains), padded, momenta, keys
+
+
+def _run(
+    potential_and_slope: Callable[..., list[Array]],
+    origin: Array,
+    log_step: Array,
+    tuning: Tuning,
+    count: Array,
+    gains: Array,
+    momenta: Array,
+    keys: Array,
+) -> Path:
+    """Positions and gradients are in round coordinates, in which the run starts at zero and the mass is one."""
+
+    @jax.custom_vjp
+    def potential(x: Array) -> Array:
+        return with_slope(x)[0]
+
+    def with_slope(x: Array) -> tuple[Array, Array]:
+        value, slope = potential_and_slope(x, origin, tuning.metric, tuning.shape)
+        return value, slope
+
+    potential.defvjp(with_slope, lambda slope, weight: (weight * slope,))
+    start, leap = velocity_verlet(potential, _kinetic)
+
+    def transition(i: Array, carried: tuple[Any, Array, Path]) -> tuple[Any, Array, Path]:
+        state, log_step, path = carried
+        key = jax.random.wrap_key_data(keys[i], impl="threefry2x32")
+        mass, depths = jnp.ones_like(origin), (tuning.depth, MAX_DEPTH)
+        tree = build_tree(leap, _kinetic, state._replace(r=momenta[i]), mass, jnp.exp(log_step), key, 1000.0, depths)
+        log_step += gains[i] * (tree.sum_accept_probs / tree.num_proposals - tuning.acceptance)
+        ends = jnp.stack([tree.z_left, tree.z_right])
+        row = (tree.z_proposal, -tree.z_proposal_grad, log_step, tree.num_proposals, tree.diverging, ends)
+        state = state._replace(z=tree.z_proposal, potential_energy=tree.z_proposal_pe, z_grad=tree.z_proposal_grad)
+        return state, log_step, Path(*(part.at[i].set(new) for part, new in zip(path, row, strict=True)))
+
+    rows = jnp.zeros_like(momenta)
+    blank = Path(rows, rows, gains, gains, jnp.zeros(RUN_LENGTH, bool), jnp.stack([rows, rows], axis=1))
+    return jax.lax.fori_loop(0, count, transition, (start(rows[0], momenta[0]), log_step, blank))[2]
+
+
+def _kinetic(_: Array, momentum: Array) -> Array:
+    return jnp.sum(momentum * momentum) / 2

@@ -1,0 +1,76 @@
+"""Learning the centring, the metric and the step size, from all chains at once."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core.moves import Guided
+from retrodict.core.plain import State
+from retrodict.engines.nuts.centring import Pull
+from retrodict.engines.nuts.chains import Chains, Stretch
+from retrodict.engines.nuts.kernel import MAX_DEPTH, Tuning
+from retrodict.engines.nuts.metric import Metric
+
+MOVED_DEPTH = 8
+"""With a move of the target's own, longer trajectories gain less than more of those moves."""
+
+
+class Window(NamedTuple):
+    length: int
+    learns: str
+    """"centring" or "metric", beside the step size; or "step" for that alone."""
+    depth: int = MAX_DEPTH
+    """Early trees are kept short, since under a poor metric they would be long and teach no more."""
+
+
+def schedule(chains: Chains, attempt: int) -> list[Window]:
+    """Guided targets pool their estimates over many axes, and so need fewer draws. A retry takes more care."""
+    if isinstance(chains.target, Guided):
+        windows = [Window(10, "metric", 5), Window(10, "metric", 6), Window(20, "metric", 7), Window(20, "step")]
+    else:
+        windows = [Window(20, "metric", 6), Window(30, "metric", 8), Window(75, "metric"), Window(40, "step")]
+    if chains.centring.members:
+        windows = [Window(20, "metric", 6), Window(30, "centring", 7), *windows[:2], Window(60, "centring"), *windows]
+    return [window._replace(length=window.length * (1 + attempt)) for window in windows]
+
+
+def tuning_of(state: State, chains: Chains, depth: int = MAX_DEPTH) -> Tuning:
+    depth = min(depth, MOVED_DEPTH if chains.move else MAX_DEPTH)
+    return Tuning(Metric(*state["metric"]), Pull(*state["pull"]), float(state["acceptance"]), depth)
+
+
+def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> State:
+    """What one window changes in the state."""
+    tuning = tuning_of(state, chains, window.depth)
+    # Robbins and Monro's falling gains. A high goal leaves little room to exceed it, so it needs larger ones.
+    gains = 0.8 / np.sqrt((1 - tuning.acceptance) * (np.arange(window.length) + 2))
+    stretch = chains.advance(state["positions"], state["log_step"], tuning, gains, rng)
+    settled = float(stretch.log_steps[:, window.length // 3 :].mean())
+    changes = {"positions": stretch.positions[:, -1], "log_step": settled}
+    changes["has_gradients"] = bool(np.isfinite(stretch.gradients).all())
+    if window.learns == "step" or not changes["has_gradients"]:
+        return changes
+    # The start of a window still shows where the chains came from.
+    kept = slice(window.length // 4, None)
+    stretch = stretch._replace(positions=stretch.positions[:, kept], gradients=stretch.gradients[:, kept])
+    if window.learns == "centring":
+        return changes | _recentred(stretch, tuning, chains)
+    metric = tuning.metric.updated(stretch.positions, stretch.gradients, _groups(chains, tuning.metric))
+    return changes | {"metric": list(metric), "log_step": max(settled, np.log(0.01))}
+
+
+def _groups(chains: Chains, metric: Metric) -> np.ndarray:
+    target = chains.target
+    alone = np.arange(target.prior.dimension - len(metric.factor))
+    return np.concatenate([alone, len(alone) + target.groups]) if isinstance(target, Guided) else alone
+
+
+def _recentred(stretch: Stretch, tuning: Tuning, chains: Chains) -> State:
+    centring, num_dense = chains.centring, len(tuning.metric.factor)
+    pull = centring.learnt(np.concatenate(stretch.positions), np.concatenate(stretch.gradients), tuning.shape)
+    positions = centring.from_z(centring.to_z(stretch.positions, tuning.shape)[0], pull)
+    # The gradients were of the old coordinates, so the draws alone must give the next metric.
+    sds = np.clip(positions.std(axis=(0, 1)), 1e-12, 1)
+    metric = Metric(np.diag(sds[:num_dense]), sds[num_dense:])
+    return {"positions": positions[:, -1], "pull": list(pull), "metric": list(metric), "log_step": np.log(0.1)}

@@ -1,0 +1,1 @@
+"""The B-PINN in which every weight is an unknown."""
