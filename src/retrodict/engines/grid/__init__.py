@@ -1,0 +1,1 @@
+"""The adaptive grid, and the fixed grid that bayesim published."""

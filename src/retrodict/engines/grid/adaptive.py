@@ -1,0 +1,84 @@
+"""The adaptive grid from start to finish, and its verdict."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from retrodict.core.context import Context
+from retrodict.core.engine import Draws
+from retrodict.core.finding import Finding
+from retrodict.engines.grid.axes import Axes
+from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
+from retrodict.engines.grid.refine import Refinement
+from retrodict.engines.grid.runs import Runs
+from retrodict.engines.grid.sampling import Sampler
+from retrodict.engines.grid.survey import Surveyor
+from retrodict.engines.weights import effective_size, least_effective_size, log_sum_exp, normalised, resample
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Floats
+
+DIVISIONS = {1: 243, 2: 9, 3: 7, 4: 5}
+DIVISIONS_IF_SLOW = {1: 9, 2: 3, 3: 3, 4: 2}
+_OTHER_ENGINE = 'Narrow the priors, or set name = "smc" in [engine].'
+_STOPPED = {
+    "cells": f"The grid reached its limit of {MAX_CELLS:,} cells before it resolved the posterior. {_OTHER_ENGINE}",
+    "runs": 'max_runs ran out before the grid resolved the posterior. Raise it, or set name = "emulator" in [engine].',
+    "width": "Cells that may not be split further are too coarse for the posterior. Lower or remove min_width; if "
+    'there is none, the model is not smooth there: set name = "smc" in [engine].',
+}
+
+
+def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min_width: Mapping[str, float]) -> Draws:
+    surveyor = Surveyor(Runs(axes, context))
+    cells, stopped_by = Refinement(surveyor, context, _first_divisions(surveyor, divisions), min_width).run()
+    if not np.isfinite(cells.log_high).any():
+        raise ProblemError(NOTHING_FITS)
+    sampler = Sampler(surveyor, cells, context, settled=not stopped_by)
+    draws, interpolation_error = sampler.run()
+    if not (size := effective_size(draws.log_weight)):
+        raise ProblemError(NOTHING_FITS)
+
+    weights = normalised(draws.log_weight)
+    chosen = resample(weights, int(2.5 * context.ess), context.rng("resample"))
+    ess = _effective_size(draws.z, chosen)
+    fault = _STOPPED.get(stopped_by or ("runs" if interpolation_error is None else ""))
+    if not fault and ess < context.ess:
+        fault = f"Draws from the cells reach an effective size of only {ess:.0f}. {_OTHER_ENGINE}"
+        fault = _STOPPED["width"] if min_width else fault
+
+    probability = np.bincount(draws.cell, weights, len(cells.centre))
+    held, target = probability > 0, axes.target
+    return Draws(
+        z=draws.z[None, chosen],
+        ess=ess,
+        converged=not fault,
+        log_evidence=float(log_sum_exp(draws.log_weight) - np.log(len(weights))) if target.has_evidence else None,
+        log_evidence_error=float(np.sqrt(abs(1 / size - 1 / len(weights)))) if target.has_evidence else None,
+        target=target.emulated(sampler.predict) if target.slow or context.max_runs else None,
+        findings=[Finding("not_converged", fault)] if fault else [],
+        details={"cells": len(held), "interpolation_error": interpolation_error},
+        record=record(axes.names, *axes.bounds(cells.centre[held], cells.half[held]), probability[held]),
+    )
+
+
+def _effective_size(z: Floats, chosen: np.ndarray) -> float:
+    """A draw that was chosen twice still counts once."""
+    distinct, counts = np.unique(chosen, return_counts=True)
+    return least_effective_size(z[distinct], counts / len(chosen))
+
+
+def _first_divisions(surveyor: Surveyor, given: Mapping[str, int]) -> np.ndarray:
+    """The user's where given, and otherwise no more than leave most of `max_runs` for refinement."""
+    axes, budget = surveyor.axes, surveyor.runs.context.max_runs or np.inf
+    affordable = budget / len(surveyor.stencil.offsets)
+    usual = (DIVISIONS_IF_SLOW if axes.target.slow else DIVISIONS)[len(axes)]
+    usual = max(1, int(min(usual, (affordable / 3) ** (1 / len(axes)))))
+    divisions = np.array([given.get(name, usual) for name in axes.names])
+    if (count := divisions.prod(dtype=float)) > MAX_CELLS:
+        raise ProblemError(f"[engine] divisions makes {count:,.0f} cells, but the limit is {MAX_CELLS:,}. Use fewer.")
+    if count > affordable:
+        raise ProblemError(
+            f"[engine] max_runs is {budget:,}, but the first cells may take {count * len(surveyor.stencil.offsets):,.0f} "
+            'runs. Raise it, use fewer divisions, or set name = "emulator".'
+        )
+    return divisions

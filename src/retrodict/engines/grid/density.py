@@ -1,0 +1,63 @@
+"""The posterior density, given predictions from wherever they come. Nothing here runs the model."""
+
+import numpy as np
+
+from retrodict.core.distributions.correlated import Correlated
+from retrodict.engines.grid.axes import Axes
+from retrodict.language.arrays import Floats
+
+LADDER = np.array([0, *(sign * 4 / 3.0**power for power in range(7) for sign in (-1, 1))])
+"""Moves in `z` that are tried all at once for a noise parameter."""
+CLOSE_ENOUGH = 0.05
+"""A rise in log density that is not worth another step."""
+FORBIDDEN = 1e9
+
+
+class Density:
+    """Leading axes broadcast throughout. `require` is left out, so that a cell which it cuts still has a peak."""
+
+    def __init__(self, axes: Axes) -> None:
+        self.axes, self.prior, self.likelihood = axes, axes.target.prior, axes.target.likelihood
+        self._reading_of_term = np.zeros(self.likelihood.num_terms, int)
+        start = 0
+        for observation, parts in zip(self.likelihood.observations, self.likelihood.term_slices, strict=True):
+            for part in parts:
+                self._reading_of_term[part] = np.arange(start, start + observation.size)
+            start += observation.size
+
+    def log_total(self, x: Floats, noise: Floats, predictions: Floats, penalty: float = 0.0) -> Floats:
+        """The log of prior times likelihood, less `penalty` where `require` fails."""
+        values = self.prior.values(self.axes.z(x, noise))
+        total = self.likelihood.log_total(values, predictions) + self.axes.log_prior(x, noise)
+        return total - self.prior.log_allowed_mass - penalty * np.logical_not(self.prior.allowed(values))
+
+    def each(self, x: Floats, noise: Floats, predictions: Floats, *quantities: str) -> list[Floats]:
+        """(..., reading) for each quantity of `Likelihood.each`."""
+        values = self.prior.values(self.axes.z(x, noise))
+        return [self.likelihood.each(quantity, values, predictions) for quantity in quantities]
+
+    def best_noise(self, x: Floats, noise: Floats, predictions: Floats) -> Floats:
+        """(cell, noise axis): the noise parameters that suit the predictions best, one at a time from `noise`."""
+        noise, moving = noise.copy(), np.arange(len(x))
+        for _ in range(12 if noise.size else 0):
+            rise = np.zeros(len(moving))
+            for axis, unit in enumerate(np.eye(noise.shape[1])):
+                trials = noise[moving, None] + LADDER[:, None] * unit
+                heights = self.log_total(x[moving, None], trials, predictions[moving, None], FORBIDDEN)
+                noise[moving, axis] += LADDER[heights.argmax(1)]
+                rise += heights.max(1) - heights[:, 0]
+            if not len(moving := moving[rise > 10 * CLOSE_ENOUGH]):
+                break
+        return noise
+
+    def ideal(self, x: Floats, noise: Floats, predictions: Floats, nudge: Floats) -> Floats:
+        """(cell, term): the predictions that would match every reading, by a secant of length `nudge`."""
+        values = self.prior.values(self.axes.z(x, noise))
+        trials = np.stack([predictions, predictions + nudge])
+        steps = []
+        for observation, law in zip(self.likelihood.observations, self.likelihood.noise(values, trials), strict=True):
+            miss = (law.inner if isinstance(law, Correlated) else law).residual(observation.observed) * law.scale
+            miss, centre = (np.broadcast_to(a, (2, len(x), observation.size)) for a in (miss, law.centre))
+            steps.append(miss[0] / (centre[1] - centre[0]))
+        move = np.concatenate(steps, axis=-1)[:, self._reading_of_term] * nudge
+        return predictions + np.where(np.isfinite(move), move, 0.0)

@@ -1,0 +1,120 @@
+"""The highest point of each cell, were the model linear there."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from retrodict.engines.grid.density import CLOSE_ENOUGH, Density
+from retrodict.engines.grid.quadratic import best_step, steadied
+from retrodict.language.arrays import Floats
+
+NUDGE = 1e-3
+MAX_STEPS = 15
+STEP_LENGTHS = np.array([1.0, 0.3, 0.03])
+HUGE = 1e60
+
+
+class Planes(NamedTuple):
+    """The linear part of the model in each cell, and how far the model may lie from it."""
+
+    centre: Floats
+    half: Floats
+    level: Floats
+    """(cell, term)."""
+    slopes: Floats
+    """(cell, axis, term)."""
+    error: Floats
+    """(cell, term)."""
+
+    def take(self, index: np.ndarray) -> "Planes":
+        return self._make(column[index] for column in self)
+
+    def at(self, points: Floats) -> tuple[Floats, Floats, Floats]:
+        """`x`, the noise parameters and the predictions at points (cell, point, axis)."""
+        offsets, noise = np.split(points, [self.half.shape[1]], axis=-1)
+        return self.centre[:, None] + offsets * self.half[:, None], noise, self.level[:, None] + offsets @ self.slopes
+
+
+class Shape(NamedTuple):
+    """The log density about a point, with each reading counted less where the model is uncertain."""
+
+    gradient: Floats
+    information: Floats
+    """(cell, axis, axis): from the readings, by Gauss and Newton's approximation."""
+    floor: Floats
+    """(cell, axis): the rest of the precision's diagonal, from the prior and the noise parameters."""
+    counts: Floats
+    """(cell, reading): how much each reading counts, from 0 to 1."""
+    height: Floats
+
+
+def find_peaks(density: Density, planes: Planes, noise: Floats) -> tuple[Floats, Shape]:
+    """Climb from each centre, in turn over the noise parameters and over everything."""
+    size = planes.half.shape[1]
+    points = np.concatenate([np.zeros_like(planes.half), noise], axis=1)
+    limit = np.where(np.arange(points.shape[1]) < size, 1.0, np.inf)
+    moving, shapes = np.arange(len(points)), None
+    for _ in range(MAX_STEPS):
+        some, here = planes.take(moving), points[moving]
+        here[:, size:] = density.best_noise(*(part[:, 0] for part in some.at(here[:, None])))
+        shape, points[moving] = _shape(density, some, here), here
+        shapes = shapes or shape
+        for whole, part in zip(shapes, shape, strict=True):
+            whole[moving] = part
+        precision = steadied(shape.information + (shape.floor + 1e-6)[..., None] * np.eye(len(limit)))
+        step = best_step(shape.gradient, precision, -limit - here, limit - here)
+        if not (worth := np.vecdot(step, shape.gradient) > 4 * CLOSE_ENOUGH).any():
+            points[moving] += step
+            break
+        trials = here[:, None] + STEP_LENGTHS[:, None] * step[:, None]
+        heights = _counted(density, some, trials, shape.counts)
+        rise = heights.max(1) - shape.height
+        points[moving[rise > 0]] = trials[np.arange(len(trials)), heights.argmax(1)][rise > 0]
+        if not len(moving := moving[worth & (rise > CLOSE_ENOUGH)]):
+            break
+    assert shapes
+    return points, shapes
+
+
+def _counted(density: Density, planes: Planes, points: Floats, counts: Floats) -> Floats:
+    x, noise, predictions = planes.at(points)
+    (each,) = density.each(x, noise, predictions, "log_density")
+    heights = np.vecdot(each, counts[:, None]) + density.axes.log_prior(x, noise)
+    return np.where(np.isfinite(heights), heights, -np.inf)
+
+
+def _shape(density: Density, planes: Planes, points: Floats) -> Shape:
+    size, full = planes.half.shape[1], points.shape[1]
+    nudges = np.concatenate([np.eye(full), -np.eye(full), np.zeros((2, full))]) * NUDGE
+    x, noise, predictions = planes.at(points[:, None] + nudges)
+    predictions[:, -2] += NUDGE * planes.error
+    each, residuals = density.each(x, noise, predictions, "log_density", "residual")
+    ahead, behind = slice(0, full), slice(full, 2 * full)
+    r = _tame(residuals[:, -1])
+    jacobian = _tame((residuals[:, ahead] - residuals[:, behind]) / (2 * NUDGE))
+    slopes = _tame((each[:, ahead] - each[:, behind]) / (2 * NUDGE), HUGE**2)
+    counts = 1 / (1 + _tame((residuals[:, -2] - r) / NUDGE) ** 2)
+
+    # Heavy-tailed noise lets go of far readings: the slope that a reading gives, over what normal noise would give.
+    grip = -(slopes * jacobian)[:, :size].sum(1) / (r * np.square(jacobian[:, :size]).sum(1))
+    grip = np.where(grip > 0, np.minimum(grip, 2), 1.0)
+    # Stretching all residuals alike is what a noise level does, and that tells nothing of the model's parameters.
+    stretch = _tame(np.vecdot(jacobian[:, size:], r[:, None]) / np.vecdot(r, r)[:, None])
+    jacobian[:, size:] -= stretch[..., None] * r[:, None]
+    information = (jacobian * (grip * counts)[:, None]) @ jacobian.mT
+
+    totals = each.sum(-1)
+    curvature = _tame(2 * totals[:, -1:] - totals[:, ahead] - totals[:, behind]) / NUDGE**2
+    unseen = np.maximum(curvature - np.diagonal(information, axis1=1, axis2=2), 0)[:, size:]
+    open_half = planes.half * ~density.axes.closed
+    gradient = [
+        np.vecdot(slopes[:, :size], counts[:, None]) - x[:, -1] * open_half,
+        slopes[:, size:].sum(-1) - noise[:, -1],
+    ]
+    height = np.vecdot(each[:, -1], counts) + density.axes.log_prior(x[:, -1], noise[:, -1])
+    return Shape(np.hstack(gradient), information, np.hstack([open_half**2, 1 + unseen]), counts, height)
+
+
+def _tame(array: Floats, limit: float = HUGE) -> Floats:
+    """Safe to square: zero for what is not a number, and no larger than `limit`."""
+    return np.where(np.abs(array) < np.inf, np.clip(array, -limit, limit), 0.0)

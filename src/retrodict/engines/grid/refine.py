@@ -1,0 +1,118 @@
+"""Split cells until none could hide a part of the posterior that matters."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from retrodict.core.context import Context
+from retrodict.core.plain import State
+from retrodict.engines.grid.axes import divide
+from retrodict.engines.grid.cells import MAX_CELLS, Boxes, Cells, fresh, join, split, take
+from retrodict.engines.grid.survey import Surveyor
+from retrodict.language.arrays import Floats
+
+CROWDED = 0.1
+"""A cell with this share of the posterior is split however simple the model is in it."""
+AT_THE_RIM = 1e-4
+"""With this share of the posterior at an open end of the grid, the grid is extended."""
+
+
+class Refinement:
+    """The state holds the cells, the runs, the box that the cells fill, and in the end why refinement stopped."""
+
+    def __init__(
+        self, surveyor: Surveyor, context: Context, divisions: np.ndarray, min_width: Mapping[str, float]
+    ) -> None:
+        self.surveyor, self.context, self.divisions = surveyor, context, divisions
+        self.axes, self.runs, self.stencil = surveyor.axes, surveyor.runs, surveyor.stencil
+        self.min_width = np.array([min_width.get(name, 0.0) for name in self.axes.names])
+        self.worth_a_split = self.stencil.size / (2 * context.ess)
+        """The share of the posterior at which drawing from a cell by real runs costs more than splitting it."""
+
+    def run(self) -> tuple[Cells, str | None]:
+        """The cells, and what stopped them short: "cells", "runs", "width" or None."""
+        state = self.context.iterate("cells", lambda _: self._start(), lambda state, _: self._step(state))
+        self.runs.restore(state["runs"])
+        return Cells(**state["cells"]), state["stopped_by"]
+
+    def _start(self) -> State:
+        low, high = self.axes.low, self.axes.high
+        cells = self.surveyor.survey(fresh(*divide(low, high, self.divisions), self.axes, self.stencil))
+        return {"cells": cells._asdict(), "runs": self.runs.kept, "ends": np.stack([low, high])}
+
+    def _step(self, state: State) -> State:
+        self.runs.restore(state["runs"])
+        cells = Cells(**state["cells"])
+        self.context.progress("Splitting cells", len(cells.centre), None)
+        share = _shares(cells)
+        wanted = self._wanted(cells, share)
+        along = self._directions(take(cells, wanted))
+        stuck = ~along.any(1)
+        if stuck.all():
+            return self._extend(state, cells, "width" if share[wanted].sum() > 20 else None)
+        wanted, along = wanted[~stuck], along[~stuck]
+        children = np.cumsum(3 ** along.sum(1))
+        count = int(np.searchsorted(children, self._room(cells), side="right"))
+        if not count:
+            return self._stopped(state, cells, children[0])
+        # Likely cells go first: what they turn out to hold may spare the others.
+        wanted, along = (part[: min(count, max(24, len(share) // 2))] for part in (wanted, along))
+        others = take(cells, np.delete(np.arange(len(share)), wanted))
+        return self._added(state, others, split(take(cells, wanted), along, self.stencil))
+
+    def _wanted(self, cells: Cells, share: Floats) -> np.ndarray:
+        """The cells to split, the likeliest first."""
+        crowded = share > (0.5 if self.axes.target.slow else CROWDED)
+        wanted = crowded | (~(cells.plain & cells.trusted) & (share > self.worth_a_split))
+        # Many small doubts add up, and every one of them would waste draws.
+        doubtful = np.flatnonzero(~cells.plain & ~wanted)
+        doubtful = doubtful[np.argsort(share[doubtful], kind="stable")]
+        if (total := np.cumsum(share[doubtful]))[-1:].sum() > 0.5:
+            wanted[doubtful[total > 0.3]] = True
+        index = np.flatnonzero(wanted)
+        return index[np.argsort(-cells.log_mass[index], kind="stable")]
+
+    def _directions(self, cells: Cells) -> np.ndarray:
+        """(cell, axis): the axis that most needs a split, and the next if it is a close second."""
+        free = cells.half > 1e-15 + 1e-13 * np.abs(cells.centre)
+        if self.min_width.any():
+            low, high = self.axes.bounds(cells.centre, cells.half)
+            free &= high - low >= 3 * self.min_width * (1 - 1e-9)
+        need = cells.need * free
+        second = np.sort(need, axis=1)[:, -2:][:, :1]
+        most = cells.need.max(1, keepdims=True)
+        close = (need >= second) & (need > 0.8 * most) & ~(cells.plain & cells.trusted)[:, None]
+        return close | ((np.arange(len(self.axes)) == need.argmax(1)[:, None]) & (need > 0.05 * most))
+
+    def _extend(self, state: State, cells: Cells, stopped_by: str | None) -> State:
+        """Double the grid towards an open end that the posterior reaches, or else finish."""
+        ends, sides = state["ends"], np.array([-1.0, 1.0])[:, None, None]
+        at_end = np.abs(cells.centre + sides * cells.half - ends[:, None]) < cells.half
+        falls = np.exp(-0.5 * ((sides - cells.peak[:, : len(self.axes)]) / cells.spread) ** 2)
+        pressure = (_shares(cells)[:, None] * at_end * falls).sum(1) * ~self.axes.closed
+        if pressure.max() < AT_THE_RIM or stopped_by:
+            return state | {"done": True, "stopped_by": stopped_by}
+        if self.divisions.prod() > self._room(cells):
+            return self._stopped(state, cells, self.divisions.prod())
+        side, axis = np.unravel_index(pressure.argmax(), pressure.shape)
+        slab, ends = ends.copy(), ends.copy()
+        slab[:, axis] += sides[side].item() * (ends[1, axis] - ends[0, axis])
+        ends[side, axis] = slab[side, axis]
+        boxes = fresh(*divide(slab[0], slab[1], self.divisions), self.axes, self.stencil)
+        return self._added(state, cells, boxes) | {"ends": ends}
+
+    def _room(self, cells: Cells) -> float:
+        """How many more cells the limits allow, even if each needs all of its runs."""
+        return min(MAX_CELLS - len(cells.centre), self.runs.left() / len(self.stencil.offsets))
+
+    def _stopped(self, state: State, cells: Cells, more: int) -> State:
+        return state | {"done": True, "stopped_by": "cells" if len(cells.centre) + more > MAX_CELLS else "runs"}
+
+    def _added(self, state: State, cells: Cells, boxes: Boxes) -> State:
+        return state | {"cells": join([cells, self.surveyor.survey(boxes)])._asdict(), "runs": self.runs.kept}
+
+
+def _shares(cells: Cells) -> Floats:
+    """The most that each cell could hold, as a share of what all are sure to hold."""
+    sure = max(np.logaddexp.reduce(cells.log_low), -1e300)
+    return np.exp(np.minimum(cells.log_high - sure, 100))

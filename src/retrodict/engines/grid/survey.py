@@ -1,0 +1,161 @@
+"""How much of the posterior a cell could hold, judged from its own runs."""
+
+import numpy as np
+
+from retrodict.engines.grid.cells import Boxes, Cells, join, take
+from retrodict.engines.grid.density import Density
+from retrodict.engines.grid.peaks import HUGE, Planes, Shape, find_peaks
+from retrodict.engines.grid.quadratic import log_volume, lower_root, steadied
+from retrodict.engines.grid.runs import Runs
+from retrodict.engines.grid.stencil import Stencil
+from retrodict.language.arrays import Floats
+
+PLAIN = 0.7
+"""How far a model may bend in a plain cell: in noise sds over all readings, and in log density."""
+TRUSTED = 0.1
+"""The same for the highest terms of a trusted cell's polynomial. What the polynomial leaves out is smaller still."""
+SAFETY = 1.25
+BOX_PRECISION = 0.25
+"""Stands for the cell's walls, in a direction that the readings say nothing about."""
+NUMBERS_AT_ONCE = 2**21
+
+
+class Surveyor:
+    def __init__(self, runs: Runs) -> None:
+        self.runs, self.axes = runs, runs.axes
+        self.stencil, self.density = Stencil(len(self.axes)), Density(self.axes)
+        self.cells_at_once = max(1, NUMBERS_AT_ONCE // (len(self.stencil.offsets) * max(runs.width, 1)))
+
+    def survey(self, boxes: Boxes) -> Cells:
+        parts = []
+        for start in range(0, len(boxes.centre), self.cells_at_once):
+            some = take(boxes, slice(start, start + self.cells_at_once))
+            predictions, valid, rows = self.nodes(some)
+            with np.errstate(all="ignore"):
+                parts.append(self._judge(some._replace(rows=rows), predictions, valid))
+        return join(parts)
+
+    def nodes(self, boxes: Boxes | Cells) -> tuple[Floats, np.ndarray, np.ndarray]:
+        """Predictions (cell, node, term), zero where there are none; where there are some; and the runs' rows."""
+        size, rows = self.stencil.size, boxes.rows.copy()
+        x = boxes.centre[:, None] + boxes.half[:, None] * self.stencil.offsets
+        predictions = np.zeros((*rows.shape, self.runs.width))
+        predictions[:, :size], rows[:, :size] = self.runs.fetch(x[:, :size], rows[:, :size])
+        valid = (np.abs(predictions) < HUGE**2).all(-1)
+        partial, valid[:, size:] = ~valid.all(1), False
+        if partial.any():
+            corners, rows[partial, size:] = self.runs.fetch(x[partial, size:], rows[partial, size:])
+            predictions[partial, size:], valid[partial, size:] = corners, (np.abs(corners) < HUGE**2).all(-1)
+            predictions[~valid] = 0.0
+        return predictions, valid, rows
+
+    def _judge(self, boxes: Boxes, predictions: Floats, valid: np.ndarray) -> Cells:
+        size, stencil = len(self.axes), self.stencil
+        complete, empty = valid[:, : stencil.size].all(1), ~valid.any(1)
+        blind = ~complete & (valid.sum(1) < 2 * size + 2)
+        coefficients = stencil.fit(predictions, valid)
+        bends = coefficients[:, size + 1 :]
+        error = SAFETY * np.abs(bends).sum(1)
+        planes = Planes(boxes.centre, boxes.half, coefficients[:, 0], coefficients[:, 1 : size + 1], error)
+        peak, shape = find_peaks(self.density, planes, boxes.noise)
+        x, noise, best = planes.at(peak[:, None])
+        height = self.density.log_total(x, noise, best)[:, 0]
+
+        shifts, swings = self._effects(x, noise, best, bends)
+        shift, swing = np.linalg.norm(shifts.sum(1), axis=-1), swings.sum(1)
+        highest = stencil.degree[size + 1 :] > 2
+        left_out = np.maximum(np.linalg.norm(shifts[:, highest].sum(1), axis=-1), swings[:, highest].sum(1))
+        gentle = (shift < 1) & np.isfinite(height)
+        top = height + swing
+        if (wild := ~gentle & ~blind).any():
+            top[wild] = self._at_best(planes.take(wild), peak[wild], height[wild], predictions[wild], valid[wild])
+        top = np.where(empty, -np.inf, np.where(blind, boxes.log_top, top))
+
+        widening = np.where(blind | ~np.isfinite(height), np.inf, 1 + (1 - shape.counts).sum(1))
+        root = _root(shape, peak, widening, size)
+        spread = np.linalg.norm(np.linalg.inv(root)[:, :size], axis=-1)
+        volume = log_volume(root, peak[:, :size], spread) + np.log(boxes.half).sum(1)
+        sure = complete & self.axes.target.allowed(self.axes.z(x[:, 0], noise[:, 0]))
+        plain = gentle & sure & (np.maximum(shift, swing) < PLAIN)
+        need = self._need(boxes, shifts * np.sqrt(shape.counts)[:, None], spread, valid, complete, plain, gentle)
+        return Cells(
+            centre=boxes.centre,
+            half=boxes.half,
+            rows=boxes.rows,
+            log_top=top,
+            peak=peak,
+            root=root,
+            spread=spread,
+            log_low=np.where(sure, height - swing - shift**2 + volume, -np.inf),
+            log_mass=np.where(blind, -np.inf, np.minimum(height, top) + volume),
+            log_high=top + volume,
+            complete=complete,
+            plain=plain,
+            trusted=complete & np.isfinite(height) & (left_out < TRUSTED),
+            need=need,
+        )
+
+    def _effects(self, x: Floats, noise: Floats, best: Floats, bends: Floats) -> tuple[Floats, Floats]:
+        """What each bend does to each residual (cell, bend, reading), and to the log density (cell, bend)."""
+        small = 1e-2
+        trials = best + small * np.concatenate([bends, -bends], axis=1)
+        values = self.density.prior.values(self.axes.z(x, noise))
+        residuals = self.density.likelihood.each("residual", values, trials)
+        changes = [
+            np.abs(np.subtract(*np.split(both, 2, axis=1))) / (2 * small)
+            for both in (residuals, self.density.likelihood.log_total(values, trials))
+        ]
+        return np.fmin(changes[0], HUGE), np.fmin(changes[1], HUGE)
+
+    def _at_best(self, planes: Planes, peak: Floats, height: Floats, predictions: Floats, valid: np.ndarray) -> Floats:
+        """The log density if every prediction erred towards its reading, as far as neighbouring runs allow."""
+        x, noise, best = (part[:, 0] for part in planes.at(peak[:, None]))
+        least = np.where(valid[..., None], predictions, np.inf).min(1)
+        most = np.where(valid[..., None], predictions, -np.inf).max(1)
+        # Where the climb found no footing, the peak could be anywhere in the cell.
+        reach = planes.error + np.where(np.isfinite(height)[:, None], 0.0, 2 * np.abs(planes.slopes).sum(1))
+        # A model that changes by many powers of ten is no polynomial. Its neighbours bound it by their ratio instead,
+        # with room for a factor that vanishes at the cell's edge.
+        low = np.maximum(best - reach, np.where(least > 0, 1e-9 * least * (least / most), -np.inf))
+        high = np.minimum(best + reach, np.where(most < 0, 1e-9 * most * (most / least), np.inf))
+        # From predictions that dwarf the readings, a secant would lose the readings in rounding.
+        start = np.where(reach > np.abs(best) / 2, np.clip(1e-3 * np.clip(0, least, most), low, high), best)
+        ideal = self.density.ideal(x, noise, start, 1e-6 * (most - least))
+        ideal = self.density.ideal(x, noise, ideal, 1e-6 * (most - least))
+        hoped = np.clip(ideal, low, high)
+        noise = self.density.best_noise(x, noise, hoped)
+        return self.density.log_total(x, noise, hoped)
+
+    def _need(
+        self,
+        boxes: Boxes,
+        shifts: Floats,
+        spread: Floats,
+        valid: np.ndarray,
+        complete: np.ndarray,
+        plain: np.ndarray,
+        gentle: np.ndarray,
+    ) -> Floats:
+        size = len(self.axes)
+        cured = 1 - 3.0 ** -self.stencil.powers[size + 1 :]
+        # A split across the posterior is worth more than one along it, since two of the three parts then drop out.
+        narrow = 1 / (0.3 + spread)
+        bent = _relative(np.linalg.norm(shifts, axis=-1) @ cured * np.sqrt(narrow))
+        extent = _relative(boxes.half / (self.axes.high - self.axes.low))
+        edge = _relative(np.abs(valid @ self.stencil.offsets) + 0.3 * extent)
+        need = np.where(complete[:, None], bent + 1e-3 * extent, edge + bent * ~gentle[:, None])
+        return np.where((complete & (plain | (shifts.sum((1, 2)) < 1e-6)))[:, None], 1 / spread, need)
+
+
+def _relative(array: Floats) -> Floats:
+    return array / (array.max(1, keepdims=True) + 1e-300)
+
+
+def _root(shape: Shape, peak: Floats, widening: Floats, size: int) -> Floats:
+    walled = np.arange(peak.shape[1]) < size
+    # Against a wall the density falls off at its slope, however little it curves.
+    pressed = np.where(walled & (np.abs(peak) > 1 - 1e-9) & (shape.gradient * peak > 0), shape.gradient, 0.0)
+    scale = np.where(walled, widening[:, None] ** -0.5, 1.0)
+    diagonal = shape.floor + BOX_PRECISION * walled + (np.clip(pressed, -1e9, 1e9) / widening[:, None]) ** 2
+    information = shape.information * scale[:, :, None] * scale[:, None, :]
+    return lower_root(steadied(information + diagonal[..., None] * np.eye(len(walled))))
