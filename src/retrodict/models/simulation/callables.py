@@ -1,0 +1,167 @@
+"""One run of a Python function: calling it, and checking what it returns."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from retrodict.errors import listing
+from retrodict.language.arrays import Array, Namespace
+from retrodict.models.simulation.files import Snapshot
+from retrodict.models.simulation.job import Call, Code, Request, RunFailure
+
+
+def double_precision(uses_jax: bool) -> AbstractContextManager[Any]:
+    if not uses_jax:
+        return nullcontext()
+    import jax
+
+    return jax.enable_x64(True)
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A function in a file, with the files that it needs. All paths are relative to `root`."""
+
+    root: Path
+    folder: str
+    """The problem's folder, in which the function is run."""
+    file: str
+    name: str
+    snapshot: Snapshot
+
+    def load(self, root: Path) -> Callable[..., Any]:
+        """Import the file afresh from under `root`, with its folder on the search path as for a script."""
+        path = root / self.file
+        sys.path.insert(0, str(path.parent))
+        name = path.stem if path.stem not in sys.modules else f"_retrodict_{path.stem}"
+        specification = importlib.util.spec_from_file_location(name, path)
+        assert specification
+        module = sys.modules[name] = importlib.util.module_from_spec(specification)
+        assert specification.loader
+        specification.loader.exec_module(module)
+        return reduce(getattr, self.name.split("."), module)  # type: ignore[arg-type,return-value]
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """Leave no trace of the model's modules, so that an edited one is read again and two models cannot mix."""
+        own = {str(self.root / name) for name in self.snapshot.contents}
+        siblings = {Path(name).stem for name in own if name.endswith(".py")}
+        hidden = _remove_modules(
+            lambda name, file: (
+                file in own
+                or (name in siblings and "site-packages" not in file and not file.startswith(sys.base_prefix))
+            )
+        )
+        search_path = list(sys.path)
+        try:
+            with chdir(self.root / self.folder), redirect_stdout(sys.stderr):
+                yield
+        finally:
+            sys.path[:] = search_path
+            _remove_modules(lambda name, file: file in own)
+            sys.modules.update(hidden)
+
+
+def _remove_modules(chosen: Callable[[str, str], bool]) -> dict[str, Any]:
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {name: sys.modules.pop(name) for name, file in files.items() if isinstance(file, str) and chosen(name, file)}
+
+
+@dataclass(frozen=True)
+class PythonFunction(Code):
+    function: Callable[..., Any] | SourceFile
+    positional: tuple[str, ...]
+    """The arguments that cannot be passed by name."""
+    uses_jax: bool
+    timeout: float | None = None
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return double_precision(self.uses_jax)
+
+    def start(self, scratch: Path) -> Call:
+        source = self.function
+        if not isinstance(source, SourceFile):
+            return self.calling(source)
+        root = source.root
+        if not source.snapshot.matches(root):  # Another machine, or the files were edited during the fit.
+            source.snapshot.write(root := scratch)
+            (root / source.folder).mkdir(parents=True, exist_ok=True)
+        os.chdir(root / source.folder)
+        with self.scope():
+            return self.calling(source.load(root))
+
+    def calling(self, function: Callable[..., Any]) -> Call:
+        return partial(self._call, function)
+
+    def _call(self, function: Callable[..., Any], numbers: dict[str, float], request: Request, out: np.ndarray) -> None:
+        returned = self.invoke(function, numbers, request)
+        if (
+            type(returned) is np.ndarray
+            and returned.shape == out.shape[1:]
+            and len(out) == 1
+            and returned.dtype == float
+        ):
+            out[0] = returned
+        else:
+            out[:] = by_output(returned, request.outputs, out.shape[1])
+
+    def invoke(self, function: Callable[..., Any], numbers: dict[str, Any], request: Request) -> Any:
+        # Copies, so that a function which changes its inputs harms no later run.
+        given = {**numbers, **request.constants, **{name: column.copy() for name, column in request.columns.items()}}
+        return function(*map(given.pop, self.positional), **given) if self.positional else function(**given)
+
+
+def by_output(returned: Any, outputs: Sequence[str], size: int, xp: Namespace = np) -> list[Array]:
+    """An array (condition,) for each output."""
+    if returned is None:
+        raise RunFailure("it returned None. It must return an array, or a mapping from the names of outputs to arrays")
+    if hasattr(returned, "keys") and not (
+        len(outputs) == 1 and getattr(returned, "ndim", 0) == 1 and outputs[0] not in returned
+    ):
+        if absent := [name for name in outputs if name not in returned]:
+            raise RunFailure(
+                f"it returned {listing(map(repr, returned.keys()))} but no {absent[0]!r}. "
+                "Make `outputs` in [model] list the names that it returns"
+            )
+        return [_column(returned[name], name, size, xp, may_be_single=True) for name in outputs]
+    if len(outputs) == 1:
+        return [_column(returned, outputs[0], size, xp, may_be_single=False)]
+    shape = getattr(returned, "shape", None)
+    if shape == (size, size) == (len(outputs), size):
+        raise RunFailure(
+            f"it returned a {size} by {size} array, in which outputs cannot be told from conditions. Return a mapping"
+        )
+    if shape == (size, len(outputs)):
+        returned = returned.T
+    elif not (shape or isinstance(returned, list | tuple)) or len(returned) != len(outputs):
+        raise RunFailure(
+            f"it returned {f'an array of shape {shape}' if shape else f'a {type(returned).__name__}'} for "
+            f"{len(outputs)} outputs at {size:,} conditions. Return a mapping with an array for each of {listing(outputs)}"
+        )
+    return [_column(part, name, size, xp, may_be_single=False) for name, part in zip(outputs, returned, strict=True)]
+
+
+def _column(returned: Any, name: str, size: int, xp: Namespace, *, may_be_single: bool) -> Array:
+    array = xp.asarray(np.ma.filled(returned, np.nan) if hasattr(returned, "filled") else returned)
+    if array.dtype.kind == "c":
+        array = xp.where(array.imag == 0, array.real, np.nan)
+    if array.dtype.kind not in "fiubO":
+        raise RunFailure(f"it returned {returned!r:.60} for {name}, not numbers")
+    if not (array.size == size and array.squeeze().ndim <= 1) and not (may_be_single and array.ndim == 0):
+        remedy = (
+            "Return one number for each entry of the columns that it is given, in which repeated conditions appear once"
+            if size > 1
+            else "If the output depends on a column of the data, add that column to its arguments"
+        )
+        raise RunFailure(
+            f"it returned an array of shape {array.shape} for {name}, where ({size},) was expected. {remedy}"
+        )
+    return xp.broadcast_to(array.astype(float).ravel(), (size,))

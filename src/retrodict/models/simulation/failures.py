@@ -1,0 +1,88 @@
+"""Keeping count of failed runs, and saying what they mean for the posterior."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from retrodict.models.simulation.arguments import Group, Plan
+from retrodict.models.simulation.job import Outcomes
+
+HOPELESS_AFTER_BATCH = 8
+HOPELESS_SLOW = 24
+HOPELESS_QUICK = 500
+"""With no success, stop after this many failures: at the end of a batch, if they took over a second, or in any case."""
+MAX_REMEMBERED = 20_000
+NOT_FINITE = "it returned NaN or infinity"
+BORDER_MARGIN = 0.5
+"""A failure borders the posterior if it is within this many sds of the outermost draws."""
+
+
+class Failures:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.succeeded: set[Group] = set()
+        self.seen: dict[Group, dict[tuple[float, ...], str]] = {}
+        """For each group, the note of each failed row. Only the latest are kept, which lie nearest the posterior."""
+        self._seconds = 0.0
+
+    def has_succeeded(self, group: Group) -> bool:
+        return group in self.succeeded
+
+    def count(self, group: Group, rows: np.ndarray, outcomes: Outcomes, made: np.ndarray | bool = True) -> None:
+        failed = self.plan.failed(group, outcomes.values)
+        if (~failed & made).any():
+            self.succeeded.add(group)
+        for index in np.flatnonzero(failed & made).tolist():
+            seen = self.seen.setdefault(group, {})
+            seen[tuple(rows[index].tolist())] = outcomes.notes.get(index, NOT_FINITE)
+            self._seconds += outcomes.seconds
+            if len(seen) > 2 * MAX_REMEMBERED:
+                self.seen[group] = dict(list(seen.items())[-MAX_REMEMBERED:])
+
+    def hopeless(self, group: Group, *, batch_done: bool) -> str | None:
+        """The reason to stop, if every run has failed and there have been enough of them."""
+        seen = self.seen.get(group, {})
+        enough = HOPELESS_AFTER_BATCH if batch_done else HOPELESS_SLOW if self._seconds > 1 else HOPELESS_QUICK
+        if group in self.succeeded or len(seen) < (enough if group.request.names else 1):
+            return None
+        return (
+            f"[model]: all of the first {len(seen):,} runs failed. Correct the model, or narrow the priors to where it "
+            f"works. The first was {describe(group, *next(iter(seen.items())))}"
+        )
+
+    def example(self) -> str:
+        """The failure about which most is known, and how often each kind of failure occurs."""
+        every = [(group, row, note) for group, seen in self.seen.items() for row, note in sorted(seen.items())]
+        if not every:
+            return ""
+        kinds = Counter(note.partition("\n")[0][:100] for _, _, note in every).most_common(4)
+        causes = "; ".join(f"{kind} ({count:,})" for kind, count in kinds)
+        example = describe(*max(every, key=lambda failure: len(failure[2])))
+        return f" Causes: {causes}. One was {example}" if len(kinds) > 1 else f" One was {example}"
+
+    def num_bordering(self, draws: Sequence[np.ndarray]) -> int:
+        """How many failures lie among the posterior's rows, given for each group, or just beyond them."""
+        pairs = zip(self.plan.groups, draws, strict=True)
+        return sum(_num_near(np.array(list(self.seen[group])), rows) for group, rows in pairs if group in self.seen)
+
+
+def describe(group: Group, row: Sequence[float], note: str) -> str:
+    given = [f"{name} = {value:.6g}" for name, value in zip(group.request.names, row, strict=True)]
+    given += [f"{name} = {column[0]}" for name, column in group.labels.items()]
+    headline, _, printed = note.partition("\n")
+    place = f"at {', '.join(given)}" if given else "with no parameters"
+    return f"{place}: {headline.rstrip('.')}." + (f"\n{textwrap.indent(printed, '    ')}" if printed else "")
+
+
+def _num_near(failed: np.ndarray, draws: np.ndarray) -> int:
+    """By Mahalanobis distance, in logs for numbers that are positive throughout, since those are often skewed."""
+    both = np.concatenate([draws, failed])
+    positive = (both > 0).all(0)
+    both[:, positive] = np.log(both[:, positive])
+    spread = both[: len(draws)].std(0)
+    scaled = (both - both[: len(draws)].mean(0)) / np.where(spread > 0, spread, 1)
+    correlation = scaled[: len(draws)].T @ scaled[: len(draws)] / len(draws) + 1e-12 * np.eye(both.shape[1])
+    distance = np.sqrt((scaled * np.linalg.solve(correlation, scaled.T).T).sum(1))
+    return int((distance[len(draws) :] <= np.quantile(distance[: len(draws)], 0.999) + BORDER_MARGIN).sum())

@@ -1,0 +1,99 @@
+"""The work that is sent to a worker, and what comes back. Workers import little beyond this module."""
+
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+MAX_NOTE_CHARACTERS = 2000
+TRACEBACKS_PER_CHUNK = 2
+
+
+class RunFailure(Exception):
+    """A run gave no usable output, for the reason in the message."""
+
+
+class Stopped(RunFailure):
+    """A run was ended from outside, perhaps only because the whole fit is being stopped."""
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """All that some runs have in common. Each run adds a row of numbers, one for each of `names`."""
+
+    names: tuple[str, ...]
+    constants: Mapping[str, Any]
+    columns: Mapping[str, np.ndarray]
+    outputs: tuple[str, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(output, condition). With no columns there is one condition."""
+        return len(self.outputs), max(map(len, self.columns.values()), default=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    values: np.ndarray
+    """(run, output, condition), NaN for a failed run."""
+    notes: dict[int, str]
+    """For runs that are not finite throughout: what went wrong, and their standard error."""
+    seconds: float
+    """The mean time of a run."""
+
+
+Call: TypeAlias = Callable[[dict[str, float], Request, np.ndarray], None]
+"""Makes one run and writes it into the (output, condition) array."""
+
+
+class Code:
+    """The user's function or program, in a form that can be sent to another process or machine."""
+
+    timeout: float | None = None
+
+    def start(self, scratch: Path) -> Call:
+        """Get ready to run in a worker, which owns the empty folder `scratch`."""
+        raise NotImplementedError
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """The settings under which runs are made."""
+        return nullcontext()
+
+
+def attempt(call: Call, request: Request, row: list[float], out: np.ndarray, *, in_full: bool) -> str | None:
+    """Make one run, and say what went wrong, if anything."""
+    try:
+        call(dict(zip(request.names, row, strict=True)), request, out)
+    except Stopped:
+        raise
+    except (Exception, SystemExit) as error:
+        out[:] = np.nan
+        return explain(error, in_full=in_full)
+    return None
+
+
+def explain(error: BaseException, *, in_full: bool = True) -> str:
+    if isinstance(error, RunFailure):
+        return str(error)
+    headline = f"it raised {traceback.format_exception_only(error)[-1].strip()[:300]}"
+    if not in_full:
+        return headline
+    here = str(Path(__file__).parent)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(here)]
+    return f"{headline}\n{''.join(traceback.format_list(frames))[-MAX_NOTE_CHARACTERS:]}".rstrip()
+
+
+def run_here(code: Code, call: Call, request: Request, rows: np.ndarray) -> Outcomes:
+    """Make runs in this process, with no guard against a crash or a hang."""
+    values, notes = np.empty((len(rows), *request.shape)), dict[int, str]()
+    with code.scope(), np.errstate(all="ignore"):
+        start = time.perf_counter()
+        for index, row in enumerate(rows.tolist()):
+            if note := attempt(call, request, row, values[index], in_full=len(notes) < TRACEBACKS_PER_CHUNK):
+                notes[index] = note
+        return Outcomes(values, notes, (time.perf_counter() - start) / len(rows))

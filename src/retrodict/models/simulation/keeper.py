@@ -1,0 +1,216 @@
+"""A worker: a keeper process, which runs no user code, and the runner that it forks to make the runs.
+
+Whatever happens to the runner, the keeper knows which run it was at and forks another in milliseconds. Runs finished
+before that are safe in shared memory. When the fit's process is gone, for whatever reason, the keeper ends the runner
+and all that it started.
+"""
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from retrodict.models.simulation.job import (
+    MAX_NOTE_CHARACTERS,
+    TRACEBACKS_PER_CHUNK,
+    Call,
+    Outcomes,
+    Request,
+    Stopped,
+    attempt,
+    explain,
+)
+
+POLL_SECONDS = 0.05
+GRACE_SECONDS = 0.3
+"""How long a fit that is being stopped may outlive its runs."""
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL)
+SHARED_NUMBERS = 2**22
+LOADING = -1
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"it exited with status {status}"
+    return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+class Runner:
+    """The keeper's handle on one forked process."""
+
+    def __init__(self, payload: bytes, folder: Path, log: BinaryIO, size: int) -> None:
+        self.log = log
+        self.scratch = tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True)
+        shared = np.frombuffer(mmap.mmap(-1, 8 * (max(size, SHARED_NUMBERS) + 1)))
+        self.position, self.numbers = shared[:1], shared[1:]
+        self.position[0] = LOADING
+        self.connection, other_end = Pipe()
+        self.status: int | None = None
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                self.connection.close()
+                self._serve(payload, other_end)
+            except EOFError:
+                pass
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        other_end.close()
+        with contextlib.suppress(OSError):  # Whichever of the two processes comes first makes the group.
+            os.setpgid(self.pid, self.pid)
+
+    def values(self, request: Request, count: int) -> np.ndarray:
+        return self.numbers[: count * int(np.prod(request.shape))].reshape(count, *request.shape)
+
+    def has_exited(self) -> bool:
+        if self.status is None and (found := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.status = os.waitstatus_to_exitcode(found[1])
+        return self.status is not None
+
+    def end(self) -> int:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        if self.status is None:
+            self.status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        self.connection.close()
+        self.scratch.cleanup()
+        return self.status
+
+    def _serve(self, payload: bytes, keeper: Connection) -> None:
+        os.setpgid(0, 0)
+        os.close(0)  # The line to the fit, which would otherwise outlive the keeper.
+        os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for stream in (1, 2):
+            os.dup2(self.log.fileno(), stream)
+        faulthandler.enable(all_threads=False)
+        code = pickle.loads(payload)  # noqa: S301 - sent by the fit that started this process, never read from disk
+        call = code.start(Path(self.scratch.name))
+        with code.scope():
+            while True:
+                self._run(call, *keeper.recv(), keeper)
+
+    def _run(self, call: Call, request: Request, rows: np.ndarray, keeper: Connection) -> None:
+        values, num_failed, start = self.values(request, len(rows)), 0, time.perf_counter()
+        for index, row in enumerate(rows.tolist()):
+            self.position[0] = index
+            try:
+                note = attempt(call, request, row, values[index], in_full=num_failed < TRACEBACKS_PER_CHUNK)
+            except Stopped as error:
+                return keeper.send(("stopped", explain(error)))
+            if note:
+                num_failed += 1
+                keeper.send(("failed", (index, note)))
+        return keeper.send(("done", time.perf_counter() - start))
+
+
+class Keeper:
+    def __init__(self, fit: Connection, folder: Path, log: BinaryIO) -> None:
+        self.fit, self.folder, self.log, self.parent = fit, folder, log, os.getppid()
+        self.runner: Runner | None = None
+        search_path, self.payload, self.timeout = fit.recv()
+        sys.path += [folder for folder in search_path if folder not in sys.path]
+
+    def serve(self) -> None:
+        try:
+            while True:
+                if self.fit.poll(1.0):
+                    self.fit.send(self._chunk(*self.fit.recv()))
+                self._check_fit([])
+        finally:
+            self._dismiss()
+
+    def _chunk(self, request: Request, rows: np.ndarray) -> Outcomes:
+        values, notes = np.full((len(rows), *request.shape), np.nan), dict[int, str]()
+        done, seconds, retried = 0, 0.0, -1
+        while done < len(rows):
+            if self.runner and (self.runner.has_exited() or self.runner.numbers.size < values.size):
+                self._dismiss()
+            self.log.truncate(0)
+            runner = self.runner = self.runner or Runner(self.payload, self.folder, self.log, values.size)
+            ending, detail, failed, spent = self._watch(runner, request, rows[done:])
+            count = len(rows) - done if ending == "done" else max(int(runner.position[0]), 0)
+            values[done : done + count] = runner.values(request, count)
+            unfinished = np.flatnonzero(~np.isfinite(values[done : done + count]).all((1, 2))).tolist()
+            printed = self._printed() if unfinished or ending != "done" else ""
+            for rank, index in enumerate(unfinished):
+                note = failed.get(index, "it returned NaN or infinity")
+                notes[done + index] = note + printed * (rank < TRACEBACKS_PER_CHUNK)
+            done, seconds = done + count, seconds + spent
+            if ending == "done":
+                break
+            self._dismiss()
+            if ending == "stopped" and retried != done:
+                # A scheduler signals every process of a job. If that is what happened, we do not live to try again.
+                retried = done
+                self._check_fit(wait([self.fit], GRACE_SECONDS))
+            else:
+                notes[done], done = detail + printed, done + 1
+        return Outcomes(values, notes, seconds / len(rows))
+
+    def _watch(self, runner: Runner, request: Request, rows: np.ndarray) -> tuple[str, str, dict[int, str], float]:
+        """How the runner's work ended, why, the notes of its failed runs, and the time that it took."""
+        runner.position[0] = LOADING
+        failed: dict[int, str] = {}
+        position, start = LOADING, time.monotonic()
+        since = start
+        with contextlib.suppress(EOFError, OSError):
+            runner.connection.send((request, rows))
+            while (ready := wait([self.fit, runner.connection], POLL_SECONDS)) or not runner.has_exited():
+                self._check_fit(ready)
+                if ready:
+                    kind, content = runner.connection.recv()
+                    if kind == "done":
+                        return kind, "", failed, content
+                    if kind == "stopped":
+                        return kind, content, failed, 0.0
+                    failed[content[0]] = content[1]
+                elif runner.position[0] != position:
+                    position, since = int(runner.position[0]), time.monotonic()
+                elif self.timeout and position != LOADING and time.monotonic() - since > self.timeout:
+                    return "crashed", f"it ran past the timeout of {self.timeout:g} s", failed, time.monotonic() - start
+        # The line closes a moment before the process ends, and its own status says more than that of our kill.
+        deadline = time.monotonic() + 1
+        while not runner.has_exited() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        status = runner.end()
+        return "stopped" if -status in STOP_SIGNALS else "crashed", describe_exit(status), failed, 0.0
+
+    def _check_fit(self, ready: list) -> None:
+        """The fit sends nothing while it waits for runs, so a line with something to read has been closed."""
+        if self.fit in ready or os.getppid() != self.parent:
+            sys.exit()
+
+    def _printed(self) -> str:
+        size = os.fstat(self.log.fileno()).st_size
+        tail = os.pread(self.log.fileno(), MAX_NOTE_CHARACTERS, max(0, size - MAX_NOTE_CHARACTERS))
+        return f"\n{text}" if (text := tail.decode(errors="replace").strip()) else ""
+
+    def _dismiss(self) -> None:
+        if self.runner:
+            self.runner.end()
+        self.runner = None
+
+
+def main() -> None:
+    """Serve the fit at the other end of standard input, which is a socket."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with (
+        tempfile.TemporaryDirectory(prefix="retrodict-", ignore_cleanup_errors=True) as folder,
+        open(Path(folder, "log"), "a+b", buffering=0) as log,
+        contextlib.suppress(EOFError, ConnectionError),
+    ):
+        Keeper(Connection(0), Path(folder), log).serve()

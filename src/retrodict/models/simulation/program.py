@@ -1,0 +1,116 @@
+"""One run of an outside program: its folder, its input decks, and the table that it writes."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from retrodict.errors import ProblemError
+from retrodict.models.simulation.files import Snapshot
+from retrodict.models.simulation.job import Call, Code, Request, RunFailure, Stopped
+from retrodict.models.simulation.keeper import STOP_SIGNALS, describe_exit
+from retrodict.tables import Table, read_table, write_csv
+
+PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)(?::([+ ]?\d{0,2}\.\d{1,2}[eEfgG]))?\}")
+PATHS = {"conditions": "retrodict_conditions.csv", "output": "retrodict_output.csv"}
+
+
+def fill(text: str, known: Mapping[str, Any]) -> str:
+    """Write each `{name}` that is known, floats in full unless a format is given. Other braces stay."""
+
+    def written(match: re.Match[str]) -> str:
+        name, form = match.groups()
+        if name not in known:
+            return match[0]
+        return format(known[name], form) if form and not isinstance(known[name], str) else str(known[name])
+
+    return PLACEHOLDER.sub(written, text)
+
+
+def decode(content: bytes) -> str:
+    """Such that a deck in any 8-bit encoding is written back byte for byte."""
+    return content.decode(errors="surrogateescape")
+
+
+@dataclass(frozen=True)
+class OutsideProgram(Code):
+    words: tuple[str, ...]
+    files: Snapshot
+    templates: Snapshot
+    writes_file: bool
+    """If not, the table is its standard output."""
+    timeout: float | None = None
+
+    def start(self, scratch: Path) -> Call:
+        return partial(self._call, scratch)
+
+    def _call(self, scratch: Path, numbers: dict[str, float], request: Request, out: np.ndarray) -> None:
+        with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            paths = {key: folder / file for key, file in PATHS.items()}
+            known = {**request.constants, **numbers, **{key: str(path) for key, path in paths.items()}}
+            self.files.write(folder)
+            decks = {
+                deck: (fill(decode(content), known).encode(errors="surrogateescape"), mode)
+                for deck, (content, mode) in self.templates.contents.items()
+            }
+            Snapshot(decks).write(folder)
+            write_csv(paths["conditions"], request.columns)
+            self._execute([fill(word, known) for word in self.words], folder, paths["output"])
+            out[:] = _read(paths["output"], request)
+
+    def _execute(self, words: list[str], folder: Path, output: Path) -> None:
+        if words[0] in self.files.contents or words[0] in self.templates.contents:
+            words[0] = str(folder / words[0])
+        try:
+            if self.writes_file:
+                status = subprocess.call(words, cwd=folder)
+            else:
+                with output.open("wb") as stream:
+                    status = subprocess.call(words, cwd=folder, stdout=stream)
+        except OSError as error:
+            raise RunFailure(
+                f"{Path(words[0]).name} could not be started ({error.strerror}). Put it on the PATH, or list it in "
+                "`files` and make it executable"
+            ) from None
+        if status:
+            # A shell reports a child that was signalled as 128 plus the signal.
+            stopped = -status in STOP_SIGNALS or status - 128 in STOP_SIGNALS
+            raise (Stopped if stopped else RunFailure)(describe_exit(status))
+
+
+def _read(path: Path, request: Request) -> np.ndarray:
+    if not path.is_file() or not path.stat().st_size:
+        raise RunFailure("it wrote no table. It must write one to the path that {output} gives")
+    try:
+        table = read_table(path, request.outputs, reserved=list(request.columns), label="its output")
+        values = np.array([table.numbers(name, finite=False) for name in request.outputs])
+    except ProblemError as error:
+        raise RunFailure(f"it wrote a table that cannot be read: {error}") from None
+    if len(table) != request.shape[1]:
+        raise RunFailure(
+            f"it wrote {len(table):,} rows for {request.shape[1]:,} conditions. It must write one for each"
+        )
+    return values[:, _order(table, request.columns)]
+
+
+def _order(table: Table, columns: Mapping[str, np.ndarray]) -> np.ndarray | slice:
+    """A program that writes the conditions back may have put them in another order, such as sorted."""
+    if not columns or not all(map(table.has, columns)):
+        return slice(None)
+    ours, theirs = list(columns.values()), [table.labels(name) for name in columns]
+
+    def agree(order: np.ndarray | slice) -> bool:
+        return all(
+            np.allclose(a, b[order], rtol=1e-4, atol=0) if a.dtype == b.dtype == float else np.array_equal(a, b[order])
+            for a, b in zip(ours, theirs, strict=True)
+        )
+
+    matched = np.lexsort(theirs)[np.argsort(np.lexsort(ours))]
+    return matched if not agree(slice(None)) and agree(matched) else slice(None)

@@ -1,0 +1,128 @@
+"""The posterior of a simulator: how slow it is, the runs already made, and what failed."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core import plain
+from retrodict.core.context import Context
+from retrodict.core.engine import Draws
+from retrodict.core.finding import Finding
+from retrodict.core.model import Forward
+from retrodict.core.prior import Values, take
+from retrodict.core.runs import Runs
+from retrodict.core.setup import Setup
+from retrodict.core.target import Review, Target
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Floats
+from retrodict.models.simulation.arguments import Plan
+from retrodict.models.simulation.store import SLOW_SECONDS
+
+if TYPE_CHECKING:
+    from retrodict.models.simulation.model import Simulator
+
+MAX_OFFERED = 4000
+MAX_OFFERED_NUMBERS = 2**24
+WARM_UP_SECONDS = 2.0
+"""A first run that takes less may owe its time to imports and caches, so a second is timed too."""
+MAX_TIMED = 8
+REVIEWED_DRAWS = 4000
+
+
+class SimulatorTarget(Target):
+    def __init__(self, model: "Simulator", setup: Setup, context: Context) -> None:
+        super().__init__(setup, context)
+        if not self.likelihood.probes:
+            raise ProblemError(
+                f"Nothing uses the model's output {model.outputs[0]}. Observe it, as in "
+                f"'y ~ normal({model.outputs[0]}, sd)', or list the names that you use in [model] outputs."
+            )
+        self.plan = Plan(model.arguments, self.likelihood.probes, self.prior)
+        self.bench = model.bench(self.plan, context)
+        self._unknowns = [self.prior.unknowns[name] for name in sorted(model.parameters)]
+        labels = [label for unknown in self._unknowns for label in unknown.labels]
+        self._points_key, self._width = plain.fingerprint([model.digest, labels]), len(labels)
+        self._horizon = self.bench.store.horizon(context.checkpoint.key)
+        self._num_noted = 0
+        self._timed = np.empty((0, self.dimension))
+
+    @cached_property
+    def forward(self) -> Forward:
+        return lambda values, xp: self._run(values)
+
+    def _run(self, values: Values) -> list[np.ndarray]:
+        if self._num_noted < MAX_OFFERED:
+            with self.bench.lock:
+                points = self._flat(values)[: MAX_OFFERED - self._num_noted]
+                self.bench.store.add_points(self._points_key, points)
+                self._num_noted += len(points)
+        return self.bench.run(values)
+
+    def _flat(self, values: Values) -> Floats:
+        count = max(map(len, values.values()), default=1)
+        return np.column_stack([np.empty((count, 0)), *(values[unknown.name] for unknown in self._unknowns)])
+
+    def _named(self, points: Floats) -> Values:
+        parts = np.split(points, np.cumsum([len(unknown.labels) for unknown in self._unknowns], dtype=int), axis=1)
+        return {u.name: part[:, 0] if u.is_number else part for u, part in zip(self._unknowns, parts, strict=False)}
+
+    def stored_runs(self) -> Runs:
+        """Those from before this fit, and those that timed the model, but none that an interrupted fit went on to make."""
+        with self.bench.lock:
+            points = np.unique(self.bench.store.points(self._points_key, self._width), axis=0)
+        most = min(MAX_OFFERED, max(1, MAX_OFFERED_NUMBERS // self.plan.needed.size))
+        parts = np.array_split(points, len(points) // most + 1)
+        known = np.concatenate(
+            [part[self.bench.stored(self._named(part), self._horizon)[0]] for part in parts if len(part)] or [points]
+        )
+        known = known[:: len(known) // (most + 1) + 1]
+        values = self._named(np.unique(np.concatenate([known, self._flat(self.prior.values(self._timed))]), axis=0))
+        count = max(map(len, values.values()), default=0)
+        if not count:
+            return Runs(values, np.empty((0, self.likelihood.num_terms)))
+        found, probed = self.bench.stored(values, None)
+        return Runs(take(values, found), self.likelihood.predictions(values, probed, count)[found])
+
+    def measure_slow(self) -> bool:
+        """Time a run or two. They count as runs and are stored with their times, so the answer never changes."""
+
+        def measure(rng: Generator) -> plain.State:
+            times: list[float] = []
+            # Near the middle of the prior, where a run is most likely to work and to be of use later.
+            candidates = self.prior.sample(np.random.default_rng(0), 4 * MAX_TIMED)
+            z = candidates[np.argsort(np.linalg.norm(candidates[:, self.model_axes], axis=1), kind="stable")[::4]]
+            for count in range(1, len(z) + 1):
+                worked = not np.isnan(self.predict(z[count - 1 : count])).any()
+                times += [self.bench.seconds] * (worked or self.bench.seconds > WARM_UP_SECONDS)
+                if times and (len(times) == 2 or not SLOW_SECONDS < times[0] < WARM_UP_SECONDS):
+                    break
+            return {"slow": min(times, default=self.bench.seconds) > SLOW_SECONDS, "z": z[:count]}
+
+        measured = self.context.once("run time", measure)
+        self._timed = measured["z"]
+        return bool(measured["slow"])
+
+    def review(self, draws: Draws, context: Context) -> Review:
+        num_failed, failures = context.tally["failed_runs"], self.bench.failures
+        if not num_failed:
+            return Review()
+        with self.bench.lock:
+            # Those from before an interruption are known only to the store.
+            for group, shelf in zip(self.plan.groups, self.bench.shelves, strict=True):
+                failures.count(group, *shelf.failures())
+        values = self.prior.values(draws.flat[:: len(draws.flat) // REVIEWED_DRAWS + 1])
+        num_near = failures.num_bordering([self.plan.rows(values, group) for group in self.plan.groups])
+        consequence = (
+            "Failed runs border the posterior, so it may be cut short there. Make the model work in that region, or "
+            "rule the region out with the priors or `require` if it is impossible."
+            if num_near
+            else "They lie far from the posterior; narrower priors would avoid them."
+        )
+        message = (
+            f"{num_failed:,} of {context.tally['runs']:,} model runs failed and were given no probability. "
+            f"{consequence}{failures.example()}"
+        )
+        details = {"failed_runs": num_failed, "failures_border_posterior": bool(num_near)}
+        return Review(findings=[Finding("failed_runs", message)], details=details)
