@@ -1,0 +1,52 @@
+"""The peak of the joint density in the user's units, which is not the peak in `z`."""
+
+from functools import partial
+
+import numpy as np
+
+from retrodict.core.target import Target
+from retrodict.engines.modes.climb import advance, climbers
+from retrodict.engines.modes.effort import affordable
+from retrodict.engines.modes.stencil import differences, finite, stencil
+from retrodict.engines.modes.surface import Surface, log_standard_normal
+from retrodict.language.arrays import Floats
+
+TOLERANCE = 1e-8
+MAX_STEPS = 300
+
+
+def peak(target: Target, z: Floats) -> Floats | None:
+    """Climb from the highest of the posterior draws `z`, (draw, axis). None where the density has no bound."""
+    surface = Surface(target, partial(_log_prior, target))
+    z = z[:: max(len(z) // affordable(target, 2e-3, 32, 256), 1)]
+    with np.errstate(all="ignore"):
+        heights = surface.height_at(z)
+        starts = z[np.argsort(-heights, kind="stable")[: affordable(target, 2e-3, 2, 6)]]
+        if not np.isfinite(heights).any() or _unbounded(surface, starts[0]):
+            return None
+        curvature = differences(surface.log_prior(starts[0] + 0.01 * stencil(z.shape[1], False)), z.shape[1])[1]
+    surface.stiffness = np.maximum(finite(np.diagonal(curvature)) / 0.01**2, 1e-8)
+    state = climbers(starts)
+    state["damping"][:] = 0.1
+    for _ in range(MAX_STEPS):
+        state = advance(surface, state, TOLERANCE)
+        best = state["height"].argmax()
+        state["active"] &= state["height"] + 10 * state["gain"] + 30 * state["pace"] >= state["height"][best]
+        if not state["active"].any():
+            break
+    return state["z"][best]
+
+
+def _log_prior(target: Target, z: Floats) -> Floats:
+    prior = target.prior
+    return prior.log_density(prior.values(z)) + log_standard_normal(z[..., prior.dimension :])
+
+
+def _unbounded(surface: Surface, z: Floats) -> bool:
+    """Whether the density goes on rising towards an edge of the prior, as when a spread of groups shrinks to zero."""
+    size = len(z)
+    far = np.tile(z, (2, size, 2, 1))
+    far[0, range(size), :, range(size)], far[1, range(size), :, range(size)] = (-5.0, -6.5), (5.0, 6.5)
+    far = far.reshape(2 * size, 2, size)
+    rising = far[np.diff(surface.log_prior(far))[:, 0] > 0.1]
+    return bool(len(rising) and (np.diff(surface.height_at(rising.reshape(-1, size)).reshape(-1, 2)) > 0.1).any())

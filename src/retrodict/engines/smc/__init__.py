@@ -1,0 +1,1 @@
+"""Adaptive importance sampling, with tempering and Markov moves where it fails."""

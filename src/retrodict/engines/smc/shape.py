@@ -1,0 +1,166 @@
+"""A triangular map from standard coordinates to one part of a posterior, which can follow a bend or a funnel."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from retrodict.language.arrays import Floats
+
+NUM_LEADING = 8
+"""Only so many axes bend and stretch those after them."""
+BEND_REACH, STRETCH_REACH = 8.0, 4.0
+"""In sds. Further out, a fitted bend or stretch says nothing and is held constant."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Shape:
+    """With u = (z - centre) @ whiten, the standard coordinates are (u @ shear - products(u) @ bend) / exp(u @ stretch).
+
+    Each depends on earlier axes of u alone, so the map is easily undone (Marzouk et al. 2016).
+    """
+
+    centre: Floats
+    whiten: Floats
+    shear: Floats | None = None
+    bend: Floats | None = None
+    stretch: Floats | None = None
+
+    def standard(self, z: Floats) -> tuple[Floats, Floats]:
+        """The standard coordinates of `z`, and the log determinant of the map to them."""
+        u, log_volume = (z - self.centre) @ self.whiten, np.full(len(z), np.linalg.slogdet(self.whiten)[1])
+        v = u
+        if self.shear is not None:
+            v = u @ self.shear - products(u) @ self.bend
+            log_volume += np.log(np.diagonal(self.shear)).sum()
+        if self.stretch is not None:
+            log_scales = _reach(u) @ self.stretch
+            v, log_volume = v * np.exp(-log_scales), log_volume - log_scales.sum(1)
+        return v, log_volume
+
+    def point(self, v: Floats) -> Floats:
+        """The inverse of `standard`."""
+        u, unshear = v, None if self.shear is None else np.linalg.inv(self.shear)
+        if self.shear is not None or self.stretch is not None:
+            for _ in range(_num_leading(v.shape[1]) + 1):  # Each pass makes one more axis exact.
+                scaled = v if self.stretch is None else v * np.exp(_reach(u) @ self.stretch)
+                u = scaled if unshear is None else (scaled + products(u) @ self.bend) @ unshear
+        return self.centre + u @ np.linalg.inv(self.whiten)
+
+    def influence(self) -> Floats:
+        """(axis,): how strongly each bends or stretches the others."""
+        size = len(self.centre)
+        total = np.zeros(size)
+        if self.bend is not None:
+            for axes in _pairs(size):
+                np.add.at(total, axes, (self.bend[1:] ** 2).sum(1))
+        if self.stretch is not None:
+            total[: len(self.stretch)] += (self.stretch**2).sum(1)
+        return total
+
+
+def _num_leading(size: int) -> int:
+    return min(size - 1, NUM_LEADING)
+
+
+@cache
+def _pairs(size: int) -> tuple[np.ndarray, ...]:
+    return np.tril_indices(_num_leading(size))
+
+
+def _reach(u: Floats) -> Floats:
+    return np.clip(u[:, : _num_leading(u.shape[1])], -STRETCH_REACH, STRETCH_REACH)
+
+
+def products(u: Floats) -> Floats:
+    """(draw, term): one, then the products of the leading axes in pairs."""
+    later, earlier = _pairs(u.shape[1])
+    leading = np.clip(np.ascontiguousarray(u[:, :NUM_LEADING].T), -BEND_REACH, BEND_REACH)
+    terms = np.ones((1 + len(later), len(u)))
+    np.multiply(leading[later], leading[earlier], out=terms[1:])
+    return terms.T
+
+
+def draws_needed(size: int) -> int:
+    """The effective draws from which a shape in so many dimensions is well fitted."""
+    return 40 + 8 * size + 2 * len(_pairs(size)[0]) + size**2 // 2
+
+
+def fit_shape(z: Floats, weights: Floats, before: Shape) -> Shape:
+    """Fit weighted draws, with only as much bend and stretch as they give evidence of. The weights sum to one."""
+    count, size = 1 / (weights**2).sum(), z.shape[1]
+    centre = weights @ z
+    root = _root(z - centre, weights, count, before.whiten)
+    orders = [_widest_first(root)]
+    if size > NUM_LEADING + 1:  # The unknowns that other priors use come first as the user's problem has them.
+        orders.append(np.arange(size))
+    shapes = [_fit_in_order(z, centre, weights, count, root, order) for order in orders]
+    return shapes[0] if len(shapes) == 1 else max(shapes, key=lambda shape: weights @ shape.standard(z)[1])
+
+
+def _root(offsets: Floats, weights: Floats, count: float, whiten: Floats) -> Floats:
+    """R with RᵀR the covariance, drawn towards the earlier one as far as the difference may be chance."""
+    u, size = offsets @ whiten, offsets.shape[1]
+    values, vectors = np.linalg.eigh(u.T * weights @ u)
+    logs = np.log(np.maximum(values, 1e-12 * max(values[-1], 1e-6)))
+    trust = max(1 - size * (size + 1) / count / max(logs @ logs, 1e-12), 0.0)
+    return (vectors * np.exp(trust * logs / 2)).T @ np.linalg.inv(whiten)
+
+
+def _widest_first(root: Floats) -> np.ndarray:
+    """The axes in turn, each the widest given those before it, so that a ridge is a graph over the first."""
+    rest, order = root.copy(), []
+    for _ in range(len(root)):
+        widths = (rest**2).sum(0)
+        widths[order] = -1
+        order.append(axis := int(widths.argmax()))
+        rest -= np.outer(rest[:, axis], rest[:, axis] @ rest) / max(widths[axis], 1e-300)
+    return np.array(order)
+
+
+def _fit_in_order(z: Floats, centre: Floats, weights: Floats, count: float, root: Floats, order: np.ndarray) -> Shape:
+    whiten = np.empty_like(root)
+    whiten[order] = np.linalg.inv(np.linalg.qr(root[:, order], mode="r"))
+    u = (z - centre) @ whiten
+    if z.shape[1] == 1:
+        return Shape(centre=centre, whiten=whiten)
+    shear, bend, v = _fit_bend(u, weights, count)
+    stretch, spread = _fit_stretch(_reach(u), v, weights, count)
+    if stretch is not None:
+        shear = (np.eye(len(order)) if shear is None else shear) / spread
+        bend = (np.zeros((1 + len(_pairs(len(order))[0]), len(order))) if bend is None else bend) / spread
+    return Shape(centre=centre, whiten=whiten, shear=shear, bend=bend, stretch=stretch)
+
+
+def _fit_bend(u: Floats, weights: Floats, count: float) -> tuple[Floats | None, Floats | None, Floats]:
+    """Regress each axis on those before it and their products, all from one Cholesky factor."""
+    size, terms = u.shape[1], products(u)
+    design = np.concatenate([u, terms], axis=1)
+    order = np.argsort(np.concatenate([np.arange(size), [-1], _pairs(size)[0] + 0.5]), kind="stable")
+    gram = (design.T * weights @ design)[np.ix_(order, order)]
+    position = np.argsort(order)
+    factor = np.linalg.cholesky(gram + 1e-11 * np.diag(np.diagonal(gram) + 1))
+    solution = np.linalg.inv(factor).T[np.ix_(position, position[:size])]
+    used = position[:size]
+    gain = count * np.log(np.diagonal(gram)[used] * np.diagonal(solution) ** 2)
+    bent = (gain > 2.5 * used + 6) & (count > 3 * used + 10)
+    if not bent.any():
+        return None, None, u
+    # A fit leaves less scatter in its own draws than in new ones.
+    solution *= np.sqrt(np.maximum(count - used, 1) / (count + used))
+    solution = np.where(bent, solution, np.eye(*solution.shape))
+    return np.triu(solution[:size]), -solution[size:], design @ solution
+
+
+def _fit_stretch(leading: Floats, v: Floats, weights: Floats, count: float) -> tuple[Floats | None, Floats]:
+    """Let the log sd of each axis be linear in those before it. Also gives the factor that then restores its sd."""
+    squares, before = v**2 * weights[:, None], np.triu(np.ones((leading.shape[1], v.shape[1]), bool), 1)
+    mean, total = (weights @ leading)[:, None], squares.sum(0) + 1e-300
+    chosen = before & (np.abs(leading.T @ squares / total - mean) > 4 / count**0.5 + 0.05)
+    stretch, scaled = np.zeros(before.shape), squares
+    if not chosen.any():
+        return None, np.ones(v.shape[1])
+    for _ in range(4):
+        stretch = np.clip(stretch + chosen * 0.4 * (leading.T @ scaled / (scaled.sum(0) + 1e-300) - mean), -1.5, 1.5)
+        scaled = squares * np.exp(-2 * leading @ stretch)
+    return stretch, np.sqrt((scaled.sum(0) + 1e-300) / total)

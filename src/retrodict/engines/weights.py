@@ -1,0 +1,87 @@
+"""Importance weights: their effective size, the weight of their tail, and resampling."""
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.language.arrays import Floats
+
+PARETO_K_LIMIT = 0.7
+
+
+def log_sum_exp(x: Floats, axis: int = -1) -> Floats:
+    top = np.max(x, axis, keepdims=True, initial=-np.inf)
+    top = np.where(np.isfinite(top), top, 0.0)
+    with np.errstate(divide="ignore"):
+        return np.log(np.exp(x - top).sum(axis)) + top.squeeze(axis)
+
+
+def normalised(log_weights: Floats) -> Floats:
+    """Weights that sum to one. At least one must be above zero."""
+    weights = np.exp(log_weights - log_weights.max())
+    return weights / weights.sum()
+
+
+def effective_size(log_weights: Floats) -> float:
+    """Kish's effective size; zero if no draw has any weight."""
+    return float(1 / (normalised(log_weights) ** 2).sum()) if np.isfinite(log_weights).any() else 0.0
+
+
+def least_effective_size(points: Floats, weights: Floats) -> float:
+    """The least of Kish's size and the sizes for the 5%, 50% and 95% quantiles of each column of `points`.
+
+    A tail that few heavy draws stand for is less well known than Kish's size says. The weights sum to one.
+    """
+    squares = weights**2
+    total, levels = squares.sum(), np.array([0.05, 0.5, 0.95])
+    least = 1 / total
+    for column in points.T:
+        order = np.argsort(column)
+        below = np.cumsum(squares[order])[np.searchsorted(np.cumsum(weights[order]), levels)]
+        variances = below * (1 - levels) ** 2 + (total - below) * levels**2
+        least = min(least, (levels * (1 - levels) / variances).min())
+    return float(least)
+
+
+def resample(weights: Floats, count: int, rng: Generator) -> np.ndarray:
+    """Indices of `count` equally weighted draws, by systematic resampling, in random order."""
+    edges = np.cumsum(weights)
+    return rng.permutation(np.searchsorted(edges, (np.arange(count) + rng.random()) / count * edges[-1], "right"))
+
+
+def pareto_k(log_weights: Floats) -> float:
+    """The shape of the largest weights' tail. Above 0.7, averages cannot be trusted (Vehtari et al. 2024)."""
+    return pareto_smooth(log_weights)[1]
+
+
+def pareto_smooth(log_weights: Floats) -> tuple[Floats, float]:
+    """The log weights with their tail replaced by the quantiles of a fitted Pareto distribution, and its shape k."""
+    finite = int(np.isfinite(log_weights).sum())
+    size = int(np.ceil(min(finite / 5, 3 * finite**0.5)))
+    if size < 5:
+        return log_weights, np.inf
+    order = np.argpartition(log_weights, -size - 1)[-size - 1 :]
+    order = order[np.argsort(log_weights[order])]
+    top = log_weights[order[-1]]
+    cut = np.exp(log_weights[order[0]] - top)
+    excess = np.exp(log_weights[order[1:]] - top) - cut
+    if excess[-1] < 1e-6:  # Equal but for rounding: there is no tail.
+        return log_weights, 0.0
+    k, scale = _fit_pareto(np.maximum(excess, 1e-100))
+    log_above = np.log1p(-(np.arange(size) + 0.5) / size)
+    smoothed = log_weights.copy()
+    with np.errstate(over="ignore"):
+        smoothed[order[1:]] = top + np.minimum(np.log(cut + scale * np.expm1(-k * log_above) / k), 0.0)
+    return smoothed, k
+
+
+def _fit_pareto(x: Floats) -> tuple[float, float]:
+    """Shape and scale from sorted excesses (Zhang and Stephens 2009), the shape drawn a little towards 0.5."""
+    count = len(x)
+    size = 30 + int(count**0.5)
+    rates = 1 / x[-1] + (1 - np.sqrt(size / (np.arange(size) + 0.5))) / (3 * x[int(count / 4 + 0.5) - 1])
+    shapes = np.log1p(-rates[:, None] * x).mean(1)
+    with np.errstate(invalid="ignore"):
+        log_profile = np.nan_to_num(count * (np.log(-rates / shapes) - shapes - 1), nan=-np.inf)
+    rate = normalised(log_profile) @ rates
+    k = np.log1p(-rate * x).mean()
+    return float((count * k + 5) / (count + 10)), float(-k / rate)
