@@ -22,6 +22,8 @@ class Guided(Protocol):
     """A label for each latent axis. Axes that play the same part share a label, and so a scale."""
     num_quick: int
     """So many latent axes come first that are close to standard normals, whatever the other axes are."""
+    depth: int
+    """How often a trajectory is worth doubling. Beside a good `move`, short ones serve."""
 
     @property
     def move(self) -> Move | None:

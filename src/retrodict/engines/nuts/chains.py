@@ -34,7 +34,7 @@ class Chains:
         self._kernel: Kernel | None = None
 
     def advance(self, positions: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> Stretch:
-        """One transition of each chain for each gain. Every chain has its own random numbers, whichever thread runs it."""
+        """One transition of each chain for each gain. A chain has its own random numbers, whichever thread runs it."""
         if self._kernel is None:
             self.context.progress("Compiling", 0, None)
             self._kernel = Kernel(self._log_density, positions[0], tuning)

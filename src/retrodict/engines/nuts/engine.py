@@ -68,7 +68,7 @@ class _Sampler:
         needed = min(self.context.ess, WATCHED_ESS) if self.guided else self.context.ess
         most = options.max_draws or 50 * max(needed, WATCHED_ESS)
         self.longest = max(10, min(most, MAX_KEPT_ENTRIES // self.target.dimension) // options.num_chains)
-        first = 3 * needed if self.guided else 1.2 * needed
+        first = 3 * needed if self.guided else 2 * needed
         self.first_length = min(max(100, math.ceil(first / options.num_chains)), self.longest)
         self._assessed: dict[tuple[int, int], Assessment] = {}
 

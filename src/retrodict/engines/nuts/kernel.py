@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.random import Generator
-from numpyro.infer.hmc_util import build_tree, velocity_verlet
+from numpyro.infer.hmc_util import IntegratorState, build_tree
 
 from retrodict.engines.nuts.compiler import compile_cached
 from retrodict.engines.nuts.metric import Metric
+from retrodict.engines.nuts.tracing import Traced
 from retrodict.language.arrays import Array, Floats
 
 MAX_DEPTH = 10
 RUN_LENGTH = 25
 """The most transitions in one call. Short runs keep Ctrl-C and the progress bar prompt."""
+_UNKNOWN = 1e300
+"""The potential of a point not yet evaluated: any real one is preferred to it."""
 
 
 class Tuning(NamedTuple):
@@ -44,14 +47,13 @@ class Kernel:
 
     def __init__(self, log_density: Callable[[Array, Any], Array], position: Floats, tuning: Tuning) -> None:
         with jax.enable_x64(True):
-            # Differentiated here, once, and not again at each of its two uses.
-            traced = jax.make_jaxpr(jax.value_and_grad(_potential(log_density)))(
-                position, position, tuning.metric, tuning.shape
+            traced = Traced(
+                jax.value_and_grad(_potential(log_density)), position, position, tuning.metric, tuning.shape
             )
-            self._constants = jax.device_put([np.asarray(constant) for constant in traced.consts])
+            self._constants = traced.constants
 
             def run(constants: list[Array], *args: Any) -> Path:
-                return _run(lambda *a: jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves(a)), *args)
+                return _run(traced.given(constants), *args)
 
             example = _arguments(position, 0.0, tuning, np.zeros(1), np.random.default_rng(0))
             self._run = compile_cached(jax.jit(run).lower(self._constants, *example))
@@ -91,31 +93,31 @@ def _run(
 ) -> Path:
     """Positions and gradients are in round coordinates, in which the run starts at zero and the mass is one."""
 
-    @jax.custom_vjp
-    def potential(x: Array) -> Array:
-        return with_slope(x)[0]
+    def leap(step: Array, _: Array, state: IntegratorState) -> IntegratorState:
+        halfway = state[1] - step / 2 * state[3]
+        x = state[0] + step * halfway
+        potential, slope = potential_and_slope(x, origin, tuning.metric, tuning.shape)
+        return IntegratorState(x, halfway - step / 2 * slope, potential, slope)
 
-    def with_slope(x: Array) -> tuple[Array, Array]:
-        value, slope = potential_and_slope(x, origin, tuning.metric, tuning.shape)
-        return value, slope
-
-    potential.defvjp(with_slope, lambda slope, weight: (weight * slope,))
-    start, leap = velocity_verlet(potential, _kinetic)
-
-    def transition(i: Array, carried: tuple[Any, Array, Path]) -> tuple[Any, Array, Path]:
+    def transition(turn: Array, carried: tuple[IntegratorState, Array, Path]) -> tuple[IntegratorState, Array, Path]:
         state, log_step, path = carried
+        # Turn 0 is one leap of length zero. It evaluates the start, so that the density is compiled only once.
+        i, live = jnp.maximum(turn - 1, 0), turn > 0
         key = jax.random.wrap_key_data(keys[i], impl="threefry2x32")
-        mass, depths = jnp.ones_like(origin), (tuning.depth, MAX_DEPTH)
-        tree = build_tree(leap, _kinetic, state._replace(r=momenta[i]), mass, jnp.exp(log_step), key, 1000.0, depths)
-        log_step += gains[i] * (tree.sum_accept_probs / tree.num_proposals - tuning.acceptance)
+        step, depths = live * jnp.exp(log_step), (jnp.where(live, tuning.depth, 1), MAX_DEPTH)
+        state = state._replace(r=momenta[i])
+        tree = build_tree(leap, _kinetic, state, np.ones(len(origin)), step, key, max_tree_depth=depths)
+        log_step += live * gains[i] * (tree.sum_accept_probs / tree.num_proposals - tuning.acceptance)
+        gradient = jnp.where(tree.z_proposal_pe < _UNKNOWN, -tree.z_proposal_grad, np.nan)
         ends = jnp.stack([tree.z_left, tree.z_right])
-        row = (tree.z_proposal, -tree.z_proposal_grad, log_step, tree.num_proposals, tree.diverging, ends)
-        state = state._replace(z=tree.z_proposal, potential_energy=tree.z_proposal_pe, z_grad=tree.z_proposal_grad)
+        row = (tree.z_proposal, gradient, log_step, tree.num_proposals, tree.diverging, ends)
+        state = IntegratorState(tree.z_proposal, state.r, tree.z_proposal_pe, tree.z_proposal_grad)
         return state, log_step, Path(*(part.at[i].set(new) for part, new in zip(path, row, strict=True)))
 
     rows = jnp.zeros_like(momenta)
     blank = Path(rows, rows, gains, gains, jnp.zeros(RUN_LENGTH, bool), jnp.stack([rows, rows], axis=1))
-    return jax.lax.fori_loop(0, count, transition, (start(rows[0], momenta[0]), log_step, blank))[2]
+    start = IntegratorState(rows[0], rows[0], jnp.float64(_UNKNOWN), rows[0])
+    return jax.lax.fori_loop(0, count + 1, transition, (start, log_step, blank))[2]
 
 
 def _kinetic(_: Array, momentum: Array) -> Array:

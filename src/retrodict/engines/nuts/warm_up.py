@@ -12,8 +12,8 @@ from retrodict.engines.nuts.chains import Chains, Stretch
 from retrodict.engines.nuts.kernel import MAX_DEPTH, Tuning
 from retrodict.engines.nuts.metric import Metric
 
-MOVED_DEPTH = 8
-"""With a move of the target's own, longer trajectories gain less than more of those moves."""
+_QUICK_PATH = 6.0
+"""How many sds the longest trajectory should carry a guided target's parameters."""
 
 
 class Window(NamedTuple):
@@ -36,7 +36,7 @@ def schedule(chains: Chains, attempt: int) -> list[Window]:
 
 
 def tuning_of(state: State, chains: Chains, depth: int = MAX_DEPTH) -> Tuning:
-    depth = min(depth, MOVED_DEPTH if chains.move else MAX_DEPTH)
+    depth = min(depth, chains.target.depth if isinstance(chains.target, Guided) else MAX_DEPTH)
     return Tuning(Metric(*state["metric"]), Pull(*state["pull"]), float(state["acceptance"]), depth)
 
 
@@ -57,7 +57,17 @@ def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> Sta
     if window.learns == "centring":
         return changes | _recentred(stretch, tuning, chains)
     metric = tuning.metric.updated(stretch.positions, stretch.gradients, _groups(chains, tuning.metric))
+    if isinstance(chains.target, Guided):
+        metric = _hastened(metric, chains.target, np.exp(settled))
     return changes | {"metric": list(metric), "log_step": max(settled, np.log(0.01))}
+
+
+def _hastened(metric: Metric, target: Guided, step: float) -> Metric:
+    """Stiff latent axes set the step. The parameters and the quick axes can take longer ones, and so still mix."""
+    speed = float(np.clip(_QUICK_PATH / 2**target.depth / step, 1, 30))
+    scales = metric.scales.copy()
+    scales[: len(scales) - len(target.groups) + target.num_quick] *= speed
+    return Metric(speed * metric.factor, scales)
 
 
 def _groups(chains: Chains, metric: Metric) -> np.ndarray:

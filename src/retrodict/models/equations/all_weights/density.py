@@ -4,7 +4,8 @@ With a the output weights, h the hidden ones, r the residuals and y the readings
 
     p(parameters) p(h) p(a) N(r) p(y | a, h),
 
-and the conditioned form multiplies it by Z(fitted parameters, h) / Z(parameters, h), where Z integrates p(a) N(r) over a.
+and the conditioned form multiplies it by Z(fitted parameters, h) / Z(parameters, h), where Z is p(a) N(r) integrated
+over a.
 
 Given the rest, a is close to normal, and very narrow. Where it is exactly normal it is integrated out. Otherwise the
 sampler moves e in a = best + spread @ e, with `best` and `spread` from a fixed number of Gauss-Newton steps. That is a

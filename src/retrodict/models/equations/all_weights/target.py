@@ -51,6 +51,8 @@ class WeightsTarget(Target):
         self.num_quick = self.density.num_normals
         self.num_latent = self.num_quick + fit.rows.network.num_hidden
         self.groups = np.concatenate([np.zeros(self.num_quick, np.intp), 1 + fit.rows.network.groups])
+        # The move renews the last hidden layer, and only long trajectories carry the layers before it.
+        self.depth = 10 if self.move is None else 6 if len(fit.rows.network.widths) == 1 else 8
         self.covariance = fit.spread()[1]
         if not all(block.is_affine for block in fit.rows.blocks):
             self.density = self._with_enough_steps(self._around_fit(np.random.default_rng(0)))
