@@ -48,7 +48,7 @@ def fit(
     >>> print(round(posterior["level"].mean(), 1))
     1.0
     """
-    return _fit(set_up(as_problem(problem)), _options(options), out, report)
+    return _fit(set_up(as_problem(problem)), as_options(options), out, report)
 
 
 def load(folder: Location, model: Callable[..., Any] | Problem | Location | None = None) -> "Posterior":
@@ -191,13 +191,13 @@ class Posterior:
         return as_text(self.info)
 
     def _repr_html_(self) -> str:
-        from retrodict.report.page import notebook_html
+        from retrodict.report.tables import notebook_html
 
-        return notebook_html(self.result)
+        return notebook_html(self.info)
 
     def _like_before(self, options: Mapping[str, Any]) -> Options:
         asked = self.info["engine"] if self.info["engine_reason"] == ASKED else None
-        return _options({"seed": self.info["seed"], "ess": self.info["ess_target"], "engine": asked, **options})
+        return as_options({"seed": self.info["seed"], "ess": self.info["ess_target"], "engine": asked, **options})
 
 
 def as_problem(problem: Problem | Location) -> Problem:
@@ -210,7 +210,7 @@ def frame(columns: Mapping[str, Any]) -> "DataFrame":
     return pandas.DataFrame(columns)
 
 
-def _options(given: Mapping[str, Any]) -> Options:
+def as_options(given: Mapping[str, Any]) -> Options:
     check_keys(given, list(Options.__dataclass_fields__), "The call")
     return Options(**given)
 

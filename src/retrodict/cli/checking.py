@@ -72,11 +72,10 @@ def _priors(setup: Setup) -> str:
 def _trials(setup: Setup, context: Context) -> str:
     asked, _ = asked_engine(setup.problem.engine, None), run_budget(setup.problem.engine)
     if setup.model.method == "pinn":
-        setup.model.check(setup.likelihood.probes)
+        setup.model.check(setup.likelihood.probes, setup)
         return "The equations go to a B-PINN, which is trained by `retrodict fit`; they and the data are usable."
     target = setup.model.target(setup, context)
-    if setup.likelihood.observations and (not setup.model.outputs or (setup.model.method and not target.slow)):
-        check_model_answers(target)
+    check_model_answers(target)
     z = setup.prior.sample(context.rng("check"), _NUM_TRIALS)
     start, values = time.perf_counter(), setup.prior.values(z)
     predictions = target.run(values, len(z))
@@ -93,6 +92,6 @@ def _trials(setup: Setup, context: Context) -> str:
             ]
         )
     header = ["prior draw", *(str(i + 1) for i in range(len(z)))]
-    choice = asked or (automatic(target)[0] if target.dimension else None)
+    choice = asked or (next(automatic(target)) if target.dimension else None)
     engine = f" A fit will start with {choice.name}, as {choice.reason}." if choice else ""
     return f"{aligned([header, *rows])}\n\nA run takes about {seconds:.2g} s.{engine}"

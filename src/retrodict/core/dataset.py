@@ -60,7 +60,7 @@ def read_dataset(
     keep = _filter(source, problem, resolver)
     filtering = names_in(keep) if keep else []
     texts = {*texts, *(compared_with_text(keep) if keep else ())}
-    headers = {name: _header(name, source) for name in (*names, *filtering)}
+    headers = {name: header_of(name, source) for name in (*names, *filtering)}
     declared = [*problem.parameters, *problem.define, *resolver.functions]
     try:
         table = read_table(_location(source, problem), set(headers.values()), sheet=source.sheet, reserved=declared)
@@ -74,7 +74,7 @@ def read_dataset(
             return table.labels(headers[name]) if name in labels else table.numbers(headers[name])
         return as_text(table.labels(headers[name]))
 
-    headers |= {name: header for name in optional if table.has(header := _header(name, source))}
+    headers |= {name: header for name in optional if table.has(header := header_of(name, source))}
     names = [name for name in dict.fromkeys([*names, *optional]) if name in headers]
     notes = list(table.notes)
     if keep:
@@ -86,7 +86,7 @@ def read_dataset(
             seen = "; ".join(f"{n} holds {listing(map(label_of, np.unique(c)), 6)}" for n, c in deciding.items())
             raise ProblemError(f"where = {source.where!r} keeps no row of {table.label} ({seen}). Change the filter.")
         table = table.take(kept)
-    taken = {*headers.values(), *(_header(name, source) for name in source.columns)}
+    taken = {*headers.values(), *(header_of(name, source) for name in source.columns)}
     columns = {name: column(table, name) for name in names}
     return Dataset(table.label, columns, table.rows, notes, [header for header in table.headers if header not in taken])
 
@@ -118,7 +118,7 @@ def _filter(source: Source, problem: Problem, resolver: Resolver) -> Node | None
     return keep
 
 
-def _header(name: str, source: Source) -> str:
+def header_of(name: str, source: Source) -> str:
     entry = source.columns.get(name)
     if isinstance(entry, Mapping):
         check_keys(entry, ("from", "since", "unit", "format"), f"columns {name}", required=["from", "since", "unit"])
@@ -130,7 +130,7 @@ def _header(name: str, source: Source) -> str:
 
 def _undeclared(error: MissingColumn, source: Source, declared: list[str]) -> ProblemError:
     """Any name that nothing declares is looked for among the columns, so a misspelt parameter ends up here."""
-    if error.name in [_header(name, source) for name in source.columns]:
+    if error.name in [header_of(name, source) for name in source.columns]:
         return error
     hint = did_you_mean(error.name, [*declared, *source.columns, *error.headers])
     return ProblemError(

@@ -10,6 +10,7 @@ import numpy as np
 from retrodict.core.context import Context
 from retrodict.core.plain import State
 from retrodict.language.arrays import Array, Namespace
+from retrodict.language.tree import Node
 
 if TYPE_CHECKING:
     from retrodict.core.prior import Values
@@ -63,8 +64,16 @@ class Model(ABC):
     def at(self, probes: Sequence[Probe], setup: "Setup", context: Context) -> Forward:
         """Prepare to compute the probes. Raises ProblemError for points or derivatives that the model cannot give."""
 
-    def check(self, probes: Sequence[Probe]) -> None:  # noqa: B027
+    def check(self, probes: Sequence[Probe], setup: "Setup") -> None:  # noqa: B027
         """Raise ProblemError for probes that the model can never answer, without solving or running anything."""
+
+    def contains(self, points: np.ndarray) -> np.ndarray:
+        """Which points (point, coordinate) of the box `domain` belong to the model's region."""
+        return np.ones(len(points), bool)
+
+    def residuals(self) -> Mapping[str, Node]:
+        """Each interior equation's label, and its left side less its right, with states as functions of `domain`."""
+        return {}
 
     def target(self, setup: "Setup", context: Context) -> "Target":
         """What engines explore. A model with unknowns, checks or a cost of its own returns a subclass."""

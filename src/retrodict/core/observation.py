@@ -8,7 +8,7 @@ from retrodict.core.distributions.base import Distribution
 from retrodict.core.distributions.correlated import Correlated
 from retrodict.core.distributions.law import Law
 from retrodict.core.lags import Lags, lags_in
-from retrodict.core.model import Model, Probe
+from retrodict.core.model import Columns, Model, Probe
 from retrodict.core.prior import Prior, Values
 from retrodict.core.sites import Site
 from retrodict.errors import ProblemError
@@ -55,10 +55,14 @@ class Observation:
     def size(self) -> int:
         return self.site.size
 
+    def arguments(self, values: Values, terms: Sequence[Array], columns: Columns, xp: Namespace = np) -> list[Array]:
+        """Those of the noise, at any of the rows."""
+        return self.prior.evaluate(self._argument_program, values, columns, terms, xp)
+
     def noise(self, values: Values, terms: Sequence[Array], xp: Namespace = np) -> Distribution:
         """The distribution of the readings, with arguments that broadcast to (..., reading)."""
         with np.errstate(all="ignore"):
-            noise = self.law.bind(self.prior.evaluate(self._argument_program, values, self.site.columns, terms, xp), xp)
+            noise = self.law.bind(self.arguments(values, terms, self.site.columns, xp), xp)
             return Correlated(noise, self.lags.correlation(values, xp)) if self.lags else noise
 
     def check_readings(self, outputs: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """Which engine to run, and which to try next."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,18 +53,18 @@ def run_budget(stated: Mapping[str, Any]) -> int | None:
     return budget
 
 
-def automatic(target: Target) -> list[Choice]:
-    """The engines to try, in order, from what the target can do."""
-    if target.num_latent:
-        return [Choice("nuts", "the network's weights are unknowns too", {})]
-    if target.slow:
-        return [Choice("emulator", "model runs are costly", {})]
-    unknowns = target.prior.unknowns.values()
-    pooled = any(unknown.groups is not None and unknown.needs for unknown in unknowns)
+def automatic(target: Target) -> Iterator[Choice]:
+    """The engines to try, in order. Whether there are gradients is asked last, since finding out may import JAX."""
+    pooled = any(unknown.groups is not None and unknown.needs for unknown in target.prior.unknowns.values())
     count = f"{target.dimension} unknown{'s' * (target.dimension > 1)}"
-    if not target.traceable:
-        return [Choice("smc", f"the model is cheap and has {count}, with no gradients", {})]
-    if pooled or target.dimension > _MANY_UNKNOWNS:
-        reason = f"the model has gradients and {count}{', pooled over groups' * pooled}"
-        return [Choice("nuts", reason, {}), Choice("smc", "nuts did not converge", {})]
-    return [Choice("smc", f"the model is cheap and has {count}", {}), Choice("nuts", "smc did not converge", {})]
+    if target.num_latent:
+        yield Choice("nuts", "the network's weights are unknowns too", {})
+    elif target.slow:
+        yield Choice("emulator", "model runs are costly", {})
+    elif (pooled or target.dimension > _MANY_UNKNOWNS) and target.traceable:
+        yield Choice("nuts", f"the model has gradients and {count}{', pooled over groups' * pooled}", {})
+        yield Choice("smc", "nuts did not converge", {})
+    else:
+        yield Choice("smc", f"the model is cheap and has {count}", {})
+        if target.traceable:
+            yield Choice("nuts", "smc did not converge", {})

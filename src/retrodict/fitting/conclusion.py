@@ -1,5 +1,6 @@
 """From an engine's draws to a result with its summary and findings."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
@@ -62,7 +63,7 @@ def conclude(found: Exploration, context: Context) -> Result:
         "num_draws": len(z),
         "seed": context.seed,
         "ess_target": context.ess,
-        "version": __version__,
+        "versions": _versions(found),
     }
     record = draws.record | review.record
     next_runs = record.pop("next_runs", None) or draws.next_runs
@@ -84,6 +85,12 @@ def with_findings(result: Result, findings: list[Finding]) -> Result:
     every = sorted(dict.fromkeys([*result.findings, *findings]), key=lambda finding: finding.kind != "not_converged")
     converged = result.summary["converged"] and all(finding.kind != "not_converged" for finding in every)
     return replace(result, summary=result.summary | {"converged": converged, "findings": list(map(asdict, every))})
+
+
+def _versions(found: Exploration) -> dict[str, str]:
+    traced = found.choice and found.choice.name == "nuts"
+    libraries = {name: sys.modules[name].__version__ for name in ("numpy", "scipy", *["jax"] * bool(traced))}
+    return {"retrodict": __version__, "python": sys.version.split()[0], **libraries}
 
 
 def _num_fitted(target: Target, context: Context) -> int:

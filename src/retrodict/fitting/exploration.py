@@ -35,9 +35,14 @@ def _first_to_converge(target: Target, asked: Choice | None, context: Context) -
     """If none converges, the first is reported, as it suits the problem best."""
     if not target.dimension:  # A forward problem: nothing to explore.
         return None, Draws(z=np.zeros((1, context.ess, 0)), ess=context.ess, converged=True)
-    first, *others = [asked] if asked else automatic(target)
+    if target.num_latent and asked and asked.name != "nuts":
+        raise ProblemError(
+            f'Only nuts can sample all weights of a network, not {asked.name}. Leave the engine to "auto".'
+        )
+    choices = iter([asked]) if asked else automatic(target)
+    first = next(choices)
     draws = first.build().run(target, context.within(first.name))
-    for choice in [] if draws.converged or context.max_runs else others:
+    for choice in [] if draws.converged or context.max_runs else choices:
         try:
             second = choice.build().run(target, context.within(choice.name))
         except ProblemError:  # It cannot serve this problem, which is no fault of the user's.

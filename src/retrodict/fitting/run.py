@@ -91,9 +91,7 @@ def run_fit(setup: Setup, options: Options, out: Path | None = None, runs: Path 
 def _fit(setup: Setup, asked: Choice | None, context: Context) -> Result:
     with closing(setup.model) as model:
         target = model.target(setup, context)
-        # Programs and networks cost too much to try for nothing, and explain their own failures.
-        if setup.likelihood.observations and (not model.outputs or (model.method == "solver" and not target.slow)):
-            check_model_answers(target)
+        check_model_answers(target)
         return conclude(explore(target, asked, context), context)
 
 

@@ -14,7 +14,10 @@ from retrodict.language.tree import Call, Node, applications, walk
 
 def check_model_answers(target: Target) -> None:
     """Raises ProblemError if no draw from the prior gives the readings a distribution."""
-    prior, likelihood = target.prior, target.likelihood
+    prior, likelihood, model = target.prior, target.likelihood, target.setup.model
+    # Programs, tables and networks cost too much to try for nothing, and explain their own failures.
+    if not likelihood.observations or (model.outputs and model.method != "solver") or target.slow:
+        return
     most = 64 if target.setup.model.outputs else int(np.clip(2**24 // max(likelihood.num_terms, 1), 16, 4096))
     for count in (2, 16, most):
         z = prior.sample(target.context.rng("trial"), count)

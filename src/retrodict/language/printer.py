@@ -3,10 +3,10 @@
 from retrodict.language.parser import BINDING
 from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, walk
 
-_ATOM, _SIGN, _LONGEST = 9, 7, 400
+_ATOM, _SIGN = 9, 7
 
 
-def show(root: Node) -> str:
+def show(root: Node, longest: int = 400) -> str:
     shown: dict[Node, tuple[str, int]] = {}
 
     def operand(node: Node, least: int) -> str:
@@ -39,5 +39,5 @@ def show(root: Node) -> str:
                 text = name if all(isinstance(arg, Name) for arg in args) else f"{name}({', '.join(texts)})"
                 if any(orders):
                     text = f"d({text}, {', '.join(t for t, n in zip(texts, orders, strict=True) for _ in range(n))})"
-        shown[node] = (text if len(text) <= _LONGEST else f"{text[:_LONGEST]}...", binding)
+        shown[node] = (text if len(text) <= longest else f"{text[:longest]}...", binding)
     return shown[root][0]

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.core.context import Context
-from retrodict.core.distributions.base import Distribution
 from retrodict.core.model import Columns
 from retrodict.core.prior import Values, take
 from retrodict.core.setup import Setup
@@ -31,7 +30,8 @@ class Predicted:
     curve: Floats
     reading: Floats | None
     """None for an expression, and where the noise needs a column that was not given."""
-    noise: Distribution | None = None
+    arguments: Sequence[Floats] = ()
+    """Those of the noise, where there is a reading."""
 
 
 def predict_draws(
@@ -89,7 +89,11 @@ def _predicted(
     with np.errstate(all="ignore"):
         noise = quantity.law.bind(arrays, np)
         curve = np.broadcast_to(noise.curve, shape)
-        return Predicted(curve, noise.sample(rng, shape), noise) if complete else Predicted(curve, None)
+        return (
+            Predicted(curve, noise.sample(rng, shape), [np.broadcast_to(x, shape) for x in arrays])
+            if complete
+            else Predicted(curve, None)
+        )
 
 
 def _site(quantity: Quantity, columns: Columns, size: int, setup: Setup) -> Site:

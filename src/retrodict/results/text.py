@@ -26,14 +26,13 @@ def how_fitted(summary: Mapping[str, Any]) -> str:
 
 def estimates(summary: Mapping[str, Any]) -> list[list[str]]:
     """The table of estimates, header first, rounded to the uncertainty. Columns that are empty are left out."""
-    rows = [["", "mean", "sd", "median", "68% interval", "95% interval", "unit", "ess", "R-hat"]]
+    rows = [["", "mean", "sd", "unit", "95% interval", "68% interval", "median", "ess", "R-hat"]]
     for name, line in summary["parameters"].items():
         shown = {key: rounded(line[key], resolution(line)) for key in ("mean", "q025", "q16", "q50", "q84", "q975")}
-        intervals = [f"{shown[low]} to {shown[high]}" for low, high in (("q16", "q84"), ("q025", "q975"))]
+        intervals = [f"{shown[low]} to {shown[high]}" for low, high in (("q025", "q975"), ("q16", "q84"))]
+        sd = rounded(line["sd"], line["sd"])
         checks = [f"{line['ess']:.0f}" if line["ess"] else "", f"{line['r_hat']:.3f}" if line["r_hat"] else ""]
-        rows.append(
-            [name, shown["mean"], rounded(line["sd"], line["sd"]), shown["q50"], *intervals, line["unit"], *checks]
-        )
+        rows.append([name, shown["mean"], sd, line["unit"], *intervals, shown["q50"], *checks])
     kept = [column for column in zip(*rows, strict=True) if any(column[1:])]
     return [list(row) for row in zip(*kept, strict=True)]
 

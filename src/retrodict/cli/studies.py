@@ -1,0 +1,130 @@
+"""compare, suggest, simulate, calibrate and sweep."""
+
+import sys
+import tomllib
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from retrodict.cli.fitting import refuse_to_overwrite, status_of, write_table
+from retrodict.cli.main import CONVERGED, NOT_CONVERGED
+from retrodict.cli.progress import working
+from retrodict.core.problem import Problem
+from retrodict.errors import ProblemError
+from retrodict.fitting.run import Options
+from retrodict.posterior import load
+from retrodict.results.text import aligned, printable
+from retrodict.studies import calibration, comparison, design, simulation, sweeps
+
+_BEST_SHOWN = 10
+
+
+def compare(arguments: Namespace) -> int:
+    columns = comparison.comparison(arguments.fits)
+    rows = [["model", "log evidence", "probability", "leave-one-out", "behind the best", "unreliable readings"]]
+    for i, name in enumerate(columns["model"]):
+        evidence, loo, behind = (
+            "-" if np.isnan(x := columns[key][i]) else f"{x:.2f} ± {np.nan_to_num(columns[f'{key}_error'][i]):.2f}"
+            for key in ("log_evidence", "loo", "loo_difference")
+        )
+        rows.append(
+            [name, evidence, _cell(columns["probability"][i]), loo, behind, _cell(columns["loo_unreliable"][i])]
+        )
+    print(f"{aligned(rows)}\n\nHigher is better. A difference under twice its error settles nothing.")
+    if arguments.out:
+        write_table(columns, arguments.out)
+    return CONVERGED
+
+
+def suggest(arguments: Namespace) -> int:
+    refuse_to_overwrite(arguments.out, arguments.table)
+    with working(arguments) as options:
+        posterior = load(arguments.fit, arguments.problem)
+        settings = Options(seed=posterior.info["seed"], **options)
+        columns = design.ranking(posterior, arguments.table, {}, arguments.on or (), arguments.draws, settings)
+    print(_as_text({key: column[:_BEST_SHOWN] for key, column in columns.items()}))
+    if arguments.out:
+        write_table(columns, arguments.out)
+    return status_of(posterior)
+
+
+def simulate(arguments: Namespace) -> int:
+    problem = Problem.load(arguments.problem)
+    refuse_to_overwrite(arguments.out, *(problem.path(data.file) for data in problem.data))
+    block = arguments.block or (1 if len(problem.data) <= 1 else 0)
+    if problem.data and not 1 <= block <= len(problem.data):
+        raise ProblemError(
+            f"The problem has {len(problem.data)} [[data]] blocks. Write each with --block N and the same --seed."
+        )
+    with working(arguments):
+        made = simulation.simulate(problem, _truth(arguments.set), seed=arguments.seed or 0)
+    print(
+        "Simulated at " + ", ".join(f"{printable(name)} = {x:.6g}" for name, x in made.truth.items()), file=sys.stderr
+    )
+    write_table(made.problem.data[block - 1].file, arguments.out)
+    return CONVERGED
+
+
+def calibrate(arguments: Namespace) -> int:
+    from retrodict.report.studies import rank_panels
+
+    with working(arguments) as options:
+        outcome = calibration.calibrate(
+            arguments.problem, num_fits=arguments.fits, simulate_with=arguments.simulate_with, **options
+        )
+    print(f"{_as_text(outcome.columns())}\n\n{printable(outcome.verdict)}")
+    _save("calibration", outcome.columns(), rank_panels(outcome.ranks), arguments)
+    return CONVERGED if outcome.passed else NOT_CONVERGED
+
+
+def sweep(arguments: Namespace) -> int:
+    values = arguments.values if arguments.setting == "where" else [_value(word) for word in arguments.values]
+    with working(arguments) as options:
+        truth = _truth(arguments.set)
+        outcome = sweeps.sweep(
+            arguments.problem, arguments.setting, values, truth=truth, reference=arguments.reference, **options
+        )
+    print(_as_text(outcome.columns()))
+    _save("sweep", outcome.columns(), outcome.panels(), arguments)
+    return CONVERGED if all(posterior.converged for posterior in outcome.posteriors) else NOT_CONVERGED
+
+
+def _save(study: str, columns: Mapping[str, np.ndarray], panels: Sequence[Any], arguments: Namespace) -> None:
+    from retrodict.report.canvas import save
+
+    out = arguments.out or Path(f"{arguments.problem.stem}-{study}")
+    write_table(columns, out / f"{study}.csv")
+    if panels:
+        save(panels, out / f"{study}.png")
+        print(f"Wrote {out / f'{study}.png'}", file=sys.stderr)
+
+
+def _truth(settings: Sequence[str]) -> dict[str, float]:
+    truth = {}
+    for setting in settings:
+        name, _, value = setting.rpartition("=")
+        try:
+            truth[name.strip()] = float(value)
+        except ValueError:
+            raise ProblemError(f"--set {setting} gives no number. Write it as --set g=9.81.") from None
+    return truth
+
+
+def _value(word: str) -> Any:
+    """A number, list or boolean as TOML would read it; anything else is text."""
+    try:
+        return tomllib.loads(f"value = {word}")["value"]
+    except tomllib.TOMLDecodeError:
+        return word
+
+
+def _cell(value: Any) -> str:
+    return ("-" if np.isnan(value) else f"{value:.5g}") if isinstance(value, float) else str(value)
+
+
+def _as_text(columns: Mapping[str, np.ndarray]) -> str:
+    cells = [[key, *map(_cell, column)] for key, column in columns.items()]
+    return aligned(list(zip(*(column for column in cells if set(column[1:]) != {"-"}), strict=True)))

@@ -1,0 +1,236 @@
+"""Data against the model: the credible band of the curve, the band of a new reading, and the residuals."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from scipy.special import ndtri
+
+from retrodict.core.context import Context
+from retrodict.core.dataset import label_of
+from retrodict.core.observation import Observation
+from retrodict.core.prior import Values, take
+from retrodict.core.setup import assemble
+from retrodict.errors import ProblemError
+from retrodict.fitting.audit import by_other_method
+from retrodict.language.arrays import Floats
+from retrodict.language.functions import is_text
+from retrodict.language.tree import names_in
+from retrodict.models.kinds import build_model
+from retrodict.report.canvas import COLOURS, GREY, RED, Panel, label_axes, legend_above, plain, wants_log
+from retrodict.results.findings.residuals import residuals
+from retrodict.results.prediction import predict_draws
+from retrodict.results.quantities import Quantity
+from retrodict.results.result import Result, spread
+
+_MOST_POINTS, _MOST_PANELS, _NUM_DRAWS, _CURVE_POINTS = 2000, 6, 200, 150
+BAND = [0.025, 0.5, 0.975]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one observation's readings are spread over a plot."""
+
+    observation: Observation
+    shown: np.ndarray
+    """Which readings, in order along `x`."""
+    along: str | None
+    """The condition on the horizontal axis; None if the readings are scattered over several."""
+    groups: Mapping[str, np.ndarray]
+    """For each setting of the other conditions, its places in `shown`."""
+
+    @property
+    def x(self) -> Floats:
+        return self.observation.site.columns[self.along or ""][self.shown]
+
+    @property
+    def note(self) -> str:
+        size = self.observation.size
+        return f" {len(self.shown):,} of {size:,} readings are shown." if len(self.shown) < size else ""
+
+
+def layout(o: Observation) -> Layout:
+    shown = spread(o.size, _MOST_POINTS)
+    columns = {name: o.site.columns[name][shown] for name in names_in(*o.law.signal) if name in o.site.columns}
+    counts = {name: len(np.unique(column)) for name, column in columns.items()}
+    along = max((name for name in columns if not is_text(columns[name])), key=counts.__getitem__, default=None)
+    others = [name for name in columns if name != along and counts[name] > 1]
+    if along is None or counts[along] < 2:
+        return Layout(o, shown, None, {"": np.arange(len(shown))})
+    order = np.argsort(columns[along], kind="stable")
+    keys = np.array([", ".join(f"{name} = {label_of(columns[name][i])}" for name in others) for i in order])
+    labels = list(dict.fromkeys(keys[np.lexsort([columns[name][order] for name in others])] if others else keys))
+    if len(labels) > 12 or (others and len(labels) > len(shown) / 3):
+        return Layout(o, shown, None, {"": np.arange(len(shown))})
+    return Layout(o, shown[order], along, {label: np.flatnonzero(keys == label) for label in labels})
+
+
+def can_run(result: Result) -> bool:
+    """Whether a plot may run the model at points of its own choosing."""
+    model = result.setup.model
+    return not model.outputs or bool(model.method == "pinn" or (model.method and not result.summary["slow_model"]))
+
+
+def fit_panels(result: Result, truth: Mapping[str, Any] | None = None, fan: int = 0) -> list[Panel]:
+    """`fan` draws that many single curves instead of the bands."""
+    panels = []
+    for index, o in enumerate(result.setup.likelihood.observations[:_MOST_PANELS] if len(result.fitted) else []):
+        where = layout(o)
+        if where.along:
+            caption = f"{o.name}. The dark band holds the model's curve, the pale band a new reading, each at 95%."
+            panels.append(Panel(caption + where.note, partial(_draw_curves, result, index, where, truth, fan)))
+        else:
+            caption = f"{o.name} against the model. Thick bars hold the model, thin bars a new reading, each at 95%."
+            panels.append(Panel(caption + where.note, partial(_draw_against_model, result, index, where)))
+    return panels
+
+
+def residual_panels(result: Result) -> list[Panel]:
+    return [
+        Panel(
+            f"Residuals of {found.observation.name}, in noise sds. About 95% should lie in the band, with no pattern.",
+            partial(_draw_residuals, layout(found.observation), found.scores),
+        )
+        for found in residuals(result)[:_MOST_PANELS]
+    ]
+
+
+def _at_readings(result: Result, index: int, shown: np.ndarray) -> list[Floats]:
+    """The noise's arguments, (draw, reading), from the stored predictions."""
+    likelihood, (values, predictions) = result.setup.likelihood, result.fitted_draws(_NUM_DRAWS)
+    o = likelihood.observations[index]
+    terms = [predictions[:, part][:, shown] for part in likelihood.term_slices[index]]
+    arguments = o.arguments(values, terms, take(dict(o.site.columns), shown))
+    return [np.broadcast_to(x, (len(predictions), len(shown))) for x in arguments]
+
+
+def _between_readings(
+    result: Result, where: Layout, values: Values, count: int
+) -> Iterator[tuple[Floats, list[Floats]]]:
+    """For each group, a fine line of points and the noise's arguments on it. An uncertainty column is interpolated."""
+    o, x, parts = where.observation, where.x, []
+    for members in where.groups.values():
+        low, high = result.setup.model.domain.get(where.along or "", (x[members][0], x[members][-1]))
+        size = max(60, _CURVE_POINTS * 3 // max(3, len(where.groups)), min(600, 10 * len(members) // len(where.groups)))
+        line = np.geomspace(x[members][0], x[members][-1], size) if wants_log(x) else np.linspace(low, high, size)
+        columns = take(dict(o.site.columns), where.shown[members])
+        nearest = np.minimum(np.searchsorted(x[members], line), len(members) - 1)
+        parts.append({name: column[nearest] for name, column in columns.items()} | {where.along: line})
+    law = replace(o.law, correlation=None)
+    points = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    predicted = predict_draws(result.setup, values, count, [Quantity("", law.nodes, (), {}, law)], points, Context())[
+        ""
+    ]
+    start = 0
+    for part in parts:
+        line = part[where.along]
+        yield line, [argument[:, start : start + len(line)] for argument in predicted.arguments]
+        start += len(line)
+
+
+def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Floats]:
+    """Draws of the curve, its band, and that of a reading. Every point gets the same noise, so the band is smooth."""
+    noise, (count, size) = o.law.bind(arguments, np), arguments[0].shape
+    repeats = max(1, (200 if noise.discrete else 1000) // count)
+    scores = ndtri((np.random.default_rng(0).permutation(repeats * count) + 0.5) / (repeats * count))
+    readings = noise.from_normal(scores.reshape(repeats, count, 1)).reshape(-1, size)
+    curves = np.broadcast_to(noise.curve, (count, size))
+    return curves, np.quantile(curves, BAND, axis=0), np.quantile(readings, BAND, axis=0)
+
+
+def _draw_curves(result: Result, index: int, where: Layout, truth: Any, fan: int, ax: Axes) -> None:
+    o, x, several = where.observation, where.x, len(where.groups) > 1
+    y, count = o.observed[where.shown], min(_NUM_DRAWS, result.num_draws)
+    lines = None
+    if can_run(result):
+        with suppress(ProblemError):  # The line may cross a hole in the domain.
+            lines = list(_between_readings(result, where, result.some_values(count), count))
+    if lines is None:
+        arguments = _at_readings(result, index, where.shown)
+        lines = [(x[members], [argument[:, members] for argument in arguments]) for members in where.groups.values()]
+    for i, ((label, members), (line, arguments)) in enumerate(zip(where.groups.items(), lines, strict=True)):
+        colour, (curves, curve, reading) = COLOURS[i % len(COLOURS)], _bands(o, arguments)
+        if fan:
+            ax.plot(line, curves[:fan].T, color=colour, linewidth=0.5, alpha=0.4)
+        else:
+            ax.fill_between(
+                line,
+                reading[0],
+                reading[2],
+                color=colour,
+                alpha=0.16,
+                linewidth=0,
+                label=None if several else "new reading",
+            )
+            ax.fill_between(
+                line, curve[0], curve[2], color=colour, alpha=0.5, linewidth=0, label=None if several else "curve"
+            )
+            ax.plot(line, curve[1], color=colour, linewidth=1)
+        name = (plain(label) if len(where.groups) <= 6 and len(label) <= 20 else None) if several else "measured"
+        ax.plot(x[members], y[members], **_dots(len(x), colour if several else "black"), label=name)
+    if truth:
+        for i, (line, curve) in enumerate(_true_curves(result, where, truth)):
+            ax.plot(line, curve, "--", color=RED, linewidth=1, label=None if i else "truth")
+    ax.set(
+        xscale="log" if wants_log(x) else "linear",
+        yscale="log" if o.law.name == "lognormal" and wants_log(y) else "linear",
+    )
+    label_axes(ax, where.along, o.name)
+    legend_above(ax)
+
+
+def _true_curves(result: Result, where: Layout, truth: Mapping[str, Any]) -> list[tuple[Floats, Floats]]:
+    """From a function of the horizontal axis under the observed name, or else from the parameters' true values."""
+    o, setup = where.observation, result.setup
+    if callable(known := truth.get(o.name)):
+        line = np.linspace(*setup.model.domain.get(where.along or "", (where.x[0], where.x[-1])), _CURVE_POINTS)
+        return [(line, known(line))]
+    values = result.some_values(1)
+    for name, unknown in setup.prior.unknowns.items():
+        if all(label in truth for label in unknown.labels):
+            values[name] = np.array([truth[label] for label in unknown.labels], float).reshape(values[name].shape)
+        elif name in setup.model_parameters:
+            raise ProblemError(
+                f"The true curve needs a value for {name}, or a function under {o.name!r}. Add one to truth."
+            )
+    if setup.model.method == "pinn":  # A network's curve follows its weights, not the parameters.
+        solved = by_other_method(setup.problem, "pinn")
+        result = replace(result, setup=assemble(solved, build_model(solved), setup.datasets, setup.input_tables))
+    lines = _between_readings(result, where, values, 1)
+    return [(line, np.ravel(o.law.bind(arguments, np).curve)) for line, arguments in lines]
+
+
+def _draw_against_model(result: Result, index: int, where: Layout, ax: Axes) -> None:
+    o, y = where.observation, where.observation.observed[where.shown]
+    _, curve, reading = _bands(o, _at_readings(result, index, where.shown))
+    ax.vlines(y, reading[0], reading[2], color=COLOURS[0], alpha=0.3, linewidth=0.8, label="new reading")
+    ax.vlines(y, curve[0], curve[2], color=COLOURS[0], linewidth=2.5, label="model")
+    ax.plot(y, curve[1], **_dots(len(y), "black"))
+    ax.plot(ends := [y.min(), y.max()], ends, color=GREY, linewidth=0.8)
+    label_axes(ax, f"measured {o.name}", "model")
+    legend_above(ax)
+
+
+def _draw_residuals(where: Layout, scores: Floats, ax: Axes) -> None:
+    rows = where.observation.site.rows
+    x = where.x if where.along else (where.shown if rows is None else rows[where.shown])
+    ax.axhspan(-1.96, 1.96, color=GREY, alpha=0.13, linewidth=0)
+    ax.axhline(0, color=GREY, linewidth=0.8)
+    for i, members in enumerate(where.groups.values()):
+        ax.plot(x[members], scores[where.shown[members]], **_dots(len(x), COLOURS[i % len(COLOURS)]))
+    ax.set_xscale("log" if wants_log(x) else "linear")
+    label_axes(ax, where.along or "row", f"residual of {where.observation.name}")
+
+
+def _dots(count: int, colour: str) -> dict[str, Any]:
+    return {
+        "linestyle": "",
+        "marker": "o",
+        "markersize": 3.5 if count < 200 else 1.5,
+        "markeredgewidth": 0,
+        "color": colour,
+    }

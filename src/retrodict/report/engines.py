@@ -1,0 +1,170 @@
+"""How the engine got there: cells, the narrowing posterior, traces, training loss and runs."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+
+from retrodict.fitting import history
+from retrodict.fitting.run import Options
+from retrodict.report.canvas import BLUE, COLOURS, GREY, ORANGE, Panel, label_axes, legend_above, wants_log
+from retrodict.report.corner import most_telling, with_unit
+from retrodict.results.result import Result, spread
+
+_MOST_PANELS, _MOST_CELLS = 4, 5000
+
+
+def cell_panels(result: Result) -> list[Panel]:
+    cells = result.record.get("cells")
+    if not cells or not cells["names"]:
+        return []
+    caption = "The grid's most probable cells. Darker cells hold more probability for their size."
+    return [
+        Panel(
+            caption + " They are seen along the other parameters." * (len(cells["names"]) > 2),
+            partial(_draw_cells, cells),
+        )
+    ]
+
+
+def history_panels(result: Result, counts: Sequence[int] = ()) -> list[Panel]:
+    """Each count of rows costs a short fit."""
+    counts = counts or history.default_counts(history.num_rows(result.setup), 5)
+    names = most_telling(result, list(result.setup.prior.reported(result.values)), _MOST_PANELS)
+    engine = None if result.setup.model.outputs else "smc"  # Few rows leave thin ridges, which cost a grid most.
+    table = history.history(result, counts, Options(seed=result.summary["seed"], ess=100, engine=engine))
+    bits = table["information_bits"][-1]
+    return [
+        Panel(
+            f"{name}, as rows arrive: the median with 68% and 95% intervals, from the prior at 0."
+            + f" In all, the data tell {bits:.1f} bits." * (name == names[0]),
+            partial(
+                _draw_history, with_unit(result, name), {key: x[table["parameter"] == name] for key, x in table.items()}
+            ),
+        )
+        for name in names
+    ]
+
+
+def trace_panels(result: Result) -> list[Panel]:
+    lines = result.summary["parameters"]
+    slowest = sorted(lines, key=lambda name: lines[name]["ess"] or 0)[:_MOST_PANELS]
+    return [
+        Panel(f"The chains of {name}. They should overlap, with no drift.", partial(_draw_trace, result, name))
+        for name in lines
+        if name in slowest and result.summary["num_chains"] > 1
+    ]
+
+
+def loss_panels(result: Result) -> list[Panel]:
+    if not len(loss := np.asarray(result.record.get("loss", []), float)):
+        return []
+    estimate = list(result.summary["model"].get("point_estimate", {}).items())[:6]
+    reached = ", ".join(f"{name} = {x:.4g}" for name, x in estimate if x is not None)
+    return [
+        Panel(
+            "Training loss of the deterministic fit" + (f", which gives {reached}." if reached else "."),
+            partial(_draw_loss, loss),
+        )
+    ]
+
+
+def run_panels(result: Result) -> list[Panel]:
+    runs = result.record.get("runs")
+    if not runs or not len(runs["values"]) or not runs["names"]:
+        return []
+    return [
+        Panel(
+            f"The {len(runs['values']):,} model runs, later batches darker, and the posterior in orange.",
+            partial(_draw_runs, result, runs),
+        )
+    ]
+
+
+def _draw_cells(cells: Mapping[str, Any], ax: Axes) -> None:
+    best = np.argsort(-cells["probability"])[:_MOST_CELLS]
+    low, high, mass = cells["low"][best], cells["high"][best], cells["probability"][best]
+    held = np.isfinite(low + high).all(1)
+    low, high, mass = low[held], high[held], mass[held]
+    main = np.cumsum(mass) - mass <= 0.999 * mass.sum()
+    density = mass / np.prod(high - low, axis=1)
+    if low.shape[1] == 1:
+        ax.bar(
+            low[main, 0],
+            density[main],
+            (high - low)[main, 0],
+            align="edge",
+            color=BLUE,
+            edgecolor="white",
+            linewidth=0.3,
+        )
+        label_axes(ax, cells["names"][0], "probability density")
+        return
+    corners = np.stack([low[:, :2], np.c_[high[:, 0], low[:, 1]], high[:, :2], np.c_[low[:, 0], high[:, 1]]], axis=1)
+    order = np.argsort(density)
+    shades = colormaps["Blues"](np.sqrt(density / density.max()))
+    ax.add_collection(PolyCollection(list(corners[order]), facecolors=shades[order], edgecolors=GREY, linewidths=0.2))
+    for index, (limit, scale) in enumerate([(ax.set_xlim, ax.set_xscale), (ax.set_ylim, ax.set_yscale)]):
+        scale("log" if wants_log(low[main, index]) else "linear")
+        limit(low[main, index].min(), high[main, index].max())
+    label_axes(ax, *cells["names"][:2])
+
+
+def _draw_history(label: str, table: Mapping[str, np.ndarray], ax: Axes) -> None:
+    steps = np.arange(len(table["rows"]))
+    colours = [BLUE if converged else GREY for converged in table["converged"]]
+    ax.vlines(steps, table["q025"], table["q975"], colors=colours, linewidth=1.2)
+    ax.vlines(steps, table["q16"], table["q84"], colors=colours, linewidth=5)
+    ax.plot(steps, table["q50"], "o", color="black", markersize=3)
+    ax.set_yscale("log" if table["q025"].min() > 0 and wants_log(np.r_[table["q025"], table["q975"]]) else "linear")
+    label_axes(ax, "rows of data", label)
+    ax.set_xticks(steps, [f"{count:,}" for count in table["rows"]])
+
+
+def _draw_trace(result: Result, name: str, ax: Axes) -> None:
+    chains = result.reported[name]
+    shown = spread(chains.shape[1], 400)
+    for chain, colour in zip(chains, COLOURS, strict=False):
+        ax.plot(shown, chain[shown], color=colour, linewidth=0.5, alpha=0.7)
+    label_axes(ax, "draw", with_unit(result, name))
+
+
+def _draw_loss(loss: np.ndarray, ax: Axes) -> None:
+    ax.plot(loss, color=BLUE, linewidth=1.2)
+    ax.set_yscale("log" if np.nanmin(loss) > 0 and np.nanmax(loss) > 30 * np.nanmin(loss) else "linear")
+    label_axes(ax, "step", "loss")
+
+
+def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
+    shown, names = (
+        spread(len(runs["values"]), _MOST_CELLS),
+        [name for name in runs["names"] if name in result.reported][:2],
+    )
+    if not names:
+        ax.set_axis_off()
+        return
+    points = [runs["values"][shown, list(runs["names"]).index(name)] for name in names]
+    draws = [result.reported[name].ravel()[:1000] for name in names]
+    if len(names) == 1:
+        ax.axvspan(*np.quantile(draws[0], [0.025, 0.975]), color=ORANGE, alpha=0.4, linewidth=0, label="posterior")
+        points.append(runs["batch"][shown])
+    else:
+        ax.plot(*draws, ".", color=ORANGE, markersize=3, alpha=0.4, markeredgewidth=0, label="posterior")
+    batches = runs["batch"][shown]
+    ax.scatter(
+        *points,
+        c=batches,
+        cmap="Blues",
+        vmin=-0.5 * batches.max() - 1,
+        vmax=batches.max(),
+        s=14,
+        zorder=3,
+        label="runs",
+    )
+    ax.set(xscale="log" if wants_log(points[0]) else "linear", yscale="log" if wants_log(points[1]) else "linear")
+    label_axes(ax, *[*(with_unit(result, name) for name in names), "batch"][:2])
+    legend_above(ax)

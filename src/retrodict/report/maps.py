@@ -1,0 +1,125 @@
+"""States, equation residuals and unknown fields over their whole domain."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from retrodict.core.context import Context
+from retrodict.core.dataset import label_of
+from retrodict.language.arrays import Floats
+from retrodict.language.tree import Apply, Name, Node, names_in, transform
+from retrodict.report.canvas import BLUE, Panel, label_axes, plain
+from retrodict.report.curves import BAND, can_run
+from retrodict.results.grids import Grid, box_grid, domain_grid
+from retrodict.results.prediction import predict_draws
+from retrodict.results.quantities import Quantity
+from retrodict.results.result import Result
+
+_MOST_STATES, _NUM_DRAWS, _NUM_SLOW_DRAWS, _NUM_RESIDUAL_DRAWS = 4, 100, 10, 10
+
+
+def state_panels(result: Result) -> list[Panel]:
+    """On a line, a state that is observed as it is has its plot already."""
+    setup = result.setup
+    if not setup.model.method:
+        return []
+    states = {name: setup.resolver.resolve(Name(name)) for name in setup.model.outputs}
+    if len(setup.model.domain) == 1:
+        seen = {use for o in setup.likelihood.observations if len(o.probes) == 1 for use in o.probes}
+        states = {name: node for name, node in states.items() if node not in seen}
+    shown = dict(list(states.items())[: _MOST_STATES if len(setup.model.domain) == 1 else 2])
+    count = _NUM_DRAWS if can_run(result) else _NUM_SLOW_DRAWS
+    return _panels(result, shown, domain_grid(setup.model, 2), count)
+
+
+def field_panels(result: Result) -> list[Panel]:
+    setup, panels = result.setup, []
+    for name, unknown in setup.prior.unknowns.items():
+        if unknown.basis:
+            grid = box_grid(dict(zip(setup.resolver.functions[name], unknown.basis.box, strict=True)), 2)
+            panels += _panels(result, {name: setup.resolver.resolve(Name(name))}, grid, 4 * _NUM_DRAWS)
+    return panels[:_MOST_STATES]
+
+
+def equation_panels(result: Result) -> list[Panel]:
+    """A solver meets its equations on its mesh by construction, so only a network has a residual to show."""
+    model = result.setup.model
+    if model.method != "pinn" or not model.residuals():
+        return []
+
+    def with_every_condition(node: Node) -> Node:
+        if not isinstance(node, Apply) or node.name not in model.outputs:
+            return node
+        more = model.conditions[len(node.args) :]
+        return Apply(node.name, (*node.args, *map(Name, more)), (*node.orders, *[0] * len(more)))
+
+    nodes = {text: transform(node, with_every_condition) for text, node in list(model.residuals().items())[:2]}
+    grid = domain_grid(model, 2)
+    draws, note = _draws(result, nodes, grid, _NUM_RESIDUAL_DRAWS)
+    sizes = {text: np.sqrt(np.mean(x**2, axis=0)) for text, x in draws.items()}
+    return [
+        Panel(
+            f"How far the network misses {text} (root mean square over draws).{note}",
+            partial(_draw, grid, "residual", size[None], "magma_r"),
+        )
+        for text, size in sizes.items()
+    ]
+
+
+def _draws(result: Result, nodes: Mapping[str, Node], grid: Grid, count: int) -> tuple[dict[str, Floats], str]:
+    """Conditions that the grid does not vary are those of the first reading."""
+    setup, points, count = result.setup, grid.inside, min(count, result.num_draws)
+    firsts = {name: c[0] for o in reversed(setup.likelihood.observations) for name, c in o.site.columns.items()}
+    held = {name: firsts[name] for name in names_in(*nodes.values()) if name in firsts and name not in points}
+    points |= {name: np.full(int(grid.mask.sum()), x) for name, x in held.items()}
+    held |= {name: axis[0] for name, axis in grid.axes.items() if len(axis) == 1}
+    wanted = [Quantity(name, [node], (), {}) for name, node in nodes.items()]
+    predicted = predict_draws(setup, result.some_values(count), count, wanted, points, Context())
+    note = f" At {', '.join(f'{name} = {label_of(x)}' for name, x in held.items())}." if held else ""
+    return {name: found.curve for name, found in predicted.items()}, note
+
+
+def _panels(result: Result, nodes: Mapping[str, Node], grid: Grid, count: int) -> list[Panel]:
+    draws, note = _draws(result, nodes, grid, count)
+    panels = []
+    for name, x in draws.items():
+        if len(grid.axes) == 1:
+            panels.append(
+                Panel(
+                    f"{name}: the median and the 95% credible band.{note}",
+                    partial(_draw, grid, name, np.quantile(x, BAND, axis=0), ""),
+                )
+            )
+        else:
+            panels.append(
+                Panel(f"{name}: the posterior mean.{note}", partial(_draw, grid, name, x.mean(0)[None], "viridis"))
+            )
+            panels.append(
+                Panel(
+                    f"{name}: the posterior sd, from {len(x)} draws.{note}",
+                    partial(_draw, grid, f"sd of {name}", x.std(0, ddof=1)[None], "magma_r"),
+                )
+            )
+    return panels
+
+
+def _draw(grid: Grid, label: str, rows: Floats, colours: str, ax: Axes) -> None:
+    """`rows` is one row of values at the grid's points or, on a line, may be the three of a band."""
+    (across, x), *others = grid.axes.items()
+    if not others:
+        ax.fill_between(x, rows[0], rows[-1], color=BLUE, alpha=0.4, linewidth=0)
+        ax.plot(x, rows[len(rows) // 2], color=BLUE, linewidth=1)
+        label_axes(ax, across, label)
+        return
+    up, y = others[0]
+    image = ax.pcolormesh(x, y, grid.image(rows[0]).T, cmap=colours, shading="nearest")
+    label_axes(ax, across, up)
+    ax.set(xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))
+    bar = ax.figure.colorbar(
+        image, cax=ax.inset_axes((0.4, 1.03, 0.55, 0.04)), orientation="horizontal", ticks=MaxNLocator(3), format="%.3g"
+    )
+    bar.ax.tick_params(labelsize=8, top=True, labeltop=True, bottom=False, labelbottom=False)
+    ax.text(0, 1.04, plain(label), transform=ax.transAxes)

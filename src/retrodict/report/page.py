@@ -1,0 +1,128 @@
+"""report.html: one file, with no script and no request to anywhere."""
+
+import base64
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from html import escape
+from importlib import resources
+from typing import Any
+
+import tomli_w
+
+from retrodict.errors import ProblemError, listing
+from retrodict.fitting.history import num_rows
+from retrodict.report.canvas import Panel, as_png
+from retrodict.report.methods import methods_paragraph
+from retrodict.report.plots import PLOTS
+from retrodict.report.tables import estimates_table, findings_list, verdict_box
+from retrodict.results.result import Result
+
+_SECTIONS = {
+    "Data and model": ("fit", "residuals"),
+    "Parameters": ("corner",),
+    "States and fields": ("states", "fields", "equations"),
+    "How the posterior was found": ("cells", "history", "traces", "loss", "runs"),
+}
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_MOST_ROWS_FOR_HISTORY = 2000
+
+
+def page(result: Result) -> str:
+    summary = result.summary
+    title = escape(summary["title"] or "retrodict fit")
+    with closing(result.setup.model), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # A label in a script that the font lacks is still in the caption.
+        plots = [_section(heading, kinds, result) for heading, kinds in _SECTIONS.items()]
+    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>{style}</style>
+</head>
+<body>
+<h1>{title}</h1>
+{verdict_box(summary)}
+{estimates_table(summary)}
+{"<h2>Findings</h2>" * bool(summary["findings"])}{findings_list(summary)}
+{"".join(plots)}
+<h2>The problem</h2>
+<pre>{escape(tomli_w.dumps(result.setup.problem.stated()))}</pre>
+<h2>Record</h2>
+{_details(result)}
+<h2>Methods, to adapt for a paper</h2>
+<p>{escape(methods_paragraph(result))}</p>
+</body>
+</html>
+"""
+
+
+def _section(heading: str, kinds: Sequence[str], result: Result) -> str:
+    figures = []
+    for kind in kinds:
+        if kind != "history" or _history_is_cheap(result):
+            try:
+                figures += [_figure(panel) for panel in PLOTS[kind](result)]
+            except ProblemError as error:  # Such as a model that cannot be run where the plot needs it.
+                figures.append(f'<p class="small">The {kind} plot is left out. {escape(str(error))}</p>')
+    return f'<h2>{heading}</h2>\n<div class="plots">{"".join(figures)}</div>\n' if figures else ""
+
+
+def _history_is_cheap(result: Result) -> bool:
+    """It needs several fits, so the page has it only where a grid was fitted to a formula."""
+    by_grid = result.summary["engine"] == "grid" and result.summary["converged"]
+    return by_grid and not result.setup.model.outputs and num_rows(result.setup) <= _MOST_ROWS_FOR_HISTORY
+
+
+def _figure(panel: Panel) -> str:
+    image, caption = base64.b64encode(as_png(panel)).decode(), escape(panel.caption)
+    width, height = (round(104 * inches) for inches in panel.size)
+    return (
+        f'<figure{" class=wide" * bool(panel.side)}><img src="data:image/png;base64,{image}" width="{width}" '
+        f'height="{height}" alt="{caption}"><figcaption>{caption}</figcaption></figure>\n'
+    )
+
+
+def _details(result: Result) -> str:
+    summary = result.summary
+    keys = (
+        "seed",
+        "ess_target",
+        "num_readings",
+        "num_draws",
+        "model_runs",
+        "failed_runs",
+        "diagnostics",
+        "model",
+        "audit",
+    )
+    rows = [
+        *_flattened({key: summary[key] for key in keys if key in summary}),
+        ("versions", _brief(summary["versions"])),
+    ]
+    cells = "".join(
+        f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in rows[:60] + rows[60:][-1:]
+    )
+    return f'<div class="scroll small"><table class="details">{cells}</table></div>'
+
+
+def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in table.items():
+        name = f"{prefix}{key}".replace("num_", "").replace("_", " ")
+        if isinstance(value, Mapping) and not prefix:
+            yield from _flattened(value, " ")
+        elif value is not None:
+            yield name.strip(), _brief(value)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return listing(f"{key}: {_brief(entry)}" for key, entry in value.items())
+    if isinstance(value, list):
+        return f"[{listing(map(_brief, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,62 @@
+"""The plots of calibrations and sweeps."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from scipy.special import bdtrik
+
+from retrodict.language.arrays import Floats
+from retrodict.report.canvas import BLUE, GREY, RED, Panel, label_axes, plain
+
+_MOST_PANELS, _NUM_BINS = 12, 10
+
+
+def rank_panels(ranks: Mapping[str, Floats]) -> list[Panel]:
+    """Where there are many, those least like uniform."""
+    worst = sorted(ranks, key=lambda name: -_counts(ranks[name]).var())[:_MOST_PANELS]
+    caption = "Ranks of the true {}. A calibrated fit keeps each bar in the grey band 99 times in 100."
+    return [Panel(caption.format(name), partial(_draw_ranks, name, ranks[name])) for name in ranks if name in worst]
+
+
+def sweep_panels(
+    setting: str,
+    values: Sequence[Any],
+    summaries: Sequence[Mapping[str, Any]],
+    errors: Sequence[float],
+    truth: Mapping[str, float],
+) -> list[Panel]:
+    shared = [name for name in summaries[0]["parameters"] if all(name in s["parameters"] for s in summaries)]
+    colours, panels = [BLUE if summary["converged"] else GREY for summary in summaries], []
+    for name in shared[: _MOST_PANELS - 1]:
+        bars = np.array([[s["parameters"][name][key] for s in summaries] for key in ("q05", "q50", "q95")], float)
+        draw = partial(_draw_sweep, setting, values, f"{name}, 90% interval", bars, colours, truth.get(name))
+        panels.append(Panel(f"{name} against {setting}. Grey fits did not converge.", draw))
+    draw = partial(_draw_sweep, setting, values, "relative L2 error", np.array([errors]), colours, None)
+    return panels + [Panel("The error of the posterior mean against the reference.", draw)] * bool(errors)
+
+
+def _counts(ranks: Floats) -> np.ndarray:
+    return np.histogram(ranks, _NUM_BINS, (0, 1))[0]
+
+
+def _draw_ranks(name: str, ranks: Floats, ax: Axes) -> None:
+    low, high = np.ceil(np.nan_to_num(bdtrik([0.005, 0.995], len(ranks), 1 / _NUM_BINS)))
+    ax.axhspan(low, high, color=GREY, alpha=0.2, linewidth=0)
+    ax.stairs(_counts(ranks), np.linspace(0, 1, _NUM_BINS + 1), fill=True, color=BLUE, alpha=0.7)
+    label_axes(ax, f"rank of the true {name}", "fits")
+
+
+def _draw_sweep(
+    setting: str, values: Sequence[Any], label: str, bars: Floats, colours: list[str], truth: float | None, ax: Axes
+) -> None:
+    steps = np.arange(len(values))
+    ax.vlines(steps, bars[0], bars[-1], colors=colours, linewidth=2)
+    ax.scatter(steps, bars[len(bars) // 2], c=colours, s=25)
+    if truth is not None:
+        ax.axhline(truth, color=RED, linestyle="--", linewidth=1)
+    label_axes(ax, setting, label)
+    ax.set_xticks(steps, [plain(value) for value in values], fontsize=8)
+    ax.set_xlim(-0.5, len(values) - 0.5)

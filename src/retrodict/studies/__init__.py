@@ -1,0 +1,1 @@
+"""Work built on fitting: simulate, compare, suggest, calibrate and sweep."""

@@ -1,0 +1,149 @@
+"""Data made by the problem's own model and noise."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from retrodict.core.context import Context
+from retrodict.core.dataset import Dataset, header_of
+from retrodict.core.prior import Prior, Values
+from retrodict.core.problem import Problem
+from retrodict.core.settings import as_tuple
+from retrodict.core.setup import Setup, assemble
+from retrodict.core.target import Target
+from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.fitting.audit import by_other_method
+from retrodict.fitting.run import Options, run_fit
+from retrodict.language.arrays import Floats
+from retrodict.language.parser import parse_observation
+from retrodict.models.kinds import build_model
+from retrodict.posterior import Location, as_problem, frame
+from retrodict.tables import read_table
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_ATTEMPTS = 20
+
+
+@dataclass(frozen=True)
+class Simulation:
+    truth: Mapping[str, float]
+    """The values that made the data, derived quantities included."""
+    problem: Problem
+    """The problem with the simulated tables in place of its own, ready to fit."""
+
+    @property
+    def tables(self) -> "list[DataFrame]":
+        """One for each `[[data]]` block, under the headers that the problem expects."""
+        return [frame(data.file) for data in self.problem.data]
+
+
+def simulate(problem: Problem | Location, truth: Mapping[str, float] | None = None, *, seed: int = 0) -> Simulation:
+    """Make readings at the rows of the problem's tables, in which the observed columns need not exist.
+
+    Parameters that `truth` leaves out are drawn from their priors. The same seed gives the same random numbers at
+    any noise level.
+    """
+    problem = as_problem(problem)
+    made, datasets = make_data(design_of(problem), truth or {}, Options(seed=seed).context())
+    blocks = [
+        replace(data, file=_as_in_file(problem, block, datasets[block]), sheet=None)
+        for block, data in enumerate(problem.data)
+    ]
+    return Simulation(made, problem.replace(data=blocks))
+
+
+def design_of(problem: Problem, datasets: Sequence[Dataset] = (), inputs: Mapping[str, Dataset] | None = None) -> Setup:
+    """The problem without its readings. Equations go to the solver if it applies, as the more exact method."""
+    if not problem.data:
+        raise ProblemError("There is nothing to simulate. Add a [[data]] block with a table of the conditions.")
+    model = build_model(problem)
+    if model.method == "pinn":
+        with suppress(ProblemError):
+            model = build_model(by_other_method(problem, model.method))
+    return assemble(problem, model, datasets, inputs, with_readings=False)
+
+
+def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tuple[dict[str, float], list[Dataset]]:
+    """A fit gives no probability to values at which the model fails, so such draws from the prior are made again."""
+    likelihood, rng = design.likelihood, context.rng("truth")
+    with closing(design.model):
+        for _ in range(1 if set(truth) >= set(design.prior.labels) else _ATTEMPTS):
+            values = _true_values(design.prior, truth, design.prior.sample(rng, 1))
+            predictions = _predictions(design, values, context)
+            pairs = zip(likelihood.observations, likelihood.noise(values, predictions), strict=True)
+            with np.errstate(all="ignore"):
+                made = [noise.sample(context.rng("noise", i), (1, o.size))[0] for i, (o, noise) in enumerate(pairs)]
+            if all(np.isfinite(readings).all() for readings in made):
+                break
+        else:
+            shown = listing(f"{name} = {x[0]:.4g}" for name, x in design.prior.reported(values).items())
+            raise ProblemError(f"The model gives no number at {shown}. Choose other values, or narrower priors.")
+    columns = [dict(dataset.columns) for dataset in design.datasets]
+    for o, readings in zip(likelihood.observations, made, strict=True):
+        rows = design.datasets[o.block].rows
+        columns[o.block][o.name] = np.full(len(rows), np.nan)
+        columns[o.block][o.name][np.isin(rows, o.site.rows)] = readings  # type: ignore[arg-type]
+    known = design.prior.reported(values) | likelihood.derived(values, predictions, 1)
+    datasets = [replace(dataset, columns=new) for dataset, new in zip(design.datasets, columns, strict=True)]
+    return {name: float(x[0]) for name, x in known.items()}, datasets
+
+
+def _true_values(prior: Prior, truth: Mapping[str, float], z: Floats) -> Values:
+    """Each unknown in turn, so that those drawn follow those given."""
+    settable = {*prior.labels, *(name for name, unknown in prior.unknowns.items() if unknown.law)}
+    for name in set(truth) - settable:
+        hint = did_you_mean(name, settable) or f" Use {listing(sorted(settable))}."
+        raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{hint}")
+    values: Values = {}
+    for name, unknown in prior.unknowns.items():
+        with np.errstate(all="ignore"):
+            drawn = (
+                prior.distribution(name, values).from_normal(z[:, unknown.axes]) if unknown.law else z[:, unknown.axes]
+            )
+        given = np.array(
+            [[truth.get(label, truth.get(name, x)) for label, x in zip(unknown.labels, drawn[0], strict=True)]], float
+        )
+        values[name] = given[:, 0] if unknown.is_number else given
+    return values
+
+
+def _predictions(design: Setup, values: Values, context: Context) -> Floats:
+    if design.model.method != "pinn":
+        return Target(design, context).run(values, 1)
+    # Only a B-PINN can solve these equations: fit it to them alone, with the unknowns fixed.
+    problem = design.problem
+    if not all(unknown.is_number for unknown in design.prior.unknowns.values()):
+        raise ProblemError(
+            "Data with fields or groups can be simulated only where the solver applies. Use a box with every condition."
+        )
+    fixed = {name: float(x[0]) for name, x in values.items()}
+    forward = problem.replace(parameters={}, define={**problem.define, **fixed}, data=(), require=(), engine={})
+    with located("Solving the equations to simulate"):
+        solved = run_fit(
+            assemble(forward, build_model(forward), (), design.input_tables), Options(seed=context.seed, ess=100)
+        )
+    if not solved.summary["converged"] or not problem.model.get("equations"):
+        raise ProblemError(
+            "The equations could not be solved without data, so nothing can be simulated. Give every condition."
+        )
+    # One draw: where the equations leave the state open, it comes from the network's prior.
+    answers = solved.setup.model.at(design.likelihood.probes, solved.setup, context)(solved.some_values(1), np)
+    return design.likelihood.predictions(values, answers, 1)
+
+
+def _as_in_file(problem: Problem, block: int, dataset: Dataset) -> dict[str, np.ndarray]:
+    """The block's own table, cut to the rows in use, with the simulated readings filled in."""
+    data = problem.data[block]
+    observed = {parse_observation(text)[0] for text in as_tuple(data.observe)}
+    wanted = [header_of(name, data) for name in dataset.columns if name not in observed]
+    table = read_table(problem.path(data.file), wanted, sheet=data.sheet)
+    table = table.take(np.isin(table.rows, dataset.rows))
+    simulated = {header_of(name, data): dataset.columns[name] for name in dataset.columns if name in observed}
+    replaced = {header.casefold() for header in simulated if header not in table.headers}
+    kept = [h for h in table.headers if h and table.headers.count(h) == 1 and h.casefold() not in replaced]
+    return {header: table.labels(header) for header in kept} | simulated
