@@ -1,0 +1,73 @@
+"""How far an emulation's error moves the posterior, in sds.
+
+An error in the log likelihood with sd s over the posterior moves no mean by more than s posterior sds.
+"""
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core.surrogate.emulation import Emulation
+from retrodict.core.target import Target
+from retrodict.language.arrays import Floats
+
+LEVELS = (0.05, 0.5, 0.95)
+TOLERANCE = 0.1
+
+
+def discrepancies(target: Target, z: Floats, predictions: Floats, others: Floats, spreads: Floats) -> Floats:
+    """(draw,): the change in the log likelihood, or in a derived quantity over its sd, whichever is the larger."""
+    with np.errstate(all="ignore"):
+        scores = target.score(z, predictions), target.score(z, others)
+        changes = np.column_stack(
+            [
+                np.where(scores[0] == scores[1], 0, scores[1] - scores[0]),
+                np.nan_to_num(
+                    (derived(target, z, others) - derived(target, z, predictions)) / spreads, posinf=0, neginf=0
+                ),
+            ]
+        )
+    return np.fmin(np.abs(changes).max(1), 1e50)
+
+
+def derived(target: Target, z: Floats, predictions: Floats) -> Floats:
+    """(draw, quantity): what is reported of the model's outputs."""
+    if not target.likelihood.derived_needs_model:
+        return np.empty((len(z), 0))
+    return np.column_stack(list(target.likelihood.derived(target.prior.values(z), predictions, len(z)).values()))
+
+
+def spreads_of(emulation: Emulation, z: Floats) -> Floats:
+    """The sd of each derived quantity; infinite for one that varies only by rounding."""
+    quantities = derived(emulation.target, z, emulation.mean(z))
+    spreads = quantities.std(0)
+    return np.where(spreads > 1e-9 * np.abs(quantities.mean(0)), spreads, np.inf)
+
+
+def typical(sizes: Floats) -> float:
+    """The root mean square, but for the largest half per cent, which can move no quantile that is reported."""
+    return float(np.sqrt(np.mean(np.minimum(sizes, np.quantile(sizes, 0.995)) ** 2)))
+
+
+def expected_error(emulation: Emulation, z: Floats, rng: Generator) -> float:
+    """At posterior draws `z`, from leaving each of the near runs out."""
+    perturbed = emulation.perturbed(z, rng)
+    return typical(discrepancies(emulation.target, z, emulation.mean(z), perturbed, spreads_of(emulation, z)))
+
+
+def border_error(emulation: Emulation, z: Floats) -> float:
+    """How far the guesses of where the model fails move a quantile. `z` reaches wherever any guess allows."""
+    failures = emulation.failures(z)
+    safe = z[~failures.any(0)]
+    if len(safe) in (0, len(z)):
+        return 0.0 if len(safe) else 10.0
+    quantiles = np.quantile(safe, LEVELS, axis=0)
+    moves = [np.abs(np.quantile(z[~guess], LEVELS, axis=0) - quantiles) / z.std(0) for guess in failures]
+    return float(np.quantile(np.max(moves, axis=(1, 2)), 0.8))
+
+
+def share_for(error: float) -> float:
+    """The weight left to the readings once an error is added to their noise.
+
+    A small error in the log likelihood moves the posterior by as many sds. A large one is half the square of that move.
+    """
+    return 1 / (1 + min(error**2, 2 * error))

@@ -1,0 +1,44 @@
+"""Where to run the model next. Points are (run, axis) in `z`."""
+
+import numpy as np
+from numpy.random import Generator
+from scipy.special import ndtri
+
+from retrodict.core.surrogate.emulation import Emulation
+from retrodict.core.surrogate.process import most_informative
+from retrodict.core.target import Target
+from retrodict.language.arrays import Floats
+
+NUM_CANDIDATES = 300
+
+
+def first_runs(target: Target, count: int, rng: Generator) -> Floats:
+    """The user's start or the median, and a Latin hypercube: over the prior, or about a mode that is known."""
+    size, axes = target.dimension, target.model_axes
+    slots = rng.permuted(np.broadcast_to(np.arange(count - 1)[:, None], (40, count - 1, size)), axis=1)
+    cubes = ndtri((slots + rng.uniform(0.3, 0.7, slots.shape)) / (count - 1))
+    cube = cubes[np.linalg.svd(cubes[..., axes], compute_uv=False)[:, -1].argmax()]
+    if located := target.located():
+        centre, covariance = located
+        strengths, directions = np.linalg.eigh(covariance)
+        z = np.vstack([centre, centre + 1.5 * (cube * np.sqrt(np.abs(strengths))) @ directions.T])
+        return z[target.allowed(z)]
+    start = target.prior.start()
+    z = np.vstack([np.zeros(size) if start is None else start, cube])
+    return np.where(target.allowed(z)[:, None], z, target.prior.sample(rng, count))
+
+
+def informative(emulation: Emulation, fixed: Floats, candidates: Floats, count: int) -> Floats:
+    """`fixed`, then the candidates that leave the least error over all of them, `count` in all."""
+    pool = np.concatenate([fixed[:count], candidates[:NUM_CANDIDATES]])
+    process, x, num_fixed = emulation.interpolant.process, emulation.chart.of_z(pool), len(fixed[:count])
+    chosen = most_informative(process, x, np.ones(len(pool)), count - num_fixed, num_fixed)
+    return pool[[*range(num_fixed), *chosen]]
+
+
+def disputed(emulation: Emulation, z: Floats, count: int, rng: Generator) -> Floats:
+    """Up to `count` of the points, where the guesses of whether the model fails differ most."""
+    votes = emulation.failures(z).mean(0)
+    weights = votes * (1 - votes)
+    count = min(count, np.count_nonzero(weights))
+    return z[rng.choice(len(z), count, replace=False, p=weights / weights.sum())] if count else z[:0]

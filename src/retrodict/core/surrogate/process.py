@@ -1,0 +1,162 @@
+"""A Gaussian process with a linear trend, whose one kernel serves every output (Rasmussen and Williams 2006)."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import minimize
+
+from retrodict.language.arrays import Floats
+
+JITTER = 1e-12
+TREND_SD = 1e5
+"""All but flat, yet it keeps the trend defined when the runs are too few to settle it."""
+SHAPE = 2.0
+"""Of the rational quadratic kernel, which is as smooth as the Gaussian one but forgives more than one scale."""
+
+
+def squared_distances(a: Floats, b: Floats) -> Floats:
+    squares = a @ (-2 * b.T)
+    squares += (a * a).sum(1)[:, None]
+    squares += (b * b).sum(1)
+    return np.maximum(squares, 0, out=squares)
+
+
+def _kernel(squares: Floats) -> Floats:
+    return (1 + squares / (2 * SHAPE)) ** -SHAPE
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    """Variances are in units of the process's own, which differs from output to output."""
+
+    x: Floats
+    """(run, coordinate)"""
+    centre: Floats
+    metric: Floats
+    """(coordinate, direction): from offsets to lengths over which the outputs bend."""
+    nuggets: Floats
+    """(run,): the variance by which the process may miss each run."""
+
+    def scaled(self, x: Floats) -> Floats:
+        return (x - self.centre) @ self.metric
+
+    def basis(self, x: Floats) -> Floats:
+        """(point, run + trend): the functions of which a prediction is a weighted sum."""
+        kernel = _kernel(squared_distances(self.scaled(x), self.scaled(self.x)))
+        return np.concatenate([kernel, self._trend(x)], axis=1)
+
+    def coefficients(self, y: Floats) -> Floats:
+        """(run + trend, output): the weights of `basis` that reproduce `y`, (run, output)."""
+        whiten, q, r = self._factors
+        white = whiten @ y
+        along = q.T @ white
+        return np.concatenate([whiten.T @ (white - q @ along), solve_triangular(r, along)])
+
+    def variance(self, x: Floats) -> Floats:
+        known, unsettled = self._projections(x)
+        return np.maximum(1 - (known**2).sum(1) + (unsettled**2).sum(1), JITTER / len(self.x))
+
+    def covariance(self, x: Floats) -> Floats:
+        known, unsettled = self._projections(x)
+        scaled = self.scaled(x)
+        return _kernel(squared_distances(scaled, scaled)) - known @ known.T + unsettled @ unsettled.T
+
+    @cached_property
+    def precision(self) -> Floats:
+        """(run, run). Leaving runs out needs nothing else (Dubrule 1983)."""
+        whiten, q, _ = self._factors
+        projected = whiten - q @ (q.T @ whiten)
+        trend_prior = solve_triangular(self._factors[2], q.T @ whiten) / TREND_SD
+        return projected.T @ projected + trend_prior.T @ trend_prior
+
+    def misses(self, y: Floats) -> Floats:
+        """(run, output): each run, less its prediction from all the others."""
+        return self.coefficients(y)[: len(y)] / np.diag(self.precision)[:, None]
+
+    def without(self, runs: np.ndarray) -> "Process":
+        """The process that pays no heed to some runs."""
+        nuggets = self.nuggets.copy()
+        nuggets[runs] = 1e30
+        return replace(self, nuggets=nuggets)
+
+    @property
+    def log_determinant(self) -> float:
+        whiten, _, r = self._factors
+        return 2 * float(np.log(np.abs(np.diag(r))).sum() - np.log(np.diag(whiten)).sum())
+
+    def _trend(self, x: Floats) -> Floats:
+        return np.column_stack([np.ones(len(x)), x - self.centre])
+
+    @cached_property
+    def _factors(self) -> tuple[Floats, Floats, Floats]:
+        """The inverse Cholesky factor of the runs' covariance, and the QR factors of the whitened trend."""
+        scaled, trend = self.scaled(self.x), self._trend(self.x)
+        rounding = JITTER + 1e-14 * (scaled**2).sum(1)
+        covariance = _kernel(squared_distances(scaled, scaled)) + np.diag(self.nuggets + rounding)
+        lower = cholesky(covariance, lower=True, check_finite=False)
+        whiten = solve_triangular(lower, np.eye(len(lower)), lower=True, check_finite=False)
+        q, r = np.linalg.qr(np.concatenate([whiten @ trend, np.eye(trend.shape[1]) / TREND_SD]))
+        return whiten, q[: len(lower)], r
+
+    def _projections(self, x: Floats) -> tuple[Floats, Floats]:
+        whiten, q, r = self._factors
+        basis = self.basis(x)
+        known = basis[:, : len(self.x)] @ whiten.T
+        return known, solve_triangular(r, basis[:, len(self.x) :].T, trans="T", check_finite=False).T - known @ q
+
+
+def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remoteness: Floats) -> Process:
+    """Choose a length along each of `directions` (coordinate, direction), and the nuggets, by restricted likelihood.
+
+    The outputs `y` are in one unit. `remoteness` (run,) says how little each run matters, so that the process is free
+    to miss distant runs where following them would cost accuracy near the others.
+    """
+    offsets, count = (x - centre) @ directions, directions.shape[1]
+    y = np.linalg.qr(y.T, mode="r").T  # The likelihood needs only the runs' inner products.
+    freedom = max(len(x) - x.shape[1] - 1, 1)
+    log_remoteness = np.log(np.maximum(remoteness, 1e-12))
+    # Log inverse lengths, then the log sd of a common nugget, and the log factor and power of the remote ones.
+    usual = np.concatenate([np.full(count, -1.2), [-12.0, -6.0, 1.5]])
+    leeway = np.concatenate([np.full(count, 1.0), [8.0, 8.0, 1.0]]) * 2
+    bounds = [(-7.0, 5.0)] * count + [(-16.0, 0.0), (-16.0, 2.0), (1.0, 3.0)]
+
+    def build(settings: Floats) -> tuple[Process, Floats]:
+        remote = np.exp(2 * (settings[-2] + settings[-1] * log_remoteness))
+        return Process(x, centre, directions * np.exp(settings[:count]), np.exp(2 * settings[-3]) + remote), remote
+
+    def loss(settings: Floats) -> tuple[float, Floats]:
+        process, remote = build(settings)
+        weights = process.precision @ y
+        energy = max(float((weights * y).sum()), 1e-18)
+        slope = (process.precision - freedom / energy * weights @ weights.T) / 2
+        scaled = offsets * np.exp(settings[:count])
+        bent = slope * (1 + squared_distances(scaled, scaled) / (2 * SHAPE)) ** (-SHAPE - 1)
+        by_length = 2 * ((scaled * (bent @ scaled)).sum(0) - bent.sum(1) @ scaled**2)
+        each = 2 * np.diag(slope)
+        by_nugget = [each.sum() * np.exp(2 * settings[-3]), each @ remote, each @ (remote * log_remoteness)]
+        unusual = (settings - usual) / leeway
+        value = process.log_determinant + freedom * np.log(energy) + unusual @ unusual
+        return value / 2, np.concatenate([by_length, by_nugget]) + unusual / leeway
+
+    starts = [usual + np.concatenate([np.full(count, a), [0, b, 0]]) for a in (-1.5, 0, 1.5) for b in (-3, 3)]
+    start = min(starts, key=lambda settings: loss(settings)[0])
+    found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxfun": 30, "ftol": 1e-3})
+    return build(found.x)[0]
+
+
+def most_informative(process: Process, x: Floats, weights: Floats, count: int, num_fixed: int = 0) -> list[int]:
+    """Which of the points `x` to run, so as to leave the least variance times weight (Cohn 1996).
+
+    The first `num_fixed` points will be run in any case, and are not returned.
+    """
+    covariance, chosen = process.covariance(x), []
+    floor = JITTER + float(process.nuggets.min())
+    for turn in range(min(num_fixed + count, len(x))):
+        variances = np.maximum(np.diag(covariance), 0) + floor
+        gains = weights @ covariance**2 / variances
+        gains[chosen] = -1
+        chosen.append(best := turn if turn < num_fixed else int(gains.argmax()))
+        covariance = covariance - np.outer(covariance[best], covariance[best] / variances[best])
+    return chosen[num_fixed:]

@@ -1,0 +1,1 @@
+"""An engine for costly models, which learns their outputs from few runs."""

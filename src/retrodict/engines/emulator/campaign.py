@@ -1,0 +1,148 @@
+"""Batches of runs, one after another, until fresh runs confirm the emulation or the budget ends."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core.checkpoint import Checkpoint
+from retrodict.core.context import Context
+from retrodict.core.engine import Draws
+from retrodict.core.plain import State
+from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, expected_error, share_for
+from retrodict.core.surrogate.design import first_runs
+from retrodict.core.surrogate.emulation import Emulation
+from retrodict.core.target import Target
+from retrodict.engines.emulator.crowd import SIZE
+from retrodict.engines.emulator.ledger import ADOPTED, Ledger, among
+from retrodict.engines.emulator.planning import Planner
+from retrodict.engines.smc.engine import Smc
+from retrodict.language.arrays import Floats
+
+BATCH = 8
+"""Fixed, so that the answer does not depend on the number of workers."""
+CONFIRMED = 1.5 * TOLERANCE
+"""The error that fresh runs may show. They are then learnt too, which leaves far less."""
+MAX_SURPRISE = 0.2
+"""Outputs foretold this well over the whole prior leave no room for a mode that the emulation does not show."""
+EXPLORE_UNTIL = 56
+"""Runs up to this number, and one in eight beyond, may go on a mere chance of another mode."""
+MAX_BARREN = 4
+"""Batches to try over the prior before concluding that the model gives nothing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Campaign:
+    """Its state holds the ledger, the last rough draws, and what the last batches showed."""
+
+    target: Target
+    context: Context
+    budget: int
+
+    def start(self, rng: Generator) -> State:
+        ledger = Ledger.empty(self.target)
+        return {"ledger": vars(ledger), "crowd": ledger.z, "confirmed": np.inf, "surprise": np.inf, "explored": 0}
+
+    def step(self, state: State, rng: Generator) -> State:
+        self.context.checkpoint.write()  # Runs are costly, and so is a plan that a resumed fit would not repeat.
+        ledger = Ledger(**state["ledger"])
+        self.context.progress("Running the model", ledger.num_made, self.context.max_runs)
+        emulation, count = ledger.emulation(self.target), self._batch_size(ledger)
+        spent = ledger.num_made >= self.budget
+        if emulation is None:
+            if spent or ledger.num_made >= MAX_BARREN * count:
+                return state | {"done": True}
+            z = self.target.prior.sample(rng, count) if len(ledger.z) else first_runs(self.target, count, rng)
+            return self._run(state, z)[0]
+        planner = Planner(emulation, rng)
+        need = self._need(state, planner, exploring=not spent)
+        if spent or not need:
+            state = state | self._conclude(state, planner, need, spent)
+            if state["done"]:
+                return state
+        if need == "search":
+            return self._run(state, planner.search(count))[0] | {"confirmed": np.inf}
+        if need in ("rival", "unexplored") or not len(crowd := planner.crowd(state["crowd"])):
+            return self._explore(state, planner, count)
+        state, z, predictions = self._run(state, planner.refine(crowd, count))
+        return state | {"crowd": crowd, "confirmed": planner.confirmed_error(crowd, z, predictions)}
+
+    def _need(self, state: State, planner: Planner, exploring: bool) -> str:
+        """What stands in the way of a verdict, if anything."""
+        if planner.searching:
+            return "search"
+        if state["confirmed"] > CONFIRMED:
+            return "emulator"
+        if any(lead.is_likely for lead in planner.open_rivals):
+            return "rival"
+        if self.target.located():
+            return ""
+        ledger = Ledger(**state["ledger"])
+        spare = exploring and (len(ledger.z) < EXPLORE_UNTIL or state["explored"] < ledger.num_made // 64)
+        if spare and planner.open_rivals:
+            return "rival"
+        return "unexplored" if state["surprise"] > MAX_SURPRISE and (spare or planner.fits_poorly) else ""
+
+    def _explore(self, state: State, planner: Planner, count: int) -> State:
+        """Look for other modes: at the rivals that the emulation shows, or else over the prior."""
+        state, z, predictions = self._run(
+            state, planner.challenge(count) if planner.open_rivals else planner.scout(count)
+        )
+        if not len(z) or planner.has_contender(z, predictions):
+            state = state | {"confirmed": np.inf}
+        if not planner.open_rivals and len(z):
+            state = state | {"surprise": planner.surprise(z, predictions)}
+        return state | {"explored": state["explored"] + 1}
+
+    def _run(self, state: State, z: Floats) -> tuple[State, Floats, Floats]:
+        """Make the runs, unless an earlier fit left runs that this plan does not know of.
+
+        While the store holds all that is planned, the earlier fit is being repeated, and is left to give its answer.
+        """
+        ledger, stored, target = Ledger(**state["ledger"]), self._stored, self.target
+        z = z[: self.budget - ledger.num_made]
+        if len(stored.z) and ADOPTED not in ledger.batch and not among(target, z, stored.z).all():
+            if not among(target, stored.z, np.concatenate([ledger.z, z])).all():
+                new = ~among(target, stored.z, ledger.z)
+                ledger = ledger.plus(stored.z[new], stored.predictions[new], ADOPTED)
+                return state | {"ledger": vars(ledger)}, z[:0], ledger.predictions[:0]
+        predictions = target.predict(z)
+        ledger = ledger.plus(z, predictions, int(ledger.batch.max(initial=ADOPTED)) + 1)
+        return state | {"ledger": vars(ledger)}, z, predictions
+
+    def _conclude(self, state: State, planner: Planner, need: str, spent: bool) -> State:
+        """Draw in earnest, and check the emulation again where those draws lie."""
+        emulation, rng = planner.emulation, planner.rng
+        crowd = planner.crowd(state["crowd"])
+        errors = {"border": border_error(emulation, crowd)}
+        errors["emulator"] = expected_error(emulation, planner.narrowed(crowd) if len(crowd) else emulation.z[:1], rng)
+        if not spent and np.hypot(*errors.values()) > TOLERANCE:
+            return {"done": False}
+        share = share_for(errors["emulator"])
+        draws = self._sample(emulation, share, len(state["ledger"]["z"]))
+        z = draws.flat[:1000]
+        if share > 0.9:
+            errors["emulator"] = expected_error(emulation, z, rng)
+        accurate = np.hypot(*errors.values()) <= TOLERANCE
+        if not (spent or accurate):
+            return {"done": False, "crowd": z[:SIZE]}
+        fault = need if accurate or need == "search" else max(errors, key=errors.__getitem__)
+        kept = {key: getattr(draws, key) for key in ("z", "ess", "converged", "log_evidence", "log_evidence_error")}
+        findings = [vars(finding) for finding in draws.findings]
+        return {"done": True, "draws": kept, "findings": findings, "errors": errors, "share": share, "fault": fault}
+
+    def _sample(self, emulation: Emulation, share: float, num_runs: int) -> Draws:
+        # Sampling is cheap to repeat, and is no charge on the budget of runs.
+        context = replace(self.context, checkpoint=Checkpoint(), max_runs=None).within(f"after {num_runs}")
+        return Smc().run(emulation.stand_in(share), context)
+
+    def _batch_size(self, ledger: Ledger) -> int:
+        """Enough to learn a slope from, and more as the campaign grows long."""
+        return BATCH * max(
+            -(-(len(self.target.model_axes) + 3) // BATCH), ledger.num_made // 64 + (ledger.num_made < 64)
+        )
+
+    @cached_property
+    def _stored(self) -> Ledger:
+        return Ledger.stored(self.target)

@@ -1,0 +1,122 @@
+"""The engine for models that are costly to run."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from retrodict.core.context import Context
+from retrodict.core.engine import Draws
+from retrodict.core.finding import Finding
+from retrodict.core.plain import State
+from retrodict.core.runs import Tabulated
+from retrodict.core.target import Target
+from retrodict.engines.emulator.campaign import Campaign
+from retrodict.engines.emulator.ledger import Ledger
+from retrodict.engines.smc.engine import Smc
+from retrodict.errors import ProblemError
+
+MAX_PARAMETERS = 15
+RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 256, 640
+
+_FAULTS = {
+    "search": "it was still looking for the best fit. Narrower priors or a `start` for each parameter shorten the search.",
+    "rival": "a second region that may fit as well had not been ruled in or out. Narrower priors can exclude it.",
+    "unexplored": "the best fit found is poor, and the outputs vary too quickly over the priors to rule out a better "
+    'one. Narrow the priors, give each parameter a `start`, or use the engine "smc" if the model is cheap enough.',
+    "border": "failed runs border the posterior, and where exactly was not settled. Mend the model there, or state "
+    "the limit with `require`.",
+    "emulator": "fresh runs had not confirmed it. If more runs do not help, the outputs are rough or noisy: tighten the "
+    'simulator\'s tolerances, or use the engine "smc".',
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Emulator:
+    """Learn the model's outputs from few runs, placed where they matter, and confirm the result with fresh runs.
+
+    For smooth models of up to 15 parameters that take more than a moment to run. Parameters of the noise cost no runs.
+    """
+
+    def run(self, target: Target, context: Context) -> Draws:
+        size = len(target.model_axes)
+        if isinstance(target, Tabulated):  # It is an emulator already, and judges itself.
+            return Smc().run(target, context)
+        if size > MAX_PARAMETERS or target.num_latent:
+            raise ProblemError(
+                f"The emulator serves up to {MAX_PARAMETERS} unknowns of the model, but this one has "
+                f'{size + target.num_latent}. Fix some in [define], or use the engine "smc" or "nuts".'
+            )
+        if not size:
+            return _with_one_run(target, context)
+        usual = int(np.clip(RUNS_PER_PARAMETER * (size + 1), LEAST_BUDGET, MOST_BUDGET))
+        left = context.once("budget", lambda _: {"runs": (context.max_runs or 0) - context.tally["runs"]})["runs"]
+        campaign = Campaign(target, context, left if context.max_runs else usual)
+        state = context.iterate("campaign", campaign.start, campaign.step)
+        ledger = Ledger(**state["ledger"])
+        draws = _posterior(target, state, ledger) if "draws" in state else _prior(campaign, ledger)
+        return replace(draws, record=ledger.record(target))
+
+
+def _posterior(target: Target, state: State, ledger: Ledger) -> Draws:
+    emulation, draws, fault = ledger.emulation(target), Draws(**state["draws"]), state["fault"]
+    assert emulation
+    error = float(np.hypot(*state["errors"].values()))
+    findings = [Finding(**finding) for finding in state["findings"]]
+    if fault:
+        message = (
+            f"The emulator stopped at its budget of {ledger.num_made} runs, when {_FAULTS[fault]} The numbers are the "
+            "best so far, widened by its error. Raise max_runs in [engine] and fit again: stored runs are reused."
+        )
+        findings.append(Finding("not_converged", message))
+    if state["errors"]["border"]:
+        message = (
+            "Failed runs border the posterior, which is cut off where the model is expected to fail. Mend the model "
+            "there, or state the limit with `require`."
+        )
+        findings.append(Finding("failed_runs", message))
+    has_evidence = not fault and draws.log_evidence_error is not None
+    return replace(
+        draws,
+        converged=draws.converged and not fault,
+        log_evidence=draws.log_evidence if has_evidence else None,
+        log_evidence_error=float(np.hypot(draws.log_evidence_error or 0, error)) if has_evidence else None,
+        target=emulation.stand_in(state["share"]),
+        findings=findings,
+        details={
+            "emulator_error": error,
+            "error_at_fresh_runs": state["confirmed"] if np.isfinite(state["confirmed"]) else None,
+            "num_batches": int(ledger.batch.max()) + 1,
+            "num_reused_runs": len(ledger.z) - ledger.num_made,
+        },
+    )
+
+
+def _prior(campaign: Campaign, ledger: Ledger) -> Draws:
+    """For a budget too small to learn anything from."""
+    target, context = campaign.target, campaign.context
+    usable = ledger.predictions[np.isfinite(ledger.predictions).all(1)]
+    if len(ledger.z) and (not len(usable) or ledger.num_made < campaign.budget):
+        raise ProblemError(
+            f"Of {len(ledger.z)} runs spread over the priors, {len(usable)} gave numbers, too few to learn from. Check "
+            "the model with `retrodict check`, then narrow the priors or give each parameter a `start`."
+        )
+    only = usable[0] if len(usable) else np.full(target.likelihood.num_terms, np.nan)
+    message = "max_runs leaves too few runs to learn from, so these draws are the prior's. Raise it to 50 or more."
+    return Draws(
+        z=target.prior.sample(context.rng("prior"), context.ess)[None],
+        ess=context.ess,
+        converged=False,
+        target=_constant(target, only),
+        findings=[Finding("not_converged", message)],
+    )
+
+
+def _with_one_run(target: Target, context: Context) -> Draws:
+    """Only the noise is unknown."""
+    run = context.once("run", lambda rng: {"predictions": target.predict(target.prior.sample(rng, 1))})
+    twin = _constant(target, run["predictions"][0])
+    return replace(Smc().run(twin, replace(context, max_runs=None)), target=twin)
+
+
+def _constant(target: Target, predictions: np.ndarray) -> Target:
+    return target.emulated(lambda z: np.tile(predictions, (len(z), 1)))

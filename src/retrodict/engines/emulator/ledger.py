@@ -1,0 +1,85 @@
+"""The runs that a fit has made or taken over, and what is learnt from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr
+
+from retrodict.core.plain import State
+from retrodict.core.runs import StoresRuns
+from retrodict.core.surrogate.emulation import Chart, Emulation, emulate
+from retrodict.core.target import Target
+from retrodict.language.arrays import Floats
+
+ADOPTED = -1
+"""The batch number of runs from an earlier fit."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ledger:
+    z: Floats
+    predictions: Floats
+    batch: np.ndarray
+
+    @classmethod
+    def empty(cls, target: Target) -> "Ledger":
+        return cls(np.empty((0, target.dimension)), np.empty((0, 0)), np.empty(0, int))
+
+    @classmethod
+    def stored(cls, target: Target) -> "Ledger":
+        """The runs in the target's store that lie inside the prior."""
+        if not isinstance(target, StoresRuns) or not len((runs := target.stored_runs()).predictions):
+            return cls.empty(target)
+        medians = target.prior.values(np.zeros((len(runs.predictions), target.dimension)))
+        z = target.prior.to_z(medians | runs.values)
+        inside = np.isfinite(z).all(1)
+        inside[inside] = target.allowed(z[inside])
+        return cls(z[inside], runs.predictions[inside], np.full(inside.sum(), ADOPTED))
+
+    @property
+    def num_made(self) -> int:
+        return int((self.batch != ADOPTED).sum())
+
+    def plus(self, z: Floats, predictions: Floats, batch: int) -> "Ledger":
+        earlier = self.predictions.reshape(len(self.z), predictions.shape[1])
+        batches = np.append(self.batch, np.full(len(z), batch))
+        return Ledger(np.concatenate([self.z, z]), np.concatenate([earlier, predictions]), batches)
+
+    def emulation(self, target: Target) -> Emulation | None:
+        return emulate(target, self.z, self.predictions, _charts(target, self.z)) if len(self.z) else None
+
+    def record(self, target: Target) -> State:
+        """For plots."""
+        reported = target.prior.reported(target.prior.values(self.z))
+        names = [name for name in reported if name.partition("[")[0] in target.setup.model_parameters]
+        values = np.array([reported[name] for name in names]).reshape(len(names), len(self.z)).T
+        return {"runs": {"names": names, "values": values, "batch": self.batch}}
+
+
+def among(target: Target, z: Floats, others: Floats) -> np.ndarray:
+    """(run,): whether the model gets the same values at `z` as at one of `others`."""
+    same = np.ones((len(z), len(others)), bool)
+    values, other_values = target.prior.values(z), target.prior.values(others)
+    for name in target.setup.model_parameters & set(values):
+        close = np.isclose(values[name][:, None], other_values[name], rtol=1e-10, atol=0)
+        same &= close.all(axis=tuple(range(2, close.ndim)))
+    return same.any(1)
+
+
+def _charts(target: Target, z: Floats) -> list[Chart]:
+    """`z` itself, which stretches the ends of a bounded prior as logarithms do; and `z` with that stretch undone."""
+    prior, axes = target.prior, target.model_axes
+    bounded, medians = np.zeros(target.dimension, bool), prior.values(np.zeros((1, target.dimension)))
+    for name, unknown in prior.unknowns.items():
+        if unknown.law:
+            bounded[unknown.axes] = all(np.isfinite(end).all() for end in prior.distribution(name, medians).support)
+
+    def stretched(points: Floats) -> Floats:
+        # Every point of a count's step gives the model the same value.
+        return (prior.to_z(prior.values(points)) if prior.discrete else points)[:, axes]
+
+    def even(points: Floats) -> Floats:
+        x = stretched(points)
+        return np.where(bounded[axes], 12**0.5 * (ndtr(x) - 0.5), x)
+
+    return [Chart(of_z(z), of_z) for of_z in ([even, stretched] if bounded[axes].any() else [stretched])]
