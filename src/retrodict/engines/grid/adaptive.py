@@ -78,7 +78,7 @@ def _first_divisions(surveyor: Surveyor, given: Mapping[str, int]) -> np.ndarray
         raise ProblemError(f"[engine] divisions makes {count:,.0f} cells, but the limit is {MAX_CELLS:,}. Use fewer.")
     if count > affordable:
         raise ProblemError(
-            f"[engine] max_runs is {budget:,}, but the first cells may take {count * len(surveyor.stencil.offsets):,.0f} "
-            'runs. Raise it, use fewer divisions, or set name = "emulator".'
+            f"[engine] max_runs is {budget:,}, but the first cells may take {count * budget / affordable:,.0f} runs. "
+            'Raise it, use fewer divisions, or set name = "emulator".'
         )
     return divisions

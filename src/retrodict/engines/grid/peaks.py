@@ -15,7 +15,7 @@ HUGE = 1e60
 
 
 class Planes(NamedTuple):
-    """The linear part of the model in each cell, and how far the model may lie from it."""
+    """The linear part of the model in each cell."""
 
     centre: Floats
     half: Floats
@@ -23,8 +23,6 @@ class Planes(NamedTuple):
     """(cell, term)."""
     slopes: Floats
     """(cell, axis, term)."""
-    error: Floats
-    """(cell, term)."""
 
     def take(self, index: np.ndarray) -> "Planes":
         return self._make(column[index] for column in self)
@@ -36,15 +34,13 @@ class Planes(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The log density about a point, with each reading counted less where the model is uncertain."""
+    """The log density about a point."""
 
     gradient: Floats
     information: Floats
     """(cell, axis, axis): from the readings, by Gauss and Newton's approximation."""
     floor: Floats
     """(cell, axis): the rest of the precision's diagonal, from the prior and the noise parameters."""
-    counts: Floats
-    """(cell, reading): how much each reading counts, from 0 to 1."""
     height: Floats
 
 
@@ -67,7 +63,7 @@ def find_peaks(density: Density, planes: Planes, noise: Floats) -> tuple[Floats,
             points[moving] += step
             break
         trials = here[:, None] + STEP_LENGTHS[:, None] * step[:, None]
-        heights = _counted(density, some, trials, shape.counts)
+        heights = density.log_total(*some.at(trials))
         rise = heights.max(1) - shape.height
         points[moving[rise > 0]] = trials[np.arange(len(trials)), heights.argmax(1)][rise > 0]
         if not len(moving := moving[worth & (rise > CLOSE_ENOUGH)]):
@@ -76,24 +72,15 @@ def find_peaks(density: Density, planes: Planes, noise: Floats) -> tuple[Floats,
     return points, shapes
 
 
-def _counted(density: Density, planes: Planes, points: Floats, counts: Floats) -> Floats:
-    x, noise, predictions = planes.at(points)
-    (each,) = density.each(x, noise, predictions, "log_density")
-    heights = np.vecdot(each, counts[:, None]) + density.axes.log_prior(x, noise)
-    return np.where(np.isfinite(heights), heights, -np.inf)
-
-
 def _shape(density: Density, planes: Planes, points: Floats) -> Shape:
     size, full = planes.half.shape[1], points.shape[1]
-    nudges = np.concatenate([np.eye(full), -np.eye(full), np.zeros((2, full))]) * NUDGE
+    nudges = np.concatenate([np.eye(full), -np.eye(full), np.zeros((1, full))]) * NUDGE
     x, noise, predictions = planes.at(points[:, None] + nudges)
-    predictions[:, -2] += NUDGE * planes.error
     each, residuals = density.each(x, noise, predictions, "log_density", "residual")
     ahead, behind = slice(0, full), slice(full, 2 * full)
     r = _tame(residuals[:, -1])
     jacobian = _tame((residuals[:, ahead] - residuals[:, behind]) / (2 * NUDGE))
     slopes = _tame((each[:, ahead] - each[:, behind]) / (2 * NUDGE), HUGE**2)
-    counts = 1 / (1 + _tame((residuals[:, -2] - r) / NUDGE) ** 2)
 
     # Heavy-tailed noise lets go of far readings: the slope that a reading gives, over what normal noise would give.
     grip = -(slopes * jacobian)[:, :size].sum(1) / (r * np.square(jacobian[:, :size]).sum(1))
@@ -101,18 +88,16 @@ def _shape(density: Density, planes: Planes, points: Floats) -> Shape:
     # Stretching all residuals alike is what a noise level does, and that tells nothing of the model's parameters.
     stretch = _tame(np.vecdot(jacobian[:, size:], r[:, None]) / np.vecdot(r, r)[:, None])
     jacobian[:, size:] -= stretch[..., None] * r[:, None]
-    information = (jacobian * (grip * counts)[:, None]) @ jacobian.mT
+    information = (jacobian * grip[:, None]) @ jacobian.mT
 
     totals = each.sum(-1)
     curvature = _tame(2 * totals[:, -1:] - totals[:, ahead] - totals[:, behind]) / NUDGE**2
     unseen = np.maximum(curvature - np.diagonal(information, axis1=1, axis2=2), 0)[:, size:]
     open_half = planes.half * ~density.axes.closed
-    gradient = [
-        np.vecdot(slopes[:, :size], counts[:, None]) - x[:, -1] * open_half,
-        slopes[:, size:].sum(-1) - noise[:, -1],
-    ]
-    height = np.vecdot(each[:, -1], counts) + density.axes.log_prior(x[:, -1], noise[:, -1])
-    return Shape(np.hstack(gradient), information, np.hstack([open_half**2, 1 + unseen]), counts, height)
+    gradient = slopes.sum(-1) - np.hstack([x[:, -1] * open_half, noise[:, -1]])
+    height = totals[:, -1] + density.axes.log_prior(x[:, -1], noise[:, -1]) - density.prior.log_allowed_mass
+    floor = np.hstack([open_half**2, 1 + unseen])
+    return Shape(gradient, information, floor, np.where(np.isfinite(height), height, -np.inf))
 
 
 def _tame(array: Floats, limit: float = HUGE) -> Floats:

@@ -6,9 +6,9 @@ from scipy.special import expit, logit
 
 from retrodict.language.arrays import Floats
 
-SCALES = np.array([0.6, 1.5, 12.0])
+SCALES = np.array([0.6, 1.3, 8.0])
 """Of logistic distributions, in sds. The first is close to a normal; the others cover heavy tails and mistakes."""
-CHANCES = np.array([0.88, 0.1, 0.02])
+CHANCES = np.array([0.77, 0.2, 0.03])
 
 
 def propose(peak: Floats, root: Floats, size: int, rng: Generator) -> tuple[Floats, Floats]:

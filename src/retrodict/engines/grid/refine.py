@@ -64,11 +64,11 @@ class Refinement:
         """The cells to split, the likeliest first."""
         crowded = share > (0.5 if self.axes.target.slow else CROWDED)
         wanted = crowded | (~(cells.plain & cells.trusted) & (share > self.worth_a_split))
-        # Many small doubts add up, and every one of them would waste draws.
-        doubtful = np.flatnonzero(~cells.plain & ~wanted)
-        doubtful = doubtful[np.argsort(share[doubtful], kind="stable")]
-        if (total := np.cumsum(share[doubtful]))[-1:].sum() > 0.5:
-            wanted[doubtful[total > 0.3]] = True
+        # Many small doubts add up, and every one of them would waste draws. Interpolated draws cost little.
+        waste = np.where(cells.plain | wanted, 0.0, share * np.where(cells.trusted, 0.03, 1.0))
+        order = np.argsort(waste, kind="stable")
+        if (total := np.cumsum(waste[order]))[-1] > 0.5:
+            wanted[order[total > 0.3]] = True
         index = np.flatnonzero(wanted)
         return index[np.argsort(-cells.log_mass[index], kind="stable")]
 

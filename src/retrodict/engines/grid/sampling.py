@@ -11,7 +11,7 @@ from retrodict.core.plain import State
 from retrodict.engines.grid.cells import Cells, take
 from retrodict.engines.grid.proposal import propose
 from retrodict.engines.grid.survey import NUMBERS_AT_ONCE, Surveyor
-from retrodict.engines.weights import effective_size, normalised, resample
+from retrodict.engines.weights import least_effective_size, normalised, resample
 from retrodict.language.arrays import Floats
 
 WANTED = 2.2
@@ -28,6 +28,11 @@ class Weighted(NamedTuple):
     log_weight: Floats
     """The weights average to the evidence."""
     interpolated: np.ndarray
+
+    @property
+    def effective_size(self) -> float:
+        """In the bulk and in the tails."""
+        return least_effective_size(self.z, normalised(self.log_weight)) if np.isfinite(self.log_weight).any() else 0.0
 
 
 class Sampler:
@@ -76,11 +81,11 @@ class Sampler:
 
     def _step(self, state: State, rng: Generator) -> State:
         earlier, wanted = Weighted(**state["draws"]), WANTED * self.context.ess
-        tried, reached = len(earlier.z), effective_size(earlier.log_weight)
+        tried, reached = len(earlier.z), earlier.effective_size
         self.context.progress("Drawing from the cells", min(reached, wanted), wanted)
         needed = 1.1 * tried * (wanted / max(reached, 1) - 1) + 100 if tried else 1.5 * wanted
         count = int(min(needed, 8 * max(tried, wanted), MOST_TRIES * self.context.ess - tried))
-        if reached >= wanted or count <= 0:
+        if reached >= 0.9 * wanted or count <= 0:
             return state | {"done": True}
         cell = np.sort(resample(self.shares, count, rng))
         interpolated = state["interpolate"][cell]
@@ -119,7 +124,7 @@ class Sampler:
 
     def _confirm(self, draws: Weighted, rng: Generator) -> State:
         """Run the model at some of the interpolated draws."""
-        weights = normalised(draws.log_weight) * draws.interpolated if effective_size(draws.log_weight) else np.zeros(1)
+        weights = normalised(draws.log_weight) * draws.interpolated if np.isfinite(draws.log_weight).any() else np.zeros(1)
         count = int(np.ceil((48 if self.target.slow else 200) * weights.sum()))
         if not count or count > self.runs.left():
             return {"error": None if count else 0.0}

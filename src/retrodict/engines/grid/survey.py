@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from retrodict.engines.grid.ceiling import ceiling
 from retrodict.engines.grid.cells import Boxes, Cells, join, take
 from retrodict.engines.grid.density import Density
 from retrodict.engines.grid.peaks import HUGE, Planes, Shape, find_peaks
@@ -14,7 +15,6 @@ PLAIN = 0.7
 """How far a model may bend in a plain cell: in noise sds over all readings, and in log density."""
 TRUSTED = 0.1
 """The same for the highest terms of a trusted cell's polynomial. What the polynomial leaves out is smaller still."""
-SAFETY = 1.25
 BOX_PRECISION = 0.25
 """Stands for the cell's walls, in a direction that the readings say nothing about."""
 NUMBERS_AT_ONCE = 2**21
@@ -55,8 +55,7 @@ class Surveyor:
         blind = ~complete & (valid.sum(1) < 2 * size + 2)
         coefficients = stencil.fit(predictions, valid)
         bends = coefficients[:, size + 1 :]
-        error = SAFETY * np.abs(bends).sum(1)
-        planes = Planes(boxes.centre, boxes.half, coefficients[:, 0], coefficients[:, 1 : size + 1], error)
+        planes = Planes(boxes.centre, boxes.half, coefficients[:, 0], coefficients[:, 1 : size + 1])
         peak, shape = find_peaks(self.density, planes, boxes.noise)
         x, noise, best = planes.at(peak[:, None])
         height = self.density.log_total(x, noise, best)[:, 0]
@@ -68,16 +67,17 @@ class Surveyor:
         gentle = (shift < 1) & np.isfinite(height)
         top = height + swing
         if (wild := ~gentle & ~blind).any():
-            top[wild] = self._at_best(planes.take(wild), peak[wild], height[wild], predictions[wild], valid[wild])
+            found = (peak[wild], height[wild], shift[wild])
+            top[wild] = ceiling(self.density, planes.take(wild), bends[wild], predictions[wild], valid[wild], *found)
         top = np.where(empty, -np.inf, np.where(blind, boxes.log_top, top))
 
-        widening = np.where(blind | ~np.isfinite(height), np.inf, 1 + (1 - shape.counts).sum(1))
+        widening = np.where(blind | ~np.isfinite(height), np.inf, 1 + shift**2)
         root = _root(shape, peak, widening, size)
         spread = np.linalg.norm(np.linalg.inv(root)[:, :size], axis=-1)
         volume = log_volume(root, peak[:, :size], spread) + np.log(boxes.half).sum(1)
         sure = complete & self.axes.target.allowed(self.axes.z(x[:, 0], noise[:, 0]))
         plain = gentle & sure & (np.maximum(shift, swing) < PLAIN)
-        need = self._need(boxes, shifts * np.sqrt(shape.counts)[:, None], spread, valid, complete, plain, gentle)
+        need = self._need(boxes, shifts, spread, valid, complete, plain, gentle)
         return Cells(
             centre=boxes.centre,
             half=boxes.half,
@@ -107,25 +107,6 @@ class Surveyor:
         ]
         return np.fmin(changes[0], HUGE), np.fmin(changes[1], HUGE)
 
-    def _at_best(self, planes: Planes, peak: Floats, height: Floats, predictions: Floats, valid: np.ndarray) -> Floats:
-        """The log density if every prediction erred towards its reading, as far as neighbouring runs allow."""
-        x, noise, best = (part[:, 0] for part in planes.at(peak[:, None]))
-        least = np.where(valid[..., None], predictions, np.inf).min(1)
-        most = np.where(valid[..., None], predictions, -np.inf).max(1)
-        # Where the climb found no footing, the peak could be anywhere in the cell.
-        reach = planes.error + np.where(np.isfinite(height)[:, None], 0.0, 2 * np.abs(planes.slopes).sum(1))
-        # A model that changes by many powers of ten is no polynomial. Its neighbours bound it by their ratio instead,
-        # with room for a factor that vanishes at the cell's edge.
-        low = np.maximum(best - reach, np.where(least > 0, 1e-9 * least * (least / most), -np.inf))
-        high = np.minimum(best + reach, np.where(most < 0, 1e-9 * most * (most / least), np.inf))
-        # From predictions that dwarf the readings, a secant would lose the readings in rounding.
-        start = np.where(reach > np.abs(best) / 2, np.clip(1e-3 * np.clip(0, least, most), low, high), best)
-        ideal = self.density.ideal(x, noise, start, 1e-6 * (most - least))
-        ideal = self.density.ideal(x, noise, ideal, 1e-6 * (most - least))
-        hoped = np.clip(ideal, low, high)
-        noise = self.density.best_noise(x, noise, hoped)
-        return self.density.log_total(x, noise, hoped)
-
     def _need(
         self,
         boxes: Boxes,
@@ -140,7 +121,8 @@ class Surveyor:
         cured = 1 - 3.0 ** -self.stencil.powers[size + 1 :]
         # A split across the posterior is worth more than one along it, since two of the three parts then drop out.
         narrow = 1 / (0.3 + spread)
-        bent = _relative(np.linalg.norm(shifts, axis=-1) @ cured * np.sqrt(narrow))
+        # Readings that are wildly uncertain count alike, or the wildest would choose every split.
+        bent = _relative(np.linalg.norm(shifts / (1 + 0.01 * shifts.sum(1, keepdims=True)), axis=-1) @ cured * np.sqrt(narrow))
         extent = _relative(boxes.half / (self.axes.high - self.axes.low))
         edge = _relative(np.abs(valid @ self.stencil.offsets) + 0.3 * extent)
         need = np.where(complete[:, None], bent + 1e-3 * extent, edge + bent * ~gentle[:, None])

@@ -1,0 +1,56 @@
+"""The highest that the density could be in a cell where the model is far from linear."""
+
+import numpy as np
+
+from retrodict.engines.grid.density import Density
+from retrodict.engines.grid.peaks import Planes
+from retrodict.language.arrays import Floats
+
+SAFETY = 1.25
+"""The model may bend this many times as much as the cell's runs show."""
+
+
+def ceiling(
+    density: Density,
+    planes: Planes,
+    bends: Floats,
+    predictions: Floats,
+    valid: np.ndarray,
+    peak: Floats,
+    height: Floats,
+    shift: Floats,
+) -> Floats:
+    """The log density if the model's uncertainty all fell in the readings' favour: the lower of two such bounds.
+
+    One lets each prediction take any value that the neighbouring runs leave open. The other starts from the `peak`
+    of the linear model, and lets the residuals as a whole shrink by the `shift` that the `bends` can cause.
+    """
+    x, noise, best = (part[:, 0] for part in planes.at(peak[:, None]))
+    least = np.where(valid[..., None], predictions, np.inf).min(1)
+    most = np.where(valid[..., None], predictions, -np.inf).max(1)
+    error = SAFETY * np.abs(bends).sum(1)
+    reach = error + np.abs(planes.slopes).sum(1)
+
+    # From predictions that dwarf the readings, a secant would lose the readings in rounding. So it starts low.
+    smallest = np.clip(0, least, most)
+    ideal = np.where(most - least > 10 * np.abs(smallest), smallest, best)
+    for _ in range(2):
+        ideal = density.ideal(x, noise, ideal, 1e-6 * (most - least))
+
+    anywhere = np.clip(ideal, planes.level - reach, planes.level + reach)
+    # A model that changes by many powers of ten is no polynomial, and the ratio of its runs bounds it instead. That
+    # leaves room for a factor that vanishes at the cell's edge, and holds only while it dwarfs any other term.
+    ratio = np.abs(smallest) / (most - least)
+    floor = 1e-9 * smallest * ratio
+    anywhere = np.where((ratio < 1e-3) & (np.abs(floor) > 10 * np.abs(ideal).max(1, keepdims=True)), floor, anywhere)
+
+    miss = np.linalg.norm(density.each(x, noise, best, "residual")[0], axis=-1)
+    kept = np.where(np.isfinite(height), np.fmax(1 - SAFETY * shift / miss, 0), 0.0)
+    # Under heavy-tailed noise an outlier would take all of the shrinkage, so no reading gets less than its own error.
+    left = np.minimum(kept[:, None] * np.abs(best - ideal), np.maximum(np.abs(best - ideal) - error, 0))
+    hoped = np.concatenate([anywhere, ideal + np.sign(best - ideal) * left])
+
+    likeliest = np.clip(0, planes.centre - planes.half, planes.centre + planes.half)
+    prior_rise = density.axes.log_prior(likeliest, noise) - density.axes.log_prior(x, noise)
+    x, noise = np.tile(x, (2, 1)), np.tile(noise, (2, 1))
+    return density.log_total(x, density.best_noise(x, noise, hoped), hoped).reshape(2, -1).min(0) + prior_rise
