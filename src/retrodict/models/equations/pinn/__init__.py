@@ -1,0 +1,1 @@
+"""The default B-PINN: a wide network that is Bayesian in its output layer."""

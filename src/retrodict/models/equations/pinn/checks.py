@@ -1,0 +1,88 @@
+"""Is the network good enough? Residuals at unseen points, and what another network would change."""
+
+import numpy as np
+
+from retrodict.language.arrays import Floats
+from retrodict.models.equations.pinn.collocation import Evaluator, state_design
+from retrodict.models.equations.pinn.output_layer import Solution
+from retrodict.models.equations.pinn.search import Anchor
+
+MAX_RELATIVE_RESIDUAL = 0.03
+_CHECK_SEED = 1
+
+
+def unseen_residuals(anchor: Anchor, z: Floats, weights: Floats, count: int) -> dict[str, dict[str, float]]:
+    """For each line, at points that the fit never used: the rms residual, and its size beside the line's terms."""
+    task, network = anchor.output.task, anchor.output.network
+    geometry, rng, values = task.formulation.geometry, np.random.default_rng(_CHECK_SEED), task.prior.values(z)
+    found = {}
+    for statement, law in task.formulation.laws.items():
+        places = geometry.on(statement.faces, count // 4, rng) if statement.faces else [geometry.interior(count, rng)]
+        evaluator = Evaluator(law, task.everywhere(*places), network, task.prior)
+        residuals, slopes = evaluator.with_slopes(values, evaluator.design.values(weights))
+        sizes = np.abs(evaluator.design.change(weights)) + task.typical(network.scales, law.channels)[:, None]
+        terms = np.mean(np.sum(np.abs(slopes) * sizes, axis=1))
+        found[statement.line] = {
+            "rms": float(np.sqrt(np.mean(residuals**2))),
+            "relative": float(np.mean(np.abs(residuals)) / terms) if residuals.any() else 0.0,
+        }
+    return found
+
+
+def worst_residual(residuals: dict[str, dict[str, float]]) -> float:
+    return float(np.max([0.0, *(line["relative"] for line in residuals.values())]))
+
+
+def posterior_move(first: Anchor, second: Anchor, z: Floats, own: Solution, shares: Floats) -> float:
+    """An estimate of how far the second network would move any quantile of the first's posterior, in sds.
+
+    `z` and `shares` are weighted draws from that posterior, and `own` is the first network's solution at them.
+    """
+    other = second.solve(z)
+    changes = second.output.log_likelihood(z, other) - first.output.log_likelihood(z, own)
+    if not np.isfinite(changes).all():
+        return np.inf
+    # Reweighting by exp(changes) shifts no mean by more than their sd (Cauchy-Schwarz), and a quantile by little more.
+    moves = [1.2 * _sd(changes, shares)]
+    scatter = _scatter(first)
+    derived = [_derived(first, z, own.weights), _derived(second, z, other.weights)]
+    free = _derived(first, np.tile(first.z, (len(scatter), 1)), first.weights + scatter).std(axis=0)
+    moves += list(
+        _shift(*derived, shares) / np.maximum(np.hypot(_sd(derived[0], shares), free), 2e-3 * _size(derived[0]))
+    )
+    # The state as a whole, which predictions will ask for, may move by a few times as much.
+    sites = first.output.task.everywhere(first.output.task.formulation.geometry.interior(300))
+    design = state_design(first.output.network, sites)
+    states, others = design.values(own.weights), state_design(second.output.network, sites).values(other.weights)
+    spread = np.hypot(_size(_sd(states, shares).T), _size(design.change(scatter).std(axis=0).T))
+    moves += list(_size(_shift(states, others, shares).T) / np.maximum(5 * spread, 0.025 * first.output.network.scales))
+    return float(np.max(np.nan_to_num(moves, nan=0.0, posinf=np.inf)))
+
+
+def _scatter(anchor: Anchor) -> Floats:
+    """Draws of the weights about their mode."""
+    if anchor.output.rule == "pinned":
+        return np.zeros((1, len(anchor.weights)))
+    factor = anchor.output.spread(anchor.output.task.prior.values(anchor.z[None]), anchor.weights[None])
+    return factor.colour(np.random.default_rng(_CHECK_SEED).standard_normal((16, len(anchor.weights))))
+
+
+def _derived(anchor: Anchor, z: Floats, weights: Floats) -> Floats:
+    """(draw, quantity)."""
+    task = anchor.output.task
+    values = task.prior.values(z)
+    found = task.likelihood.derived(values, anchor.output.readings.predictions(values, weights), len(z))
+    return np.column_stack([np.zeros((len(z), 0)), *found.values()])
+
+
+def _sd(draws: Floats, shares: Floats) -> Floats:
+    deviations = draws - np.tensordot(shares, draws, 1)
+    return np.sqrt(np.tensordot(shares, deviations**2, 1) / max(1 - shares @ shares, 0.1))
+
+
+def _shift(first: Floats, second: Floats, shares: Floats) -> Floats:
+    return np.sqrt(np.tensordot(shares, (second - first) ** 2, 1))
+
+
+def _size(x: Floats) -> Floats:
+    return np.sqrt(np.mean(x**2, axis=0))

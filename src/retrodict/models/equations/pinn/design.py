@@ -1,0 +1,134 @@
+"""The linear map from output weights to the states and their derivatives at a set of points."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from retrodict.language.arrays import Floats
+from retrodict.models.equations.pinn.layer import Indices, Layer, Orders
+
+
+class Channel(NamedTuple):
+    """One derivative of one of the network's outputs."""
+
+    state: int
+    orders: Orders
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A hidden layer, and how the output weights are numbered: by experiment, then unit, then state."""
+
+    layer: Layer
+    offsets: Floats
+    """Added to each output, so that weights of zero mean a typical state."""
+    scales: Floats
+    """How much each output varies."""
+    num_experiments: int
+    is_banded: bool = True
+    """False where readings tie distant points together."""
+
+    @property
+    def size(self) -> int:
+        return self.num_experiments * self.layer.num_units * len(self.scales)
+
+    @property
+    def band_width(self) -> int:
+        return (self.layer.reach + 1) * len(self.scales) if self.is_banded else self.size
+
+    def precision(self, lengths: Floats) -> sparse.csr_array:
+        of_one = sparse.kron(self.layer.precision(lengths), sparse.diags_array(self.scales**-2.0), "csr")
+        return sparse.csr_array(sparse.kron(sparse.eye_array(self.num_experiments), of_one, "csr"))
+
+
+class Design:
+    """Arrays called `values`, `slopes` and `pulls` have the shape (draw, channel, point)."""
+
+    def __init__(self, network: Network, channels: Sequence[Channel], points: Floats, experiments: Indices) -> None:
+        layer = network.layer
+        self.network, self.channels, self.num_points = network, list(channels), len(points)
+        self._activations = np.array(layer.activations(points, [channel.orders for channel in channels]))
+        self._first = (layer.units_at(points) + experiments[:, None] * layer.num_units) * len(network.scales)
+        self.cells = np.unique(layer.cell_of(points) * network.num_experiments + experiments, return_inverse=True)[1]
+        self._offsets = np.array([[0.0 if any(orders) else network.offsets[state]] for state, orders in channels])
+        columns = np.array([self._first + channel.state for channel in channels])
+        starts = np.arange(0, columns.size + 1, columns.shape[2])
+        shape = (len(starts) - 1, network.size)
+        self._matrix = sparse.csr_array((self._activations.ravel(), columns.ravel(), starts), shape)
+
+    @property
+    def num_entries(self) -> int:
+        num_cells, num_units = self.cells.max() + 1, self._activations.shape[2] * len(self._by_state)
+        return int(self._activations.size + num_cells * num_units**2)
+
+    def change(self, steps: Floats) -> Floats:
+        """What steps in the weights do to the values."""
+        return (self._matrix @ steps.T).T.reshape(len(steps), len(self.channels), self.num_points)
+
+    def values(self, weights: Floats) -> Floats:
+        return self.change(weights) + self._offsets
+
+    def gradient(self, pulls: Floats) -> Floats:
+        """From a gradient in the values to the gradient in the weights."""
+        return (self._matrix.T @ pulls.reshape(len(pulls), -1).T).T
+
+    def sensitivity(self, slopes: Floats) -> Floats:
+        """For one draw: how much each point's residual moves when one unit moves by its state's scale, squared."""
+        scaled = slopes * self.network.scales[[channel.state for channel in self.channels]][:, None]
+        rows = [np.einsum("cp,cpu->pu", scaled[own], self._activations[own]) for own in self._by_state.values()]
+        return np.sum(np.square(rows), axis=(0, 2))
+
+    def curvature(self, slopes: Floats) -> Floats:
+        """The bands of J'J, where J is the slope in the weights of residuals with these slopes in the values."""
+        members, activations, scatter = self._groups
+        grouped = slopes[:, :, members]
+        rows = np.concatenate(
+            [
+                np.einsum("dcgp,cgpu->dgpu", grouped[:, own], activations[state])
+                for state, own in self._by_state.items()
+            ],
+            axis=3,
+        )
+        # A copy, since NumPy's path for a matrix times its own transpose is slow on small ones.
+        blocks = np.ascontiguousarray(rows.swapaxes(2, 3)) @ rows
+        return (scatter @ blocks.reshape(len(slopes), -1).T).T.reshape(len(slopes), -1, self.network.band_width)
+
+    @cached_property
+    def _by_state(self) -> dict[int, list[int]]:
+        states = [channel.state for channel in self.channels]
+        return {state: [i for i, other in enumerate(states) if other == state] for state in sorted(set(states))}
+
+    @cached_property
+    def _groups(self) -> tuple[Indices, dict[int, Floats], sparse.csc_array]:
+        """Points of one cell share a dense block: who is in each, their activations, and where its entries belong."""
+        members, present = _equal_groups(self.cells)
+        activations = {
+            state: np.ascontiguousarray(self._activations[own][:, members] * present[:, :, None])
+            for state, own in self._by_state.items()
+        }
+        width = self.network.band_width
+        numbers = np.hstack([self._first[members[:, 0]] + state for state in self._by_state]).astype(np.int32)
+        below = numbers[:, :, None] - numbers[:, None, :]
+        places = (numbers[:, None, :] * width + below)[below >= 0]
+        starts = np.zeros(below.size + 1, np.int32)
+        np.cumsum(below >= 0, out=starts[1:])
+        scatter = sparse.csc_array((np.ones(len(places)), places, starts), (self.network.size * width, below.size))
+        return members, activations, scatter
+
+
+def _equal_groups(cells: Indices) -> tuple[Indices, np.ndarray]:
+    """Points as (group, member), each group within one cell, and which places are taken rather than padding."""
+    counts = np.bincount(cells)
+    size = int(np.quantile(counts, 0.75, method="higher"))
+    num_groups = -(-counts // size)
+    order = np.argsort(cells, kind="stable")
+    places = (
+        np.arange(len(cells)) + ((np.cumsum(num_groups) - num_groups) * size - np.cumsum(counts) + counts)[cells[order]]
+    )
+    members = np.full((num_groups.sum(), size), -1)
+    members.ravel()[places] = order
+    return np.where(members < 0, members[:, :1], members), members >= 0

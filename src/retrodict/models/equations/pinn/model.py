@@ -1,0 +1,85 @@
+"""The default B-PINN as a model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core.context import Context
+from retrodict.core.model import Forward, Probe
+from retrodict.core.plain import State
+from retrodict.core.problem import Problem
+from retrodict.core.setup import Setup
+from retrodict.core.target import Target
+from retrodict.errors import ProblemError
+from retrodict.models.equations.base import EquationModel
+from retrodict.models.equations.pinn import storage
+from retrodict.models.equations.pinn.formulation import Formulation
+from retrodict.models.equations.pinn.prediction import Predictor
+from retrodict.models.equations.pinn.search import anchored
+from retrodict.models.equations.pinn.stated import fit_stated
+from retrodict.models.equations.pinn.target import PinnTarget
+from retrodict.models.equations.pinn.task import Task
+from retrodict.models.equations.pinn.training import Fit, Trainer, unsolvable
+from retrodict.models.equations.settings import PinnSettings
+
+
+class Pinn(EquationModel):
+    method = "pinn"
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.settings = PinnSettings.of(problem)
+        self.formulation = Formulation(self.system, self.settings)
+        self.parameters |= self.formulation.ansatz_symbols & set(problem.parameters)
+        self.is_stated = bool(self.settings.layers or self.settings.activation or self.settings.weight_sd)
+        if self.is_stated and self.system.geometry.periodic:
+            raise ProblemError(
+                "A network that [pinn] fixes cannot be periodic. Leave out layers, activation and weight_sd."
+            )
+        self._state: State = {}
+
+    def task(self, setup: Setup) -> Task:
+        return Task(self.formulation, setup.prior, setup.likelihood, self.solves(setup.likelihood.probes)[0], self)
+
+    def target(self, setup: Setup, context: Context) -> Target:
+        self.check(setup.likelihood.probes, setup)
+
+        def train(_: Generator) -> State:
+            prior = setup.prior
+            start = np.zeros(prior.dimension) if prior.start() is None else prior.start()
+            trainer = Trainer(self.task(setup), start, progress=context.progress)
+            return self.kept(self.fit(trainer), trainer.losses)
+
+        with np.errstate(all="ignore"):
+            return PinnTarget(self, setup, context, context.once("network", train))
+
+    def fit(self, trainer: Trainer) -> Fit:
+        fit = fit_stated(trainer) if self.is_stated else trainer.fit()
+        if self.settings.physics != "penalty":
+            return fit
+        # Its bias grows with the network, so the one that suits the conditioned form is taken as given.
+        anchor = anchored(replace(fit.anchor.output, rule="penalty"), fit.anchor.z, fit.anchor.weights)
+        if anchor is None:
+            raise unsolvable()
+        return Fit(trainer.climbed(anchor), None)
+
+    def kept(self, fit: Fit, losses: Sequence[float]) -> State:
+        anchor, other = fit.anchor, fit.other
+        return {
+            "anchor": storage.to_plain(anchor),
+            "other": storage.to_plain(other) if other else None,
+            "can_grow": bool(other and other.output.network.size > anchor.output.network.size),
+            "losses": np.array(losses),
+        }
+
+    def at(self, probes: Sequence[Probe], setup: Setup, context: Context) -> Forward:
+        self.check(probes, setup)
+        return Predictor(self, probes, setup)
+
+    def state(self) -> State:
+        return self._state
+
+    def restore(self, state: State) -> None:
+        self._state = state

@@ -1,0 +1,119 @@
+"""States and their derivatives anywhere, for posterior draws or for any other values of the parameters."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from retrodict.core.model import Probe
+from retrodict.core.prior import Values, take
+from retrodict.core.setup import Setup
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Floats, Namespace
+from retrodict.models.equations.pinn import checks, storage
+from retrodict.models.equations.pinn.band import Cholesky
+from retrodict.models.equations.pinn.design import Network
+from retrodict.models.equations.pinn.interpolant import interpolate
+from retrodict.models.equations.pinn.readings import Probed
+from retrodict.models.equations.pinn.search import Anchor
+from retrodict.models.equations.pinn.splines import SplineLayer
+from retrodict.models.equations.pinn.target import SEED_KEY, Z_KEY
+from retrodict.models.equations.pinn.task import Task
+from retrodict.models.equations.pinn.training import Trainer
+
+if TYPE_CHECKING:
+    from retrodict.models.equations.pinn.model import Pinn
+
+BATCH_WEIGHTS = 2_000_000
+MAX_NETWORKS = 8
+"""For one call with values that are not posterior draws. Draws that none of them can solve count as failed."""
+
+
+class Predictor:
+    def __init__(self, model: "Pinn", probes: Sequence[Probe], setup: Setup) -> None:
+        self._model, self._probes, self._task = model, probes, model.task(setup)
+
+    def __call__(self, values: Values, xp: Namespace = np) -> list[Floats]:
+        count = max(map(len, values.values()), default=1)
+        answers = [np.full((count, probe.size), np.nan) for probe in self._probes]
+        is_fitted = Z_KEY in values and self._model.state() and self._task.covers(self._probes)
+        with np.errstate(all="ignore"):
+            for draws, probed, weights in (self._fitted if is_fitted else self._afresh)(values, count):
+                for answer, found in zip(answers, probed(take(values, draws), weights), strict=True):
+                    answer[draws] = found
+        return answers
+
+    def _fitted(self, values: Values, count: int) -> Iterator[tuple[np.ndarray, Probed, Floats]]:
+        anchor, state = self._anchor, self._model.state()
+        # Draws that differ only in what the state does not depend on share one solve.
+        is_shared = state.get("interpolant") or not len(state["model_axes"])
+        step = max(1, BATCH_WEIGHTS // len(anchor.weights)) if is_shared else anchor.output.batch_size
+        for draws in np.array_split(np.arange(count), -(-count // step)):
+            z = values[Z_KEY][draws]
+            if state.get("interpolant"):
+                weights = interpolate(state["interpolant"], z[:, state["model_axes"]])
+            else:
+                weights = np.tile(anchor.weights, (len(z), 1)) if is_shared else anchor.solve(z).weights
+            if anchor.output.rule != "pinned":
+                spread = self._spread if is_shared else anchor.output.spread(take(values, draws), weights)
+                weights = weights + _scatter(spread, values[SEED_KEY][draws], weights)
+            yield draws, self._probed, weights
+
+    def _afresh(self, values: Values, count: int) -> Iterator[tuple[np.ndarray, Probed, Floats]]:
+        """The equations alone, by a network trained at one draw, then by others for the draws that it fails."""
+        task = replace(self._task.without_readings(), table=self._model.solves(self._probes)[0])
+        z = values.get(Z_KEY, np.clip(task.prior.to_z(values), -8, 8) if task.prior.dimension else np.empty((count, 0)))
+        left = np.arange(count)
+        for _ in range(MAX_NETWORKS):
+            if not len(left):
+                return
+            try:
+                anchor = self._model.fit(Trainer(task, z[left[0]], is_fixed=True)).anchor
+            except ProblemError:
+                left = left[1:]
+                continue
+            weights = anchor.solve(z[left]).weights
+            errors = _residual_sizes(anchor, z[left], weights)
+            is_able = checks.worst_residual(checks.unseen_residuals(anchor, z[left[:1]], weights[:1], 400))
+            kept = (errors <= max(3 * errors[0], 1e-5)) & (is_able < checks.MAX_RELATIVE_RESIDUAL)
+            if anchor.output.rule != "pinned":
+                seeds = values[SEED_KEY][left] if SEED_KEY in values else left
+                weights += _scatter(anchor.output.spread(task.prior.values(z[left]), weights), seeds, weights)
+            yield left[kept], self._probed_on(task, anchor.output.network), weights[kept]
+            left = left[1:][~kept[1:]]
+
+    def _probed_on(self, task: Task, network: Network) -> Probed:
+        highest = network.layer.axes[0].degree - 1 if isinstance(network.layer, SplineLayer) else np.inf
+        for probe in self._probes:
+            if max(probe.orders) > highest:
+                raise ProblemError(
+                    f"{probe.place}: the network gives derivatives up to order {highest}. Ask for a lower one."
+                )
+        return Probed(task, network, self._probes)
+
+    @cached_property
+    def _anchor(self) -> Anchor:
+        return storage.from_plain(self._model.state()["anchor"], self._task)
+
+    @cached_property
+    def _probed(self) -> Probed:
+        return self._probed_on(self._task, self._anchor.output.network)
+
+    @cached_property
+    def _spread(self) -> Cholesky:
+        return self._anchor.output.spread(self._task.prior.values(self._anchor.z[None]), self._anchor.weights[None])
+
+
+def _scatter(spread: Cholesky, seeds: np.ndarray, weights: Floats) -> Floats:
+    return spread.colour(
+        np.array([np.random.default_rng(int(seed)).standard_normal(weights.shape[1]) for seed in seeds])
+    )
+
+
+def _residual_sizes(anchor: Anchor, z: Floats, weights: Floats) -> Floats:
+    values, terms = anchor.output.task.prior.values(z), anchor.output.collocation.terms
+    return np.sqrt(
+        sum((np.mean(term.residuals(values, weights, 1.0) ** 2, axis=1) for term in terms), np.zeros(len(z)))
+    )

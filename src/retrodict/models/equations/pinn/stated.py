@@ -1,0 +1,37 @@
+"""Fitting a network that `[pinn]` fixes. Only what the user leaves out is chosen."""
+
+from retrodict.models.equations.pinn import architecture, checks, tuning
+from retrodict.models.equations.pinn.readings import ties_distant_points
+from retrodict.models.equations.pinn.search import Anchor, anchored
+from retrodict.models.equations.pinn.training import Fit, Trainer, unsolvable
+
+STEEPNESSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
+TIGHTEST_SD = 1e-6
+
+
+def fit_stated(trainer: Trainer) -> Fit:
+    formulation = trainer.task.formulation
+    weight_sd = formulation.settings.weight_sd
+    found = [_fit(trainer, steepness) for steepness in ([weight_sd] if weight_sd else STEEPNESSES)]
+    if not (anchors := [anchor for anchor in found if anchor]):
+        raise unsolvable()
+    # The evidence cannot judge the physics, since conditioning divides its misfit out.
+    residuals = [checks.worst_residual(checks.unseen_residuals(a, a.z[None], a.weights[None], 400)) for a in anchors]
+    allowed = min(residuals) * 2 if formulation.has_enough_conditions else max(min(residuals) * 2, 1e-3)
+    able = [anchor for anchor, residual in zip(anchors, residuals, strict=True) if not residual > allowed]
+    return Fit(max(able, key=lambda anchor: anchor.log_posterior), None)
+
+
+def _fit(trainer: Trainer, steepness: float) -> Anchor | None:
+    formulation = trainer.task.formulation
+    layer = architecture.stated_layer(formulation, steepness)
+    for z in trainer.starts():
+        output = trainer.first_output(layer, z, not ties_distant_points(trainer.task))
+        if anchor := anchored(output, z, output.collocation.weights):
+            break
+    else:
+        return None
+    anchor = trainer.tightened(anchor, TIGHTEST_SD)
+    if formulation.settings.weight_sd is None:
+        anchor = tuning.with_best_prior(anchor, 1.5)
+    return trainer.climbed(anchor)
