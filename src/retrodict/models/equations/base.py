@@ -37,7 +37,7 @@ class EquationModel(Model):
         """
         return distinct_points(probes, self.system.columns)
 
-    def check(self, probes: Sequence[Probe], setup: Setup) -> None:
+    def check(self, probes: Sequence[Probe], setup: Setup | None = None) -> None:
         """Refuse points outside the domain, and data whose columns vary within an experiment. `at` calls it first."""
         geometry = self.system.geometry
         for probe in probes:
@@ -52,7 +52,7 @@ class EquationModel(Model):
                     f"({ranges}). Widen [model] domain, or leave the point out."
                 )
         if self.experiments:
-            self._check_constant([probe for probe in setup.likelihood.probes if probe.rows is not None])
+            self._check_constant([probe for probe in probes if probe.rows is not None])
 
     def _check_constant(self, probes: Sequence[Probe]) -> None:
         experiments = str(self.experiments)

@@ -3,15 +3,45 @@
 import importlib
 
 from retrodict.core.problem import Problem
-from retrodict.errors import ProblemError
+from retrodict.errors import ProblemError, listing
 from retrodict.models.equations.base import EquationModel
 from retrodict.models.equations.settings import PinnSettings
+from retrodict.models.equations.solver.isolation import Unsolvable
+from retrodict.models.equations.solver.model import Solver
+from retrodict.models.equations.system import System
 
 _NETWORKS = {"last": ("pinn.model", "Pinn"), "all": ("all_weights.model", "AllWeights")}
 
 
 def equation_model(problem: Problem) -> EquationModel:
-    if problem.model.get("method") != "pinn" and not problem.pinn:
-        raise ProblemError("The solver is not available yet.")
+    """Unless told which, the solver where it applies; the B-PINN where it does not, or where `[pinn]` is given."""
+    method = problem.model.get("method", "auto")
+    if method == "solver" and problem.pinn:
+        raise ProblemError('[pinn] has no effect with method = "solver". Remove one of them.')
+    if method != "pinn" and not problem.pinn:
+        try:
+            return Solver(problem)
+        except Unsolvable as reason:
+            _check_each_state_governed(System(problem))
+            if method == "solver":
+                raise ProblemError(
+                    f'[model] method = "solver" does not apply: {reason}. Change that, or set method = "pinn".'
+                ) from None
     module, name = _NETWORKS[PinnSettings.of(problem).weights]
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)(problem)
+
+
+def _check_each_state_governed(system: System) -> None:
+    """A forgotten equation would otherwise leave a state free without a word."""
+    if 0 < len(system.equations) < len(system.states):
+        uses = system.uses(*(equation.residual for equation in system.equations))
+        changing = {use.name for use in uses if any(use.orders)}
+        free = [state for state in system.states if state not in changing] or list(system.states)
+        lines = [
+            s.line for s in (*system.equations, *system.conditions) if system.state(free[0]) in system.uses(s.residual)
+        ]
+        raise ProblemError(
+            f"{lines[0] if lines else '[model] states'}: there are {len(system.states)} states but "
+            f"{len(system.equations)} equation{'s' * (len(system.equations) > 1)}. Add one for {listing(free)}, or "
+            'set method = "pinn" to let the data alone determine the rest.'
+        )

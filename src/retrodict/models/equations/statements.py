@@ -1,6 +1,6 @@
 """One line of `equations`: an equation that holds everywhere, a condition at a place, or a jump."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -117,22 +117,6 @@ def along_normal(root: Node, space: Sequence[str]) -> Node:
         return reduce(lambda total, part: call("+", total, part), parts)
 
     return transform(root, change)
-
-
-def hides_step(root: Node, inputs: Collection[str], stepwise: Collection[str]) -> bool:
-    """Whether something that jumps along a coordinate is differentiated in that coordinate."""
-
-    def jumps(node: Node) -> bool:
-        if isinstance(node, Apply):
-            return node.name in stepwise or (node.name in inputs and any(node.orders))
-        return isinstance(node, Call) and node.function in STEPS
-
-    return any(
-        jumps(part) and node.args[1] in walk(part)
-        for node in walk(root)
-        if isinstance(node, Call) and node.function == "d"
-        for part in walk(expand_derivatives(node.args[0]))
-    )
 
 
 def solved_for(residual: Node, use: Apply) -> Node | None:

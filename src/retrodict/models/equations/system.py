@@ -14,15 +14,15 @@ from retrodict.language.algebra import call, differentiate, expand_derivatives
 from retrodict.language.parser import NAME, parse, parse_equation
 from retrodict.language.printer import show
 from retrodict.language.resolver import Resolver
-from retrodict.language.tree import Apply, Name, Node, Number, applications, names_in, symbols_in
+from retrodict.language.tree import Apply, Call, Name, Node, Number, applications, names_in, symbols_in, walk
 from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
 from retrodict.models.equations.shapes import read_region, read_shape
 from retrodict.models.equations.statements import (
+    STEPS,
     Jump,
     Line,
     Statement,
     along_normal,
-    hides_step,
     normal_name,
     read_line,
     solved_for,
@@ -65,8 +65,8 @@ class System:
         self.parameters = frozenset(symbols_in(*nodes) & set(problem.parameters))
         self.text_columns = frozenset(compared_with_text(*nodes))
         self.geometry = self._geometry(keys, lines)
-        stepwise = [name for name, stated in problem.inputs.items() if stated.interpolate == "step"]
-        statements = [self._statement(line, list(problem.inputs), stepwise) for line in lines if not line.jump]
+        self._stepwise = {name: stated.interpolate == "step" for name, stated in problem.inputs.items()}
+        statements = [self._statement(line) for line in lines if not line.jump]
         self.equations = tuple(statement for statement in statements if not statement.faces)
         self.conditions = tuple(statement for statement in statements if statement.faces)
         self.jumps = tuple(self._jump(line) for line in lines if line.jump)
@@ -79,6 +79,21 @@ class System:
     def uses(self, *roots: Node) -> list[Apply]:
         """The states and derivatives of states in the trees."""
         return applications(roots, self.states)
+
+    def steps(self, roots: Sequence[Node], coordinate: str) -> list[Node]:
+        """The parts of the trees whose value may jump along the coordinate."""
+
+        def jumps(node: Node) -> bool:
+            if isinstance(node, Apply):
+                return node.name in self._stepwise and (self._stepwise[node.name] or any(node.orders))
+            return isinstance(node, Call) and node.function in STEPS
+
+        return [node for node in walk(*roots) if jumps(node) and coordinate in names_in(node)]
+
+    def hides_step(self, root: Node) -> bool:
+        """Whether a `d(...)` in the tree differentiates something that jumps along its coordinate."""
+        derivatives = [node.args for node in walk(root) if isinstance(node, Call) and node.function == "d"]
+        return any(self.steps([expand_derivatives(inner)], show(variable)) for inner, variable in derivatives)
 
     def _check_names(self, problem: Problem) -> None:
         if not 1 <= len(self.coordinates) <= MAX_COORDINATES:
@@ -156,15 +171,13 @@ class System:
                 started.append(name)
         return next(iter([*named, *jumping, *reversed(started)]), None)
 
-    def _statement(self, line: Line, inputs: Sequence[str], stepwise: Sequence[str]) -> Statement:
+    def _statement(self, line: Line) -> Statement:
         geometry = self.geometry
         with located(line.label):
             fixed = {name: _number(value) for name, value in line.at.items()}
             faces = geometry.faces(fixed, line.surface) if fixed or line.surface else ()
             stated = along_normal(call("-", line.left, line.right), geometry.space or self.coordinates)
-            statement = Statement(
-                line=line.label, stated=stated, faces=faces, hides_step=hides_step(stated, inputs, stepwise)
-            )
+            statement = Statement(line=line.label, stated=stated, faces=faces, hides_step=self.hides_step(stated))
             if not self.uses(statement.residual):
                 raise ProblemError("It says nothing about any state. Move it to [define], or use a state in it.")
             if "normal" in names_in(stated):

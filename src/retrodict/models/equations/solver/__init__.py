@@ -1,0 +1,1 @@
+"""Classical solvers for well-posed equations, many draws at a time."""

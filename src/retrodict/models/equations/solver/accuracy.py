@@ -1,0 +1,57 @@
+"""Estimating the solver's error, and choosing how fine to solve next."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from retrodict.core.prior import Values
+from retrodict.language.arrays import Floats
+from retrodict.models.equations.solver.plan import Plan
+from retrodict.models.equations.solver.request import Request
+
+RELATIVE_ERROR = 2e-4
+"""The aim where there is no noise to compare with, as a share of each quantity's largest value."""
+
+
+def estimate_error(plan: Plan, fineness: float, distance: Callable[[float, float], float]) -> float:
+    """From the `distance` between the results at two finenesses.
+
+    A mesh is compared with two coarser ones, which cost little and show how fast the error falls. It is trusted to
+    fall no faster than the scheme's order allows.
+    """
+    if not plan.meshed:
+        return 1.1 * distance(fineness, 6 * fineness)
+    last, before = distance(fineness, fineness / 2), distance(fineness / 2, fineness / 4)
+    return last / (float(np.clip(np.nan_to_num(before / max(last, 1e-300), nan=2.0), 2, 4)) - 1)
+
+
+def finer(plan: Plan, fineness: float, excess: float) -> float | None:
+    """What should bring an error that is `excess` times too large within bounds; None at the solver's limits."""
+    wanted = fineness * float(np.clip(1.3 * np.sqrt(excess), 1.5, 8 if plan.meshed else 30))
+    while not plan.fits(wanted) and wanted >= 1.25 * fineness:
+        wanted /= 1.1
+    return round(wanted, 3) if wanted >= 1.25 * fineness else None
+
+
+def refine_for_values(request: Request, values: Values) -> tuple[float, float]:
+    """The fineness at which the answers for these draws meet `RELATIVE_ERROR`, or the limit; and the error left."""
+
+    @cache
+    def answers(fineness: float) -> list[Floats]:
+        return request.answer(values, fineness)
+
+    def distance(fineness: float, other: float) -> float:
+        sizes: dict[object, float] = {}
+        for ask, answer in zip(request.asks, answers(fineness), strict=True):
+            sizes[ask.use] = np.fmax.reduce(np.abs(answer), axis=None, initial=sizes.get(ask.use, 1e-300))
+        triples = zip(request.asks, answers(fineness), answers(other), strict=True)
+        gaps = [np.sqrt(np.mean(((a - b) / sizes[ask.use]) ** 2, axis=1)) for ask, a, b in triples if a.size]
+        return float(np.fmax.reduce(gaps, axis=None, initial=0.0))
+
+    fineness = 1.0
+    while (error := estimate_error(request.plan, fineness, distance)) > RELATIVE_ERROR:
+        if (wanted := finer(request.plan, fineness, error / RELATIVE_ERROR)) is None:
+            break
+        fineness = wanted
+    return fineness, error

@@ -1,0 +1,84 @@
+"""Dividing draws and experiments into batches of lanes, and putting their answers together."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from retrodict.core.model import Probe
+from retrodict.core.prior import Values
+from retrodict.core.setup import Setup
+from retrodict.language.arrays import Array, Namespace
+from retrodict.models.equations.base import EquationModel
+from retrodict.models.equations.solver.kinds import Planner
+from retrodict.models.equations.solver.lanes import Ask, Lanes
+
+_SOLVES_AT_ONCE = 16
+"""Experiments in one batch stop at each other's times, so there should not be many."""
+
+
+class Request:
+    """Some probes, ready to be answered for any draws at any fineness."""
+
+    def __init__(self, model: EquationModel, probes: Sequence[Probe], setup: Setup, planner: Planner) -> None:
+        self.prior, self.parameters = setup.prior, sorted(model.parameters)
+        self.columns, self._solves = model.solves(probes)
+        self.num_solves = 1 + max((int(solves.max(initial=0)) for solves in self._solves), default=0)
+        self.asks = [Ask(model.system.state(p.output, model.orders(p)), model.points(p)) for p in probes]
+        self.num_given_up = 0
+        middle = self.prior.start()
+        middle = np.zeros(self.prior.dimension) if middle is None else middle
+        solves = np.unique(np.linspace(0, self.num_solves - 1, _SOLVES_AT_ONCE).astype(int))
+        typical = Lanes(self.prior, self.prior.values(middle[None]), self.columns, np.zeros_like(solves), solves)
+        self.plan = planner(setup, typical)
+        self._lanes_at_once = cache(self.plan.lanes_at_once)
+
+    def answer(self, values: Values, fineness: float, xp: Namespace = np) -> list[Array]:
+        """(draw, point) for each probe. A draw that fails in any experiment is NaN throughout."""
+        count = max((len(value) for value in values.values()), default=1)
+        if not any(len(ask.points) for ask in self.asks) or not count:
+            return [np.empty((count, len(ask.points))) for ask in self.asks]
+        lanes = Lanes(self.prior, values, self.columns, np.arange(count), np.zeros(count, int), xp)
+        with np.errstate(all="ignore"):
+            if xp is not np:
+                return self._batch(lanes, np.arange(count), np.arange(self.num_solves), fineness)[0]
+            answers = [np.empty((count, len(ask.points))) for ask in self.asks]
+            gave_up = np.zeros(count, bool)
+            for draws, solves in self._batches(values, count, self._lanes_at_once(fineness)):
+                parts, stopped = self._batch(lanes, draws, solves, fineness)
+                gave_up[draws] |= stopped
+                for answer, part, owner in zip(answers, parts, self._solves, strict=True):
+                    answer[np.ix_(draws, np.isin(owner, solves))] = part
+        self.num_given_up += int(gave_up.sum())
+        failed = ~np.all([np.isfinite(answer).all(1) for answer in answers], axis=0)
+        for answer in answers:
+            answer[failed] = np.nan
+        return answers
+
+    def _batches(self, values: Values, count: int, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Unusual draws go together, since each lane of a batch takes the steps that the hardest needs."""
+        order = np.arange(count)
+        if count > most and self.parameters:
+            table = np.hstack([np.reshape(values[name], (count, -1)) for name in self.parameters])
+            distance = np.abs(table - np.median(table, axis=0))
+            order = np.argsort((distance / (np.median(distance, axis=0) + 1e-300)).max(1), kind="stable")
+        num_draws = min(count, most)
+        num_solves = int(np.clip(most // num_draws, 1, _SOLVES_AT_ONCE))
+        draws = np.array_split(order, -(-count // num_draws))
+        solves = np.array_split(np.arange(self.num_solves), -(-self.num_solves // num_solves))
+        return list(itertools.product(draws, solves))
+
+    def _batch(
+        self, every: Lanes, draws: np.ndarray, solves: np.ndarray, fineness: float
+    ) -> tuple[list[Array], np.ndarray]:
+        """The answers at the points of some consecutive solves, and which draws were given up."""
+        lanes = every.pair(draws, solves)
+        owned = [np.flatnonzero(np.isin(owner, solves)) for owner in self._solves]
+        asks = [Ask(ask.use, ask.points[index]) for ask, index in zip(self.asks, owned, strict=True)]
+        parts, gave_up = self.plan.solve(lanes, asks, fineness)
+        picked = [
+            part.reshape(len(draws), len(solves), len(index))[:, owner[index] - solves[0], np.arange(len(index))]
+            for part, owner, index in zip(parts, self._solves, owned, strict=True)
+        ]
+        return picked, gave_up.reshape(len(draws), -1).any(1)

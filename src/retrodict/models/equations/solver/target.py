@@ -1,0 +1,127 @@
+"""The posterior through a solver, and the check that the solver's error does not move it."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from retrodict.core.context import Context
+from retrodict.core.engine import Draws
+from retrodict.core.finding import Finding
+from retrodict.core.model import Probe
+from retrodict.core.setup import Setup
+from retrodict.core.target import Review, Target
+from retrodict.language.arrays import Floats
+from retrodict.models.equations.solver.accuracy import RELATIVE_ERROR, estimate_error, finer, refine_for_values
+from retrodict.models.equations.solver.request import Request
+
+if TYPE_CHECKING:
+    from retrodict.models.equations.solver.model import Solver
+
+LARGEST_SHIFT = 0.06
+"""In posterior sds. It leaves room below 0.1 for the error of the estimate itself."""
+_LARGEST_RELATIVE_ERROR = 10 * RELATIVE_ERROR
+
+
+class SolverTarget(Target):
+    def __init__(self, setup: Setup, context: Context, model: "Solver", request: Request, fineness: float) -> None:
+        super().__init__(setup, context)
+        self.model, self.request, self.fineness = model, request, fineness
+        self.forward = lambda values, xp: request.answer(values, fineness, xp)
+        self.traceable = request.plan.traceable and not setup.prior.discrete
+        self._seconds = request.plan.seconds(fineness) * request.num_solves if request.asks else 0.0
+        # An emulator needs more runs the more unknowns it spans, and so pays only for dearer models.
+        self.slow = self._seconds > 4e-4 * max(1, len(self.model_axes) / 6) ** 3
+
+    def review(self, draws: Draws, context: Context) -> Review:
+        context.progress("Checking the solver's error", 0, None)
+        count = int(np.clip(1.0 / max(self._seconds, 1e-9), 12, 200))
+        z = draws.flat[np.linspace(0, len(draws.flat) - 1, count if self.dimension else 1).astype(int)]
+        if not self.likelihood.num_readings or not self.dimension:
+            return self._review_values(z)
+        self.model.fineness, plan = self.fineness, self.request.plan
+        shift = self._shift(z)
+        details = plan.describe(self.fineness) | {"error_in_sds": shift if np.isfinite(shift) else None}
+        if shift <= LARGEST_SHIFT:
+            return Review(findings=self._failures(z) if draws.converged else [], details=details)
+        budget = context.max_runs and context.tally["runs"] >= context.max_runs
+        if not budget and (wanted := finer(plan, self.fineness, shift / LARGEST_SHIFT)):
+            return Review(
+                converged=False, refined=SolverTarget(self.setup, self.context, self.model, self.request, wanted)
+            )
+        limit = "within max_runs" if budget else "at its finest"
+        return _too_coarse(f"The solver's error {limit} may move the posterior by {shift:.2g} sd.", details)
+
+    def _shift(self, z: Floats) -> float:
+        """How far the solver's error moves any quantile, in posterior sds.
+
+        No standardised quantity's mean moves by more than the sd, over the posterior, of the error in the log
+        likelihood. Quantities derived from the state also carry the error directly.
+        """
+        likelihood, values = self.likelihood, self.prior.values(z)
+
+        @cache
+        def predictions(fineness: float) -> Floats:
+            return likelihood.predictions(values, self.request.answer(values, fineness), len(z))
+
+        def distance(fineness: float, other: float) -> float:
+            pair = predictions(fineness), predictions(other)
+            change = self.score(z, pair[0]) - self.score(z, pair[1])
+            if (kept := np.isfinite(change)).mean() < 0.9:
+                return np.inf
+            misses = (self.residuals(z, pair[0]) - self.residuals(z, pair[1]))[kept]
+            shifts = [change[kept].std(ddof=1), np.sqrt(np.nanmean(misses**2, axis=0)).max() / 2]
+            first, second = (likelihood.derived(values, each, len(z)) for each in pair)
+            for name in first:
+                spread = max(first[name][kept].std(), RELATIVE_ERROR * np.abs(first[name][kept]).max(), 1e-300)
+                shifts.append(np.abs(first[name] - second[name])[kept].mean() / spread)
+            return float(np.nanmax(shifts))
+
+        with np.errstate(all="ignore"):
+            return estimate_error(self.request.plan, self.fineness, distance)
+
+    def _review_values(self, z: Floats) -> Review:
+        """With nothing to infer, the states themselves must be accurate, all over the domain."""
+        model, probes = self.model, list(self.likelihood.probes)
+        geometry = model.system.geometry
+        if probes or not model.system.columns:
+            points = dict(zip(geometry.coordinates, geometry.interior(256).T, strict=True))
+            points |= {name: np.repeat(column[:1], 256) for name, column in self.request.columns.items()}
+            probes += [Probe(state, (0,) * len(model.conditions), points, 256, "[model]") for state in model.outputs]
+        if not probes:
+            return Review()
+        request, values = model.request(probes, self.setup), self.prior.values(z[:4])
+        fineness, error = refine_for_values(request, values)
+        details = request.plan.describe(fineness) | {"relative_error": error}
+        self.forward = lambda values, xp: self.request.answer(values, fineness, xp)
+        if np.isnan(request.answer(values, fineness)[-1]).all():
+            message = "The equations could not be solved over the whole domain. Check that their solution stays finite."
+            return Review(converged=False, findings=[Finding("not_converged", message)], details=details)
+        if error > _LARGEST_RELATIVE_ERROR:
+            return _too_coarse(f"The solver's error at its finest is about {error:.2g} of the state.", details)
+        return Review(details=details)
+
+    def _failures(self, z: Floats) -> list[Finding]:
+        """A draw that is merely too hard to solve may deserve probability, so none may lie beside the posterior."""
+        failed, runs = self.context.tally["failed_runs"], self.context.tally["runs"]
+        if not failed:
+            return []
+        around, before = z + 0.5 * (z - np.roll(z, 1, axis=0)), self.request.num_given_up
+        self.forward(self.prior.values(around[self.allowed(around)]), np)
+        counted = f"{failed:,} of {runs:,} solves failed and got no probability."
+        if self.request.num_given_up - before > 0.02 * len(z):
+            advice = (
+                "The solver gives up on draws that border the posterior, which may cut it short. Smooth any switch "
+                "that depends on a state, or state with `require` where the equations have a solution."
+            )
+            return [Finding("not_converged", f"{counted} {advice}")]
+        advice = "Narrow the priors to where the equations have a solution."
+        return [Finding("failed_runs", f"{counted} {advice}")] if self.slow else []
+
+
+def _too_coarse(message: str, details: dict) -> Review:
+    advice = (
+        "Shrink the domain to where things happen, stretch a coordinate to widen thin layers, smooth any switch that "
+        'depends on a state, or try method = "pinn".'
+    )
+    return Review(converged=False, findings=[Finding("not_converged", f"{message} {advice}")], details=details)

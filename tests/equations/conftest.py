@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+
+from retrodict.core.model import Probe
+from retrodict.core.problem import Problem
+from retrodict.core.setup import assemble
+from retrodict.models.kinds import build_model
+
+
+class Solved:
+    """Equations ready for the solver: `Solved(...)("u", t=times, values={"k": [1, 2]})` is (draw, point)."""
+
+    def __init__(self, domain, states, equations, model=None, **sections):
+        stated = {"domain": domain, "states": states, "equations": equations, "method": "solver", **(model or {})}
+        self.problem = Problem(model=stated, **sections)
+        self.model = build_model(self.problem)
+        self.setup = assemble(self.problem, self.model)
+
+    def __call__(self, state, d="", values=None, fineness=1.0, xp=np, **points):
+        columns = dict(zip(points, np.broadcast_arrays(*map(np.atleast_1d, points.values())), strict=True))
+        orders = tuple(d.split().count(name) for name in self.model.conditions)
+        probe = Probe(state, orders, columns, len(next(iter(columns.values()))), "test")
+        self.request = self.model.request([probe], self.setup)
+        values = {name: xp.asarray(x, float) for name, x in (values or {}).items()}
+        return self.request.answer(values, fineness, xp)[0]
+
+
+@pytest.fixture
+def solved():
+    return Solved
