@@ -63,7 +63,9 @@ def read_dataset(
     headers = {name: header_of(name, source) for name in (*names, *filtering)}
     declared = [*problem.parameters, *problem.define, *resolver.functions]
     try:
-        table = read_table(_location(source, problem), set(headers.values()), sheet=source.sheet, reserved=declared)
+        table = read_table(
+            _location(source, problem), list(dict.fromkeys(headers.values())), sheet=source.sheet, reserved=declared
+        )
     except MissingColumn as error:
         raise _undeclared(error, source, declared) from None
 
@@ -76,7 +78,9 @@ def read_dataset(
 
     headers |= {name: header for name in optional if table.has(header := header_of(name, source))}
     names = [name for name in dict.fromkeys([*names, *optional]) if name in headers]
-    notes = list(table.notes)
+    if not len(table):
+        raise ProblemError(f"{table.label} has a header but no rows. Add the readings below it.")
+    notes = []
     if keep:
         deciding = {name: column(table, name) for name in filtering}
         with np.errstate(all="ignore"):
@@ -88,7 +92,13 @@ def read_dataset(
         table = table.take(kept)
     taken = {*headers.values(), *(header_of(name, source) for name in source.columns)}
     columns = {name: column(table, name) for name in names}
-    return Dataset(table.label, columns, table.rows, notes, [header for header in table.headers if header not in taken])
+    return Dataset(
+        table.label,
+        columns,
+        table.rows,
+        table.notes + notes,
+        [header for header in table.headers if header not in taken],
+    )
 
 
 def label_of(value: Any) -> str:

@@ -11,7 +11,7 @@ from retrodict.core.observation import Observation
 from retrodict.core.prior import Prior, Values
 from retrodict.core.sites import Site
 from retrodict.language.arrays import Array, Namespace
-from retrodict.language.program import Program
+from retrodict.language.program import Program, refuse_text
 from retrodict.language.tree import Node, applications
 
 
@@ -46,6 +46,7 @@ class Likelihood:
         answers, parts = iter(probed), []
         for o in self.observations:
             terms = self.prior.evaluate(o.term_program, values, o.site.columns, [next(answers) for _ in o.probes], xp)
+            refuse_text(o.terms, terms)
             parts += [xp.broadcast_to(term, (count, o.size)) for term in terms]
         parts += [xp.broadcast_to(answer, (count, 1)) for answer in answers]
         return parts[0] if len(parts) == 1 else xp.concatenate([*parts, xp.zeros((count, 0))], axis=-1)

@@ -14,7 +14,7 @@ from retrodict.core.sites import Site
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.printer import show
-from retrodict.language.program import Program
+from retrodict.language.program import Program, refuse_text
 from retrodict.language.tree import Apply, Name, Node, names_in, symbols_in, walk
 
 
@@ -70,6 +70,7 @@ class Observation:
         unknown = {*self.prior.unknowns, *outputs}
         fixed = {key: node for key, node in self.law.arguments.items() if not symbols_in(node) & unknown}
         known = dict(zip(fixed, self.prior.evaluate(Program(list(fixed.values())), {}, self.site.columns), strict=True))
+        refuse_text(fixed.values(), known.values())
         for key, value in known.items():
             positive = key in self.law.family.positive
             if (index := self._first(np.isnan(value) | (positive & (value <= 0)))) is not None:

@@ -1,12 +1,14 @@
 """Trees to array functions."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Namespace
-from retrodict.language.functions import FUNCTIONS
+from retrodict.language.functions import FUNCTIONS, is_text
+from retrodict.language.printer import show
 from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, walk
 
 Declared = Mapping[str, Callable[[Sequence[Array], tuple[int, ...]], Array]]
@@ -54,10 +56,22 @@ class Program:
             slots[index] = scope[name]
         for index, node, inputs, spent in self._steps:
             args = [slots[i] for i in inputs]
-            if isinstance(node, Call):
-                slots[index] = FUNCTIONS[node.function].compute(xp, *args)
-            else:
-                slots[index] = (declared or {})[node.name](args, node.orders)
+            try:
+                if isinstance(node, Call):
+                    slots[index] = FUNCTIONS[node.function].compute(xp, *args)
+                else:
+                    slots[index] = (declared or {})[node.name](args, node.orders)
+            except TypeError:
+                refuse_text(node.children, args)
+                raise
             for i in spent:
                 slots[i] = None
         return [slots[i] for i in self._results]
+
+
+def refuse_text(nodes: Iterable[Node], arrays: Iterable[Array]) -> None:
+    for node, array in zip(nodes, arrays, strict=True):
+        if is_text(array):
+            raise ProblemError(
+                f"{show(node)} is text where a number is needed. Compare it, as in where(name == 'a', 1, 0)."
+            )

@@ -89,7 +89,8 @@ class StudentT(Symmetric):
         return self.xp.log(special(self.xp).stdtr(self.args[0], r))
 
     def _tail_point(self, log_p: Array) -> Array:
-        return -self.xp.abs(special(self.xp).stdtrit(self.args[0], self.xp.exp(log_p)))
+        r = special(self.xp).stdtrit(self.args[0], self.xp.exp(log_p))
+        return self.xp.where(r == np.inf, -np.inf, r)  # SciPy gives the wrong sign where p underflows.
 
 
 class Laplace(Symmetric):

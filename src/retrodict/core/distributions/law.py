@@ -10,6 +10,7 @@ from retrodict.errors import ProblemError, did_you_mean, listing
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.printer import show
+from retrodict.language.program import refuse_text
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import Call, Node, Text
 
@@ -69,6 +70,7 @@ class Law:
 
     def bind(self, arrays: Sequence[Array], xp: Namespace) -> Distribution:
         """The distribution, given an array for each of `arguments`. Correlation is the likelihood's to add."""
+        refuse_text(self.arguments.values(), arrays)
         given = dict(zip(self.arguments, arrays, strict=True))
         distribution = self.family(xp, *(xp.asarray(given[name], float) for name in self.family.arguments))
         if "lower" in given or "upper" in given:

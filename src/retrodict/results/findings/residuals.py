@@ -90,52 +90,62 @@ def _outliers(scores: Floats, level: float, coarse: bool) -> np.ndarray:
 
 def _pattern(name: str, scores: Floats, columns: dict[str, np.ndarray], level: float, too_big: bool) -> list[Finding]:
     """A smooth trend along a condition is a misfit; short runs of like residuals are correlated noise."""
-    varied = {key: column for key, column in columns.items() if np.any(column != column[0])}
-    if len(scores) < 8 or not varied:
+    codes = {key: np.unique(column, return_inverse=True)[1] for key, column in columns.items()}
+    codes = {key: code for key, code in codes.items() if code.any()}
+    if len(scores) < 8 or not codes:
         return []
-    level /= len(varied)
-    trends = {key: _trend(scores, column, _order(varied, key)) for key, column in varied.items()}
-    along = min(trends, key=trends.__getitem__)
-    links = {key: _link(scores[_order(varied, key)]) for key in varied if not is_text(varied[key])}
-    closest = max(links, key=links.__getitem__, default=along)
+    level /= len(codes)
+    series = {key: _series(codes, key) for key in codes}
+    trends = {key: _trend(scores, codes[key], series[key]) for key in codes}
+    ordered = [key for key, code in codes.items() if code.max() >= 4 and not is_text(columns[key])]
+    links = {key: _link(scores[np.lexsort([codes[key], series[key]])]) for key in ordered}
+    along, closest = min(trends, key=trends.__getitem__), max(links, key=links.__getitem__, default="")
     linked = links.get(closest, 0) > max(0.1, -special.ndtri(level) / np.sqrt(len(scores)))
     if trends[along] < level or (linked and too_big):
-        where = along if trends[along] < level else closest
         message = (
-            f"The model misses {name}: the residuals follow a pattern along {where}. The error bars assume that it "
-            "fits, so they are too narrow. Look at the residual plot and add what the model lacks."
+            f"The model misses {name}: the residuals follow a pattern along "
+            f"{along if trends[along] < level else closest}. The error bars assume that it fits, so they are too "
+            "narrow. Look at the residual plot and add what the model lacks."
         )
         return [Finding("misfit", message)]
+    if not linked:
+        return []
     message = (
-        f"Neighbouring residuals of {name} along {closest} are correlated ({links.get(closest, 0):.2f}), so the error bars "
+        f"Neighbouring residuals of {name} along {closest} are correlated ({links[closest]:.2f}), so the error bars "
         f"are too narrow. If the noise drifts, add correlation=exp(-lag({closest})/tau) with a prior on tau; "
         "if not, the model lacks a term."
     )
-    return [Finding("correlated_residuals", message)] if linked else []
+    return [Finding("correlated_residuals", message)]
 
 
-def _order(columns: dict[str, np.ndarray], along: str) -> np.ndarray:
-    """Along one column, within each level of those that take few values, such as wells or experiments."""
-    levels = [c for key, c in columns.items() if key != along and 3 * len(np.unique(c)) <= len(c)]
-    return np.lexsort([columns[along], *levels])
+def _series(codes: dict[str, np.ndarray], along: str) -> np.ndarray:
+    """Numbers each reading's series: its setting of the conditions with few values, such as wells or experiments."""
+    series = np.zeros(len(codes[along]), int)
+    for code in codes.values():
+        if code.max() < min(codes[along].max(), len(code) / 3):
+            series = np.unique(series * len(code) + code, return_inverse=True)[1]
+    return series
 
 
 def _link(scores: Floats) -> float:
     return float(scores[1:] @ scores[:-1] / max(scores @ scores, 1e-300))
 
 
-def _trend(scores: Floats, column: np.ndarray, order: np.ndarray) -> float:
-    """The chance of so much of the residuals lying in a few slow waves along the column."""
-    _, level, counts = np.unique(column, return_inverse=True, return_counts=True)
-    num_waves = min(_NUM_WAVES, len(counts), len(scores) // 3)
-    position = (np.cumsum(counts) - counts / 2)[level] / len(scores)
-    waves = np.cos(np.pi * position[:, None] * np.arange(num_waves))
-    rest = scores - waves @ np.linalg.lstsq(waves.T @ waves, waves.T @ scores)[0]
+def _trend(scores: Floats, code: np.ndarray, series: np.ndarray) -> float:
+    """The chance of so much of the residuals lying in a few slow waves along a condition, and in series' offsets."""
+    counts = np.bincount(code)
+    position = (np.cumsum(counts) - counts / 2)[code] / len(scores)
+    shapes = np.cos(np.pi * position[:, None] * np.arange(min(_NUM_WAVES, len(counts), len(scores) // 3)))
+    if series.max() < min(_NUM_WAVES, len(scores) // 6):
+        shapes = np.column_stack([shapes, series[:, None] == np.arange(series.max())])
+    weights, _, rank, _ = np.linalg.lstsq(shapes.T @ shapes, shapes.T @ scores, rcond=1e-10)
+    rest = scores - shapes @ weights
     explained, left = scores @ scores - rest @ rest, max(rest @ rest, 1e-300)
-    link = float(np.clip(_link(rest[order]), 0, 0.9))  # Correlated noise makes slow waves too.
-    ratio = explained / num_waves / (left / (len(scores) - num_waves)) * (1 - link) / (1 + link)
-    share = explained / (explained + left)
-    return float(special.fdtrc(num_waves, len(scores) - num_waves, max(ratio, 0))) if share > 0.01 else 1.0
+    if explained < 0.01 * left:  # Among a million readings, even a trend too slight to matter is significant.
+        return 1.0
+    link = np.clip(_link(rest[np.lexsort([code, series])]), 0, 0.75)  # Correlated noise makes slow waves too.
+    ratio = explained / rank / (left / (len(scores) - rank)) * (1 - link) / (1 + link)
+    return float(special.fdtrc(rank, len(scores) - rank, ratio))
 
 
 def _wrong_size(o: Observation, size: float, unknowns: set[str]) -> Finding:

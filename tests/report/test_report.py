@@ -1,0 +1,89 @@
+import csv
+import shutil
+
+import numpy as np
+import pytest
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from playwright.sync_api import sync_playwright
+
+import retrodict as rd
+from retrodict.cli.main import main
+
+HOSTILE = "=<script>alert(1)</script> $5 to $\\bad{"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory, straight):
+    table = {"x": np.tile(straight.x, 2), HOSTILE: np.tile(straight.y, 2), "who": ["=a$b$"] * 12 + ["<b>"] * 12}
+    parameters = {"a": {"prior": "normal(0, 2)", "per": "who", "unit": HOSTILE}, "b": "normal(0, 2)"}
+    problem = rd.Problem(
+        title=HOSTILE, parameters=parameters, data=rd.Data(table, observe=f"{HOSTILE} ~ normal(a + b*x, 0.1)")
+    )
+    return rd.fit(problem, out=tmp_path_factory.mktemp("hostile"))
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
+@pytest.mark.parametrize("width", [1200, 360])
+def test_the_page_in_a_browser(hostile, width):
+    address, requests, complaints = (hostile.folder / "report.html").as_uri(), [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
+        page.set_viewport_size({"width": width, "height": 800})
+        page.on("request", lambda request: requests.append(request.url))
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda complaint: complaints.append(complaint))
+        page.goto(address)
+        assert (page.inner_text("h1"), page.title()) == (HOSTILE, HOSTILE)
+        assert page.locator("script, b").count() == 0
+        assert page.evaluate("document.images.length >= 3 && [...document.images].every(image => image.naturalWidth)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert ([url for url in requests if not url.startswith("data:")], complaints) == ([address], [])
+
+
+def test_users_text_stays_text_in_plots_notebooks_and_csv(hostile, tmp_path):
+    ax = hostile.plot("fit")
+    ax.figure.canvas.draw()  # Read as mathematics, the label would not parse.
+    assert ax.get_ylabel().replace("\\$", "$") == HOSTILE
+    assert "<script>" not in hostile._repr_html_()
+    (tmp_path / "at.csv").write_text("x,who\n1,=a$b$\n")
+    assert main(["predict", str(hostile.folder), str(tmp_path / "at.csv"), "--out", str(tmp_path / "out.csv")]) == 0
+    cells = [cell for row in csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()) for cell in row]
+    assert any("script" in cell for cell in cells)
+    assert not any(cell.startswith("=") for cell in cells)
+
+
+def test_the_fit_plot_shows_both_bands_at_their_exact_widths_and_the_truth(straight, straight_fit):
+    ax = straight_fit.plot("fit", truth={"a": 0.5, "b": 1.2})
+    bands = {band.get_label(): band.get_paths()[0].vertices for band in ax.collections}
+    variance = straight.exact()[1][0, 0]
+    for label, sd in [("curve", variance**0.5), ("new reading", (variance + 0.09) ** 0.5)]:
+        assert np.ptp(bands[label][bands[label][:, 0] == 0, 1]) == pytest.approx(2 * 1.96 * sd, rel=0.2)
+    x, y = next(line for line in ax.lines if line.get_label() == "truth").get_data()
+    np.testing.assert_allclose(y, 0.5 + 1.2 * x)
+
+
+def test_the_corner_plot_shows_the_prior_and_the_truth(straight_fit):
+    axes = straight_fit.plot(truth={"a": 0.5, "b": 1.2})
+    (x, density), mark = axes[0, 0].lines[0].get_data(), axes[1, 0].lines[-1].get_xydata()
+    np.testing.assert_allclose(density, np.exp(-(x**2) / 8) / np.sqrt(8 * np.pi), rtol=1e-3)
+    assert mark.tolist() == [[0.5, 1.2]]
+
+
+def test_each_plot_is_a_call_that_returns_axes(straight):
+    posterior = rd.fit(straight.problem(), engine="grid")
+    for kind in ("residuals", "cells", "history"):
+        assert all(isinstance(ax, Axes) for ax in np.ravel(posterior.plot(kind)))
+    own = pyplot.subplots()[1]
+    assert posterior.plot("fit", fan=20, ax=own) is own
+    assert len(own.lines) == 21
+    assert posterior.cells()["probability"].sum() == pytest.approx(1, abs=0.01)
+    with pytest.raises(rd.ProblemError, match="nothing for that plot"):
+        posterior.plot("traces")
