@@ -13,7 +13,7 @@ from retrodict.core.setup import Setup
 from retrodict.core.target import Target
 from retrodict.errors import ProblemError, did_you_mean
 from retrodict.models.simulation.arguments import Arguments
-from retrodict.models.simulation.files import Snapshot
+from retrodict.models.simulation.files import Snapshot, relative_name
 from retrodict.models.simulation.model import Simulator, check_settings
 from retrodict.models.simulation.program import PATHS, PLACEHOLDER, OutsideProgram, decode
 from retrodict.models.simulation.target import SimulatorTarget
@@ -44,6 +44,9 @@ class Command(Simulator):
         # A script beside the problem file is part of the model, listed or not.
         named = [word for word in words if not os.path.isabs(word) and os.path.isfile(problem.folder / word)]
         files = Snapshot.take(map(problem.path, [*as_tuple(settings.files), *named]), problem.folder, "[model] files")
+        words = tuple(
+            str(relative_name(problem.folder / word, problem.folder)) if word in named else word for word in words
+        )
         decks = [decode(content) for content, _ in templates.contents.values()]
         used = dict.fromkeys(match[1] for text in (*words, *decks) for match in PLACEHOLDER.finditer(text))
         known = [*problem.parameters, *problem.define, *conditions]
@@ -53,7 +56,10 @@ class Command(Simulator):
         if stray := [name for name in conditions if name in self.arguments.numbers]:
             raise ProblemError(f"[model] conditions lists the unknown {stray[0]}. Pass it as {{{stray[0]}}} instead.")
         self.code = OutsideProgram(words, files, templates, "output" in used, settings.timeout)
-        self.digest = plain.fingerprint([words, files.digests, templates.digests, str(settings.version)])
+        self._digest = plain.fingerprint([words, conditions, files.digests, templates.digests, str(settings.version)])
+
+    def digest(self) -> str:
+        return self._digest
 
     def target(self, setup: Setup, context: Context) -> Target:
         return CommandTarget(self, setup, context)

@@ -3,27 +3,36 @@
 import inspect
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from retrodict.core import plain
 from retrodict.core.context import Context
+from retrodict.core.prior import Values
 from retrodict.core.problem import Problem
 from retrodict.core.settings import as_tuple, from_mapping
 from retrodict.core.setup import Setup
 from retrodict.core.target import Target
 from retrodict.errors import ProblemError, did_you_mean
-from retrodict.language.parser import NAME
+from retrodict.language.arrays import Array, Namespace
 from retrodict.models.simulation.arguments import Arguments
-from retrodict.models.simulation.callables import PythonFunction, SourceFile, double_precision
+from retrodict.models.simulation.callables import PythonFunction, double_precision
 from retrodict.models.simulation.digest import Digest
 from retrodict.models.simulation.files import Snapshot
-from retrodict.models.simulation.job import explain
+from retrodict.models.simulation.job import Request, explain
 from retrodict.models.simulation.model import Simulator, check_settings
-from retrodict.models.simulation.sources import JAX_PACKAGES, imported_files
+from retrodict.models.simulation.pool import Runner
+from retrodict.models.simulation.signature import argument_names, default_output
+from retrodict.models.simulation.sources import JAX_PACKAGES, SourceFile
 from retrodict.models.simulation.target import SimulatorTarget
+
+if TYPE_CHECKING:
+    from retrodict.models.simulation.traced import TracedFunction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,52 +55,85 @@ class Function(Simulator):
         files = [problem.path(file) for file in as_tuple(settings.files)]
         source: SourceFile | Callable[..., Any]
         if isinstance(settings.function, str):
-            source, packages = _source(problem, settings.function, files)
-            self.function = _load(source, bool(packages & JAX_PACKAGES))
-            content = [source.file, source.name, source.snapshot.digests]
+            source = _source(problem, settings.function, files)
+            uses_jax = bool(source.packages & JAX_PACKAGES)
+            self.function, self._importing = _load(source, uses_jax), source.importing
+            self._files = [source.file, source.name, source.snapshot.digests]
         else:
             source = self.function = settings.function
-            digest = Digest(source)
-            packages = digest.packages
-            content = [digest.text, Snapshot.take(files, problem.folder, "[model] files").digests]
-        name = getattr(self.function, "__name__", "")
-        outputs = (
-            (name if NAME.fullmatch(name) else "model",) if settings.outputs is None else as_tuple(settings.outputs)
-        )
-        check_settings(outputs, settings.timeout)
-        signature = inspect.signature(self.function).parameters.values()
-        declared = [*problem.parameters, *problem.define, *problem.inputs, *as_tuple(settings.conditions)]
-        names = [
-            p.name
-            for p in signature
-            if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and (p.default is p.empty or p.name in declared)
-        ]
-        positional = tuple(p.name for p in signature if p.kind is p.POSITIONAL_ONLY and p.name in names)
-        super().__init__(Arguments(problem, outputs, names))
-        self.code = PythonFunction(source, positional, bool(packages & JAX_PACKAGES), settings.timeout)
+            uses_jax, self._importing = bool(Digest(source).packages & JAX_PACKAGES), nullcontext
+            self._files = [Snapshot.take(files, problem.folder, "[model] files").digests]
+        stated = default_output(self.function, problem) if settings.outputs is None else settings.outputs
+        check_settings(outputs := as_tuple(stated), settings.timeout)
+        self._names, positional = argument_names(self.function, problem, as_tuple(settings.conditions))
+        super().__init__(Arguments(problem, outputs, self._names))
+        self.code = PythonFunction(source, positional, uses_jax, settings.timeout)
         self.local = None if isinstance(source, SourceFile) else self.code.calling(source)
-        self.digest = plain.fingerprint([content, str(settings.version)])
+        self._version = str(settings.version)
+        self._traced: dict[Request, TracedFunction | None] = {}
+
+    def digest(self) -> str:
+        # What a callable refers to may have changed since the last fit.
+        return plain.fingerprint([self._files, self._version, Digest(self.function).text if self.local else ""])
+
+    def state(self) -> plain.State:
+        return {"arguments": self._names}
+
+    def restore(self, state: plain.State) -> None:
+        """An argument with a default was passed if the data had such a column, and they may no longer be at hand."""
+        problem = self.arguments.problem
+        taken = inspect.signature(self.function).parameters
+        columns = [name for name in state.get("arguments", ()) if name in taken]
+        self._names = list(dict.fromkeys([*self._names, *columns]))
+        self.bind(Arguments(problem, self.outputs, self._names))
+
+    def traced(self, request: Request) -> "TracedFunction | None":
+        if self.code.uses_jax and request not in self._traced:
+            from retrodict.models.simulation.traced import TracedFunction
+
+            self._traced[request] = TracedFunction.trace(self.code, self.function, request, self._importing)
+        return self._traced.get(request)
+
+    def batched(self, request: Request) -> Runner | None:
+        return traced.run if (traced := self.traced(request)) else None
+
+    def close(self) -> None:
+        super().close()
+        self._traced.clear()
 
     def target(self, setup: Setup, context: Context) -> Target:
         return FunctionTarget(self, setup, context)
 
 
 class FunctionTarget(SimulatorTarget):
+    def __init__(self, model: Function, setup: Setup, context: Context) -> None:
+        super().__init__(model, setup, context)
+        self.model = model
+
     @cached_property
     def slow(self) -> bool:  # type: ignore[override]
         return self.measure_slow()
 
+    @cached_property
+    def traceable(self) -> bool:  # type: ignore[override]
+        return not self.prior.discrete and all(self.model.traced(group.request) for group in self.plan.groups)
 
-def _source(problem: Problem, stated: str, files: Sequence[Path]) -> tuple[SourceFile, set[str]]:
+    def _run(self, values: Values, xp: Namespace) -> list[Array]:
+        if xp is np:
+            return super()._run(values, xp)
+        outputs = []
+        for group in self.plan.groups:
+            traced = self.model.traced(group.request)
+            assert traced, "only a traceable target is traced"
+            outputs.append(xp.stack([traced.one(row) for row in self.plan.rows(values, group, xp)]))
+        return self.plan.answers(outputs, xp)
+
+
+def _source(problem: Problem, stated: str, files: Sequence[Path]) -> SourceFile:
     file, _, name = stated.rpartition(":")
     if not file.endswith(".py") or not name:
         raise ProblemError(f'[model] function is {stated!r}, but it must be a file and a name, such as "model.py:run".')
-    path = Path(os.path.normpath(problem.path(file)))
-    modules, packages = imported_files(path) if path.is_file() else ([path], set())
-    paths, folder = [*modules, *(Path(os.path.normpath(file)) for file in files)], os.path.normpath(problem.folder)
-    root = Path(os.path.commonpath([folder, *paths]))
-    snapshot = Snapshot.take(paths, root, "[model] function and files")
-    return SourceFile(root, os.path.relpath(folder, root), os.path.relpath(path, root), name, snapshot), packages
+    return SourceFile.find(problem.path(file), name, files, problem.folder)
 
 
 def _load(source: SourceFile, uses_jax: bool) -> Callable[..., Any]:

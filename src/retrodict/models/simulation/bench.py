@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,30 +12,40 @@ from retrodict.errors import ProblemError
 from retrodict.models.simulation.arguments import Group, Plan
 from retrodict.models.simulation.failures import Failures
 from retrodict.models.simulation.job import Outcomes, Request
+from retrodict.models.simulation.loan import Loan
 from retrodict.models.simulation.pool import Pool
-from retrodict.models.simulation.store import Shelf, Store, row_keys
+from retrodict.models.simulation.shelf import Shelf, row_keys
+from retrodict.models.simulation.store import Store
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
+QUIET_SECONDS = 1.0
+"""A batch that takes less shows no progress of its own."""
 
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """Runs to be made for one group."""
+    """Runs to be made for one shelf."""
 
-    group: Group
     shelf: Shelf
     rows: np.ndarray
     values: np.ndarray
     """(run, output, condition), filled in as runs finish."""
     missing: np.ndarray
+    """Which of the rows are to be run."""
+    group: Group | None = None
+    """Whose failures they are. None for runs that only check a loan."""
+    loan: Loan | None = None
+    """If given, only the conditions that it lacks are run."""
 
 
 class Bench:
     """Makes the runs of one plan."""
 
     def __init__(self, plan: Plan, digest: str, store: Store, pool: Pool, lock: threading.RLock) -> None:
-        self.plan, self.store, self.pool, self.lock = plan, store, pool, lock
-        self.shelves = [Shelf(store, digest, group.request, pool.code.timeout) for group in plan.groups]
+        self.plan, self.digest, self.store, self.pool, self.lock = plan, digest, store, pool, lock
+        floor = store.last_block() if pool.context.fresh else 0
+        self.shelves = {group: Shelf(store, digest, group.request, pool.code.timeout, floor) for group in plan.groups}
+        self.loans = {group: Loan.find(shelf) for group, shelf in self.shelves.items() if not pool.context.fresh}
         self.failures = Failures(plan)
         self.seconds = 0.0
         """What the last batch took, summed over its runs, whenever they were made."""
@@ -43,64 +53,111 @@ class Bench:
     def run(self, values: Values) -> list[np.ndarray]:
         """Each probe's (draw, point)."""
         with self.lock:
-            self.seconds, orders, copies = 0.0, [], []
-            for group, shelf in zip(self.plan.groups, self.shelves, strict=True):
+            orders, outputs, seconds = [], [], 0.0
+            for group, shelf in self.shelves.items():
                 rows, index = _distinct(self.plan.rows(values, group))
-                found, stored = shelf.fetch(rows)
-                self.seconds += stored.seconds * found.sum()
+                found, partly, stored = self._fetch(group, rows, None, whole_only=False)
                 self.failures.count(group, rows, stored, found)
-                orders.append(Order(group, shelf, rows, stored.values, np.flatnonzero(~found)))
-                copies.append(index)
-            self._fill(orders)
-            return self.plan.answers([order.values[index] for order, index in zip(orders, copies, strict=True)])
+                seconds += stored.seconds * found.sum()
+                order = Order(shelf, rows, stored.values, np.flatnonzero(~found & ~partly), group)
+                orders += [order, replace(order, missing=np.flatnonzero(partly), loan=self.loans.get(group))]
+                outputs.append((stored.values, index))
+            self.seconds = seconds + self._fill(orders)
+            self._stop_if_hopeless(batch_done=True)
+            return self.plan.answers([part[index] for part, index in outputs])
 
     def stored(self, values: Values, horizon: int | None) -> tuple[np.ndarray, list[np.ndarray]]:
         """Which draws have all their runs in the store, and each probe's (draw, point)."""
         with self.lock:
-            pairs = zip(self.plan.groups, self.shelves, strict=True)
-            found, outcomes = zip(*(shelf.fetch(self.plan.rows(values, group), horizon) for group, shelf in pairs))
-            return np.all(found, axis=0), self.plan.answers([part.values for part in outcomes])
+            parts = [self._fetch(g, self.plan.rows(values, g), horizon, whole_only=True) for g in self.plan.groups]
+        return np.all([part[0] for part in parts], axis=0), self.plan.answers([part[2].values for part in parts])
 
-    def _fill(self, orders: Sequence[Order]) -> None:
-        done, total = 0, sum(len(order.missing) for order in orders)
-        with closing(self.pool.run(self._chunks(orders))) as finished:
-            for (order, chosen), outcomes in finished:
-                order.shelf.add(order.rows[chosen], outcomes)
-                order.values[chosen] = outcomes.values
-                self.seconds += outcomes.seconds * len(chosen)
-                self.failures.count(order.group, order.rows[chosen], outcomes)
-                self._stop_if_hopeless(batch_done=False)
-                done += len(chosen)
-                if self.seconds > 1:
-                    self.pool.context.progress("Running the model", done, total)
-        self._stop_if_hopeless(batch_done=True)
+    def usual_seconds(self) -> float:
+        """The time of one draw's runs, as far as the store knows."""
+        with self.lock:
+            return sum(self._usual_seconds(group) for group in self.plan.groups)
+
+    def recall_failures(self) -> None:
+        """Those from before an interruption are known only to the store."""
+        with self.lock:
+            for group, shelf in self.shelves.items():
+                self.failures.count(group, *shelf.not_finite())
+
+    def _usual_seconds(self, group: Group) -> float:
+        loan = self.loans.get(group)
+        return self.shelves[group].seconds() or (loan.lender.seconds() if loan else None) or self.pool.seconds or 0.0
+
+    def _fetch(
+        self, group: Group, rows: np.ndarray, horizon: int | None, *, whole_only: bool
+    ) -> tuple[np.ndarray, np.ndarray, Outcomes]:
+        """The rows that are stored whole, those that are stored at some conditions, and what is known of both."""
+        found, stored = self.shelves[group].fetch(rows, horizon)
+        loan, none = self.loans.get(group), np.zeros(len(rows), bool)
+        if not loan or found.all() or (whole_only and len(loan.rest)):
+            return found, none, stored
+        lent, theirs = loan.fetch(rows, horizon)
+        if not (lent & ~found).any():
+            return found, none, stored
+        if not loan.is_sound(self._make):
+            self.loans[group] = None
+            return self._fetch(group, rows, horizon, whole_only=whole_only)
+        found, stored = self.shelves[group].fetch(rows, horizon)  # The check may have made some of them.
+        lent &= ~found
+        stored.values[lent] = theirs.values[lent]
+        stored = replace(stored, seconds=stored.seconds or theirs.seconds)
+        return (found, lent, stored) if len(loan.rest) else (found | lent, none, stored)
+
+    def _make(self, shelf: Shelf, rows: np.ndarray) -> np.ndarray:
+        found, stored = shelf.fetch(rows)
+        self._fill([Order(shelf, rows, stored.values, np.flatnonzero(~found))])
+        return stored.values
+
+    def _fill(self, orders: Sequence[Order]) -> float:
+        """Returns the time that the runs took, summed."""
+        done, total, seconds = 0, sum(len(order.missing) for order in orders), 0.0
+        while done < total:
+            left: list[Order] = []
+            with closing(self.pool.run(self._chunks(orders))) as finished:
+                for (order, chosen), outcomes in finished:
+                    count = len(outcomes.values)
+                    seconds += count * self._keep(order, chosen[:count], outcomes).seconds
+                    left += [replace(order, missing=chosen[count:])] if count < len(chosen) else []
+                    done += count
+                    if seconds > QUIET_SECONDS:
+                        self.pool.context.progress("Running the model", done, total)
+            orders = left
+        return seconds
+
+    def _keep(self, order: Order, chosen: np.ndarray, outcomes: Outcomes) -> Outcomes:
+        if order.loan:
+            whole = order.values[chosen]
+            whole[..., order.loan.rest] = outcomes.values
+            outcomes = Outcomes(whole, outcomes.notes, outcomes.seconds + (order.loan.lender.seconds() or 0))
+        order.shelf.add(order.rows[chosen], outcomes)
+        order.values[chosen] = outcomes.values
+        if order.group:
+            self.failures.count(order.group, order.rows[chosen], outcomes)
+            self._stop_if_hopeless(batch_done=False)
+        return outcomes
 
     def _chunks(self, orders: Sequence[Order]) -> Iterator[tuple[tuple[Order, np.ndarray], Request, np.ndarray]]:
         for order in orders:
-            waiting = order.missing
-            if not self.failures.has_succeeded(order.group):
+            waiting, request = order.missing, order.loan.rest_request if order.loan else order.shelf.request
+            if order.group not in self.failures.succeeded:
                 # Spread out, so that a failing corner of a grid is not taken for a model that always fails.
                 waiting = waiting[np.argsort((np.arange(len(waiting)) * GOLDEN_RATIO + 0.5) % 1)]
             while len(waiting):
-                size = self.pool.chunk_size(order.group.request, len(order.missing))
+                size = self.pool.chunk_size(request, len(order.missing))
                 chosen, waiting = waiting[:size], waiting[size:]
-                yield (order, chosen), order.group.request, order.rows[chosen]
+                yield (order, chosen), request, order.rows[chosen]
 
     def _stop_if_hopeless(self, *, batch_done: bool) -> None:
-        for group, shelf in zip(self.plan.groups, self.shelves, strict=True) if self.failures.seen else ():
-            if (message := self.failures.hopeless(group, batch_done=batch_done)) and not self._holds_success(
-                group, shelf
-            ):
-                # The cause may lie outside the model, such as a missing licence, so these are to be tried again.
-                shelf.clear()
-                self.failures = Failures(self.plan)
-                raise ProblemError(message)
-
-    def _holds_success(self, group: Group, shelf: Shelf) -> bool:
-        rows, outcomes = shelf.failures()
-        if worked := len(shelf) > self.plan.failed(group, outcomes.values).sum():
-            self.failures.succeeded.add(group)
-        return bool(worked)
+        for group in self.failures.seen:
+            if message := self.failures.hopeless(group, batch_done=batch_done):
+                shelf = self.shelves[group]
+                if len(shelf) <= self.plan.failed(group, shelf.not_finite()[1].values).sum():
+                    raise ProblemError(message)
+                self.failures.succeeded.add(group)  # Before an interruption, or in an earlier fit.
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:

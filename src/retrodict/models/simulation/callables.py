@@ -1,12 +1,12 @@
 """One run of a Python function: calling it, and checking what it returns."""
 
-import importlib.util
+import faulthandler
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ import numpy as np
 
 from retrodict.errors import listing
 from retrodict.language.arrays import Array, Namespace
-from retrodict.models.simulation.files import Snapshot
+from retrodict.models.simulation.digest import Digest
 from retrodict.models.simulation.job import Call, Code, Request, RunFailure
+from retrodict.models.simulation.sources import SourceFile
 
 
 def double_precision(uses_jax: bool) -> AbstractContextManager[Any]:
@@ -27,55 +28,6 @@ def double_precision(uses_jax: bool) -> AbstractContextManager[Any]:
 
 
 @dataclass(frozen=True)
-class SourceFile:
-    """A function in a file, with the files that it needs. All paths are relative to `root`."""
-
-    root: Path
-    folder: str
-    """The problem's folder, in which the function is run."""
-    file: str
-    name: str
-    snapshot: Snapshot
-
-    def load(self, root: Path) -> Callable[..., Any]:
-        """Import the file afresh from under `root`, with its folder on the search path as for a script."""
-        path = root / self.file
-        sys.path.insert(0, str(path.parent))
-        name = path.stem if path.stem not in sys.modules else f"_retrodict_{path.stem}"
-        specification = importlib.util.spec_from_file_location(name, path)
-        assert specification
-        module = sys.modules[name] = importlib.util.module_from_spec(specification)
-        assert specification.loader
-        specification.loader.exec_module(module)
-        return reduce(getattr, self.name.split("."), module)  # type: ignore[arg-type,return-value]
-
-    @contextmanager
-    def importing(self) -> Iterator[None]:
-        """Leave no trace of the model's modules, so that an edited one is read again and two models cannot mix."""
-        own = {str(self.root / name) for name in self.snapshot.contents}
-        siblings = {Path(name).stem for name in own if name.endswith(".py")}
-        hidden = _remove_modules(
-            lambda name, file: (
-                file in own
-                or (name in siblings and "site-packages" not in file and not file.startswith(sys.base_prefix))
-            )
-        )
-        search_path = list(sys.path)
-        try:
-            with chdir(self.root / self.folder), redirect_stdout(sys.stderr):
-                yield
-        finally:
-            sys.path[:] = search_path
-            _remove_modules(lambda name, file: file in own)
-            sys.modules.update(hidden)
-
-
-def _remove_modules(chosen: Callable[[str, str], bool]) -> dict[str, Any]:
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    return {name: sys.modules.pop(name) for name, file in files.items() if isinstance(file, str) and chosen(name, file)}
-
-
-@dataclass(frozen=True)
 class PythonFunction(Code):
     function: Callable[..., Any] | SourceFile
     positional: tuple[str, ...]
@@ -83,10 +35,26 @@ class PythonFunction(Code):
     uses_jax: bool
     timeout: float | None = None
 
+    def pickled(self) -> bytes:
+        """The user's own modules travel with the function, as it is now, since a worker may not have them."""
+        if isinstance(self.function, SourceFile):
+            return super().pickled()
+        import cloudpickle
+
+        own = Digest(self.function).own_modules - cloudpickle.list_registry_pickle_by_value()
+        with suppress(Exception), ExitStack() as stack:
+            for module in map(sys.modules.get, own):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+            return cloudpickle.dumps(self)
+        # They hold something that cannot travel, such as a loaded library, so the worker must import them.
+        return cloudpickle.dumps(self)
+
     def scope(self) -> AbstractContextManager[Any]:
         return double_precision(self.uses_jax)
 
     def start(self, scratch: Path) -> Call:
+        faulthandler.enable(all_threads=False)  # A crash then says where it happened.
         source = self.function
         if not isinstance(source, SourceFile):
             return self.calling(source)
@@ -95,6 +63,7 @@ class PythonFunction(Code):
             source.snapshot.write(root := scratch)
             (root / source.folder).mkdir(parents=True, exist_ok=True)
         os.chdir(root / source.folder)
+        sys.path.insert(0, str((root / source.file).parent))
         with self.scope():
             return self.calling(source.load(root))
 
@@ -144,7 +113,7 @@ def by_output(returned: Any, outputs: Sequence[str], size: int, xp: Namespace = 
     elif not (shape or isinstance(returned, list | tuple)) or len(returned) != len(outputs):
         raise RunFailure(
             f"it returned {f'an array of shape {shape}' if shape else f'a {type(returned).__name__}'} for "
-            f"{len(outputs)} outputs at {size:,} conditions. Return a mapping with an array for each of {listing(outputs)}"
+            f"{len(outputs)} outputs at {size:,} conditions. Return a mapping with the keys {listing(outputs)}"
         )
     return [_column(part, name, size, xp, may_be_single=False) for name, part in zip(outputs, returned, strict=True)]
 

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from retrodict.core.dataset import label_of
 from retrodict.models.simulation.arguments import Group, Plan
 from retrodict.models.simulation.job import Outcomes
+from retrodict.models.simulation.store import QUICK_SECONDS
 
-HOPELESS_AFTER_BATCH = 8
+HOPELESS_AFTER_BATCH = 12
 HOPELESS_SLOW = 24
 HOPELESS_QUICK = 500
-"""With no success, stop after this many failures: at the end of a batch, if they took over a second, or in any case."""
+"""With no success, stop after this many failures: at the end of a batch, unless runs are quick, or in any case."""
 MAX_REMEMBERED = 20_000
-NOT_FINITE = "it returned NaN or infinity"
 BORDER_MARGIN = 0.5
 """A failure borders the posterior if it is within this many sds of the outermost draws."""
 
@@ -27,24 +28,32 @@ class Failures:
         """For each group, the note of each failed row. Only the latest are kept, which lie nearest the posterior."""
         self._seconds = 0.0
 
-    def has_succeeded(self, group: Group) -> bool:
-        return group in self.succeeded
-
     def count(self, group: Group, rows: np.ndarray, outcomes: Outcomes, made: np.ndarray | bool = True) -> None:
         failed = self.plan.failed(group, outcomes.values)
         if (~failed & made).any():
             self.succeeded.add(group)
         for index in np.flatnonzero(failed & made).tolist():
             seen = self.seen.setdefault(group, {})
-            seen[tuple(rows[index].tolist())] = outcomes.notes.get(index, NOT_FINITE)
+            seen[tuple(rows[index].tolist())] = self._note(group, outcomes, index)
             self._seconds += outcomes.seconds
             if len(seen) > 2 * MAX_REMEMBERED:
                 self.seen[group] = dict(list(seen.items())[-MAX_REMEMBERED:])
 
+    def _note(self, group: Group, outcomes: Outcomes, index: int) -> str:
+        note = outcomes.notes.get(index, "")
+        if note and not note.startswith("\n"):
+            return note
+        faulty = ~np.isfinite(outcomes.values[index]) & self.plan.needed[:, group.members]
+        output, point = divmod(int(faulty.argmax()), faulty.shape[1])
+        where = ", ".join(f"{name} = {label_of(column[point])}" for name, column in group.request.columns.items())
+        what = f"{outcomes.values[index, output, point]} for {group.request.outputs[output]}".replace("nan ", "NaN ", 1)
+        return f"it gave {what}{f' at {where}' * bool(where and not faulty.all())}{note}"
+
     def hopeless(self, group: Group, *, batch_done: bool) -> str | None:
         """The reason to stop, if every run has failed and there have been enough of them."""
         seen = self.seen.get(group, {})
-        enough = HOPELESS_AFTER_BATCH if batch_done else HOPELESS_SLOW if self._seconds > 1 else HOPELESS_QUICK
+        quick = self._seconds < QUICK_SECONDS * len(seen)
+        enough = HOPELESS_AFTER_BATCH if batch_done else HOPELESS_QUICK if quick else HOPELESS_SLOW
         if group in self.succeeded or len(seen) < (enough if group.request.names else 1):
             return None
         return (
@@ -70,7 +79,7 @@ class Failures:
 
 def describe(group: Group, row: Sequence[float], note: str) -> str:
     given = [f"{name} = {value:.6g}" for name, value in zip(group.request.names, row, strict=True)]
-    given += [f"{name} = {column[0]}" for name, column in group.labels.items()]
+    given += [f"{name} = {label_of(column[0])}" for name, column in group.labels.items()]
     headline, _, printed = note.partition("\n")
     place = f"at {', '.join(given)}" if given else "with no parameters"
     return f"{place}: {headline.rstrip('.')}." + (f"\n{textwrap.indent(printed, '    ')}" if printed else "")

@@ -1,7 +1,9 @@
 """The work that is sent to a worker, and what comes back. Workers import little beyond this module."""
 
+import pickle
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +14,9 @@ import numpy as np
 
 MAX_NOTE_CHARACTERS = 2000
 TRACEBACKS_PER_CHUNK = 2
+MAX_CHUNK_SECONDS = 0.3
+"""A chunk that turns out slower than expected is cut short, so that its finished runs are stored."""
+TIMED_OUT = "it ran past the timeout"
 
 
 class RunFailure(Exception):
@@ -42,7 +47,7 @@ class Outcomes:
     values: np.ndarray
     """(run, output, condition), NaN for a failed run."""
     notes: dict[int, str]
-    """For runs that are not finite throughout: what went wrong, and their standard error."""
+    """For failed runs: a line on what went wrong, empty if it only gave NaN, then what it printed."""
     seconds: float
     """The mean time of a run."""
 
@@ -51,14 +56,17 @@ Call: TypeAlias = Callable[[dict[str, float], Request, np.ndarray], None]
 """Makes one run and writes it into the (output, condition) array."""
 
 
-class Code:
+class Code(ABC):
     """The user's function or program, in a form that can be sent to another process or machine."""
 
     timeout: float | None = None
 
+    @abstractmethod
     def start(self, scratch: Path) -> Call:
         """Get ready to run in a worker, which owns the empty folder `scratch`."""
-        raise NotImplementedError
+
+    def pickled(self) -> bytes:
+        return pickle.dumps(self)
 
     def scope(self) -> AbstractContextManager[Any]:
         """The settings under which runs are made."""
@@ -96,4 +104,6 @@ def run_here(code: Code, call: Call, request: Request, rows: np.ndarray) -> Outc
         for index, row in enumerate(rows.tolist()):
             if note := attempt(call, request, row, values[index], in_full=len(notes) < TRACEBACKS_PER_CHUNK):
                 notes[index] = note
-        return Outcomes(values, notes, (time.perf_counter() - start) / len(rows))
+            if (seconds := time.perf_counter() - start) > MAX_CHUNK_SECONDS:
+                break
+    return Outcomes(values[: index + 1], notes, seconds / (index + 1))

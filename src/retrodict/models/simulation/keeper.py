@@ -6,7 +6,6 @@ and all that it started.
 """
 
 import contextlib
-import faulthandler
 import mmap
 import os
 import pickle
@@ -15,6 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +22,9 @@ from typing import BinaryIO
 import numpy as np
 
 from retrodict.models.simulation.job import (
+    MAX_CHUNK_SECONDS,
     MAX_NOTE_CHARACTERS,
+    TIMED_OUT,
     TRACEBACKS_PER_CHUNK,
     Call,
     Outcomes,
@@ -49,11 +51,11 @@ def describe_exit(status: int) -> str:
 class Runner:
     """The keeper's handle on one forked process."""
 
-    def __init__(self, payload: bytes, folder: Path, log: BinaryIO, size: int) -> None:
-        self.log = log
+    def __init__(self, payload: bytes, folder: Path, logs: Sequence[BinaryIO], size: int) -> None:
+        self.logs = logs
         self.scratch = tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True)
-        shared = np.frombuffer(mmap.mmap(-1, 8 * (max(size, SHARED_NUMBERS) + 1)))
-        self.position, self.numbers = shared[:1], shared[1:]
+        shared = np.frombuffer(mmap.mmap(-1, 8 * (max(size, SHARED_NUMBERS) + 3)))
+        self.position, self.clock, self.numbers = shared[:1], shared[1:3], shared[3:]
         self.position[0] = LOADING
         self.connection, other_end = Pipe()
         self.status: int | None = None
@@ -75,6 +77,11 @@ class Runner:
     def values(self, request: Request, count: int) -> np.ndarray:
         return self.numbers[: count * int(np.prod(request.shape))].reshape(count, *request.shape)
 
+    def seconds(self) -> float:
+        """How long it has worked on its last chunk, apart from loading the model."""
+        start, end = np.nan_to_num(self.clock, nan=time.monotonic()).tolist()
+        return end - start
+
     def has_exited(self) -> bool:
         if self.status is None and (found := os.waitpid(self.pid, os.WNOHANG))[0]:
             self.status = os.waitstatus_to_exitcode(found[1])
@@ -94,9 +101,8 @@ class Runner:
         os.close(0)  # The line to the fit, which would otherwise outlive the keeper.
         os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        for stream in (1, 2):
-            os.dup2(self.log.fileno(), stream)
-        faulthandler.enable(all_threads=False)
+        for stream, log in enumerate(self.logs, 1):
+            os.dup2(log.fileno(), stream)
         code = pickle.loads(payload)  # noqa: S301 - sent by the fit that started this process, never read from disk
         call = code.start(Path(self.scratch.name))
         with code.scope():
@@ -104,7 +110,8 @@ class Runner:
                 self._run(call, *keeper.recv(), keeper)
 
     def _run(self, call: Call, request: Request, rows: np.ndarray, keeper: Connection) -> None:
-        values, num_failed, start = self.values(request, len(rows)), 0, time.perf_counter()
+        values, num_failed, self.clock[0] = self.values(request, len(rows)), 0, time.monotonic()
+        deadline = time.monotonic() + MAX_CHUNK_SECONDS
         for index, row in enumerate(rows.tolist()):
             self.position[0] = index
             try:
@@ -114,12 +121,15 @@ class Runner:
             if note:
                 num_failed += 1
                 keeper.send(("failed", (index, note)))
-        return keeper.send(("done", time.perf_counter() - start))
+            if time.monotonic() > deadline:
+                break
+        self.clock[1] = time.monotonic()
+        return keeper.send(("done", ""))
 
 
 class Keeper:
-    def __init__(self, fit: Connection, folder: Path, log: BinaryIO) -> None:
-        self.fit, self.folder, self.log, self.parent = fit, folder, log, os.getppid()
+    def __init__(self, fit: Connection, folder: Path, logs: Sequence[BinaryIO]) -> None:
+        self.fit, self.folder, self.logs, self.parent = fit, folder, logs, os.getppid()
         self.runner: Runner | None = None
         search_path, self.payload, self.timeout = fit.recv()
         sys.path += [folder for folder in search_path if folder not in sys.path]
@@ -136,22 +146,19 @@ class Keeper:
     def _chunk(self, request: Request, rows: np.ndarray) -> Outcomes:
         values, notes = np.full((len(rows), *request.shape), np.nan), dict[int, str]()
         done, seconds, retried = 0, 0.0, -1
-        while done < len(rows):
-            if self.runner and (self.runner.has_exited() or self.runner.numbers.size < values.size):
-                self._dismiss()
-            self.log.truncate(0)
-            runner = self.runner = self.runner or Runner(self.payload, self.folder, self.log, values.size)
-            ending, detail, failed, spent = self._watch(runner, request, rows[done:])
-            count = len(rows) - done if ending == "done" else max(int(runner.position[0]), 0)
+        while done < len(rows) and (seconds < MAX_CHUNK_SECONDS or retried == done):
+            runner = self._ready_runner(values.size)
+            ending, detail, failed = self._watch(runner, request, rows[done:])
+            count = max(int(runner.position[0]), 0) + (ending == "done")
             values[done : done + count] = runner.values(request, count)
-            unfinished = np.flatnonzero(~np.isfinite(values[done : done + count]).all((1, 2))).tolist()
-            printed = self._printed() if unfinished or ending != "done" else ""
-            for rank, index in enumerate(unfinished):
-                note = failed.get(index, "it returned NaN or infinity")
-                notes[done + index] = note + printed * (rank < TRACEBACKS_PER_CHUNK)
-            done, seconds = done + count, seconds + spent
+            not_finite = np.flatnonzero(~np.isfinite(values[done : done + count]).all((1, 2))).tolist()
+            printed = self._printed() if not_finite or ending != "done" else ""
+            for index in not_finite[:TRACEBACKS_PER_CHUNK] if printed else ():
+                failed[index] = failed.get(index, "") + printed
+            notes |= {done + index: note for index, note in failed.items()}
+            done, seconds = done + count, seconds + runner.seconds()
             if ending == "done":
-                break
+                continue
             self._dismiss()
             if ending == "stopped" and retried != done:
                 # A scheduler signals every process of a job. If that is what happened, we do not live to try again.
@@ -159,35 +166,40 @@ class Keeper:
                 self._check_fit(wait([self.fit], GRACE_SECONDS))
             else:
                 notes[done], done = detail + printed, done + 1
-        return Outcomes(values, notes, seconds / len(rows))
+        return Outcomes(values[:done], notes, seconds / done)
 
-    def _watch(self, runner: Runner, request: Request, rows: np.ndarray) -> tuple[str, str, dict[int, str], float]:
-        """How the runner's work ended, why, the notes of its failed runs, and the time that it took."""
-        runner.position[0] = LOADING
+    def _ready_runner(self, size: int) -> Runner:
+        if self.runner and (self.runner.has_exited() or self.runner.numbers.size < size):
+            self._dismiss()
+        for log in self.logs:
+            log.truncate(0)
+        self.runner = self.runner or Runner(self.payload, self.folder, self.logs, size)
+        return self.runner
+
+    def _watch(self, runner: Runner, request: Request, rows: np.ndarray) -> tuple[str, str, dict[int, str]]:
+        """How the runner's work ended, why, and the notes of the runs that failed before that."""
+        runner.position[0], runner.clock[:] = LOADING, np.nan
         failed: dict[int, str] = {}
-        position, start = LOADING, time.monotonic()
-        since = start
+        position, since = LOADING, time.monotonic()
         with contextlib.suppress(EOFError, OSError):
             runner.connection.send((request, rows))
             while (ready := wait([self.fit, runner.connection], POLL_SECONDS)) or not runner.has_exited():
                 self._check_fit(ready)
                 if ready:
                     kind, content = runner.connection.recv()
-                    if kind == "done":
-                        return kind, "", failed, content
-                    if kind == "stopped":
-                        return kind, content, failed, 0.0
+                    if kind != "failed":
+                        return kind, content, failed
                     failed[content[0]] = content[1]
                 elif runner.position[0] != position:
                     position, since = int(runner.position[0]), time.monotonic()
                 elif self.timeout and position != LOADING and time.monotonic() - since > self.timeout:
-                    return "crashed", f"it ran past the timeout of {self.timeout:g} s", failed, time.monotonic() - start
+                    return "crashed", f"{TIMED_OUT} of {self.timeout:g} s", failed
         # The line closes a moment before the process ends, and its own status says more than that of our kill.
         deadline = time.monotonic() + 1
         while not runner.has_exited() and time.monotonic() < deadline:
             time.sleep(0.001)
         status = runner.end()
-        return "stopped" if -status in STOP_SIGNALS else "crashed", describe_exit(status), failed, 0.0
+        return "stopped" if -status in STOP_SIGNALS else "crashed", describe_exit(status), failed
 
     def _check_fit(self, ready: list) -> None:
         """The fit sends nothing while it waits for runs, so a line with something to read has been closed."""
@@ -195,9 +207,12 @@ class Keeper:
             sys.exit()
 
     def _printed(self) -> str:
-        size = os.fstat(self.log.fileno()).st_size
-        tail = os.pread(self.log.fileno(), MAX_NOTE_CHARACTERS, max(0, size - MAX_NOTE_CHARACTERS))
-        return f"\n{text}" if (text := tail.decode(errors="replace").strip()) else ""
+        """The end of its standard output, where some programs explain themselves, then of its standard error."""
+        tails = [
+            os.pread(log.fileno(), most, max(0, os.fstat(log.fileno()).st_size - most)).decode(errors="replace").strip()
+            for log, most in zip(self.logs, (MAX_NOTE_CHARACTERS // 4, MAX_NOTE_CHARACTERS), strict=True)
+        ]
+        return "".join(f"\n{tail}" for tail in tails if tail)
 
     def _dismiss(self) -> None:
         if self.runner:
@@ -210,7 +225,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with (
         tempfile.TemporaryDirectory(prefix="retrodict-", ignore_cleanup_errors=True) as folder,
-        open(Path(folder, "log"), "a+b", buffering=0) as log,
+        open(Path(folder, "stdout"), "a+b", buffering=0) as stdout,
+        open(Path(folder, "stderr"), "a+b", buffering=0) as stderr,
         contextlib.suppress(EOFError, ConnectionError),
     ):
-        Keeper(Connection(0), Path(folder), log).serve()
+        Keeper(Connection(0), Path(folder), [stdout, stderr]).serve()

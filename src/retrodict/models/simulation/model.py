@@ -1,6 +1,7 @@
 """What functions and outside programs have in common as models."""
 
 import threading
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError
 from retrodict.models.simulation.arguments import Arguments, Plan
 from retrodict.models.simulation.bench import Bench
-from retrodict.models.simulation.job import Call, Code
-from retrodict.models.simulation.pool import Pool
+from retrodict.models.simulation.job import Call, Code, Request
+from retrodict.models.simulation.pool import Pool, Runner
 from retrodict.models.simulation.store import Store
 
 
@@ -21,8 +22,6 @@ class Simulator(Model):
 
     runs_user_code = True
     code: Code
-    digest: str
-    """Of everything but the arguments that decides a run's outputs."""
     local: Call | None = None
     """How to make a run in this process, if that is allowed."""
 
@@ -36,17 +35,25 @@ class Simulator(Model):
         self.arguments = arguments
         self.outputs, self.conditions, self.parameters = arguments.outputs, arguments.conditions, arguments.parameters
 
+    @abstractmethod
+    def digest(self) -> str:
+        """Of everything but the arguments that decides a run's outputs."""
+
+    def batched(self, request: Request) -> Runner | None:
+        return None
+
     def identity(self) -> State:
-        return {"code": self.digest}
+        return {"code": self.digest()}
 
     def bench(self, plan: Plan, context: Context) -> Bench:
         with self._lock:
             if context.folder not in self._stores:
                 self._stores[context.folder] = Store(context.folder)
-            place = (context.workers, context.executor, context.scheduler)
-            pool = self._pools.setdefault(place, Pool(self.code, self.local, context))
+            digest = self.digest()
+            place = (digest, context.workers, context.executor, context.scheduler)
+            pool = self._pools.setdefault(place, Pool(self.code, self.local, self.batched, context))
             pool.context = context
-            return Bench(plan, self.digest, self._stores[context.folder], pool, self._lock)
+            return Bench(plan, digest, self._stores[context.folder], pool, self._lock)
 
     def at(self, probes: Sequence[Probe], setup: Setup, context: Context) -> Forward:
         if not probes:

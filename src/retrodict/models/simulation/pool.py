@@ -4,10 +4,10 @@ import os
 import queue
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from retrodict.models.simulation import workers
 from retrodict.models.simulation.job import Call, Code, Outcomes, Request, run_here
 
 Ticket = TypeVar("Ticket")
+Runner: TypeAlias = Callable[[np.ndarray], Outcomes]
+Batched: TypeAlias = Callable[[Request], Runner | None]
 
 SINGLE_SECONDS = 0.002
 """A run that takes this long is sent, and so stored, by itself. Quicker ones go in chunks."""
@@ -33,10 +35,13 @@ CONNECT_SECONDS = 20
 
 
 class Pool:
-    """`local` makes a run in this process. It is given only where the code may run here."""
+    """`local` makes a run in this process, and is given only where the code may run here.
 
-    def __init__(self, code: Code, local: Call | None, context: Context) -> None:
-        self.code, self.local, self.context = code, local, context
+    `batched` gives, for a request that allows it, a way to make many runs here in one call.
+    """
+
+    def __init__(self, code: Code, local: Call | None, batched: Batched, context: Context) -> None:
+        self.code, self.local, self.batched, self.context = code, local, batched, context
         self.remote = context.executor is not None or context.scheduler is not None
         self.seconds: float | None = None
         """The time of a run, lately."""
@@ -50,20 +55,20 @@ class Pool:
         if self.seconds is None or self.seconds >= single:
             return 1
         share = (
-            num_runs if self._runs_here() else max(-(-num_runs // self.context.workers), SEND_SECONDS / self.seconds)
+            num_runs if self._here(request) else max(-(-num_runs // self.context.workers), SEND_SECONDS / self.seconds)
         )
         return max(1, int(min(chunk / self.seconds, share, CHUNK_NUMBERS / np.prod(request.shape))))
 
     def run(self, chunks: Iterator[tuple[Ticket, Request, np.ndarray]]) -> Iterator[tuple[Ticket, Outcomes]]:
-        """Each chunk's outcomes as soon as they are known. Chunks are drawn late, so that their size can adapt."""
+        """Each chunk's outcomes, or those of its first rows, at once. Chunks are drawn late, so their size can adapt."""
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         pending: dict[Any, Ticket] = {}
         try:
             while True:
                 if len(pending) < self._window() and finished.empty() and (chunk := next(chunks, None)):
                     ticket, request, rows = chunk
-                    if self.local and self._runs_here():
-                        yield ticket, self._timed(run_here(self.code, self.local, request, rows))
+                    if run := self._here(request):
+                        yield ticket, self._timed(run(rows))
                         continue
                     pending[future := self._submit(request, rows)] = ticket
                     future.add_done_callback(finished.put)
@@ -90,10 +95,13 @@ class Pool:
             self._client.close()
         self._threads = self._client = None
 
-    def _runs_here(self) -> bool:
-        if self.local is None or self.remote or self.code.timeout:
-            return False
-        return self.context.workers == 1 or (self.seconds or 0) < HERE_SECONDS or self._parcel is None
+    def _here(self, request: Request) -> Runner | None:
+        if self.remote or self.code.timeout:
+            return None
+        if (run := self.batched(request)) or self.local is None:
+            return run
+        stays = self.context.workers == 1 or (self.seconds or 0) < HERE_SECONDS or self._parcel is None
+        return partial(run_here, self.code, self.local, request) if stays else None
 
     def _window(self) -> int:
         """How many chunks may be out at once. The size of a cluster is not known, and may change."""
@@ -102,18 +110,16 @@ class Pool:
         return REMOTE_WINDOW if self.seconds else max(64, self.context.workers)
 
     def _timed(self, outcomes: Outcomes) -> Outcomes:
-        # A failure may be far quicker than a run, so it can only raise the estimate, or give a first one.
-        if len(outcomes.notes) < len(outcomes.values) or outcomes.seconds > (self.seconds or SINGLE_SECONDS):
+        # A failure may be far quicker than a run, so it can only raise the estimate.
+        if np.isfinite(outcomes.values[:, 0, 0]).any() or outcomes.seconds > (self.seconds or SINGLE_SECONDS):
             self.seconds = max(outcomes.seconds, 1e-7)
         return outcomes
 
     @cached_property
     def _parcel(self) -> workers.Parcel | None:
         """None for a callable that holds something which cannot leave this process, such as an open connection."""
-        import cloudpickle
-
         try:
-            payload = cloudpickle.dumps(self.code)
+            payload = self.code.pickled()
         except Exception as error:
             if self.remote or self.code.timeout:
                 raise ProblemError(
@@ -127,7 +133,7 @@ class Pool:
     def _cluster_parcel(self) -> Any:
         """The parcel as a task's result, which the cluster sends to each worker once and remakes if it is lost."""
         parcel = self._parcel
-        self._client = _connect(str(self.context.scheduler))
+        self._client = connect(str(self.context.scheduler))
         return self._client.submit(lambda: parcel, pure=False)
 
     def _submit(self, request: Request, rows: np.ndarray) -> Any:
@@ -140,7 +146,7 @@ class Pool:
         return self._threads.submit(workers.run_apart, self._parcel, request, rows)
 
 
-def _connect(address: str) -> Any:
+def connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:

@@ -61,7 +61,7 @@ class OutsideProgram(Code):
                 for deck, (content, mode) in self.templates.contents.items()
             }
             Snapshot(decks).write(folder)
-            write_csv(paths["conditions"], request.columns)
+            write_csv(paths["conditions"], {name: _plain(column) for name, column in request.columns.items()})
             self._execute([fill(word, known) for word in self.words], folder, paths["output"])
             out[:] = _read(paths["output"], request)
 
@@ -83,6 +83,12 @@ class OutsideProgram(Code):
             # A shell reports a child that was signalled as 128 plus the signal.
             stopped = -status in STOP_SIGNALS or status - 128 in STOP_SIGNALS
             raise (Stopped if stopped else RunFailure)(describe_exit(status))
+
+
+def _plain(column: np.ndarray) -> np.ndarray:
+    """Whole numbers without a point, which programs can read as integers and as floats."""
+    whole = column.dtype == float and np.all((np.abs(column) < 2**31) & (column == np.round(column)))
+    return column.astype(int) if whole else column
 
 
 def _read(path: Path, request: Request) -> np.ndarray:

@@ -16,7 +16,7 @@ from retrodict.core.runs import Runs
 from retrodict.core.setup import Setup
 from retrodict.core.target import Review, Target
 from retrodict.errors import ProblemError
-from retrodict.language.arrays import Floats
+from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.models.simulation.arguments import Plan
 from retrodict.models.simulation.store import SLOW_SECONDS
 
@@ -43,16 +43,16 @@ class SimulatorTarget(Target):
         self.bench = model.bench(self.plan, context)
         self._unknowns = [self.prior.unknowns[name] for name in sorted(model.parameters)]
         labels = [label for unknown in self._unknowns for label in unknown.labels]
-        self._points_key, self._width = plain.fingerprint([model.digest, labels]), len(labels)
-        self._horizon = self.bench.store.horizon(context.checkpoint.key)
+        self._points_key, self._width = plain.fingerprint([self.bench.digest, labels]), len(labels)
+        self._horizon = self.bench.store.horizon(context.checkpoint.key, fresh=context.fresh)
         self._num_noted = 0
         self._timed = np.empty((0, self.dimension))
 
     @cached_property
     def forward(self) -> Forward:
-        return lambda values, xp: self._run(values)
+        return self._run
 
-    def _run(self, values: Values) -> list[np.ndarray]:
+    def _run(self, values: Values, xp: Namespace) -> list[Array]:
         if self._num_noted < MAX_OFFERED:
             with self.bench.lock:
                 points = self._flat(values)[: MAX_OFFERED - self._num_noted]
@@ -69,9 +69,11 @@ class SimulatorTarget(Target):
         return {u.name: part[:, 0] if u.is_number else part for u, part in zip(self._unknowns, parts, strict=False)}
 
     def stored_runs(self) -> Runs:
-        """Those from before this fit, and those that timed the model, but none that an interrupted fit went on to make."""
+        """Those from before this fit, and those that timed the model, but none that this fit went on to make."""
         with self.bench.lock:
             points = np.unique(self.bench.store.points(self._points_key, self._width), axis=0)
+        if not self._width:
+            return Runs({}, np.empty((0, self.likelihood.num_terms)))
         most = min(MAX_OFFERED, max(1, MAX_OFFERED_NUMBERS // self.plan.needed.size))
         parts = np.array_split(points, len(points) // most + 1)
         known = np.concatenate(
@@ -86,9 +88,11 @@ class SimulatorTarget(Target):
         return Runs(take(values, found), self.likelihood.predictions(values, probed, count)[found])
 
     def measure_slow(self) -> bool:
-        """Time a run or two. They count as runs and are stored with their times, so the answer never changes."""
+        """If no run has been made, time one or two. They count, and their times are stored, so the answer stays."""
 
         def measure(rng: Generator) -> plain.State:
+            if self.context.tally["runs"]:
+                return {"slow": self.bench.usual_seconds() > SLOW_SECONDS, "z": self._timed}
             times: list[float] = []
             # Near the middle of the prior, where a run is most likely to work and to be of use later.
             candidates = self.prior.sample(np.random.default_rng(0), 4 * MAX_TIMED)
@@ -108,10 +112,7 @@ class SimulatorTarget(Target):
         num_failed, failures = context.tally["failed_runs"], self.bench.failures
         if not num_failed:
             return Review()
-        with self.bench.lock:
-            # Those from before an interruption are known only to the store.
-            for group, shelf in zip(self.plan.groups, self.bench.shelves, strict=True):
-                failures.count(group, *shelf.failures())
+        self.bench.recall_failures()
         values = self.prior.values(draws.flat[:: len(draws.flat) // REVIEWED_DRAWS + 1])
         num_near = failures.num_bordering([self.plan.rows(values, group) for group in self.plan.groups])
         consequence = (

@@ -15,7 +15,7 @@ from retrodict.models.simulation.job import Outcomes, Request
 
 IDLE_SECONDS = 120.0
 ATTEMPTS = 3
-# A fresh interpreter, since a fork is unsafe once JAX has started, and multiprocessing would run the user's script again.
+# A fresh interpreter, since a fork is unsafe once JAX has started, and multiprocessing reruns the user's script.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from retrodict.models.simulation.keeper import main; main()"
 
 

@@ -1,0 +1,73 @@
+"""Functions written in JAX: traced for gradients, and compiled to make many runs in one call."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from retrodict.language.arrays import Array
+from retrodict.models.simulation.callables import PythonFunction, by_output
+from retrodict.models.simulation.job import Outcomes, Request
+from retrodict.models.simulation.pool import CHUNK_NUMBERS
+from retrodict.models.simulation.store import SLOW_SECONDS
+
+WIDTH = 32
+"""Runs in one call. It is fixed, since another width would be compiled anew and might round differently."""
+
+
+class TracedFunction:
+    """From one row of numbers to (output, condition), for one request."""
+
+    def __init__(self, one: Callable[[Array], Array], request: Request) -> None:
+        self.one, self.request = one, request
+        self._many: Callable[[np.ndarray], Array] | None = None
+        self._width = 1
+
+    @classmethod
+    def trace(
+        cls,
+        code: PythonFunction,
+        function: Callable[..., Any],
+        request: Request,
+        importing: Callable[[], AbstractContextManager[Any]],
+    ) -> "TracedFunction | None":
+        """None if the function also does what JAX cannot follow. It is then run like any other."""
+        with jax.enable_x64(True), importing():
+            # Some functions take float(t[-1]), which needs NumPy's arrays, and some t.at[0], which needs JAX's.
+            as_jax = {name: jnp.asarray(x) if x.dtype == float else x for name, x in request.columns.items()}
+            for given in (request, replace(request, columns=as_jax)):
+
+                def one(row: Array, given: Request = given) -> Array:
+                    returned = code.invoke(function, dict(zip(given.names, row, strict=True)), given)
+                    return jnp.stack(by_output(returned, given.outputs, given.shape[1], jnp))
+
+                with suppress(Exception):
+                    (jitted := jax.jit(one)).eval_shape(np.zeros(len(request.names)))
+                    return cls(jitted, request)
+        return None
+
+    def run(self, rows: np.ndarray) -> Outcomes:
+        with jax.enable_x64(True):
+            many = self._many = self._many or self._compile(rows[0])
+            padded = rows[np.minimum(np.arange(-(-len(rows) // self._width) * self._width), len(rows) - 1)]
+            start = time.perf_counter()
+            values = np.concatenate([many(part) for part in np.split(padded, len(padded) // self._width)])
+        return Outcomes(values[: len(rows)], {}, (time.perf_counter() - start) / len(padded))
+
+    def _compile(self, row: np.ndarray) -> Callable[[np.ndarray], Array]:
+        """Padding would waste too much of a slow function, so that is run a row at a time."""
+        single = jax.jit(lambda rows: self.one(rows[0])[None]).lower(row[None]).compile()
+        for _ in range(2):  # The first call may be slowed by start-up.
+            start = time.perf_counter()
+            single(row[None]).block_until_ready()
+            if (seconds := time.perf_counter() - start) < SLOW_SECONDS or seconds > 1:
+                break
+        if seconds >= SLOW_SECONDS:
+            return single
+        self._width = int(np.clip(CHUNK_NUMBERS // np.prod(self.request.shape), 1, WIDTH))
+        return jax.jit(jax.vmap(self.one)).lower(np.tile(row, (self._width, 1))).compile()
