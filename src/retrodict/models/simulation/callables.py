@@ -85,7 +85,8 @@ class PythonFunction(Code):
     def invoke(self, function: Callable[..., Any], numbers: dict[str, Any], request: Request) -> Any:
         # Copies, so that a function which changes its inputs harms no later run.
         given = {**numbers, **request.constants, **{name: column.copy() for name, column in request.columns.items()}}
-        return function(*map(given.pop, self.positional), **given) if self.positional else function(**given)
+        first = [given.pop(name) for name in self.positional]
+        return function(*first, **given)
 
 
 def by_output(returned: Any, outputs: Sequence[str], size: int, xp: Namespace = np) -> list[Array]:

@@ -99,7 +99,8 @@ class SimulatorTarget(Target):
             z = candidates[np.argsort(np.linalg.norm(candidates[:, self.model_axes], axis=1), kind="stable")[::4]]
             for count in range(1, len(z) + 1):
                 worked = not np.isnan(self.predict(z[count - 1 : count])).any()
-                times += [self.bench.seconds] * (worked or self.bench.seconds > WARM_UP_SECONDS)
+                if worked or self.bench.seconds > WARM_UP_SECONDS:
+                    times.append(self.bench.seconds)
                 if times and (len(times) == 2 or not SLOW_SECONDS < times[0] < WARM_UP_SECONDS):
                     break
             return {"slow": min(times, default=self.bench.seconds) > SLOW_SECONDS, "z": z[:count]}
