@@ -30,6 +30,8 @@ class Dataset:
     """What was read, and how."""
     unused: list[str] = field(default_factory=list)
     """The other headers."""
+    cautions: list[str] = field(default_factory=list)
+    """The notes that a fit reports too."""
 
 
 def is_missing(column: np.ndarray) -> np.ndarray:
@@ -92,13 +94,8 @@ def read_dataset(
         table = table.take(kept)
     taken = {*headers.values(), *(header_of(name, source) for name in source.columns)}
     columns = {name: column(table, name) for name in names}
-    return Dataset(
-        table.label,
-        columns,
-        table.rows,
-        table.notes + notes,
-        [header for header in table.headers if header not in taken],
-    )
+    unused = [header for header in table.headers if header not in taken]
+    return Dataset(table.label, columns, table.rows, table.notes + notes, unused, table.cautions)
 
 
 def label_of(value: Any) -> str:

@@ -88,6 +88,11 @@ def assemble(
     likelihood = Likelihood(observations, _derived(resolver, prior, model), model, prior)
     used = symbols_in(*(node for law in every_law for node in law.nodes)) | model.parameters
     findings += _unused(problem, prior, used) + _hidden(problem, read)
+    findings += [
+        Finding("reading", f"{table.label}: {caution} If that is not what you meant, edit the table.")
+        for table in (*read, *input_tables.values())
+        for caution in table.cautions
+    ]
     return Setup(problem, model, resolver, prior, likelihood, costly, read, input_tables, findings)
 
 
@@ -115,10 +120,12 @@ def _read(block: int, laws: list[tuple[str, Law]], priors: StatedPriors, model: 
     labels |= {lag.args[0].name for lag in walk(*nodes) if _is_lag_of_name(lag)}  # type: ignore[attr-defined]
     observed = [name for name, _ in laws if with_readings]
     if model.runs_user_code:
-        labels |= set(model.conditions) - computed - set(observed)
+        labels |= set(model.conditions) - computed
+    labels -= set(observed)
     with located(f"[[data]] {block + 1}"):
         wanted = list(dict.fromkeys([*observed, *names]))
         texts = compared_with_text(*nodes) | model.text_conditions
+        texts -= set(observed)
         return read_dataset(problem.data[block], problem, priors.resolver, wanted, labels=labels, texts=texts)
 
 

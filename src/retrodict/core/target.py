@@ -72,7 +72,7 @@ class Target:
     def predict(self, z: Floats) -> Floats:
         """(draw, term). Each row is counted as one model run."""
         predictions = self.run(self.prior.values(z), len(z))
-        self.count_runs(np.isnan(predictions.sum(-1)))
+        self.count_runs(np.isnan(predictions).any(-1))
         return predictions
 
     def count_runs(self, failed: np.ndarray) -> None:

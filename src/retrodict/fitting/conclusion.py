@@ -123,7 +123,7 @@ def _failures(result: Result, target: Target, z: Floats) -> list[Finding]:
     some = z[spread(len(z), min(200, len(result.fitted)))]
     around = some + 0.3 * (some - np.roll(some, 1, axis=0))
     around = around[target.allowed(around)]
-    borders = len(around) and np.isnan(target.in_batches(lambda part: target.predict(part).sum(1), around)).any()
+    borders = len(around) and target.in_batches(lambda part: np.isnan(target.predict(part)).any(1), around).any()
     if not borders and failed < 0.02 * runs:
         return []
     effect = (

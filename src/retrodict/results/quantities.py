@@ -88,7 +88,7 @@ def _read_conditions(
 
 def _given_conditions(conditions: Mapping[str, Any], setup: Setup, wanted: Sequence[Quantity]) -> dict[str, np.ndarray]:
     """Arrays and single values, broadcast against each other."""
-    known = {name for quantity in wanted for name in quantity.columns(setup)}
+    known = {name for quantity in wanted for name in quantity.columns(setup)} | _conditions_of(setup)
     for name in conditions:
         if name not in known:
             hint = did_you_mean(name, known) or f" It depends on {listing(sorted(known)) or 'no condition'}."
@@ -115,15 +115,18 @@ def _named(text: str, observed: Mapping[str, Quantity], setup: Setup) -> Quantit
         return observed[text]
     with located(f"what={text!r}"):
         node = expand_derivatives(setup.resolver.resolve(parse(text)))
-        known = {*setup.model.conditions, *(name for dataset in setup.datasets for name in dataset.columns)}
-        known |= {name for arguments in setup.resolver.functions.values() for name in arguments}
         for name in _columns_in([node], setup):
-            if name not in known:
+            if name not in _conditions_of(setup):
                 options = [*observed, *setup.resolver.functions, *setup.problem.define, *setup.problem.parameters]
                 raise ProblemError(
                     f"The problem has no {name!r}.{did_you_mean(name, options) or f' It has {listing(options)}.'}"
                 )
     return Quantity(text, [node], _columns_in([node], setup), _constants([d.columns for d in setup.datasets]))
+
+
+def _conditions_of(setup: Setup) -> set[str]:
+    tables = [*(dataset.columns for dataset in setup.datasets), *setup.resolver.functions.values()]
+    return {name for names in tables for name in names}
 
 
 def _columns_in(nodes: Sequence[Node], setup: Setup) -> list[str]:

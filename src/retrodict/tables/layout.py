@@ -130,12 +130,14 @@ class Body:
         rows = np.concatenate([np.zeros(0, dtype=np.int64), *self._numbers])
         notes = [*notes, *["Numbers have decimal commas."] * ("," in self.marks)]
         notes.append(f"The header is row {self.header_row}.")
+        cautions = []
         for kind, numbers in self._skipped.items():
-            notes.append(f"{kind} in row{'s' * (len(numbers) > 1)} {listing(map(str, numbers), 6)}: skipped.")
+            note = f"{kind} in row{'s' * (len(numbers) > 1)} {listing(map(str, numbers), 6)}: skipped."
+            (cautions if kind == "Totals" else notes).append(note)
         if self.ended_at is not None:
-            notes.append(f"The table ends above row {self.ended_at}; the rest is not read.")
-        style = Style(self.marks, semicolons)
-        return Table(self.request, self.headers[: self.num_named], rows, self.columns.__getitem__, notes, style)
+            cautions.append(f"The table ends above row {self.ended_at}; the rest is not read.")
+        style, headers = Style(self.marks, semicolons), self.headers[: self.num_named]
+        return Table(self.request, headers, rows, self.columns.__getitem__, notes, style, cautions)
 
     def refuse(self, number: int, fault: str) -> NoReturn:
         raise ProblemError(f"{self.request.label}, row {number}: {fault}")

@@ -44,7 +44,7 @@ class Table:
     """Named columns of equal length.
 
     `rows` are the row numbers that the user sees in the file, and `notes` say what was read and how.
-    Converting a column may add a note.
+    Converting a column may add a note. `cautions` are the notes that a user should see without asking.
     """
 
     def __init__(
@@ -55,8 +55,10 @@ class Table:
         load: Callable[[int], Column],
         notes: Sequence[str],
         style: Style | None = None,
+        cautions: Sequence[str] = (),
     ) -> None:
-        self.label, self.rows, self.notes = request.label, rows, list(notes)
+        self.label, self.rows = request.label, rows
+        self.notes, self.cautions = [*notes, *cautions], list(cautions)
         self.headers = [header for header in headers if header]
         self._request, self._headers = request, list(headers)
         self._kept: NDArray[np.intp] | slice = slice(None)
@@ -105,7 +107,7 @@ class Table:
         first_like: dict[str, str] = {}
         for text in label.values():
             if (like := first_like.setdefault(spelling(text).casefold().rstrip("."), text)) != text:
-                self._note(f"Column {name!r} holds both {like!r} and {text!r}, which count as different labels.")
+                self._note(f"Column {name!r} holds both {like!r} and {text!r}, which count as different labels.", True)
                 break
         return np.array([label[cell] for cell in cells], dtype=str)
 
@@ -142,7 +144,7 @@ class Table:
     def _position(self, name: str) -> int:
         position = self._request.position(name, self._headers)
         if spelling(self._headers[position]) != spelling(name):
-            self._note(f"Column {self._headers[position]!r} serves as {name!r}, which differs only in case.")
+            self._note(f"Column {self._headers[position]!r} serves as {name!r}, which differs only in case.", True)
         return position
 
     def _cells(self, name: str) -> list[str]:
@@ -151,9 +153,10 @@ class Table:
             return np.array(list(column), dtype=object)[self._kept].tolist()
         return [repr(value).removesuffix(".0") for value in column[self._kept].tolist()]
 
-    def _note(self, note: str) -> None:
+    def _note(self, note: str, caution: bool = False) -> None:
         if note not in self.notes:
             self.notes.append(note)
+            self.cautions.extend([note] * caution)
 
     def _refuse(self, name: str, index: int, reason: Callable[[str], str], count: int = 1) -> NoReturn:
         position = self._position(name)
