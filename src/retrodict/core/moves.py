@@ -20,6 +20,8 @@ class Guided(Protocol):
 
     groups: NDArray[np.intp]
     """A label for each latent axis. Axes that play the same part share a label, and so a scale."""
+    paces: Floats
+    """How fast trajectories should carry each latent axis: less than 1 where `move` does that work."""
     num_quick: int
     """So many latent axes come first that are close to standard normals, whatever the other axes are."""
     depth: int

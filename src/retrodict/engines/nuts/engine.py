@@ -21,8 +21,8 @@ from retrodict.engines.nuts.warm_up import schedule, tuning_of, warm_up
 from retrodict.errors import ProblemError
 
 MAX_CHAINS = 64
-MAX_DIVERGENT = 0.001
-"""The share of transitions that may diverge in a converged fit."""
+MAX_DIVERGENT, MAX_DIVERGENT_GUIDED = 0.001, 0.004
+"""The share of transitions that may diverge in a converged fit. Among weights each takes far more steps."""
 MAX_KEPT_ENTRIES = 50_000_000
 NUM_ATTEMPTS = 3
 _STRIDE = 100
@@ -68,7 +68,7 @@ class _Sampler:
         needed = min(self.context.ess, WATCHED_ESS) if self.guided else self.context.ess
         most = options.max_draws or 50 * max(needed, WATCHED_ESS)
         self.longest = max(10, min(most, MAX_KEPT_ENTRIES // self.target.dimension) // options.num_chains)
-        first = 3 * needed if self.guided else 2 * needed
+        first = (3 if self.guided and not chains.move else 2) * needed
         self.first_length = min(max(100, math.ceil(first / options.num_chains)), self.longest)
         self._assessed: dict[tuple[int, int], Assessment] = {}
 
@@ -123,7 +123,8 @@ class _Sampler:
         return {"goal": min(math.ceil(state["length"] * min(1.08 * growth, 3)), self.longest)}
 
     def _diverges(self, state: State, length: int) -> bool:
-        return bool(state["num_divergences"] > MAX_DIVERGENT * length * len(state["positions"]))
+        share = MAX_DIVERGENT_GUIDED if self.guided else MAX_DIVERGENT
+        return bool(state["num_divergences"] > share * length * len(state["positions"]))
 
     def _out_of_runs(self) -> bool:
         return self.context.max_runs is not None and self.context.tally["runs"] >= self.context.max_runs

@@ -7,7 +7,6 @@ inverse of the gradients'. It is exact for a normal posterior as soon as the dra
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from retrodict.language.arrays import Array, Floats, Namespace
 
@@ -37,8 +36,8 @@ class Metric(NamedTuple):
         leading = gradients[..., :num_dense] @ np.linalg.inv(self.factor)
         return np.concatenate([leading, gradients[..., num_dense:] / self.scales], axis=-1)
 
-    def updated(self, draws: Floats, gradients: Floats, groups: NDArray[np.intp]) -> "Metric":
-        """From (chain, draw, axis) arrays in z. The trailing axes that share a label in `groups` share a scale."""
+    def updated(self, draws: Floats, gradients: Floats) -> "Metric":
+        """From (chain, draw, axis) arrays in z."""
         num_dense = len(self.factor)
         # Chains that have not met yet must not make the posterior look wide.
         draws, gradients = (_centred(array) for array in (draws, gradients))
@@ -46,8 +45,8 @@ class Metric(NamedTuple):
             return self
         round_draws = np.linalg.solve(self.factor, draws[:, :num_dense].T).T
         factor = self.factor @ _dense_factor(round_draws, gradients[:, :num_dense] @ self.factor)
-        spreads, slopes = (np.bincount(groups, np.sum(a[:, num_dense:] ** 2, axis=0)) for a in (draws, gradients))
-        return Metric(factor, _balance(spreads[groups], slopes[groups], self.scales))
+        spreads, slopes = (np.sum(a[:, num_dense:] ** 2, axis=0) for a in (draws, gradients))
+        return Metric(factor, _balance(spreads, slopes, self.scales))
 
 
 def _centred(chains: Floats) -> Floats:

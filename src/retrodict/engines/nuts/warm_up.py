@@ -11,6 +11,7 @@ from retrodict.engines.nuts.centring import Pull
 from retrodict.engines.nuts.chains import Chains, Stretch
 from retrodict.engines.nuts.kernel import MAX_DEPTH, Tuning
 from retrodict.engines.nuts.metric import Metric
+from retrodict.language.arrays import Floats
 
 _QUICK_PATH = 6.0
 """How many sds the longest trajectory should carry a guided target's parameters."""
@@ -27,7 +28,7 @@ class Window(NamedTuple):
 def schedule(chains: Chains, attempt: int) -> list[Window]:
     """Guided targets pool their estimates over many axes, and so need fewer draws. A retry takes more care."""
     if isinstance(chains.target, Guided):
-        windows = [Window(10, "metric", 5), Window(10, "metric", 6), Window(20, "metric", 7), Window(20, "step")]
+        windows = [Window(10, "metric", 5), Window(10, "metric", 6), Window(20, "metric", 6), Window(20, "step", 7)]
     else:
         windows = [Window(20, "metric", 6), Window(30, "metric", 8), Window(75, "metric"), Window(40, "step")]
     if chains.centring.members:
@@ -56,24 +57,24 @@ def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> Sta
     stretch = stretch._replace(positions=stretch.positions[:, kept], gradients=stretch.gradients[:, kept])
     if window.learns == "centring":
         return changes | _recentred(stretch, tuning, chains)
-    metric = tuning.metric.updated(stretch.positions, stretch.gradients, _groups(chains, tuning.metric))
+    metric = tuning.metric.updated(stretch.positions, stretch.gradients)
     if isinstance(chains.target, Guided):
-        metric = _hastened(metric, chains.target, np.exp(settled))
+        metric = _guided(metric, stretch.gradients, chains.target, np.exp(settled))
     return changes | {"metric": list(metric), "log_step": max(settled, np.log(0.01))}
 
 
-def _hastened(metric: Metric, target: Guided, step: float) -> Metric:
-    """Stiff latent axes set the step. The parameters and the quick axes can take longer ones, and so still mix."""
+def _guided(metric: Metric, gradients: Floats, target: Guided, step: float) -> Metric:
+    """Latent axes move too slowly to show their spread, so the prior's stands in for it."""
+    groups, num_own = target.groups, len(metric.scales) - len(target.groups)
+    squares = np.mean(gradients[..., -len(groups) :] ** 2, axis=(0, 1))
+    scales = np.append(
+        metric.scales[:num_own],
+        target.paces * (np.bincount(groups, squares)[groups] / np.bincount(groups)[groups]) ** -0.25,
+    )
+    # Stiff latent axes set the step. The parameters and the quick axes can take longer ones, and so still mix.
     speed = float(np.clip(_QUICK_PATH / 2**target.depth / step, 1, 30))
-    scales = metric.scales.copy()
-    scales[: len(scales) - len(target.groups) + target.num_quick] *= speed
+    scales[: num_own + target.num_quick] *= speed
     return Metric(speed * metric.factor, scales)
-
-
-def _groups(chains: Chains, metric: Metric) -> np.ndarray:
-    target = chains.target
-    alone = np.arange(target.prior.dimension - len(metric.factor))
-    return np.concatenate([alone, len(alone) + target.groups]) if isinstance(target, Guided) else alone
 
 
 def _recentred(stretch: Stretch, tuning: Tuning, chains: Chains) -> State:

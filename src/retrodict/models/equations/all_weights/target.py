@@ -52,7 +52,10 @@ class WeightsTarget(Target):
         self.num_latent = self.num_quick + fit.rows.network.num_hidden
         self.groups = np.concatenate([np.zeros(self.num_quick, np.intp), 1 + fit.rows.network.groups])
         # The move renews the last hidden layer, and only long trajectories carry the layers before it.
-        self.depth = 10 if self.move is None else 6 if len(fit.rows.network.widths) == 1 else 8
+        self.depth = 10 if self.move is None else 6 if len(fit.rows.network.widths) == 1 else 9
+        self.paces = np.ones(self.num_latent)
+        if len(fit.rows.network.widths) > 1 and self.move:
+            self.paces[self.groups >= self.groups.max() - 1] = 0.3
         self.covariance = fit.spread()[1]
         if not all(block.is_affine for block in fit.rows.blocks):
             self.density = self._with_enough_steps(self._around_fit(np.random.default_rng(0)))
