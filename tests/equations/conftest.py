@@ -16,13 +16,14 @@ class Solved:
         self.model = build_model(self.problem)
         self.setup = assemble(self.problem, self.model)
 
-    def __call__(self, state, d="", values=None, fineness=1.0, xp=np, **points):
+    def __call__(self, state, d="", values=None, fineness=None, **points):
         columns = dict(zip(points, np.broadcast_arrays(*map(np.atleast_1d, points.values())), strict=True))
         orders = tuple(d.split().count(name) for name in self.model.conditions)
         probe = Probe(state, orders, columns, len(next(iter(columns.values()))), "test")
         self.request = self.model.request([probe], self.setup)
-        values = {name: xp.asarray(x, float) for name, x in (values or {}).items()}
-        return self.request.answer(values, fineness, xp)[0]
+        values = {name: np.asarray(x, float) for name, x in (values or {}).items()}
+        # The first mesh or, for an ODE, a relative tolerance of 1e-6.
+        return self.request.answer(values, fineness or (1.0 if self.request.plan.meshed else 10**0.5))[0]
 
 
 @pytest.fixture

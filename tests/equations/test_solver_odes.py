@@ -150,7 +150,8 @@ def test_an_unknown_function_of_time(solved):
 
 
 def check_gradient(ode, z):
-    jax = pytest.importorskip("jax")
+    import jax
+
     target = ode.model.target(ode.setup, Context())
     assert target.traceable
     with jax.enable_x64(True):
@@ -160,6 +161,7 @@ def check_gradient(ode, z):
     assert_allclose(gradient, (heights[1 : len(z) + 1] - heights[len(z) + 1 :]) / 2e-4, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_traced_doses_have_the_right_gradient(solved):
     check_gradient(dosed(solved), np.array([-0.3, 0.2, -0.8]))
 

@@ -10,6 +10,7 @@ from retrodict.core.problem import Problem
 from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
+from retrodict.language.tree import Node
 from retrodict.models.equations.system import System
 
 
@@ -21,6 +22,12 @@ class EquationModel(Model):
         self.outputs, self.conditions = system.states, (*system.coordinates, *system.columns)
         self.parameters, self.text_conditions = system.parameters, system.text_columns
         self.domain, self.experiments = system.geometry.domain, system.experiments
+
+    def contains(self, points: Floats) -> np.ndarray:
+        return self.system.geometry.contains(points)
+
+    def residuals(self) -> dict[str, Node]:
+        return {equation.text: equation.residual for equation in self.system.equations}
 
     def points(self, probe: Probe) -> Floats:
         """(point, coordinate)."""

@@ -48,6 +48,10 @@ class Statement:
     hides_step: bool = False
     """Whether a `d(...)` holds a step, as in layered media. Then `residual` misses what happens at the step."""
 
+    @property
+    def text(self) -> str:
+        return self.line[self.line.index("(") + 1 : -1]
+
     @cached_property
     def residual(self) -> Node:
         return expand_derivatives(self.stated)

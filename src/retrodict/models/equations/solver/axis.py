@@ -62,13 +62,13 @@ class Axis:
     def _at(self, counts: Floats) -> Floats:
         return self.cuts[:, :-1, None] + self.width[:, 0, :, 0] * counts
 
-    def values(self, cells: Floats, low: Floats, high: Floats, inflow: int = 0) -> Floats:
-        """On the faces. With an `inflow` side, they lean upstream, to third order."""
+    def values(self, cells: Floats, low: Floats, high: Floats, lean: int | None = None) -> Floats:
+        """On the faces: from two cells, or from four that `lean` to the low side (-1), the high side (1) or neither."""
         inner = (cells[..., 1:, :] + cells[..., :-1, :]) * 0.5
-        if inflow:
+        if lean is not None:
             padded = np.concatenate([2 * low - cells[..., :1, :], cells, 2 * high - cells[..., -1:, :]], axis=-2)
             bend = np.diff(padded, 2, axis=-2)
-            inner -= (bend[..., :-1, :] if inflow < 0 else bend[..., 1:, :]) / 6
+            inner -= bend[..., :-1, :] * ((1 - lean) / 12) + bend[..., 1:, :] * ((1 + lean) / 12)
         return np.concatenate([low, inner, high], axis=-2)
 
     def slopes(self, cells: Floats, low: Floats, high: Floats) -> Floats:

@@ -90,8 +90,9 @@ class Edges:
         """The states with second derivatives along the axis."""
         carried = {outward: self._carried(outward) for outward in (-1, 1)}
         self._check_count(len(carried[-1]) + len(carried[1]))
-        self.inflow = {state: side for side in (-1, 1) for state in carried[side] if state not in carried[-side]}
-        """The side from which each state with only a first derivative is fed."""
+        self.lean = dict.fromkeys(self._advected(fluxes), 0)
+        """The states that get the wider stencil of `Axis.values`. One that does not diffuse leans upstream."""
+        self.lean |= {state: side for side in (-1, 1) for state in carried[side] if state not in carried[-side]}
         self.low, self.high = (None if self.periodic else self._side(side, carried[side]) for side in (-1, 1))
         self.joint = self._joint() if has_joints or self.periodic else None
 
@@ -108,6 +109,13 @@ class Edges:
                 found[residual := filled(condition.residual, normal)] = None
                 self.form.check_fits_mesh([residual], condition.line)
         return list(found)
+
+    def _advected(self, fluxes: Sequence[Node]) -> list[str]:
+        """Not those that set a diffusivity, which an undershoot could make negative; nor in 2D, for the cost."""
+        form = self.form
+        uses = [form.uses(flux) for flux in fluxes]
+        setting = {use for held in uses if any(any(use.orders) for use in held) for use in held}
+        return [use.name for held in uses for use in held if use not in setting and len(form.axes) == 1]
 
     def _where(self, outward: int) -> str:
         return f"at {self.axis} = {self.form.system.geometry.domain[self.axis][outward > 0]:g}"
@@ -150,7 +158,7 @@ class Edges:
         below, above = (_Side(form, self.axis, self.states, outward) for outward in (1, -1))
         edges = {}
         for state in self.states:
-            upstream = {-1: below, 1: above}.get(self.inflow.get(state, 0))
+            upstream = {-1: below, 1: above}.get(self.lean.get(state, 0))
             between = _combine([0.5, 0.5], [below.cells[state][0], above.cells[state][0]])
             edges[state] = (
                 _unknown(state) if state in self.diffusing else upstream.extrapolated(state) if upstream else between

@@ -37,7 +37,7 @@ class Evolution(MeshPlan):
         """Below this share of its size, a state's error is no longer held in proportion to it."""
 
     def tolerance(self, fineness: float) -> float:
-        return 1e-5 / fineness if self.meshed else max(1e-6 / fineness**2, 1e-13)
+        return 1e-5 / fineness if self.meshed else max(1e-5 / fineness**2, 1e-13)
 
     def describe(self, fineness: float) -> dict[str, Array]:
         return super().describe(fineness) | {"tolerance": self.tolerance(fineness)}

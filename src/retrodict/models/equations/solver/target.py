@@ -35,7 +35,7 @@ class SolverTarget(Target):
 
     def review(self, draws: Draws, context: Context) -> Review:
         context.progress("Checking the solver's error", 0, None)
-        count = int(np.clip(1.0 / max(self._seconds, 1e-9), 12, 200))
+        count = int(np.clip(0.4 / max(self._seconds, 1e-9), 12, 200))
         z = draws.flat[np.linspace(0, len(draws.flat) - 1, count if self.dimension else 1).astype(int)]
         if not self.likelihood.num_readings or not self.dimension:
             return self._review_values(z)

@@ -79,7 +79,7 @@ class Volumes:
     @property
     def reach(self) -> list[int]:
         """How many cells away along each axis a value can affect a rate."""
-        return [1 + bool(edges.joint) + bool(edges.inflow) for edges in self.scheme.edges]
+        return [1 + bool(edges.joint) + bool(edges.lean) for edges in self.scheme.edges]
 
     @cached_property
     def position(self) -> np.ndarray:
@@ -248,7 +248,7 @@ class Volumes:
     def _on_faces(self, index: int, use: Apply, cells: Sequence[dict], edges: Sequence[dict]) -> Floats:
         axis, state = self.axes[index], use.name
         if not any(use.orders):
-            return axis.values(cells[index][state], *edges[index][state], self.scheme.edges[index].inflow.get(state, 0))
+            return axis.values(cells[index][state], *edges[index][state], self.scheme.edges[index].lean.get(state))
         if not self.scheme.across(index, use):
             return axis.slopes(cells[index][state], *edges[index][state])
         other, values = self.axes[1 - index], self._along(1 - index, cells[index][state])
