@@ -28,6 +28,7 @@ class Axes:
             flat[unknown.axes] = unknown.law is not None and unknown.law.name in ("uniform", "loguniform")
         self.closed = flat[self.model]
         self.low, self.high = np.where(self.closed, 0.0, -REACH), np.where(self.closed, 1.0, REACH)
+        self.limits = np.where(self.closed, [[0.0], [1.0]], [[-np.inf], [np.inf]])
 
     def __len__(self) -> int:
         return len(self.model)
@@ -41,6 +42,13 @@ class Axes:
 
     def x(self, z: Floats) -> Floats:
         return np.where(self.closed, ndtr(z[..., self.model]), z[..., self.model])
+
+    def first_box(self) -> tuple[Floats, Floats]:
+        """Where the grid starts: the whole prior, unless the model has found its mode and is unsure far from it."""
+        if (located := self.target.located()) is None:
+            return self.low, self.high
+        mode, reach = located[0], REACH * np.sqrt(np.diag(located[1]))
+        return self.x(mode - reach), self.x(mode + reach)
 
     def log_prior(self, x: Floats, noise: Floats) -> Floats:
         """The prior density of `x` and `noise` together, before `require`."""

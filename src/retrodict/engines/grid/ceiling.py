@@ -8,6 +8,8 @@ from retrodict.language.arrays import Floats
 
 SAFETY = 1.25
 """The model may bend this many times as much as the cell's runs show."""
+UNRESOLVED = 0.6
+"""Where bends make up this much of the change across a cell, its runs do not show the model's shape."""
 
 
 def ceiling(
@@ -35,9 +37,11 @@ def ceiling(
     smallest = np.clip(0, least, most)
     ideal = np.where(most - least > 10 * np.abs(smallest), smallest, best)
     for _ in range(2):
-        ideal = density.ideal(x, noise, ideal, 1e-6 * (most - least))
+        ideal = density.ideal(x, noise, ideal, 1e-6 * reach)
 
-    anywhere = np.clip(ideal, planes.level - reach, planes.level + reach)
+    # A feature narrower than the spacing of the runs could lie on any reading, not only those where it was seen.
+    unresolved = np.linalg.norm(error, axis=1) > np.linalg.norm(reach, axis=1) * UNRESOLVED
+    anywhere = np.where(unresolved[:, None], ideal, np.clip(ideal, planes.level - reach, planes.level + reach))
     # A model that changes by many powers of ten is no polynomial, and the ratio of its runs bounds it instead. That
     # leaves room for a factor that vanishes at the cell's edge, and holds only while it dwarfs any other term.
     ratio = np.abs(smallest) / (most - least)
@@ -49,6 +53,9 @@ def ceiling(
     # Under heavy-tailed noise an outlier would take all of the shrinkage, so no reading gets less than its own error.
     left = np.minimum(kept[:, None] * np.abs(best - ideal), np.maximum(np.abs(best - ideal) - error, 0))
     hoped = np.concatenate([anywhere, ideal + np.sign(best - ideal) * left])
+
+    appended = slice(density.likelihood.num_terms, None)
+    hoped[:, appended] = np.tile(planes.level + reach, (2, 1))[:, appended]
 
     likeliest = np.clip(0, planes.centre - planes.half, planes.centre + planes.half)
     prior_rise = density.axes.log_prior(likeliest, noise) - density.axes.log_prior(x, noise)

@@ -77,6 +77,11 @@ def fresh(centre: Floats, half: Floats, axes: Axes, stencil: Stencil) -> Boxes:
     return Boxes(centre, half, rows, np.zeros((len(centre), len(axes.noise))), np.full(len(centre), UNBOUNDED))
 
 
+def divisible(boxes: Boxes | Cells) -> np.ndarray:
+    """(cell, axis): where floats can still tell the parts of a cell apart."""
+    return boxes.half > 1e-15 + 1e-13 * np.abs(boxes.centre)
+
+
 def split(cells: Cells, along: np.ndarray, stencil: Stencil) -> Boxes:
     """Cut each cell in three along each axis marked in `along` (cell, axis). Children take over their parent's runs."""
     size = along.shape[1]

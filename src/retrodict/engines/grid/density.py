@@ -10,7 +10,6 @@ LADDER = np.array([0, *(sign * 4 / 3.0**power for power in range(7) for sign in 
 """Moves in `z` that are tried all at once for a noise parameter."""
 CLOSE_ENOUGH = 0.05
 """A rise in log density that is not worth another step."""
-FORBIDDEN = 1e9
 
 
 class Density:
@@ -25,11 +24,15 @@ class Density:
                 self._reading_of_term[part] = np.arange(start, start + observation.size)
             start += observation.size
 
-    def log_total(self, x: Floats, noise: Floats, predictions: Floats, penalty: float = 0.0) -> Floats:
-        """The log of prior times likelihood, less `penalty` where `require` fails."""
-        values = self.prior.values(self.axes.z(x, noise))
-        total = self.likelihood.log_total(values, predictions) + self.axes.log_prior(x, noise)
-        return total - self.prior.log_allowed_mass - penalty * np.logical_not(self.prior.allowed(values))
+    def log_total(self, x: Floats, noise: Floats, predictions: Floats) -> Floats:
+        """The log of prior times likelihood."""
+        total = self.likelihood.log_total(self.prior.values(self.axes.z(x, noise)), predictions)
+        return total + self.log_rest(x, noise, predictions)
+
+    def log_rest(self, x: Floats, noise: Floats, predictions: Floats) -> Floats:
+        """All but the readings' part: the prior, and any column that a model appends to add to the score."""
+        appended = predictions[..., self.likelihood.num_terms :].sum(-1)
+        return self.axes.log_prior(x, noise) - self.prior.log_allowed_mass + appended
 
     def each(self, x: Floats, noise: Floats, predictions: Floats, *quantities: str) -> list[Floats]:
         """(..., reading) for each quantity of `Likelihood.each`."""
@@ -43,7 +46,7 @@ class Density:
             rise = np.zeros(len(moving))
             for axis, unit in enumerate(np.eye(noise.shape[1])):
                 trials = noise[moving, None] + LADDER[:, None] * unit
-                heights = self.log_total(x[moving, None], trials, predictions[moving, None], FORBIDDEN)
+                heights = self.log_total(x[moving, None], trials, predictions[moving, None])
                 noise[moving, axis] += LADDER[heights.argmax(1)]
                 rise += heights.max(1) - heights[:, 0]
             if not len(moving := moving[rise > 10 * CLOSE_ENOUGH]):
@@ -59,5 +62,6 @@ class Density:
             miss = (law.inner if isinstance(law, Correlated) else law).residual(observation.observed) * law.scale
             miss, centre = (np.broadcast_to(a, (2, len(x), observation.size)) for a in (miss, law.centre))
             steps.append(miss[0] / (centre[1] - centre[0]))
-        move = np.concatenate(steps, axis=-1)[:, self._reading_of_term] * nudge
+        reading = np.pad(self._reading_of_term, (0, nudge.shape[1] - len(self._reading_of_term)))
+        move = np.concatenate(steps, axis=-1)[:, reading] * nudge
         return predictions + np.where(np.isfinite(move), move, 0.0)

@@ -94,8 +94,9 @@ def _shape(density: Density, planes: Planes, points: Floats) -> Shape:
     curvature = _tame(2 * totals[:, -1:] - totals[:, ahead] - totals[:, behind]) / NUDGE**2
     unseen = np.maximum(curvature - np.diagonal(information, axis1=1, axis2=2), 0)[:, size:]
     open_half = planes.half * ~density.axes.closed
-    gradient = slopes.sum(-1) - np.hstack([x[:, -1] * open_half, noise[:, -1]])
-    height = totals[:, -1] + density.axes.log_prior(x[:, -1], noise[:, -1]) - density.prior.log_allowed_mass
+    rest = density.log_rest(x, noise, predictions)
+    gradient = slopes.sum(-1) + _tame(rest[:, ahead] - rest[:, behind]) / (2 * NUDGE)
+    height = totals[:, -1] + rest[:, -1]
     floor = np.hstack([open_half**2, 1 + unseen])
     return Shape(gradient, information, floor, np.where(np.isfinite(height), height, -np.inf))
 

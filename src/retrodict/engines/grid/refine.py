@@ -7,14 +7,14 @@ import numpy as np
 from retrodict.core.context import Context
 from retrodict.core.plain import State
 from retrodict.engines.grid.axes import divide
-from retrodict.engines.grid.cells import MAX_CELLS, Boxes, Cells, fresh, join, split, take
+from retrodict.engines.grid.cells import MAX_CELLS, Boxes, Cells, divisible, fresh, join, split, take
 from retrodict.engines.grid.survey import Surveyor
 from retrodict.language.arrays import Floats
 
 CROWDED = 0.1
 """A cell with this share of the posterior is split however simple the model is in it."""
 AT_THE_RIM = 1e-4
-"""With this share of the posterior at an open end of the grid, the grid is extended."""
+"""With this share of the posterior at an end of the grid, the grid is extended."""
 
 
 class Refinement:
@@ -36,7 +36,7 @@ class Refinement:
         return Cells(**state["cells"]), state["stopped_by"]
 
     def _start(self) -> State:
-        low, high = self.axes.low, self.axes.high
+        low, high = self.axes.first_box()
         cells = self.surveyor.survey(fresh(*divide(low, high, self.divisions), self.axes, self.stencil))
         return {"cells": cells._asdict(), "runs": self.runs.kept, "ends": np.stack([low, high])}
 
@@ -74,7 +74,7 @@ class Refinement:
 
     def _directions(self, cells: Cells) -> np.ndarray:
         """(cell, axis): the axis that most needs a split, and the next if it is a close second."""
-        free = cells.half > 1e-15 + 1e-13 * np.abs(cells.centre)
+        free = divisible(cells)
         if self.min_width.any():
             low, high = self.axes.bounds(cells.centre, cells.half)
             free &= high - low >= 3 * self.min_width * (1 - 1e-9)
@@ -85,11 +85,11 @@ class Refinement:
         return close | ((np.arange(len(self.axes)) == need.argmax(1)[:, None]) & (need > 0.05 * most))
 
     def _extend(self, state: State, cells: Cells, stopped_by: str | None) -> State:
-        """Double the grid towards an open end that the posterior reaches, or else finish."""
+        """Double the grid towards an end that the posterior reaches, or else finish."""
         ends, sides = state["ends"], np.array([-1.0, 1.0])[:, None, None]
         at_end = np.abs(cells.centre + sides * cells.half - ends[:, None]) < cells.half
         falls = np.exp(-0.5 * ((sides - cells.peak[:, : len(self.axes)]) / cells.spread) ** 2)
-        pressure = (_shares(cells)[:, None] * at_end * falls).sum(1) * ~self.axes.closed
+        pressure = (_shares(cells)[:, None] * at_end * falls).sum(1) * (ends != self.axes.limits)
         if pressure.max() < AT_THE_RIM or stopped_by:
             return state | {"done": True, "stopped_by": stopped_by}
         if self.divisions.prod() > self._room(cells):
@@ -97,6 +97,7 @@ class Refinement:
         side, axis = np.unravel_index(pressure.argmax(), pressure.shape)
         slab, ends = ends.copy(), ends.copy()
         slab[:, axis] += sides[side].item() * (ends[1, axis] - ends[0, axis])
+        slab = np.clip(slab, *self.axes.limits)
         ends[side, axis] = slab[side, axis]
         boxes = fresh(*divide(slab[0], slab[1], self.divisions), self.axes, self.stencil)
         return self._added(state, cells, boxes) | {"ends": ends}

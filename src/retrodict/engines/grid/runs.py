@@ -16,11 +16,14 @@ class Runs:
 
     def __init__(self, axes: Axes, context: Context) -> None:
         self.axes, self.target, self.context = axes, axes.target, context
-        self.width = self.target.likelihood.num_terms
-        self._table, self._count = np.empty((MAX_KEPT // max(self.width, 1), self.width)), 0
+        self._table, self._count = np.empty((0, self.target.likelihood.num_terms)), 0
         # `require` may involve noise parameters too, so a point is ruled out only if no value of those helps.
         varied = self.target.prior.requirements and len(axes.noise)
-        self._noises = self.target.prior.sample(context.rng("allowed"), 8)[:, axes.noise] if varied else None
+        self._noises = self.target.prior.sample(context.rng("allowed"), 8)[:, axes.noise] if varied else [0.0]
+
+    @property
+    def width(self) -> int:
+        return self._table.shape[1]
 
     @property
     def kept(self) -> Floats:
@@ -28,28 +31,37 @@ class Runs:
 
     def restore(self, kept: Floats) -> None:
         if len(kept) != self._count:
+            self._allocate(kept.shape[1])
             self._table[: len(kept)], self._count = kept, len(kept)
 
     def left(self) -> float:
         """How many more runs `max_runs` allows."""
         return np.inf if self.context.max_runs is None else self.context.max_runs - self.context.tally["runs"]
 
+    def allowed(self, x: Floats) -> np.ndarray:
+        return np.any([self.target.allowed(self.axes.z(x, noise)) for noise in self._noises], axis=0)
+
     def make(self, x: Floats) -> Floats:
         """(point, term): new runs. NaN where one fails, and where `require` forbids it."""
-        z = self.axes.z(x)
-        trials = [z] if self._noises is None else [self.axes.z(x, noise) for noise in self._noises]
-        allowed = np.any([self.target.allowed(trial) for trial in trials], axis=0)
-        predictions = np.full((len(x), self.width), np.nan)
-        if allowed.any():
-            predictions[allowed] = self.target.in_batches(self.target.predict, z[allowed])
+        if not len(x) or not (allowed := self.allowed(x)).any():
+            return np.full((len(x), self.width), np.nan)
+        made = self.target.in_batches(self.target.predict, self.axes.z(x[allowed]))
+        predictions = np.full((len(x), made.shape[1]), np.nan)
+        predictions[allowed] = made
         return predictions
 
     def fetch(self, x: Floats, rows: np.ndarray) -> tuple[Floats, np.ndarray]:
         """The predictions at points (..., axis), from their `rows` (...) or else from new runs; and their rows now."""
         new, rows = rows == NOT_KEPT, rows.copy()
+        made = self.make(x[new])
+        self._allocate(made.shape[1])
         predictions = self._table[np.maximum(rows, 0)]
-        if new.any():
-            predictions[new] = made = self.make(x[new])
-            if (end := self._count + len(made)) <= len(self._table):
-                self._table[self._count : end], rows[new], self._count = made, np.arange(self._count, end), end
+        predictions[new] = made
+        if (end := self._count + len(made)) <= len(self._table):
+            self._table[self._count : end], rows[new], self._count = made, np.arange(self._count, end), end
         return predictions, rows
+
+    def _allocate(self, width: int) -> None:
+        """Only a run tells how wide the model's predictions are. Memory is not used until it is written to."""
+        if not len(self._table):
+            self._table = np.empty((MAX_KEPT // max(width, 1), width))

@@ -124,7 +124,9 @@ class Sampler:
 
     def _confirm(self, draws: Weighted, rng: Generator) -> State:
         """Run the model at some of the interpolated draws."""
-        weights = normalised(draws.log_weight) * draws.interpolated if np.isfinite(draws.log_weight).any() else np.zeros(1)
+        weights = (
+            normalised(draws.log_weight) * draws.interpolated if np.isfinite(draws.log_weight).any() else np.zeros(1)
+        )
         count = int(np.ceil((48 if self.target.slow else 200) * weights.sum()))
         if not count or count > self.runs.left():
             return {"error": None if count else 0.0}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from retrodict.engines.grid.ceiling import ceiling
-from retrodict.engines.grid.cells import Boxes, Cells, join, take
+from retrodict.engines.grid.cells import Boxes, Cells, divisible, join, take
 from retrodict.engines.grid.density import Density
 from retrodict.engines.grid.peaks import HUGE, Planes, Shape, find_peaks
 from retrodict.engines.grid.quadratic import log_volume, lower_root, steadied
@@ -39,8 +39,8 @@ class Surveyor:
         """Predictions (cell, node, term), zero where there are none; where there are some; and the runs' rows."""
         size, rows = self.stencil.size, boxes.rows.copy()
         x = boxes.centre[:, None] + boxes.half[:, None] * self.stencil.offsets
-        predictions = np.zeros((*rows.shape, self.runs.width))
-        predictions[:, :size], rows[:, :size] = self.runs.fetch(x[:, :size], rows[:, :size])
+        inner, rows[:, :size] = self.runs.fetch(x[:, :size], rows[:, :size])
+        predictions = np.pad(inner, ((0, 0), (0, rows.shape[1] - size), (0, 0)))
         valid = (np.abs(predictions) < HUGE**2).all(-1)
         partial, valid[:, size:] = ~valid.all(1), False
         if partial.any():
@@ -54,6 +54,8 @@ class Surveyor:
         complete, empty = valid[:, : stencil.size].all(1), ~valid.any(1)
         blind = ~complete & (valid.sum(1) < 2 * size + 2)
         coefficients = stencil.fit(predictions, valid)
+        if blind.any():
+            coefficients[blind] = _borrowed(coefficients, predictions, valid, boxes.half, blind)
         bends = coefficients[:, size + 1 :]
         planes = Planes(boxes.centre, boxes.half, coefficients[:, 0], coefficients[:, 1 : size + 1])
         peak, shape = find_peaks(self.density, planes, boxes.noise)
@@ -64,18 +66,20 @@ class Surveyor:
         shift, swing = np.linalg.norm(shifts.sum(1), axis=-1), swings.sum(1)
         highest = stencil.degree[size + 1 :] > 2
         left_out = np.maximum(np.linalg.norm(shifts[:, highest].sum(1), axis=-1), swings[:, highest].sum(1))
-        gentle = (shift < 1) & np.isfinite(height)
+        gentle = (shift < 1) & np.isfinite(height) & ~blind
         top = height + swing
-        if (wild := ~gentle & ~blind).any():
+        if (wild := ~gentle & ~empty).any():
             found = (peak[wild], height[wild], shift[wild])
             top[wild] = ceiling(self.density, planes.take(wild), bends[wild], predictions[wild], valid[wild], *found)
-        top = np.where(empty, -np.inf, np.where(blind, boxes.log_top, top))
+        # What still bends in the narrowest of cells is a jump, and no value between its sides is ever predicted.
+        top = np.where(~divisible(boxes).all(1) & (top > height + 10), height + 10, top)
+        top = np.where(empty, -np.inf, boxes.log_top if blind.all() else top)
 
         widening = np.where(blind | ~np.isfinite(height), np.inf, 1 + shift**2)
         root = _root(shape, peak, widening, size)
         spread = np.linalg.norm(np.linalg.inv(root)[:, :size], axis=-1)
         volume = log_volume(root, peak[:, :size], spread) + np.log(boxes.half).sum(1)
-        sure = complete & self.axes.target.allowed(self.axes.z(x[:, 0], noise[:, 0]))
+        sure = complete & self.runs.allowed(x[:, 0])
         plain = gentle & sure & (np.maximum(shift, swing) < PLAIN)
         need = self._need(boxes, shifts, spread, valid, complete, plain, gentle)
         return Cells(
@@ -101,10 +105,8 @@ class Surveyor:
         trials = best + small * np.concatenate([bends, -bends], axis=1)
         values = self.density.prior.values(self.axes.z(x, noise))
         residuals = self.density.likelihood.each("residual", values, trials)
-        changes = [
-            np.abs(np.subtract(*np.split(both, 2, axis=1))) / (2 * small)
-            for both in (residuals, self.density.likelihood.log_total(values, trials))
-        ]
+        totals = self.density.likelihood.log_total(values, trials) + self.density.log_rest(x, noise, trials)
+        changes = [np.abs(np.subtract(*np.split(both, 2, axis=1))) / (2 * small) for both in (residuals, totals)]
         return np.fmin(changes[0], HUGE), np.fmin(changes[1], HUGE)
 
     def _need(
@@ -122,11 +124,25 @@ class Surveyor:
         # A split across the posterior is worth more than one along it, since two of the three parts then drop out.
         narrow = 1 / (0.3 + spread)
         # Readings that are wildly uncertain count alike, or the wildest would choose every split.
-        bent = _relative(np.linalg.norm(shifts / (1 + 0.01 * shifts.sum(1, keepdims=True)), axis=-1) @ cured * np.sqrt(narrow))
+        bent = _relative(
+            np.linalg.norm(shifts / (1 + 0.01 * shifts.sum(1, keepdims=True)), axis=-1) @ cured * np.sqrt(narrow)
+        )
         extent = _relative(boxes.half / (self.axes.high - self.axes.low))
         edge = _relative(np.abs(valid @ self.stencil.offsets) + 0.3 * extent)
         need = np.where(complete[:, None], bent + 1e-3 * extent, edge + bent * ~gentle[:, None])
         return np.where((complete & (plain | (shifts.sum((1, 2)) < 1e-6)))[:, None], 1 / spread, need)
+
+
+def _borrowed(coefficients: Floats, predictions: Floats, valid: np.ndarray, half: Floats, blind: np.ndarray) -> Floats:
+    """For cells with too few runs to fit: their mean, and one bend as large as the other cells' steepest change."""
+    size, borrowed = half.shape[1], np.zeros_like(coefficients[blind])
+    seen = np.abs(coefficients[~blind])
+    steepest = ((seen[:, 1 : size + 1] + seen[:, size + 1 :].sum(1, keepdims=True)) / half[~blind, :, None]).max(
+        0, initial=0
+    )
+    borrowed[:, 0] = predictions[blind].sum(1) / np.maximum(valid[blind].sum(1, keepdims=True), 1)
+    borrowed[:, -1] = 2 * half[blind] @ steepest
+    return borrowed
 
 
 def _relative(array: Floats) -> Floats:
