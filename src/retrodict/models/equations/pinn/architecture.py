@@ -44,6 +44,16 @@ def first_layer(task: Task) -> SplineLayer:
     return SplineLayer(tuple(axes))
 
 
+def splines_of(network: Network) -> SplineLayer:
+    assert isinstance(network.layer, SplineLayer), "only the automatic layer is trained and grown"
+    return network.layer
+
+
+def grown(network: Network) -> SplineLayer:
+    layer = splines_of(network)
+    return layer.divided(GROWTH[len(layer.axes)])
+
+
 def stated_layer(formulation: Formulation, steepness: float) -> DenseLayer:
     settings, geometry = formulation.settings, formulation.geometry
     activation = Call("sin" if settings.activation in ("sin", "sine") else "tanh", (Name("a"),))
@@ -90,11 +100,11 @@ def check_limits(task: Task, network: Network, num_points: int | None) -> None:
 
 def carried_over(old: Network, weights: Floats, new: Network) -> Floats:
     """The weights with which a spline network comes closest to the state of another, over the whole box."""
-    assert isinstance(new.layer, SplineLayer) and isinstance(old.layer, SplineLayer)
-    maps = [to.projection(of) for to, of in zip(new.layer.axes, old.layer.axes, strict=True)]
-    table = weights.reshape(old.num_experiments, -1, len(old.scales))[:, old.layer.numbering] + old.offsets
+    source, target = splines_of(old), splines_of(new)
+    maps = [to.projection(of) for to, of in zip(target.axes, source.axes, strict=True)]
+    table = weights.reshape(old.num_experiments, -1, len(old.scales))[:, source.numbering] + old.offsets
     for index, matrix in enumerate(maps, 1):
         table = np.moveaxis(np.tensordot(matrix, table, (1, index)), 0, index)
-    carried = np.empty((new.num_experiments, new.layer.num_units, len(new.scales)))
-    carried[:, new.layer.numbering] = table - new.offsets
+    carried = np.empty((new.num_experiments, target.num_units, len(new.scales)))
+    carried[:, target.numbering] = table - new.offsets
     return carried.ravel()

@@ -7,6 +7,8 @@ from retrodict.models.equations.pinn.collocation import Evaluator, state_design
 from retrodict.models.equations.pinn.output_layer import Solution
 from retrodict.models.equations.pinn.search import Anchor
 
+TOLERANCE = 0.04
+"""How far a finer network may move a quantile, in sds. What is left after all refinement is about twice that."""
 MAX_RELATIVE_RESIDUAL = 0.03
 _CHECK_SEED = 1
 
@@ -31,6 +33,38 @@ def unseen_residuals(anchor: Anchor, z: Floats, weights: Floats, count: int) -> 
 
 def worst_residual(residuals: dict[str, dict[str, float]]) -> float:
     return float(np.max([0.0, *(line["relative"] for line in residuals.values())]))
+
+
+def unmet_lines(anchor: Anchor, residuals: dict[str, dict[str, float]]) -> list[str]:
+    """The lines whose residual is neither small beside their terms nor within the sd that the user allows."""
+    allowed = 1.5 * (anchor.output.task.formulation.settings.residual_sd or 0)
+    return [
+        line
+        for line, found in residuals.items()
+        if not (found["relative"] < MAX_RELATIVE_RESIDUAL or found["rms"] < allowed)
+    ]
+
+
+def residuals_at_mode(anchor: Anchor) -> dict[str, dict[str, float]]:
+    return unseen_residuals(anchor, anchor.z[None], anchor.weights[None], 400)
+
+
+def is_enough(anchor: Anchor, finer: Anchor, is_fixed: bool) -> bool:
+    """Judged at a few draws from the Gaussian about the mode, before any engine has run."""
+    if unmet_lines(anchor, residuals_at_mode(anchor)):
+        return False
+    count = 0 if is_fixed or not len(anchor.z) else max(2, min(anchor.output.batch_size, 8))
+    normals = np.random.default_rng(0).standard_normal((count, len(anchor.z)))
+    normals = np.concatenate([np.zeros((1, len(anchor.z))), normals, -normals])
+    # Each axis gets a spread of one sd, however few the draws.
+    normals /= np.maximum(_size(normals), 1e-9)
+    z = anchor.z + normals @ anchor.axes
+    own = anchor.solve(z)
+    # Where the posterior is thinner than its Gaussian likeness, draws count for less.
+    log_posteriors = anchor.output.log_likelihood(z, own) - np.sum(z**2, axis=1) / 2
+    shares = np.exp(np.minimum(log_posteriors - anchor.log_posterior + np.sum(normals**2, axis=1) / 2, 0))
+    kept = shares > 1e-3
+    return posterior_move(anchor, finer, z[kept], own.take(kept), shares[kept] / shares[kept].sum()) < TOLERANCE
 
 
 def posterior_move(first: Anchor, second: Anchor, z: Floats, own: Solution, shares: Floats) -> float:

@@ -1,18 +1,16 @@
 """Hidden layers as the user states them: fully connected, with weights drawn once from their prior."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from retrodict.language.algebra import differentiate
 from retrodict.language.arrays import Floats
-from retrodict.language.program import Program
-from retrodict.language.tree import Name, Node
+from retrodict.language.tree import Node
+from retrodict.models.equations.jets import activate, axes_of, coordinate_jet
 from retrodict.models.equations.pinn.layer import Indices, Orders
 
 HIDDEN_SEED = 0
@@ -46,22 +44,11 @@ class DenseLayer:
         return np.broadcast_to(np.arange(self.num_units), (len(points), self.num_units))
 
     def activations(self, points: Floats, orders: Sequence[Orders]) -> list[Floats]:
-        """Derivatives are carried forward through the layers, by Faà di Bruno's formula."""
-        wanted = [tuple(np.repeat(np.arange(len(each)), each).tolist()) for each in orders]
-        needed = {part for axes in wanted for n in range(len(axes) + 1) for part in itertools.combinations(axes, n)}
-        half = np.diff(self.bounds)[:, 0] / 2
-        jets = {
-            axes: np.zeros_like(points) + (np.eye(len(half))[axes] / half if len(axes) == 1 else 0) for axes in needed
-        }
-        jets[()] = (points - self.bounds.mean(axis=1)) / half
-        slopes = list(itertools.accumulate([Name("a")] * max(map(len, needed)), differentiate, initial=self.activation))
+        wanted = [axes_of(each) for each in orders]
+        jets = coordinate_jet(points, self.bounds.mean(axis=1), np.diff(self.bounds)[:, 0] / 2, wanted)
         for weights, biases in self._hidden:
             inner = {axes: jet @ weights for axes, jet in jets.items()}
-            outer = Program(slopes)({"a": inner[()] + biases})
-            jets = {
-                axes: sum(outer[len(parts)] * math.prod(inner[part] for part in parts) for parts in _partitions(axes))
-                for axes in needed
-            }
+            jets = activate(self.activation, inner | {(): inner[()] + biases})
         return [np.column_stack([jets[axes], np.full(len(points), float(not axes))]) for axes in wanted]
 
     def precision(self, lengths: Floats) -> sparse.sparray:
@@ -76,14 +63,3 @@ class DenseLayer:
         for shape in itertools.pairwise(self.widths):
             layers.append((rng.standard_normal(shape) / np.sqrt(shape[0]), rng.standard_normal(shape[1]) / 2))
         return layers
-
-
-def _partitions(axes: tuple[int, ...]) -> Iterator[list[tuple[int, ...]]]:
-    """Every way to share the entries among unordered, non-empty parts, each of which stays sorted."""
-    if not axes:
-        yield []
-        return
-    for parts in _partitions(axes[1:]):
-        yield [axes[:1], *parts]
-        for i, part in enumerate(parts):
-            yield [*parts[:i], (axes[0], *part), *parts[i + 1 :]]

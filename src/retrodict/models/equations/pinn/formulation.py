@@ -61,6 +61,13 @@ class Formulation:
         named = dict(zip(self.geometry.coordinates, points.T, strict=True))
         return named | {name: column[experiments] for name, column in table.items()}
 
+    @property
+    def may_settle_state(self) -> bool:
+        """Whether the state might be taken as the solution of the equations, with nothing left to the readings."""
+        settings = self.settings
+        is_soft = settings.residual_sd or settings.points or settings.physics == "penalty"
+        return not is_soft and self.has_enough_conditions
+
     @cached_property
     def has_enough_conditions(self) -> bool:
         """By counting. That is needed for the equations to settle the state, but does not prove it."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.models.equations.pinn.architecture import carried_over
+from retrodict.models.equations.pinn.architecture import carried_over, splines_of
 from retrodict.models.equations.pinn.collocation import state_design
 from retrodict.models.equations.pinn.design import Network
 from retrodict.models.equations.pinn.layer import Indices
@@ -26,8 +26,7 @@ def trained(network: Network, weights: Floats, sites: Sites) -> SplineLayer:
 
     `sites` has several points in each cell.
     """
-    layer = network.layer
-    assert isinstance(layer, SplineLayer)
+    layer = splines_of(network)
     design = state_design(network, sites)
     volumes = math.prod(
         np.diff(axis.edges)[axis.cell_of(x)] for axis, x in zip(layer.axes, sites.points.T, strict=True)
@@ -48,7 +47,11 @@ def trained(network: Network, weights: Floats, sites: Sites) -> SplineLayer:
         _equidistributed(axis, need, max(round(axis.num_cells * share), axis.degree + 1 if axis.periodic else 2))
         for axis, need, share in zip(layer.axes, needs, shares, strict=True)
     ]
-    return SplineLayer(tuple(axes))
+    is_same = all(
+        new.num_cells == old.num_cells and np.allclose(np.diff(new.edges) / np.diff(old.edges), 1, atol=0.1)
+        for new, old in zip(axes, layer.axes, strict=True)
+    )
+    return layer if is_same else SplineLayer(tuple(axes))
 
 
 def _cells_needed(axis: Axis, cells: Indices, errors: Floats, volumes: Floats) -> Floats:

@@ -16,12 +16,13 @@ from retrodict.errors import ProblemError
 from retrodict.models.equations.base import EquationModel
 from retrodict.models.equations.pinn import storage
 from retrodict.models.equations.pinn.formulation import Formulation
+from retrodict.models.equations.pinn.growth import fit_automatic
 from retrodict.models.equations.pinn.prediction import Predictor
 from retrodict.models.equations.pinn.search import anchored
 from retrodict.models.equations.pinn.stated import fit_stated
 from retrodict.models.equations.pinn.target import PinnTarget
 from retrodict.models.equations.pinn.task import Task
-from retrodict.models.equations.pinn.training import Fit, Trainer, unsolvable
+from retrodict.models.equations.pinn.trainer import Fit, Trainer, unsolvable
 from retrodict.models.equations.settings import PinnSettings
 
 
@@ -44,7 +45,7 @@ class Pinn(EquationModel):
         return Task(self.formulation, setup.prior, setup.likelihood, self.solves(setup.likelihood.probes)[0], self)
 
     def target(self, setup: Setup, context: Context) -> Target:
-        self.check(setup.likelihood.probes, setup)
+        self.check(setup.likelihood.probes)
 
         def train(_: Generator) -> State:
             prior = setup.prior
@@ -56,7 +57,7 @@ class Pinn(EquationModel):
             return PinnTarget(self, setup, context, context.once("network", train))
 
     def fit(self, trainer: Trainer) -> Fit:
-        fit = fit_stated(trainer) if self.is_stated else trainer.fit()
+        fit = fit_stated(trainer) if self.is_stated else fit_automatic(trainer)
         if self.settings.physics != "penalty":
             return fit
         # Its bias grows with the network, so the one that suits the conditioned form is taken as given.
@@ -75,7 +76,7 @@ class Pinn(EquationModel):
         }
 
     def at(self, probes: Sequence[Probe], setup: Setup, context: Context) -> Forward:
-        self.check(probes, setup)
+        self.check(probes)
         return Predictor(self, probes, setup)
 
     def state(self) -> State:

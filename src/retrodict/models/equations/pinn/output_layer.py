@@ -38,6 +38,9 @@ class Solution(NamedTuple):
     log_occam: Floats
     """What the integral over the weights adds to the log likelihood at their mode."""
 
+    def take(self, draws: slice | np.ndarray) -> "Solution":
+        return Solution(self.weights[draws], self.log_occam[draws])
+
 
 @dataclass(frozen=True, eq=False)
 class OutputLayer:

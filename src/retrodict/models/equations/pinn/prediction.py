@@ -21,7 +21,7 @@ from retrodict.models.equations.pinn.search import Anchor
 from retrodict.models.equations.pinn.splines import SplineLayer
 from retrodict.models.equations.pinn.target import SEED_KEY, Z_KEY
 from retrodict.models.equations.pinn.task import Task
-from retrodict.models.equations.pinn.training import Trainer
+from retrodict.models.equations.pinn.trainer import Trainer
 
 if TYPE_CHECKING:
     from retrodict.models.equations.pinn.model import Pinn
@@ -76,8 +76,9 @@ class Predictor:
                 continue
             weights = anchor.solve(z[left]).weights
             errors = _residual_sizes(anchor, z[left], weights)
-            is_able = checks.worst_residual(checks.unseen_residuals(anchor, z[left[:1]], weights[:1], 400))
-            kept = (errors <= max(3 * errors[0], 1e-5)) & (is_able < checks.MAX_RELATIVE_RESIDUAL)
+            kept = (errors <= max(3 * errors[0], 1e-5)) & (
+                not checks.unmet_lines(anchor, checks.residuals_at_mode(anchor))
+            )
             if anchor.output.rule != "pinned":
                 seeds = values[SEED_KEY][left] if SEED_KEY in values else left
                 weights += _scatter(anchor.output.spread(task.prior.values(z[left]), weights), seeds, weights)

@@ -17,6 +17,8 @@ from retrodict.models.equations.pinn.collocation import Evaluator
 from retrodict.models.equations.pinn.design import Design, Network
 from retrodict.models.equations.pinn.task import Task
 
+HEAVY_TAILED = ("student_t", "laplace", "halfcauchy")
+
 
 class Probed:
     """Answers probes from output weights. Probes at the same points share their work."""
@@ -73,6 +75,8 @@ class Misfit:
     pulls: Sequence[Floats]
     """Of -log likelihood, likewise. Exact for any noise, unless it is correlated."""
     residuals: Floats
+    factors: Floats
+    """What `residuals` and `slopes` have been multiplied by, for outliers or for a likelihood not fully trusted."""
 
     def change(self, steps: Floats) -> Floats:
         """What steps in the weights do to the residuals."""
@@ -159,6 +163,16 @@ class Readings:
                     nudge = np.where(slope == 0, nudge, 1 / np.abs(slope))
                     around = nudged(group, channel, nudge)
                 pulls[group][:, channel] = -np.subtract(*around.log_density(observed)) / (2 * nudge)
-        designs, root = [evaluator.design for evaluator in probed.evaluators], np.sqrt(trust)
-        residuals = root * noise.residual(observed)
-        return Misfit(designs, noise, [root * x for x in slopes], [trust * x for x in pulls], residuals)
+        residuals, factors = noise.residual(observed), np.sqrt(trust)
+        if observation.law.name in HEAVY_TAILED:
+            factors = factors * np.sqrt(_outlier_weights(residuals, slopes, pulls))
+        designs = [evaluator.design for evaluator in probed.evaluators]
+        slopes = [np.broadcast_to(factors, residuals.shape)[:, None] * own for own in slopes]
+        return Misfit(designs, noise, slopes, [trust * own for own in pulls], factors * residuals, factors)
+
+
+def _outlier_weights(residuals: Floats, slopes: Sequence[Floats], pulls: Sequence[Floats]) -> Floats:
+    """Iteratively reweighted least squares: how hard each reading pulls, beside a normal one with the same miss."""
+    slope, pull = np.concatenate(slopes, axis=1), np.concatenate(pulls, axis=1)
+    ratios = np.sum(pull * slope, axis=1) / (residuals * np.sum(slope**2, axis=1))
+    return np.clip(np.where(np.abs(residuals) > 1e-4, np.nan_to_num(ratios, nan=1.0), 1.0), 1e-9, 2)

@@ -107,7 +107,7 @@ def _linearised(output: OutputLayer, z: Floats, weights: Floats, log_posterior: 
     metric, pulls = np.eye(len(z)), np.zeros_like(pushes)
     misfits, others = output.readings.linearise(*here, output.trust), output.readings.residuals(*nudged)
     for misfit, other in zip(misfits, others, strict=True):
-        moves = (np.sqrt(output.trust) * other - misfit.residuals) / NUDGE + misfit.change(following)
+        moves = (misfit.factors * other - misfit.residuals) / NUDGE + misfit.change(following)
         metric += moves @ moves.T
         pulls += 0 if is_pinned else misfit.pull_back(moves)
     yielding = pulls if is_pinned else -output.spread(*here).solve(pulls)

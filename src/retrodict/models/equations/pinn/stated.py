@@ -3,10 +3,10 @@
 from retrodict.models.equations.pinn import architecture, checks, tuning
 from retrodict.models.equations.pinn.readings import ties_distant_points
 from retrodict.models.equations.pinn.search import Anchor, anchored
-from retrodict.models.equations.pinn.training import Fit, Trainer, unsolvable
+from retrodict.models.equations.pinn.trainer import Fit, Trainer, unsolvable
 
 STEEPNESSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
-TIGHTEST_SD = 1e-6
+TIGHTEST_SD = 1e-5
 
 
 def fit_stated(trainer: Trainer) -> Fit:
@@ -16,7 +16,7 @@ def fit_stated(trainer: Trainer) -> Fit:
     if not (anchors := [anchor for anchor in found if anchor]):
         raise unsolvable()
     # The evidence cannot judge the physics, since conditioning divides its misfit out.
-    residuals = [checks.worst_residual(checks.unseen_residuals(a, a.z[None], a.weights[None], 400)) for a in anchors]
+    residuals = [checks.worst_residual(checks.residuals_at_mode(anchor)) for anchor in anchors]
     allowed = min(residuals) * 2 if formulation.has_enough_conditions else max(min(residuals) * 2, 1e-3)
     able = [anchor for anchor, residual in zip(anchors, residuals, strict=True) if not residual > allowed]
     return Fit(max(able, key=lambda anchor: anchor.log_posterior), None)
@@ -32,6 +32,6 @@ def _fit(trainer: Trainer, steepness: float) -> Anchor | None:
     else:
         return None
     anchor = trainer.tightened(anchor, TIGHTEST_SD)
-    if formulation.settings.weight_sd is None:
+    if not (formulation.settings.weight_sd or formulation.laws):
         anchor = tuning.with_best_prior(anchor, 1.5)
     return trainer.climbed(anchor)

@@ -15,9 +15,10 @@ from retrodict.core.target import Review, Target
 from retrodict.language.arrays import Array, Floats
 from retrodict.models.equations.pinn import checks, storage
 from retrodict.models.equations.pinn.description import described
+from retrodict.models.equations.pinn.growth import refine
 from retrodict.models.equations.pinn.interpolant import fit_interpolant, num_draws_needed
 from retrodict.models.equations.pinn.search import anchored
-from retrodict.models.equations.pinn.training import TOLERANCE, Trainer
+from retrodict.models.equations.pinn.trainer import Trainer
 
 if TYPE_CHECKING:
     from retrodict.models.equations.pinn.model import Pinn
@@ -80,7 +81,7 @@ class PinnTarget(Target):
                     slice(16 if self._is_large else None),
                 )
                 shares = np.full(len(z[some]), 1 / len(z[some]))
-                move = checks.posterior_move(anchor, other, z[some], own._make(part[some] for part in own), shares)
+                move = checks.posterior_move(anchor, other, z[some], own.take(some), shares)
             if self._is_large and self.dimension and np.isfinite(own.weights).all():
                 interpolant = fit_interpolant(anchor, z[:, self.model_axes], own.weights)
                 self._model.restore(self._model.state() | {"interpolant": interpolant})
@@ -91,7 +92,7 @@ class PinnTarget(Target):
         if output.rule == "penalty":
             findings.append(Finding("penalty", _PENALTY))
         details = described(anchor) | {"unseen_residuals": residuals, "finer_network_moves_sd": move}
-        record = {"training_loss": self._fitted["losses"], "point_estimate": details["point_estimate"]}
+        record = {"loss": self._fitted["losses"]}
         return Review(converged=not faults, findings=findings, details=details, record=record)
 
     def _predict(self, z: Floats) -> Floats:
@@ -111,13 +112,12 @@ class PinnTarget(Target):
         )
         faults = [
             f"The network cannot represent the state. At unseen points the residual of {line} is "
-            f"{found['relative']:.1%} of its terms. {remedy}"
-            for line, found in residuals.items()
-            if not (found["relative"] < checks.MAX_RELATIVE_RESIDUAL or found["rms"] < (settings.residual_sd or 0))
+            f"{residuals[line]['relative']:.1%} of its terms. {remedy}"
+            for line in checks.unmet_lines(self.anchor, residuals)
         ]
         if move is None and not self._model.is_stated and settings.physics != "penalty":
             faults.append(f"There is no room for a second network to check the first against. {remedy}")
-        if move is not None and not move < 1.75 * TOLERANCE:
+        if move is not None and not move < 1.75 * checks.TOLERANCE:
             faults.append(
                 f"At the limit of its size, refining the network still moves the posterior by {move:.2g} sd. {remedy}"
             )
@@ -134,7 +134,7 @@ class PinnTarget(Target):
                 best = z[np.argmax(heights)]
                 finer = anchored(finer.output, best, finer.solve(best[None]).weights[0]) or finer
             trainer = Trainer(task, finer.z, progress=context.progress, losses=list(self._fitted["losses"]))
-            return self._model.kept(trainer.refine(finer), trainer.losses)
+            return self._model.kept(refine(trainer, finer), trainer.losses)
 
         with np.errstate(all="ignore"):
             fitted = context.once("network", train)

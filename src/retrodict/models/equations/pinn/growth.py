@@ -1,0 +1,136 @@
+"""The automatic network: train its knots and grow it by turns, until a finer one would change nothing."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Floats
+from retrodict.models.equations.pinn import architecture, checks, tuning
+from retrodict.models.equations.pinn.collocation import Collocation, state_design
+from retrodict.models.equations.pinn.design import Network
+from retrodict.models.equations.pinn.knots import trained
+from retrodict.models.equations.pinn.output_layer import OutputLayer
+from retrodict.models.equations.pinn.readings import Readings, ties_distant_points
+from retrodict.models.equations.pinn.search import Anchor, anchored
+from retrodict.models.equations.pinn.trainer import CLOSELY, ROUGHLY, Fit, Trainer, unsolvable
+
+LOOSE_SD, FIRST_SD, TIGHTEST_SD = 5e-3, 1e-4, 3e-7
+"""Residual scales. Past the tightest, the prior's curvature is lost in the rounding of the physics'."""
+LOST_ERROR, COARSE_ERROR = 0.05, 2e-3
+"""Errors per cell. Above the first, the equations alone give a state that says little about the parameters."""
+MAX_LEVELS, LOOSE_LEVELS = 16, 2
+LOOSE_UNKNOWNS, LOOSE_ENTRIES = 12, 3_000_000
+"""Loose physics guards against false minima, but past these it costs too much where it can be done without."""
+
+
+def fit_automatic(trainer: Trainer) -> Fit:
+    return refine(trainer, _first_anchor(trainer))
+
+
+def refine(trainer: Trainer, anchor: Anchor) -> Fit:
+    coarser = None
+    for level in range(MAX_LEVELS):
+        anchor = _settled(trainer, anchor, is_patient=level < LOOSE_LEVELS)
+        if (finer := _finer(anchor)) is None:
+            break
+        if anchor.output.trust == 1 and checks.is_enough(anchor, finer, trainer.is_fixed):
+            # With nothing to sample, the better of the two costs no more.
+            return Fit(finer, anchor) if trainer.is_fixed or not len(anchor.z) else Fit(anchor, finer)
+        coarser, anchor = anchor, finer
+    if anchor.output.trust < 1:
+        anchor = anchored(replace(anchor.output, trust=1.0), anchor.z, anchor.weights) or anchor
+    return Fit(trainer.climbed(anchor), coarser)
+
+
+def _first_anchor(trainer: Trainer) -> Anchor:
+    task, may_be_pinned = trainer.task, trainer.task.formulation.may_settle_state
+    layer, is_tied = architecture.first_layer(task), ties_distant_points(task)
+    for z in trainer.starts():
+        output = trainer.first_output(layer, z, is_banded=may_be_pinned or not is_tied)
+        start = output.collocation.weights
+        is_costly = is_tied or len(z) > LOOSE_UNKNOWNS or output.num_entries > LOOSE_ENTRIES
+        is_direct = may_be_pinned and (is_costly or not task.likelihood.observations)
+        if is_direct and tuning.is_pinned(output, z, start) and (anchor := anchored(_pinned(output), z, start)):
+            return anchor
+        if anchor := anchored(trainer.first_output(layer, z, is_banded=False) if is_tied else output, z, start):
+            return trainer.tightened(anchor, LOOSE_SD)
+        if may_be_pinned and task.likelihood.observations and (anchor := _from_equations_alone(trainer, z)):
+            return anchor
+    raise unsolvable()
+
+
+def _from_equations_alone(trainer: Trainer, z: Floats) -> Anchor | None:
+    """For readings that mean nothing until the state is about right, such as logs of small values."""
+    try:
+        alone = fit_automatic(Trainer(trainer.task.without_readings(), z, is_fixed=True)).anchor
+    except ProblemError:
+        return None
+    collocation = replace(alone.output.collocation, task=trainer.task)
+    output = replace(alone.output, collocation=collocation, readings=Readings(trainer.task, collocation.network))
+    return anchored(output, z, alone.weights) if output.rule == "pinned" else None
+
+
+def _settled(trainer: Trainer, anchor: Anchor, is_patient: bool) -> Anchor:
+    """With the knots, scales, prior and parameters that suit a network of this size."""
+    for _ in range(2):
+        squares = tuning.unavoidable_squares(anchor)
+        error = tuning.error_per_cell(anchor, squares)
+        before = anchor.output.network.layer
+        anchor = _retrained(trainer, anchor, squares, may_pin=error < LOST_ERROR or not is_patient) or anchor
+        if anchor.output.rule != "pinned":
+            anchor = anchor if trainer.is_fixed else tuning.with_best_prior(anchor, 1.5)
+        elif tuning.error_per_cell(anchor, tuning.unavoidable_squares(anchor)) > 2 * LOST_ERROR:
+            continue
+        anchor = trainer.climbed(anchor, ROUGHLY if error > 5 * COARSE_ERROR else CLOSELY)
+        if error < COARSE_ERROR or anchor.output.network.layer is before:
+            break
+    return anchor
+
+
+def _retrained(trainer: Trainer, anchor: Anchor, squares: float, may_pin: bool) -> Anchor | None:
+    output, old = anchor.output, anchor.output.network
+    states = state_design(old, output.collocation.sample).values(anchor.weights[None])[0]
+    least = np.max([trainer.guess.least_scales, 1e-2 * old.scales, 1e-6 * np.abs(old.offsets)], axis=0)
+    network = replace(old, offsets=states.mean(axis=1), scales=np.maximum(states.std(axis=1), least))
+    if output.collocation.num_points is None:
+        moved = replace(network, layer=trained(old, anchor.weights, output.collocation.interior))
+        network = moved if architecture.is_within_limits(trainer.task, moved, None) else network
+    if output.rule == "pinned":
+        is_same = network.layer is old.layer and np.allclose(np.log(network.scales / old.scales), 0, atol=1)
+        return anchor if is_same else _moved(anchor, network)
+    if may_pin and trainer.task.formulation.may_settle_state and tuning.is_pinned(output, anchor.z, anchor.weights):
+        pinned = _moved(anchor, replace(network, is_banded=True), rule="pinned")
+        if pinned:
+            return pinned
+    sd = max(tuning.residual_sd_for(anchor, squares), min(output.residual_sd, FIRST_SD))
+    trust = tuning.trust_for(anchor, tuning.error_per_cell(anchor, squares))
+    return _moved(anchor, network, residual_sd=sd, trust=trust)
+
+
+def _finer(anchor: Anchor) -> Anchor | None:
+    """More cells and tighter physics, so that a comparison shows the effect of either."""
+    output = anchor.output
+    network = replace(output.network, layer=architecture.grown(output.network))
+    if not architecture.is_within_limits(output.task, network, output.collocation.num_points):
+        return None
+    if output.rule == "pinned":
+        return _moved(anchor, network)
+    sd = max(output.residual_sd / (3 if output.trust == 1 else 2), TIGHTEST_SD)
+    return _moved(anchor, network, residual_sd=sd) or _moved(anchor, network)
+
+
+def _moved(anchor: Anchor, network: Network, **changes: Any) -> Anchor | None:
+    output, task = anchor.output, anchor.output.task
+    weights = architecture.carried_over(output.network, anchor.weights, network)
+    collocation = Collocation(task, network, anchor.z, weights, output.collocation.num_points)
+    output = replace(output, collocation=collocation, readings=Readings(task, network), **changes)
+    return anchored(_pinned(output) if output.rule == "pinned" else output, anchor.z, weights)
+
+
+def _pinned(output: OutputLayer) -> OutputLayer:
+    """The prior then only holds the units that no point reaches, such as those in a hole."""
+    sd = 1e-6 if output.task.formulation.geometry.region else 1e-10
+    lengths = 1 / np.array(architecture.splines_of(output.network).num_cells)
+    return replace(output, rule="pinned", residual_sd=sd, lengths=lengths, amplitude=1.0, trust=1.0)
