@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +49,7 @@ class Function(Simulator):
     """Called with the parameters, constants and columns that its signature names."""
 
     code: PythonFunction
+    _importing: Callable[[], AbstractContextManager[None]]
 
     def __init__(self, problem: Problem) -> None:
         settings = from_mapping(FunctionSettings, problem.model, "[model]")

@@ -15,6 +15,7 @@ from retrodict.core.context import Context
 from retrodict.errors import ProblemError
 from retrodict.models.simulation import workers
 from retrodict.models.simulation.job import Call, Code, Outcomes, Request, run_here
+from retrodict.models.simulation.store import QUICK_SECONDS
 
 Ticket = TypeVar("Ticket")
 Runner: TypeAlias = Callable[[np.ndarray], Outcomes]
@@ -27,8 +28,8 @@ REMOTE_SINGLE_SECONDS = 0.02
 REMOTE_CHUNK_SECONDS = 0.2
 SEND_SECONDS = 0.002
 """The least work that repays sending it to a further worker."""
-HERE_SECONDS = 0.001
-"""A callable that is quicker than this stays in this process, because workers would take longer to start."""
+START_SECONDS = 0.25
+"""About what starting workers costs. A callable stays here until runs that are not quick have taken as long."""
 CHUNK_NUMBERS = 2**22
 REMOTE_WINDOW = 4096
 CONNECT_SECONDS = 20
@@ -45,6 +46,7 @@ class Pool:
         self.remote = context.executor is not None or context.scheduler is not None
         self.seconds: float | None = None
         """The time of a run, lately."""
+        self._sendable_seconds = 0.0
         self._threads: ThreadPoolExecutor | None = None
         self._client: Any = None
 
@@ -74,7 +76,10 @@ class Pool:
                     future.add_done_callback(finished.put)
                 elif pending:
                     future = finished.get()
-                    yield pending.pop(future), self._timed(future.result())
+                    outcomes = future.result()
+                    if self._client:
+                        future.release()  # Dask would make a result that is still held again if its worker died.
+                    yield pending.pop(future), self._timed(outcomes)
                 else:
                     return
         finally:
@@ -100,7 +105,8 @@ class Pool:
             return None
         if (run := self.batched(request)) or self.local is None:
             return run
-        stays = self.context.workers == 1 or (self.seconds or 0) < HERE_SECONDS or self._parcel is None
+        is_quick = (self.seconds or 0) < QUICK_SECONDS or self._sendable_seconds < START_SECONDS
+        stays = is_quick or self.context.workers == 1 or self._parcel is None
         return partial(run_here, self.code, self.local, request) if stays else None
 
     def _window(self) -> int:
@@ -113,6 +119,8 @@ class Pool:
         # A failure may be far quicker than a run, so it can only raise the estimate.
         if np.isfinite(outcomes.values[:, 0, 0]).any() or outcomes.seconds > (self.seconds or SINGLE_SECONDS):
             self.seconds = max(outcomes.seconds, 1e-7)
+        if outcomes.seconds >= QUICK_SECONDS:
+            self._sendable_seconds += outcomes.seconds * len(outcomes.values)
         return outcomes
 
     @cached_property
