@@ -21,7 +21,7 @@ step, number, record, steps = int(sys.argv[1]), int(sys.argv[2]), Checkpoint.rec
 
 def record_then_die(self, name, stage):
     record(self, name, stage)
-    steps.append(name)
+    steps.extend([name] * bool(self.path))
     if len(steps) == step:
         if number == 9:
             self.write()
@@ -52,7 +52,12 @@ def decay(tmp_path):
 def steps(monkeypatch):
     """The names of the steps that fits in this process compute."""
     names, record = [], Checkpoint.record
-    monkeypatch.setattr(Checkpoint, "record", lambda self, name, stage: (names.append(name), record(self, name, stage)))
+
+    def counted(self, name, stage):
+        names.extend([name] * bool(self.path))
+        record(self, name, stage)
+
+    monkeypatch.setattr(Checkpoint, "record", counted)
     return names
 
 
@@ -81,7 +86,7 @@ def timeless(summary):
 
 @pytest.mark.parametrize("engine", ["grid", "smc", "nuts", "emulator"])
 def test_a_killed_fit_resumes_to_the_same_result(decay, steps, engine):
-    whole = rd.fit(decay, engine=engine)
+    whole = rd.fit(decay, engine=engine, out=decay.parent / "whole", report=False)
     total = len(steps)
     assert total >= 3
     for step, number in [(1, signal.SIGTERM), (total // 2 + 1, signal.SIGKILL), (total - 1, signal.SIGINT)]:

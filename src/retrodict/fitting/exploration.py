@@ -42,7 +42,9 @@ def _first_to_converge(target: Target, asked: Choice | None, context: Context) -
     choices = iter([asked]) if asked else automatic(target)
     first = next(choices)
     draws = first.build().run(target, context.within(first.name))
-    for choice in [] if draws.converged or context.max_runs else choices:
+    # Chains cannot see modes that they have missed, so they are no remedy for a posterior that has too many.
+    settled = draws.converged or context.max_runs or draws.details.get("unresolved_modes")
+    for choice in [] if settled else choices:
         try:
             second = choice.build().run(target, context.within(choice.name))
         except ProblemError:  # It cannot serve this problem, which is no fault of the user's.
