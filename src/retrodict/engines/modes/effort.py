@@ -9,7 +9,7 @@ from retrodict.core.target import Target
 def run_cost(target: Target) -> float:
     """A rough guess at the seconds that one draw of a large batch takes."""
     model = target.setup.model
-    scoring = 1e-6 + 2e-8 * target.likelihood.num_terms
+    scoring = 3e-6 + 2e-8 * target.likelihood.num_terms
     if target.slow:
         return scoring + 0.1
     if not model.outputs or "predict" in vars(target):  # A formula, or an emulator in the model's place.

@@ -18,10 +18,12 @@ def log_standard_normal(z: Floats) -> Floats:
 class Surface:
     """Axes are of three kinds. `signal` axes move the predicted readings, and `scatter` axes only their noise.
 
-    The rest belong to counts, which have no slope and stay where they start.
+    The rest stay where they start: those of counts, which have no slope, and the one that is `held`.
     """
 
-    def __init__(self, target: Target, log_prior: Callable[[Floats], Floats] = log_standard_normal) -> None:
+    def __init__(
+        self, target: Target, log_prior: Callable[[Floats], Floats] = log_standard_normal, held: int | None = None
+    ) -> None:
         self.target, self.log_prior = target, log_prior
         prior, every = target.prior, np.arange(target.dimension)
         self.stiffness = np.ones(target.dimension)
@@ -29,9 +31,9 @@ class Surface:
         costly = np.isin(every, target.model_axes) | (every >= prior.dimension)
         signals = [node for observation in target.likelihood.observations for node in observation.law.signal]
         moves_signal = costly | np.isin(every, prior.axes(symbols_in(*signals)))
-        smooth = np.ones(target.dimension, bool)
+        smooth = every != held
         for unknown in prior.unknowns.values():
-            smooth[unknown.axes] = not (unknown.law and unknown.law.family.discrete)
+            smooth[unknown.axes] &= not (unknown.law and unknown.law.family.discrete)
         self.signal, self.scatter = every[smooth & moves_signal], every[smooth & ~moves_signal]
         self.costly = costly[self.signal]
         """Which of the signal axes need a model run."""

@@ -1,5 +1,6 @@
 """Importance sampling from a proposal that is refitted until it serves, and then held fixed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +9,14 @@ from numpy.random import Generator
 from retrodict.core.context import Context
 from retrodict.core.plain import State
 from retrodict.core.target import Target
+from retrodict.engines.modes import Mode
 from retrodict.engines.modes.effort import affordable, runs_left
 from retrodict.engines.modes.surface import log_standard_normal
-from retrodict.engines.smc.learning import power_for, refit
+from retrodict.engines.smc.landmarks import landmarks_of, unreached_fault
+from retrodict.engines.smc.learning import FITTED_SHARE, refit
 from retrodict.engines.smc.mixture import Mixture
 from retrodict.engines.smc.outcome import Outcome
+from retrodict.engines.smc.ridges import follow_ridges, lies_on, most_runs
 from retrodict.engines.smc.shape import draws_needed
 from retrodict.engines.weights import (
     PARETO_K_LIMIT,
@@ -26,87 +30,111 @@ from retrodict.engines.weights import (
 from retrodict.language.arrays import Floats
 
 MAX_REFITS = 30
-MAX_SHAPES = 32
+MAX_SHAPES = 24
+MAX_BATCH = 24_000
+GOOD_COVER = 0.3
+"""A proposal is kept once this share of its draws is effective for the flattened posterior."""
 LEAST_EFFICIENCY = 0.02
 """Below this share of effective draws, the weights are too wild to judge their own error."""
 
 
-def log_posterior(target: Target, z: Floats, ceiling: float = np.inf) -> Floats:
-    """Draws that the prior alone puts far below `ceiling`, a log likelihood that none exceeds, are not run."""
+def log_posterior(target: Target, z: Floats, mixture: Mixture) -> Floats:
+    """Far out in the halo a model is slow or fails. Draws that the prior alone rules out are not run."""
     total = log_standard_normal(z)
-    worth = total > -ceiling
+    lowest = min(log_standard_normal(shape.centre) for shape in mixture.shapes)
+    worth = total > 2 * lowest - 40 - z.shape[1]
     total[~worth] = -np.inf
     total[worth] += target.log_likelihood(z[worth])
     return total
+
+
+def flattening(size: int) -> float:
+    """The proposal is fitted to the posterior to this power, whose longer tails it then covers along any ridge.
+
+    On a normal posterior this wastes a quarter of the draws, whatever the dimension.
+    """
+    return max(1 - (1 - 0.75 ** (2 / size)) ** 0.5, 0.6)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImportanceSampler:
     target: Target
     context: Context
+    modes: Sequence[Mode]
     goal: int
     """The effective size to aim for."""
     budget: int
     """The most draws to weigh."""
 
-    def run(self, mixture: Mixture) -> tuple[Outcome, Mixture]:
-        """Only the draws of the last proposal count, since a proposal flatters the draws that it was fitted to."""
+    def run(self, mixture: Mixture, landmarks: State) -> tuple[Outcome, Mixture, State]:
+        """Also gives the last proposal, and the landmarks with those of any ridge added."""
+        start = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "landmarks": landmarks}
+        state = self.context.iterate("importance", lambda rng: start, self._step)
+        return Outcome(**state["outcome"]), Mixture.from_plain(state["mixture"]), state["landmarks"]
 
-        def start(rng: Generator) -> State:
-            return self._afresh(mixture) | {"spent": 0, "history": [], "depth": np.inf, "best": None}
-
-        state = self.context.iterate("importance", start, self._step)
-        return Outcome(**state["outcome"]), Mixture.from_plain(state["mixture"])
-
-    def _afresh(self, mixture: Mixture) -> State:
-        needed = draws_needed(self.target.dimension) * min(len(mixture.shapes) + 1, MAX_SHAPES)
+    def _afresh(self, mixture: Mixture, cover: float) -> State:
+        """Only the last proposal's draws count, since a proposal flatters the draws that it was fitted to."""
+        needed = 2 * draws_needed(self.target.dimension) * len(mixture.shapes) / np.clip(cover, FITTED_SHARE, 0.5)
         return {
             "mixture": mixture.plain(),
             "z": np.empty((0, self.target.dimension)),
-            "log_weights": np.empty(0),
-            "next": int(min(max(affordable(self.target, 0.1, 500, 1500), 6 * needed), 40_000)),
+            "log_posterior": np.empty(0),
+            "log_proposal": np.empty(0),
+            "next": int(np.clip(needed, affordable(self.target, 0.1, 800, 2000), MAX_BATCH)),
         }
 
     def _step(self, state: State, rng: Generator) -> State:
         mixture = Mixture.from_plain(state["mixture"])
         room = min(self.budget - state["spent"], runs_left(self.context))
-        state = state | self._draw(state, mixture, rng, max(min(state["next"], room), 1))
-        z, log_weights, room = state["z"], state["log_weights"], room - state["next"]
-        if not np.isfinite(log_weights).any():
-            return self._finish(state, rng)
-        size, k = least_effective_size(z, normalised(log_weights)), pareto_k(log_weights)
+        state, room = state | self._draw(state, mixture, rng, max(min(state["next"], room), 1)), room - state["next"]
+        z, log_weights, history = state["z"], state["log_posterior"] - state["log_proposal"], state["history"]
+        if room <= 0 or not np.isfinite(log_weights).any():
+            return self._finish(state, mixture, rng)
+        size = least_effective_size(z, normalised(log_weights))
         self.context.progress("Sampling", min(size, self.goal), self.goal)
-        efficiency, history = size / len(z), state["history"]
-        sound = k < PARETO_K_LIMIT and efficiency > LEAST_EFFICIENCY
-        stalled = len(history) >= MAX_REFITS or (len(history) >= 8 and max(history[-5:]) < 1.2 * max(history[:-5]))
-        if room <= 0 or (sound and size >= self.goal):
-            return self._finish(state, rng)
-        lacking = (self.goal - size) / efficiency
-        good = efficiency > 0.55 or (efficiency > 0.3 and k < 0.5) or lacking < 2.5 * self.goal
-        if (sound and (good or stalled)) or room < 2 * self.goal:
-            return state | {"next": int(np.clip(1.1 * lacking, 200, max(3 * len(z), 3 * self.goal)))}
-        if stalled and (len(history) >= MAX_REFITS or max(history[-5:]) < 5 * LEAST_EFFICIENCY):
-            return self._finish(state, rng)
-        usable = np.isfinite(log_weights).sum()
-        power = power_for(log_weights, min(0.15 * len(z), 0.5 * usable))
-        mixture = refit(mixture, z, normalised(power * log_weights), MAX_SHAPES if history else 0)
-        return state | self._afresh(mixture) | {"history": [*history, effective_size(log_weights) / len(z)]}
+        flat = flattening(z.shape[1]) * state["log_posterior"] - state["log_proposal"]
+        efficiency, cover, lacking = size / len(z), effective_size(flat) / len(z), (self.goal / size - 1) * len(z)
+        sound = efficiency > LEAST_EFFICIENCY and not _fault(state, mixture)
+        good = cover > GOOD_COVER and (efficiency > 0.45 or lacking < 2 * self.goal or min(efficiency * 3, cover) > 0.6)
+        stalled = len(history) >= MAX_REFITS or (len(history) >= 12 and max(history[-6:]) < 1.2 * max(history[:-6]))
+        if sound and (good or stalled) and size >= max(0.9 * self.goal, 1.1 * self.context.ess):
+            return self._finish(state, mixture, rng)
+        if (sound and (good or stalled)) or (room < 2 * self.goal and efficiency > room / (4 * self.goal)):
+            return state | {"next": int(np.clip(lacking, len(z) / 8, max(3 * len(z), 3 * self.goal)))}
+        if len(history) >= MAX_REFITS or (stalled and max(history[-6:]) < FITTED_SHARE):
+            return self._finish(state, mixture, rng)
+        state = state | {"history": [*history, cover]}
+        if not history and (changes := self._along_ridges(cover, rng)):
+            return state | changes
+        return state | self._afresh(refit(mixture, z, flat, MAX_SHAPES if history else 0), cover if history else 1.0)
 
     def _draw(self, state: State, mixture: Mixture, rng: Generator, count: int) -> State:
         z = mixture.sample(rng, count)
-        # Far out in the halo a model is slow or fails, and the prior alone shows that such draws weigh nothing.
-        depth = max(-log_standard_normal(shape.centre) for shape in mixture.shapes) + 60 + 2 * z.shape[1]
-        log_weights = log_posterior(self.target, z, 1.5 * depth) - mixture.log_density(z)
-        return {
-            "z": np.concatenate([state["z"], z]),
-            "log_weights": np.concatenate([state["log_weights"], log_weights]),
-            "spent": state["spent"] + count,
-        }
+        new = {"z": z, "log_posterior": log_posterior(self.target, z, mixture), "log_proposal": mixture.log_density(z)}
+        return {name: np.concatenate([state[name], x]) for name, x in new.items()} | {"spent": state["spent"] + count}
 
-    def _finish(self, state: State, rng: Generator) -> State:
-        outcome = _weigh(state["z"], state["log_weights"], self.context.ess, rng)
-        outcome.details.update(refits=len(state["history"]), proposal_parts=len(state["mixture"]["shapes"]))
-        return {"done": True, "mixture": state["mixture"], "outcome": dict(vars(outcome))}
+    def _along_ridges(self, cover: float, rng: Generator) -> State | None:
+        if runs_left(self.context) < 2 * most_runs(self.target):
+            return None
+        if not (ridges := follow_ridges(self.target, self.modes, cover < 0.02, rng)):
+            return None
+        apart = [mode for mode in self.modes if not lies_on(mode, ridges)]
+        parts = [(log_sum_exp(profile.log_mass), mixture) for profile, mixture in ridges]
+        mixture = Mixture.of_parts(parts + [(mode.log_mass, Mixture.of_mode(mode)) for mode in apart])
+        return self._afresh(mixture, 1.0) | {"landmarks": landmarks_of(self.modes, [profile for profile, _ in ridges])}
+
+    def _finish(self, state: State, mixture: Mixture, rng: Generator) -> State:
+        outcome = _weigh(state["z"], state["log_posterior"] - state["log_proposal"], self.context.ess, rng)
+        outcome.details.update(refits=len(state["history"]), proposal_parts=len(mixture.shapes))
+        plain = vars(outcome) | {"fault": _fault(state, mixture) or outcome.fault}
+        return {"done": True, "mixture": state["mixture"], "landmarks": state["landmarks"], "outcome": plain}
+
+
+def _fault(state: State, mixture: Mixture) -> str | None:
+    log_weights = state["log_posterior"] - state["log_proposal"]
+    if (k := pareto_k(log_weights)) >= PARETO_K_LIMIT:
+        return f"a few draws carry most of the weight (Pareto k is {k:.2f}, not under {PARETO_K_LIMIT})"
+    return unreached_fault(state["landmarks"], mixture, float(log_sum_exp(log_weights) - np.log(len(log_weights))))
 
 
 def _weigh(z: Floats, log_weights: Floats, wanted: int, rng: Generator) -> Outcome:
@@ -117,15 +145,11 @@ def _weigh(z: Floats, log_weights: Floats, wanted: int, rng: Generator) -> Outco
     # With this many, rounding the weights to whole counts loses little.
     index = resample(weights, int(max(min(2.5 * kish, 8 * wanted), min(wanted, 1000))), rng)
     ess = least_effective_size(z, np.bincount(index, minlength=len(z)) / len(index))
-    fault = None
-    if k >= PARETO_K_LIMIT:
-        fault = f"a few draws carry most of the weight (Pareto k is {k:.2f}, not under {PARETO_K_LIMIT})"
-    elif ess < max(wanted, LEAST_EFFICIENCY * len(z) / 2):
-        fault = f"{len(z):,} weighted draws are worth only {ess:,.0f} independent ones"
+    short = ess < max(wanted, LEAST_EFFICIENCY * len(z) / 2)
     return Outcome(
         z=z[index],
         ess=ess,
-        fault=fault,
+        fault=f"{len(z):,} weighted draws are worth only {ess:,.0f} independent ones" if short else None,
         log_evidence=float(log_sum_exp(log_weights) - np.log(len(z))),
         log_evidence_error=float(np.sqrt(max(1 / kish - 1 / len(z), 0.0))),
         details={"sampler": "importance", "pareto_k": k if np.isfinite(k) else None},

@@ -11,11 +11,12 @@ from retrodict.core.plain import State
 from retrodict.engines.modes import Mode
 from retrodict.engines.smc.shape import Shape
 from retrodict.engines.weights import log_sum_exp, normalised, resample
-from retrodict.language.arrays import Floats
+from retrodict.language.arrays import Array, Floats
 
 LAYER_SHARES = np.array([0.9, 0.1])
 """In standard coordinates each shape is two Student's t: a core, and a wide halo that finds what the core misses."""
 LAYER_SCALES = np.array([1.0, 1.6])
+_CACHED_DRAWS = 4096
 
 
 def _degrees(size: int) -> Floats:
@@ -41,11 +42,16 @@ class Mixture:
         return cls([Shape(centre=np.zeros(size), whiten=np.eye(size))], np.ones(1))
 
     @classmethod
-    def of_modes(cls, modes: Sequence[Mode]) -> "Mixture":
-        """Light modes get more than their due, since Laplace's estimate of their mass may be far too low."""
-        log_mass = np.array([mode.log_mass for mode in modes])
-        shares = 0.8 * normalised(log_mass) + 0.2 * normalised(log_mass / 8)
-        return cls([Shape(centre=mode.z, whiten=np.linalg.inv(mode.root).T) for mode in modes], shares)
+    def of_mode(cls, mode: Mode) -> "Mixture":
+        return cls([Shape(centre=mode.z, whiten=np.linalg.inv(mode.root).T)], np.ones(1))
+
+    @classmethod
+    def of_parts(cls, parts: Sequence[tuple[Array, "Mixture"]]) -> "Mixture":
+        """From mixtures and their log masses. The light get more than their due, as the estimates may be far off."""
+        log_mass = np.array([log_mass for log_mass, _ in parts])
+        totals = 0.8 * normalised(log_mass) + 0.2 * normalised(log_mass / 8)
+        shares = [total * part.shares for total, (_, part) in zip(totals, parts, strict=True)]
+        return cls([shape for _, part in parts for shape in part.shapes], np.concatenate(shares))
 
     @classmethod
     def from_plain(cls, state: State) -> "Mixture":
@@ -54,16 +60,16 @@ class Mixture:
     def plain(self) -> State:
         return {"shapes": [dict(vars(shape)) for shape in self.shapes], "shares": self.shares}
 
-    def joined(self, other: "Mixture", share: float) -> "Mixture":
-        """With `other` taking that share of the whole."""
-        return Mixture([*self.shapes, *other.shapes], np.concatenate([(1 - share) * self.shares, share * other.shares]))
-
     def log_parts(self, z: Floats) -> Floats:
         """(shape, draw): each shape's share times its density."""
         parts = np.empty((len(self.shapes), len(z)))
-        for part, shape, share in zip(parts, self.shapes, self.shares, strict=True):
-            v, log_volume = shape.standard(z)
-            part[:] = np.logaddexp(*_log_layers(v)) + log_volume + np.log(share)
+        for start in range(0, len(z), _CACHED_DRAWS):
+            some = slice(start, start + _CACHED_DRAWS)
+            points = np.asfortranarray(z[some])
+            for part, shape, share in zip(parts, self.shapes, self.shares, strict=True):
+                v, log_volume = shape.standard(points)
+                core, halo = _log_layers(v)
+                part[some] = halo + np.log1p(np.exp(core - halo)) + log_volume + np.log(share)
         return parts
 
     def log_density(self, z: Floats) -> Floats:

@@ -15,7 +15,7 @@ BEND_REACH, STRETCH_REACH = 8.0, 4.0
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Shape:
-    """With u = (z - centre) @ whiten, the standard coordinates are (u @ shear - products(u) @ bend) / exp(u @ stretch).
+    """With u = (z - centre) @ whiten, the standard coordinates are (u @ shear - terms(u) @ bend) / exp(u @ stretch).
 
     Each depends on earlier axes of u alone, so the map is easily undone (Marzouk et al. 2016).
     """
@@ -28,35 +28,40 @@ class Shape:
 
     def standard(self, z: Floats) -> tuple[Floats, Floats]:
         """The standard coordinates of `z`, and the log determinant of the map to them."""
-        u, log_volume = (z - self.centre) @ self.whiten, np.full(len(z), np.linalg.slogdet(self.whiten)[1])
-        v = u
-        if self.shear is not None:
-            v = u @ self.shear - products(u) @ self.bend
+        v = u = _times(z - self.centre, self.whiten)
+        log_volume = np.full(len(z), np.linalg.slogdet(self.whiten)[1])
+        if self.shear is not None and self.bend is not None:
+            v = _times(u, self.shear) - _times(_terms(u), self.bend)
             log_volume += np.log(np.diagonal(self.shear)).sum()
         if self.stretch is not None:
-            log_scales = _reach(u) @ self.stretch
+            log_scales = _times(_reach(u), self.stretch)
             v, log_volume = v * np.exp(-log_scales), log_volume - log_scales.sum(1)
         return v, log_volume
 
     def point(self, v: Floats) -> Floats:
         """The inverse of `standard`."""
-        u, unshear = v, None if self.shear is None else np.linalg.inv(self.shear)
-        if self.shear is not None or self.stretch is not None:
-            for _ in range(_num_leading(v.shape[1]) + 1):  # Each pass makes one more axis exact.
-                scaled = v if self.stretch is None else v * np.exp(_reach(u) @ self.stretch)
-                u = scaled if unshear is None else (scaled + products(u) @ self.bend) @ unshear
+        u, leading = v, _num_leading(v.shape[1])
+        if self.shear is not None and self.bend is not None:
+            unshear = np.linalg.inv(self.shear)
+            for size in [leading + 1] * leading + [v.shape[1]]:  # Each pass makes one more axis exact.
+                scales = 1 if self.stretch is None else np.exp(_times(_reach(u), self.stretch[:, :size]))
+                u = _times(v[:, :size] * scales + _times(_terms(u), self.bend[:, :size]), unshear[:size, :size])
         return self.centre + u @ np.linalg.inv(self.whiten)
 
     def influence(self) -> Floats:
         """(axis,): how strongly each bends or stretches the others."""
-        size = len(self.centre)
-        total = np.zeros(size)
+        total = np.zeros(len(self.centre))
         if self.bend is not None:
-            for axes in _pairs(size):
+            for axes in _factors(len(total)):
                 np.add.at(total, axes, (self.bend[1:] ** 2).sum(1))
         if self.stretch is not None:
             total[: len(self.stretch)] += (self.stretch**2).sum(1)
         return total
+
+
+def _times(rows: Floats, matrix: Floats) -> Floats:
+    """The product, stored column by column: with so few columns, later steps are several times faster."""
+    return (matrix.T @ rows.T).T
 
 
 def _num_leading(size: int) -> int:
@@ -64,26 +69,29 @@ def _num_leading(size: int) -> int:
 
 
 @cache
-def _pairs(size: int) -> tuple[np.ndarray, ...]:
-    return np.tril_indices(_num_leading(size))
+def _factors(size: int) -> tuple[np.ndarray, ...]:
+    """The later and the earlier axis in each of `_terms` after the first."""
+    return tuple(np.concatenate([[0, 0], axes]) for axes in np.tril_indices(_num_leading(size)))
 
 
 def _reach(u: Floats) -> Floats:
     return np.clip(u[:, : _num_leading(u.shape[1])], -STRETCH_REACH, STRETCH_REACH)
 
 
-def products(u: Floats) -> Floats:
-    """(draw, term): one, then the products of the leading axes in pairs."""
-    later, earlier = _pairs(u.shape[1])
-    leading = np.clip(np.ascontiguousarray(u[:, :NUM_LEADING].T), -BEND_REACH, BEND_REACH)
-    terms = np.ones((1 + len(later), len(u)))
-    np.multiply(leading[later], leading[earlier], out=terms[1:])
+def _terms(u: Floats) -> Floats:
+    """(draw, term): one, the first axis to the fourth and the third, and the leading axes multiplied in pairs."""
+    leading = np.clip(u[:, : _num_leading(u.shape[1])].T, -BEND_REACH, BEND_REACH)
+    terms = np.empty((1 + len(_factors(u.shape[1])[0]), len(u)))
+    for axis, row in enumerate(leading):
+        start = 3 + axis * (axis + 1) // 2
+        np.multiply(row, leading[: axis + 1], out=terms[start : start + axis + 1])
+    terms[0], terms[1], terms[2] = 1, terms[3] ** 2, terms[3] * leading[0]
     return terms.T
 
 
 def draws_needed(size: int) -> int:
     """The effective draws from which a shape in so many dimensions is well fitted."""
-    return 40 + 8 * size + 2 * len(_pairs(size)[0]) + size**2 // 2
+    return 40 + 8 * size + 2 * len(_factors(size)[0]) + size**2 // 2
 
 
 def fit_shape(z: Floats, weights: Floats, before: Shape) -> Shape:
@@ -121,22 +129,22 @@ def _widest_first(root: Floats) -> np.ndarray:
 def _fit_in_order(z: Floats, centre: Floats, weights: Floats, count: float, root: Floats, order: np.ndarray) -> Shape:
     whiten = np.empty_like(root)
     whiten[order] = np.linalg.inv(np.linalg.qr(root[:, order], mode="r"))
-    u = (z - centre) @ whiten
+    u = _times(z - centre, whiten)
     if z.shape[1] == 1:
         return Shape(centre=centre, whiten=whiten)
     shear, bend, v = _fit_bend(u, weights, count)
     stretch, spread = _fit_stretch(_reach(u), v, weights, count)
     if stretch is not None:
         shear = (np.eye(len(order)) if shear is None else shear) / spread
-        bend = (np.zeros((1 + len(_pairs(len(order))[0]), len(order))) if bend is None else bend) / spread
+        bend = (np.zeros((1 + len(_factors(len(order))[0]), len(order))) if bend is None else bend) / spread
     return Shape(centre=centre, whiten=whiten, shear=shear, bend=bend, stretch=stretch)
 
 
 def _fit_bend(u: Floats, weights: Floats, count: float) -> tuple[Floats | None, Floats | None, Floats]:
     """Regress each axis on those before it and their products, all from one Cholesky factor."""
-    size, terms = u.shape[1], products(u)
+    size, terms = u.shape[1], _terms(u)
     design = np.concatenate([u, terms], axis=1)
-    order = np.argsort(np.concatenate([np.arange(size), [-1], _pairs(size)[0] + 0.5]), kind="stable")
+    order = np.argsort(np.concatenate([np.arange(size), [-1], _factors(size)[0] + 0.5]), kind="stable")
     gram = (design.T * weights @ design)[np.ix_(order, order)]
     position = np.argsort(order)
     factor = np.linalg.cholesky(gram + 1e-11 * np.diag(np.diagonal(gram) + 1))

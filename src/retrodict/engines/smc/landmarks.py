@@ -1,0 +1,30 @@
+"""Places that climbing has shown to hold mass. Weights cannot reveal that a proposal never goes there; these can."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from retrodict.core.plain import State
+from retrodict.engines.modes import Mode
+from retrodict.engines.smc.mixture import Mixture
+from retrodict.engines.smc.ridges import Profile
+
+NOTABLE_SHARE = 0.003
+UNREACHED_WEIGHT = 300.0
+"""Where a draw would weigh this many times the average, a sample may well hold none."""
+
+
+def landmarks_of(modes: Sequence[Mode], profiles: Sequence[Profile] = ()) -> State:
+    return {
+        name: np.concatenate([[getattr(mode, name) for mode in modes], *(getattr(p, name) for p in profiles)])
+        for name in ("z", "log_density", "log_mass")
+    }
+
+
+def unreached_fault(landmarks: State, mixture: Mixture, log_evidence: float) -> str | None:
+    """A clause that says so, if a notable part of the posterior lies where the mixture hardly ever draws."""
+    log_weights = landmarks["log_density"] - mixture.log_density(landmarks["z"]) - log_evidence
+    missed = landmarks["log_mass"][log_weights > np.log(UNREACHED_WEIGHT) + landmarks["z"].shape[1] / 8]
+    mass = np.exp(np.minimum(missed - log_evidence, 50)).sum()
+    fault = f"the draws miss a peak or ridge that holds about {mass / (1 + mass):.1%} of the posterior"
+    return fault if mass > NOTABLE_SHARE else None

@@ -1,0 +1,30 @@
+"""Recognise a posterior that is only the plain around a peak too narrow to find."""
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core.target import Target
+from retrodict.engines.modes.surface import Surface
+from retrodict.language.arrays import Floats
+
+NUM_TRIED = 32
+
+
+def ignored_parameters(target: Target, axes: list[int], z: Floats, rng: Generator) -> list[str]:
+    """Those among `axes` that change nothing anywhere in their prior, if the fit shows that some should.
+
+    It does when the model misses the data badly, or when no parameter at all changes the predictions.
+    """
+    surface, z, ignored = Surface(target), z[:NUM_TRIED], []
+    before = target.log_likelihood(z)
+    for axis in axes:
+        changed = z.copy()
+        changed[:, axis] = rng.standard_normal(len(z))
+        change = target.log_likelihood(changed) - before
+        if (np.abs(change[np.isfinite(change)]) < 1e-3).all():
+            ignored.append(axis)
+    residuals = target.residuals(z[:1], surface.predict(z[:1]))
+    misses = np.nansum(residuals**2) > residuals.size + 10 * (2 * residuals.size) ** 0.5 + 30
+    if not residuals.size or not (misses or len(ignored) == len(surface.signal)):
+        return []
+    return [target.prior.labels[axis] for axis in ignored if axis < target.prior.dimension]

@@ -1,0 +1,81 @@
+"""Which of the peaks found are separate modes of the draws, and what each weighs."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from retrodict.core.finding import Finding
+from retrodict.core.plain import State
+from retrodict.core.prior import Prior
+from retrodict.engines.modes import Mode
+from retrodict.errors import listing
+from retrodict.language.arrays import Floats
+
+LEAST_WEIGHT = 0.005
+MAX_NAMED = 4
+
+
+def separate_modes(prior: Prior, modes: Sequence[Mode], z: Floats) -> tuple[list[State], list[Finding]]:
+    """The weight and median values of each mode, heaviest first, and a finding if there are several."""
+    groups = sorted(_groups(modes, z), key=len, reverse=True)
+    values = [prior.reported(prior.values(group[:: 1 + len(group) // 1000])) for group in groups]
+    table = [
+        {"weight": len(group) / len(z), "values": {name: float(np.median(x)) for name, x in own.items()}}
+        for group, own in zip(groups, values, strict=True)
+    ]
+    if len(groups) < 2:
+        return table, []
+    apart = {
+        name: np.ptp([mode["values"][name] for mode in table]) / (max(own[name].std() for own in values) or np.inf)
+        for name in values[0]
+    }
+    names = sorted(apart, key=lambda name: -apart[name])[:MAX_NAMED]
+    names = [name for name in apart if name in names[:1] or (name in names and apart[name] > 1)]
+    places = [
+        f"{mode['weight']:.1%} near " + ", ".join(f"{name} = {mode['values'][name]:.4g}" for name in names)
+        for mode in table[:MAX_NAMED]
+    ]
+    more = [f"and {len(table) - MAX_NAMED} more"] * (len(table) > MAX_NAMED)
+    message = (
+        f"The posterior has {len(table)} separate modes: {'; '.join(places + more)}. The mean and sd of "
+        f"{listing(names)} blend them. Rule out those that make no sense with `require` or narrower priors, "
+        "or take a measurement on which they disagree."
+    )
+    return table, [Finding("modes", message)]
+
+
+def _groups(modes: Sequence[Mode], z: Floats) -> list[Floats]:
+    """Each draw goes to the nearest peak, and peaks with no valley of draws between them are joined."""
+    if len(modes) < 2:
+        return [z]
+    owners = np.argmin([_distance(mode, z) for mode in modes], axis=0)
+    counts = np.bincount(owners)
+    labels = np.arange(len(counts))
+    for first, second in itertools.combinations(np.flatnonzero(counts >= LEAST_WEIGHT * len(z) / 2), 2):
+        if labels[first] != labels[second] and not _valley(z[owners == first], z[owners == second]):
+            labels[labels == labels[second]] = labels[first]
+    groups = [z[labels[owners] == label] for label in np.unique(labels)]
+    groups = [group for group in groups if len(group) >= LEAST_WEIGHT * len(z)]
+    return groups if len(groups) > 1 else [z]
+
+
+def _distance(mode: Mode, z: Floats) -> Floats:
+    """In sds, where a ridge may bend aside by a tenth of the way along it."""
+    directions, widths, _ = np.linalg.svd(mode.root)
+    squares = ((z - mode.z) @ directions) ** 2
+    total = squares.sum(1, keepdims=True)
+    return (squares / (widths**2 + 0.01 * total + 1e-300)).sum(1) + 10 * total[:, 0]
+
+
+def _valley(first: Floats, second: Floats) -> bool:
+    """Whether the draws thin out between the two groups, along the line that parts them best."""
+    gap = np.median(second, 0) - np.median(first, 0)
+    spread = np.atleast_2d(np.cov(first.T) + np.cov(second.T))
+    direction = np.linalg.solve(spread + np.diag(1e-6 * np.diagonal(spread) + 1e-3 * gap**2 + 1e-300), gap)
+    start, end = np.median(first @ direction), np.median(second @ direction)
+    if end <= start:
+        return False
+    along = (np.concatenate([first, second]) @ direction - start) / (end - start)
+    counts = np.histogram(along, 7, (-1 / 12, 13 / 12))[0]
+    return bool(counts[1:-1].min() + 1 + counts[1:-1].min() ** 0.5 < 0.4 * min(counts[0], counts[-1]))
