@@ -97,7 +97,7 @@ class Posterior:
     def summary(self) -> "DataFrame":
         """A row for each parameter and derived quantity."""
         lines = self.info["parameters"]
-        keys = next(iter(lines.values()), {})
+        keys: Mapping[str, Any] = next(iter(lines.values()), {})
         columns = {
             key: np.array([line[key] for line in lines.values()], str if key == "unit" else float) for key in keys
         }

@@ -58,7 +58,8 @@ def expression(rng, depth):
         return (
             f"{rng.choice(CALLS)}({', '.join(expression(rng, depth - 1) for _ in range(rng.choice([1, 1, 2, 2, 3])))})"
         )
-    return f"({expression(rng, depth - 1)} {rng.choice(['+', '-', '*', '/', '^', '<', '==', 'or'])} {expression(rng, depth - 1)})"
+    operator = rng.choice(["+", "-", "*", "/", "^", "<", "==", "or"])
+    return f"({expression(rng, depth - 1)} {operator} {expression(rng, depth - 1)})"
 
 
 def mangled(text, rng):

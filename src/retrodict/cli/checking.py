@@ -94,4 +94,4 @@ def _trials(setup: Setup, context: Context) -> str:
     header = ["prior draw", *(str(i + 1) for i in range(len(z)))]
     choice = asked or (next(automatic(target)) if target.dimension else None)
     engine = f" A fit will start with {choice.name}, as {choice.reason}." if choice else ""
-    return f"{aligned([header, *rows])}\n\nA run takes about {seconds:.2g} s.{engine}"
+    return f"{aligned([header, *rows])}\n\nA run takes about {seconds:.2g} s.{engine} {printable(target.failure_example())}".rstrip()

@@ -35,7 +35,7 @@ class Lags:
             )
         places = prior.evaluate(Program([lag.children[0] for lag in lags]), {}, site.columns)
         places = [np.broadcast_to(_numbered(place), site.size) for place in places]
-        runs = _numbered(site.columns[experiments]) if experiments in site.columns else np.zeros(site.size)
+        runs = _numbered(site.columns.get(experiments or "", np.zeros(site.size)))
         self.chained = len(lags) == 1 and _decays_exponentially(node, lags[0])
         if self.chained:
             self.order = np.lexsort((places[0], runs))

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from retrodict.core.distributions.base import Distribution
-from retrodict.core.model import Model
+from retrodict.core.model import Model, Probe
 from retrodict.core.observation import Observation
 from retrodict.core.prior import Prior, Values
 from retrodict.core.sites import Site
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.program import Program, refuse_text
-from retrodict.language.tree import Node, applications
+from retrodict.language.tree import Apply, Node, applications
 
 
 class Likelihood:
@@ -26,7 +26,7 @@ class Likelihood:
         self.observations, self.prior = observations, prior
         self.derived_names = list(derived)
         """The `[define]` entries that are one number per draw."""
-        extra = {}
+        extra: dict[Apply, Probe] = {}
         for name, node in derived.items():
             extra |= Site(f"[define] {name}", {}, 1).probes([node], model, prior)
         self._derived_program = Program(list(derived.values()), given=extra)

@@ -101,7 +101,7 @@ def distinct_points(
 ) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
     """The probes' points without repeats, in order of first appearance, and where each probe's points lie in them."""
     ends = np.cumsum([probe.size for probe in probes], dtype=int)
-    columns = {name: np.concatenate([probe.points[name] for probe in probes] or [[]]) for name in conditions}
+    columns = {name: np.concatenate([probe.points[name] for probe in probes] or [np.zeros(0)]) for name in conditions}
     codes = np.zeros(ends[-1] if probes else 0, int)
     for column in columns.values():
         _, inverse = np.unique(column, return_inverse=True)

@@ -76,8 +76,9 @@ class Observation:
             if (index := self._first(np.isnan(value) | (positive & (value <= 0)))) is not None:
                 row = f" in row {self._row(index)}" if names_in(fixed[key]) else ""
                 raise ProblemError(
-                    f"The {key}, {show(fixed[key])}, is {np.broadcast_to(value, self.size)[index]:g}{row}, but it must be "
-                    f"{'positive' if positive else 'a number'}. Correct it, or give the noise a prior to have it estimated."
+                    f"The {key}, {show(fixed[key])}, is {np.broadcast_to(value, self.size)[index]:g}{row}, "
+                    f"but it must be {'positive' if positive else 'a number'}. "
+                    "Correct it, or give the noise a prior to have it estimated."
                 )
         # An argument that is not yet known is NaN, and so rules nothing out.
         with np.errstate(all="ignore"):

@@ -144,7 +144,7 @@ def _trial_draws(prior: Prior, count: int) -> np.ndarray:
 
 
 def _extent(datasets: Sequence[Dataset], name: str) -> tuple[float, float]:
-    seen = np.concatenate([dataset.columns[name] for dataset in datasets if name in dataset.columns] or [[]])
+    seen = np.concatenate([dataset.columns[name] for dataset in datasets if name in dataset.columns] or [np.zeros(0)])
     if is_text(seen) or np.isnan(seen).all():
         raise ProblemError(f"The field's coordinate {name!r} is in neither the domain nor the data. Use one that is.")
     return float(np.nanmin(seen)), float(np.nanmax(seen))

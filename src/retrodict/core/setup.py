@@ -150,7 +150,8 @@ def _complete_rows(
     message = (
         f"{dropped.sum():,} of {len(dropped):,} readings of {name} in {dataset.label} are left out, because "
         f"{' or '.join(word for word, gap in gaps.items() if gap.any())} is empty in "
-        f"row{'s' * int(dropped.sum() > 1)} {listing(map(str, dataset.rows[dropped][:1000]), 6)}. Fill them in if they were measured."
+        f"row{'s' * int(dropped.sum() > 1)} {listing(map(str, dataset.rows[dropped]), 6)}. "
+        "Fill them in if they were measured."
     )
     return Site(place, columns, len(rows), rows), [Finding("missing", message)] if dropped.any() else []
 

@@ -150,6 +150,10 @@ class Target:
         table = self.in_batches(derive, np.arange(len(z)))  # type: ignore[arg-type]
         return self.prior.reported(values) | dict(zip(likelihood.derived_names, table.T, strict=True))
 
+    def failure_example(self) -> str:
+        """What a run that failed had to say, if any did."""
+        return ""
+
     def review(self, draws: Draws, context: Context) -> Review:
         """Check the model's own error where the posterior lies, and report on failed runs."""
         return Review()

@@ -44,7 +44,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, least, most in [("seed", 0, 2**63 - 1), ("ess", 50, MAX_ESS), ("workers", 1, MAX_WORKERS)]:
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, numbers.Integral) and least <= value <= most):
+            if value is not None and not (isinstance(value, numbers.Integral) and least <= int(value) <= most):
                 raise ProblemError(f"{name} is {value!r}. Give a whole number from {least:,} to {most:,}.")
 
     def context(self, folder: Path | None = None) -> Context:

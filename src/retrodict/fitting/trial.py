@@ -41,8 +41,8 @@ def check_model_answers(target: Target) -> None:
             )
             raise ProblemError(
                 f"{o.site.place}: the model gives no answer at any of {count} draws from the priors. In row "
-                f"{index + 1 if o.site.rows is None else o.site.rows[index]}, {fault}. Correct the model or the priors, "
-                "or leave such rows out with `where`."
+                f"{index + 1 if o.site.rows is None else o.site.rows[index]}, {fault}. Correct the model or the "
+                "priors, or leave such rows out with `where`."
             )
 
 

@@ -47,7 +47,7 @@ def _which_block(setup: Setup, block: int | None) -> int:
         return len(blocks) - 1
     if block is None or not 1 <= block <= len(blocks):
         raise ProblemError(
-            f"The problem has {len(blocks)} [[data]] blocks. Say with `block`, counted from 1, which the new table is like."
+            f"The problem has {len(blocks)} [[data]] blocks. Say which the new table is like: `block`, counted from 1."
         )
     return block - 1
 

@@ -79,9 +79,7 @@ class Resolver:
                     f"{name} is called like a function in {show(node)}. To multiply, write {name}*(...)."
                 )
             known = [word for word in (*FUNCTIONS, *ALIASES, *self.functions) if NAME.fullmatch(word)]
-            raise ProblemError(
-                f"There is no function {name!r}.{did_you_mean(name, known) or ' Check its spelling, or multiply with *.'}"
-            )
+            raise ProblemError(f"There is no function {name!r}.{did_you_mean(name, known) or ' To multiply, write *.'}")
         if any(isinstance(arg, Text) for arg in node.args) and (
             name not in COMPARISONS or not all(isinstance(arg, Text | Name) for arg in node.args)
         ):

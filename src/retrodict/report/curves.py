@@ -38,14 +38,14 @@ class Layout:
     observation: Observation
     shown: np.ndarray
     """Which readings, in order along `x`."""
-    along: str | None
-    """The condition on the horizontal axis; None if the readings are scattered over several."""
+    along: str
+    """The condition on the horizontal axis; empty if the readings are scattered over several."""
     groups: Mapping[str, np.ndarray]
     """For each setting of the other conditions, its places in `shown`."""
 
     @property
     def x(self) -> Floats:
-        return self.observation.site.columns[self.along or ""][self.shown]
+        return self.observation.site.columns[self.along][self.shown]
 
     @property
     def note(self) -> str:
@@ -60,12 +60,12 @@ def layout(o: Observation) -> Layout:
     along = max((name for name in columns if not is_text(columns[name])), key=counts.__getitem__, default=None)
     others = [name for name in columns if name != along and counts[name] > 1]
     if along is None or counts[along] < 2:
-        return Layout(o, shown, None, {"": np.arange(len(shown))})
+        return Layout(o, shown, "", {"": np.arange(len(shown))})
     order = np.argsort(columns[along], kind="stable")
     keys = np.array([", ".join(f"{name} = {label_of(columns[name][i])}" for name in others) for i in order])
     labels = list(dict.fromkeys(keys[np.lexsort([columns[name][order] for name in others])] if others else keys))
     if len(labels) > 12 or (others and len(labels) > len(shown) / 3):
-        return Layout(o, shown, None, {"": np.arange(len(shown))})
+        return Layout(o, shown, "", {"": np.arange(len(shown))})
     return Layout(o, shown[order], along, {label: np.flatnonzero(keys == label) for label in labels})
 
 
@@ -114,7 +114,7 @@ def _between_readings(
     """For each group, a fine line of points and the noise's arguments on it. An uncertainty column is interpolated."""
     o, x, parts = where.observation, where.x, []
     for members in where.groups.values():
-        low, high = result.setup.model.domain.get(where.along or "", (x[members][0], x[members][-1]))
+        low, high = result.setup.model.domain.get(where.along, (x[members][0], x[members][-1]))
         size = max(60, _CURVE_POINTS * 3 // max(3, len(where.groups)), min(600, 10 * len(members) // len(where.groups)))
         line = np.geomspace(x[members][0], x[members][-1], size) if wants_log(x) else np.linspace(low, high, size)
         columns = take(dict(o.site.columns), where.shown[members])
@@ -187,7 +187,8 @@ def _true_curves(result: Result, where: Layout, truth: Mapping[str, Any]) -> lis
     """From a function of the horizontal axis under the observed name, or else from the parameters' true values."""
     o, setup = where.observation, result.setup
     if callable(known := truth.get(o.name)):
-        line = np.linspace(*setup.model.domain.get(where.along or "", (where.x[0], where.x[-1])), _CURVE_POINTS)
+        low, high = setup.model.domain.get(where.along, (where.x[0], where.x[-1]))
+        line = np.linspace(low, high, _CURVE_POINTS)
         return [(line, known(line))]
     values = result.some_values(1)
     for name, unknown in setup.prior.unknowns.items():

@@ -108,9 +108,9 @@ def _draw_cells(cells: Mapping[str, Any], ax: Axes) -> None:
     order = np.argsort(density)
     shades = colormaps["Blues"](np.sqrt(density / density.max()))
     ax.add_collection(PolyCollection(list(corners[order]), facecolors=shades[order], edgecolors=GREY, linewidths=0.2))
-    for index, (limit, scale) in enumerate([(ax.set_xlim, ax.set_xscale), (ax.set_ylim, ax.set_yscale)]):
-        scale("log" if wants_log(low[main, index]) else "linear")
-        limit(low[main, index].min(), high[main, index].max())
+    for index, axis in enumerate("xy"):
+        scale = "log" if wants_log(low[main, index]) else "linear"
+        ax.update({f"{axis}scale": scale, f"{axis}lim": (low[main, index].min(), high[main, index].max())})
     label_axes(ax, *cells["names"][:2])
 
 
@@ -156,7 +156,8 @@ def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
         ax.plot(*draws, ".", color=ORANGE, markersize=3, alpha=0.4, markeredgewidth=0, label="posterior")
     batches = runs["batch"][shown]
     ax.scatter(
-        *points,
+        points[0],
+        points[1],
         c=batches,
         cmap="Blues",
         vmin=-0.5 * batches.max() - 1,

@@ -19,13 +19,12 @@ _ENGINES = {
 def methods_paragraph(result: Result) -> str:
     summary, problem = result.summary, result.setup.problem
     priors = listing((f"{name} ~ {parameter.prior}" for name, parameter in problem.parameters.items()), 20)
+    priors += f", restricted to {listing(problem.require)}" * bool(problem.require)
     observed = listing(dict.fromkeys(text for data in problem.data for text in as_tuple(data.observe)), 8)
     sentences = [
         f"We inferred the unknowns from {summary['num_readings']:,} readings with retrodict {summary['versions']['retrodict']} "
         f"(seed {summary['seed']}).",
-        f"The priors were {priors}" + (f", restricted to {listing(problem.require)}." if problem.require else ".")
-        if priors
-        else "",
+        f"The priors were {priors}." if priors else "",
         f"The readings were modelled as {observed}." if observed else "",
         _equations(summary["method"], problem.pinn),
         f"The posterior was computed {_ENGINES[summary['engine']]}." if summary["engine"] else "",

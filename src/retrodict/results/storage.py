@@ -30,6 +30,10 @@ class AbsentModel(Model):
     def __init__(self, signature: dict[str, Any]) -> None:
         self.outputs, self.conditions = tuple(signature["outputs"]), tuple(signature["conditions"])
         self.parameters = frozenset(signature["parameters"])
+        self._state = signature["state"]
+
+    def state(self) -> plain.State:
+        return self._state
 
     def at(self, probes: Sequence[Probe], setup: Setup, context: Context) -> Forward:
         if not probes:
@@ -70,12 +74,12 @@ def read_result(path: Path, model: Callable[..., Any] | Problem | None = None) -
     # The kind is judged from the problem, never from a flag in the file, which anyone could have written.
     is_program = model is None and not {"function", "command"}.isdisjoint(problem.model)
     rebuilt = AbsentModel(signature) if is_program else build_model(problem)
+    rebuilt.restore(signature["state"])
     if (set(rebuilt.conditions), rebuilt.parameters) != (set(signature["conditions"]), set(signature["parameters"])):
         raise ProblemError(
             f"The model given is not the one that {path} was fitted with, which took "
             f"{', '.join(signature['parameters'] + signature['conditions'])}. Pass that one."
         )
-    rebuilt.restore(signature["state"])
     datasets = [Dataset(**dataset) for dataset in stored["datasets"]]
     setup = assemble(problem, rebuilt, datasets, {name: Dataset(**table) for name, table in stored["inputs"].items()})
     return Result(setup=setup, **stored["result"])

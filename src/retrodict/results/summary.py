@@ -22,7 +22,7 @@ def describe(draws: Floats) -> dict[str, Floats]:
 def summarise(draws: Floats, ess: float | None, r_hat: float | None, mode: float | None, unit: str) -> dict[str, Any]:
     """One line of the summary, with Monte Carlo errors."""
     ordered = np.sort(draws, axis=None)
-    line = describe(ordered) | {"mode": mode, "ess": ess, "r_hat": r_hat}
+    line: dict[str, Any] = describe(ordered) | {"mode": mode, "ess": ess, "r_hat": r_hat}
     size = ess if ess and ess > 0 else math.nan
     line["mcse_mean"] = line["sd"] / math.sqrt(size)
     for key in ("q05", "q50", "q95"):

@@ -58,7 +58,7 @@ class Calibration:
     def verdict(self) -> str:
         unconverged = f" {self.num_unconverged} of them did not converge." if self.num_unconverged else ""
         if self.passed:
-            return f"Passed: over {self.num_fits} simulated fits the intervals cover the truth as they should.{unconverged}"
+            return f"Passed: over {self.num_fits} simulated fits the intervals cover as they should.{unconverged}"
         faults = listing(f"{name} is {fault}" for name, fault in self.faults.items())
         remedy = "Check the noise and the priors." if faults else "Fit one simulated data set to see why."
         return f"FAILED over {self.num_fits} simulated fits{f': {faults}' * bool(faults)}.{unconverged} {remedy}"

@@ -61,7 +61,7 @@ def _name(fit: Posterior | Location, index: int) -> str:
 
 
 def _readings(result: Result) -> Floats:
-    return np.concatenate([o.observed for o in result.setup.likelihood.observations] or [[]])
+    return np.concatenate([o.observed for o in result.setup.likelihood.observations] or [np.zeros(0)])
 
 
 def _check_comparable(results: Mapping[str, Result]) -> None:

@@ -64,13 +64,14 @@ def ranking(
         predicted = prediction.predict_draws(result.setup, result.some_values(count), count, wanted, columns, context)
     # The same evenly spread noise for every candidate, so that chance does not reorder them.
     noise = special.ndtri((context.rng("noise").permutation(count) + 0.5) / count)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for quantity in wanted:
         arguments = predicted[quantity.name].arguments
         if quantity.law is None or not arguments:
             lacking = [name for name in quantity.columns(result.setup) if name not in (*columns, *quantity.defaults)]
             raise ProblemError(
-                f"What a reading of {quantity.name} tells depends on its noise. Give {listing(lacking) or 'it some [[data]]'}."
+                f"What a reading of {quantity.name} tells depends on its noise. "
+                f"Give {listing(lacking) or 'it some [[data]]'}."
             )
         for i in range(size):
             context.progress("Weighing candidates", len(rows), size * len(wanted))

@@ -55,7 +55,7 @@ class Matrix(Correlation):
         if self.xp is not np:
             return self.xp.linalg.solve(self.factor, r[..., None])[..., 0]
         e = np.empty(np.broadcast_shapes(r.shape, self.log_diagonal.shape))
-        for i in range(e.shape[-1]):  # Forward substitution for all draws at once, which LAPACK does not offer.
+        for i in range(r.shape[-1]):  # Forward substitution for all draws at once, which LAPACK does not offer.
             e[..., i] = (r[..., i] - np.vecdot(self.factor[..., i, :i], e[..., :i])) / self.factor[..., i, i]
         return e
 

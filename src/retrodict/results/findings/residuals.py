@@ -128,7 +128,7 @@ def _series(codes: dict[str, np.ndarray], along: str) -> np.ndarray:
 
 
 def _link(scores: Floats) -> float:
-    return float(scores[1:] @ scores[:-1] / max(scores @ scores, 1e-300))
+    return float(scores[1:] @ scores[:-1] / max(float(scores @ scores), 1e-300))
 
 
 def _trend(scores: Floats, code: np.ndarray, series: np.ndarray) -> float:
@@ -140,7 +140,7 @@ def _trend(scores: Floats, code: np.ndarray, series: np.ndarray) -> float:
         shapes = np.column_stack([shapes, series[:, None] == np.arange(series.max())])
     weights, _, rank, _ = np.linalg.lstsq(shapes.T @ shapes, shapes.T @ scores, rcond=1e-10)
     rest = scores - shapes @ weights
-    explained, left = scores @ scores - rest @ rest, max(rest @ rest, 1e-300)
+    explained, left = scores @ scores - rest @ rest, max(float(rest @ rest), 1e-300)
     if explained < 0.01 * left:  # Among a million readings, even a trend too slight to matter is significant.
         return 1.0
     link = np.clip(_link(rest[np.lexsort([code, series])]), 0, 0.75)  # Correlated noise makes slow waves too.

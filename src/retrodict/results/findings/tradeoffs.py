@@ -26,7 +26,7 @@ def check_tradeoffs(draws: Mapping[str, Floats]) -> tuple[list[Finding], set[str
 
 
 def _thinnest(draws: Mapping[str, Floats]) -> tuple[float, Floats, Floats, bool]:
-    """The least eigenvalue, its vector, the table it is of, and whether that is in logs, where products are straight."""
+    """The least eigenvalue, its vector, its table, and whether that is in logs, where products are straight."""
     table, options = np.array(list(draws.values())), []
     signed = np.all(table > 0, axis=1) | np.all(table < 0, axis=1)
     logs = np.where(signed[:, None], np.log(np.abs(table) + 1e-300), table)
@@ -62,7 +62,7 @@ def _finding(draws: Mapping[str, Floats]) -> Finding:
             f" {'+' if w > 0 else '-'} {_unless_one('{}*', w)}{term}" for term, w in zip(terms, weights, strict=True)
         )
         combination = "".join(parts)[3:]
-    strength = f" (correlation {np.corrcoef(table)[0, 1]:.4g})" if len(names) == 2 else ""
+    strength = f" (correlation {np.ravel(np.corrcoef(table))[1]:.4g})" if len(names) == 2 else ""
     return Finding(
         "correlated",
         f"{', '.join(names[:-1])} and {names[-1]} trade off{strength}: the data fix {combination} far better than "
