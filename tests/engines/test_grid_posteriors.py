@@ -266,6 +266,12 @@ def test_failed_runs_gain_no_mass():
     )
 
 
+@pytest.mark.parametrize("edge", np.linspace(0.49, 0.51, 8))
+def test_failures_that_begin_between_runs_gain_no_mass(edge):
+    _, values = fit({"a": "uniform(0, 1)"}, f"y ~ normal(where(a < {edge}, a, sqrt(-a)), 0.2)", y=[0.1])
+    assert values["a"].max() <= edge
+
+
 def test_a_change_point():
     y = np.where(X < 1, 0.0, 1.0) + 0.5 * NOISE
     fitted = fit({"c": "uniform(0, 2)", "h": "normal(0, 2)"}, "y ~ normal(where(x < c, 0, h), 0.5)", x=X, y=y)

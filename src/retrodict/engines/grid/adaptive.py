@@ -13,7 +13,15 @@ from retrodict.engines.grid.refine import Refinement
 from retrodict.engines.grid.runs import Runs
 from retrodict.engines.grid.sampling import Sampler
 from retrodict.engines.grid.survey import Surveyor
-from retrodict.engines.weights import effective_size, least_effective_size, log_sum_exp, normalised, resample
+from retrodict.engines.weights import (
+    PARETO_K_LIMIT,
+    effective_size,
+    least_effective_size,
+    log_sum_exp,
+    normalised,
+    pareto_k,
+    resample,
+)
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 
@@ -42,11 +50,12 @@ def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min
     chosen = resample(weights, int(2.5 * context.ess), context.rng("resample"))
     ess = _effective_size(draws.z, chosen)
     fault = _STOPPED.get(stopped_by or ("runs" if interpolation_error is None else ""))
-    if not fault and ess < context.ess:
-        fault = f"Draws from the cells reach an effective size of only {ess:.0f}. {_OTHER_ENGINE}"
-        fault = _STOPPED["width"] if min_width else fault
+    tail = pareto_k(draws.log_weight)
+    if not fault and (ess < context.ess or tail > PARETO_K_LIMIT):
+        fault = f"The cells describe the posterior poorly (effective size {ess:.0f}, Pareto k {tail:.2f}). "
+        fault += "Lower or remove min_width." if min_width else _OTHER_ENGINE
 
-    probability = np.bincount(draws.cell, weights, len(cells.centre))
+    probability = np.bincount(draws.cell, weights, len(cells.centre)).astype(float)
     held, target = probability > 0, axes.target
     return Draws(
         z=draws.z[None, chosen],
@@ -56,7 +65,7 @@ def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min
         log_evidence_error=float(np.sqrt(abs(1 / size - 1 / len(weights)))) if target.has_evidence else None,
         target=target.emulated(sampler.predict) if target.slow or context.max_runs else None,
         findings=[Finding("not_converged", fault)] if fault else [],
-        details={"cells": len(held), "interpolation_error": interpolation_error},
+        details={"cells": len(held), "interpolation_error": interpolation_error, "pareto_k": tail},
         record=record(axes.names, *axes.bounds(cells.centre[held], cells.half[held]), probability[held]),
     )
 

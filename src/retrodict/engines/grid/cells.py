@@ -64,11 +64,11 @@ Table = TypeVar("Table", Boxes, Cells)
 
 
 def take(table: Table, index: Any) -> Table:
-    return table._make(column[index] for column in table)
+    return type(table)(*(column[index] for column in table))
 
 
 def join(tables: Sequence[Table]) -> Table:
-    return tables[0]._make(np.concatenate(columns) for columns in zip(*tables, strict=True))
+    return type(tables[0])(*map(np.concatenate, zip(*tables, strict=True)))
 
 
 def fresh(centre: Floats, half: Floats, axes: Axes, stencil: Stencil) -> Boxes:

@@ -25,7 +25,7 @@ class Planes(NamedTuple):
     """(cell, axis, term)."""
 
     def take(self, index: np.ndarray) -> "Planes":
-        return self._make(column[index] for column in self)
+        return Planes(*(column[index] for column in self))
 
     def at(self, points: Floats) -> tuple[Floats, Floats, Floats]:
         """`x`, the noise parameters and the predictions at points (cell, point, axis)."""

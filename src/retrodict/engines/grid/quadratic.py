@@ -36,7 +36,7 @@ def best_step(gradient: Floats, precision: Floats, low: Floats, high: Floats) ->
 
 def lower_root(precision: Floats) -> Floats:
     """L, lower triangular, with L'L = precision. Row i gives coordinate i given those before it."""
-    return np.linalg.cholesky(precision[:, ::-1, ::-1])[:, ::-1, ::-1].mT
+    return np.asarray(np.linalg.cholesky(precision[:, ::-1, ::-1]), float)[:, ::-1, ::-1].mT
 
 
 def log_volume(root: Floats, offsets: Floats, spread: Floats) -> Floats:

@@ -11,7 +11,7 @@ from retrodict.core.plain import State
 from retrodict.engines.grid.cells import Cells, take
 from retrodict.engines.grid.proposal import propose
 from retrodict.engines.grid.survey import NUMBERS_AT_ONCE, Surveyor
-from retrodict.engines.weights import least_effective_size, normalised, resample
+from retrodict.engines.weights import PARETO_K_LIMIT, least_effective_size, normalised, pareto_k, resample
 from retrodict.language.arrays import Floats
 
 WANTED = 2.2
@@ -47,9 +47,7 @@ class Sampler:
     def run(self) -> tuple[Weighted, float | None]:
         """The draws, and the measured error of interpolation: zero if there was none, None if it is unconfirmed."""
         cells = self.cells
-        # Failures may reach into the corner of a cell whose own runs all succeeded.
-        borders_failures = self.context.tally["failed_runs"] and self.shares[~cells.complete].sum() > 1e-4
-        trusted = cells.trusted & (not borders_failures)
+        trusted = cells.trusted & ~self._beside_failures()
         for name, interpolate in (("draws", trusted), ("real draws", np.zeros_like(trusted))):
             draws, short_of_runs = self._gather(name, interpolate)
             if short_of_runs:
@@ -72,6 +70,15 @@ class Sampler:
         cell = known[np.concatenate([part.argmin(1) for part in distances])]
         return self._interpolate(cell, np.clip((x - cells.centre[cell]) / cells.half[cell], -1, 1))
 
+    def _beside_failures(self) -> np.ndarray:
+        """(cell,): where failures may reach past the outermost runs of a cell whose own runs all succeeded."""
+        cells, beside = self.cells, np.zeros(len(self.shares), bool)
+        if self.context.tally["failed_runs"]:
+            centre, half = cells.centre[~cells.complete], cells.half[~cells.complete]
+            for cell in np.flatnonzero(cells.trusted & (self.shares > 1e-9)):
+                beside[cell] = (np.abs(centre - cells.centre[cell]) < half + 1.001 * cells.half[cell]).all(1).any()
+        return beside
+
     def _gather(self, name: str, interpolate: np.ndarray) -> tuple[Weighted, bool]:
         """Draws, interpolated in the cells marked and from real runs in the rest; and whether the runs gave out."""
         none = Weighted(np.empty((0, self.target.dimension)), np.empty(0, int), np.empty(0), np.empty(0, bool))
@@ -83,9 +90,11 @@ class Sampler:
         earlier, wanted = Weighted(**state["draws"]), WANTED * self.context.ess
         tried, reached = len(earlier.z), earlier.effective_size
         self.context.progress("Drawing from the cells", min(reached, wanted), wanted)
-        needed = 1.1 * tried * (wanted / max(reached, 1) - 1) + 100 if tried else 1.5 * wanted
-        count = int(min(needed, 8 * max(tried, wanted), MOST_TRIES * self.context.ess - tried))
-        if reached >= 0.9 * wanted or count <= 0:
+        if reached < 0.9 * wanted:
+            needed = 1.1 * tried * (wanted / max(reached, 1) - 1) if tried else 1.5 * wanted
+        else:  # The weights have a bound, which a small sample may not show.
+            needed = tried * (pareto_k(earlier.log_weight) > PARETO_K_LIMIT)
+        if not (count := int(min(needed, 8 * max(tried, wanted), MOST_TRIES * self.context.ess - tried))):
             return state | {"done": True}
         cell = np.sort(resample(self.shares, count, rng))
         interpolated = state["interpolate"][cell]

@@ -41,17 +41,18 @@ class Surveyor:
         x = boxes.centre[:, None] + boxes.half[:, None] * self.stencil.offsets
         inner, rows[:, :size] = self.runs.fetch(x[:, :size], rows[:, :size])
         predictions = np.pad(inner, ((0, 0), (0, rows.shape[1] - size), (0, 0)))
-        valid = (np.abs(predictions) < HUGE**2).all(-1)
+        valid = _usable(predictions)
         partial, valid[:, size:] = ~valid.all(1), False
         if partial.any():
             corners, rows[partial, size:] = self.runs.fetch(x[partial, size:], rows[partial, size:])
-            predictions[partial, size:], valid[partial, size:] = corners, (np.abs(corners) < HUGE**2).all(-1)
+            predictions[partial, size:], valid[partial, size:] = corners, _usable(corners)
             predictions[~valid] = 0.0
         return predictions, valid, rows
 
     def _judge(self, boxes: Boxes, predictions: Floats, valid: np.ndarray) -> Cells:
+        """A cell is `blind` with too few good runs to fit, and `gentle` if the model bends by less than the noise."""
         size, stencil = len(self.axes), self.stencil
-        complete, empty = valid[:, : stencil.size].all(1), ~valid.any(1)
+        complete, empty = np.all(valid[:, : stencil.size], axis=1), ~valid.any(1)
         blind = ~complete & (valid.sum(1) < 2 * size + 2)
         coefficients = stencil.fit(predictions, valid)
         if blind.any():
@@ -81,7 +82,8 @@ class Surveyor:
         volume = log_volume(root, peak[:, :size], spread) + np.log(boxes.half).sum(1)
         sure = complete & self.runs.allowed(x[:, 0])
         plain = gentle & sure & (np.maximum(shift, swing) < PLAIN)
-        need = self._need(boxes, shifts, spread, valid, complete, plain, gentle)
+        simple = plain | complete & (shift < 1e-6)
+        need = np.where(simple[:, None], 1 / spread, self._need(boxes.half, shifts, spread, valid, gentle))
         return Cells(
             centre=boxes.centre,
             half=boxes.half,
@@ -109,16 +111,8 @@ class Surveyor:
         changes = [np.abs(np.subtract(*np.split(both, 2, axis=1))) / (2 * small) for both in (residuals, totals)]
         return np.fmin(changes[0], HUGE), np.fmin(changes[1], HUGE)
 
-    def _need(
-        self,
-        boxes: Boxes,
-        shifts: Floats,
-        spread: Floats,
-        valid: np.ndarray,
-        complete: np.ndarray,
-        plain: np.ndarray,
-        gentle: np.ndarray,
-    ) -> Floats:
+    def _need(self, half: Floats, shifts: Floats, spread: Floats, valid: np.ndarray, gentle: np.ndarray) -> Floats:
+        """(cell, axis): how much a split would straighten the model, or part good runs from failed ones."""
         size = len(self.axes)
         cured = 1 - 3.0 ** -self.stencil.powers[size + 1 :]
         # A split across the posterior is worth more than one along it, since two of the three parts then drop out.
@@ -127,10 +121,15 @@ class Surveyor:
         bent = _relative(
             np.linalg.norm(shifts / (1 + 0.01 * shifts.sum(1, keepdims=True)), axis=-1) @ cured * np.sqrt(narrow)
         )
-        extent = _relative(boxes.half / (self.axes.high - self.axes.low))
+        extent = _relative(half / (self.axes.high - self.axes.low))
         edge = _relative(np.abs(valid @ self.stencil.offsets) + 0.3 * extent)
-        need = np.where(complete[:, None], bent + 1e-3 * extent, edge + bent * ~gentle[:, None])
-        return np.where((complete & (plain | (shifts.sum((1, 2)) < 1e-6)))[:, None], 1 / spread, need)
+        complete = valid[:, : self.stencil.size].all(1, keepdims=True)
+        return np.where(complete, bent + 1e-3 * extent, edge + bent * ~gentle[:, None])
+
+
+def _usable(predictions: Floats) -> np.ndarray:
+    """A run whose predictions cannot even be squared is no better than a failed one."""
+    return np.asarray((np.abs(predictions) < HUGE**2).all(-1))
 
 
 def _borrowed(coefficients: Floats, predictions: Floats, valid: np.ndarray, half: Floats, blind: np.ndarray) -> Floats:
