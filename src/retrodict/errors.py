@@ -1,6 +1,7 @@
 """Errors that are the user's to fix, and the hints that go with them."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -29,3 +30,8 @@ def located(place: str) -> Iterator[None]:
         yield
     except ProblemError as error:
         raise ProblemError(f"{place}: {error}") from None
+
+
+def printable(text: str) -> str:
+    """Users' text on one line, without the control codes that would act on a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)

@@ -12,12 +12,12 @@ from retrodict.core.context import Context
 from retrodict.core.dataset import Dataset, is_missing, label_of
 from retrodict.core.problem import Problem
 from retrodict.core.setup import Setup
-from retrodict.errors import listing
+from retrodict.errors import listing, printable
 from retrodict.fitting.choice import asked_engine, automatic, run_budget
 from retrodict.fitting.run import Options, set_up
 from retrodict.fitting.trial import check_model_answers
 from retrodict.language.functions import is_text
-from retrodict.results.text import aligned, bullets, printable
+from retrodict.results.text import aligned, bullets
 
 _NUM_TRIALS = 3
 
@@ -94,4 +94,5 @@ def _trials(setup: Setup, context: Context) -> str:
     header = ["prior draw", *(str(i + 1) for i in range(len(z)))]
     choice = asked or (next(automatic(target)) if target.dimension else None)
     engine = f" A fit will start with {choice.name}, as {choice.reason}." if choice else ""
-    return f"{aligned([header, *rows])}\n\nA run takes about {seconds:.2g} s.{engine} {printable(target.failure_example())}".rstrip()
+    remarks = f"A run takes about {seconds:.2g} s.{engine} {printable(target.failure_example())}"
+    return f"{aligned([header, *rows])}\n\n{remarks.rstrip()}"

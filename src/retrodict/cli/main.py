@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from retrodict.cli.arguments import parser
-from retrodict.errors import ProblemError
+from retrodict.errors import ProblemError, printable
 
 CONVERGED, FAILED, BAD_INPUT, NOT_CONVERGED = 0, 1, 2, 3
 
@@ -41,6 +41,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _stop(message: str, status: int) -> int:
-    shown = "".join(character if character.isprintable() or character == "\n" else " " for character in message)
+    shown = "\n".join(map(printable, message.splitlines()))
     print(f"retrodict: {shown}", file=sys.stderr)
     return status

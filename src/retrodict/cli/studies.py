@@ -13,10 +13,10 @@ from retrodict.cli.fitting import refuse_to_overwrite, status_of, write_table
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
 from retrodict.cli.progress import working
 from retrodict.core.problem import Problem
-from retrodict.errors import ProblemError
+from retrodict.errors import ProblemError, printable
 from retrodict.fitting.run import Options
 from retrodict.posterior import load
-from retrodict.results.text import aligned, printable
+from retrodict.results.text import aligned
 from retrodict.studies import calibration, comparison, design, simulation, sweeps
 
 _BEST_SHOWN = 10

@@ -3,6 +3,7 @@
 import datetime
 import numbers
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
@@ -112,14 +113,15 @@ class Problem:
         path = Path(path)
         if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
             raise ProblemError(f"{path} is past the limit of 2 MB for a problem file. Is it the data, not the problem?")
-        text = read_text(path)
+        # Old line ends, and the no-break spaces that come with text pasted from a web page.
+        text = re.sub("\r\n?", "\n", read_text(path)).replace("\xa0", " ")
         with located(str(path)):
             try:
                 stated = tomllib.loads(text)
             except (tomllib.TOMLDecodeError, RecursionError) as error:
                 raise ProblemError(
-                    f"This is not valid TOML: {error}. Text needs straight quotes, decimals a point, and paths "
-                    "forward slashes."
+                    f"This is not valid TOML: {error}{_line_at_fault(text, str(error))}. Text needs straight quotes, "
+                    "decimals a point, and paths forward slashes."
                 ) from None
             check_keys(stated, [key.name for key in fields(cls) if key.name != "folder"], "The problem")
             return cls(**stated, folder=path.parent)
@@ -184,6 +186,11 @@ class Problem:
                 if name in homes:
                     raise ProblemError(f"{name!r} is declared in {homes[name]} and again in {section}. Keep one.")
                 homes[name] = section
+
+
+def _line_at_fault(text: str, complaint: str) -> str:
+    found = re.search(r"at line (\d+)", complaint)
+    return ", in {!r:.100}".format(text.split("\n")[int(found[1]) - 1]) if found else ""
 
 
 def _plain(value: Any) -> Any:

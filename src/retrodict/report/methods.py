@@ -22,8 +22,8 @@ def methods_paragraph(result: Result) -> str:
     priors += f", restricted to {listing(problem.require)}" * bool(problem.require)
     observed = listing(dict.fromkeys(text for data in problem.data for text in as_tuple(data.observe)), 8)
     sentences = [
-        f"We inferred the unknowns from {summary['num_readings']:,} readings with retrodict {summary['versions']['retrodict']} "
-        f"(seed {summary['seed']}).",
+        f"We inferred the unknowns from {summary['num_readings']:,} readings with retrodict "
+        f"{summary['versions']['retrodict']} (seed {summary['seed']}).",
         f"The priors were {priors}." if priors else "",
         f"The readings were modelled as {observed}." if observed else "",
         _equations(summary["method"], problem.pinn),

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from retrodict.errors import printable
 from retrodict.results.summary import resolution, rounded
 
 _WIDTH = 100
@@ -44,11 +45,6 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
     )
-
-
-def printable(text: str) -> str:
-    """Users' text must not carry control codes to a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def bullets(messages: Sequence[str]) -> str:
