@@ -25,7 +25,7 @@ if __name__ == "__main__":
 """
 MODELS = {
     "function": 'function = "decay.py:decay"',
-    "command": f'command = "{sys.executable} decay.py {{conditions}} {{amount}} {{rate}} {{floor}}"\nconditions = ["t"]',
+    "command": 'command = "python3 decay.py {conditions} {amount} {rate} {floor}"\nconditions = ["t"]',
 }
 PROBLEM = """
 [parameters]

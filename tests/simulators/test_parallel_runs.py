@@ -33,7 +33,8 @@ import retrodict as rd
 
 
 def test_runs_are_made_side_by_side(tmp_path):
-    meet = f"open(f'{tmp_path}/at-{{a}}', 'w')\nwhile sum(n[:3] == 'at-' for n in os.listdir('{tmp_path}')) < 3: time.sleep(0.02)"
+    (room := tmp_path / "room").mkdir()
+    meet = f"open(f'{room}/{{a}}', 'w')\nwhile len(os.listdir('{room}')) < 3: time.sleep(0.02)"
     stated = problem(program_file(tmp_path, meet, timeout=60), tmp_path)
     np.testing.assert_array_equal(predict(stated, Z[:3], workers=3), line_at(Z[:3]))
 

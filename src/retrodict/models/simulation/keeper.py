@@ -146,6 +146,8 @@ class Keeper:
     def _chunk(self, request: Request, rows: np.ndarray) -> Outcomes:
         values, notes = np.full((len(rows), *request.shape), np.nan), dict[int, str]()
         done, seconds, retried = 0, 0.0, -1
+        if not len(rows):  # A request to get ready.
+            self._ready_runner(0)
         while done < len(rows) and (seconds < MAX_CHUNK_SECONDS or retried == done):
             runner = self._ready_runner(values.size)
             ending, detail, failed = self._watch(runner, request, rows[done:])
@@ -166,7 +168,7 @@ class Keeper:
                 self._check_fit(wait([self.fit], GRACE_SECONDS))
             else:
                 notes[done], done = detail + printed, done + 1
-        return Outcomes(values[:done], notes, seconds / done)
+        return Outcomes(values[:done], notes, seconds / max(done, 1))
 
     def _ready_runner(self, size: int) -> Runner:
         if self.runner and (self.runner.has_exited() or self.runner.numbers.size < size):

@@ -4,8 +4,8 @@ import os
 import queue
 import sys
 import uuid
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,7 +15,7 @@ from retrodict.core.context import Context
 from retrodict.errors import ProblemError
 from retrodict.models.simulation import workers
 from retrodict.models.simulation.job import Call, Code, Outcomes, Request, run_here
-from retrodict.models.simulation.store import QUICK_SECONDS
+from retrodict.models.simulation.store import QUICK_SECONDS, SLOW_SECONDS
 
 Ticket = TypeVar("Ticket")
 Runner: TypeAlias = Callable[[np.ndarray], Outcomes]
@@ -30,6 +30,7 @@ SEND_SECONDS = 0.002
 """The least work that repays sending it to a further worker."""
 START_SECONDS = 0.25
 """About what starting workers costs. A callable stays here until runs that are not quick have taken as long."""
+STARTED_AHEAD = 8
 CHUNK_NUMBERS = 2**22
 REMOTE_WINDOW = 4096
 CONNECT_SECONDS = 20
@@ -49,6 +50,7 @@ class Pool:
         self._sendable_seconds = 0.0
         self._threads: ThreadPoolExecutor | None = None
         self._client: Any = None
+        self._started = False
 
     def chunk_size(self, request: Request, num_runs: int) -> int:
         single, chunk = (
@@ -62,7 +64,7 @@ class Pool:
         return max(1, int(min(chunk / self.seconds, share, CHUNK_NUMBERS / np.prod(request.shape))))
 
     def run(self, chunks: Iterator[tuple[Ticket, Request, np.ndarray]]) -> Iterator[tuple[Ticket, Outcomes]]:
-        """Each chunk's outcomes, or those of its first rows, at once. Chunks are drawn late, so their size can adapt."""
+        """Each chunk's outcomes, or those of its first rows. Chunks are drawn late, so that their size can adapt."""
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         pending: dict[Any, Ticket] = {}
         try:
@@ -75,6 +77,7 @@ class Pool:
                     pending[future := self._submit(request, rows)] = ticket
                     future.add_done_callback(finished.put)
                 elif pending:
+                    self._start_workers_meanwhile(pending, request)
                     future = finished.get()
                     outcomes = future.result()
                     if self._client:
@@ -100,6 +103,13 @@ class Pool:
             self._client.close()
         self._threads = self._client = None
 
+    def _start_workers_meanwhile(self, pending: Collection[Any], request: Request) -> None:
+        """While a slow run is waited for, the workers that the next batch will need can start at no cost."""
+        if self._threads and not self._started and (self.seconds or 0) > START_SECONDS:
+            self._started = not wait(pending, 2 * SLOW_SECONDS).done
+            for _ in range(min(self.context.workers, STARTED_AHEAD) - len(pending) if self._started else 0):
+                self._submit(request, np.empty((0, len(request.names))))
+
     def _here(self, request: Request) -> Runner | None:
         if self.remote or self.code.timeout:
             return None
@@ -117,7 +127,7 @@ class Pool:
 
     def _timed(self, outcomes: Outcomes) -> Outcomes:
         # A failure may be far quicker than a run, so it can only raise the estimate.
-        if np.isfinite(outcomes.values[:, 0, 0]).any() or outcomes.seconds > (self.seconds or SINGLE_SECONDS):
+        if np.isfinite(outcomes.values).any() or outcomes.seconds > (self.seconds or SINGLE_SECONDS):
             self.seconds = max(outcomes.seconds, 1e-7)
         if outcomes.seconds >= QUICK_SECONDS:
             self._sendable_seconds += outcomes.seconds * len(outcomes.values)
@@ -142,6 +152,8 @@ class Pool:
         """The parcel as a task's result, which the cluster sends to each worker once and remakes if it is lost."""
         parcel = self._parcel
         self._client = connect(str(self.context.scheduler))
+        if not self._client.nthreads():
+            self.context.progress("Waiting for Dask workers", 0, None)
         return self._client.submit(lambda: parcel, pure=False)
 
     def _submit(self, request: Request, rows: np.ndarray) -> Any:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
@@ -41,6 +42,8 @@ class Worker:
                 stdin=other_end,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
+                # Workers already fill the cores, and another count of threads could round differently.
+                env={"OMP_NUM_THREADS": "1", **os.environ},
             )
         self.connection = Connection(os.dup(self.socket.fileno()))
         self._unsent: Parcel | None = parcel
@@ -54,9 +57,11 @@ class Worker:
 
     def hang_up(self) -> None:
         """The worker ends its runs and itself, and a thread that waits for it gets an error."""
-        self.socket.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        self.hang_up()
         self.connection.close()
         self.socket.close()
         self.process.wait()
@@ -75,11 +80,13 @@ class Crew:
             worker = self._engage(parcel)
             try:
                 outcomes = worker.run(request, rows)
-            except (EOFError, OSError):
+            except BaseException as error:
                 with self.lock:
                     self.workers.remove(worker)
                 worker.close()
-                continue
+                if isinstance(error, EOFError | OSError):
+                    continue
+                raise
             with self.lock:
                 worker.busy, worker.last_used = False, time.monotonic()
             return outcomes
