@@ -18,9 +18,9 @@ class Mixing(NamedTuple):
 def mixing(chains: Floats) -> Mixing:
     """Of one quantity, as (chain, draw). What never varies has nothing left to estimate."""
     half = chains.shape[1] // 2
-    halves = np.concatenate([chains[:, :half], chains[:, -half:]])
+    halves = np.concatenate([chains[:, :half], chains[:, -half:]], dtype=float)
     # Where a reported quantity has no value, that is one more value for the chains to agree on.
-    halves = np.nan_to_num(halves, nan=np.finfo(float).min / 4, posinf=1e300, neginf=-1e300)
+    halves = np.nan_to_num(halves, nan=-2e300, posinf=1e300, neginf=-1e300)
     low, middle, high = np.quantile(halves, [0.05, 0.5, 0.95])
     bulk = _normal_scores(halves)
     if not np.ptp(bulk):

@@ -66,7 +66,7 @@ class AllWeights(EquationModel):
         return matches.argmax(axis=1)
 
     def target(self, setup: Setup, context: Context) -> Target:
-        self.check(setup.likelihood.probes, setup)
+        self.check(setup.likelihood.probes)
         self.solve_columns = self.solves(setup.likelihood.probes)[0]
         with np.errstate(all="ignore"):
             design = choose(self, setup, context)
@@ -81,7 +81,7 @@ class AllWeights(EquationModel):
         return [Probe(state, (0,) * len(points), points, len(inside), "[model] states") for state in self.outputs]
 
     def at(self, probes: Sequence[Probe], setup: Setup, context: Context) -> Forward:
-        self.check(probes, setup)
+        self.check(probes)
         if self.network is None:
             raise ProblemError(
                 'With weights = "all" the state is known only after a fit. Leave that key out of [pinn] for this.'

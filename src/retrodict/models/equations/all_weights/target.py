@@ -88,7 +88,8 @@ class WeightsTarget(Target):
     def _values(self, z: Floats, spare_normals: Floats) -> Values:
         normals, hidden = self.density.split(z)
         output = self._batched(self.density.output_weights, z, spare_normals if self.density.integrated else normals)
-        return self.prior.values(z) | {HIDDEN: hidden, OUTPUT: output}
+        # Single precision halves the stored posterior, and its error is far below any weight's spread.
+        return self.prior.values(z) | {HIDDEN: hidden.astype(np.float32), OUTPUT: output}
 
     def _batched(self, compute: Callable[..., Floats], *arrays: Floats) -> Floats:
         step = self.density.rows.batch_size
@@ -157,7 +158,7 @@ class WeightsTarget(Target):
             converged=all(finding.kind != "not_converged" for finding in findings),
             findings=findings,
             details=self._details(unseen),
-            record={"training_loss": np.array(self.design.fit.losses)},
+            record={"loss": np.array(self.design.fit.losses)},
         )
 
     def _conditioning_error(self, z: Floats) -> float:
