@@ -10,6 +10,8 @@ SAFETY = 1.25
 """The model may bend this many times as much as the cell's runs show."""
 UNRESOLVED = 0.6
 """Where bends make up this much of the change across a cell, its runs do not show the model's shape."""
+SMALL = 1e-4
+"""A cell this small a part of an axis that is still unresolved holds a pole or a jump, which stays on its readings."""
 
 
 def ceiling(
@@ -41,6 +43,7 @@ def ceiling(
 
     # A feature narrower than the spacing of the runs could lie on any reading, not only those where it was seen.
     unresolved = np.linalg.norm(error, axis=1) > np.linalg.norm(reach, axis=1) * UNRESOLVED
+    unresolved &= (planes.half > SMALL * (density.axes.high - density.axes.low)).all(1)
     anywhere = np.where(unresolved[:, None], ideal, np.clip(ideal, planes.level - reach, planes.level + reach))
     # A model that changes by many powers of ten is no polynomial, and the ratio of its runs bounds it instead. That
     # leaves room for a factor that vanishes at the cell's edge, and holds only while it dwarfs any other term.

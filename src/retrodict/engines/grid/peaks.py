@@ -49,26 +49,27 @@ def find_peaks(density: Density, planes: Planes, noise: Floats) -> tuple[Floats,
     size = planes.half.shape[1]
     points = np.concatenate([np.zeros_like(planes.half), noise], axis=1)
     limit = np.where(np.arange(points.shape[1]) < size, 1.0, np.inf)
-    moving, shapes = np.arange(len(points)), None
-    for _ in range(MAX_STEPS):
-        some, here = planes.take(moving), points[moving]
-        here[:, size:] = density.best_noise(*(part[:, 0] for part in some.at(here[:, None])))
-        shape, points[moving] = _shape(density, some, here), here
-        shapes = shapes or shape
-        for whole, part in zip(shapes, shape, strict=True):
-            whole[moving] = part
+    moving = np.arange(len(points))
+    shapes = _shape(density, planes, points)
+    shapes.gradient[:, size:] = 0  # The noise that suits a cell's centre says little of the noise at its peak.
+    for number in range(MAX_STEPS):
+        here, shape = points[moving], Shape(*(part[moving] for part in shapes))
         precision = steadied(shape.information + (shape.floor + 1e-6)[..., None] * np.eye(len(limit)))
         step = best_step(shape.gradient, precision, -limit - here, limit - here)
-        if not (worth := np.vecdot(step, shape.gradient) > 4 * CLOSE_ENOUGH).any():
-            points[moving] += step
+        going = np.vecdot(step, shape.gradient) > 4 * CLOSE_ENOUGH
+        if going.any():
+            trials = here[:, None] + STEP_LENGTHS[:, None] * step[:, None]
+            heights = density.log_total(*planes.take(moving).at(trials))
+            rise = heights.max(1) - shape.height
+            step *= np.where(rise > 0, STEP_LENGTHS[heights.argmax(1)], 0.0)[:, None]
+            going &= rise > CLOSE_ENOUGH
+        points[moving] += step
+        if not len(moving := moving[going | (number == 0 and noise.size > 0)]):
             break
-        trials = here[:, None] + STEP_LENGTHS[:, None] * step[:, None]
-        heights = density.log_total(*some.at(trials))
-        rise = heights.max(1) - shape.height
-        points[moving[rise > 0]] = trials[np.arange(len(trials)), heights.argmax(1)][rise > 0]
-        if not len(moving := moving[worth & (rise > CLOSE_ENOUGH)]):
-            break
-    assert shapes
+        some = planes.take(moving)
+        points[moving, size:] = density.best_noise(*(part[:, 0] for part in some.at(points[moving, None])))
+        for whole, part in zip(shapes, _shape(density, some, points[moving]), strict=True):
+            whole[moving] = part
     return points, shapes
 
 
