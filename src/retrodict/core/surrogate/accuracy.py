@@ -12,6 +12,8 @@ from retrodict.language.arrays import Floats
 
 LEVELS = (0.05, 0.5, 0.95)
 TOLERANCE = 0.1
+SAFETY = 2.0
+"""Leaving runs out can understate the error about this much."""
 
 
 def discrepancies(target: Target, z: Floats, predictions: Floats, others: Floats, spreads: Floats) -> Floats:
@@ -51,7 +53,8 @@ def typical(sizes: Floats) -> float:
 def expected_error(emulation: Emulation, z: Floats, rng: Generator) -> float:
     """At posterior draws `z`, from leaving each of the near runs out."""
     perturbed = emulation.perturbed(z, rng)
-    return typical(discrepancies(emulation.target, z, emulation.mean(z), perturbed, spreads_of(emulation, z)))
+    errors = discrepancies(emulation.target, z, emulation.mean(z), perturbed, spreads_of(emulation, z))
+    return SAFETY * typical(errors)
 
 
 def border_error(emulation: Emulation, z: Floats) -> float:

@@ -32,7 +32,7 @@ def informative(emulation: Emulation, fixed: Floats, candidates: Floats, count: 
     """`fixed`, then the candidates that leave the least error over all of them, `count` in all."""
     pool = np.concatenate([fixed[:count], candidates[:NUM_CANDIDATES]])
     process, x, num_fixed = emulation.interpolant.process, emulation.chart.of_z(pool), len(fixed[:count])
-    chosen = most_informative(process, x, np.ones(len(pool)), count - num_fixed, num_fixed)
+    chosen = most_informative(process, x, count - num_fixed, num_fixed)
     return pool[[*range(num_fixed), *chosen]]
 
 

@@ -14,47 +14,61 @@ from retrodict.language.arrays import Floats
 
 NUM_GUESSES = 24
 MAX_FAILED = 300
-"""Only so many failed runs are heeded: those next to good ones, and of these the nearest."""
+"""Only so many failed runs are heeded: those nearest to the best run."""
 
 
 @dataclass(frozen=True, eq=False)
 class Fence:
     centre: Floats
-    metric: Floats
     planes: Floats
-    """(guess, plane, 1 + coordinate): positive on the side that fails."""
+    """(guess, plane, 1 + coordinate), in offsets from the centre: positive on the side that fails."""
     failed: Floats
+    metric: Floats
+    """In which the balls are round."""
     radii: Floats
     """(guess, failed run)"""
 
     def guesses(self, x: Floats) -> np.ndarray:
         """(guess, point): whether a run would fail."""
-        scaled = (x - self.centre) @ self.metric
-        beyond = (self.planes @ _affine(scaled).T > 0).any(1)
-        squares = squared_distances(scaled, self.failed)
-        nearest = squares.argmin(1)
-        return beyond | (squares.min(1) <= self.radii[:, nearest] ** 2)
+        offsets = x - self.centre
+        beyond = (self.planes @ _affine(offsets).T > 0).any(1)
+        squares = squared_distances(offsets @ self.metric, self.failed @ self.metric)
+        return beyond | (squares.min(1) <= self.radii[:, squares.argmin(1)] ** 2)
 
 
 def build_fence(good: Floats, failed: Floats, num_near: int) -> Fence:
     """The good runs come best first, and the first `num_near` of them set the scale."""
+    centre, good, failed = good[0], good - good[0], failed - good[0]
     spread = np.atleast_2d(np.cov(good[:num_near].T, bias=True)) + 1e-12 * np.eye(good.shape[1])
-    centre, metric = good[0], np.linalg.inv(np.linalg.cholesky(spread)).T
-    good, failed = (good - centre) @ metric, (failed - centre) @ metric
-    failed = failed[np.argsort((failed**2).sum(1), kind="stable")[:MAX_FAILED]]
-    to_good = np.sqrt(squared_distances(failed, good).min(1))
-    to_failed = np.sqrt((squared_distances(failed, failed) + np.diag(np.full(len(failed), np.inf))).min(1))
-    groups, rng = _groups(good, failed), np.random.default_rng(0)
+    metric = np.linalg.inv(np.linalg.cholesky(spread)).T
+    failed = failed[np.argsort(((failed @ metric) ** 2).sum(1), kind="stable")[:MAX_FAILED]]
+    to_good = squared_distances(failed @ metric, good @ metric).min(1)
+    to_failed = (squared_distances(failed @ metric, failed @ metric) + np.diag(np.full(len(failed), np.inf))).min(1)
+    reach = np.sqrt(to_good) * np.where(to_failed < to_good, 0.9, 0.15)
+    unit, rng = np.linalg.norm(failed[:3], axis=1).mean() + 1e-12, np.random.default_rng(0)
+    groups = _groups(good / unit, failed / unit)
     planes = np.zeros((NUM_GUESSES, len(groups), 1 + good.shape[1]))
-    for guess in range(NUM_GUESSES):
-        for index, group in enumerate(groups):
-            # Runs also fail by accident, so some guesses do not trust the nearest one or two to mark a border.
-            trusted = failed[group[max(guess % 4 - 1, 0) :]]
-            margins = np.exp(2.5 * rng.standard_normal(len(good) + len(trusted)))
-            if len(trusted) and (plane := _plane(good, trusted, margins)) is not None:
-                planes[guess, index] = plane
-    reach = to_good * np.where(to_failed < to_good, 0.9, 0.15)
-    return Fence(centre, metric, planes, failed, np.linspace(0.1, 1, NUM_GUESSES)[:, None] * reach)
+    for index, group in enumerate(groups):
+        # Runs also fail by accident, so some guesses do not trust the nearest one or two to mark a border.
+        for doubted, guesses in enumerate((slice(0, None, 2), slice(1, None, 4), slice(3, None, 4))):
+            if len(group) > doubted:
+                planes[guesses, index] = _planes(good / unit, failed[group[doubted:]] / unit, len(planes[guesses]), rng)
+    planes[..., 1:] /= unit
+    return Fence(centre, planes, failed, metric, np.linspace(0.1, 1, NUM_GUESSES)[:, None] * reach)
+
+
+def _planes(good: Floats, failed: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """Planes that part the runs: half face the widest gap and are spread across it, and half are tilted."""
+    sides = _sides(good, failed)
+    if (widest := _plane(sides)) is None:
+        return np.zeros((count, sides.shape[1]))
+    facing = [widest[1:], *np.eye(good.shape[1]), *-np.eye(good.shape[1])]
+    gaps = [(failed @ normal).min() - (good @ normal).max() for normal in facing]
+    # Models often fail past a threshold in one parameter.
+    normal = facing[1 + np.argmax(gaps[1:])] if max(gaps[1:]) > 0 else facing[0]
+    offsets = np.linspace((good @ normal).max(), (failed @ normal).min(), count // 2 + 2)[1:-1]
+    spread = np.column_stack([-offsets, np.tile(normal, (len(offsets), 1))])
+    return np.concatenate([spread, _shaken(widest, sides, count - len(spread), rng)])
 
 
 def _affine(x: Floats) -> Floats:
@@ -66,18 +80,34 @@ def _groups(good: Floats, failed: Floats) -> list[list[int]]:
     groups: list[list[int]] = []
     for run in range(len(failed)):
         for group in [*groups, []]:
-            if _plane(good, failed[[*group, run]], np.ones(len(good) + len(group) + 1)) is not None:
+            if _plane(_sides(good, failed[[*group, run]])) is not None:
                 groups += [] if group else [group]
                 group.append(run)
                 break
     return groups
 
 
-def _plane(good: Floats, failed: Floats, margins: Floats) -> Floats | None:
-    """The gentlest slope that clears each run by its margin, by least distance (Lawson and Hanson 1974)."""
+def _sides(good: Floats, failed: Floats) -> Floats:
+    """Rows whose products with a plane are all positive if it parts the two."""
     sides = np.concatenate([-_affine(good), _affine(failed)])
-    sides /= np.linalg.norm(sides, axis=1, keepdims=True)
-    system = np.vstack([sides.T, margins / margins.max() * 1e-3])
-    goal = np.eye(len(system))[-1]
-    plane = (system @ nnls(system, goal, maxiter=100 * len(sides))[0])[:-1]
-    return plane / np.linalg.norm(plane) if (sides @ plane > 1e-14).all() else None
+    return sides / np.linalg.norm(sides, axis=1, keepdims=True)
+
+
+def _plane(sides: Floats) -> Floats | None:
+    """The plane with the widest margin, by least distance (Lawson and Hanson 1974)."""
+    system = np.vstack([sides.T, np.ones(len(sides))])
+    plane = (system @ nnls(system, np.eye(len(system))[-1], maxiter=100 * len(sides))[0])[:-1]
+    return plane / np.linalg.norm(plane) if (sides @ plane > 1e-13).all() else None
+
+
+def _shaken(plane: Floats, sides: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """Draws from all the planes that part the same runs, by hit-and-run within a tilt of 45 degrees each way."""
+    tangents = np.linalg.svd(plane[None])[2][1:]
+    sides = np.concatenate([sides, plane + tangents, plane - tangents])
+    _, widths, directions = np.linalg.svd(sides @ tangents.T / (sides @ plane)[:, None], full_matrices=False)
+    planes = np.tile(plane, (count, 1))
+    for _ in range(20 * len(plane)):
+        steps = (rng.standard_normal((count, len(widths))) / widths) @ directions @ tangents
+        rates = steps @ sides.T / (planes @ sides.T)
+        planes += rng.uniform(-1 / rates.max(1), -1 / rates.min(1))[:, None] * steps
+    return planes

@@ -12,6 +12,8 @@ from retrodict.language.arrays import Floats
 JITTER = 1e-12
 TREND_SD = 1e5
 """All but flat, yet it keeps the trend defined when the runs are too few to settle it."""
+CLOSE_ENOUGH = 3e-4
+"""Misses below this earn no credit. Else a direction that is fitted exactly would outweigh all the others."""
 SHAPE = 2.0
 """Of the rational quadratic kernel, which is as smooth as the Gaussian one but forgives more than one scale."""
 
@@ -75,11 +77,8 @@ class Process:
         """(run, output): each run, less its prediction from all the others."""
         return self.coefficients(y)[: len(y)] / np.diag(self.precision)[:, None]
 
-    def without(self, runs: np.ndarray) -> "Process":
-        """The process that pays no heed to some runs."""
-        nuggets = self.nuggets.copy()
-        nuggets[runs] = 1e30
-        return replace(self, nuggets=nuggets)
+    def of_runs(self, runs: np.ndarray) -> "Process":
+        return replace(self, x=self.x[runs], nuggets=self.nuggets[runs])
 
     @property
     def log_determinant(self) -> float:
@@ -110,11 +109,12 @@ class Process:
 def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remoteness: Floats) -> Process:
     """Choose a length along each of `directions` (coordinate, direction), and the nuggets, by restricted likelihood.
 
-    The outputs `y` are in one unit. `remoteness` (run,) says how little each run matters, so that the process is free
+    The outputs `y` are in units of the noise. `remoteness` (run,) says how little each run matters, so that the process is free
     to miss distant runs where following them would cost accuracy near the others.
     """
     offsets, count = (x - centre) @ directions, directions.shape[1]
-    y = np.linalg.qr(y.T, mode="r").T  # The likelihood needs only the runs' inner products.
+    # The likelihood needs only the runs' inner products.
+    y = np.linalg.qr(np.concatenate([y.T, CLOSE_ENOUGH * np.eye(len(y))]), mode="r").T
     freedom = max(len(x) - x.shape[1] - 1, 1)
     log_remoteness = np.log(np.maximum(remoteness, 1e-12))
     # Log inverse lengths, then the log sd of a common nugget, and the log factor and power of the remote ones.
@@ -129,7 +129,7 @@ def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remote
     def loss(settings: Floats) -> tuple[float, Floats]:
         process, remote = build(settings)
         weights = process.precision @ y
-        energy = max(float((weights * y).sum()), 1e-18)
+        energy = float((weights * y).sum())
         slope = (process.precision - freedom / energy * weights @ weights.T) / 2
         scaled = offsets * np.exp(settings[:count])
         bent = slope * (1 + squared_distances(scaled, scaled) / (2 * SHAPE)) ** (-SHAPE - 1)
@@ -146,8 +146,8 @@ def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remote
     return build(found.x)[0]
 
 
-def most_informative(process: Process, x: Floats, weights: Floats, count: int, num_fixed: int = 0) -> list[int]:
-    """Which of the points `x` to run, so as to leave the least variance times weight (Cohn 1996).
+def most_informative(process: Process, x: Floats, count: int, num_fixed: int = 0) -> list[int]:
+    """Which of the points `x` to run, so as to leave the least variance over them all (Cohn 1996).
 
     The first `num_fixed` points will be run in any case, and are not returned.
     """
@@ -155,7 +155,9 @@ def most_informative(process: Process, x: Floats, weights: Floats, count: int, n
     floor = JITTER + float(process.nuggets.min())
     for turn in range(min(num_fixed + count, len(x))):
         variances = np.maximum(np.diag(covariance), 0) + floor
-        gains = weights @ covariance**2 / variances
+        limits = np.sqrt(np.outer(variances, variances))
+        covariance = np.clip(covariance, -limits, limits)  # Rounding errors would otherwise grow at each turn.
+        gains = (covariance**2).sum(0) / variances
         gains[chosen] = -1
         chosen.append(best := turn if turn < num_fixed else int(gains.argmax()))
         covariance = covariance - np.outer(covariance[best], covariance[best] / variances[best])

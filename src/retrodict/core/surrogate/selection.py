@@ -5,6 +5,7 @@ import numpy as np
 from retrodict.core.target import Target
 from retrodict.language.arrays import Floats
 
+MAX_PARAMETERS = 15
 MAX_KEPT = 400
 
 

@@ -1,7 +1,6 @@
 """Batches of runs, one after another, until fresh runs confirm the emulation or the budget ends."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
@@ -14,9 +13,9 @@ from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, expected_
 from retrodict.core.surrogate.design import first_runs
 from retrodict.core.surrogate.emulation import Emulation
 from retrodict.core.target import Target
-from retrodict.engines.emulator.crowd import SIZE
-from retrodict.engines.emulator.ledger import ADOPTED, Ledger, among
-from retrodict.engines.emulator.planning import Planner
+from retrodict.core.surrogate.crowd import SIZE
+from retrodict.engines.emulator.ledger import ADOPTED, Ledger
+from retrodict.core.surrogate.planning import MAX_SURPRISE, Planner
 from retrodict.engines.smc.engine import Smc
 from retrodict.language.arrays import Floats
 
@@ -24,8 +23,6 @@ BATCH = 8
 """Fixed, so that the answer does not depend on the number of workers."""
 CONFIRMED = 1.5 * TOLERANCE
 """The error that fresh runs may show. They are then learnt too, which leaves far less."""
-MAX_SURPRISE = 0.2
-"""Outputs foretold this well over the whole prior leave no room for a mode that the emulation does not show."""
 EXPLORE_UNTIL = 56
 """Runs up to this number, and one in eight beyond, may go on a mere chance of another mode."""
 MAX_BARREN = 4
@@ -41,20 +38,20 @@ class Campaign:
     budget: int
 
     def start(self, rng: Generator) -> State:
-        ledger = Ledger.empty(self.target)
-        return {"ledger": vars(ledger), "crowd": ledger.z, "confirmed": np.inf, "surprise": np.inf, "explored": 0}
+        ledger = Ledger.stored(self.target)
+        return {"ledger": vars(ledger), "crowd": ledger.z[:0], "confirmed": np.inf, "surprise": np.inf, "explored": 0}
 
     def step(self, state: State, rng: Generator) -> State:
-        self.context.checkpoint.write()  # Runs are costly, and so is a plan that a resumed fit would not repeat.
         ledger = Ledger(**state["ledger"])
         self.context.progress("Running the model", ledger.num_made, self.context.max_runs)
-        emulation, count = ledger.emulation(self.target), self._batch_size(ledger)
-        spent = ledger.num_made >= self.budget
+        count, spent = self._batch_size(ledger), ledger.num_made >= self.budget
+        if not (spent or ledger.num_made or len(ledger.z) >= count):
+            return self._run(state, first_runs(self.target, count, rng))[0]
+        emulation = ledger.emulation(self.target)
         if emulation is None:
             if spent or ledger.num_made >= MAX_BARREN * count:
                 return state | {"done": True}
-            z = self.target.prior.sample(rng, count) if len(ledger.z) else first_runs(self.target, count, rng)
-            return self._run(state, z)[0]
+            return self._run(state, self.target.prior.sample(rng, count))[0]
         planner = Planner(emulation, rng)
         need = self._need(state, planner, exploring=not spent)
         if spent or not need:
@@ -74,6 +71,8 @@ class Campaign:
             return "search"
         if state["confirmed"] > CONFIRMED:
             return "emulator"
+        if expected_error(planner.emulation, planner.narrowed(state["crowd"]), planner.rng) > TOLERANCE:
+            return "emulator"
         if any(lead.is_likely for lead in planner.open_rivals):
             return "rival"
         if self.target.located():
@@ -89,25 +88,16 @@ class Campaign:
         state, z, predictions = self._run(
             state, planner.challenge(count) if planner.open_rivals else planner.scout(count)
         )
-        if not len(z) or planner.has_contender(z, predictions):
+        if planner.has_contender(z, predictions):
             state = state | {"confirmed": np.inf}
-        if not planner.open_rivals and len(z):
-            state = state | {"surprise": planner.surprise(z, predictions)}
+        if not planner.open_rivals:
+            state = state | {"surprise": planner.surprise(planner.emulation.mean(z), predictions)}
         return state | {"explored": state["explored"] + 1}
 
     def _run(self, state: State, z: Floats) -> tuple[State, Floats, Floats]:
-        """Make the runs, unless an earlier fit left runs that this plan does not know of.
-
-        While the store holds all that is planned, the earlier fit is being repeated, and is left to give its answer.
-        """
-        ledger, stored, target = Ledger(**state["ledger"]), self._stored, self.target
+        ledger = Ledger(**state["ledger"])
         z = z[: self.budget - ledger.num_made]
-        if len(stored.z) and ADOPTED not in ledger.batch and not among(target, z, stored.z).all():
-            if not among(target, stored.z, np.concatenate([ledger.z, z])).all():
-                new = ~among(target, stored.z, ledger.z)
-                ledger = ledger.plus(stored.z[new], stored.predictions[new], ADOPTED)
-                return state | {"ledger": vars(ledger)}, z[:0], ledger.predictions[:0]
-        predictions = target.predict(z)
+        predictions = self.target.predict(z)
         ledger = ledger.plus(z, predictions, int(ledger.batch.max(initial=ADOPTED)) + 1)
         return state | {"ledger": vars(ledger)}, z, predictions
 
@@ -142,7 +132,3 @@ class Campaign:
         return BATCH * max(
             -(-(len(self.target.model_axes) + 3) // BATCH), ledger.num_made // 64 + (ledger.num_made < 64)
         )
-
-    @cached_property
-    def _stored(self) -> Ledger:
-        return Ledger.stored(self.target)

@@ -9,13 +9,13 @@ from retrodict.core.engine import Draws
 from retrodict.core.finding import Finding
 from retrodict.core.plain import State
 from retrodict.core.runs import Tabulated
+from retrodict.core.surrogate.selection import MAX_PARAMETERS
 from retrodict.core.target import Target
 from retrodict.engines.emulator.campaign import Campaign
 from retrodict.engines.emulator.ledger import Ledger
 from retrodict.engines.smc.engine import Smc
 from retrodict.errors import ProblemError
 
-MAX_PARAMETERS = 15
 RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 256, 640
 
 _FAULTS = {

@@ -22,14 +22,10 @@ class Ledger:
     batch: np.ndarray
 
     @classmethod
-    def empty(cls, target: Target) -> "Ledger":
-        return cls(np.empty((0, target.dimension)), np.empty((0, 0)), np.empty(0, int))
-
-    @classmethod
     def stored(cls, target: Target) -> "Ledger":
         """The runs in the target's store that lie inside the prior."""
         if not isinstance(target, StoresRuns) or not len((runs := target.stored_runs()).predictions):
-            return cls.empty(target)
+            return cls(np.empty((0, target.dimension)), np.empty((0, 0)), np.empty(0, int))
         medians = target.prior.values(np.zeros((len(runs.predictions), target.dimension)))
         z = target.prior.to_z(medians | runs.values)
         inside = np.isfinite(z).all(1)
@@ -54,16 +50,6 @@ class Ledger:
         names = [name for name in reported if name.partition("[")[0] in target.setup.model_parameters]
         values = np.array([reported[name] for name in names]).reshape(len(names), len(self.z)).T
         return {"runs": {"names": names, "values": values, "batch": self.batch}}
-
-
-def among(target: Target, z: Floats, others: Floats) -> np.ndarray:
-    """(run,): whether the model gets the same values at `z` as at one of `others`."""
-    same = np.ones((len(z), len(others)), bool)
-    values, other_values = target.prior.values(z), target.prior.values(others)
-    for name in target.setup.model_parameters & set(values):
-        close = np.isclose(values[name][:, None], other_values[name], rtol=1e-10, atol=0)
-        same &= close.all(axis=tuple(range(2, close.ndim)))
-    return same.any(1)
 
 
 def _charts(target: Target, z: Floats) -> list[Chart]:

@@ -5,16 +5,18 @@ from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
+from scipy.special import softmax
 
 from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, discrepancies, spreads_of, typical
 from retrodict.core.surrogate.design import NUM_CANDIDATES, disputed, informative
 from retrodict.core.surrogate.emulation import Emulation
 from retrodict.core.surrogate.interpolant import lengths
 from retrodict.core.surrogate.search import Lead, around, follow, rivals
-from retrodict.engines.emulator.crowd import SIZE, wander
-from retrodict.engines.weights import normalised, resample
+from retrodict.core.surrogate.crowd import SIZE, wander
 from retrodict.language.arrays import Floats
 
+MAX_SURPRISE = 0.2
+"""Outputs foretold this well over the whole prior leave no room for a mode that the emulation does not show."""
 CAUTIONS = np.array([1.0, 0.2, 4.0])
 WIDENED = 0.6
 """Runs are placed by a posterior with this share of the readings' weight, so that they reach into its tails."""
@@ -84,20 +86,20 @@ class Planner:
             self.emulation, z[:0], z[np.argsort(self.emulation.failures(z).all(0), kind="stable")], count
         )
 
-    def crowd(self, earlier: Floats) -> Floats:
+    def crowd(self, earlier: Floats, share: float = WIDENED) -> Floats:
         """Rough draws from the widened posterior, started from earlier ones and from each settled dip."""
         emulation = self.emulation
         leads = [self.leads[0], *(lead for lead in self.rivals if lead.doubt <= 1)]
         z = np.concatenate([emulation.z[:1], *(around(emulation, lead, 3, SIZE, self.rng) for lead in leads)])
         others = np.setdiff1d(np.arange(z.shape[1]), emulation.target.model_axes)
         z[1:, others] += 0.05 * self.rng.standard_normal((len(z) - 1, len(others)))
-        return wander(emulation.stand_in(WIDENED, hopeful=True), np.concatenate([z, earlier]), self.rng)
+        return wander(emulation.stand_in(share, hopeful=True), np.concatenate([z, earlier]), self.rng)
 
     def narrowed(self, crowd: Floats) -> Floats:
         """The crowd, resampled to the posterior itself."""
         predictions, widened = self.emulation.mean(crowd), self.emulation.stand_in(WIDENED)
         log_weights = self.emulation.target.score(crowd, predictions) - widened.score(crowd, predictions)
-        return crowd[resample(normalised(log_weights), SIZE, self.rng)]
+        return crowd[self.rng.choice(len(crowd), SIZE, p=softmax(log_weights))]
 
     def refine(self, crowd: Floats, count: int) -> Floats:
         """Runs where error times mass is largest, and where it is not clear whether the model fails."""
@@ -121,14 +123,12 @@ class Planner:
         scale = (typical(emulation.doubt(self.narrowed(crowd))) + 1e-30) / (lengths(doubts[usable]) + 1e-30)
         return float(lengths(errors) * scale)
 
-    def surprise(self, z: Floats, predictions: Floats) -> float:
-        """The typical error at fresh runs, as a share of their distance from the best fit."""
-        emulation, good = self.emulation, np.isfinite(predictions).all(1)
+    def surprise(self, foretold: Floats, actual: Floats) -> float:
+        """The typical error at some runs, as a share of their distance from the best fit."""
+        good = np.isfinite(actual).all(1)
         if not good.any():
             return 0.0
-        actual, foretold = (
-            emulation.target.residuals(emulation.z[:1], y[good]) for y in (predictions, emulation.mean(z))
-        )
+        foretold, actual = (self.emulation.target.residuals(self.emulation.z[:1], y[good]) for y in (foretold, actual))
         return float(np.quantile(lengths(actual - foretold) / (lengths(actual - self.misses) + 1), 0.6))
 
     def has_contender(self, z: Floats, predictions: Floats) -> bool:

@@ -1,0 +1,104 @@
+"""A table's outputs between its runs, at any of its conditions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from retrodict.core.dataset import label_of
+from retrodict.core.model import Probe, distinct_points
+from retrodict.core.prior import Values, take
+from retrodict.core.surrogate.interpolant import Interpolant, learn
+from retrodict.core.surrogate.process import Process, squared_distances
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Floats
+from retrodict.models.table.rows import Rows
+from retrodict.models.table.scales import Scales, outside
+
+NUM_NEIGHBOURS = 150
+
+
+class Request:
+    """Probes, matched with a table's rows."""
+
+    def __init__(self, rows: Rows, probes: Sequence[Probe]) -> None:
+        for probe in probes:
+            if any(probe.orders):
+                raise ProblemError(
+                    f"{probe.place}: a table gives no derivatives of {probe.output}. Table the derivative as an output."
+                )
+        self.rows, self.probes = rows, probes
+        self.points, self.positions = distinct_points(probes, list(rows.conditions))
+        self.size = max(int(position.max(initial=-1)) for position in self.positions) + 1
+        self.lookup = rows.lookup(self.points, self.size)
+
+    def gather(self, runs: np.ndarray, columns: Sequence[str] | None = None) -> list[Floats]:
+        """(run, point) for each probe: of its output, or of another column."""
+        columns = columns or [probe.output for probe in self.probes]
+        dense = {name: self.lookup.gather(self.rows.outputs[name], runs) for name in dict.fromkeys(columns)}
+        return [dense[name][:, position] for name, position in zip(columns, self.positions, strict=True)]
+
+    def describe(self, point: int) -> str:
+        """Who asks for a point, and its conditions."""
+        probe, position = next(pair for pair in zip(self.probes, self.positions, strict=True) if point in pair[1])
+        conditions = ", ".join(f"{name} = {label_of(column[point])}" for name, column in self.points.items())
+        return f"{conditions} ({probe.locate(int(np.argmax(position == point)))})"
+
+    def split(self, outputs: Floats) -> list[Floats]:
+        return np.split(outputs, np.cumsum([probe.size for probe in self.probes])[:-1], axis=1)
+
+    def check(self) -> None:
+        if not self.rows.num_runs:
+            raise ProblemError(
+                "The table holds no runs yet. `retrodict fit` writes next_runs.csv with the first to make."
+            )
+        if len(absent := self.lookup.absent()):
+            raise ProblemError(
+                f"The table has no runs at {self.describe(absent[0])}, and conditions are never interpolated. "
+                "Use conditions that it holds, or add runs at these and fit again."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """The runs that a fit rested on, best first, and how it weighed them."""
+
+    rows: Rows
+    scales: Scales
+    process: Process
+
+    def answer(self, request: Request, values: Values) -> list[Floats]:
+        outputs, x = np.concatenate(request.gather(np.arange(self.rows.num_runs)), axis=1), self.scales(values)
+        kept = np.flatnonzero(np.isfinite(outputs).all(1))
+        process = self.process.of_runs(kept)
+        if len(kept) < len(outputs) and (
+            len(kept) < 2 or np.median(process.variance(x[:200]) / self.process.variance(x[:200])) > 25
+        ):
+            raise ProblemError(
+                "The runs near the posterior lack some of these conditions, or failed at them. Use the conditions of "
+                "the data, or add rows for those runs and fit again."
+            )
+        both = [Interpolant(process, outputs[kept], in_logs) for in_logs in (False, True)]
+        # Each output is taken on the scale that predicts the best runs better.
+        errors = [np.median(np.abs(each.left_out() - each.outputs)[: max(8, len(kept) // 4)], axis=0) for each in both]
+        return request.split(np.where(errors[1] < errors[0], both[1](x), both[0](x)))
+
+
+def answer_unfitted(request: Request, choices: list[Scales], values: Values) -> list[Floats]:
+    """With no readings to say which runs matter, each draw is interpolated from its neighbours. NaN off the table."""
+    runs = request.lookup.complete()
+    outputs = np.concatenate(request.gather(runs), axis=1)
+    good, tabled = np.isfinite(outputs).all(1), take(dict(request.rows.values), runs)
+    answers = np.full((len(choices[0](values)), outputs.shape[1]), np.nan)
+    if good.sum() < 2:
+        return request.split(answers)
+    charts = [scales(tabled) for scales in choices]
+    for draw in np.flatnonzero(~np.any(list(outside(tabled, values).values()), axis=0)):
+        x = [scales(take(values, [draw])) for scales in choices]
+        order = np.argsort(squared_distances(x[0], charts[0])[0], kind="stable")
+        if good[order[0]]:
+            near = order[good[order]][:NUM_NEIGHBOURS]
+            sizes = 1e-3 * np.abs(outputs[near[:8]]).mean(0) + 1e-300
+            learnt = learn([chart[near] for chart in charts], outputs[near], lambda y, sizes=sizes: y / sizes)  # type: ignore[misc]
+            answers[draw] = learnt.interpolant(x[learnt.chart])[0]
+    return request.split(answers)

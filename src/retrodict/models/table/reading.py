@@ -1,0 +1,142 @@
+"""From the files that `[model] table` names to their rows."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from retrodict.core.dataset import as_text, is_missing
+from retrodict.core.problem import Problem
+from retrodict.core.settings import as_tuple
+from retrodict.errors import ProblemError, listing, located
+from retrodict.language.functions import is_text
+from retrodict.models.table.rows import Rows, group, uncertainty_of
+from retrodict.tables import MAX_ROWS, Table, read_table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The keys of `[model]`."""
+
+    table: Any
+    outputs: str | Sequence[str]
+    conditions: str | Sequence[str] = ()
+    parameters: str | Sequence[str] = ()
+    """Needed only before the first run, for a parameter of the table that `observe` or a prior uses too."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    sheet: str | int | None = None
+
+    def header(self, name: str) -> str:
+        return self.columns.get(name, name)
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    rows: Rows
+    headers: list[str]
+    """Of the last table, to which the user is likely to append."""
+    labels: list[str]
+    unwritten: list[str]
+    """The files that do not exist yet, or are empty."""
+
+
+def read_runs(problem: Problem, settings: Settings, needed: Collection[str]) -> Contents:
+    """The tables must have a column for each of the `needed` parameters, and may have one for others."""
+    outputs, conditions = as_tuple(settings.outputs), as_tuple(settings.conditions)
+    sources = [problem.path(source) for source in as_tuple(settings.table)]
+    unwritten = [source for source in sources if isinstance(source, os.PathLike) and _is_unwritten(Path(source))]
+    wanted = [settings.header(name) for name in (*needed, *conditions, *outputs)]
+    with located("[model] table"):
+        tables = [
+            read_table(source, wanted, sheet=settings.sheet, reserved=problem.parameters)
+            for source in sources
+            if not any(source is other for other in unwritten)
+        ]
+        if sum(map(len, tables)) > MAX_ROWS:
+            raise ProblemError(f"The tables hold more than the limit of {MAX_ROWS:,} rows. Leave out distant runs.")
+        parameters = [
+            name
+            for name in problem.parameters
+            if name in needed or (tables and all(settings.header(name) in table.headers for table in tables))
+        ]
+        rows = _sorted_into_runs(tables, settings, parameters)
+    headers = tables[-1].headers if tables else []
+    return Contents(rows, headers, [table.label for table in tables], [Path(path).name for path in unwritten])
+
+
+def _is_unwritten(path: Path) -> bool:
+    return not path.exists() or (path.is_file() and not path.stat().st_size)
+
+
+def _sorted_into_runs(tables: list[Table], settings: Settings, parameters: list[str]) -> Rows:
+    size, names = sum(map(len, tables)), as_tuple(settings.outputs)
+    values = {name: _key_column(tables, settings.header(name), labels=False) for name in parameters}
+    run, first = group([_without_jitter(column) for column in values.values()], size)
+    values = {name: column[first] for name, column in values.items()}
+    conditions = {
+        name: _key_column(tables, settings.header(name), labels=True) for name in as_tuple(settings.conditions)
+    }
+    setting, first = group(list(conditions.values()), size)
+    conditions = {name: column[first] for name, column in conditions.items()}
+    outputs = {}
+    for name in names:
+        outputs[name] = _joined([table.numbers(settings.header(name), finite=False) for table in tables])
+        for spelling in (uncertainty_of(name), *["uncertainty"] * (len(names) == 1)):
+            if tables and all(table.has(settings.header(spelling)) for table in tables):
+                stated = [table.numbers(settings.header(spelling), finite=False) for table in tables]
+                outputs.setdefault(uncertainty_of(name), _joined(stated))
+    rows = Rows(values, conditions, run, setting, outputs)
+    _check_repeats(rows, tables, settings)
+    return rows
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(list(map(as_text, parts)) if any(map(is_text, parts)) else [np.empty(0), *parts])
+
+
+def _key_column(tables: list[Table], header: str, labels: bool) -> np.ndarray:
+    parts = [table.labels(header) if labels else table.numbers(header) for table in tables]
+    for table, part in zip(tables, parts, strict=True):
+        if (gaps := is_missing(part)).any():
+            raise ProblemError(
+                f"{table.label}, row {table.rows[gaps.argmax()]}: {header} is empty. Fill it in; only outputs may be "
+                "empty, for a failed run."
+            )
+    return _joined(parts)
+
+
+def _without_jitter(column: np.ndarray) -> np.ndarray:
+    """Codes that are equal for values which differ only in their last bits."""
+    levels = np.unique(column)
+    steps = np.diff(levels, prepend=-np.inf) > 1e-13 * np.abs(levels)
+    return np.cumsum(steps, dtype=np.int32)[np.searchsorted(levels, column)]
+
+
+def _check_repeats(rows: Rows, tables: list[Table], settings: Settings) -> None:
+    """A row may be given twice, or fill in an empty one, but not contradict another."""
+    cells = rows.run.astype(np.int64) * (int(rows.setting.max(initial=0)) + 1) + rows.setting
+    for name in as_tuple(settings.outputs):
+        filled = np.flatnonzero(np.isfinite(rows.outputs[name]))
+        filled = filled[np.argsort(cells[filled], kind="stable")]
+        repeats = np.flatnonzero(np.diff(cells[filled]) == 0)
+        first, second = (rows.outputs[name][filled[repeats + step]] for step in (0, 1))
+        if (clash := np.abs(first - second) > 1e-4 * np.abs(first)).any():
+            places = [_place(tables, filled[repeats[clash.argmax()] + step]) for step in (0, 1)]
+            known = {settings.header(word).casefold() for word in (*rows.values, *rows.conditions, *rows.outputs)}
+            others = [header for header in tables[0].headers if header.casefold() not in known]
+            raise ProblemError(
+                f"{places[0]} and {places[1]} give different {name} for the same parameters and conditions. Remove one"
+                + (f", or declare the column that tells them apart ({listing(others)}) " if others else "")
+                + ("as a parameter or in `conditions`." if others else ".")
+            )
+
+
+def _place(tables: list[Table], index: int) -> str:
+    for table in tables:
+        if index < len(table):
+            break
+        index -= len(table)
+    return f"row {table.rows[index]} of {table.label}"

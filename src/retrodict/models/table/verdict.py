@@ -1,0 +1,157 @@
+"""Whether a table settles the posterior, judged by leaving runs out."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from retrodict.core.context import Context
+from retrodict.core.finding import Finding
+from retrodict.core.plain import State
+from retrodict.core.surrogate import accuracy
+from retrodict.core.surrogate.crowd import SIZE
+from retrodict.core.surrogate.emulation import Emulation
+from retrodict.core.surrogate.planning import MAX_SURPRISE, WIDENED, Planner
+from retrodict.core.surrogate.process import squared_distances
+from retrodict.core.surrogate.selection import spread_out
+from retrodict.core.target import Review
+from retrodict.core.surrogate.interpolant import Interpolant
+from retrodict.errors import listing
+from retrodict.language.arrays import Floats
+from retrodict.models.table.orders import first_order, next_order
+from retrodict.models.table.scales import outside
+
+if TYPE_CHECKING:
+    from retrodict.models.table.target import TableTarget
+
+MAX_OUTSIDE = 0.02
+MAX_UNTESTED = 0.2
+"""The shares of the posterior, and of a prior, that may lie beyond the runs without a word."""
+NUM_LEFT_OUT = 6
+MAX_RECORDED = 2000
+NEXT = "Make the runs in next_runs.csv, add them to the table, and repeat the command."
+
+
+def review_table(target: "TableTarget", draws: Floats, context: Context) -> Review:
+    rng, emulation = context.rng("table"), target.emulation
+    details: State = {"table_runs": len(target.complete_runs)}
+    if not emulation:
+        findings = [Finding("not_converged", f"{_why_empty(target)} These draws are the prior's. {NEXT}")]
+        return Review(
+            converged=False, findings=findings, details=details, record={"next_runs": first_order(target, rng)}
+        )
+    z, planner = draws[:: len(draws) // SIZE + 1], Planner(emulation, rng)
+    errors = _left_out_errors(target, emulation, z) | {"runs one at a time": accuracy.expected_error(emulation, z, rng)}
+    worst = max(errors, key=errors.__getitem__)
+    share = max(accuracy.share_for(errors[worst]), _least_share(emulation, z))
+    crowd = planner.crowd(z, WIDENED * share)
+    border = accuracy.border_error(emulation, planner.crowd(z)) if emulation.fence else 0.0
+    beyond = outside(target.good_values(), target.prior.values(draws))
+    extrapolated = [name for name, which in beyond.items() if which.mean() > MAX_OUTSIDE]
+    faults = {
+        f"Leaving out {worst} shows an error in the log likelihood of {errors[worst]:,.2f}, where "
+        f"{accuracy.TOLERANCE} is allowed.": errors[worst] > accuracy.TOLERANCE,
+        f"The posterior reaches beyond its runs in {listing(extrapolated)}.": bool(extrapolated),
+        "Failed runs border the posterior, and it is not clear where.": border > accuracy.TOLERANCE,
+        "Another region may fit as well.": any(lead.is_likely for lead in planner.open_rivals),
+        "The best fit is poor, and the runs are too far apart to rule out a better one.": _unexplored(planner),
+    }
+    details |= {"table_error": errors[worst], "weight_of_readings": share}
+    findings, record = _notes(target, border, rng), _record(target, emulation)
+    if found := [sentence for sentence, holds in faults.items() if holds]:
+        record["next_runs"] = next_order(target, planner, z, crowd, _unexplored(planner))
+        findings.insert(0, Finding("not_converged", f"The table cannot settle the posterior. {' '.join(found)} {NEXT}"))
+    return Review(converged=not found, findings=findings, details=details, record=record)
+
+
+def _left_out_errors(target: "TableTarget", emulation: Emulation, z: Floats) -> dict[str, float]:
+    """What changes over the draws without a near run, or without all runs at a level next to the posterior."""
+    whole, x, values = emulation.interpolant, emulation.chart.of_z(z), target.prior.values(z)
+    predictions, spreads, process = whole(x), accuracy.spreads_of(emulation, z), whole.process
+    nearest = squared_distances(process.scaled(x), process.scaled(process.x)).argmin(1)
+    omissions = [
+        ("the nearest run", np.arange(len(process.x)) == run)
+        for run in np.argsort(-np.bincount(nearest), kind="stable")[: min(NUM_LEFT_OUT, len(set(nearest)))]
+    ]
+    for name, column in target.values.items():
+        levels, counts = np.unique(column[emulation.runs], return_counts=True)
+        levels = levels[counts > 1]
+        above = np.searchsorted(levels, np.quantile(values[name], accuracy.LEVELS))
+        for level in levels[np.intersect1d([above - 1, above], np.arange(len(levels)))]:
+            omissions.append((f"the runs at {name} = {level:.6g}", column[emulation.runs] == level))
+    errors: dict[str, float] = {}
+    for words, omitted in omissions:
+        if not omitted.all():
+            rest = Interpolant(process.of_runs(~omitted), whole.outputs[~omitted], whole.in_logs)
+            error = accuracy.typical(accuracy.discrepancies(emulation.target, z, predictions, rest(x), spreads))
+            errors[words] = max(error, errors.get(words, 0.0))
+    return errors
+
+
+def _least_share(emulation: Emulation, z: Floats) -> float:
+    """However wrong the interpolation, the runs are right: the posterior need be no wider than takes in the best few."""
+    size, score = emulation.interpolant.process.x.shape[1], emulation.target.score
+    run = min(2 * size + 1, len(emulation.runs) - 1)
+    gap = np.median(score(z, emulation.mean(z))) - score(emulation.z[run], emulation.interpolant.outputs[run])
+    return float(np.fmin(0.01, size / 2 / max(gap, 1.0)))
+
+
+def _unexplored(planner: Planner) -> bool:
+    interpolant = planner.emulation.interpolant
+    far = spread_out(interpolant.process.x, [0], 16)[1:]
+    return (
+        planner.fits_poorly and planner.surprise(interpolant.left_out()[far], interpolant.outputs[far]) > MAX_SURPRISE
+    )
+
+
+def _why_empty(target: "TableTarget") -> str:
+    contents, request = target.model.contents, target.request
+    if not contents.rows.num_runs:
+        return f"There are no runs in {listing([*contents.labels, *contents.unwritten])} yet."
+    if len(absent := request.lookup.absent()):
+        return (
+            f"The table lacks {len(absent):,} of the {request.size:,} conditions that the data need, such as "
+            f"{request.describe(absent[0])}. Conditions are never interpolated; `where` can leave such readings out."
+        )
+    return (
+        f"Of the table's {contents.rows.num_runs:,} runs, {len(target.complete_runs):,} have a row for each condition "
+        "of the data, and too few of those give usable numbers."
+    )
+
+
+def _notes(target: "TableTarget", border: float, rng: np.random.Generator) -> list[Finding]:
+    """What the user should know even of a table that suffices."""
+    contents, good = target.model.contents, target.good_values()
+    num_complete = len(target.complete_runs)
+    num_failed, num_partial = num_complete - len(next(iter(good.values()))), contents.rows.num_runs - num_complete
+    beyond = outside(good, target.prior.values(target.prior.sample(rng, 2000)))
+    untested = [name for name, which in beyond.items() if which.mean() > MAX_UNTESTED]
+    place = (
+        "They border the posterior and cut it off: repeat them if you can." if border else "They lie off the posterior."
+    )
+    notes = [
+        (
+            num_failed,
+            "failed_runs",
+            f"{num_failed:,} of the table's runs failed and were given no probability. {place}",
+        ),
+        (
+            num_partial,
+            "missing",
+            f"{num_partial:,} runs are left out, as they lack rows for some conditions of the data. Add those.",
+        ),
+        (contents.unwritten, "missing", f"No runs were found in {listing(contents.unwritten)}. Check the name."),
+        (
+            untested,
+            "untested_prior",
+            f"The prior of {listing(untested)} reaches well beyond the table, where only extrapolation says that "
+            "nothing else fits. Add runs there, or narrow the prior.",
+        ),
+    ]
+    return [Finding(kind, message) for applies, kind, message in notes if applies]
+
+
+def _record(target: "TableTarget", emulation: Emulation) -> State:
+    """For plots: the runs, or of a large table those that were used."""
+    values = np.column_stack(list(target.values.values()))
+    values = values if len(values) <= MAX_RECORDED else values[emulation.runs]
+    return {"runs": {"names": list(target.values), "values": values, "batch": np.zeros(len(values), int)}}
