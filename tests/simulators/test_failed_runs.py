@@ -78,6 +78,16 @@ def test_a_crash_within_a_chunk_costs_that_run_alone(tmp_path):
     assert len(calls(tmp_path)) == (z[:, 0] <= 2).sum()
 
 
+def test_a_chunk_that_turns_out_slow_is_stored_as_it_goes(tmp_path):
+    z = np.column_stack([np.arange(1.0, 6.0), np.zeros(5)])
+    with target_of(problem(function_file(tmp_path, "time.sleep(0.2 * (a > 0))"), tmp_path)) as target:
+        target.predict(-np.abs(np.random.default_rng(0).standard_normal((200, 2))))
+        before = target.bench.store.last_block()
+        np.testing.assert_array_equal(target.predict(z), line_at(z))
+        assert target.bench.store.last_block() - before >= 3
+    assert len(calls(tmp_path)) == 205
+
+
 def test_a_run_that_was_signalled_once_is_not_a_failure(tmp_path):
     once = f"if not os.path.exists(m := {str(tmp_path / 'mark')!r}): open(m, 'w'); os.kill(os.getpid(), 15)"
     np.testing.assert_array_equal(predict(problem(program_file(tmp_path, once), tmp_path), Z[:1]), line_at(Z[:1]))

@@ -36,6 +36,7 @@ def mutating(x, a, b):
         lambda x, a, b: (a * x + b)[:, None],
         functools.partial(lambda shift, x, a, b: a * x + b + shift, 0.0),
         Scaled(1.0),
+        np.vectorize(lambda x, a, b: a * float(x) + b),
         positional,
         mutating,
     ],

@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -30,6 +31,8 @@ from simulator_kit import (
 )
 
 import retrodict as rd
+from retrodict.cli.main import main
+from retrodict.models.simulation import pool
 
 
 def test_runs_are_made_side_by_side(tmp_path):
@@ -99,6 +102,12 @@ def problem_file(folder, model, engine):
     return [sys.executable, "-m", "retrodict", "fit", str(folder / "line.toml"), "--no-report", "--workers", "2"]
 
 
+def test_check_shows_why_a_run_failed(tmp_path, capsys):
+    problem_file(tmp_path, function_file(tmp_path, "if a > 0: raise ValueError('too stiff')"), "auto")
+    main(["check", str(tmp_path / "line.toml")])
+    assert "ValueError: too stiff" in capsys.readouterr().out
+
+
 def stall_after(folder, count):
     """While the file `stall` exists, every run past the first `count` records its process and waits."""
     log, stall = str(folder / "calls.log"), str(folder / "stall")
@@ -147,6 +156,15 @@ def cluster():
     settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1, "silence_logs": 50}
     with distributed.LocalCluster(n_workers=2, **settings) as started:
         yield started
+
+
+def test_an_address_with_no_scheduler_is_refused(monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr(pool, "CONNECT_SECONDS", 0.3)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(rd.ProblemError, match="No Dask scheduler answers"):
+            predict(problem(lambda x, a, b: x), scheduler=f"tcp://127.0.0.1:{silent.getsockname()[1]}")
 
 
 def num_stored(folder):

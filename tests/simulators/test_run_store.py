@@ -154,6 +154,18 @@ def test_quick_runs_do_not_fill_the_disk(tmp_path, monkeypatch):
     assert (tmp_path / "runs.sqlite").stat().st_size < 400_000
 
 
+def test_a_full_disk_is_a_clear_error_that_spoils_no_run(tmp_path):
+    line, seen = counted()
+    with target_of(problem(line), tmp_path) as target:
+        target.predict(Z)
+        target.bench.store.execute("PRAGMA max_page_count = 1")
+        with pytest.raises(OSError, match=r"disk is full.*Free some disk space"):
+            target.predict(np.random.default_rng(0).standard_normal((3000, 2)))
+    seen.clear()
+    np.testing.assert_array_equal(predict(problem(line), Z, tmp_path), line_at(Z))
+    assert not seen
+
+
 def test_a_store_that_cannot_be_read_is_refused(tmp_path):
     line, _ = counted()
     predict(problem(line), out=tmp_path)

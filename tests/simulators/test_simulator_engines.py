@@ -39,6 +39,26 @@ def test_the_unit_of_the_output_changes_no_posterior(engine, scale):
     assert_exact(rd.fit(problem(lambda x, a, b: scale * (a * x + b), data=data), engine=engine))
 
 
+def test_a_column_that_replaced_a_default_is_remembered(tmp_path):
+    def line(x, a, b, gain=5):
+        return gain * (a * x + b)
+
+    data = rd.Data({"x": X, "gain": np.ones(6), "y": Y}, observe=f"y ~ normal(u, {SD})")
+    posterior = rd.fit(problem(line, data=data), engine="grid", out=tmp_path, report=False)
+    predicted = rd.load(tmp_path, model=line).predict(x=[0.0], gain=[2.0])
+    np.testing.assert_allclose(predicted["curve_mean"], 2 * posterior["b"].mean(), rtol=0.01)
+
+
+def test_a_changed_prior_starts_from_the_runs_of_the_last_fit(tmp_path):
+    counts = []
+    for prior in ("normal(0.5, 0.5)", "normal(0, 1)"):
+        stated = problem(program_file(tmp_path), tmp_path, parameters={"a": prior, "b": "normal(0, 2)"})
+        posterior = rd.fit(stated, out=tmp_path / "out", report=False)
+        counts.append(len(calls(tmp_path)) - sum(counts))
+    assert_exact(posterior)
+    assert counts[1] < counts[0] == posterior.info["diagnostics"]["num_reused_runs"]
+
+
 def test_update_and_predict_after_loading(tmp_path):
     def line(x, a, b):
         return a * x + b

@@ -82,11 +82,9 @@ class Function(Simulator):
 
     def restore(self, state: plain.State) -> None:
         """An argument with a default was passed if the data had such a column, and they may no longer be at hand."""
-        problem = self.arguments.problem
         taken = inspect.signature(self.function).parameters
-        columns = [name for name in state.get("arguments", ()) if name in taken]
-        self._names = list(dict.fromkeys([*self._names, *columns]))
-        self.bind(Arguments(problem, self.outputs, self._names))
+        self._names = list(dict.fromkeys([*self._names, *filter(taken.__contains__, state.get("arguments", ()))]))
+        self.bind(Arguments(self.arguments.problem, self.outputs, self._names))
 
     def traced(self, request: Request) -> "TracedFunction | None":
         if self.code.uses_jax and request not in self._traced:

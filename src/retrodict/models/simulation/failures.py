@@ -69,7 +69,7 @@ class Failures:
         kinds = Counter(note.partition("\n")[0][:100] for _, _, note in every).most_common(4)
         causes = "; ".join(f"{kind} ({count:,})" for kind, count in kinds)
         example = describe(*max(every, key=lambda failure: len(failure[2])))
-        return f" Causes: {causes}. One was {example}" if len(kinds) > 1 else f" One was {example}"
+        return f"Causes: {causes}. " * (len(kinds) > 1) + f"One run failed {example}"
 
     def num_bordering(self, draws: Sequence[np.ndarray]) -> int:
         """How many failures lie among the posterior's rows, given for each group, or just beyond them."""

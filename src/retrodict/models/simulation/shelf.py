@@ -43,12 +43,12 @@ class Shelf:
         finite = np.isfinite(outcomes.values)
         notes = None if finite.all() else json.dumps(outcomes.notes)
         if self.store.admits(outcomes, len(notes or "")):
-            ((block,),) = self.store.execute(
-                "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING id",
+            self.store.execute(
+                "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
                 *(self.id, len(rows), int(finite.any((1, 2)).sum()), outcomes.seconds, self.timeout, notes),
                 *(as_blob(rows), as_blob(outcomes.values)),
             )
-            self._index(block, rows, [])
+            self._index(self.store.execute("SELECT last_insert_rowid()")[0][0], rows, [])
 
     def fetch(self, rows: np.ndarray, horizon: int | None = None) -> tuple[np.ndarray, Outcomes]:
         """Which of the rows are stored, up to block `horizon`, and their outcomes. The others are NaN."""

@@ -19,7 +19,8 @@ def argument_names(
 ) -> tuple[list[str], tuple[str, ...]]:
     """The names to pass, and those of them that go by position. A default serves where nothing has its name."""
     try:
-        every = list(inspect.signature(function).parameters.values())
+        # np.vectorize hides the signature of what it wraps.
+        every = list(inspect.signature(getattr(function, "pyfunc", function)).parameters.values())
     except (TypeError, ValueError):
         raise ProblemError(
             "[model] function has no signature to read. Wrap it in a def that names its arguments."

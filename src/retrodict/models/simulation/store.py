@@ -1,6 +1,7 @@
 """The run store: an SQLite file in which every finished run is kept at once."""
 
 import json
+import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -42,13 +43,13 @@ COMMIT;
 
 
 class Store:
-    """Without a folder the runs are kept in memory. Callers take turns: it is not to be shared by threads at once."""
+    """Without a folder to write in, the runs are kept in memory. Threads must take turns to use it."""
 
     def __init__(self, folder: Path | None) -> None:
-        self.path = folder / FILE_NAME if folder else None
         self._database: sqlite3.Connection | None = None
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / FILE_NAME if folder and os.access(folder, os.W_OK) else None
         self._prepare()
 
     def __del__(self) -> None:

@@ -109,6 +109,9 @@ class SimulatorTarget(Target):
         self._timed = measured["z"]
         return bool(measured["slow"])
 
+    def failure_example(self) -> str:
+        return self.bench.failures.example()
+
     def review(self, draws: Draws, context: Context) -> Review:
         num_failed, failures = context.tally["failed_runs"], self.bench.failures
         if not num_failed:
@@ -124,7 +127,7 @@ class SimulatorTarget(Target):
         )
         message = (
             f"{num_failed:,} of {context.tally['runs']:,} model runs failed and were given no probability. "
-            f"{consequence}{failures.example()}"
+            f"{consequence} {failures.example()}"
         )
         details = {"failed_runs": num_failed, "failures_border_posterior": bool(num_near)}
         return Review(findings=[Finding("failed_runs", message)], details=details)
