@@ -213,6 +213,31 @@ def test_a_model_that_has_found_its_mode_is_not_run_far_from_it():
     assert np.abs(np.concatenate(batches) - whole.flat.mean(0)).max() < 0.5
 
 
+def test_a_column_that_a_model_appends_counts_towards_the_score():
+    target, context = prepare(decay())
+    predict, score = target.predict, target.score
+    target.predict = lambda z: np.column_stack([predict(z), -(((target.prior.values(z)["a"] - 3) / 0.02) ** 2) / 2])
+    target.score = lambda z, predictions: score(z, predictions) + predictions[..., -1]
+    draws = Grid().run(target, context)
+    data = [*decay().data, Data({"v": [3.0]}, observe="v ~ normal(a, 0.02)")]
+    assert draws.converged
+    assert_agree(target.prior.values(draws.flat), fit(Problem(parameters=decay().parameters, data=data))[1], 0.25)
+
+
+def test_a_gain_and_an_offset_applied_to_a_functions_output_cost_no_runs():
+    priors = {"k": "loguniform(0.01, 10)", "a": "uniform(0, 10)", "b": "normal(0, 5)", "s": "halfnormal(1)"}
+    model = {"function": lambda k, x: np.exp(-k * x), "outputs": ["u"]}
+    draws, values, context = fit(
+        Problem(parameters=priors, model=model, data=Data(READINGS, observe="y ~ normal(a*u + b, s)"))
+    )
+    formula, expected, _ = fit(decay("y ~ normal(a*exp(-k*x) + b, s)", **priors))
+    assert draws.converged
+    assert draws.record["cells"]["names"] == ["k"]
+    assert context.tally["runs"] < 2000
+    assert_agree(values, expected, 0.3)
+    assert draws.log_evidence == pytest.approx(formula.log_evidence, abs=0.06)
+
+
 @pytest.mark.parametrize(
     ("problem", "options", "words"),
     [
