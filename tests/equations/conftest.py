@@ -16,11 +16,12 @@ class Solved:
         self.model = build_model(self.problem)
         self.setup = assemble(self.problem, self.model)
 
-    def __call__(self, state, d="", values=None, fineness=None, **points):
+    def __call__(self, state, d="", values=None, fineness=None, extrapolated=False, **points):
         columns = dict(zip(points, np.broadcast_arrays(*map(np.atleast_1d, points.values())), strict=True))
         orders = tuple(d.split().count(name) for name in self.model.conditions)
         probe = Probe(state, orders, columns, len(next(iter(columns.values()))), "test")
         self.request = self.model.request([probe], self.setup)
+        self.request.plan.extrapolated &= extrapolated
         values = {name: np.asarray(x, float) for name, x in (values or {}).items()}
         # The first mesh or, for an ODE, a relative tolerance of 1e-6.
         return self.request.answer(values, fineness or (1.0 if self.request.plan.meshed else 10**0.5))[0]

@@ -9,6 +9,7 @@ import retrodict as rd
 from retrodict.core.context import Context
 from retrodict.core.engine import Draws
 from retrodict.models.equations.solver import plan
+from retrodict.models.equations.solver.shortcut import answer_many
 
 HEAT = {
     "domain": {"x": [0, 10], "t": [0, 1]},
@@ -83,3 +84,17 @@ def test_giving_up_beside_the_posterior_is_not_converged(solved):
     for highest, kinds in [(1.0, []), (3.0, ["not_converged"])]:
         draws = Draws(z=np.random.default_rng(0).uniform(0, highest, (1, 60, 1)), ess=60, converged=True)
         assert [finding.kind for finding in target.review(draws, Context()).findings] == kinds
+
+
+@pytest.mark.parametrize(("spread", "most_solves"), [(0.05, 60), (3.0, 600)])
+def test_many_predictions_are_interpolated_only_where_that_is_right(solved, monkeypatch, spread, most_solves):
+    ode = solved({"t": [0, 9]}, ["u"], ["d(u, t) = k*cos(k*t)", "u(0) = 0"], parameters={"k": "normal(1, 3)"})
+    t, k = np.linspace(0, 9, 10), 1 + spread * np.random.default_rng(0).standard_normal(500)
+    ode("u", values={"k": k[:1]}, t=t)
+    counts, plan_solve = [], ode.request.plan.solve
+    monkeypatch.setattr(ode.request.plan, "seconds", lambda fineness: 1.0)
+    monkeypatch.setattr(
+        ode.request.plan, "solve", lambda lanes, *rest: counts.append(len(lanes)) or plan_solve(lanes, *rest)
+    )
+    assert_allclose(answer_many(ode.request, {"k": k}, 1.0)[0], np.sin(k[:, None] * t), atol=0.01)
+    assert sum(counts) <= most_solves

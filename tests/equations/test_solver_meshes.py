@@ -73,11 +73,11 @@ MANUFACTURED = {
 }
 
 
-def error_of(pde, exact, fineness, d=""):
+def error_of(pde, exact, fineness, d="", **options):
     system = pde.model.system
     points = dict(zip(system.coordinates, system.geometry.interior(200).T, strict=True))
     tree = expand_derivatives(system.resolver.resolve(parse(f"d({exact}, {', '.join(d.split())})" if d else exact)))
-    return np.sqrt(np.mean((pde("u", d, fineness=fineness, **points) - Program([tree])(points)[0]) ** 2))
+    return np.sqrt(np.mean((pde("u", d, fineness=fineness, **options, **points) - Program([tree])(points)[0]) ** 2))
 
 
 def manufactured(solved, name):
@@ -112,6 +112,14 @@ def test_derivatives_converge_too(solved, name, d):
     pde, exact = manufactured(solved, name)
     coarse, fine = (error_of(pde, exact, fineness, d) for fineness in (1, 2))
     assert np.log2(coarse / fine) > 1.4
+
+
+@pytest.mark.parametrize("name", ["steady, 2D, mixed derivative", "2D in time"])
+def test_extrapolation_cancels_the_leading_error(solved, name):
+    pde, exact = manufactured(solved, name)
+    coarse, fine = (error_of(pde, exact, fineness, extrapolated=True) for fineness in (0.5, 1))
+    assert fine < error_of(pde, exact, 1)
+    assert np.log2(coarse / fine) == pytest.approx(3, abs=0.3)
 
 
 def test_a_wall_of_two_layers_with_an_unknown_interface(solved):

@@ -28,10 +28,12 @@ def estimate_error(plan: Plan, fineness: float, distance: Callable[[float, float
 
 def finer(plan: Plan, fineness: float, excess: float) -> float | None:
     """What should bring an error that is `excess` times too large within bounds; None at the solver's limits."""
-    wanted = fineness * float(np.clip(1.3 * np.sqrt(excess), 1.5, 8 if plan.meshed else 30))
-    while not plan.fits(wanted) and wanted >= 1.25 * fineness:
-        wanted /= 1.1
-    return round(wanted, 3) if wanted >= 1.25 * fineness else None
+    factor = np.clip(1.3 * excess ** (1 / 3 if plan.extrapolated else 1 / 2), 1.5, 8 if plan.meshed else 30)
+    # Halves keep the cells of the coarser meshes in exact proportion.
+    wanted = float(np.ceil(2 * fineness * factor) / 2)
+    while wanted >= 1.25 * fineness and not plan.fits(wanted):
+        wanted = float(np.floor(2 * wanted / 1.1) / 2)
+    return wanted if wanted >= 1.25 * fineness else None
 
 
 def refine_for_values(request: Request, values: Values) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from retrodict.core.setup import Setup
 from retrodict.language.arrays import Array, Floats
-from retrodict.language.tree import Call, Node, symbols_in, walk
+from retrodict.language.tree import Node
 from retrodict.models.equations.solver.lanes import Ask, Lanes, Staged
 from retrodict.models.equations.solver.lsoda import Tolerance
 from retrodict.models.equations.solver.marching import Course, March
@@ -30,11 +30,7 @@ class Evolution(MeshPlan):
         switches = Switches(scheme.roots, time, self.form, setup.prior.inputs, kinks=True)
         self.course = Course(self.start, initial, switches, Staged([jump.when for jump in system.jumps]))
         self.traceable = not self.meshed and switches.traceable
-        laws = [node for observation in setup.likelihood.observations for node in observation.law.nodes]
-        logs = [node for node in walk(*laws) if isinstance(node, Call) and node.function in ("log", "log2", "log10")]
-        in_logs = symbols_in(*logs) & set(system.states)
-        self._floor = (1e-6 if in_logs else 1e-1) if self.meshed else (1e-12 if in_logs else 1e-3)
-        """Below this share of its size, a state's error is no longer held in proportion to it."""
+        self.floor = (1e-6 if self.in_logs else 1e-1) if self.meshed else (1e-12 if self.in_logs else 1e-3)
 
     def tolerance(self, fineness: float) -> float:
         return 1e-5 / fineness if self.meshed else max(1e-5 / fineness**2, 1e-13)
@@ -78,7 +74,7 @@ class Evolution(MeshPlan):
         return xp.minimum(xp.where(first > 0, first, reach), typical)
 
     def absolute(self, sizes: Array, fineness: float) -> Array:
-        return sizes * (self._floor * self.tolerance(fineness) / (1 if self.meshed else fineness**2))
+        return sizes * (self.floor * self.tolerance(fineness) / (1 if self.meshed else fineness**2))
 
     @cached_property
     def _typical_sizes(self) -> Floats:
@@ -103,7 +99,7 @@ class Evolution(MeshPlan):
             peaks[index] = found
             for answer, part in zip(answers, parts, strict=True):
                 answer[index] = part
-            small = (found > 0) & (found < sizes * self._floor * (0.1 if self.meshed else 1))
+            small = (found > 0) & (found < sizes * self.floor * (0.1 if self.meshed else 1))
             # What is left when the equations cancel to rounding has no size of its own.
             small &= (found > 1e-13 * found.max(1, keepdims=True)) | (found > 1e-3 * self.absolute(sizes, fineness))
             if not (again := small.any(1)).any():

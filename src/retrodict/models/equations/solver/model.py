@@ -14,6 +14,7 @@ from retrodict.models.equations.base import EquationModel
 from retrodict.models.equations.solver.accuracy import refine_for_values
 from retrodict.models.equations.solver.kinds import planner
 from retrodict.models.equations.solver.request import Request
+from retrodict.models.equations.solver.shortcut import answer_many
 from retrodict.models.equations.solver.target import SolverTarget
 
 
@@ -36,13 +37,14 @@ class Solver(EquationModel):
         request = self.request(probes, setup)
 
         def forward(values: Values, xp: Namespace) -> list[Array]:
-            fineness = self.fineness or refine_for_values(request, take(values, slice(2)))[0]
-            return request.answer(values, fineness, xp)
+            if self.fineness is None:
+                return request.answer(values, refine_for_values(request, take(values, slice(2)))[0])
+            return answer_many(request, values, self.fineness)
 
         return forward
 
     def target(self, setup: Setup, context: Context) -> Target:
-        return SolverTarget(setup, context, self, self.request(setup.likelihood.probes, setup), 1.0)
+        return SolverTarget(setup, context, self, self.request(setup.likelihood.probes, setup), 1.0).fit_for_noise()
 
     def state(self) -> State:
         return {"fineness": self.fineness}

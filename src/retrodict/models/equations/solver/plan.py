@@ -7,13 +7,14 @@ import numpy as np
 
 from retrodict.core.setup import Setup
 from retrodict.language.arrays import Array
+from retrodict.language.tree import Call, walk
 from retrodict.models.equations.solver.axis import Axis
 from retrodict.models.equations.solver.lanes import Ask, Lanes
 from retrodict.models.equations.solver.switches import Switches
 from retrodict.models.equations.solver.volumes import Scheme, Volumes
 
 _FIRST_CELLS = {1: 64, 2: 24}
-_FEWEST_IN_LAYER = 12
+_FEWEST_IN_LAYER = 16
 MAX_CELLS_ALONG, _LARGEST_BAND_MATRIX = 16_384, 30_000_000
 
 
@@ -21,6 +22,10 @@ class Plan(ABC):
     """A solver made ready for one setup. Doubling `fineness`, which starts at 1, divides its error by about four."""
 
     traceable = False
+    floor = 0.1
+    """Below this share of its size, a state's error is no longer held in proportion to it."""
+    extrapolated = False
+    """Whether to cancel the leading error with a mesh of half as many cells, after Richardson."""
     meshed = False
     """Whether the error comes from a mesh, so that finer costs much more and coarser is still a fair guess."""
 
@@ -49,7 +54,12 @@ class MeshPlan(Plan):
 
     def __init__(self, scheme: Scheme, setup: Setup, typical: Lanes) -> None:
         self.scheme, self.form, self.typical = scheme, scheme.form, typical
+        laws = [node for observation in setup.likelihood.observations for node in observation.law.nodes]
+        logs = [node for node in walk(*laws) if isinstance(node, Call) and node.function in ("log", "log2", "log10")]
+        self.in_logs = bool(self.form.uses(*logs))
         self.meshed = bool(self.form.axes)
+        # In 1D cells are cheap, and a tiny value seen in logs must stay positive.
+        self.extrapolated = len(self.form.axes) == 2 and not self.in_logs
         self._steps = [
             Switches(scheme.roots, axis, self.form, setup.prior.inputs, kinks=False) for axis in self.form.axes
         ]
@@ -61,8 +71,8 @@ class MeshPlan(Plan):
             if not steps.symbols & {*system.parameters, *system.columns}:
                 shares = np.unique(np.round((places[0] - steps.low) / (steps.high - steps.low), 13))
                 places = (steps.low + shares[(shares > 1e-7) & (shares < 1 - 1e-7)] * (steps.high - steps.low))[None]
-            first = max(_FEWEST_IN_LAYER, _FIRST_CELLS[len(self._steps)] // (places.shape[1] + 1))
-            axes.append(Axis.cut_at(steps.low, steps.high, places, round(first * fineness)))
+            first = max(_FEWEST_IN_LAYER, _FIRST_CELLS[len(self._steps)] // (places.shape[1] + 1) // 8 * 8)
+            axes.append(Axis.cut_at(steps.low, steps.high, places, max(3, round(first * fineness))))
         return Volumes(self.scheme, lanes, axes)
 
     def extent(self, fineness: float) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import numpy as np
 from retrodict.core.model import Probe
 from retrodict.core.prior import Values
 from retrodict.core.setup import Setup
-from retrodict.language.arrays import Array, Namespace
+from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.models.equations.base import EquationModel
 from retrodict.models.equations.solver.kinds import Planner
 from retrodict.models.equations.solver.lanes import Ask, Lanes
@@ -22,21 +22,28 @@ class Request:
     """Some probes, ready to be answered for any draws at any fineness."""
 
     def __init__(self, model: EquationModel, probes: Sequence[Probe], setup: Setup, planner: Planner) -> None:
-        self.prior, self.parameters = setup.prior, sorted(model.parameters)
+        self.prior, unknowns = setup.prior, setup.prior.unknowns
+        fields = [unknowns[name] for name in model.parameters if unknowns[name].basis]
+        self.parameters = sorted(model.parameters.union(*(field.needs for field in fields)))
         self.columns, self._solves = model.solves(probes)
         self.num_solves = 1 + max((int(solves.max(initial=0)) for solves in self._solves), default=0)
         self.asks = [Ask(model.system.state(p.output, model.orders(p)), model.points(p)) for p in probes]
         self.num_given_up = 0
-        middle = self.prior.start()
-        middle = np.zeros(self.prior.dimension) if middle is None else middle
+        start = self.prior.start()
+        self.middle = np.zeros(self.prior.dimension) if start is None else start
         solves = np.unique(np.linspace(0, self.num_solves - 1, _SOLVES_AT_ONCE).astype(int))
-        typical = Lanes(self.prior, self.prior.values(middle[None]), self.columns, np.zeros_like(solves), solves)
+        typical = Lanes(self.prior, self.prior.values(self.middle[None]), self.columns, np.zeros_like(solves), solves)
         self.plan = planner(setup, typical)
         self._lanes_at_once = cache(self.plan.lanes_at_once)
 
+    def table(self, values: Values) -> Floats:
+        """(draw, number): the values that the equations use."""
+        count = max((len(value) for value in values.values()), default=1)
+        return np.column_stack([np.empty((count, 0)), *(values[name] for name in self.parameters)])
+
     def answer(self, values: Values, fineness: float, xp: Namespace = np) -> list[Array]:
         """(draw, point) for each probe. A draw that fails in any experiment is NaN throughout."""
-        count = max((len(value) for value in values.values()), default=1)
+        count = len(self.table(values)) if xp is np else 1
         if not any(len(ask.points) for ask in self.asks) or not count:
             return [np.empty((count, len(ask.points))) for ask in self.asks]
         lanes = Lanes(self.prior, values, self.columns, np.arange(count), np.zeros(count, int), xp)
@@ -60,7 +67,7 @@ class Request:
         """Unusual draws go together, since each lane of a batch takes the steps that the hardest needs."""
         order = np.arange(count)
         if count > most and self.parameters:
-            table = np.hstack([np.reshape(values[name], (count, -1)) for name in self.parameters])
+            table = self.table(values)
             distance = np.abs(table - np.median(table, axis=0))
             order = np.argsort((distance / (np.median(distance, axis=0) + 1e-300)).max(1), kind="stable")
         num_draws = min(count, most)
@@ -77,6 +84,10 @@ class Request:
         owned = [np.flatnonzero(np.isin(owner, solves)) for owner in self._solves]
         asks = [Ask(ask.use, ask.points[index]) for ask, index in zip(self.asks, owned, strict=True)]
         parts, gave_up = self.plan.solve(lanes, asks, fineness)
+        if self.plan.extrapolated:
+            coarse, stopped = self.plan.solve(lanes, asks, fineness / 2)
+            parts = [part + (part - rough) / 3 for part, rough in zip(parts, coarse, strict=True)]
+            gave_up = gave_up | stopped
         picked = [
             part.reshape(len(draws), len(solves), len(index))[:, owner[index] - solves[0], np.arange(len(index))]
             for part, owner, index in zip(parts, self._solves, owned, strict=True)

@@ -31,7 +31,8 @@ class Steady(MeshPlan):
         return size * (3e-7 * len(self.form.axes) + 3e-10 * band**2) * (1 if self._affine else 6)
 
     def lanes_at_once(self, fineness: float) -> int:
-        return min(4 * super().lanes_at_once(fineness), 1024) if len(self.form.axes) == 1 else 1
+        size, band = self.extent(fineness)
+        return int(np.clip(1_500_000 // (size * (3 * band + 32)), 1, 1024))
 
     def solve(self, lanes: Lanes, asks: Sequence[Ask], fineness: float) -> tuple[list[Array], np.ndarray]:
         volumes = self.volumes(lanes, fineness)

@@ -31,11 +31,34 @@ class SolverTarget(Target):
         self.traceable = request.plan.traceable and not setup.prior.discrete
         self._seconds = request.plan.seconds(fineness) * request.num_solves if request.asks else 0.0
         # An emulator needs more runs the more unknowns it spans, and so pays only for dearer models.
-        self.slow = self._seconds > 4e-4 * max(1, len(self.model_axes) / 6) ** 3
+        self.slow = self._seconds > (4e-4 if request.plan.meshed else 2e-3) * max(1, len(self.model_axes) / 6) ** 3
+
+    def fit_for_noise(self) -> "SolverTarget":
+        """This target, or one with a tighter tolerance if the readings are so precise that steps would show in them.
+
+        The steps depend on which draws are solved together, so their error would look like noise to an engine.
+        """
+        plan = self.request.plan
+        if plan.meshed or not self.likelihood.num_readings:
+            return self
+        z = self.request.middle[None]
+        with np.errstate(all="ignore"):
+            first, second = (self.residuals(z, self._predictions(z, f * self.fineness)) for f in (1, 6))
+        excess = np.linalg.norm(np.nan_to_num(first - second, posinf=0, neginf=0)) / LARGEST_SHIFT
+        if excess > 1 and (wanted := finer(plan, self.fineness, 10 * excess)):
+            return self._with(wanted).fit_for_noise()
+        return self
+
+    def _with(self, fineness: float) -> "SolverTarget":
+        return SolverTarget(self.setup, self.context, self.model, self.request, fineness)
+
+    def _predictions(self, z: Floats, fineness: float) -> Floats:
+        values = self.prior.values(z)
+        return self.likelihood.predictions(values, self.request.answer(values, fineness), len(z))
 
     def review(self, draws: Draws, context: Context) -> Review:
         context.progress("Checking the solver's error", 0, None)
-        count = int(np.clip(0.4 / max(self._seconds, 1e-9), 12, 200))
+        count = int(np.clip(0.4 / max(self._seconds, 1e-9), 12, 48 if self.request.plan.meshed else 200))
         z = draws.flat[np.linspace(0, len(draws.flat) - 1, count if self.dimension else 1).astype(int)]
         if not self.likelihood.num_readings or not self.dimension:
             return self._review_values(z)
@@ -46,9 +69,7 @@ class SolverTarget(Target):
             return Review(findings=self._failures(z) if draws.converged else [], details=details)
         budget = context.max_runs and context.tally["runs"] >= context.max_runs
         if not budget and (wanted := finer(plan, self.fineness, shift / LARGEST_SHIFT)):
-            return Review(
-                converged=False, refined=SolverTarget(self.setup, self.context, self.model, self.request, wanted)
-            )
+            return Review(converged=False, refined=self._with(wanted))
         limit = "within max_runs" if budget else "at its finest"
         return _too_coarse(f"The solver's error {limit} may move the posterior by {shift:.2g} sd.", details)
 
@@ -59,10 +80,7 @@ class SolverTarget(Target):
         likelihood. Quantities derived from the state also carry the error directly.
         """
         likelihood, values = self.likelihood, self.prior.values(z)
-
-        @cache
-        def predictions(fineness: float) -> Floats:
-            return likelihood.predictions(values, self.request.answer(values, fineness), len(z))
+        predictions = cache(lambda fineness: self._predictions(z, fineness))
 
         def distance(fineness: float, other: float) -> float:
             pair = predictions(fineness), predictions(other)

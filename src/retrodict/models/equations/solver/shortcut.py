@@ -1,0 +1,62 @@
+"""Answers for thousands of draws from a costly solver: solve at some, and pass a checked polynomial through them."""
+
+import itertools
+import math
+
+import numpy as np
+
+from retrodict.core.prior import Values, take
+from retrodict.language.arrays import Floats
+from retrodict.models.equations.solver.request import Request
+
+_NUM_CHECKS, _SHARE_OF_SD = 12, 0.02
+
+
+def answer_many(request: Request, values: Values, fineness: float) -> list[Floats]:
+    """As `request.answer`, to which it falls back unless the polynomial is right at draws that it has not seen."""
+    table = request.table(values)
+    count, size = table.shape
+    if not size or count * request.num_solves * request.plan.seconds(fineness) < 2:
+        return request.answer(values, fineness)
+    table = np.where((table > 0).all(0), np.log(np.maximum(table, 1e-300)), table)
+    table = (table - table.mean(0)) / np.maximum(table.std(0), 1e-300)
+    checks, solved = np.linspace(0, count - 1, _NUM_CHECKS).astype(int), dict[int, Floats]()
+
+    def exact(index: np.ndarray) -> Floats:
+        if new := [i for i in index.tolist() if i not in solved]:
+            solved.update(zip(new, np.hstack(request.answer(take(values, new), fineness)), strict=True))
+        return np.array([solved[i] for i in index.tolist()])
+
+    for degree in (2, 3, 5):
+        if 8 * math.comb(size + degree, degree) + 4 * _NUM_CHECKS > count:
+            break
+        powers = [p for d in range(degree + 1) for p in itertools.combinations_with_replacement(range(size), d)]
+        basis = np.column_stack([table[:, list(power)].prod(1) for power in powers])
+        nodes = _spanning(basis, excluded=checks)
+        if not np.isfinite(known := exact(nodes)).all():
+            break
+        fitted = basis @ np.linalg.lstsq(basis[nodes], known)[0]
+        fitted = np.where((known > 0).all(0), np.maximum(fitted, known.min(0) / 2), fitted)
+        allowed = _SHARE_OF_SD * fitted.std(0) + _negligible(request, known)
+        if (np.abs(fitted[checks] - exact(checks)) <= allowed).all():
+            return np.split(fitted, np.cumsum([len(ask.points) for ask in request.asks])[:-1], axis=1)
+    return request.answer(values, fineness)
+
+
+def _spanning(basis: Floats, excluded: np.ndarray) -> np.ndarray:
+    """Twice as many rows as columns, by pivoted QR, which takes the outermost draws and so avoids extrapolating."""
+    from scipy.linalg import qr
+
+    free, chosen = np.setdiff1d(np.arange(len(basis)), excluded), []
+    for _ in range(2):
+        order = free[qr(basis[free].T, mode="r", pivoting=True)[1]]
+        chosen.append(order[: basis.shape[1]])
+        free = order[basis.shape[1] :]
+    return np.concatenate(chosen)
+
+
+def _negligible(request: Request, known: Floats) -> Floats:
+    """For each point, an error that the solver itself would not notice."""
+    sizes = [len(ask.points) for ask in request.asks]
+    largest = [np.abs(part).max(initial=0) for part in np.split(known, np.cumsum(sizes)[:-1], axis=1)]
+    return 1e-5 * np.abs(known).max(0) + 1e-3 * request.plan.floor * np.repeat(largest, sizes)
