@@ -65,8 +65,8 @@ def logging_line(folder):
 
 
 def function_file(folder, extra="pass", **settings):
-    """`extra` is a statement that runs first. Each run that gets past it is logged."""
-    body = "".join(f"    {line}\n" for line in (extra, logging_line(folder), "return a * x + b"))
+    """`extra` is code that runs first. Each run that gets past it is logged."""
+    body = "".join(f"    {line}\n" for line in (*extra.splitlines(), logging_line(folder), "return a * x + b"))
     write(folder / "line.py", f"import os, sys, time\ndef line(x, a, b):\n{body}")
     return {"function": "line.py:line", **settings}
 

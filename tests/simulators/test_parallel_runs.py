@@ -86,7 +86,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
         print(len(np.unique(predict(problem(where), workers=2))) > 1)
         """,
     )
-    environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     printed = subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment, text=True)
     assert printed.split() == ["started", "True"]
 
@@ -122,16 +122,18 @@ def stalled(folder):
 
 
 @pytest.mark.parametrize(
-    ("stop", "engine", "count"),
+    ("stop", "make", "pause", "engine", "count"),
     [
-        (signal.SIGKILL, "emulator", 3),
-        pytest.param(signal.SIGKILL, "grid", 150, marks=pytest.mark.slow),
-        pytest.param(signal.SIGINT, "emulator", 3, marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, "emulator", 3, marks=pytest.mark.slow),
+        (signal.SIGKILL, function_file, 0.05, "auto", 13),
+        pytest.param(signal.SIGKILL, function_file, 0.002, "smc", 1500, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, program_file, 0, "grid", 150, marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, program_file, 0, "emulator", 3, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, program_file, 0, "emulator", 3, marks=pytest.mark.slow),
     ],
 )
-def test_a_stopped_fit_leaves_no_process_and_repeats_no_run(tmp_path, stop, engine, count):
-    command = problem_file(tmp_path, program_file(tmp_path, stall_after(tmp_path, count)), engine)
+def test_a_stopped_fit_leaves_no_process_and_repeats_no_run(tmp_path, stop, make, pause, engine, count):
+    model = make(tmp_path, f"{stall_after(tmp_path, count)}\ntime.sleep({pause})")
+    command = problem_file(tmp_path, model, engine)
     whole = rd.fit(tmp_path / "line.toml", out=tmp_path / "whole", report=False)
     every_run = sorted(calls(tmp_path))
     (tmp_path / "calls.log").unlink()

@@ -58,7 +58,9 @@ class Store:
 
     def _connect(self) -> sqlite3.Connection:
         if self._database is None:
-            self._database = sqlite3.connect(self.path or ":memory:", 60, isolation_level=None, check_same_thread=False)
+            self._database = sqlite3.connect(
+                self.path or ":memory:", timeout=60, isolation_level=None, check_same_thread=False
+            )
             # A write-ahead log survives a killed process without waiting for the disk at each run.
             self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
         return self._database
