@@ -8,9 +8,10 @@ import numpy as np
 from retrodict.core.prior import Prior, Values
 from retrodict.language.arrays import Floats
 from retrodict.language.program import Program
+from retrodict.models.equations.pinn.corners import corner_factors
 from retrodict.models.equations.pinn.design import Channel, Design, Network
 from retrodict.models.equations.pinn.formulation import Formulas
-from retrodict.models.equations.pinn.points import face_points, grid, interior_points
+from retrodict.models.equations.pinn.points import face_points, grid, interior_points, is_inside
 from retrodict.models.equations.pinn.splines import SplineLayer
 from retrodict.models.equations.pinn.task import Sites, Task
 from retrodict.models.equations.statements import Statement
@@ -41,6 +42,8 @@ class Term:
 
     evaluator: Evaluator
     factors: Floats
+    emphasis: Floats | float
+    """The part of `factors` that is owed to corners of the region."""
     is_stated: bool
     """Whether the user gave the sd. Otherwise the residuals are still to be divided by the one that is chosen."""
 
@@ -86,12 +89,23 @@ class Collocation:
         geometry, layer = self.task.formulation.geometry, self.network.layer
         centres = [grid([axis.centres for axis in layer.axes])] if isinstance(layer, SplineLayer) else []
         points = np.concatenate([*centres, geometry.interior(4 ** len(geometry.domain) + 12)])
-        return self.task.everywhere(points[geometry.contains(points)])
+        return self.task.everywhere(points[is_inside(geometry, points)])
 
     @cached_property
     def num_entries(self) -> int:
         """How many numbers one draw's linearisation holds: a measure of both memory and time."""
         return self.network.size * self.network.band_width + sum(term.design.num_entries for term in self.terms)
+
+    def cell_errors(self, values: Values, weights: Floats) -> Floats:
+        """For each interior point, the equations' residual in its cell as a share of the state's scale."""
+        squares = np.zeros(len(self.interior.points))
+        for term in self.terms:
+            if term.evaluator.sites is self.interior:
+                cells = term.design.cells
+                squares += np.bincount(cells, (term.residuals(values, weights[None], 1.0)[0] / term.emphasis) ** 2)[
+                    cells
+                ]
+        return np.sqrt(squares)
 
     def length(self, steps: Floats) -> Floats:
         """How far steps in the weights move the state that they move most, as an rms fraction of its scale."""
@@ -106,13 +120,15 @@ class Collocation:
         evaluator = Evaluator(law, sites, self.network, self.task.prior)
         design, stated = evaluator.design, self.task.formulation.settings.residual_sd
         if stated and not statement.faces:
-            return Term(evaluator, np.full(design.num_points, 1 / stated), is_stated=True)
+            return Term(evaluator, np.full(design.num_points, 1 / stated), 1.0, is_stated=True)
         # Divided by its sensitivity to the units, a cell's residual is an error in the state, as a share of its scale.
         _, slopes = evaluator.with_slopes(self.task.prior.values(self.z[None]), design.values(self.weights[None]))
         squares = np.bincount(design.cells, design.sensitivity(slopes[0]))
         usable = np.isfinite(squares) & (squares > 0)
         squares = np.where(usable, squares, squares[usable].max() if usable.any() else 1.0)
-        return Term(evaluator, squares[design.cells] ** -0.5, is_stated=False)
+        geometry, layer = self.task.formulation.geometry, self.network.layer
+        emphasis = corner_factors(geometry, layer, sites.points) if isinstance(layer, SplineLayer) else 1.0
+        return Term(evaluator, emphasis / np.sqrt(squares[design.cells]), emphasis, is_stated=False)
 
     def _on(self, statement: Statement) -> tuple[Floats, Floats]:
         geometry, layer = self.task.formulation.geometry, self.network.layer

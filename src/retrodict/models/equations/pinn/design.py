@@ -82,8 +82,8 @@ class Design:
         rows = [np.einsum("cp,cpu->pu", scaled[own], self._activations[own]) for own in self._by_state.values()]
         return np.sum(np.square(rows), axis=(0, 2))
 
-    def curvature(self, slopes: Floats) -> Floats:
-        """The bands of J'J, where J is the slope in the weights of residuals with these slopes in the values."""
+    def add_curvature(self, slopes: Floats, bands: Floats) -> None:
+        """Add J'J to the bands, where J is the slope in the weights of residuals with these slopes in the values."""
         members, activations, scatter = self._groups
         grouped = slopes[:, :, members]
         rows = np.concatenate(
@@ -95,7 +95,9 @@ class Design:
         )
         # A copy, since NumPy's path for a matrix times its own transpose is slow on small ones.
         blocks = np.ascontiguousarray(rows.swapaxes(2, 3)) @ rows
-        return (scatter @ blocks.reshape(len(slopes), -1).T).T.reshape(len(slopes), -1, self.network.band_width)
+        # Draw by draw, which is faster than transposing all the blocks and back.
+        for band, block in zip(bands, blocks, strict=True):
+            band += (scatter @ block.ravel()).reshape(band.shape)
 
     @cached_property
     def _by_state(self) -> dict[int, list[int]]:

@@ -13,6 +13,7 @@ from retrodict.models.equations.pinn.design import Network
 from retrodict.models.equations.pinn.knots import trained
 from retrodict.models.equations.pinn.output_layer import OutputLayer
 from retrodict.models.equations.pinn.readings import Readings, ties_distant_points
+from retrodict.models.equations.pinn.rivals import find_rivals
 from retrodict.models.equations.pinn.search import Anchor, anchored
 from retrodict.models.equations.pinn.trainer import CLOSELY, ROUGHLY, Fit, Trainer, unsolvable
 
@@ -20,28 +21,34 @@ LOOSE_SD, FIRST_SD, TIGHTEST_SD = 5e-3, 1e-4, 3e-7
 """Residual scales. Past the tightest, the prior's curvature is lost in the rounding of the physics'."""
 LOST_ERROR, COARSE_ERROR = 0.05, 2e-3
 """Errors per cell. Above the first, the equations alone give a state that says little about the parameters."""
+SCOUT_ENTRIES = 1_000_000
 MAX_LEVELS, LOOSE_LEVELS = 16, 2
 LOOSE_UNKNOWNS, LOOSE_ENTRIES = 12, 3_000_000
 """Loose physics guards against false minima, but past these it costs too much where it can be done without."""
 
 
 def fit_automatic(trainer: Trainer) -> Fit:
-    return refine(trainer, _first_anchor(trainer))
+    fit = refine(trainer, _first_anchor(trainer))
+    best = max([fit.anchor, *fit.rivals], key=lambda anchor: anchor.log_mass)
+    return refine(trainer, best) if best.log_mass > fit.anchor.log_mass + 2 else fit
 
 
 def refine(trainer: Trainer, anchor: Anchor) -> Fit:
-    coarser = None
+    coarser = scout = None
     for level in range(MAX_LEVELS):
         anchor = _settled(trainer, anchor, is_patient=level < LOOSE_LEVELS)
+        scout = anchor if scout is None or anchor.output.num_entries < SCOUT_ENTRIES else scout
         if (finer := _finer(anchor)) is None:
             break
         if anchor.output.trust == 1 and checks.is_enough(anchor, finer, trainer.is_fixed):
-            # With nothing to sample, the better of the two costs no more.
-            return Fit(finer, anchor) if trainer.is_fixed or not len(anchor.z) else Fit(anchor, finer)
+            if trainer.is_fixed or not len(anchor.z):
+                return Fit(finer, anchor)  # With nothing to sample, the better of the two costs no more.
+            return Fit(anchor, finer, find_rivals(scout, anchor))
         coarser, anchor = anchor, finer
     if anchor.output.trust < 1:
         anchor = anchored(replace(anchor.output, trust=1.0), anchor.z, anchor.weights) or anchor
-    return Fit(trainer.climbed(anchor), coarser)
+    anchor = trainer.climbed(anchor)
+    return Fit(anchor, coarser, find_rivals(scout or anchor, anchor))
 
 
 def _first_anchor(trainer: Trainer) -> Anchor:
@@ -95,7 +102,7 @@ def _retrained(trainer: Trainer, anchor: Anchor, squares: float, may_pin: bool) 
     least = np.max([trainer.guess.least_scales, 1e-2 * old.scales, 1e-6 * np.abs(old.offsets)], axis=0)
     network = replace(old, offsets=states.mean(axis=1), scales=np.maximum(states.std(axis=1), least))
     if output.collocation.num_points is None:
-        moved = replace(network, layer=trained(old, anchor.weights, output.collocation.interior))
+        moved = replace(network, layer=trained(output.collocation, anchor.z, anchor.weights))
         network = moved if architecture.is_within_limits(trainer.task, moved, None) else network
     if output.rule == "pinned":
         is_same = network.layer is old.layer and np.allclose(np.log(network.scales / old.scales), 0, atol=1)

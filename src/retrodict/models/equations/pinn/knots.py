@@ -7,11 +7,9 @@ import numpy as np
 
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.pinn.architecture import carried_over, splines_of
-from retrodict.models.equations.pinn.collocation import state_design
-from retrodict.models.equations.pinn.design import Network
+from retrodict.models.equations.pinn.collocation import Collocation, state_design
 from retrodict.models.equations.pinn.layer import Indices
 from retrodict.models.equations.pinn.splines import Axis, SplineLayer
-from retrodict.models.equations.pinn.task import Sites
 
 STEEPEST_GRADING = 0.3
 """Neighbouring cells differ in width by about this fraction at most."""
@@ -21,12 +19,13 @@ LEAST_CONTRAST = 2.0
 """Even knots are kept unless one place needs this many times the density of another."""
 
 
-def trained(network: Network, weights: Floats, sites: Sites) -> SplineLayer:
-    """A layer of about the same size, with its cells shared among the axes and spread along each as the state needs.
-
-    `sites` has several points in each cell.
-    """
+def trained(collocation: Collocation, z: Floats, weights: Floats) -> SplineLayer:
+    """A layer of about the same size, with its cells shared among the axes and spread along each as the state needs."""
+    network, sites, task = collocation.network, collocation.interior, collocation.task
     layer = splines_of(network)
+    # Beyond an outline the state is anything at all, which spoils the test below nearby. The residual bounds it.
+    is_cut = task.formulation.geometry.region and task.formulation.system.equations
+    most = 3 * collocation.cell_errors(task.prior.values(z[None]), weights) if is_cut else np.inf
     design = state_design(network, sites)
     volumes = math.prod(
         np.diff(axis.edges)[axis.cell_of(x)] for axis, x in zip(layer.axes, sites.points.T, strict=True)
@@ -38,7 +37,7 @@ def trained(network: Network, weights: Floats, sites: Sites) -> SplineLayer:
         lower = replace(network, layer=SplineLayer(axes))
         lost = weights - carried_over(lower, carried_over(network, weights, lower), network)
         errors = np.abs(design.change(lost[None])[0] / network.scales[:, None]).max(axis=0)
-        needs.append(_cells_needed(axis, axis.cell_of(sites.points[:, index]), errors, volumes))
+        needs.append(_cells_needed(axis, axis.cell_of(sites.points[:, index]), np.minimum(errors, most), volumes))
     shares = np.array([need.mean() for need in needs])
     shares = np.maximum(shares, 1e-3 * shares.max())
     shares = np.clip(shares / np.exp(np.log(shares).mean()), 0.6, 1 / 0.6)

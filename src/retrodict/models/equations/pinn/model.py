@@ -18,6 +18,7 @@ from retrodict.models.equations.pinn import storage
 from retrodict.models.equations.pinn.formulation import Formulation
 from retrodict.models.equations.pinn.growth import fit_automatic
 from retrodict.models.equations.pinn.prediction import Predictor
+from retrodict.models.equations.pinn.rivals import find_rivals
 from retrodict.models.equations.pinn.search import anchored
 from retrodict.models.equations.pinn.stated import fit_stated
 from retrodict.models.equations.pinn.target import PinnTarget
@@ -64,7 +65,8 @@ class Pinn(EquationModel):
         anchor = anchored(replace(fit.anchor.output, rule="penalty"), fit.anchor.z, fit.anchor.weights)
         if anchor is None:
             raise unsolvable()
-        return Fit(trainer.climbed(anchor), None)
+        anchor = trainer.climbed(anchor)
+        return Fit(anchor, None, find_rivals(anchor, anchor) if fit.rivals else ())
 
     def kept(self, fit: Fit, losses: Sequence[float]) -> State:
         anchor, other = fit.anchor, fit.other
@@ -72,6 +74,7 @@ class Pinn(EquationModel):
             "anchor": storage.to_plain(anchor),
             "other": storage.to_plain(other) if other else None,
             "can_grow": bool(other and other.output.network.size > anchor.output.network.size),
+            "rivals": [{"z": rival.z, "axes": rival.axes, "log_mass": rival.log_mass} for rival in fit.rivals],
             "losses": np.array(losses),
         }
 

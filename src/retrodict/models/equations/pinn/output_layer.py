@@ -90,13 +90,13 @@ class OutputLayer:
         for term in self.collocation.terms:
             residuals, slopes = term.linearise(values, weights, self.residual_sd)
             gradient += term.design.gradient(residuals[:, None] * slopes)
-            bands += term.design.curvature(slopes)
+            term.design.add_curvature(slopes, bands)
         return gradient, bands
 
     def spread(self, values: Values, weights: Floats) -> Cholesky:
         """The factor of the weights' posterior precision."""
         _, bands = self.physics(values, weights)
-        return Cholesky(sum((misfit.curvature() for misfit in self._misfits(values, weights)), bands))
+        return _factor(bands, self._misfits(values, weights))
 
     def _misfits(self, values: Values, weights: Floats) -> list[Misfit]:
         return [] if self.rule == "pinned" else self.readings.linearise(values, weights, self.trust)
@@ -129,7 +129,7 @@ class OutputLayer:
         gradient, bands = self.physics(values, weights)
         misfits = self._misfits(values, weights)
         gradient = sum((misfit.gradient() for misfit in misfits), gradient)
-        factor = Cholesky(sum((misfit.curvature() for misfit in misfits), bands))
+        factor = _factor(bands, misfits)
         steps = -factor.solve(gradient)
         lengths = self.collocation.length(steps)
         if self.rule == "pinned":
@@ -160,3 +160,10 @@ class OutputLayer:
     @cached_property
     def _prior_band(self) -> Floats:
         return to_band(self._precision, self.network.band_width)
+
+
+def _factor(bands: Floats, misfits: list[Misfit]) -> Cholesky:
+    total = bands.copy() if misfits else bands
+    for misfit in misfits:
+        misfit.add_curvature(total)
+    return Cholesky(total)

@@ -23,13 +23,19 @@ def interior_points(geometry: Geometry, layer: SplineLayer) -> Floats:
         return points
     # A cell that the outline cuts may keep few of its own points, or none.
     outlines = [_outline(geometry, layer, Face(shape=name))[0] for name in geometry.shapes]
-    return np.concatenate([points[geometry.contains(points)], *outlines])
+    return np.concatenate([points[is_inside(geometry, points)], *outlines])
 
 
 def face_points(geometry: Geometry, layer: SplineLayer, faces: Sequence[Face]) -> tuple[Floats, Floats]:
     """Points and outward normals."""
     parts = [(_outline if face.shape else _flat)(geometry, layer, face) for face in faces]
     return np.concatenate([points for points, _ in parts]), np.concatenate([normals for _, normals in parts])
+
+
+def is_inside(geometry: Geometry, points: Floats) -> np.ndarray:
+    """Without the slack that readings on an outline are allowed, which can be wider than a cell."""
+    plane = [geometry.coordinates.index(name) for name in geometry.space]
+    return geometry.region(points[:, plane]) if geometry.region else np.ones(len(points), bool)
 
 
 def grid(along: Sequence[Floats]) -> Floats:
@@ -43,7 +49,8 @@ def _flat(geometry: Geometry, layer: SplineLayer, face: Face) -> tuple[Floats, F
     axes = zip(geometry.coordinates, layer.axes, strict=True)
     points = grid([np.array([fixed[name]]) if name in fixed else axis.nodes(per_cell)[0] for name, axis in axes])
     some, normals = geometry.on([face], 16)
-    points = np.concatenate([points[geometry.contains(points)], some]) if geometry.region else points
+    inward = 1e-9 * (geometry.high - geometry.low) * normals[0]
+    points = np.concatenate([points[is_inside(geometry, points - inward)], some]) if geometry.region else points
     return points, np.tile(normals[0], (len(points), 1))
 
 

@@ -95,10 +95,11 @@ class Misfit:
             return self.pull_back(self.residuals)
         return np.sum([design.gradient(pulls) for design, pulls in zip(self.designs, self.pulls, strict=True)], axis=0)
 
-    def curvature(self) -> Floats:
+    def add_curvature(self, bands: Floats) -> None:
         if self._is_local:
-            return self.designs[0].curvature(self.slopes[0])
-        return full_bands(self._jacobian.transpose(1, 0, 2) @ self._jacobian.transpose(1, 2, 0))
+            self.designs[0].add_curvature(self.slopes[0], bands)
+        else:
+            bands += full_bands(self._jacobian.transpose(1, 0, 2) @ self._jacobian.transpose(1, 2, 0))
 
     @property
     def _is_local(self) -> bool:

@@ -28,6 +28,14 @@ class Anchor:
     axes: Floats
     """Rows of one posterior sd each, along independent directions."""
 
+    @property
+    def log_mass(self) -> float:
+        return self.log_posterior + float(np.linalg.slogdet(self.axes)[1])
+
+    def is_near(self, z: Floats) -> np.ndarray:
+        """Whether points could be draws from around this mode."""
+        return np.linalg.norm((z - self.z) @ np.linalg.inv(self.axes), axis=-1) < np.sqrt(len(self.z)) + 2
+
     def guess(self, z: Floats) -> Floats:
         return self.weights + (z - self.z) @ self.slopes
 
@@ -89,6 +97,8 @@ def _profile(anchor: Anchor) -> tuple[Floats, Floats]:
     walled = ~np.isfinite(ahead + behind)
     one_sided = np.where(ahead > 0, ahead, 0) - np.where(behind > 0, behind, 0)
     gradient = np.where(walled, one_sided, (ahead - behind) / 2) / PROBE
+    # At the bottom of a valley, as between a mode and its mirror image, either way leads up.
+    gradient = np.where(np.minimum(ahead, behind) > 0.05, np.where(ahead >= behind, 0.5, -0.5), gradient)
     return gradient, np.where(walled, 1, np.maximum(-(ahead + behind) / PROBE**2, 0.25))
 
 

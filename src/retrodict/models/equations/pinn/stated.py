@@ -2,6 +2,7 @@
 
 from retrodict.models.equations.pinn import architecture, checks, tuning
 from retrodict.models.equations.pinn.readings import ties_distant_points
+from retrodict.models.equations.pinn.rivals import find_rivals
 from retrodict.models.equations.pinn.search import Anchor, anchored
 from retrodict.models.equations.pinn.trainer import Fit, Trainer, unsolvable
 
@@ -19,7 +20,8 @@ def fit_stated(trainer: Trainer) -> Fit:
     residuals = [checks.worst_residual(checks.residuals_at_mode(anchor)) for anchor in anchors]
     allowed = min(residuals) * 2 if formulation.has_enough_conditions else max(min(residuals) * 2, 1e-3)
     able = [anchor for anchor, residual in zip(anchors, residuals, strict=True) if not residual > allowed]
-    return Fit(max(able, key=lambda anchor: anchor.log_posterior), None)
+    best = max(able, key=lambda anchor: anchor.log_posterior)
+    return Fit(best, None, find_rivals(best, best))
 
 
 def _fit(trainer: Trainer, steepness: float) -> Anchor | None:

@@ -1,5 +1,6 @@
 """The posterior of the parameters, with the network's output weights integrated out."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,8 +49,8 @@ class PinnTarget(Target):
         self.has_evidence = output.rule != "penalty"
         model.restore({"anchor": fitted["anchor"], "model_axes": self.model_axes})
 
-    def located(self) -> tuple[Floats, Floats]:
-        return self.anchor.z, self.anchor.axes.T @ self.anchor.axes
+    def located(self) -> tuple[Floats, Floats] | None:
+        return None if self._fitted["rivals"] else (self.anchor.z, self.anchor.axes.T @ self.anchor.axes)
 
     def predict(self, z: Floats) -> Floats:
         predictions = np.concatenate([self._predict(z[i : i + 512]) for i in range(0, max(len(z), 1), 512)])
@@ -88,6 +89,7 @@ class PinnTarget(Target):
         faults = self._faults(residuals, move)
         if faults and move is not None and self._fitted["can_grow"] and self._number < MAX_ROUNDS:
             return Review(converged=False, refined=self._refined(z, output.log_likelihood(z, own), context))
+        faults += self._missed_modes(draws.flat)
         findings = [Finding("not_converged", fault) for fault in faults]
         if output.rule == "penalty":
             findings.append(Finding("penalty", _PENALTY))
@@ -122,6 +124,16 @@ class PinnTarget(Target):
                 f"At the limit of its size, refining the network still moves the posterior by {move:.2g} sd. {remedy}"
             )
         return faults
+
+    def _missed_modes(self, z: Floats) -> list[str]:
+        modes = [self.anchor, *(replace(self.anchor, z=m["z"], axes=m["axes"]) for m in self._fitted["rivals"])]
+        log_masses = np.array([self.anchor.log_mass, *(mode["log_mass"] for mode in self._fitted["rivals"])])
+        counted = [mode for mode, log_mass in zip(modes, log_masses, strict=True) if log_mass > log_masses.max() - 4]
+        if len(modes) == 1 or all(mode.is_near(z).any() for mode in counted):
+            return []
+        return [
+            "The posterior has several modes and the draws miss one. Choose between them with `require` or the priors."
+        ]
 
     def _refined(self, z: Floats, log_likelihoods: Floats, context: Context) -> "PinnTarget":
         """Train on from the finer network, at the best of the draws in case the engine found a better mode."""

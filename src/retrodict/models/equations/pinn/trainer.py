@@ -1,5 +1,6 @@
 """The start of training: a first network and a state for it, with the physics loose at first."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -32,6 +33,8 @@ class Fit:
     anchor: Anchor
     other: Anchor | None
     """A network one level finer, or failing that coarser, to compare with. None where the user has fixed it."""
+    rivals: Sequence[Anchor] = ()
+    """Other modes, on the same network."""
 
 
 @dataclass(frozen=True)
