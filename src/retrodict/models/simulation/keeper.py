@@ -107,7 +107,8 @@ class Runner:
         call = code.start(Path(self.scratch.name))
         with code.scope():
             while True:
-                self._run(call, *keeper.recv(), keeper)
+                request, rows = keeper.recv()
+                self._run(call, request, rows, keeper)
 
     def _run(self, call: Call, request: Request, rows: np.ndarray, keeper: Connection) -> None:
         values, num_failed, self.clock[0] = self.values(request, len(rows)), 0, time.monotonic()

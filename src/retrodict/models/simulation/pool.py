@@ -4,7 +4,7 @@ import os
 import queue
 import sys
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
@@ -63,7 +63,7 @@ class Pool:
         )
         return max(1, int(min(chunk / self.seconds, share, CHUNK_NUMBERS / np.prod(request.shape))))
 
-    def run(self, chunks: Iterator[tuple[Ticket, Request, np.ndarray]]) -> Iterator[tuple[Ticket, Outcomes]]:
+    def run(self, chunks: Iterator[tuple[Ticket, Request, np.ndarray]]) -> Generator[tuple[Ticket, Outcomes]]:
         """Each chunk's outcomes, or those of its first rows. Chunks are drawn late, so that their size can adapt."""
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         pending: dict[Any, Ticket] = {}
@@ -157,6 +157,7 @@ class Pool:
         return self._client.submit(lambda: parcel, pure=False)
 
     def _submit(self, request: Request, rows: np.ndarray) -> Any:
+        assert self._parcel, "what cannot be sent is run here"
         if self.context.executor is not None:
             return self.context.executor.submit(workers.run_apart, self._parcel, request, rows)
         if self.context.scheduler is not None:

@@ -39,7 +39,9 @@ class TracedFunction:
         """None if the function also does what JAX cannot follow. It is then run like any other."""
         with jax.enable_x64(True), importing():
             # Some functions take float(t[-1]), which needs NumPy's arrays, and some t.at[0], which needs JAX's.
-            as_jax = {name: jnp.asarray(x) if x.dtype == float else x for name, x in request.columns.items()}
+            as_jax: dict[str, Array] = {
+                name: jnp.asarray(x) if x.dtype == float else x for name, x in request.columns.items()
+            }
             for given in (request, replace(request, columns=as_jax)):
 
                 def one(row: Array, given: Request = given) -> Array:

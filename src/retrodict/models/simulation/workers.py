@@ -39,7 +39,7 @@ class Worker:
             # In a session of its own it does not see Ctrl-C, so that is never mistaken for a failed run.
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _START, *map(os.path.abspath, sys.path)],
-                stdin=other_end,
+                stdin=other_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
                 # Workers already fill the cores, and another count of threads could round differently.
