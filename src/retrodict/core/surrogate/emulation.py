@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from retrodict.core.surrogate.fence import Fence, build_fence
 from retrodict.core.surrogate.interpolant import Interpolant, Learnt, learn, lengths
-from retrodict.core.surrogate.selection import rank, thin
+from retrodict.core.surrogate.selection import rank, spread_out, thin
 from retrodict.core.target import Target
 from retrodict.language.arrays import Floats
 
@@ -36,6 +36,17 @@ class Emulation:
     @property
     def interpolant(self) -> Interpolant:
         return self.learnt.interpolant
+
+    @cached_property
+    def misses(self) -> Floats:
+        """(run, reading): the residuals of its runs."""
+        return self.target.residuals(self.z[:1], self.interpolant.outputs)
+
+    @cached_property
+    def reach(self) -> float:
+        """How far the outputs lie from the best run's elsewhere in the prior, in units of the noise."""
+        far = spread_out(self.interpolant.process.x, [0], 9)[1:]
+        return float(np.median(lengths(self.misses[far] - self.misses[0])))
 
     def mean(self, z: Floats) -> Floats:
         """(draw, term), whether or not the model is expected to fail."""

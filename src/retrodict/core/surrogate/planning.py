@@ -8,11 +8,11 @@ from numpy.random import Generator
 from scipy.special import softmax
 
 from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, discrepancies, spreads_of, typical
+from retrodict.core.surrogate.crowd import SIZE, wander
 from retrodict.core.surrogate.design import NUM_CANDIDATES, disputed, informative
 from retrodict.core.surrogate.emulation import Emulation
 from retrodict.core.surrogate.interpolant import lengths
 from retrodict.core.surrogate.search import Lead, around, follow, rivals
-from retrodict.core.surrogate.crowd import SIZE, wander
 from retrodict.language.arrays import Floats
 
 MAX_SURPRISE = 0.2
@@ -49,21 +49,15 @@ class Planner:
             return True
         return bold.doubt > 1 and (bold.gain > min(2 * size + 4, self.misfit**2 / 3) or bold.doubt > 5)
 
-    @cached_property
-    def misses(self) -> Floats:
-        """The best run's residuals."""
-        return self.emulation.target.residuals(self.emulation.z[:1], self.emulation.interpolant.outputs[:1])[0]
-
     @property
     def misfit(self) -> float:
-        return float(lengths(self.misses))
+        return float(lengths(self.emulation.misses[0]))
 
     @property
     def fits_poorly(self) -> bool:
-        """Whether the best run misses by more than the noise, or by nearly as much as runs differ from it."""
-        emulation, count = self.emulation, len(self.misses)
-        distances = lengths(emulation.target.residuals(emulation.z[:1], emulation.interpolant.outputs) - self.misses)
-        return bool(self.misfit**2 > count + 5 * (2 * count) ** 0.5 or self.misfit > np.quantile(distances, 0.9) / 2)
+        """Whether the best fit misses by more than the noise, or by nearly as much as runs differ from it."""
+        count, squares = self.emulation.misses.shape[1], self.misfit**2 - max(self.leads[0].gain, 0)
+        return bool(squares > count + 5 * (2 * count) ** 0.5 or squares > (self.emulation.reach / 2) ** 2)
 
     def search(self, count: int) -> Floats:
         """The steps themselves, and runs about them from which to learn the slope there."""
@@ -129,7 +123,7 @@ class Planner:
         if not good.any():
             return 0.0
         foretold, actual = (self.emulation.target.residuals(self.emulation.z[:1], y[good]) for y in (foretold, actual))
-        return float(np.quantile(lengths(actual - foretold) / (lengths(actual - self.misses) + 1), 0.6))
+        return float(np.quantile(lengths(actual - foretold) / (lengths(actual - self.emulation.misses[0]) + 1), 0.6))
 
     def has_contender(self, z: Floats, predictions: Floats) -> bool:
         """Whether a fresh run fits about as well as the best."""

@@ -78,9 +78,9 @@ def _steps(slopes: Floats, misses: Floats, damping: Floats) -> Floats:
 
 
 def _leads(emulation: Emulation, z: Floats, misses: Floats, slopes: Floats) -> list[Lead]:
-    target, axes = emulation.target, emulation.target.model_axes
+    axes = emulation.target.model_axes
     num_readings = misses.shape[1] - len(axes) - 1
-    best = lengths(target.residuals(emulation.z[:1], emulation.interpolant.outputs[:1]))[0]
+    best = lengths(emulation.misses[0])
     to_beat = best**2 + (emulation.z[0, axes] ** 2).sum() - (z[:, axes] ** 2).sum(1)
     misfits, doubts = lengths(misses[:, :num_readings]), emulation.doubt(z)
 
@@ -90,7 +90,8 @@ def _leads(emulation: Emulation, z: Floats, misses: Floats, slopes: Floats) -> l
         return to_beat - least**2 > -NEGLIGIBLE
 
     slopes = np.clip(slopes[..., :num_readings], -1e100, 1e100)
-    rows = zip(z, slopes @ slopes.mT, doubts, to_beat - misfits**2, within(2 * doubts), within(doubts / 2), strict=True)
+    possible, likely = within(2 * doubts), within(np.minimum(doubts / 2, emulation.reach / 10))
+    rows = zip(z, slopes @ slopes.mT, doubts, to_beat - misfits**2, possible, likely, strict=True)
     return [Lead(*row) for row in rows]
 
 

@@ -10,12 +10,12 @@ from retrodict.core.context import Context
 from retrodict.core.engine import Draws
 from retrodict.core.plain import State
 from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, expected_error, share_for
+from retrodict.core.surrogate.crowd import SIZE
 from retrodict.core.surrogate.design import first_runs
 from retrodict.core.surrogate.emulation import Emulation
-from retrodict.core.target import Target
-from retrodict.core.surrogate.crowd import SIZE
-from retrodict.engines.emulator.ledger import ADOPTED, Ledger
 from retrodict.core.surrogate.planning import MAX_SURPRISE, Planner
+from retrodict.core.target import Target
+from retrodict.engines.emulator.ledger import ADOPTED, Ledger
 from retrodict.engines.smc.engine import Smc
 from retrodict.language.arrays import Floats
 
@@ -23,8 +23,8 @@ BATCH = 8
 """Fixed, so that the answer does not depend on the number of workers."""
 CONFIRMED = 1.5 * TOLERANCE
 """The error that fresh runs may show. They are then learnt too, which leaves far less."""
-EXPLORE_UNTIL = 56
-"""Runs up to this number, and one in eight beyond, may go on a mere chance of another mode."""
+EXPLORE_UNTIL = 48
+"""Runs up to this number, and one batch for each such number, may go on a mere chance of another mode."""
 MAX_BARREN = 4
 """Batches to try over the prior before concluding that the model gives nothing."""
 
@@ -78,7 +78,7 @@ class Campaign:
         if self.target.located():
             return ""
         ledger = Ledger(**state["ledger"])
-        spare = exploring and (len(ledger.z) < EXPLORE_UNTIL or state["explored"] < ledger.num_made // 64)
+        spare = exploring and (len(ledger.z) < EXPLORE_UNTIL or state["explored"] < ledger.num_made // EXPLORE_UNTIL)
         if spare and planner.open_rivals:
             return "rival"
         return "unexplored" if state["surprise"] > MAX_SURPRISE and (spare or planner.fits_poorly) else ""

@@ -10,11 +10,11 @@ from retrodict.core.plain import State
 from retrodict.core.surrogate import accuracy
 from retrodict.core.surrogate.crowd import SIZE
 from retrodict.core.surrogate.emulation import Emulation
+from retrodict.core.surrogate.interpolant import Interpolant
 from retrodict.core.surrogate.planning import MAX_SURPRISE, WIDENED, Planner
 from retrodict.core.surrogate.process import squared_distances
 from retrodict.core.surrogate.selection import spread_out
 from retrodict.core.target import Review
-from retrodict.core.surrogate.interpolant import Interpolant
 from retrodict.errors import listing
 from retrodict.language.arrays import Floats
 from retrodict.models.table.orders import first_order, next_order
