@@ -11,7 +11,8 @@ from retrodict.engines.weights import normalised
 class Peaks:
     """The distinct places, highest first."""
 
-    def __init__(self, ends: State) -> None:
+    def __init__(self, surface: Surface, ends: State) -> None:
+        self.surface = surface
         z, precision = ends["z"], ends["precision"]
         roots = inverse_root(precision)
         directions, widths, _ = np.linalg.svd(roots)
@@ -29,11 +30,13 @@ class Peaks:
         self.log_mass = self.height + np.linalg.slogdet(roots[leaders])[1]
         self.shares = normalised(self.log_mass) if leaders else np.empty(0)
 
-    def unanimous(self, surface: Surface) -> bool:
+    def unanimous(self) -> bool:
         """Whether nearly all climbers reached the few peaks that matter, and not by ignoring some parameter."""
         if not self.hits.size or self.hits[(self.shares > 1e-3) & (self.hits >= 4)].sum() < 0.9 * self.hits.sum():
             return False
-        return bool((np.diagonal(self.precision[0])[surface.signal] > 1.01).all())
+        return self._share_reached(at_most=3) < 0.002 and bool(
+            (np.diagonal(self.precision[0])[self.surface.signal] > 1.01).all()
+        )
 
     def settled(self, before: "Peaks") -> bool:
         """Whether the last climbers found nothing of weight, and the peaks that matter were each reached often."""
@@ -41,16 +44,25 @@ class Peaks:
             return False
         # On a ridge every climber finds a place of its own, so heights are compared rather than masses.
         no_better = self.height[0] < before.height[0] + 0.5
-        return bool(no_better and self._share_reached(at_most=3) < 0.01)
+        return bool(no_better and self._share_reached(at_most=3) < 0.005)
 
-    @property
     def unseen(self) -> float:
         """Good and Turing's estimate: what was seen only once stands for what was not seen."""
         return self._share_reached(at_most=1)
 
     def _share_reached(self, at_most: int) -> float:
         rare = np.flatnonzero(self.at_top & (self.hits <= at_most) & (self.shares > 1e-5))
-        return float(sum(self.shares[index] for index in rare if not self._on_ridge(index)))
+        rare = np.array([index for index in rare if not self._on_ridge(index)], int)
+        return float(self.shares[rare[~self._joined(rare)]].sum()) if rare.size else 0.0
+
+    def _joined(self, index: np.ndarray) -> np.ndarray:
+        """Whether no valley parts each of these peaks from its nearest neighbour, as on a plateau."""
+        distances = np.array([((self.z - self.z[own]) ** 2).sum(1) for own in index])
+        distances[(distances == 0) | (self.height < self.height[index, None] - 1)] = np.inf
+        start, end = self.z[index], self.z[distances.argmin(1)]
+        between = np.concatenate([start + part * (end - start) for part in (0.23, 0.5, 0.71)])
+        lowest = self.surface.height_at(between).reshape(3, len(index)).min(0)
+        return np.isfinite(distances.min(1)) & (lowest > self.height[index] - 1.5)
 
     def _on_ridge(self, index: int) -> bool:
         """Whether a peak as high lies along a direction that the data leave free, so that both are one ridge."""

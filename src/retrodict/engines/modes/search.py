@@ -36,7 +36,7 @@ class Survey:
     """Heaviest first."""
     num_starts: int
     unseen: float
-    """An estimate of the share of the posterior in modes that no start reached."""
+    """An estimate of the share of the posterior in modes that no start reached, or that are too many to list."""
     flat_axes: list[int]
     """Those that the model uses, but along which the likelihood has no slope at all at the heaviest mode."""
 
@@ -60,7 +60,7 @@ def survey(target: Target, context: Context) -> Survey:
         return {"ends": climbers(np.empty((0, target.dimension))), "tried": 0, "reserve": runs_left(context) * 2 // 3}
 
     def search(state: State, rng: Generator) -> State:
-        spare, tried, before = runs_left(context) - state["reserve"], state["tried"], Peaks(state["ends"])
+        spare, tried, before = runs_left(context) - state["reserve"], state["tried"], Peaks(surface, state["ends"])
         wanted = first if not tried else min(3 * tried, thorough - tried) if tried < thorough else tried
         count = max(min(wanted, most - tried, spare // each), 1)
         ends = _climb(
@@ -71,8 +71,8 @@ def survey(target: Target, context: Context) -> Survey:
             state["reserve"],
         )
         ends = {name: np.concatenate([state["ends"][name], column]) for name, column in ends.items()}
-        peaks, tried, spare = Peaks(ends), tried + count, runs_left(context) - state["reserve"]
-        enough = peaks.settled(before) if tried >= thorough else peaks.unanimous(surface)
+        peaks, tried, spare = Peaks(surface, ends), tried + count, runs_left(context) - state["reserve"]
+        enough = peaks.settled(before) if tried >= thorough else peaks.unanimous()
         if not enough and tried < most and spare >= each:
             return state | {"ends": ends, "tried": tried}
         return {"done": True, "tried": tried} | _describe(surface, peaks, spare)
@@ -120,5 +120,6 @@ def _describe(surface: Surface, peaks: Peaks, spare: int) -> State:
         }
         for rank, i in enumerate(order)
     ]
+    unseen = peaks.unseen() + float(np.delete(peaks.shares * (peaks.hits > 1), order).sum())
     flat = np.diagonal(peaks.precision[order[0]])[surface.signal] < 1 + 1e-6
-    return {"modes": modes, "unseen": peaks.unseen, "flat_axes": surface.signal[flat].tolist()}
+    return {"modes": modes, "unseen": unseen, "flat_axes": surface.signal[flat].tolist()}

@@ -11,7 +11,7 @@ from retrodict.engines.modes.stencil import differences, finite, stencil
 from retrodict.engines.modes.surface import Surface, log_standard_normal
 from retrodict.language.arrays import Floats
 
-TOLERANCE = 1e-8
+TOLERANCE = 1e-7
 MAX_STEPS = 300
 
 
@@ -28,13 +28,34 @@ def peak(target: Target, z: Floats) -> Floats | None:
     surface.stiffness = np.maximum(finite(np.diagonal(curvature)) / 0.01**2, 1e-8)
     state = climbers(starts)
     state["damping"][:] = 0.1
-    for _ in range(MAX_STEPS):
+    for step in range(MAX_STEPS):
         state = advance(surface, state, TOLERANCE)
         best = state["height"].argmax()
         state["active"] &= state["height"] + 10 * state["gain"] + 30 * state["pace"] >= state["height"][best]
+        if step >= 10:
+            state["active"] &= state["pace"] > 1e-5
         if not state["active"].any():
             break
-    return state["z"][best]
+    top = state["z"][best]
+    return top if state["gain"][best] < 1e-4 else _feel_for_top(surface, top, z)
+
+
+def _feel_for_top(surface: Surface, top: Floats, draws: Floats) -> Floats:
+    """Slopes mislead at a wall or a kink. There a cloud of points shrinks around its best (Rubinstein 1999)."""
+    rng, count = np.random.default_rng(0), max(64, 8 * len(top))
+    movable = np.isin(np.arange(len(top)), [*surface.signal, *surface.scatter])
+    offsets, centre, height = (draws - draws.mean(0)) * movable, top, surface.height_at(top[None])[0]
+    for _ in range(affordable(surface.target, 0.5 / count, 0, 60)):
+        cloud = centre + rng.standard_normal((count, len(offsets))) @ offsets / len(offsets) ** 0.5
+        heights = surface.height_at(cloud)
+        best = np.argsort(-heights, kind="stable")[: count // 4]
+        if heights[best[0]] > height:
+            top, height = cloud[best[0]], heights[best[0]]
+        if heights[best[-1]] > height - 1e-5:
+            break
+        # Measured from the old centre, the cloud stretches along the way that it is moving.
+        offsets, centre = cloud[best] - centre, cloud[best].mean(0)
+    return top
 
 
 def _log_prior(target: Target, z: Floats) -> Floats:

@@ -8,6 +8,7 @@ from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.engines.modes.surface import log_standard_normal
 from retrodict.engines.smc.importance import log_posterior
+from retrodict.engines.smc.landmarks import unreached_fault
 from retrodict.engines.smc.mixture import Mixture
 from retrodict.engines.smc.moves import move
 from retrodict.engines.smc.outcome import Outcome
@@ -22,7 +23,7 @@ MEMORY_LIMIT = 0.12
 
 
 def run_chains(
-    target: Target, context: Context, swarm: State, mixture: Mixture, goal: int, budget: int
+    target: Target, context: Context, swarm: State, mixture: Mixture, landmarks: State, budget: int
 ) -> Outcome | None:
     """None if `budget` draws allow no useful length. The spread between so many chains measures their error."""
     count = len(swarm["z"])
@@ -38,15 +39,17 @@ def run_chains(
         if len(path) < 2 * NUM_KEPT:
             return state | {"path": path}
         ess, fault = _judge(swarm, path[NUM_KEPT:], context.ess)
-        context.progress("Running chains", min(ess, goal), goal)
+        context.progress("Running chains", min(ess, context.ess), context.ess)
         if fault and 2 * rounds <= max_rounds:
             return state | {"path": path[1::2], "spacing": 2 * state["spacing"]}
         z = rng.permutation(np.concatenate([kept["z"] for kept in path[NUM_KEPT:]]))
-        log_evidence, error = _bridge(target, mixture, moved, rng)
+        log_weights = moved["log_likelihood"] + log_standard_normal(moved["z"]) - mixture.log_density(moved["z"])
+        log_evidence, error = _bridge(target, mixture, log_weights, rng)
+        log_reach = float(np.quantile(log_weights, 0.995)) - log_evidence
         outcome = Outcome(
             z=z,
             ess=ess,
-            fault=fault,
+            fault=fault or unreached_fault(landmarks, mixture, log_evidence, log_reach),
             log_evidence=log_evidence,
             log_evidence_error=error,
             details={"sampler": "chains", "proposal_parts": len(mixture.shapes)},
@@ -72,10 +75,9 @@ def _judge(start: State, kept: list[State], wanted: int) -> tuple[float, str | N
     return ess, None if ess >= wanted else f"the particles' paths are worth only {ess:,.0f} independent draws"
 
 
-def _bridge(target: Target, mixture: Mixture, swarm: State, rng: Generator) -> tuple[float, float]:
+def _bridge(target: Target, mixture: Mixture, of_posterior: Floats, rng: Generator) -> tuple[float, float]:
     """The log evidence by bridge sampling (Meng and Wong 1996), and its error (Frühwirth-Schnatter 2004)."""
-    z, fresh = swarm["z"], mixture.sample(rng, len(swarm["z"]))
-    of_posterior = swarm["log_likelihood"] + log_standard_normal(z) - mixture.log_density(z)
+    fresh = mixture.sample(rng, len(of_posterior))
     of_mixture = log_posterior(target, fresh, mixture) - mixture.log_density(fresh)
 
     def log_overlaps(log_evidence: float) -> tuple[Floats, Floats]:
@@ -86,4 +88,4 @@ def _bridge(target: Target, mixture: Mixture, swarm: State, rng: Generator) -> t
         first, second = log_overlaps(log_evidence)
         log_evidence += float(np.clip(log_sum_exp(first) - log_sum_exp(second), -5, 5))
     overlaps = np.exp(log_overlaps(log_evidence)) + 1e-300
-    return log_evidence, float(np.sqrt((overlaps / overlaps.mean(1, keepdims=True)).var(1).sum() / len(z)))
+    return log_evidence, float(np.sqrt((overlaps / overlaps.mean(1, keepdims=True)).var(1).sum() / len(fresh)))

@@ -13,7 +13,7 @@ from retrodict.engines.modes.effort import affordable, runs_left
 from retrodict.engines.modes.search import Survey, survey
 from retrodict.engines.smc.chains import run_chains
 from retrodict.engines.smc.importance import ImportanceSampler
-from retrodict.engines.smc.landmarks import landmarks_of, unreached_fault
+from retrodict.engines.smc.landmarks import landmarks_of
 from retrodict.engines.smc.mixture import Mixture
 from retrodict.engines.smc.needle import ignored_parameters
 from retrodict.engines.smc.outcome import Outcome
@@ -67,7 +67,7 @@ class Smc:
     def _sample(self, target: Target, context: Context, found: Survey) -> Outcome:
         # Beyond the size asked for, more draws make the quantiles steadier; they are taken where they are cheap.
         goal = affordable(target, 2.0, int(1.25 * context.ess), int(2.3 * context.ess))
-        budget = max(affordable(target, 30.0, 60_000, 400_000), 30 * goal)
+        budget = max(affordable(target, 30.0, 60_000, 250_000), 30 * goal)
         sampler = ImportanceSampler(target=target, context=context, modes=found.modes, goal=goal, budget=budget)
         mixture = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in found.modes])
         outcome, mixture, landmarks = sampler.run(mixture, landmarks_of(found.modes))
@@ -86,10 +86,7 @@ class Smc:
         if not outcome.fault:
             return outcome
 
-        moved = run_chains(target, context, swarm, fitted, goal, _allowance(context, "chains", most))
-        if not moved or moved.log_evidence is None:
-            return outcome
-        return replace(moved, fault=moved.fault or unreached_fault(landmarks, fitted, moved.log_evidence))
+        return run_chains(target, context, swarm, fitted, landmarks, _allowance(context, "chains", most)) or outcome
 
 
 def _allowance(context: Context, stage: str, most: int) -> int:

@@ -32,7 +32,9 @@ from retrodict.language.arrays import Floats
 MAX_REFITS = 30
 MAX_SHAPES = 24
 MAX_BATCH = 24_000
-GOOD_COVER = 0.3
+MAX_RIDGE_DIMENSION = 16
+"""Beyond this, a batch is too small to refit the many shapes along a ridge."""
+GOOD_COVER = 0.36
 """A proposal is kept once this share of its draws is effective for the flattened posterior."""
 LEAST_EFFICIENCY = 0.02
 """Below this share of effective draws, the weights are too wild to judge their own error."""
@@ -48,12 +50,16 @@ def log_posterior(target: Target, z: Floats, mixture: Mixture) -> Floats:
     return total
 
 
-def flattening(size: int) -> float:
-    """The proposal is fitted to the posterior to this power, whose longer tails it then covers along any ridge.
+def flattened(log_weights: Floats, log_density: Floats, size: int) -> Floats:
+    """The log weights that a proposal is fitted to: half the posterior, and half a flatter one with longer tails.
 
-    On a normal posterior this wastes a quarter of the draws, whatever the dimension.
+    Raising the density to a power lengthens the tails along any ridge. The gain is capped, because a funnel's
+    mouth has so much room that it would otherwise take all the weight.
     """
-    return max(1 - (1 - 0.75 ** (2 / size)) ** 0.5, 0.6)
+    flattening = min((1 - 0.6 ** (2 / size)) ** 0.5, 0.5)
+    typical = normalised(log_weights) @ np.where(np.isfinite(log_weights), log_density, 0)
+    longer = log_weights + np.minimum(flattening * (typical - log_density), 4.0)
+    return np.logaddexp(log_weights - log_sum_exp(log_weights), longer - log_sum_exp(longer))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +80,7 @@ class ImportanceSampler:
 
     def _afresh(self, mixture: Mixture, cover: float) -> State:
         """Only the last proposal's draws count, since a proposal flatters the draws that it was fitted to."""
-        needed = 2 * draws_needed(self.target.dimension) * len(mixture.shapes) / np.clip(cover, FITTED_SHARE, 0.5)
+        needed = 2 * draws_needed(self.target.dimension) * len(mixture.shapes) / np.clip(cover, FITTED_SHARE, 0.8)
         return {
             "mixture": mixture.plain(),
             "z": np.empty((0, self.target.dimension)),
@@ -92,10 +98,11 @@ class ImportanceSampler:
             return self._finish(state, mixture, rng)
         size = least_effective_size(z, normalised(log_weights))
         self.context.progress("Sampling", min(size, self.goal), self.goal)
-        flat = flattening(z.shape[1]) * state["log_posterior"] - state["log_proposal"]
+        flat = flattened(log_weights, state["log_posterior"], z.shape[1])
         efficiency, cover, lacking = size / len(z), effective_size(flat) / len(z), (self.goal / size - 1) * len(z)
         sound = efficiency > LEAST_EFFICIENCY and not _fault(state, mixture)
-        good = cover > GOOD_COVER and (efficiency > 0.45 or lacking < 2 * self.goal or min(efficiency * 3, cover) > 0.6)
+        cheap = efficiency > 0.45 or lacking < 2 * max(self.goal, len(z)) or min(3 * efficiency, cover) > 0.6
+        good = cheap and cover > (GOOD_COVER if len(history) < 6 else GOOD_COVER / 3)
         stalled = len(history) >= MAX_REFITS or (len(history) >= 12 and max(history[-6:]) < 1.2 * max(history[:-6]))
         if sound and (good or stalled) and size >= max(0.9 * self.goal, 1.1 * self.context.ess):
             return self._finish(state, mixture, rng)
@@ -106,7 +113,9 @@ class ImportanceSampler:
         state = state | {"history": [*history, cover]}
         if not history and (changes := self._along_ridges(cover, rng)):
             return state | changes
-        return state | self._afresh(refit(mixture, z, flat, MAX_SHAPES if history else 0), cover if history else 1.0)
+        max_shapes = min(MAX_SHAPES, MAX_BATCH // (7 * draws_needed(z.shape[1]))) if history else 0
+        expected = 1.0 if not history else 3 * cover if cover > 1.5 * history[-1] else cover
+        return state | self._afresh(refit(mixture, z, flat, max_shapes), expected)
 
     def _draw(self, state: State, mixture: Mixture, rng: Generator, count: int) -> State:
         z = mixture.sample(rng, count)
@@ -114,7 +123,7 @@ class ImportanceSampler:
         return {name: np.concatenate([state[name], x]) for name, x in new.items()} | {"spent": state["spent"] + count}
 
     def _along_ridges(self, cover: float, rng: Generator) -> State | None:
-        if runs_left(self.context) < 2 * most_runs(self.target):
+        if self.target.dimension > MAX_RIDGE_DIMENSION or runs_left(self.context) < 2 * most_runs(self.target):
             return None
         if not (ridges := follow_ridges(self.target, self.modes, cover < 0.02, rng)):
             return None

@@ -21,10 +21,14 @@ def landmarks_of(modes: Sequence[Mode], profiles: Sequence[Profile] = ()) -> Sta
     }
 
 
-def unreached_fault(landmarks: State, mixture: Mixture, log_evidence: float) -> str | None:
-    """A clause that says so, if a notable part of the posterior lies where the mixture hardly ever draws."""
+def unreached_fault(landmarks: State, mixture: Mixture, log_evidence: float, log_reach: float = 0.0) -> str | None:
+    """A clause that says so, if a notable part of the posterior lies where the mixture hardly ever draws.
+
+    Markov chains get further than their mixture, to places of weight up to `log_reach`.
+    """
     log_weights = landmarks["log_density"] - mixture.log_density(landmarks["z"]) - log_evidence
-    missed = landmarks["log_mass"][log_weights > np.log(UNREACHED_WEIGHT) + landmarks["z"].shape[1] / 8]
+    limit = max(np.log(UNREACHED_WEIGHT), log_reach + 2) + landmarks["z"].shape[1] / 8
+    missed = landmarks["log_mass"][log_weights > limit]
     mass = np.exp(np.minimum(missed - log_evidence, 50)).sum()
     fault = f"the draws miss a peak or ridge that holds about {mass / (1 + mass):.1%} of the posterior"
     return fault if mass > NOTABLE_SHARE else None

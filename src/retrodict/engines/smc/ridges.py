@@ -50,7 +50,7 @@ def follow_ridges(target: Target, modes: Sequence[Mode], thin: bool, rng: Genera
     for mode in modes[:MAX_RIDGES]:
         if mode.log_mass < modes[0].log_mass - 7 or lies_on(mode, ridges) or not (coarse := _coarse(target, mode)):
             continue
-        far = np.abs(coarse.z - mode.z)[:, coarse.axis] > 4 * mode.covariance[coarse.axis, coarse.axis] ** 0.5
+        far = np.abs(coarse.z - mode.z)[:, coarse.axis] > 5 * mode.covariance[coarse.axis, coarse.axis] ** 0.5
         if (thin or normalised(coarse.log_mass)[far].sum() > 0.003) and (fine := _fine(target, coarse)):
             ridges.append((fine, _segments(fine, rng)))
     return ridges

@@ -100,8 +100,8 @@ def fit_shape(z: Floats, weights: Floats, before: Shape) -> Shape:
     centre = weights @ z
     root = _root(z - centre, weights, count, before.whiten)
     orders = [_widest_first(root)]
-    if size > NUM_LEADING + 1:  # The unknowns that other priors use come first as the user's problem has them.
-        orders.append(np.arange(size))
+    if size > NUM_LEADING + 1:
+        orders.append(_necks_first(z - centre, weights, root))
     shapes = [_fit_in_order(z, centre, weights, count, root, order) for order in orders]
     return shapes[0] if len(shapes) == 1 else max(shapes, key=lambda shape: weights @ shape.standard(z)[1])
 
@@ -124,6 +124,13 @@ def _widest_first(root: Floats) -> np.ndarray:
         order.append(axis := int(widths.argmax()))
         rest -= np.outer(rest[:, axis], rest[:, axis] @ rest) / max(widths[axis], 1e-300)
     return np.array(order)
+
+
+def _necks_first(offsets: Floats, weights: Floats, root: Floats) -> np.ndarray:
+    """First the axes along which all the others widen, such as a noise level or the spread of groups."""
+    squares = ((offsets @ np.linalg.inv(root)) ** 2).sum(1)
+    widening = (weights * (squares - weights @ squares)) @ offsets / np.linalg.norm(root, axis=0)
+    return np.argsort(-np.abs(widening), kind="stable")
 
 
 def _fit_in_order(z: Floats, centre: Floats, weights: Floats, count: float, root: Floats, order: np.ndarray) -> Shape:
@@ -164,7 +171,9 @@ def _fit_stretch(leading: Floats, v: Floats, weights: Floats, count: float) -> t
     """Let the log sd of each axis be linear in those before it. Also gives the factor that then restores its sd."""
     squares, before = v**2 * weights[:, None], np.triu(np.ones((leading.shape[1], v.shape[1]), bool), 1)
     mean, total = (weights @ leading)[:, None], squares.sum(0) + 1e-300
-    chosen = before & (np.abs(leading.T @ squares / total - mean) > 4 / count**0.5 + 0.05)
+    tilts = before * (leading.T @ squares / total - mean) * (count / 3) ** 0.5
+    # Tilts too slight to show one by one count when those of a whole row agree.
+    chosen = before & ((np.abs(tilts) > 3) | (np.abs(tilts.sum(1)) > 4 * before.sum(1) ** 0.5)[:, None])
     stretch, scaled = np.zeros(before.shape), squares
     if not chosen.any():
         return None, np.ones(v.shape[1])
