@@ -38,7 +38,7 @@ _AS_NORMAL = {
     "exponential": ("log(rate*y) + 0.58", "1.3"),
     "gamma": ("log(shape/(rate*y))", "1/sqrt(shape)"),
     "beta": ("a/(a + b) - y", "sqrt(y*(1 - y)/(a + b + 1))"),
-    "poisson": ("mean - y", "sqrt(y + 1)"),
+    "poisson": ("mean - y - min(y, 1)", "sqrt(y + 1)"),  # Free of the bias of weighing by y (Mighell, 1999).
     "binomial": ("n*p - y", "sqrt(y*(1 - y/n) + 1)"),
     "negative_binomial": ("mean - y", "sqrt(y + 1 + y^2/phi)"),
 }

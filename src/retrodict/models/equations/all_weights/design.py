@@ -27,7 +27,7 @@ MAX_ENTRIES = 30_000_000
 MOST_UNSEEN = 2.0
 """The residual at unseen points, in residual sds, that a network may have and still stand for the equations."""
 
-_LAYERS = ([16], [32], [24, 32], [32, 64])
+_LAYERS = ([16], [32], [64], [32, 64])
 _SHARES = 0.1 / 3.0 ** np.arange(8)
 """The residual scales that are tried in turn, as shares of the size of each equation's terms."""
 _SMALL_MOVE = 0.04
@@ -66,9 +66,13 @@ def choose(model: "AllWeights", setup: Setup, context: Context) -> Design:
 
 
 def residual_size(rows: Rows, z: Floats, hidden: Floats, output: Floats) -> float:
-    """The root mean square, over draws and points, of the worst block of physics, in residual sds."""
+    """The root mean square, over draws and points, of the worst block of physics, in residual sds.
+
+    A block of fewer than four points counts as four, since a single residual may be large by chance.
+    """
     residuals = rows.residuals(rows.prior.values(z), rows.raw(rows.units(hidden), output))[: len(rows.physics)]
-    return max((float(np.nan_to_num(np.sqrt(np.mean(r**2)), nan=np.inf)) for r in residuals), default=0.0)
+    sizes = [np.sqrt(np.sum(r**2) / len(r) / max(r.shape[1], 4)) for r in residuals]
+    return max((float(np.nan_to_num(size, nan=np.inf)) for size in sizes), default=0.0)
 
 
 class _Chooser:
@@ -113,6 +117,8 @@ class _Chooser:
         )
         fit = self._untrained(self._network(layers, middles, sizes), physics, rng)
         fit, is_tight = self._tightened(fit, sizes)
+        if physics and self.settings.physics == "conditioned":
+            fit = _unbiased(_unbiased(fit))
         unseen = replace(fit.rows, physics=list(self.builder.of_physics(2 * count, rng)), readings=[])
         return Design(fit=fit, num_points=count, unseen=unseen, is_tight=is_tight)
 
@@ -164,8 +170,8 @@ class _Chooser:
             fit = _trained(_with_sds(fit, np.full(len(sds), float(given or 0)) if arrived else sds))
             if arrived:
                 return fit, True
-            if not given and _misfit(fit) > 1:
-                return before or fit, False
+            if not given and before and _misfit(fit) > max(1, _misfit(before)):
+                return before, False
             if not given and before and _move(fit, _with_sds(fit, sds / 3)) < _SMALL_MOVE:
                 return fit, True
             before = fit
@@ -191,6 +197,14 @@ def _trained(fit: Fit) -> Fit:
     for _ in range(1 if len(fit.free) == len(fit.z) else 3):
         fit = train(fit, _TOLERANCE).with_best_noise()
     return fit
+
+
+def _unbiased(fit: Fit) -> Fit:
+    """The loss favours parameters that make the equations easy for the network. Refit at ones free of that pull."""
+    mean = fit.spread()[0]
+    moved = train(replace(fit, z=mean, free=fit.free[:0]).with_best_output(fit.raw), _TOLERANCE)
+    usable = np.isfinite(moved.loss) and _misfit(moved) < max(1, 2 * _misfit(fit))
+    return replace(moved, free=fit.free, losses=[*fit.losses, moved.loss + float(mean @ mean) / 2]) if usable else fit
 
 
 def _misfit(fit: Fit) -> float:

@@ -27,7 +27,7 @@ from retrodict.models.equations.settings import PinnSettings
 HIDDEN, OUTPUT = "weights:hidden", "weights:output"
 """Their keys among the values, where each weight is in units of its prior sd."""
 MAX_STEPS = 6
-_MOST_UNMOVED = 40
+_MOST_UNMOVED = 20
 """With so few hidden weights and the output layer integrated out, NUTS alone is quicker than any move beside it."""
 _NUM_REVIEWED = 40
 

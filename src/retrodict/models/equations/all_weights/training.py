@@ -100,13 +100,25 @@ class Fit:
         return replace(self, z=z) if len(self.free) < len(z) else self
 
     def spread(self) -> tuple[Floats, Floats, float]:
-        """With everything linearised here: the mean and covariance of z, and how many directions the readings fix."""
-        jacobian, count, start = self.jacobian, len(self.free), self.rows.num_physics_rows
+        """The mean and covariance of z, and how many directions the physics leaves to the readings, all linearised.
+
+        It is of the conditioned form, in which what the physics alone says about z is divided out.
+        """
+        count, start = len(self.free), self.rows.num_physics_rows
+        precision, pull = np.eye(count), np.zeros(count)
+        for sign, stop in ((1, None), (-1, start)):
+            jacobian = self.jacobian[:stop]
+            solved = ridge(
+                jacobian, np.column_stack([jacobian[:, :count], jacobian @ self.offsets - self.residuals[:stop]])
+            )[:count]
+            own = np.linalg.inv((1 + 1e-12) * np.eye(count) - solved[:, :count])
+            precision, pull = precision + sign * own, pull + sign * own @ solved[:, count]
+        values, vectors = np.linalg.eigh((precision + precision.T) / 2)
         mean, covariance = self.z.copy(), np.eye(len(self.z)) / 10
-        mean[self.free] = -ridge(jacobian, self.residuals - jacobian @ self.offsets)[:count]
-        narrowing = np.eye(count) - ridge(jacobian, jacobian[:, :count])[:count]
-        covariance[np.ix_(self.free, self.free)] = (narrowing + narrowing.T) / 2 + 1e-12 * np.eye(count)
-        return mean, covariance, float(np.sum(jacobian[start:].T * ridge(jacobian)[:, start:]))
+        covariance[np.ix_(self.free, self.free)] = narrowed = vectors / np.maximum(values, 1) @ vectors.T
+        mean[self.free] = narrowed @ pull
+        of_weights = self.jacobian[:, count:]
+        return mean, covariance, float(np.sum(of_weights[start:].T * ridge(of_weights)[:, start:]))
 
     def step(self, damping: float) -> "Fit":
         shrink = 1 / np.sqrt(1 + damping)
