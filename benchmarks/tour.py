@@ -67,7 +67,8 @@ def _visit(name, size, folder, engine, truth, seed, before):
     measure.row(
         name, size, summary["engine"] + " (not converged)" * (not summary["converged"]), both["fit"],
         f"{fit.seconds / before:.1f}x" if before else "", round(fit.gigabytes, 2), f"{summary['model_runs']:,}",
-        round(miss, 1), both["predict"], both["update"], both["report"], round((out / "report.html").stat().st_size / 1e6, 2),
+        round(miss, 1), both["predict"], both["update"], both["report"],
+        round((out / "report.html").stat().st_size / 1e6, 2),
         round(in_python["save"], 2), round(in_python["load"], 2),
     )  # fmt: skip
     return fit.seconds
