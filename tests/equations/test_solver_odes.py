@@ -162,7 +162,9 @@ def check_gradient(ode, z):
 
 
 @pytest.mark.slow
-def test_traced_doses_have_the_right_gradient(solved):
+@pytest.mark.parametrize("forward_up_to", [0, 32])
+def test_traced_doses_have_the_right_gradient(solved, monkeypatch, forward_up_to):
+    monkeypatch.setattr("retrodict.models.equations.solver.traced._FEW_UNKNOWNS", forward_up_to)
     check_gradient(dosed(solved), np.array([-0.3, 0.2, -0.8]))
 
 

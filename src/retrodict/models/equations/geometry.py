@@ -120,7 +120,7 @@ class Geometry:
 
     def _in_box(self, points: Floats, slack: float) -> np.ndarray:
         margin = slack * (self.high - self.low)
-        return ((points >= self.low - margin) & (points <= self.high + margin)).all(axis=1)
+        return np.all((points >= self.low - margin) & (points <= self.high + margin), axis=1)
 
     def _inside(self, points: Floats, slack: float) -> np.ndarray:
         inside = self._in_box(points, slack)

@@ -123,7 +123,7 @@ def along_normal(root: Node, space: Sequence[str]) -> Node:
     return transform(root, change)
 
 
-def solved_for(residual: Node, use: Apply) -> Node | None:
+def solved_for(residual: Node, use: Node) -> Node | None:
     """What `use` must equal for the residual to vanish, if the residual is affine in it."""
     if not is_affine(residual, [use]) or (slope := differentiate(residual, use)) is ZERO:
         return None

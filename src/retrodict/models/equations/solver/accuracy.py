@@ -23,7 +23,7 @@ def estimate_error(plan: Plan, fineness: float, distance: Callable[[float, float
     if not plan.meshed:
         return 1.1 * distance(fineness, 6 * fineness)
     last, before = distance(fineness, fineness / 2), distance(fineness / 2, fineness / 4)
-    return last / (float(np.clip(np.nan_to_num(before / max(last, 1e-300), nan=2.0), 2, 4)) - 1)
+    return last / (float(np.clip(np.nan_to_num(before / max(last, 1e-300), nan=2.0, posinf=2.0), 2, 4)) - 1)
 
 
 def finer(plan: Plan, fineness: float, excess: float) -> float | None:

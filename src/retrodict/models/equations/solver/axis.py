@@ -59,7 +59,7 @@ class Axis:
         faces[..., -1] -= nudge
         return faces
 
-    def _at(self, counts: Floats) -> Floats:
+    def _at(self, counts: Array) -> Floats:
         return self.cuts[:, :-1, None] + self.width[:, 0, :, 0] * counts
 
     def values(self, cells: Floats, low: Floats, high: Floats, lean: int | None = None) -> Floats:

@@ -22,7 +22,7 @@ MAX_NODES = 5000
 def point_conditions(form: Form) -> list[tuple[float, Node]]:
     """Each condition's place and residual."""
     system, axis = form.system, str(form.time)
-    found = {}
+    found: dict[tuple[float, Node], None] = {}
     for condition in system.conditions:
         for face in condition.faces:
             outward = Number(float((system.geometry.side(face) or (axis, 0))[1]))

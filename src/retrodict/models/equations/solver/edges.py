@@ -50,7 +50,7 @@ class EdgeRule:
         self.iterated = solved is None
         guesses = [Name(f"guess:{state}") for state in edges] if self.iterated else []
         if solved is None:
-            at = {_unknown(state): Name(f"guess:{state}") for state in edges}
+            at: dict[Node, Node] = {_unknown(state): Name(f"guess:{state}") for state in edges}
             solved = isolate([_linearised(residual, unknowns, at) for residual in residuals], unknowns)
         if solved is None:
             raise Unsolvable(f"the conditions {where} do not determine {', '.join(edges)} there")
@@ -101,7 +101,7 @@ class Edges:
         normal: dict[Node, Node] = {
             Name(normal_name(name)): Number(float(outward * (name == self.axis))) for name in system.coordinates
         }
-        found = {}
+        found: dict[Node, None] = {}
         for condition in system.conditions:
             if (self.axis, outward) in map(system.geometry.side, condition.faces):
                 if self.periodic:

@@ -41,7 +41,8 @@ class Evolution(MeshPlan):
     def seconds(self, fineness: float) -> float:
         size, band = self.extent(fineness)
         steps = 200 + 100 * self.meshed + 20 * self._num_events
-        return size * (steps * (1e-7 + 5e-9 * band) + 2e-8 * band**2)
+        # Each restart also costs a millisecond, however few lanes share it.
+        return size * (steps * (1e-7 + 5e-9 * band) + 2e-8 * band**2) + 1.5e-5 * self._num_events
 
     @cached_property
     def _num_events(self) -> int:

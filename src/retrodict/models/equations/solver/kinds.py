@@ -32,7 +32,9 @@ def planner(system: System) -> Planner:
     (axis,) = system.coordinates
     sides = {geometry.side(face) for condition in system.conditions for face in condition.faces}
     if sides <= {(axis, -1)} and not geometry.periodic:
-        with suppress(*[Unsolvable] * (not system.jumps)):
+        if system.jumps:
+            return _evolution(system, axis)
+        with suppress(Unsolvable):  # Conditions that algebra cannot solve are left to collocation.
             return _evolution(system, axis)
     if None not in sides and not system.jumps:
         with suppress(Unsolvable):

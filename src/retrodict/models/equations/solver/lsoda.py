@@ -50,9 +50,9 @@ def advance(
         if first + count == len(shares):
             continue
         blamed, now = system.restless(path[:, count]), reached + stop
-        since = shares[first + count - 1] if count else reached
-        # A pace that would need thousands of such rounds, twice running, means a pole or endless chatter.
-        stall = 1.0 if now - since < 1e-12 else 0.25 if now - since < 1e-4 * (1 - since) else 0.0
+        gain = now - (shares[first + count - 1] if count else reached)
+        # Next to no headway, round after round, means a pole or endless chatter.
+        stall = 1.0 if gain <= 1e-12 * now else 0.25 if gain < min(1e-3 * now, 1e-4 * (1 - now)) else 0.0
         effort[index[blamed]] += max(STEPS_AT_ONCE, stall * (MAX_STEPS - STEPS_AT_ONCE))
         going = ~system.failed & (effort[index] < MAX_STEPS)
         parts = [going] if blamed[going].sum() > going.sum() / 2 else [going & blamed, going & ~blamed]
@@ -134,4 +134,4 @@ class _System:
         unrest = (
             np.nan_to_num((np.ptp(self.recent, axis=0) / weight).max(1), nan=np.inf) if self.recent else weight[:, 0]
         )
-        return unrest >= unrest.max() / 4
+        return ~(unrest < unrest.max() / 4)

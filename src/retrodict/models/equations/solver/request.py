@@ -92,4 +92,4 @@ class Request:
             part.reshape(len(draws), len(solves), len(index))[:, owner[index] - solves[0], np.arange(len(index))]
             for part, owner, index in zip(parts, self._solves, owned, strict=True)
         ]
-        return picked, gave_up.reshape(len(draws), -1).any(1)
+        return picked, np.any(gave_up.reshape(len(draws), -1), axis=1)

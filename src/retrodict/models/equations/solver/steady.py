@@ -110,9 +110,9 @@ class _Pattern:
             period = 2 * reach + 1
             regular = size - size % period if wraps else size
             colour = colour * 2 * period + np.where(along < regular, along % period, period + along - regular)
-        self.colours = np.empty((volumes.num_cells, count), int)
-        self.colours[volumes.position] = np.unique(colour, return_inverse=True)[1][:, None] * count + np.arange(count)
-        self.colours = self.colours.ravel()
+        colours = np.empty((volumes.num_cells, count), int)
+        colours[volumes.position] = np.unique(colour, return_inverse=True)[1][:, None] * count + np.arange(count)
+        self.colours = colours.ravel()
         pairs = []
         for offset in itertools.product(*(range(-reach, reach + 1) for reach in volumes.reach)):
             if volumes.scheme.mixed or np.count_nonzero(offset) <= 1:

@@ -38,8 +38,9 @@ class Switches:
         self, roots: Sequence[Node], coordinate: str, form: Form, inputs: Mapping[str, Series], kinks: bool
     ) -> None:
         self.low, self.high = form.system.geometry.domain[coordinate]
-        variable, others = Name(coordinate), {*form.names, *form.system.coordinates} - {coordinate}
-        others |= {str(name.name) for fluxes in form.fluxes.values() for name in fluxes if isinstance(name, Name)}
+        variable: Node = Name(coordinate)
+        others = {*form.names, *form.system.coordinates} - {coordinate}
+        others |= symbols_in(*(name for fluxes in form.fluxes.values() for name in fluxes))
         found: dict[tuple[Node, int], _Switch] = {}
         for node in walk(*roots):
             for argument, levels in _crossings(node, variable, inputs, kinks):
@@ -105,7 +106,7 @@ def side_by_side(parts: Sequence[Array], xp: Array = np) -> Array:
 
 
 def _crossings(
-    node: Node, variable: Name, inputs: Mapping[str, Series], kinks: bool
+    node: Node, variable: Node, inputs: Mapping[str, Series], kinks: bool
 ) -> Iterator[tuple[Node, Floats | None]]:
     match node:
         case Apply(name, args, orders) if name in inputs and (kinks or inputs[name].step or any(orders)):

@@ -248,7 +248,8 @@ class Volumes:
     def _on_faces(self, index: int, use: Apply, cells: Sequence[dict], edges: Sequence[dict]) -> Floats:
         axis, state = self.axes[index], use.name
         if not any(use.orders):
-            return axis.values(cells[index][state], *edges[index][state], self.scheme.edges[index].lean.get(state))
+            low, high = edges[index][state]
+            return axis.values(cells[index][state], low, high, self.scheme.edges[index].lean.get(state))
         if not self.scheme.across(index, use):
             return axis.slopes(cells[index][state], *edges[index][state])
         other, values = self.axes[1 - index], self._along(1 - index, cells[index][state])
