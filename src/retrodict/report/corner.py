@@ -116,7 +116,8 @@ def _ticks(axis: Any, marginal: Marginal | None, offset: float) -> None:
         axis.set_visible(False)
         return
     low, high = marginal.edges[[0, -1]]
-    ticks = [x for x in MaxNLocator(3).tick_values(low, high) if low <= x <= high]
+    inset = 0.06 * (high - low)  # Labels at the very edge would run into the next panel's.
+    ticks = [x for x in MaxNLocator(4).tick_values(low, high) if low + inset <= x <= high - inset]
     digits = next(
         n
         for n in range(3, 18)

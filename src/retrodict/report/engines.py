@@ -133,9 +133,13 @@ def _draw_trace(result: Result, name: str, ax: Axes) -> None:
     label_axes(ax, "draw", with_unit(result, name))
 
 
+def _scale_for(x: np.ndarray) -> str:
+    return "log" if np.nanmax(x) > 30 * np.nanmin(x) > 0 else "linear"
+
+
 def _draw_loss(loss: np.ndarray, ax: Axes) -> None:
     ax.plot(loss, color=BLUE, linewidth=1.2)
-    ax.set_yscale("log" if np.nanmin(loss) > 0 and np.nanmax(loss) > 30 * np.nanmin(loss) else "linear")
+    ax.set_yscale(_scale_for(loss))
     label_axes(ax, "step", "loss")
 
 
@@ -153,7 +157,7 @@ def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
         ax.axvspan(*np.quantile(draws[0], [0.025, 0.975]), color=ORANGE, alpha=0.4, linewidth=0, label="posterior")
         points.append(runs["batch"][shown])
     else:
-        ax.plot(*draws, ".", color=ORANGE, markersize=3, alpha=0.4, markeredgewidth=0, label="posterior")
+        ax.plot(*draws, ".", color=ORANGE, markersize=5, markeredgewidth=0, label="posterior")
     batches = runs["batch"][shown]
     ax.scatter(
         points[0],
@@ -166,6 +170,6 @@ def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
         zorder=3,
         label="runs",
     )
-    ax.set(xscale="log" if wants_log(points[0]) else "linear", yscale="log" if wants_log(points[1]) else "linear")
+    ax.set(xscale=_scale_for(points[0]), yscale=_scale_for(points[1]))
     label_axes(ax, *[*(with_unit(result, name) for name in names), "batch"][:2])
     legend_above(ax)

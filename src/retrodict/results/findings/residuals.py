@@ -99,12 +99,13 @@ def _pattern(name: str, scores: Floats, columns: dict[str, np.ndarray], level: f
     trends = {key: _trend(scores, codes[key], series[key]) for key in codes}
     ordered = [key for key, code in codes.items() if code.max() >= 4 and not is_text(columns[key])]
     links = {key: _link(scores[np.lexsort([codes[key], series[key]])]) for key in ordered}
-    along, closest = min(trends, key=trends.__getitem__), max(links, key=links.__getitem__, default="")
+    along = [key for key in sorted(trends, key=trends.__getitem__) if trends[key] < level][:3]
+    closest = max(links, key=links.__getitem__, default="")
     linked = links.get(closest, 0) > max(0.1, -special.ndtri(level) / np.sqrt(len(scores)))
-    if trends[along] < level or (linked and too_big):
+    if along or (linked and too_big):
         message = (
             f"The model misses {name}: the residuals follow a pattern along "
-            f"{along if trends[along] < level else closest}. The error bars assume that it fits, so they are too "
+            f"{' and '.join(along) or closest}. The error bars assume that it fits, so they are too "
             "narrow. Look at the residual plot and add what the model lacks."
         )
         return [Finding("misfit", message)]
