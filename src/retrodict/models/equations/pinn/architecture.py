@@ -16,7 +16,7 @@ from retrodict.models.equations.pinn.task import Task
 
 # By the number of coordinates.
 DEGREE = {1: 7, 2: 5, 3: 4, 4: 4}
-FIRST_CELLS = {1: 10, 2: 10, 3: 4, 4: 2}
+FIRST_CELLS = {1: 10, 2: 8, 3: 4, 4: 2}
 GROWTH = {1: 1.6, 2: 1.4, 3: 1.33, 4: 1.25}
 
 MAX_ENTRIES = 70_000_000

@@ -11,7 +11,7 @@ from scipy import sparse
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Node
 from retrodict.models.equations.jets import activate, axes_of, coordinate_jet
-from retrodict.models.equations.pinn.layer import Indices, Orders
+from retrodict.models.equations.pinn.layer import Indices, Orders, Smoothness
 
 HIDDEN_SEED = 0
 """The hidden weights are part of the model, which must not change with the seed of the fit."""
@@ -51,7 +51,7 @@ class DenseLayer:
             jets = activate(self.activation, inner | {(): inner[()] + biases})
         return [np.column_stack([jets[axes], np.full(len(points), float(not axes))]) for axes in wanted]
 
-    def precision(self, lengths: Floats) -> sparse.sparray:
+    def precision(self, smoothness: Smoothness) -> sparse.sparray:
         return sparse.eye_array(self.num_units, format="csr")
 
     @cached_property

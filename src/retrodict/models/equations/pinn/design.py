@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from retrodict.language.arrays import Floats
-from retrodict.models.equations.pinn.layer import Indices, Layer, Orders
+from retrodict.models.equations.pinn.layer import Indices, Layer, Orders, Smoothness
 
 
 class Channel(NamedTuple):
@@ -40,9 +40,9 @@ class Network:
     def band_width(self) -> int:
         return (self.layer.reach + 1) * len(self.scales) if self.is_banded else self.size
 
-    def precision(self, lengths: Floats) -> sparse.csr_array:
-        of_one = sparse.kron(self.layer.precision(lengths), sparse.diags_array(self.scales**-2.0), "csr")
-        return sparse.csr_array(sparse.kron(sparse.eye_array(self.num_experiments), of_one, "csr"))
+    def precision(self, smoothness: Smoothness) -> sparse.csr_array:
+        of_one = sparse.kron(self.layer.precision(smoothness), sparse.diags_array(self.scales**-2.0), "coo")
+        return sparse.csr_array(sparse.kron(sparse.eye_array(self.num_experiments), of_one, "coo"))
 
 
 class Design:

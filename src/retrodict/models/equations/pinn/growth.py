@@ -113,7 +113,7 @@ def _retrained(trainer: Trainer, anchor: Anchor, squares: float, may_pin: bool) 
             return pinned
     sd = max(tuning.residual_sd_for(anchor, squares), min(output.residual_sd, FIRST_SD))
     trust = tuning.trust_for(anchor, tuning.error_per_cell(anchor, squares))
-    return _moved(anchor, network, residual_sd=sd, trust=trust)
+    return _moved(anchor, network, residual_sd=sd, trust=trust, tuned_cells=_cells(network))
 
 
 def _finer(anchor: Anchor) -> Anchor | None:
@@ -139,5 +139,11 @@ def _moved(anchor: Anchor, network: Network, **changes: Any) -> Anchor | None:
 def _pinned(output: OutputLayer) -> OutputLayer:
     """The prior then only holds the units that no point reaches, such as those in a hole."""
     sd = 1e-6 if output.task.formulation.geometry.region else 1e-10
-    lengths = 1 / np.array(architecture.splines_of(output.network).num_cells)
-    return replace(output, rule="pinned", residual_sd=sd, lengths=lengths, amplitude=1.0, trust=1.0)
+    cells = _cells(output.network)
+    return replace(
+        output, rule="pinned", residual_sd=sd, lengths=1 / cells, tuned_cells=cells, amplitude=1.0, trust=1.0
+    )
+
+
+def _cells(network: Network) -> Floats:
+    return np.array(architecture.splines_of(network).num_cells, float)

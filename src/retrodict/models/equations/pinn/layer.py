@@ -1,7 +1,7 @@
 """What the output layer needs from the hidden layer beneath it."""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,15 @@ from retrodict.language.arrays import Floats
 Orders: TypeAlias = tuple[int, ...]
 """How often to differentiate along each coordinate."""
 Indices: TypeAlias = NDArray[np.intp]
+
+
+class Smoothness(NamedTuple):
+    """Of the state's prior, along each coordinate."""
+
+    lengths: Floats
+    """As shares of all the cells."""
+    num_cells: Floats
+    """Of the layer that it was chosen for. A finer layer keeps it, so that the two have the same prior."""
 
 
 class Layer(Protocol):
@@ -33,5 +42,5 @@ class Layer(Protocol):
     def activations(self, points: Floats, orders: Sequence[Orders]) -> list[Floats]:
         """Each derivative of those units, as (point, unit)."""
 
-    def precision(self, lengths: Floats) -> sparray:
+    def precision(self, smoothness: Smoothness) -> sparray:
         """The prior precision of the output weights, for a state of size one."""

@@ -20,6 +20,7 @@ from retrodict.language.arrays import Floats
 from retrodict.models.equations.pinn.band import Cholesky, to_band
 from retrodict.models.equations.pinn.collocation import Collocation
 from retrodict.models.equations.pinn.design import Network
+from retrodict.models.equations.pinn.layer import Smoothness
 from retrodict.models.equations.pinn.readings import Misfit, Readings
 from retrodict.models.equations.pinn.task import Task
 
@@ -50,8 +51,9 @@ class OutputLayer:
     residual_sd: float
     """In units of the state's scale: each residual is divided by its sensitivity to the units."""
     lengths: Floats
+    tuned_cells: Floats
     amplitude: float
-    """With `lengths`, the prior of the state: its size in units of its scale, and its smoothness."""
+    """The size of the state's prior, in units of its scale. The two fields before are its `Smoothness`."""
     trust: float = 1.0
     """The power of the likelihood. Below one only while the network is too coarse to follow the readings."""
 
@@ -155,7 +157,7 @@ class OutputLayer:
 
     @cached_property
     def _precision(self) -> sparse.csr_array:
-        return self.network.precision(self.lengths) / self.amplitude**2
+        return self.network.precision(Smoothness(self.lengths, self.tuned_cells)) / self.amplitude**2
 
     @cached_property
     def _prior_band(self) -> Floats:

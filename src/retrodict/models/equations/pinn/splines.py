@@ -3,20 +3,20 @@
 Local units make every matrix banded, and can crowd into a front without disturbing the rest of the domain.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 
 import numpy as np
 from scipy import sparse
 from scipy.interpolate import BSpline
+from scipy.special import factorial
 
 from retrodict.language.arrays import Floats
-from retrodict.models.equations.pinn.layer import Indices, Orders
+from retrodict.models.equations.pinn.layer import Indices, Orders, Smoothness
 
-STIFFEST = 1e13
+STIFFEST = 1e11
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,15 +60,22 @@ class Axis:
         halves = np.diff(self.edges)[:, None] / 2
         return (self.centres[:, None] + halves * offsets).ravel(), (halves * weights).ravel()
 
-    def roughness(self, order: int, length: float) -> sparse.csr_array:
-        """The mean square of one derivative, as a quadratic form, over distances of `length` times all the cells.
+    @cached_property
+    def roughness(self) -> tuple[Indices, Indices, Floats]:
+        """The mean square of each derivative as a quadratic form: rows, columns, and entries as (order, entry).
 
-        Measured in cells, a front that the knots have gathered around is as smooth as the rest.
+        Distances are counted in cells, so a front that the knots have gathered around is as smooth as the rest.
         """
         x, weights = self.nodes(self.degree + 1)
-        local = length * self.num_cells * np.exp(np.interp(x, self.centres, np.log(np.diff(self.edges))))
-        matrix = self._matrix(x, self.activations(x, order) * (local**order * np.sqrt(weights / local))[:, None])
-        return (matrix.T @ matrix).tocsr()
+        local = self.num_cells * np.exp(np.interp(x, self.centres, np.log(np.diff(self.edges))))
+        values = [
+            self.activations(x, k) * (local**k * np.sqrt(weights / local))[:, None] for k in range(self.degree + 1)
+        ]
+        by_cell = np.reshape(values, (len(values), self.num_cells, self.degree + 1, -1))
+        units = self.units_of(np.arange(self.num_cells))
+        pairs, places = np.unique(units[:, :, None] * self.num_units + units[:, None, :], return_inverse=True)
+        entries = [np.bincount(places.ravel(), blocks.ravel()) for blocks in by_cell.swapaxes(2, 3) @ by_cell]
+        return pairs // self.num_units, pairs % self.num_units, np.array(entries)
 
     def projection(self, other: "Axis") -> Floats:
         """The matrix from the weights of another axis' units to those of these that fit them best."""
@@ -136,23 +143,20 @@ class SplineLayer:
         ]
         return [_rowwise(np.multiply, [factors[i][order] for i, order in enumerate(each)]) for each in orders]
 
-    def precision(self, lengths: Floats) -> sparse.sparray:
-        """The squared-exponential kernel's norm is a series in the derivatives; this is its first terms."""
-        highest = self.axes[0].degree
-        forms = [[self.axes[i].roughness(k, lengths[i]) for k in range(highest + 1)] for i in self._slowest_first]
-        reaches = np.pi * (lengths * self.num_cells)[self._slowest_first]
-
-        def factor(orders: Orders) -> float:
-            """Capped where a term only says how smooth the state is within a cell, and would drown the others."""
-            series = 1 / math.prod(2**k * math.factorial(k) for k in orders)
-            return min(series, STIFFEST / float(np.prod(reaches ** (2.0 * np.array(orders)))))
-
-        total = sum(
-            factor(orders) * reduce(partial(sparse.kron, format="csr"), [forms[i][k] for i, k in enumerate(orders)])
-            for orders in itertools.product(range(highest + 1), repeat=len(forms))
-            if sum(orders) <= highest
-        )
-        return total / (2 * np.pi) ** (len(forms) / 2)
+    def precision(self, smoothness: Smoothness) -> sparse.sparray:
+        """The squared-exponential kernel's norm is a series in the derivatives, and this is its first terms."""
+        lengths, highest = smoothness.lengths, self.axes[0].degree
+        orders = np.moveaxis(np.indices([highest + 1] * len(self.axes)), 0, -1)
+        series = np.prod(lengths ** (2.0 * orders) / (2.0**orders * factorial(orders)), axis=-1)
+        # A term that only says how smooth the state is within a cell would drown the others in rounding.
+        series = np.minimum(series, STIFFEST / np.prod((np.pi * smoothness.num_cells) ** (2.0 * orders), axis=-1))
+        entries = series * (orders.sum(axis=-1) <= highest) / np.prod(np.sqrt(2 * np.pi) * lengths)
+        rows = columns = np.zeros((), np.int32)
+        for axis, stride in zip(self.axes, self._strides, strict=True):
+            rows = np.add.outer(rows, stride * axis.roughness[0])
+            columns = np.add.outer(columns, stride * axis.roughness[1])
+            entries = np.tensordot(entries, axis.roughness[2], (0, 0))
+        return sparse.coo_array((entries.ravel(), (rows.ravel(), columns.ravel())), (self.num_units, self.num_units))
 
     def divided(self, growth: float) -> "SplineLayer":
         return SplineLayer(tuple(axis.divided(math.ceil(axis.num_cells * growth)) for axis in self.axes))

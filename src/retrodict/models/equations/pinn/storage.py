@@ -14,7 +14,7 @@ from retrodict.models.equations.pinn.task import Task
 
 _NETWORK = ("offsets", "scales", "num_experiments", "is_banded")
 _COLLOCATION = ("z", "weights", "num_points")
-_OUTPUT = ("rule", "residual_sd", "lengths", "amplitude", "trust")
+_OUTPUT = ("rule", "residual_sd", "lengths", "tuned_cells", "amplitude", "trust")
 _ANCHOR = ("z", "weights", "log_posterior", "slopes", "axes")
 
 

@@ -62,11 +62,13 @@ class Trainer:
         network = Network(layer, self.guess.offsets, self.guess.scales, task.num_experiments, is_banded)
         num_points = architecture.stated_points(task.formulation, network)
         architecture.check_limits(task, network, num_points)
-        lengths, amplitude = np.array([tuning.USUAL_LENGTH]), task.formulation.settings.weight_sd or DENSE_WEIGHT_SD
+        cells, amplitude = np.ones(1), task.formulation.settings.weight_sd or DENSE_WEIGHT_SD
         if isinstance(layer, SplineLayer):
-            lengths, amplitude = 1.5 / np.array(layer.num_cells), 1.0
+            cells, amplitude = np.array(layer.num_cells, float), 1.0
         collocation = Collocation(task, network, z, np.zeros(network.size), num_points)
-        return OutputLayer(collocation, Readings(task, network), "conditioned", LOOSEST_SD, lengths, amplitude)
+        return OutputLayer(
+            collocation, Readings(task, network), "conditioned", LOOSEST_SD, 1.5 / cells, cells, amplitude
+        )
 
     def climbed(self, anchor: Anchor, tolerance: float = CLOSELY) -> Anchor:
         self.progress(f"Training a network of {len(anchor.weights):,} output weights", len(self.losses), None)
