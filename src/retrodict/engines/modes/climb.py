@@ -98,8 +98,10 @@ def _step_signal(surface: Surface, some: State) -> Floats:
     precision = here.jacobian @ here.jacobian.mT + np.diag(surface.stiffness[axes])
     sharpness = np.diagonal(precision, axis1=1, axis2=2)
     some["precision"][:, axes[:, None], axes] = precision
-    some["gain"] = np.where(here.blocked.any(1), np.inf, np.vecdot(here.slope, solve(precision, here.slope)) / 2)
-    some["difference"][:, axes] = _next_difference(here, sharpness, some["difference"][:, axes])
+    last = some["difference"][:, axes]
+    some["difference"][:, axes] = difference = _next_difference(here, sharpness, last)
+    unsure = (here.blocked | (np.abs(last) > 100 * np.abs(difference))).any(1)
+    some["gain"] = np.where(unsure, np.inf, np.vecdot(here.slope, solve(precision, here.slope)) / 2)
 
     damping = np.where(np.isnan(some["damping"]), 1e-3 * sharpness.max(1), some["damping"])[:, None] * DAMPINGS
     damped = precision[:, None] + damping[..., None, None] * np.eye(len(axes))

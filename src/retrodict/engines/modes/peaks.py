@@ -7,6 +7,9 @@ from retrodict.engines.modes.stencil import inverse_root
 from retrodict.engines.modes.surface import Surface
 from retrodict.engines.weights import normalised
 
+AT_TOP = 0.05
+"""A climber with less than this to gain stands on a peak, not against a wall."""
+
 
 class Peaks:
     """The distinct places, highest first."""
@@ -18,14 +21,15 @@ class Peaks:
         directions, widths, _ = np.linalg.svd(roots)
         free, leaders, hits = np.argsort(-ends["height"], kind="stable"), [], []
         while free.size:
-            squares = ((z[free] - z[free[0]]) @ directions[free[0]]) ** 2
+            gaps = z[free] - z[free[0]]
+            squares = (gaps @ directions[free[0]]) ** 2
             # Within one sd, where a ridge may bend aside by a tenth of the way along it.
             near = (squares / (widths[free[0]] ** 2 + 0.01 * squares.sum(1, keepdims=True) + 1e-300)).sum(1) < 1
             leaders.append(free[0])
             hits.append(near.sum())
             free = free[~near]
         self.z, self.height, self.precision = z[leaders], ends["height"][leaders], precision[leaders]
-        self.hits, self.at_top = np.array(hits, int), ends["gain"][leaders] < 0.05
+        self.hits, self.at_top = np.array(hits, int), ends["gain"][leaders] < AT_TOP
         self._directions, self._widths = directions[leaders], widths[leaders]
         self.log_mass = self.height + np.linalg.slogdet(roots[leaders])[1]
         self.shares = normalised(self.log_mass) if leaders else np.empty(0)

@@ -24,6 +24,7 @@ MAX_STEPS = 150
 TYPICAL_STEPS = 25
 NEGLIGIBLE = 25.0
 """A peak with this much less log mass than the heaviest is dropped."""
+UNSEEN_LIMIT = 0.02
 MAX_MODES = 128
 MAX_STARTS = 2048
 SEARCH_SECONDS, THOROUGH_SECONDS = 8.0, 1.0
@@ -47,14 +48,18 @@ def find_modes(target: Target, context: Context) -> list[Mode]:
 
 
 def survey(target: Target, context: Context) -> Survey:
-    """Spends at most a third of the runs that are left."""
+    """Spends at most a third of the runs that are left, and next to none where the model knows its own mode."""
     surface, context = Surface(target), context.within("modes")
+    if located := target.located():
+        z, covariance = located
+        height = context.once("located", lambda rng: {"height": float(surface.height_at(z[None])[0])})["height"]
+        mode = Mode(z=z, log_density=height, root=np.linalg.inv(inverse_root(covariance)).T)
+        return Survey(modes=[mode], num_starts=0, unseen=0.0, flat_axes=[])
     each = TYPICAL_STEPS * runs_per_step(surface)
     most = affordable(target, SEARCH_SECONDS / each, 8, MAX_STARTS)
+    utmost = min(4 * most, MAX_STARTS)  # Spent only where stopping would mean giving up.
     first = min(32 if target.dimension <= 4 else 48, most)
     thorough = min(affordable(target, THOROUGH_SECONDS / each, first + first // 2, 512), most)
-    if target.located():
-        first = most = thorough = 1
 
     def start(rng: Generator) -> State:
         return {"ends": climbers(np.empty((0, target.dimension))), "tried": 0, "reserve": runs_left(context) * 2 // 3}
@@ -62,7 +67,7 @@ def survey(target: Target, context: Context) -> Survey:
     def search(state: State, rng: Generator) -> State:
         spare, tried, before = runs_left(context) - state["reserve"], state["tried"], Peaks(surface, state["ends"])
         wanted = first if not tried else min(3 * tried, thorough - tried) if tried < thorough else tried
-        count = max(min(wanted, most - tried, spare // each), 1)
+        count = max(min(wanted, (most if tried < most else utmost) - tried, spare // each), 1)
         ends = _climb(
             surface,
             context.within(f"from {tried}"),
@@ -73,7 +78,9 @@ def survey(target: Target, context: Context) -> Survey:
         ends = {name: np.concatenate([state["ends"][name], column]) for name, column in ends.items()}
         peaks, tried, spare = Peaks(surface, ends), tried + count, runs_left(context) - state["reserve"]
         enough = peaks.settled(before) if tried >= thorough else peaks.unanimous()
-        if not enough and tried < most and spare >= each:
+        if tried >= most:
+            enough = tried >= utmost or peaks.unseen() <= UNSEEN_LIMIT
+        if not enough and spare >= each:
             return state | {"ends": ends, "tried": tried}
         return {"done": True, "tried": tried} | _describe(surface, peaks, spare)
 

@@ -13,8 +13,6 @@ NUM_PARENTS = 8
 
 def starts(surface: Surface, rng: Generator, count: int, spare_runs: int, known: Peaks) -> Floats:
     """Up to `count` points. Once peaks are known, half are changed copies of the best."""
-    if located := surface.target.located():
-        return located[0][None]
     if not known.hits.size or not surface.signal.size or count < 2:
         return _from_prior(surface, rng, count, spare_runs)
     copies = _changed_copies(surface, rng, count // 2, known)

@@ -10,7 +10,7 @@ from retrodict.core.finding import Finding
 from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.engines.modes.effort import affordable, runs_left
-from retrodict.engines.modes.search import Survey, survey
+from retrodict.engines.modes.search import UNSEEN_LIMIT, Survey, survey
 from retrodict.engines.smc.chains import run_chains
 from retrodict.engines.smc.importance import ImportanceSampler
 from retrodict.engines.smc.landmarks import landmarks_of
@@ -24,7 +24,6 @@ from retrodict.errors import ProblemError, listing
 
 MAX_DIMENSION = 200
 MIN_PARTICLES, MAX_PARTICLES = 200, 200_000
-UNSEEN_LIMIT = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +40,7 @@ class Smc:
             )
 
     def run(self, target: Target, context: Context) -> Draws:
-        if target.dimension > MAX_DIMENSION:
+        if target.dimension > MAX_DIMENSION and not target.located():
             raise ProblemError(
                 f"smc serves up to {MAX_DIMENSION} unknowns, and this problem has {target.dimension}. "
                 "Use nuts, with a model that has gradients."
@@ -95,7 +94,7 @@ def _allowance(context: Context, stage: str, most: int) -> int:
 
 
 def _unseen(target: Target, found: Survey) -> bool:
-    return found.unseen > UNSEEN_LIMIT and not target.prior.discrete and not target.located()
+    return found.unseen > UNSEEN_LIMIT and not target.prior.discrete
 
 
 def _unresolved(target: Target, context: Context, found: Survey, outcome: Outcome) -> str | None:

@@ -16,7 +16,7 @@ from retrodict.engines.smc.landmarks import landmarks_of, unreached_fault
 from retrodict.engines.smc.learning import FITTED_SHARE, refit
 from retrodict.engines.smc.mixture import Mixture
 from retrodict.engines.smc.outcome import Outcome
-from retrodict.engines.smc.ridges import follow_ridges, lies_on, most_runs
+from retrodict.engines.smc.ridges import follow_ridges, most_runs, segments
 from retrodict.engines.smc.shape import draws_needed
 from retrodict.engines.weights import (
     PARETO_K_LIMIT,
@@ -75,6 +75,7 @@ class ImportanceSampler:
     def run(self, mixture: Mixture, landmarks: State) -> tuple[Outcome, Mixture, State]:
         """Also gives the last proposal, and the landmarks with those of any ridge added."""
         start = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "landmarks": landmarks}
+        start["next"] = min(start["next"], 2 * self.goal, affordable(self.target, 2.0, self.goal, MAX_BATCH))
         state = self.context.iterate("importance", lambda rng: start, self._step)
         return Outcome(**state["outcome"]), Mixture.from_plain(state["mixture"]), state["landmarks"]
 
@@ -123,14 +124,17 @@ class ImportanceSampler:
         return {name: np.concatenate([state[name], x]) for name, x in new.items()} | {"spent": state["spent"] + count}
 
     def _along_ridges(self, cover: float, rng: Generator) -> State | None:
-        if self.target.dimension > MAX_RIDGE_DIMENSION or runs_left(self.context) < 2 * most_runs(self.target):
+        if self.target.dimension > MAX_RIDGE_DIMENSION or self.target.located():
             return None
-        if not (ridges := follow_ridges(self.target, self.modes, cover < 0.02, rng)):
+        if runs_left(self.context) < 2 * most_runs(self.target):
             return None
-        apart = [mode for mode in self.modes if not lies_on(mode, ridges)]
-        parts = [(log_sum_exp(profile.log_mass), mixture) for profile, mixture in ridges]
+        if not (ridges := follow_ridges(self.target, self.modes, cover < 0.02)):
+            return None
+        apart = [mode for mode in self.modes if not any(ridge.passes(mode.z) for ridge in ridges)]
+        most = MAX_BATCH // (3 * draws_needed(self.target.dimension))
+        parts = [(log_sum_exp(ridge.log_mass), segments(ridge, most, rng)) for ridge in ridges]
         mixture = Mixture.of_parts(parts + [(mode.log_mass, Mixture.of_mode(mode)) for mode in apart])
-        return self._afresh(mixture, 1.0) | {"landmarks": landmarks_of(self.modes, [profile for profile, _ in ridges])}
+        return self._afresh(mixture, 1.0) | {"landmarks": landmarks_of(self.modes, ridges)}
 
     def _finish(self, state: State, mixture: Mixture, rng: Generator) -> State:
         outcome = _weigh(state["z"], state["log_posterior"] - state["log_proposal"], self.context.ess, rng)

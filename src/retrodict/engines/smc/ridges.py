@@ -16,7 +16,8 @@ from retrodict.engines.smc.shape import Shape, draws_needed, fit_shape
 from retrodict.engines.weights import log_sum_exp, normalised
 from retrodict.language.arrays import Floats
 
-NUM_COARSE, NUM_FINE, NUM_SEGMENTS = 32, 144, 12
+NUM_COARSE, NUM_FINE = 32, 192
+NUM_SEGMENTS = (10, 20, 48)
 COARSE_STEPS, FINE_STEPS = 30, 10
 MAX_RIDGES = 3
 
@@ -39,36 +40,38 @@ class Profile:
     def log_mass(self) -> Floats:
         return self.log_marginal + np.log(np.gradient(self.z[:, self.axis]))
 
+    def passes(self, z: Floats) -> bool:
+        """Whether `z` lies between two neighbouring peaks."""
+        distances = np.linalg.norm(self.z - z, axis=1)
+        return bool((distances[1:] + distances[:-1] < 1.1 * np.linalg.norm(np.diff(self.z, axis=0), axis=1)).any())
+
 
 def most_runs(target: Target) -> int:
-    return MAX_RIDGES * (NUM_COARSE * COARSE_STEPS + NUM_FINE * FINE_STEPS) * runs_per_step(Surface(target))
+    return MAX_RIDGES * (2 * NUM_COARSE * COARSE_STEPS + NUM_FINE * FINE_STEPS) * runs_per_step(Surface(target))
 
 
-def follow_ridges(target: Target, modes: Sequence[Mode], thin: bool, rng: Generator) -> list[tuple[Profile, Mixture]]:
+def follow_ridges(target: Target, modes: Sequence[Mode], thin: bool) -> list[Profile]:
     """The ridges through the heaviest modes that have a long tail or, if `thin`, through any of them."""
-    ridges: list[tuple[Profile, Mixture]] = []
-    for mode in modes[:MAX_RIDGES]:
-        if mode.log_mass < modes[0].log_mass - 7 or lies_on(mode, ridges) or not (coarse := _coarse(target, mode)):
+    ridges: list[Profile] = []
+    signal = Surface(target).signal
+    for mode in modes[: MAX_RIDGES * (len(signal) > 1)]:
+        if mode.log_mass < modes[0].log_mass - 7 or any(ridge.passes(mode.z) for ridge in ridges):
             continue
+        # Where a ridge doubles back along one axis, a profile along another follows more of it.
+        axes = signal[np.argsort(-np.diagonal(mode.covariance)[signal], kind="stable")][: 1 + thin]
+        profiles = [profile for axis in axes if (profile := _coarse(target, mode, int(axis)))]
+        if not profiles:
+            continue
+        coarse = min(profiles, key=lambda profile: 0.2 * profiles.index(profile) - log_sum_exp(profile.log_mass))
         far = np.abs(coarse.z - mode.z)[:, coarse.axis] > 5 * mode.covariance[coarse.axis, coarse.axis] ** 0.5
         if (thin or normalised(coarse.log_mass)[far].sum() > 0.003) and (fine := _fine(target, coarse)):
-            ridges.append((fine, _segments(fine, rng)))
+            ridges.append(fine)
     return ridges
 
 
-def lies_on(mode: Mode, ridges: Sequence[tuple[Profile, Mixture]]) -> bool:
-    return any(
-        mixture.log_density(mode.z[None])[0] + log_sum_exp(profile.log_mass) > mode.log_density - 4
-        for profile, mixture in ridges
-    )
-
-
-def _coarse(target: Target, mode: Mode) -> Profile | None:
+def _coarse(target: Target, mode: Mode, axis: int) -> Profile | None:
     """From within one sd of the mode to the far side of the prior."""
-    signal, covariance = Surface(target).signal, mode.covariance
-    if len(signal) < 2:
-        return None
-    axis = int(signal[np.diagonal(covariance)[signal].argmax()])
+    covariance = mode.covariance
     sd, here = covariance[axis, axis] ** 0.5, mode.z[axis]
     below, above = (np.geomspace(sd / 3, max(4 + side * here, 5 * sd, 1), NUM_COARSE // 2) for side in (1, -1))
     offsets = np.concatenate([-below[::-1], above])
@@ -104,19 +107,29 @@ def _profile(target: Target, axis: int, z: Floats, max_steps: int) -> Profile | 
     return Profile(axis, state["z"][found], state["height"][found], roots)
 
 
-def _segments(profile: Profile, rng: Generator) -> Mixture:
+def segments(profile: Profile, most: int, rng: Generator) -> Mixture:
+    """As few shapes as follow the ridge to within its width."""
+    for number in NUM_SEGMENTS:
+        mixture = _segments(profile, min(number, most), rng)
+        log_weights = profile.log_density - mixture.log_density(profile.z) - log_sum_exp(profile.log_mass)
+        if normalised(profile.log_mass / 2) @ log_weights < 0.7 or number >= most:
+            break
+    return mixture
+
+
+def _segments(profile: Profile, number: int, rng: Generator) -> Mixture:
     """Overlapping shapes, fitted to draws from the normal approximation across the ridge."""
     (count, size), masses = profile.z.shape, normalised(profile.log_mass)
     each = max(draws_needed(size) // 6, 8)
     across = rng.standard_normal((count, each, size - 1)) @ profile.roots.mT
     z = (profile.z[:, None] + np.insert(across, profile.axis, 0.0, axis=2)).reshape(-1, size)
-    places = np.linspace(0, NUM_SEGMENTS, count)
-    windows = np.exp(-0.5 * ((places - np.arange(NUM_SEGMENTS)[:, None] - 0.5) / 0.6) ** 2)
+    places = np.linspace(0, number, count)
+    windows = np.exp(-0.5 * ((places - np.arange(number)[:, None] - 0.5) / 0.6) ** 2)
     shapes = []
     for window in windows:
         weights = np.repeat(window, each)
         near = weights > 1e-3
         rough = Shape(centre=z[0], whiten=np.diag(1 / z[near].std(0)))
-        shapes.append(fit_shape(z[near], weights[near] / weights[near].sum(), rough))
+        shapes.append(fit_shape(z[near], weights[near] / weights[near].sum(), rough, first=profile.axis))
     shares = windows @ masses
-    return Mixture(shapes, 0.7 * shares / shares.sum() + 0.3 / NUM_SEGMENTS)
+    return Mixture(shapes, 0.7 * shares / shares.sum() + 0.3 / number)

@@ -94,12 +94,17 @@ def draws_needed(size: int) -> int:
     return 40 + 8 * size + 2 * len(_factors(size)[0]) + size**2 // 2
 
 
-def fit_shape(z: Floats, weights: Floats, before: Shape) -> Shape:
-    """Fit weighted draws, with only as much bend and stretch as they give evidence of. The weights sum to one."""
+def fit_shape(z: Floats, weights: Floats, before: Shape, first: int | None = None) -> Shape:
+    """Fit weighted draws, with only as much bend and stretch as they give evidence of. The weights sum to one.
+
+    `first` is an axis that the others may be a function of, even if it is not the widest.
+    """
     count, size = 1 / (weights**2).sum(), z.shape[1]
     centre = weights @ z
     root = _root(z - centre, weights, count, before.whiten)
     orders = [_widest_first(root)]
+    if first is not None and first != orders[0][0]:
+        orders.append(np.array([first, *orders[0][orders[0] != first]]))
     if size > NUM_LEADING + 1:
         orders.append(_necks_first(z - centre, weights, root))
     shapes = [_fit_in_order(z, centre, weights, count, root, order) for order in orders]
