@@ -19,7 +19,7 @@ DEGREE = {1: 7, 2: 5, 3: 4, 4: 4}
 FIRST_CELLS = {1: 10, 2: 8, 3: 4, 4: 2}
 GROWTH = {1: 1.6, 2: 1.4, 3: 1.33, 4: 1.25}
 
-MAX_ENTRIES = 70_000_000
+MAX_ENTRIES = 90_000_000
 """Of the arrays in one linearisation, which then needs about 2 GB."""
 MAX_FACTOR_WORK = 1e11
 MAX_CELLS_ALONG = 1500

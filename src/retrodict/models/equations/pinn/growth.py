@@ -82,13 +82,12 @@ def _from_equations_alone(trainer: Trainer, z: Floats) -> Anchor | None:
 def _settled(trainer: Trainer, anchor: Anchor, is_patient: bool) -> Anchor:
     """With the knots, scales, prior and parameters that suit a network of this size."""
     for _ in range(2):
-        squares = tuning.unavoidable_squares(anchor)
-        error = tuning.error_per_cell(anchor, squares)
-        before = anchor.output.network.layer
-        anchor = _retrained(trainer, anchor, squares, may_pin=error < LOST_ERROR or not is_patient) or anchor
+        shortfall, before = tuning.shortfall(anchor), anchor.output.network.layer
+        error = shortfall.error
+        anchor = _retrained(trainer, anchor, shortfall, may_pin=error < LOST_ERROR or not is_patient) or anchor
         if anchor.output.rule != "pinned":
             anchor = anchor if trainer.is_fixed else tuning.with_best_prior(anchor, 1.5)
-        elif tuning.error_per_cell(anchor, tuning.unavoidable_squares(anchor)) > 2 * LOST_ERROR:
+        elif tuning.shortfall(anchor).error > 2 * LOST_ERROR:
             continue
         anchor = trainer.climbed(anchor, ROUGHLY if error > 5 * COARSE_ERROR else CLOSELY)
         if error < COARSE_ERROR or anchor.output.network.layer is before:
@@ -96,13 +95,13 @@ def _settled(trainer: Trainer, anchor: Anchor, is_patient: bool) -> Anchor:
     return anchor
 
 
-def _retrained(trainer: Trainer, anchor: Anchor, squares: float, may_pin: bool) -> Anchor | None:
+def _retrained(trainer: Trainer, anchor: Anchor, shortfall: tuning.Shortfall, may_pin: bool) -> Anchor | None:
     output, old = anchor.output, anchor.output.network
     states = state_design(old, output.collocation.sample).values(anchor.weights[None])[0]
     least = np.max([trainer.guess.least_scales, 1e-2 * old.scales, 1e-6 * np.abs(old.offsets)], axis=0)
     network = replace(old, offsets=states.mean(axis=1), scales=np.maximum(states.std(axis=1), least))
     if output.collocation.num_points is None:
-        moved = replace(network, layer=trained(output.collocation, anchor.z, anchor.weights))
+        moved = replace(network, layer=trained(output.collocation, anchor.z, shortfall.weights))
         network = moved if architecture.is_within_limits(trainer.task, moved, None) else network
     if output.rule == "pinned":
         is_same = network.layer is old.layer and np.allclose(np.log(network.scales / old.scales), 0, atol=1)
@@ -111,8 +110,8 @@ def _retrained(trainer: Trainer, anchor: Anchor, squares: float, may_pin: bool) 
         pinned = _moved(anchor, replace(network, is_banded=True), rule="pinned")
         if pinned:
             return pinned
-    sd = max(tuning.residual_sd_for(anchor, squares), min(output.residual_sd, FIRST_SD))
-    trust = tuning.trust_for(anchor, tuning.error_per_cell(anchor, squares))
+    sd = max(shortfall.residual_sd, min(output.residual_sd, FIRST_SD))
+    trust = tuning.trust_for(anchor, shortfall.error)
     return _moved(anchor, network, residual_sd=sd, trust=trust, tuned_cells=_cells(network))
 
 

@@ -81,7 +81,7 @@ class Trainer:
             sd = anchor.output.residual_sd / 4
             if not anchor.output.collocation.terms or sd < tightest:
                 return anchor
-            if sd < tuning.residual_sd_for(anchor, tuning.unavoidable_squares(anchor)):
+            if sd < tuning.shortfall(anchor).residual_sd:
                 return anchor
             if (tighter := anchored(replace(anchor.output, residual_sd=sd), anchor.z, anchor.weights)) is None:
                 return anchor

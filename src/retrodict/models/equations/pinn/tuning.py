@@ -1,6 +1,8 @@
 """Choosing the residual scale, the prior of the state, and whether the equations alone settle the state."""
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,33 +19,37 @@ LEAST_GAIN = 0.25
 """In log evidence, for a change in the prior of the state to be kept."""
 
 
-def unavoidable_squares(anchor: Anchor) -> float:
-    """The sum of squared residuals that is the network's own fault, rather than the pull of the readings."""
+class Shortfall(NamedTuple):
+    """The part of the residuals that is the network's own fault, rather than the pull of the readings."""
+
+    weights: Floats
+    """Those that leave only this part."""
+    squares: float
+    error: float
+    """Per cell, as a share of the state's scale."""
+
+    @property
+    def residual_sd(self) -> float:
+        """As tight as the network can afford. While it is coarse, tighter, so that the physics still guides the fit."""
+        return min(math.sqrt(self.squares / AFFORDABLE_MISFIT), max(self.error, 0.01))
+
+
+def shortfall(anchor: Anchor) -> Shortfall:
     output, weights = anchor.output, anchor.weights[None]
     values = output.task.prior.values(anchor.z[None])
     terms = [term for term in output.collocation.terms if not term.is_stated]
     linearised = [(term.design, *term.linearise(values, weights, 1.0)) for term in terms]
     squares = sum(float(np.sum(residuals**2)) for _, residuals, _ in linearised)
-    if output.rule == "pinned" or squares < 1e-14:
-        return squares
-    # One damped step that ignores the readings: too short to reach some other solution, such as a flat one.
-    damped = replace(output, residual_sd=np.sqrt(squares / 3))
-    gradient = sum(design.gradient(residuals[:, None] * slopes) for design, residuals, slopes in linearised)
-    step = -Cholesky(damped.physics(values, weights)[1]).solve(gradient / damped.residual_sd**2)
-    left = sum(np.sum((r + np.sum(design.change(step) * slopes, axis=1)) ** 2) for design, r, slopes in linearised)
-    return float(np.fmin(left, squares))
-
-
-def error_per_cell(anchor: Anchor, squares: float) -> float:
-    """As a share of the state's scale."""
-    return float(
-        np.sqrt(squares / max([1, *(term.design.cells.max() + 1 for term in anchor.output.collocation.terms)]))
-    )
-
-
-def residual_sd_for(anchor: Anchor, squares: float) -> float:
-    """As tight as the network can afford. While it is coarse, tighter, so that the physics still guides the fit."""
-    return float(min(np.sqrt(squares / AFFORDABLE_MISFIT), max(error_per_cell(anchor, squares), 0.01)))
+    if output.rule != "pinned" and squares > 1e-14:
+        # One damped step that ignores the readings: too short to reach some other solution, such as a flat one.
+        damped = replace(output, residual_sd=np.sqrt(squares / 3))
+        gradient = sum(design.gradient(residuals[:, None] * slopes) for design, residuals, slopes in linearised)
+        step = -Cholesky(damped.physics(values, weights)[1]).solve(gradient / damped.residual_sd**2)
+        left = sum(np.sum((r + np.sum(design.change(step) * slopes, axis=1)) ** 2) for design, r, slopes in linearised)
+        if left < squares:
+            weights, squares = weights + step, float(left)
+    num_cells = max((term.design.cells.max() + 1 for term in terms), default=1)
+    return Shortfall(weights[0], squares, math.sqrt(squares / num_cells))
 
 
 def trust_for(anchor: Anchor, error: float) -> float:
