@@ -53,10 +53,10 @@ class Nuts:
 
 def _check(target: Target) -> None:
     other = 'Use engine = "smc", which needs none, or "auto".'
-    if not target.traceable:
-        raise ProblemError(f"The nuts engine needs gradients, and JAX cannot differentiate this model. {other}")
     if target.prior.discrete:
         raise ProblemError(f"The nuts engine needs gradients, and a whole-number parameter has none. {other}")
+    if not target.traceable:
+        raise ProblemError(f"The nuts engine needs gradients, and JAX cannot differentiate this model. {other}")
     if not target.dimension:
         raise ProblemError("The nuts engine has nothing to sample. Declare an unknown in [parameters].")
 

@@ -13,8 +13,8 @@ from retrodict.engines.nuts.kernel import MAX_DEPTH, Tuning
 from retrodict.engines.nuts.metric import Metric
 from retrodict.language.arrays import Floats
 
-_QUICK_PATH = 6.0
-"""How many sds the longest trajectory should carry a guided target's parameters."""
+_QUICK_PATH = 3.3
+"""How many sds the longest trajectory should carry a guided target's parameters. Twice this only mirrors them."""
 
 
 class Window(NamedTuple):
