@@ -51,10 +51,15 @@ def typical(sizes: Floats) -> float:
 
 
 def expected_error(emulation: Emulation, z: Floats, rng: Generator) -> float:
-    """At posterior draws `z`, from leaving each of the near runs out."""
-    perturbed = emulation.perturbed(z, rng)
-    errors = discrepancies(emulation.target, z, emulation.mean(z), perturbed, spreads_of(emulation, z))
-    return SAFETY * typical(errors)
+    """At posterior draws `z`, from leaving each of the near runs out; or as seen at the runs in the posterior."""
+    target, whole, predictions = emulation.target, emulation.interpolant, emulation.mean(z)
+    spreads = spreads_of(emulation, z)
+    error = SAFETY * typical(discrepancies(target, z, predictions, emulation.perturbed(z, rng), spreads))
+    inside = np.flatnonzero(target.score(emulation.z, whole.outputs) >= np.median(target.score(z, predictions)) - 2)
+    if not len(inside):
+        return error
+    missed = discrepancies(target, emulation.z[inside], whole.outputs[inside], whole(whole.process.x[inside]), spreads)
+    return max(error, typical(missed))
 
 
 def border_error(emulation: Emulation, z: Floats) -> float:

@@ -95,27 +95,35 @@ class Planner:
         log_weights = self.emulation.target.score(crowd, predictions) - widened.score(crowd, predictions)
         return crowd[self.rng.choice(len(crowd), SIZE, p=softmax(log_weights))]
 
+    @cached_property
+    def promise(self) -> float:
+        """How much higher the log posterior is expected to be at the first lead than at the best run."""
+        z = np.stack([self.emulation.z[0], self.leads[0].z])
+        heights = self.emulation.target.score(z, self.emulation.mean(z)) - (z**2).sum(1) / 2
+        return float(np.nan_to_num(heights[1] - heights[0], nan=0.0))
+
     def refine(self, crowd: Floats, count: int) -> Floats:
         """Runs where error times mass is largest, and where it is not clear whether the model fails."""
         emulation = self.emulation
         safe = crowd[~emulation.failures(crowd).any(0)]
         unclear = border_error(emulation, crowd) > TOLERANCE / 2
         num_probes = count if len(safe) < count else count * 3 // 4 * unclear
-        fixed = [rival.z[None] for rival in self.open_rivals[:1]] + [disputed(emulation, crowd, num_probes, self.rng)]
+        leads = self.leads[: int(self.promise > 1)] + self.open_rivals[:1]
+        fixed = [lead.z[None] for lead in leads] + [disputed(emulation, crowd, num_probes, self.rng)]
         return informative(emulation, np.concatenate(fixed), safe, count)
 
     def confirmed_error(self, crowd: Floats, z: Floats, predictions: Floats) -> float:
         """The error over the posterior that fresh runs show, of an emulation that has not seen them."""
         emulation, target = self.emulation, self.emulation.target
-        doubts = emulation.doubt(z)
         usable = np.isfinite(predictions).all(1) & (z[:, None] == crowd).all(2).any(1)
-        if usable.sum() < 2:
+        # Until some run comes near the best fit, the noise is overrated, and the crowd is not yet the posterior.
+        if usable.sum() < 2 or self.promise > max(self.misfit**2 / 4, 1):
             return np.inf
         z, spreads = z[usable], spreads_of(emulation, crowd)
         errors = discrepancies(target, z, emulation.mean(z), predictions[usable], spreads)
-        # The runs went where the doubt was largest, so their errors are scaled to the doubt that is typical.
-        scale = (typical(emulation.doubt(self.narrowed(crowd))) + 1e-30) / (lengths(doubts[usable]) + 1e-30)
-        return float(lengths(errors) * scale)
+        # The runs went where the doubt was largest, so their errors are scaled towards the doubt that is typical.
+        scales = (typical(emulation.doubt(self.narrowed(crowd))) + 1e-30) / (emulation.doubt(z) + 1e-30)
+        return float(np.sqrt(np.mean((errors * np.clip(scales, 0.1, 2)) ** 2)))
 
     def surprise(self, foretold: Floats, actual: Floats) -> float:
         """The typical error at some runs, as a share of their distance from the best fit."""
