@@ -99,10 +99,11 @@ def test_a_cliff_inside_the_posterior_ends_in_divergences_and_advice():
     assert posterior.info["diagnostics"]["attempts"] == 3
 
 
-def test_a_gradient_that_is_not_a_number_is_named():
+def test_differences_stand_in_for_a_gradient_that_is_not_a_number():
     data = rd.Data({"y": [1.0]}, observe="y ~ normal(where(a > 100, sqrt(a - 100), a), 1)")
-    posterior = rd.fit(rd.Problem(parameters={"a": "normal(0, 1)"}, data=data, engine="nuts"), ess=200)
-    assert "gradient is not a number" in not_converged(posterior)
+    info = rd.fit(rd.Problem(parameters={"a": "normal(0, 1)"}, data=data, engine="nuts")).info
+    assert info["converged"]
+    assert_matches(info["parameters"]["a"], stats.norm(0.5, 0.5**0.5).ppf([0.05, 0.5, 0.95]), 0.5**0.5)
 
 
 @pytest.mark.parametrize(("key", "limit"), [("max_draws", 200), ("max_runs", 3000)])

@@ -31,18 +31,19 @@ class Chains:
         self.target, self.context, self.pool = target, context, pool
         self.centring = Centring(target.prior)
         self.move = target.move if isinstance(target, Guided) else None
-        self._kernel: Kernel | None = None
+        self.by_differences = False
+        self._kernels: dict[bool, Kernel] = {}
 
     def advance(self, positions: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> Stretch:
         """One transition of each chain for each gain. A chain has its own random numbers, whichever thread runs it."""
-        if self._kernel is None:
+        if self.by_differences not in self._kernels:
             self.context.progress("Compiling", 0, None)
-            self._kernel = Kernel(self._log_density, positions[0], tuning)
+            self._kernels[self.by_differences] = Kernel(self._log_density, positions[0], tuning, self.by_differences)
         rngs = [np.random.default_rng(seed) for seed in rng.integers(2**63, size=len(positions))]
         log_steps, runs = np.full(len(positions), log_step), []
         length = RUN_LENGTH // 5 if self.move else RUN_LENGTH
         for start in range(0, len(gains), length):
-            run = partial(self._run, self._kernel, tuning, gains[start : start + length])
+            run = partial(self._run, self._kernels[self.by_differences], tuning, gains[start : start + length])
             runs.append(list(self.pool.map(run, positions, log_steps, rngs)))
             positions = np.array([path.positions[-1] for path in runs[-1]])
             log_steps = np.array([path.log_steps[-1] for path in runs[-1]])

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from platformdirs import user_cache_path
 
 # Halves the time to compile a sampler for the CPU, and the result runs as fast.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+_OPTIONS: dict[str, str | bool] = {"xla_cpu_use_fusion_emitters": False}
 _SETTINGS_LOCK = threading.Lock()
 
 
@@ -44,7 +44,7 @@ def _cache_in(folder: Path | None) -> Iterator[None]:
             _configure(before)
 
 
-def _configure(settings: dict[str, object]) -> None:
+def _configure(settings: Mapping[str, object]) -> None:
     for name, value in settings.items():
         jax.config.update(name, value)
     compilation_cache.reset_cache()

@@ -78,6 +78,7 @@ class _Sampler:
             "metric": list(self.start.metric),
             "pull": list(self.chains.centring.blank()),
             "log_step": np.log(0.1),
+            "by_differences": False,
         }
 
     def _attempt(self, number: int, acceptance: float) -> State:
@@ -85,9 +86,11 @@ class _Sampler:
         return counts | {"attempt": number, "acceptance": acceptance, "draws": [], "goal": self.first_length}
 
     def step(self, state: State, rng: Generator) -> State:
-        windows = schedule(self.chains, state["attempt"])
+        windows, self.chains.by_differences = schedule(self.chains, state["attempt"]), state["by_differences"]
         if state["window"] < len(windows) and not self._out_of_runs():
             changes = warm_up(state, windows[state["window"]], self.chains, rng)
+            if not (changes["has_gradients"] or state["by_differences"] or self.guided):
+                return self.begin(rng) | {"by_differences": True}
             self.context.progress("Warming up", state["window"] + 1, len(windows))
             return state | changes | {"window": state["window"] + 1}
         state = self._sampled(state, rng)

@@ -32,24 +32,25 @@ class Tuning(NamedTuple):
 class Path(NamedTuple):
     """A row for each transition."""
 
-    positions: Floats
-    gradients: Floats
-    log_steps: Floats
+    positions: Array
+    gradients: Array
+    log_steps: Array
     """The log step size after each transition's adaptation."""
-    num_leaps: Floats
-    diverged: Floats
-    ends: Floats
+    num_leaps: Array
+    diverged: Array
+    ends: Array
     """Both ends of each trajectory, one of which is where it diverged if it did."""
 
 
 class Kernel:
     """Compiles once, for any number of threads. The density's constants, such as readings, become arguments."""
 
-    def __init__(self, log_density: Callable[[Array, Any], Array], position: Floats, tuning: Tuning) -> None:
+    def __init__(
+        self, log_density: Callable[[Array, Any], Array], position: Floats, tuning: Tuning, by_differences: bool
+    ) -> None:
+        differentiate = _with_differences if by_differences else jax.value_and_grad
         with jax.enable_x64(True):
-            traced = Traced(
-                jax.value_and_grad(_potential(log_density)), position, position, tuning.metric, tuning.shape
-            )
+            traced = Traced(differentiate(_potential(log_density)), position, position, tuning.metric, tuning.shape)
             self._constants = traced.constants
 
             def run(constants: list[Array], *args: Any) -> Path:
@@ -72,6 +73,18 @@ class Kernel:
 
 def _potential(log_density: Callable[[Array, Any], Array]) -> Callable[..., Array]:
     return lambda x, origin, metric, shape: -log_density(origin + metric.stretch(x, jnp), shape)
+
+
+def _with_differences(potential: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
+    """For gradients that JAX makes NaN. Draws are accepted on exact values, so an inexact slope costs only time."""
+
+    def with_slope(x: Array, *rest: Any) -> tuple[Array, Array]:
+        nudges = 1e-4 * np.concatenate([np.eye(len(x)), -np.eye(len(x)), np.zeros((1, len(x)))])
+        values = jax.lax.map(lambda nudge: potential(x + nudge, *rest), nudges)
+        slope = (values[: len(x)] - values[len(x) : -1]) / 2e-4
+        return values[-1], jnp.nan_to_num(slope, posinf=0.0, neginf=0.0)
+
+    return with_slope
 
 
 def _arguments(position: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> tuple[Any, ...]:

@@ -58,7 +58,7 @@ def _balance(spreads: Floats, slopes: Floats, otherwise: Floats | float) -> Floa
     return np.where(known, (spreads / np.where(known, slopes, 1)) ** 0.25, otherwise)
 
 
-def _dense_factor(draws: Floats, gradients: Floats) -> Floats:
+def _dense_factor(draws: Array, gradients: Floats) -> Array:
     scales = _balance(np.sum(draws**2, axis=0), np.sum(gradients**2, axis=0), 1.0)
     # The same ridge on both leaves alone the directions that the draws do not span, so few draws give a low rank.
     spread, slope = (a.T @ a for a in (draws / scales, gradients * scales))

@@ -123,7 +123,7 @@ class _Chooser:
         return Design(fit=fit, num_points=count, unseen=unseen, is_tight=is_tight)
 
     def _network(self, layers: list[int], middles: Floats, sizes: Floats) -> Network:
-        given, ones = self.settings.weight_sd, np.ones(self.model.num_solves)
+        given, count = self.settings.weight_sd, self.model.num_solves
         network = Network(
             widths=layers,
             activation="tanh" if self.settings.activation in (None, "tanh") else "sin",
@@ -131,8 +131,8 @@ class _Chooser:
             half_span=self.half_span,
             weight_sds=[2.0, *(1.5 / width**0.5 for width in layers[:-1])],
             bias_sds=[1.5, *(0.5 for _ in layers[1:])],
-            offsets=np.kron(ones, middles),
-            scales=np.kron(ones, sizes),
+            offsets=np.tile(middles, count),
+            scales=np.tile(sizes, count),
         )
         if given is None:
             return network

@@ -30,7 +30,7 @@ def middles_and_sizes(
             given[use.state] += list(_roots(block, prior, values))
     middles = np.array([np.median(found) if found else 0.0 for found in given])
     sizes = np.array([np.ptp(np.quantile(found, [0.05, 0.95])) / 2 if found else 0.0 for found in given])
-    for state in np.flatnonzero(sizes <= 1e-9 * np.abs(middles)):
+    for state in np.flatnonzero(sizes <= 1e-9 * np.abs(middles)).tolist():
         balances = [_balance(block, state, middles, sizes, half_span, prior, values) for block in blocks]
         sizes[state] = max(balances) or abs(middles[state]) or sizes.max() or 1.0
     return middles, sizes

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from retrodict.language.arrays import Floats
+from retrodict.language.arrays import Array, Floats
 from retrodict.models.equations.all_weights import gaussian
 from retrodict.models.equations.all_weights.rows import Raw, Rows
 from retrodict.models.equations.jets import Jet
@@ -132,7 +132,7 @@ class Fit:
         return min(moved, moved.with_best_output(moved.raw), key=lambda fit: fit.loss)
 
 
-def ridge(jacobian: Floats, targets: Floats | None = None) -> Floats:
+def ridge(jacobian: Floats, targets: Floats | None = None) -> Array:
     """The x that minimises |jacobian @ x - targets|^2 + |x|^2; without targets, the matrix that gives it."""
     wide = jacobian.shape[0] < jacobian.shape[1]
     system = gaussian.regularised(gaussian.gram(jacobian.T if wide else jacobian))
