@@ -20,9 +20,9 @@ def own_compile_cache(tmp_path_factory):
 def command(tmp_path):
     """Runs `retrodict` as a user would, in the test's folder."""
 
-    def run(*arguments, **options):
+    def run(*arguments):
         words = [sys.executable, "-m", "retrodict", *map(str, arguments)]
-        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=300, **options)
+        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=300)
 
     return run
 

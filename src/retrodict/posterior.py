@@ -91,8 +91,9 @@ class Posterior:
         return frame(self.result.next_runs) if self.result.next_runs else None
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """The equally weighted draws of one reported quantity."""
-        return self.result.reported[name].ravel()
+        """The equally weighted draws of a reported quantity: (draw,), or (draw, group) for a per-group name."""
+        draws = np.column_stack([self.result.reported[label].ravel() for label in self.result.labels([name])])
+        return draws[:, 0] if name in self.result.reported else draws
 
     def summary(self) -> "DataFrame":
         """A row for each parameter and derived quantity."""
@@ -179,8 +180,10 @@ class Posterior:
         """Write the report as one HTML file."""
         from retrodict.report.page import page
 
+        text = page(self.result)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as scratch:
-            scratch.write_text(page(self.result), encoding="utf-8")
+            scratch.write_text(text, encoding="utf-8")
 
     def save(self, folder: Location) -> None:
         """Write posterior.nc and summary.json."""
@@ -201,7 +204,15 @@ class Posterior:
 
 
 def as_problem(problem: Problem | Location) -> Problem:
+    if not isinstance(problem, Problem | str | os.PathLike):
+        raise ProblemError(f"This needs a Problem or the path of a problem file, not a {type(problem).__name__}.")
     return problem if isinstance(problem, Problem) else Problem.load(problem)
+
+
+def as_posterior(posterior: Posterior | Location) -> Posterior:
+    if not isinstance(posterior, Posterior | str | os.PathLike):
+        raise ProblemError(f"This needs a Posterior or its folder, not a {type(posterior).__name__}. Fit it first.")
+    return posterior if isinstance(posterior, Posterior) else load(posterior)
 
 
 def frame(columns: Mapping[str, Any]) -> "DataFrame":

@@ -1,8 +1,6 @@
 import csv
 import io
 import json
-import resource
-import signal
 import subprocess
 import sys
 
@@ -91,7 +89,7 @@ def test_the_commands_that_follow_a_fit(here, capsys, straight):
     assert json.loads(run("update", "line-fit", "more.csv", "--json", "--no-report"))["num_readings"] == 24
     run("fit", "line.toml", "--no-report", "--engine", "grid", "--out", "other")
     assert "other" in run("compare", "line-fit", "other")
-    assert main(["compare", "line-fit", "line-fit-updated"]) == 2
+    assert main(["compare", "line-fit", "line-fit+more"]) == 2
     run("report", "other")
     run("sweep", "line.toml", "noise", "0.1", "0.2", "--ess", "200")
     assert len(rows_of((here / "line-sweep" / "sweep.csv").read_text())) == 4
@@ -105,6 +103,10 @@ def test_the_commands_that_follow_a_fit(here, capsys, straight):
 def test_no_command_overwrites_the_users_files(here, capsys):
     before = (here / "line.csv").read_text()
     assert main(["simulate", "line.toml", "--out", "line.csv"]) == 2
+    rd.fit("line.toml", out="fit", report=False)
+    assert (
+        main(["predict", "fit", "line.csv", "--out", "line.csv"]) == main(["report", "fit", "--out", "line.csv"]) == 2
+    )
     (here / "ball.toml").write_text("mine")
     assert main(["example", "ball"]) == 2
     assert ((here / "line.csv").read_text(), (here / "ball.toml").read_text()) == (before, "mine")
@@ -117,14 +119,12 @@ def test_two_fits_in_one_folder_are_refused(here, command):
     assert "Another fit is using" in run.stderr
 
 
-def test_a_write_that_fails_leaves_the_earlier_result_whole(here, command):
-    def small_disk():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
+def test_a_write_that_fails_leaves_the_earlier_result_whole(here):
+    limited = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)); "
+    words = [sys.executable, "-B", "-c", limited + "runpy.run_module('retrodict', run_name='__main__')"]
     rd.fit("line.toml", out="line-fit", report=False)
     before = {path.name: path.read_bytes() for path in (here / "line-fit").iterdir()}
-    run = command("fit", "line.toml", "--seed", "1", preexec_fn=small_disk)
+    run = subprocess.run([*words, "fit", "line.toml", "--seed", "1"], capture_output=True, text=True)
     assert (run.returncode, len(run.stderr.splitlines())) == (1, 1)
     assert {path.name: path.read_bytes() for path in (here / "line-fit").iterdir()} == before
 

@@ -92,3 +92,30 @@ def test_mangled_problems_end_in_clear_errors():
     fuzz = runpy.run_path(Path(__file__).parents[1] / "fuzz" / "fuzz_problems.py")["fuzz"]
     tried, accepted = fuzz(0, lambda tried: tried < 300)
     assert 10 < accepted < tried
+
+
+@pytest.mark.parametrize("test", ["t == 1 or 2", "t", "t > '2024-03-01'"])
+def test_a_filter_that_would_keep_the_wrong_rows_is_refused(tmp_path, test):
+    with pytest.raises(rd.ProblemError, match=r"where: .*compar"):
+        set_up(load(tmp_path, "[[data]]", f'[[data]]\nwhere = "{test}"'))
+
+
+@pytest.mark.parametrize("labels", [["1.1", "1.10"], ["01", "1"], [20240101000000001, 20240101000000002]])
+def test_labels_that_are_equal_as_numbers_stay_apart(labels):
+    data = rd.Data({"y": [1, 2], "site": labels}, observe="y ~ normal(a, 1)")
+    setup = set_up(rd.Problem(parameters={"a": {"prior": "normal(0, 1)", "per": "site"}}, data=data))
+    assert setup.prior.labels == [f"a[{label}]" for label in labels]
+
+
+def test_likely_slips_are_reported():
+    table = {"t": [0, 1, 2], "y": [1, 2, 3], "site": ["a", "b", "b"]}
+    problem = rd.Problem(
+        parameters={"a": "normal(0, 1)"},
+        define={"ratio": "a/aa"},
+        inputs={"q": rd.Input(table, over="t", value="y")},
+        data=rd.Data(table, where="site != 'A'", observe="y ~ normal(a*q(60*t), 1)"),
+    )
+    messages = [finding.message for finding in set_up(problem).findings]
+    assert [any(words in message for message in messages) for words in ("'aa'", "never holds", "held level")] == [
+        True
+    ] * 3

@@ -154,3 +154,38 @@ def test_a_damaged_or_later_file_is_refused(straight_fit, tmp_path):
 )
 def test_values_are_rounded_to_their_uncertainty(value, sd, shown):
     assert rounded(value, sd) == shown
+
+
+def test_an_update_never_counts_old_rows_again_unnoticed(straight, straight_fit):
+    with pytest.raises(rd.ProblemError, match="already holds 12 rows"):
+        straight_fit.update({"x": [3, *straight.x[::-1]], "y": [4, *straight.y[::-1]]})
+    partly = straight_fit.update({"x": [3, 4, *straight.x[:2]], "y": [4, 5, *straight.y[:2]]})
+    assert "2 of its rows equal earlier ones" in partly.findings[0].message
+
+
+def test_changing_the_draws_that_were_handed_out_changes_nothing(straight_fit):
+    straight_fit["a"][:] = 0
+    assert straight_fit["a"].std() > 0
+
+
+def test_a_prediction_shows_what_it_assumed_and_ignores_no_condition():
+    data = rd.Data({"x": [1, 2], "Temp": 300, "y": [1, 2]}, observe="y ~ normal(a*x*Temp/K, 0.1)")
+    posterior = rd.fit(rd.Problem(parameters={"a": "normal(0, 3)"}, define={"K": 300}, data=data))
+    assert posterior.predict({"x": [1]})["Temp"][0] == 300
+    for header in ("Temperature", "K"):
+        with pytest.raises(rd.ProblemError, match=f"has a column '?{header}"):
+            posterior.predict({"x": [1], header: [600]})
+
+
+def test_each_experiment_has_its_derived_quantities_and_its_own_conditions():
+    table = {"run": ["p", "q"], "dose": [1, 3], "t": [1, 1], "y": [0.37, 1.1]}
+    model = {"domain": {"t": np.array([0, 2])}, "states": ["A"], "experiments": "run"}
+    problem = rd.Problem(
+        parameters={"k": "lognormal(0, 0.5)"},
+        define={"end": "A(2)"},
+        model=model | {"equations": ["d(A, t) = -k*A", "A = dose at t = 0"]},
+        data=rd.Data(table, observe="y ~ normal(A, 0.02)"),
+    )
+    posterior = rd.fit(problem, ess=200)
+    np.testing.assert_allclose(posterior["end"], np.outer(np.exp(-2 * posterior["k"]), [1, 3]), rtol=1e-3)
+    assert posterior.predict(t=2, run="q")["curve_mean"][0] == pytest.approx(posterior["end[q]"].mean(), rel=0.01)

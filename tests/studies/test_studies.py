@@ -58,10 +58,10 @@ def test_suggest_matches_the_linear_gaussian_closed_form(straight, straight_fit)
 def test_calibrate_passes_a_right_model_and_fails_halved_noise(straight):
     right = straight.problem()
     halved = right.replace(data=rd.Data({"x": straight.x}, observe="y ~ normal(a + b*x, 0.15)"))
-    passed = rd.calibrate(right, num_fits=60, workers=2)
+    passed = rd.calibrate(right, fits=60, workers=2)
     assert passed.passed
     assert passed.table["coverage_90"].between(0.78, 0.99).all()
-    failed = rd.calibrate(halved, simulate_with=right, num_fits=60, workers=1)
+    failed = rd.calibrate(halved, simulate_with=right, fits=60, workers=1)
     assert failed.faults == {"a": "too confident", "b": "too confident"}
     assert len(failed.plot()) == 2
 

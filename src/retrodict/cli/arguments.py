@@ -1,6 +1,7 @@
 """The commands and their options. This imports nothing heavy, so that `--help` is instant."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,9 @@ def parser() -> argparse.ArgumentParser:
     _posterior(update)
     update.add_argument("table", type=Path, metavar="NEW_DATA")
     update.add_argument("--block", type=int, metavar="N", help="which [[data]] block the new table is like")
-    update.add_argument("--out", type=Path, metavar="DIR", help="the folder for results (default: FIT-updated)")
+    update.add_argument(
+        "--out", type=Path, metavar="DIR", help="the folder for results (default: FIT+NAME, after the table)"
+    )
     _fit_options(update, writes=True)
 
     report = command("report", "fitting", "write the report of a saved fit")
@@ -89,6 +92,7 @@ def _add_studies(command: Any) -> None:
     _fit_options(calibrate, writes=False)
 
     sweep = command("sweep", "studies", "refit across values of one setting, a row filter or a simulated noise level")
+    sweep._negative_number_matcher = re.compile(r"-\.?\d")  # Before Python 3.14, -1e-2 is taken for an option.
     _problem(sweep)
     sweep.add_argument(
         "setting", metavar="SETTING", help="a key such as pinn.residual_sd or define.K, or: where, noise"

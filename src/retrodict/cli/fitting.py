@@ -26,17 +26,18 @@ def fit(arguments: Namespace) -> int:
 
 
 def update(arguments: Namespace) -> int:
-    out = arguments.out or Path(f"{arguments.fit.resolve().name}-updated")
+    out = arguments.out or Path(f"{arguments.fit.resolve().name}+{arguments.table.stem}")
     with working(arguments) as options:
         earlier = library.load(arguments.fit, arguments.problem)
         posterior = earlier.update(
             arguments.table, block=arguments.block, out=out, report=not arguments.no_report, **options
         )
+    print(f"{arguments.fit} is unchanged. To add further readings, update {out}.", file=sys.stderr)
     return _show(posterior, out, arguments.json)
 
 
 def predict(arguments: Namespace) -> int:
-    refuse_to_overwrite(arguments.out, arguments.table)
+    refuse_to_overwrite(arguments.out, "curve_mean")
     with working(arguments) as options:
         posterior = library.load(arguments.fit, arguments.problem)
         settings = Options(seed=posterior.info["seed"], **options)
@@ -48,6 +49,7 @@ def predict(arguments: Namespace) -> int:
 def report(arguments: Namespace) -> int:
     posterior = library.load(arguments.fit, arguments.problem)
     out = arguments.out or (posterior.folder or arguments.fit.parent) / REPORT_FILE
+    refuse_to_overwrite(out, "<!doctype html>")
     posterior.report(out)
     print(f"Wrote {out}")
     return CONVERGED
@@ -61,10 +63,12 @@ def status_of(posterior: library.Posterior) -> int:
     return NOT_CONVERGED
 
 
-def refuse_to_overwrite(out: Path | None, *inputs: Any) -> None:
-    for path in inputs:
-        if out and out.exists() and isinstance(path, Path) and path.exists() and out.samefile(path):
-            raise ProblemError(f"--out {out} would overwrite an input. Choose another name.")
+def refuse_to_overwrite(out: Path | None, mark: str) -> None:
+    """Only an earlier output of the same command, which has `mark` in its first line, may be replaced."""
+    if out and out.is_file() and out.stat().st_size:
+        with out.open("rb") as file:
+            if mark.encode() not in file.readline(100_000):
+                raise ProblemError(f"--out {out} exists, and this command did not write it. Choose another name.")
 
 
 def write_table(columns: Mapping[str, Any], out: Path | None) -> None:

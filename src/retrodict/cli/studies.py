@@ -23,6 +23,7 @@ _BEST_SHOWN = 10
 
 
 def compare(arguments: Namespace) -> int:
+    refuse_to_overwrite(arguments.out, "loo_difference")
     columns = comparison.comparison(arguments.fits)
     rows = [["model", "log evidence", "probability", "leave-one-out", "behind the best", "unreliable readings"]]
     for i, name in enumerate(columns["model"]):
@@ -40,7 +41,7 @@ def compare(arguments: Namespace) -> int:
 
 
 def suggest(arguments: Namespace) -> int:
-    refuse_to_overwrite(arguments.out, arguments.table)
+    refuse_to_overwrite(arguments.out, "information_bits")
     with working(arguments) as options:
         posterior = load(arguments.fit, arguments.problem)
         settings = Options(seed=posterior.info["seed"], **options)
@@ -53,7 +54,10 @@ def suggest(arguments: Namespace) -> int:
 
 def simulate(arguments: Namespace) -> int:
     problem = Problem.load(arguments.problem)
-    refuse_to_overwrite(arguments.out, *(problem.path(data.file) for data in problem.data))
+    if arguments.out and arguments.out.is_file():  # Simulated readings look just like real ones.
+        raise ProblemError(
+            f"--out {arguments.out} exists, and may hold real readings. Remove it, or choose another name."
+        )
     block = arguments.block or (1 if len(problem.data) <= 1 else 0)
     if problem.data and not 1 <= block <= len(problem.data):
         raise ProblemError(
@@ -73,7 +77,7 @@ def calibrate(arguments: Namespace) -> int:
 
     with working(arguments) as options:
         outcome = calibration.calibrate(
-            arguments.problem, num_fits=arguments.fits, simulate_with=arguments.simulate_with, **options
+            arguments.problem, fits=arguments.fits, simulate_with=arguments.simulate_with, **options
         )
     print(f"{_as_text(outcome.columns())}\n\n{printable(outcome.verdict)}")
     _save("calibration", outcome.columns(), rank_panels(outcome.ranks), arguments)

@@ -1,6 +1,6 @@
 """From a table as stated in the problem to the columns that its expressions need."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from retrodict.core.problem import Problem, Source
 from retrodict.core.settings import check_keys
 from retrodict.errors import ProblemError, did_you_mean, listing, located
 from retrodict.language.functions import is_text
-from retrodict.language.parser import COMPARISONS, parse
+from retrodict.language.parser import COMPARISONS, NAME, parse
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import Call, Name, Node, Text, names_in, symbols_in, walk
 from retrodict.tables import MissingColumn, Table, read_table
+
+_HINTS = {"true": " Write 1 for true.", "false": " Write 0 for false.", "e": " For a power of e, write exp(...)."}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,8 @@ class Dataset:
     """The other headers."""
     cautions: list[str] = field(default_factory=list)
     """The notes that a fit reports too."""
+    num_filtered: int = 0
+    """How many rows `where` left out."""
 
 
 def is_missing(column: np.ndarray) -> np.ndarray:
@@ -39,13 +43,27 @@ def is_missing(column: np.ndarray) -> np.ndarray:
 
 
 def compared_with_text(*roots: Node) -> set[str]:
-    return {
-        arg.name
+    return {name for name, _ in _text_comparisons(roots)}
+
+
+def absent_labels(roots: Sequence[Node], columns: Mapping[str, np.ndarray]) -> list[str]:
+    """A sentence for each quoted label that its column never holds, which is most often a slip."""
+    return [
+        f"Column {name!r} is compared with {label!r}, which it never holds."
+        + did_you_mean(label, set(columns[name].tolist()))
+        for name, label in _text_comparisons(roots)
+        if name in columns and is_text(columns[name]) and label not in columns[name]
+    ]
+
+
+def _text_comparisons(roots: Sequence[Node]) -> list[tuple[str, str]]:
+    return [
+        (column.name, label.value)
         for node in walk(*roots)
-        if isinstance(node, Call) and node.function in COMPARISONS and any(isinstance(a, Text) for a in node.args)
-        for arg in node.args
-        if isinstance(arg, Name)
-    }
+        if isinstance(node, Call) and node.function in COMPARISONS
+        for column, label in (node.args, node.args[::-1])
+        if isinstance(column, Name) and isinstance(label, Text)
+    ]
 
 
 def read_dataset(
@@ -56,9 +74,10 @@ def read_dataset(
     *,
     optional: Collection[str] = (),
     labels: Collection[str] = (),
+    groups: Collection[str] = (),
     texts: Collection[str] = (),
 ) -> Dataset:
-    """Read the named columns as numbers; `labels` may be numbers or text, and `texts` are compared with text."""
+    """Read the named columns as numbers; `labels` and `groups` may be numbers or text, and `texts` are compared with text."""
     keep = _filter(source, problem, resolver)
     filtering = names_in(keep) if keep else []
     texts = {*texts, *(compared_with_text(keep) if keep else ())}
@@ -74,15 +93,14 @@ def read_dataset(
     def column(table: Table, name: str) -> np.ndarray:
         if isinstance(dates := source.columns.get(name), Mapping):
             return table.times(headers[name], **{key: value for key, value in dates.items() if key != "from"})
-        if name not in texts:
-            return table.labels(headers[name]) if name in labels else table.numbers(headers[name])
-        return as_text(table.labels(headers[name]))
+        kinds = [(texts, table.texts), (groups, table.groups), (labels, table.labels)]
+        return next((read for names, read in kinds if name in names), table.numbers)(headers[name])
 
     headers |= {name: header for name in optional if table.has(header := header_of(name, source))}
     names = [name for name in dict.fromkeys([*names, *optional]) if name in headers]
     if not len(table):
         raise ProblemError(f"{table.label} has a header but no rows. Add the readings below it.")
-    notes = []
+    notes, cautions, num_rows = [], [], len(table)
     if keep:
         deciding = {name: column(table, name) for name in filtering}
         with np.errstate(all="ignore"):
@@ -91,11 +109,14 @@ def read_dataset(
         if not kept.any():
             seen = "; ".join(f"{n} holds {listing(map(label_of, np.unique(c)), 6)}" for n, c in deciding.items())
             raise ProblemError(f"where = {source.where!r} keeps no row of {table.label} ({seen}). Change the filter.")
+        cautions = absent_labels([keep], deciding)
         table = table.take(kept)
     taken = {*headers.values(), *(header_of(name, source) for name in source.columns)}
     columns = {name: column(table, name) for name in names}
     unused = [header for header in table.headers if header not in taken]
-    return Dataset(table.label, columns, table.rows, table.notes + notes, unused, table.cautions)
+    return Dataset(
+        table.label, columns, table.rows, table.notes + notes, unused, table.cautions + cautions, num_rows - len(table)
+    )
 
 
 def label_of(value: Any) -> str:
@@ -117,7 +138,7 @@ def _filter(source: Source, problem: Problem, resolver: Resolver) -> Node | None
     if source.where is None:
         return None
     with located("where"):
-        keep = resolver.resolve(parse(source.where))
+        keep = resolver.resolve_test(parse(source.where))
         if unknown := sorted(symbols_in(keep) & {*problem.parameters, *resolver.functions}):
             raise ProblemError(f"{unknown[0]} is not a column. A filter can use only columns and constants.")
         if isinstance(keep, Text) or any(isinstance(n, Call) and n.function in ("d", "lag") for n in walk(keep)):
@@ -139,7 +160,9 @@ def _undeclared(error: MissingColumn, source: Source, declared: list[str]) -> Pr
     """Any name that nothing declares is looked for among the columns, so a misspelt parameter ends up here."""
     if error.name in [header_of(name, source) for name in source.columns]:
         return error
-    hint = did_you_mean(error.name, [*declared, *source.columns, *error.headers])
+    hint = _HINTS.get(error.name.casefold()) or did_you_mean(error.name, [*declared, *source.columns, *error.headers])
+    if not hint and not NAME.fullmatch(error.name):
+        hint = " The left of ~ must be a column as it is. For noise that acts on logs, write y ~ lognormal(log(f), sd)."
     return ProblemError(
         f"{error.name!r} is not a parameter, a definition or a column of {error.label} ({listing(error.headers)})."
         + (hint or f' Declare it, or name its column with columns = {{ {error.name} = "..." }}.')

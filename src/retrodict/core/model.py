@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from retrodict.core.context import Context
+from retrodict.core.finding import Finding
 from retrodict.core.plain import State
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.tree import Node
@@ -57,6 +58,8 @@ class Model(ABC):
     experiments: str | None = None
     method: str | None = None
     """How equations are solved: "solver" or "pinn"."""
+    findings: Sequence[Finding] = ()
+    """About the model as stated, such as why it needs a B-PINN."""
     runs_user_code = False
     """If so, a stored posterior does not rebuild this model by itself."""
 

@@ -43,7 +43,7 @@ class StatedPriors:
         self.requirements: list[Node] = []
         for text in problem.require:
             with located(f"require {text!r}"):
-                self.requirements.append(expand_derivatives(resolver.resolve(parse(text))))
+                self.requirements.append(expand_derivatives(resolver.resolve_test(parse(text))))
                 self._check_symbols(self.requirements[-1:], allows_columns=False, also=self.group_names())
 
     def group_names(self) -> set[str]:
@@ -66,7 +66,7 @@ class StatedPriors:
                 prior.unknowns[name] = self._unknown(name, needs[name], prior, datasets, domain)
                 self._check_possible(name, prior)
         prior.requirements = [
-            (Program([node]), _group_columns(datasets, min(groups), []) if groups else {})
+            (Program([node]), group_columns(datasets, min(groups), []) if groups else {})
             for node in self.requirements
             for groups in [set(names_in(node)) - set(parameters)]
         ]
@@ -107,7 +107,7 @@ class StatedPriors:
             basis = FieldBasis(box, *np.quantile(length, [0.002, 0.998]).tolist())
             size, extra = len(basis), {"basis": basis}
         elif parameter.per:
-            columns = _group_columns(datasets, parameter.per, self.columns_of(name))
+            columns = group_columns(datasets, parameter.per, self.columns_of(name))
             size, extra = len(columns[parameter.per]), {"groups": columns[parameter.per], "group_columns": columns}
         if prior.dimension + size > MAX_UNKNOWNS:
             raise ProblemError(f"This makes more than the limit of {MAX_UNKNOWNS:,} unknowns. Use fewer groups.")
@@ -150,7 +150,7 @@ def _extent(datasets: Sequence[Dataset], name: str) -> tuple[float, float]:
     return float(np.nanmin(seen)), float(np.nanmax(seen))
 
 
-def _group_columns(datasets: Sequence[Dataset], per: str, others: Sequence[str]) -> Columns:
+def group_columns(datasets: Sequence[Dataset], per: str, others: Sequence[str]) -> Columns:
     """The distinct groups, and for each the one value of the other columns."""
     names = list(dict.fromkeys([per, *others]))
     holders = [dataset for dataset in datasets if set(names) <= set(dataset.columns)]

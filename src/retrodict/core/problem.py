@@ -10,6 +10,8 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from retrodict.core.settings import as_tuple, check_keys, check_type, from_mapping
 from retrodict.errors import ProblemError, located
 from retrodict.language.parser import NAME, parse
@@ -219,7 +221,14 @@ def _name_of_object(value: Any) -> str:
 
 def _table(given: Any, place: str) -> dict[str, Any]:
     check_type(given, Mapping[str, Any] | None, place)
-    return dict(given or {})
+    return {key: _without_arrays(entry) if key != "table" else entry for key, entry in (given or {}).items()}
+
+
+def _without_arrays(setting: Any) -> Any:
+    """Settings that were computed with NumPy, such as a domain's ends, as Python's own numbers and lists."""
+    if isinstance(setting, dict) and "file" not in setting:
+        return {key: _without_arrays(entry) for key, entry in setting.items()}
+    return setting.tolist() if isinstance(setting, np.ndarray | np.generic) else setting
 
 
 def _entry(kind: Any, entry: Any, place: str) -> Any:
@@ -232,4 +241,6 @@ def _parameter(name: str, entry: Any) -> Parameter:
             f'[parameters] {name} is a number, not a prior. Give a prior such as "normal({entry}, 1)", '
             "or move it to [define] to fix it."
         )
+    if not isinstance(entry, str | Mapping | Parameter):
+        raise ProblemError(f'[parameters] {name} is not a prior. Write it as text, such as "normal(0, 1)".')
     return _entry(Parameter, {"prior": entry} if isinstance(entry, str) else entry, f"[parameters] {name}")

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retrodict.core.dataset import Dataset, compared_with_text, is_missing, label_of, read_dataset
+from retrodict.core import remarks
+from retrodict.core.dataset import Dataset, compared_with_text, is_missing, read_dataset
+from retrodict.core.derived import derived_quantities
 from retrodict.core.distributions.law import NOISE_OPTIONS, Law
 from retrodict.core.finding import Finding
+from retrodict.core.lags import lags_in
 from retrodict.core.likelihood import Likelihood
 from retrodict.core.model import Model
 from retrodict.core.observation import Observation
@@ -18,11 +21,9 @@ from retrodict.core.series import Series
 from retrodict.core.settings import as_tuple
 from retrodict.core.sites import Site
 from retrodict.errors import ProblemError, listing, located
-from retrodict.language.algebra import expand_derivatives
-from retrodict.language.functions import is_text
 from retrodict.language.parser import parse_observation
 from retrodict.language.resolver import Resolver
-from retrodict.language.tree import Call, Name, Node, Number, Text, names_in, substitute, symbols_in, walk
+from retrodict.language.tree import Call, Name, names_in, symbols_in, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,23 +85,27 @@ def assemble(
             if site.size:
                 observations.append(_observation(name, law, site, block, model, prior, costly, with_readings))
     if problem.data and not observations:
-        raise ProblemError(f"{read[0].label} has no complete row, so there is nothing to fit. Fill in its columns.")
-    likelihood = Likelihood(observations, _derived(resolver, prior, model), model, prior)
+        raise ProblemError(f"There is nothing to fit: {findings[0].message}")
+    likelihood = Likelihood(observations, derived_quantities(resolver, prior, model, read), model, prior)
     used = symbols_in(*(node for law in every_law for node in law.nodes)) | model.parameters
-    findings += _unused(problem, prior, used) + _hidden(problem, read)
     findings += [
-        Finding("reading", f"{table.label}: {caution} If that is not what you meant, edit the table.")
-        for table in (*read, *input_tables.values())
-        for caution in table.cautions
+        *model.findings,
+        *remarks.unused_parameters(problem, prior, used),
+        *remarks.unusable_definitions(resolver, read),
+        *remarks.hidden_columns(problem, read),
+        *remarks.cautions([*read, *input_tables.values()], observations),
+        *remarks.inputs_overrun(prior, model, observations),
     ]
     return Setup(problem, model, resolver, prior, likelihood, costly, read, input_tables, findings)
 
 
 def _laws(data: Data, resolver: Resolver, place: str) -> list[tuple[str, Law]]:
-    laws = []
+    laws: list[tuple[str, Law]] = []
     for text in as_tuple(data.observe):
         with located(f"{place} observe"):
             name, noise = parse_observation(text)
+            if name in dict(laws):
+                raise ProblemError(f"{name} is observed twice, which would count each reading twice. Keep one line.")
             laws.append((name, Law.read(noise, resolver, NOISE_OPTIONS)))
     if not laws:
         raise ProblemError(f"{place} observes nothing. Add a line such as 'y ~ normal(model, sd)' to observe.")
@@ -111,13 +116,13 @@ def _read(block: int, laws: list[tuple[str, Law]], priors: StatedPriors, model: 
     problem = priors.problem
     nodes = [node for _, law in laws for node in law.nodes]
     names = [name for name in names_in(*nodes) if name not in problem.parameters]
-    labels = priors.group_names() | {model.experiments or ""}
+    groups = priors.group_names() | {model.experiments or ""}
     for name in sorted((symbols_in(*nodes) | model.parameters) & set(problem.parameters)):
         names += priors.columns_of(name) if problem.parameters[name].per in names else []
     # A column that is only handed to the model, or only compared, may hold text.
     computed = {arg.name for n in walk(*nodes) if isinstance(n, Call) for arg in n.args if isinstance(arg, Name)}
     computed |= {node.name for node in nodes if isinstance(node, Name)}
-    labels |= {lag.args[0].name for lag in walk(*nodes) if _is_lag_of_name(lag)}  # type: ignore[attr-defined]
+    labels = set(names_in(*lags_in(*nodes)))
     observed = [name for name, _ in laws if with_readings]
     if model.runs_user_code:
         labels |= set(model.conditions) - computed
@@ -126,11 +131,15 @@ def _read(block: int, laws: list[tuple[str, Law]], priors: StatedPriors, model: 
         wanted = list(dict.fromkeys([*observed, *names]))
         texts = compared_with_text(*nodes) | model.text_conditions
         texts -= set(observed)
-        return read_dataset(problem.data[block], problem, priors.resolver, wanted, labels=labels, texts=texts)
-
-
-def _is_lag_of_name(node: Node) -> bool:
-    return isinstance(node, Call) and node.function == "lag" and isinstance(node.args[0], Name)
+        return read_dataset(
+            problem.data[block],
+            problem,
+            priors.resolver,
+            wanted,
+            labels=labels,
+            groups=groups - set(observed),
+            texts=texts,
+        )
 
 
 def _complete_rows(
@@ -165,51 +174,3 @@ def _observation(
         if checked:
             observation.check_readings(model.outputs)
     return observation
-
-
-def _derived(resolver: Resolver, prior: Prior, model: Model) -> dict[str, Node]:
-    """The definitions that are one number per draw, or one per draw and group."""
-    derived = {}
-    for name in resolver.written:
-        node = expand_derivatives(resolver.definitions[name])
-        free = set(names_in(node)) - set(prior.unknowns)
-        if not symbols_in(node) & {*prior.unknowns, *model.outputs} or any(map(_is_lag_of_name, walk(node))):
-            continue
-        tables = [{}, *(unknown.group_columns for unknown in prior.unknowns.values() if unknown.group_columns)]
-        columns = next((table for table in tables if free <= set(table)), None)
-        if not free:
-            derived[name] = node
-        elif columns:
-            for index, group in enumerate(next(iter(columns.values()))):
-                fixed: dict[Node, Node] = {
-                    Name(word): Text(str(column[index])) if is_text(column) else Number(float(column[index]))
-                    for word, column in columns.items()
-                }
-                derived[f"{name}[{label_of(group)}]"] = substitute(node, fixed)
-    return derived
-
-
-def _unused(problem: Problem, prior: Prior, used: set[str]) -> list[Finding]:
-    reached = used.union(*(prior.unknowns[name].needs for name in used & set(prior.unknowns)))
-    return [
-        Finding(
-            "unused",
-            f"Neither the model nor the noise uses {name}, so the data say nothing about it. Use it or remove it.",
-        )
-        for name in problem.parameters
-        if name not in reached and problem.data
-    ]
-
-
-def _hidden(problem: Problem, datasets: Sequence[Dataset]) -> list[Finding]:
-    return [
-        Finding(
-            "hidden_column",
-            f"{dataset.label} has a column {name}, but in expressions {name} is the {kind} of that name. "
-            f'To use the column, rename it: columns = {{ {name}_column = "{name}" }}.',
-        )
-        for dataset, data in zip(datasets, problem.data, strict=True)
-        for kind, names in (("parameter", problem.parameters), ("definition", problem.define))
-        for name in names
-        if name in dataset.unused or name in data.columns
-    ]

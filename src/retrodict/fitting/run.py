@@ -42,16 +42,18 @@ class Options:
     progress: Progress = silent
 
     def __post_init__(self) -> None:
-        for name, least, most in [("seed", 0, 2**63 - 1), ("ess", 50, MAX_ESS), ("workers", 1, MAX_WORKERS)]:
+        for name, least, most in [("seed", 0, 2**63), ("ess", 50, MAX_ESS), ("workers", 1, MAX_WORKERS)]:
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, numbers.Integral) and least <= int(value) <= most):
+            if value is not None and not (
+                isinstance(value, numbers.Real) and value % 1 == 0 and least <= int(float(value)) <= most
+            ):
                 raise ProblemError(f"{name} is {value!r}. Give a whole number from {least:,} to {most:,}.")
 
     def context(self, folder: Path | None = None) -> Context:
         """For work that needs no checkpoint."""
         shared = {name: getattr(self, name) for name in ("executor", "scheduler", "fresh", "progress")}
         return Context(
-            seed=int(self.seed), ess=int(self.ess), workers=self.workers or num_cores(), folder=folder, **shared
+            seed=int(self.seed), ess=int(self.ess), workers=int(self.workers or num_cores()), folder=folder, **shared
         )
 
 
@@ -99,5 +101,5 @@ def _key(setup: Setup, options: Options) -> str:
     """Changes with anything that changes the answer."""
     contents = problem_contents(setup)
     tables = [table["columns"] for table in (*contents["datasets"], *contents["inputs"].values())]
-    settings = [__version__, options.seed, options.engine, options.ess]
+    settings = [__version__, int(options.seed), options.engine, int(options.ess)]
     return fingerprint([contents["problem"], tables, setup.model.identity(), settings])

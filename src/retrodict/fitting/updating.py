@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from retrodict.core.dataset import Dataset
+from retrodict.core.finding import Finding
 from retrodict.core.model import Model
-from retrodict.core.plain import fingerprint
 from retrodict.core.problem import Data
 from retrodict.core.setup import Setup, assemble
 from retrodict.errors import ProblemError
@@ -32,13 +32,34 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
     problem, model = setup.problem.replace(data=(*old, more)), model_for_refit(setup)
     joint = assemble(problem, model, setup.datasets, setup.input_tables)
     added = joint.datasets[-1]
-    if len(added.rows) > 1 and fingerprint(added.columns) in [fingerprint(d.columns) for d in setup.datasets]:
-        raise ProblemError(f"The posterior already holds the readings of {added.label}. Give only new ones.")
-    if like is None or not any(o.lags for o in setup.likelihood.observations if o.block == like):
-        return joint
-    # Separate blocks are independent, so readings whose noise is correlated must share one.
-    datasets = [_joined(dataset, added) if i == like else dataset for i, dataset in enumerate(setup.datasets)]
-    return assemble(setup.problem, model, datasets, setup.input_tables)
+    cautions = [caution for dataset in setup.datasets for caution in _repeats(dataset, added)]
+    if added.num_filtered and like is not None:
+        cautions.append(f"The block's where = {more.where!r} leaves out {added.num_filtered:,} of the new rows.")
+    if like is not None and any(o.lags for o in setup.likelihood.observations if o.block == like):
+        # Separate blocks are independent, so readings whose noise is correlated must share one.
+        datasets = [_joined(dataset, added) if i == like else dataset for i, dataset in enumerate(setup.datasets)]
+        joint = assemble(setup.problem, model, datasets, setup.input_tables)
+    findings = [
+        Finding("reading", f"{added.label}: {caution} Check that this is what you meant.") for caution in cautions
+    ]
+    return replace(joint, findings=[*findings, *joint.findings])
+
+
+def _repeats(old: Dataset, new: Dataset) -> list[str]:
+    """Rows that the posterior already holds would count twice. Where readings often coincide, their order tells."""
+    if set(old.columns) != set(new.columns):
+        return []
+    before, after = (
+        list(zip(*(table.columns[name].astype(str) for name in old.columns), strict=True)) for table in (old, new)
+    )
+    shared, fewer = len(set(before) & set(after)), min(len(before), len(after))
+    distinct = len(set(before)) > 0.9 * len(before)
+    if (distinct and shared == fewer > 1) or (fewer >= 10 and before[:fewer] == after[:fewer]):
+        raise ProblemError(
+            f"The posterior already holds {fewer:,} rows of {new.label}, which would count twice. Give only the new "
+            "rows or, if this is the whole table, fit it afresh."
+        )
+    return [f"{shared:,} of its rows equal earlier ones, and count again."] if distinct and 4 * shared >= fewer else []
 
 
 def _which_block(setup: Setup, block: int | None) -> int:

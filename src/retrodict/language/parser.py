@@ -30,6 +30,8 @@ _HINTS = {
     "&": " Write 'and'.",
     "|": " Write 'or', or abs(...).",
     "'": " Close the quotation; for a derivative write d(u, x).",
+    ".": " Write functions without a prefix, as exp(x).",
+    "in": " Write each comparison in full: run == 1 or run == 2.",
     "[": " Group with round brackets.",
 }
 
@@ -106,7 +108,8 @@ class _Reader:
         shown = self.text if len(self.text) <= 120 else f"...{self.text[max(0, start - 40) : start + 40]}..."
         found = "it ends" if kind == "end" else f"{word!r} stands at character {start + 1}"
         side_by_side = kind in ("number", "name") or word == "("
-        hint = " Write products with *." if side_by_side and "operator" in expected else _HINTS.get(word, "")
+        hint = _HINTS.get(word) or " Write products with *." * (side_by_side and "operator" in expected)
+        hint += " An equation has a single =." * (expected == "'='" and "==" in self.text)
         raise ProblemError(f"Cannot read {shown!r}: {found} where {expected} should come.{hint}")
 
     def finish(self) -> None:

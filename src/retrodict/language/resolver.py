@@ -12,6 +12,7 @@ from retrodict.language.printer import show
 from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, substitute, transform, walk
 
 MAX_DERIVATIVE_ORDER = 8
+_LOGIC = ("and", "or", "not")
 
 
 class Resolver:
@@ -35,6 +36,14 @@ class Resolver:
         resolved = transform(root, self._meaning)
         check_size(resolved)
         return resolved
+
+    def resolve_test(self, root: Node) -> Node:
+        """As `resolve`, for a true-or-false test. Any number would pass as true, so `run == 1 or 2` is refused."""
+        for part in walk(root, stop=lambda node: not _is_call(node, _LOGIC)):
+            meant = self.definitions.get(part.name, part) if isinstance(part, Name) else part
+            if not _is_call(meant, (*COMPARISONS, *_LOGIC)):
+                raise ProblemError(f"{show(part)} is not a comparison. Write each in full, as in run == 1 or run == 2.")
+        return self.resolve(root)
 
     def _meaning(self, node: Node) -> Node:
         if isinstance(node, Name):
@@ -81,9 +90,12 @@ class Resolver:
             known = [word for word in (*FUNCTIONS, *ALIASES, *self.functions) if NAME.fullmatch(word)]
             raise ProblemError(f"There is no function {name!r}.{did_you_mean(name, known) or ' To multiply, write *.'}")
         if any(isinstance(arg, Text) for arg in node.args) and (
-            name not in COMPARISONS or not all(isinstance(arg, Text | Name) for arg in node.args)
+            name not in ("==", "!=") or not all(isinstance(arg, Text | Name) for arg in node.args)
         ):
-            raise ProblemError(f"In {show(node)}, quoted text can only be compared with a column. Remove the quotes.")
+            raise ProblemError(
+                f"In {show(node)}, quoted text can only be compared with a column, by == or !=. Remove the quotes or, "
+                "for dates, make them a number under `columns` and compare that."
+            )
         if name in ("min", "max") and len(node.args) > 2 and not node.keywords:
             return reduce(lambda left, right: call(name, left, right), node.args)
         num_args = len(FUNCTIONS[name].slopes)
@@ -92,6 +104,10 @@ class Resolver:
                 f"{show(node)}: {node.function} takes {num_args} unnamed argument{'s' * (num_args > 1)}."
             )
         return call(name, *node.args)
+
+
+def _is_call(node: Node, functions: Collection[str]) -> bool:
+    return isinstance(node, Call) and node.function in functions
 
 
 def _derivative(node: Call) -> Node:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtr
 
-from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.core.settings import as_tuple, check_type
 from retrodict.language.arrays import Floats
 from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, plain, wants_log
 from retrodict.results.result import Result, spread
@@ -32,10 +32,9 @@ class Marginal:
 
 
 def corner_panels(result: Result, truth: Mapping[str, float] | None = None, names: Sequence[str] = ()) -> list[Panel]:
-    for name in names:
-        if name not in result.reported:
-            hint = did_you_mean(name, result.reported) or f" Choose from {listing(result.reported)}."
-            raise ProblemError(f"The fit reports no {name!r}.{hint}")
+    check_type(truth, Mapping[str, float] | None, "truth")
+    names = result.labels(as_tuple(names))
+    truth = {label: x for name, x in (truth or {}).items() for label in result.labels([name])}
     unknowns = [name for name in result.reported if name in set(result.setup.prior.labels)] or list(result.reported)
     usable = [name for name in names or unknowns if np.isfinite(result.reported[name]).all()]
     chosen = usable if names else most_telling(result, usable, _MOST_SHOWN)
@@ -46,7 +45,7 @@ def corner_panels(result: Result, truth: Mapping[str, float] | None = None, name
     caption += f" Of {len(usable)} parameters, the {len(chosen)} that trade off most are shown." * (
         len(chosen) < len(usable)
     )
-    marginals = [_marginal(result, name, truth or {}) for name in chosen]
+    marginals = [_marginal(result, name, truth) for name in chosen]
     return [Panel(caption, partial(_draw, marginals), side=min(1.25 * len(chosen) + 2.2, 12))]
 
 

@@ -14,6 +14,7 @@ from retrodict.core.context import Context
 from retrodict.core.dataset import label_of
 from retrodict.core.observation import Observation
 from retrodict.core.prior import Values, take
+from retrodict.core.settings import check_type
 from retrodict.core.setup import assemble
 from retrodict.errors import ProblemError
 from retrodict.fitting.audit import by_other_method
@@ -77,6 +78,7 @@ def can_run(result: Result) -> bool:
 
 def fit_panels(result: Result, truth: Mapping[str, Any] | None = None, fan: int = 0) -> list[Panel]:
     """`fan` draws that many single curves instead of the bands."""
+    check_type(truth, Mapping[str, Any] | None, "truth")
     panels = []
     for index, o in enumerate(result.setup.likelihood.observations[:_MOST_PANELS] if len(result.fitted) else []):
         where = layout(o)
@@ -192,8 +194,8 @@ def _true_curves(result: Result, where: Layout, truth: Mapping[str, Any]) -> lis
         return [(line, known(line))]
     values = result.some_values(1)
     for name, unknown in setup.prior.unknowns.items():
-        if all(label in truth for label in unknown.labels):
-            values[name] = np.array([truth[label] for label in unknown.labels], float).reshape(values[name].shape)
+        if None not in (given := [truth.get(label, truth.get(name)) for label in unknown.labels]):
+            values[name] = np.array(given, float).reshape(values[name].shape)
         elif name in setup.model_parameters:
             raise ProblemError(
                 f"The true curve needs a value for {name}, or a function under {o.name!r}. Add one to truth."

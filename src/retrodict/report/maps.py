@@ -21,13 +21,13 @@ from retrodict.results.result import Result
 _MOST_STATES, _NUM_DRAWS, _NUM_SLOW_DRAWS, _NUM_RESIDUAL_DRAWS = 4, 100, 10, 10
 
 
-def state_panels(result: Result) -> list[Panel]:
-    """On a line, a state that is observed as it is has its plot already."""
+def state_panels(result: Result, hidden_only: bool = False) -> list[Panel]:
+    """On a line, `hidden_only` leaves out the states that the fit plot shows."""
     setup = result.setup
     if not setup.model.method:
         return []
     states = {name: setup.resolver.resolve(Name(name)) for name in setup.model.outputs}
-    if len(setup.model.domain) == 1:
+    if hidden_only and len(setup.model.domain) == 1:
         seen = {use for o in setup.likelihood.observations if len(o.probes) == 1 for use in o.probes}
         states = {name: node for name, node in states.items() if node not in seen}
     shown = dict(list(states.items())[: _MOST_STATES if len(setup.model.domain) == 1 else 2])

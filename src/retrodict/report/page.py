@@ -24,6 +24,7 @@ _SECTIONS = {
     "States and fields": ("states", "fields", "equations"),
     "How the posterior was found": ("cells", "history", "traces", "loss", "runs"),
 }
+_OPTIONS = {"states": {"hidden_only": True}}
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_ROWS_FOR_HISTORY = 2000
 
@@ -67,7 +68,7 @@ def _section(heading: str, kinds: Sequence[str], result: Result) -> str:
     for kind in kinds:
         if kind != "history" or _history_is_cheap(result):
             try:
-                figures += [_figure(panel) for panel in PLOTS[kind](result)]
+                figures += [_figure(panel) for panel in PLOTS[kind](result, **_OPTIONS.get(kind, {}))]
             except ProblemError as error:  # Such as a model that cannot be run where the plot needs it.
                 figures.append(f'<p class="small">The {kind} plot is left out. {escape(str(error))}</p>')
     return f'<h2>{heading}</h2>\n<div class="plots">{"".join(figures)}</div>\n' if figures else ""

@@ -14,6 +14,7 @@ from retrodict.core.setup import Setup
 from retrodict.core.sites import Site
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
+from retrodict.language.functions import is_text
 from retrodict.language.program import Program
 from retrodict.language.tree import Node, applications, names_in
 from retrodict.results.quantities import Quantity
@@ -69,6 +70,7 @@ def predict_table(
         count = min(count, max(500, 2**26 // size))
     values, step = result.some_values(count), max(1, _NUMBERS_AT_ONCE // count)
     parts: dict[str, list[dict[str, np.ndarray]]] = {quantity.name: [] for quantity in wanted}
+    assumed = assumptions(wanted, columns)
     for start in range(0, size, step):
         context.progress("Predicting", start, size)
         some = take(dict(columns), slice(start, start + step))
@@ -76,9 +78,23 @@ def predict_table(
             reading = np.full((1, draws.curve.shape[1]), np.nan) if draws.reading is None else draws.reading
             figures = {f"curve_{key}": x for key, x in describe(draws.curve).items()}
             figures |= {f"reading_{key}": x for key, x in describe(reading).items()}
-            parts[name].append(some | {"quantity": np.full(draws.curve.shape[1], name)} | figures)
+            labels = {key: np.full(draws.curve.shape[1], x) for key, x in assumed[name].items()}
+            parts[name].append(some | labels | figures)
     rows = [part for of_quantity in parts.values() for part in of_quantity]
     return {key: np.concatenate([part[key] for part in rows]) for key in rows[0]}
+
+
+def assumptions(wanted: Sequence[Quantity], columns: Columns) -> dict[str, dict[str, Any]]:
+    """What each quantity's rows must also say: the conditions that were taken from the data, and its name."""
+    taken = {name: q.defaults[name] for q in wanted for name in q.needs if name not in columns}
+    key = "predicted" if "quantity" in (*columns, *taken) else "quantity"
+    return {
+        q.name: {
+            name: q.defaults[name] if name in q.needs else "" if is_text(x) else np.nan for name, x in taken.items()
+        }
+        | {key: q.name}
+        for q in wanted
+    }
 
 
 def _predicted(

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.core.dataset import compared_with_text, is_missing, read_dataset
+from retrodict.core.dataset import Dataset, compared_with_text, header_of, is_missing, read_dataset
 from retrodict.core.distributions.law import Law
 from retrodict.core.model import Columns
+from retrodict.core.prior_builder import group_columns
 from retrodict.core.problem import Source
+from retrodict.core.series import find_labels
 from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError, did_you_mean, listing, located
 from retrodict.language.algebra import expand_derivatives
@@ -56,9 +58,28 @@ def request(
 ) -> tuple[list[Quantity], dict[str, np.ndarray]]:
     """What to predict and where, from a table, from conditions given by name, or from both."""
     wanted = quantities(setup, what)
+    if table is None and set(conditions) & set(_renamed_headers(setup)):
+        table, conditions = conditions, {}
     from_table = {} if table is None else _read_conditions(setup, table, wanted, conditions)
     columns = _given_conditions(from_table | dict(conditions), setup, wanted)
+    columns |= _of_experiments(setup, columns)
     return _possible(wanted, columns, every=what is not None), columns
+
+
+def _renamed_headers(setup: Setup) -> list[str]:
+    renames = [(name, header_of(name, data)) for data in setup.problem.data for name in data.columns]
+    return [header for _, header in renames if header not in _conditions_of(setup)]
+
+
+def _of_experiments(setup: Setup, columns: Columns) -> dict[str, np.ndarray]:
+    """For experiments that are named, the conditions that they had in the data, unless others are given."""
+    model = setup.model
+    lacking = [name for name in model.conditions if name not in (*model.domain, *columns)]
+    if not lacking or model.experiments not in columns:
+        return {}
+    known = group_columns(setup.datasets, name := str(model.experiments), lacking)
+    index = find_labels(known[name], columns[name], f"The data, which would supply {listing(lacking)},")
+    return {name: known[name][index] for name in lacking}
 
 
 def _read_conditions(
@@ -74,24 +95,39 @@ def _read_conditions(
     for renames in [*(data.columns for data in setup.problem.data if data.columns), {}]:
         source = Source(table, columns=renames)
         try:
-            found = read_dataset(source, problem, setup.resolver, least, optional=names, labels=labels, texts=texts)
+            found = read_dataset(source, problem, setup.resolver, least, optional=names, texts=texts | labels)
         except ProblemError as error:
             errors.append(error)
             continue
         for name, column in found.columns.items():
             if (gaps := is_missing(column)).any():
                 raise ProblemError(f"{name} is empty in row {found.rows[gaps][0]} of {found.label}. Fill it in.")
+        _check_nothing_is_ignored(found, names, setup)
         if found.columns or not names:
             return dict(found.columns)
     raise errors[-1] if errors else ProblemError(f"The table has none of the conditions. Give it {listing(names)}.")
 
 
+def _check_nothing_is_ignored(table: Dataset, names: Sequence[str], setup: Setup) -> None:
+    """Other columns may ride along, but not one that looks meant as a condition."""
+    in_data = {header for dataset in setup.datasets for header in (*dataset.columns, *dataset.unused)}
+    for header in [header for header in table.unused if header not in in_data]:
+        if header in (*setup.problem.parameters, *setup.problem.define):
+            raise ProblemError(
+                f"{table.label} has a column {header}, which the problem itself sets. Remove or rename it."
+            )
+        for name in [name for name in names if name not in table.columns]:
+            if len(name) > 1 and (did_you_mean(header, [name]) or header.casefold().startswith(name.casefold())):
+                raise ProblemError(f"{table.label} has a column {header!r}, but no {name!r}. Rename it, or add {name}.")
+
+
 def _given_conditions(conditions: Mapping[str, Any], setup: Setup, wanted: Sequence[Quantity]) -> dict[str, np.ndarray]:
     """Arrays and single values, broadcast against each other."""
-    known = {name for quantity in wanted for name in quantity.columns(setup)} | _conditions_of(setup)
+    used = list(dict.fromkeys(name for quantity in wanted for name in quantity.columns(setup)))
+    known = {*used, *_conditions_of(setup)}
     for name in conditions:
         if name not in known:
-            hint = did_you_mean(name, known) or f" It depends on {listing(sorted(known)) or 'no condition'}."
+            hint = did_you_mean(name, used) or f" It depends on {listing(used) or 'no condition'}."
             raise ProblemError(f"The prediction does not depend on {name!r}.{hint}")
     try:
         arrays = np.broadcast_arrays(*map(np.asarray, conditions.values()))

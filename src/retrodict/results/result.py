@@ -1,6 +1,6 @@
 """A finished fit, as data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from retrodict.core.finding import Finding
 from retrodict.core.plain import State
 from retrodict.core.prior import Values, take
 from retrodict.core.setup import Setup
+from retrodict.errors import ProblemError, did_you_mean, listing
 from retrodict.language.arrays import Floats
 
 
@@ -35,6 +36,17 @@ class Result:
     @property
     def findings(self) -> list[Finding]:
         return [Finding(**finding) for finding in self.summary["findings"]]
+
+    def labels(self, names: Sequence[str]) -> list[str]:
+        """The reported quantities that the names stand for: a per-group name stands for all its groups."""
+        found = []
+        for name in names:
+            labels = [label for label in self.reported if name in (label, label.partition("[")[0])]
+            if not labels:
+                hint = did_you_mean(str(name), self.reported) or f" Choose from {listing(self.reported)}."
+                raise ProblemError(f"The fit reports no {name!r}.{hint}")
+            found += labels
+        return found
 
     def some_values(self, count: int) -> Values:
         """That many draws, spread evenly over all of them."""

@@ -112,7 +112,9 @@ def _read_archive(path: Path) -> plain.State:
             version = int(np.ravel(root.attrs["retrodict_format_version"])[0])
             stored = plain.unpack(io.BytesIO(root[_ARCHIVE][:].tobytes())) if version <= FORMAT_VERSION else None
     except (OSError, KeyError, ValueError):
-        raise ProblemError(f"{path} is damaged, or was not written by retrodict. Fit the problem again.") from None
+        raise ProblemError(
+            f"{path} is not a posterior, or is damaged. Give the folder that `retrodict fit` wrote."
+        ) from None
     if stored is None:
         raise ProblemError(f"{path} has format {version}, from a later retrodict. Upgrade to open it.")
     return stored

@@ -86,14 +86,14 @@ class Calibration:
 
 
 def calibrate(
-    problem: Problem | Location, *, num_fits: int = 100, simulate_with: Problem | Location | None = None, **options: Any
+    problem: Problem | Location, *, fits: int = 100, simulate_with: Problem | Location | None = None, **options: Any
 ) -> Calibration:
-    """Fit `num_fits` data sets simulated from the prior, in parallel. Options are those of `fit`; `ess` is 400.
+    """Fit `fits` data sets simulated from the prior, in parallel. Options are those of `fit`; `ess` is 400.
 
     With `simulate_with`, the data come from another problem, which shows what a wrong assumption would cost.
     """
-    if not MIN_FITS <= num_fits <= MAX_FITS:
-        raise ProblemError(f"The number of fits is {num_fits}. Ask for {MIN_FITS} to {MAX_FITS:,}.")
+    if not MIN_FITS <= fits <= MAX_FITS:
+        raise ProblemError(f"The number of fits is {fits}. Ask for {MIN_FITS} to {MAX_FITS:,}.")
     problem, settings = as_problem(problem), as_options({"ess": _ESS, **options})
     design = design_of(problem)
     source = design if simulate_with is None else design_of(as_problem(simulate_with))
@@ -103,7 +103,7 @@ def calibrate(
         raise ProblemError("The two problems observe different columns or rows. Give them the same [[data]] tables.")
     alone = replace(settings, workers=1, executor=None, scheduler=None, progress=silent)
     trial = partial(_trial, problem, _tables(design), source.problem, _tables(source), alone)
-    outcomes = each(trial, range(num_fits), settings.context(), "Fitting simulated data")
+    outcomes = each(trial, range(fits), settings.context(), "Fitting simulated data")
     names = [name for name in outcomes[0][0] if all(name in ranks for ranks, _ in outcomes)]
     if not names:
         raise ProblemError(

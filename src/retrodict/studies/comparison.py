@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from retrodict.core.context import Context
+from retrodict.core.distributions.limits import Censored
+from retrodict.core.settings import as_tuple
 from retrodict.core.target import Target
 from retrodict.engines.weights import log_sum_exp, pareto_smooth
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
-from retrodict.posterior import Location, Posterior, frame, load
+from retrodict.posterior import Location, Posterior, as_posterior, frame
 from retrodict.results.result import Result
 
 if TYPE_CHECKING:
@@ -31,8 +33,8 @@ def compare(fits: Mapping[str, Posterior | Location] | Sequence[Posterior | Loca
 
 
 def comparison(fits: Mapping[str, Posterior | Location] | Sequence[Posterior | Location]) -> dict[str, np.ndarray]:
-    named = fits if isinstance(fits, Mapping) else {_name(fit, i): fit for i, fit in enumerate(fits)}
-    results = {name: (fit if isinstance(fit, Posterior) else load(fit)).result for name, fit in named.items()}
+    named = fits if isinstance(fits, Mapping) else {_name(fit, i): fit for i, fit in enumerate(as_tuple(fits))}
+    results = {name: as_posterior(fit).result for name, fit in named.items()}
     _check_comparable(results)
     evidence, error = (
         np.array([r.summary[key] for r in results.values()], float) for key in ("log_evidence", "log_evidence_error")
@@ -78,6 +80,20 @@ def _check_comparable(results: Mapping[str, Result]) -> None:
                 f"{first} and {name} are fits of different data ({len(expected):,} and {len(found):,} readings), so "
                 "their scores cannot be compared. Fit both to the same rows, in the same units."
             )
+        if _num_probabilities(result) != _num_probabilities(results[first]):
+            raise ProblemError(
+                f"{first} and {name} differ in which readings are counts or censored, so one gives a probability where "
+                "the other gives a density. Treat the readings alike in both."
+            )
+
+
+def _num_probabilities(result: Result) -> int:
+    """How many readings are scored by a probability, as counts and censored ones are, and not by a density."""
+    likelihood, count = result.setup.likelihood, 0
+    for o, noise in zip(likelihood.observations, likelihood.noise(*result.fitted_draws(1)), strict=True):
+        limited = (o.observed <= noise.low) | (o.observed >= noise.high) if isinstance(noise, Censored) else False
+        count += o.size if noise.discrete else int(np.sum(limited))
+    return count
 
 
 def _leave_one_out(result: Result) -> tuple[Floats, Floats]:

@@ -10,10 +10,10 @@ from scipy import special
 
 from retrodict.core.distributions.law import Law
 from retrodict.engines.weights import log_sum_exp
-from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.errors import ProblemError, listing
 from retrodict.fitting.run import Options
 from retrodict.language.arrays import Floats
-from retrodict.posterior import Posterior, frame
+from retrodict.posterior import Posterior, as_posterior, frame
 from retrodict.results import prediction, quantities
 from retrodict.results.result import Result, spread
 
@@ -38,6 +38,7 @@ def suggest(
     `on` names the parameters or derived quantities to learn about; by default it is all parameters. One bit halves
     the width of the posterior in one direction.
     """
+    posterior = as_posterior(posterior)
     options = Options(seed=posterior.info["seed"])
     return frame(ranking(posterior, table, conditions, [on] if isinstance(on, str) else on, num_draws, options))
 
@@ -65,6 +66,7 @@ def ranking(
     # The same evenly spread noise for every candidate, so that chance does not reorder them.
     noise = special.ndtri((context.rng("noise").permutation(count) + 0.5) / count)
     rows: list[dict[str, Any]] = []
+    assumed = prediction.assumptions(wanted, columns)
     for quantity in wanted:
         arguments = predicted[quantity.name].arguments
         if quantity.law is None or not arguments:
@@ -77,7 +79,7 @@ def ranking(
             context.progress("Weighing candidates", len(rows), size * len(wanted))
             bits, error = _information(quantity.law, [x[:, i] for x in arguments], noise, explainer)
             where = {name: column[i] for name, column in columns.items()}
-            rows.append(where | {"quantity": quantity.name, "information_bits": bits, "error_bits": error})
+            rows.append(where | assumed[quantity.name] | {"information_bits": bits, "error_bits": error})
     rows.sort(key=lambda row: -np.nan_to_num(row["information_bits"], nan=-1))
     return {key: np.array([row[key] for row in rows]) for key in rows[0]}
 
@@ -121,13 +123,7 @@ def _split(law: Law, key: str, x: Floats, explainer: Floats) -> tuple[Any, Float
 
 def _explainer(result: Result, on: Sequence[str], count: int) -> Floats | None:
     """An orthonormal basis of low polynomials in the chosen quantities; None if they are all the unknowns."""
-    names = []
-    for asked in on:
-        found = [name for name in result.reported if asked in (name, name.partition("[")[0])]
-        if not found:
-            hint = did_you_mean(asked, result.reported) or f" Choose from {listing(result.reported)}."
-            raise ProblemError(f"The fit reports no {asked!r}.{hint}")
-        names += found
+    names = result.labels(on)
     if set(names) >= set(result.setup.prior.labels):
         return None
     draws = np.array([result.reported[name].ravel()[spread(result.num_draws, count)] for name in names])

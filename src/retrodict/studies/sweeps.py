@@ -83,7 +83,10 @@ def sweep(
     `reference`, such as "u = sin(pi*x)", adds the relative L2 error of the posterior mean of `u`.
     """
     problem, seed = as_problem(problem), as_options(options).seed
-    values = [value.item() if isinstance(value, np.generic) else value for value in values]
+    values = [
+        value.item() if isinstance(value, np.generic) else value
+        for value in ([values] if np.isscalar(values) else values)
+    ]
     variants = [_changed(problem, setting, value) for value in values]
     compared = _reference(reference) if reference else None
     if setting == "noise" and not truth:

@@ -19,6 +19,8 @@ def cell_text(value: object) -> str:
     if isinstance(value, dt.timedelta):
         minutes, seconds = divmod(abs(value).total_seconds(), 60)
         return f"{'-' * (value < dt.timedelta())}{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+    if isinstance(value, dt.datetime):
+        return str(value).removesuffix(" 00:00:00")
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         return str(int(value))
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
@@ -39,7 +41,9 @@ def _column(values: Any, name: str, num_rows: int, label: str) -> Column:
             f"Column {name!r} of {label} has {len(array)} rows where the table has {num_rows}. "
             "Give every column the same length."
         )
-    if array.dtype.kind in "fiub":
+    if array.dtype == np.float32:  # By way of its digits, so that 0.1 stays 0.1.
+        array = np.ma.filled(array, np.nan).astype(str).astype(float)
+    if array.dtype.kind in "fb" or (array.dtype.kind in "iu" and not np.any(np.abs(array) >= 1e15)):
         return np.ma.filled(array.astype(float), np.nan) if hasattr(array, "mask") else array.astype(float)
     if array.dtype.kind in "mM":
         array = array.astype(f"{array.dtype.kind}8[us]")
@@ -71,6 +75,9 @@ def from_frame(request: Request, frame: Any) -> Table:
 def from_mapping(request: Request, mapping: Mapping[Any, Any]) -> Table:
     """Columns by name. A single value is repeated in every row."""
     names, columns = list(mapping), list(mapping.values())
+    indexes = [column.index for column in columns if hasattr(column, "iloc")]
+    if any(len(index) == len(indexes[0]) and not index.equals(indexes[0]) for index in indexes):
+        raise ProblemError(f"The Series in {request.label} have different indexes. Join them in one DataFrame first.")
     lengths = {i: len(column) for i, column in enumerate(columns) if _is_sequence(column)}
     wanted = request.locate([tidy(cell_text(name)) for name in names]).values()
     num_rows = next((lengths[i] for i in (*wanted, *lengths) if i in lengths), 1)

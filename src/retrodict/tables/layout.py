@@ -130,7 +130,7 @@ class Body:
         rows = np.concatenate([np.zeros(0, dtype=np.int64), *self._numbers])
         notes = [*notes, *["Numbers have decimal commas."] * ("," in self.marks)]
         notes.append(f"The header is row {self.header_row}.")
-        cautions = []
+        cautions: list[str] = []
         for kind, numbers in self._skipped.items():
             note = f"{kind} in row{'s' * (len(numbers) > 1)} {listing(map(str, numbers), 6)}: skipped."
             (cautions if kind == "Totals" else notes).append(note)

@@ -158,5 +158,8 @@ def fault(cell: str) -> str:
     if bare.startswith("="):
         return "is a formula with no stored result. Open the file in a spreadsheet and save it again"
     if is_value(cell) and re.search(r"\d[-/:]\w|\.\d+\.\d{4}", bare):
-        return 'is a date or time, not a number. Correct it, or convert the column with t = { from = "COLUMN" }'
+        return (
+            "is a date or time, not a number. Correct it, or convert the column with "
+            'columns = { t = { from = "COLUMN", since = 2024-03-01, unit = "day" } }'
+        )
     return "is not a number. Correct it, or empty the cell if the reading is missing"

@@ -100,6 +100,21 @@ class Table:
         numbers = self._convert(self._position(name))
         if not numbers.damaged[self._kept].any() and not self._holds_labels(name, numbers):
             return self.numbers(name, finite=False)
+        return self.texts(name)
+
+    def groups(self, name: str) -> NDArray[Any]:
+        """As `labels`, but as text wherever numbers would merge labels, such as 1.1 and 1.10, or long serials."""
+        labels = self.labels(name)
+        if labels.dtype.kind == "U":
+            return labels
+        numbers, texts = np.unique(labels[~np.isnan(labels)]), self.texts(name)
+        if len(np.unique(texts[~np.isnan(labels)])) > len(numbers):
+            self._note(f"Column {name!r} spells one number in several ways, which count as different labels.", True)
+            return texts
+        return texts if np.any(np.abs(numbers) >= 1e15) else labels
+
+    def texts(self, name: str) -> NDArray[Any]:
+        """A column as it is written, with "" where missing."""
         cells = self._cells(name)
         label = {cell: _label(cell) for cell in dict.fromkeys(cells)}
         if max(map(len, label), default=0) * len(cells) > 2.5e8:

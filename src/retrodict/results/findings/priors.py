@@ -18,7 +18,7 @@ def check_priors(result: Result, z: Floats, excused: set[str]) -> list[Finding]:
             continue
         for label, draws in zip(unknown.labels, z[:, unknown.axes].T, strict=True):
             stated = result.setup.problem.parameters[name].prior
-            if draws.std() > 0.9 and abs(draws.mean()) < 0.3:
+            if draws.std() > 0.9 and abs(draws.mean()) < 0.3 and _widest_gap(draws) < 0.05:
                 unmoved += [label] * (label not in excused)
             elif (edge := _cut_at(unknown, draws, prior)) is not None:
                 message = f"The posterior of {label} runs into the edge of its prior at {edge:g}."
@@ -36,6 +36,11 @@ def check_priors(result: Result, z: Floats, excused: set[str]) -> list[Finding]:
         )
         findings.append(Finding("prior_dominates", message))
     return findings
+
+
+def _widest_gap(z: Floats) -> float:
+    """The largest share of the prior, inside the posterior's range, that holds no draw, as between narrow modes."""
+    return float(np.diff(np.sort(special.ndtr(z))).max(initial=0)) * min(1, len(z) / 400)
 
 
 def _cut_at(unknown: Unknown, z: Floats, prior: Prior) -> float | None:
