@@ -11,6 +11,7 @@ from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.engines.modes.effort import affordable, runs_left
 from retrodict.engines.modes.search import UNSEEN_LIMIT, Survey, survey
+from retrodict.engines.modes.surface import log_standard_normal
 from retrodict.engines.smc.chains import run_chains
 from retrodict.engines.smc.importance import ImportanceSampler
 from retrodict.engines.smc.landmarks import landmarks_of
@@ -85,6 +86,9 @@ class Smc:
         if not outcome.fault:
             return outcome
 
+        highest = (swarm["log_likelihood"] + log_standard_normal(swarm["z"])).max()
+        if highest < found.modes[0].log_density - 30 - 2 * target.dimension:
+            return outcome  # Tempering never found the heaviest mode, and its chains would not either.
         return run_chains(target, context, swarm, fitted, landmarks, _allowance(context, "chains", most)) or outcome
 
 

@@ -12,7 +12,7 @@ from retrodict.core.target import Target
 from retrodict.engines.modes import Mode
 from retrodict.engines.modes.effort import affordable, runs_left
 from retrodict.engines.modes.surface import log_standard_normal
-from retrodict.engines.smc.landmarks import landmarks_of, unreached_fault
+from retrodict.engines.smc.landmarks import landmarks_of, unreached_fault, with_lost_restored
 from retrodict.engines.smc.learning import FITTED_SHARE, refit
 from retrodict.engines.smc.mixture import Mixture
 from retrodict.engines.smc.outcome import Outcome
@@ -75,6 +75,7 @@ class ImportanceSampler:
     def run(self, mixture: Mixture, landmarks: State) -> tuple[Outcome, Mixture, State]:
         """Also gives the last proposal, and the landmarks with those of any ridge added."""
         start = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "landmarks": landmarks}
+        start["original"] = start["mixture"]
         start["next"] = min(start["next"], 2 * self.goal, affordable(self.target, 2.0, self.goal, MAX_BATCH))
         state = self.context.iterate("importance", lambda rng: start, self._step)
         return Outcome(**state["outcome"]), Mixture.from_plain(state["mixture"]), state["landmarks"]
@@ -114,9 +115,16 @@ class ImportanceSampler:
         state = state | {"history": [*history, cover]}
         if not history and (changes := self._along_ridges(cover, rng)):
             return state | changes
-        max_shapes = min(MAX_SHAPES, MAX_BATCH // (7 * draws_needed(z.shape[1]))) if history else 0
-        expected = 1.0 if not history else 3 * cover if cover > 1.5 * history[-1] else cover
-        return state | self._afresh(refit(mixture, z, flat, max_shapes), expected)
+        return state | self._refitted(state, mixture, flat)
+
+    def _refitted(self, state: State, mixture: Mixture, flat: Floats) -> State:
+        *earlier, cover = state["history"]
+        max_shapes = min(MAX_SHAPES, MAX_BATCH // (7 * draws_needed(self.target.dimension))) if earlier else 0
+        mixture, original = refit(mixture, state["z"], flat, max_shapes), Mixture.from_plain(state["original"])
+        if earlier:  # The first batch may say little about the evidence.
+            mixture = with_lost_restored(state["landmarks"], mixture, original, _log_evidence(state))
+        # While the cover is rising fast, the next batch need not be as large as this one suggests.
+        return self._afresh(mixture, 1.0 if not earlier else 3 * cover if cover > 1.5 * earlier[-1] else cover)
 
     def _draw(self, state: State, mixture: Mixture, rng: Generator, count: int) -> State:
         z = mixture.sample(rng, count)
@@ -134,7 +142,7 @@ class ImportanceSampler:
         most = MAX_BATCH // (3 * draws_needed(self.target.dimension))
         parts = [(log_sum_exp(ridge.log_mass), segments(ridge, most, rng)) for ridge in ridges]
         mixture = Mixture.of_parts(parts + [(mode.log_mass, Mixture.of_mode(mode)) for mode in apart])
-        return self._afresh(mixture, 1.0) | {"landmarks": landmarks_of(self.modes, ridges)}
+        return self._afresh(mixture, 1.0) | {"landmarks": landmarks_of(self.modes, ridges), "original": mixture.plain()}
 
     def _finish(self, state: State, mixture: Mixture, rng: Generator) -> State:
         outcome = _weigh(state["z"], state["log_posterior"] - state["log_proposal"], self.context.ess, rng)
@@ -147,7 +155,11 @@ def _fault(state: State, mixture: Mixture) -> str | None:
     log_weights = state["log_posterior"] - state["log_proposal"]
     if (k := pareto_k(log_weights)) >= PARETO_K_LIMIT:
         return f"a few draws carry most of the weight (Pareto k is {k:.2f}, not under {PARETO_K_LIMIT})"
-    return unreached_fault(state["landmarks"], mixture, float(log_sum_exp(log_weights) - np.log(len(log_weights))))
+    return unreached_fault(state["landmarks"], mixture, _log_evidence(state))
+
+
+def _log_evidence(state: State) -> float:
+    return float(log_sum_exp(state["log_posterior"] - state["log_proposal"]) - np.log(len(state["z"])))
 
 
 def _weigh(z: Floats, log_weights: Floats, wanted: int, rng: Generator) -> Outcome:
