@@ -92,7 +92,10 @@ class Planner:
     def narrowed(self, crowd: Floats) -> Floats:
         """The crowd, resampled to the posterior itself."""
         predictions, widened = self.emulation.mean(crowd), self.emulation.stand_in(WIDENED)
-        log_weights = self.emulation.target.score(crowd, predictions) - widened.score(crowd, predictions)
+        with np.errstate(invalid="ignore"):
+            log_weights = np.fmax(
+                self.emulation.target.score(crowd, predictions) - widened.score(crowd, predictions), -1e300
+            )
         return crowd[self.rng.choice(len(crowd), SIZE, p=softmax(log_weights))]
 
     @cached_property

@@ -109,7 +109,7 @@ class Process:
 def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remoteness: Floats) -> Process:
     """Choose a length along each of `directions` (coordinate, direction), and the nuggets, by restricted likelihood.
 
-    The outputs `y` are in units of the noise. `remoteness` (run,) says how little each run matters, so that the process is free
+    `y` is in units of the noise. `remoteness` (run,) says how little each run matters, so that the process is free
     to miss distant runs where following them would cost accuracy near the others.
     """
     offsets, count = (x - centre) @ directions, directions.shape[1]

@@ -8,7 +8,7 @@ from retrodict.core.context import Context
 from retrodict.core.engine import Draws
 from retrodict.core.finding import Finding
 from retrodict.core.plain import State
-from retrodict.core.runs import Tabulated
+from retrodict.core.runs import StoresRuns, Tabulated
 from retrodict.core.surrogate.selection import MAX_PARAMETERS
 from retrodict.core.target import Target
 from retrodict.engines.emulator.campaign import Campaign
@@ -19,14 +19,14 @@ from retrodict.errors import ProblemError
 RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 256, 640
 
 _FAULTS = {
-    "search": "it was still looking for the best fit. Narrower priors or a `start` for each parameter shorten the search.",
+    "search": "it was still looking for the best fit. Narrower priors, or a `start` for each, shorten the search.",
     "rival": "a second region that may fit as well had not been ruled in or out. Narrower priors can exclude it.",
     "unexplored": "the best fit found is poor, and the outputs vary too quickly over the priors to rule out a better "
     'one. Narrow the priors, give each parameter a `start`, or use the engine "smc" if the model is cheap enough.',
     "border": "failed runs border the posterior, and where exactly was not settled. Mend the model there, or state "
     "the limit with `require`.",
-    "emulator": "fresh runs had not confirmed it. If more runs do not help, the outputs are rough or noisy: tighten the "
-    'simulator\'s tolerances, or use the engine "smc".',
+    "emulator": "fresh runs had not confirmed it. If more runs do not help, the outputs are rough or noisy: "
+    'tighten the model\'s tolerances, or use the engine "smc".',
 }
 
 
@@ -68,7 +68,7 @@ def _posterior(target: Target, state: State, ledger: Ledger) -> Draws:
             "best so far, widened by its error. Raise max_runs in [engine] and fit again: stored runs are reused."
         )
         findings.append(Finding("not_converged", message))
-    if state["errors"]["border"]:
+    if state["errors"]["border"] and not isinstance(target, StoresRuns):  # A simulator reports its own.
         message = (
             "Failed runs border the posterior, which is cut off where the model is expected to fail. Mend the model "
             "there, or state the limit with `require`."

@@ -62,7 +62,7 @@ def _charts(target: Target, z: Floats) -> list[Chart]:
 
     def stretched(points: Floats) -> Floats:
         # Every point of a count's step gives the model the same value.
-        return (prior.to_z(prior.values(points)) if prior.discrete else points)[:, axes]
+        return (np.clip(prior.to_z(prior.values(points)), -40, 40) if prior.discrete else points)[:, axes]
 
     def even(points: Floats) -> Floats:
         x = stretched(points)

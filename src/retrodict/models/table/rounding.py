@@ -9,7 +9,7 @@ from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 
 LEAST_DIGITS, MOST_DIGITS = 4, 9
-"""A column with fewer digits is taken to be exact, as 0.1 and 300 are. One with more has been rounded too little to tell."""
+"""A column with fewer digits is taken to be exact, as 0.1 and 300 are. With more, rounding is too small to matter."""
 
 
 def match(levels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,18 +1,16 @@
-"""Whether a table settles the posterior, judged by leaving runs out."""
+"""Whether a table settles the posterior, in words for the user."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.random import Generator
 
-from retrodict.core.context import Context
 from retrodict.core.finding import Finding
 from retrodict.core.plain import State
-from retrodict.core.surrogate import accuracy
+from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, share_for
 from retrodict.core.surrogate.crowd import SIZE
 from retrodict.core.surrogate.emulation import Emulation
-from retrodict.core.surrogate.interpolant import Interpolant
 from retrodict.core.surrogate.planning import MAX_SURPRISE, WIDENED, Planner
-from retrodict.core.surrogate.process import squared_distances
 from retrodict.core.surrogate.selection import spread_out
 from retrodict.core.target import Review
 from retrodict.errors import listing
@@ -26,73 +24,48 @@ if TYPE_CHECKING:
 MAX_OUTSIDE = 0.02
 MAX_UNTESTED = 0.2
 """The shares of the posterior, and of a prior, that may lie beyond the runs without a word."""
-NUM_LEFT_OUT = 6
 MAX_RECORDED = 2000
 NEXT = "Make the runs in next_runs.csv, add them to the table, and repeat the command."
 
 
-def review_table(target: "TableTarget", draws: Floats, context: Context) -> Review:
-    rng, emulation = context.rng("table"), target.emulation
-    details: State = {"table_runs": len(target.complete_runs)}
-    if not emulation:
-        findings = [Finding("not_converged", f"{_why_empty(target)} These draws are the prior's. {NEXT}")]
-        return Review(
-            converged=False, findings=findings, details=details, record={"next_runs": first_order(target, rng)}
-        )
-    z, planner = draws[:: len(draws) // SIZE + 1], Planner(emulation, rng)
-    errors = _left_out_errors(target, emulation, z) | {"runs one at a time": accuracy.expected_error(emulation, z, rng)}
-    worst = max(errors, key=errors.__getitem__)
-    share = max(accuracy.share_for(errors[worst]), _least_share(emulation, z))
-    crowd = planner.crowd(z, WIDENED * share)
-    border = accuracy.border_error(emulation, planner.crowd(z)) if emulation.fence else 0.0
-    beyond = outside(target.good_values(), target.prior.values(draws))
-    extrapolated = [name for name, which in beyond.items() if which.mean() > MAX_OUTSIDE]
-    faults = {
-        f"Leaving out {worst} shows an error in the log likelihood of {errors[worst]:,.2f}, where "
-        f"{accuracy.TOLERANCE} is allowed.": errors[worst] > accuracy.TOLERANCE,
-        f"The posterior reaches beyond its runs in {listing(extrapolated)}.": bool(extrapolated),
-        "Failed runs border the posterior, and it is not clear where.": border > accuracy.TOLERANCE,
-        "Another region may fit as well.": any(lead.is_likely for lead in planner.open_rivals),
-        "The best fit is poor, and the runs are too far apart to rule out a better one.": _unexplored(planner),
-    }
-    details |= {"table_error": errors[worst], "weight_of_readings": share}
-    findings, record = _notes(target, border, rng), _record(target, emulation)
-    if found := [sentence for sentence, holds in faults.items() if holds]:
-        record["next_runs"] = next_order(target, planner, z, crowd, _unexplored(planner))
-        findings.insert(0, Finding("not_converged", f"The table cannot settle the posterior. {' '.join(found)} {NEXT}"))
-    return Review(converged=not found, findings=findings, details=details, record=record)
+def review_empty(target: "TableTarget", rng: Generator) -> Review:
+    finding = Finding("not_converged", f"{_why_empty(target)} These draws are the prior's. {NEXT}")
+    return Review(converged=False, findings=[finding], record={"next_runs": first_order(target, rng)})
 
 
-def _left_out_errors(target: "TableTarget", emulation: Emulation, z: Floats) -> dict[str, float]:
-    """What changes over the draws without a near run, or without all runs at a level next to the posterior."""
-    whole, x, values = emulation.interpolant, emulation.chart.of_z(z), target.prior.values(z)
-    predictions, spreads, process = whole(x), accuracy.spreads_of(emulation, z), whole.process
-    nearest = squared_distances(process.scaled(x), process.scaled(process.x)).argmin(1)
-    omissions = [
-        ("the nearest run", np.arange(len(process.x)) == run)
-        for run in np.argsort(-np.bincount(nearest), kind="stable")[: min(NUM_LEFT_OUT, len(set(nearest)))]
-    ]
-    for name, column in target.values.items():
-        levels, counts = np.unique(column[emulation.runs], return_counts=True)
-        levels = levels[counts > 1]
-        above = np.searchsorted(levels, np.quantile(values[name], accuracy.LEVELS))
-        for level in levels[np.intersect1d([above - 1, above], np.arange(len(levels)))]:
-            omissions.append((f"the runs at {name} = {level:.6g}", column[emulation.runs] == level))
-    errors: dict[str, float] = {}
-    for words, omitted in omissions:
-        if not omitted.all():
-            rest = Interpolant(process.of_runs(~omitted), whole.outputs[~omitted], whole.in_logs)
-            error = accuracy.typical(accuracy.discrepancies(emulation.target, z, predictions, rest(x), spreads))
-            errors[words] = max(error, errors.get(words, 0.0))
-    return errors
-
-
-def _least_share(emulation: Emulation, z: Floats) -> float:
-    """However wrong the interpolation, the runs are right: the posterior need be no wider than takes in the best few."""
+def weight_of_readings(emulation: Emulation, z: Floats, error: float) -> float:
+    """The runs themselves are right, so the posterior need be widened no more than takes in the best few."""
     size, score = emulation.interpolant.process.x.shape[1], emulation.target.score
     run = min(2 * size + 1, len(emulation.runs) - 1)
     gap = np.median(score(z, emulation.mean(z))) - score(emulation.z[run], emulation.interpolant.outputs[run])
-    return float(np.fmin(0.01, size / 2 / max(gap, 1.0)))
+    return max(share_for(error), float(np.fmin(0.01, size / 2 / max(gap, 1.0))))
+
+
+def review_table(
+    target: "TableTarget", emulation: Emulation, draws: Floats, found: tuple[float, str, float], rng: Generator
+) -> Review:
+    """`found` is the largest error, what was left out to show it, and the weight that it leaves the readings."""
+    assert target.table.survey
+    (error, omitted, share), z = found, draws[:: len(draws) // SIZE + 1]
+    planner = Planner(target.table.survey, rng)
+    border = border_error(planner.emulation, planner.crowd(z)) if planner.emulation.fence else 0.0
+    beyond = outside(target.good_values(), target.prior.values(draws))
+    extrapolated = [name for name, which in beyond.items() if which.mean() > MAX_OUTSIDE]
+    unexplored = _unexplored(planner)
+    faults = {
+        f"Leaving out {omitted} shows an error in the log likelihood of {error:,.2f}, where {TOLERANCE} is "
+        "allowed.": error > TOLERANCE,
+        f"The posterior reaches beyond its runs in {listing(extrapolated)}.": bool(extrapolated),
+        "Failed runs border the posterior, and it is not clear where.": border > TOLERANCE,
+        "Another region may fit as well.": any(lead.is_likely for lead in planner.open_rivals),
+        "The best fit is poor, and the runs are too far apart to rule out a better one.": unexplored,
+    }
+    findings, record = _notes(target, border, rng), _record(target, emulation)
+    if reasons := " ".join(sentence for sentence, holds in faults.items() if holds):
+        record["next_runs"] = next_order(target, planner, z, planner.crowd(z, WIDENED * share), unexplored)
+        findings.insert(0, Finding("not_converged", f"The table cannot settle the posterior. {reasons} {NEXT}"))
+    details = {"table_runs": len(target.complete_runs), "table_error": error}
+    return Review(converged=not reasons, findings=findings, details=details, record=record)
 
 
 def _unexplored(planner: Planner) -> bool:
@@ -118,7 +91,7 @@ def _why_empty(target: "TableTarget") -> str:
     )
 
 
-def _notes(target: "TableTarget", border: float, rng: np.random.Generator) -> list[Finding]:
+def _notes(target: "TableTarget", border: float, rng: Generator) -> list[Finding]:
     """What the user should know even of a table that suffices."""
     contents, good = target.model.contents, target.good_values()
     num_complete = len(target.complete_runs)
