@@ -72,7 +72,7 @@ def _priors(setup: Setup) -> str:
 def _trials(setup: Setup, context: Context) -> str:
     asked, _ = asked_engine(setup.problem.engine, None), run_budget(setup.problem.engine)
     if setup.model.method == "pinn":
-        setup.model.check(setup.likelihood.probes, setup)
+        setup.model.check(setup.likelihood.probes)
         return "The equations go to a B-PINN, which is trained by `retrodict fit`; they and the data are usable."
     target = setup.model.target(setup, context)
     check_model_answers(target)

@@ -77,10 +77,9 @@ def read_dataset(
     groups: Collection[str] = (),
     texts: Collection[str] = (),
 ) -> Dataset:
-    """Read the named columns as numbers; `labels` and `groups` may be numbers or text, and `texts` are compared with text."""
+    """Read the named columns as numbers, but `texts` as text, and `labels` and `groups` as whichever they hold."""
     keep = _filter(source, problem, resolver)
     filtering = names_in(keep) if keep else []
-    texts = {*texts, *(compared_with_text(keep) if keep else ())}
     headers = {name: header_of(name, source) for name in (*names, *filtering)}
     declared = [*problem.parameters, *problem.define, *resolver.functions]
     try:
@@ -90,7 +89,7 @@ def read_dataset(
     except MissingColumn as error:
         raise _undeclared(error, source, declared) from None
 
-    def column(table: Table, name: str) -> np.ndarray:
+    def column(table: Table, name: str, texts: Collection[str]) -> np.ndarray:
         if isinstance(dates := source.columns.get(name), Mapping):
             return table.times(headers[name], **{key: value for key, value in dates.items() if key != "from"})
         kinds = [(texts, table.texts), (groups, table.groups), (labels, table.labels)]
@@ -102,7 +101,7 @@ def read_dataset(
         raise ProblemError(f"{table.label} has a header but no rows. Add the readings below it.")
     notes, cautions, num_rows = [], [], len(table)
     if keep:
-        deciding = {name: column(table, name) for name in filtering}
+        deciding = {name: column(table, name, compared_with_text(keep)) for name in filtering}
         with np.errstate(all="ignore"):
             kept = np.broadcast_to(Program([keep])(deciding)[0] != 0, len(table))
         notes.append(f"where = {source.where!r} keeps {kept.sum():,} of {len(table):,} rows.")
@@ -112,7 +111,7 @@ def read_dataset(
         cautions = absent_labels([keep], deciding)
         table = table.take(kept)
     taken = {*headers.values(), *(header_of(name, source) for name in source.columns)}
-    columns = {name: column(table, name) for name in names}
+    columns = {name: column(table, name, texts) for name in names}
     unused = [header for header in table.headers if header not in taken]
     return Dataset(
         table.label, columns, table.rows, table.notes + notes, unused, table.cautions + cautions, num_rows - len(table)
@@ -141,7 +140,7 @@ def _filter(source: Source, problem: Problem, resolver: Resolver) -> Node | None
         keep = resolver.resolve_test(parse(source.where))
         if unknown := sorted(symbols_in(keep) & {*problem.parameters, *resolver.functions}):
             raise ProblemError(f"{unknown[0]} is not a column. A filter can use only columns and constants.")
-        if isinstance(keep, Text) or any(isinstance(n, Call) and n.function in ("d", "lag") for n in walk(keep)):
+        if any(isinstance(n, Call) and n.function in ("d", "lag") for n in walk(keep)):
             raise ProblemError(f'{source.where!r} is not a test of each row. Write one such as "t > 0".')
     return keep
 

@@ -67,7 +67,7 @@ class Model(ABC):
     def at(self, probes: Sequence[Probe], setup: "Setup", context: Context) -> Forward:
         """Prepare to compute the probes. Raises ProblemError for points or derivatives that the model cannot give."""
 
-    def check(self, probes: Sequence[Probe], setup: "Setup") -> None:  # noqa: B027
+    def check(self, probes: Sequence[Probe]) -> None:  # noqa: B027
         """Raise ProblemError for probes that the model can never answer, without solving or running anything."""
 
     def contains(self, points: np.ndarray) -> np.ndarray:

@@ -67,7 +67,8 @@ class Target:
 
     def run(self, values: Values, count: int, xp: Namespace = np) -> Array:
         """The likelihood's predictions (draw, term) for `count` draws, from the model itself."""
-        return self.likelihood.predictions(values, self.forward(values, xp), count, xp)
+        with np.errstate(all="ignore"):
+            return self.likelihood.predictions(values, self.forward(values, xp), count, xp)
 
     def predict(self, z: Floats) -> Floats:
         """(draw, term). Each row is counted as one model run."""

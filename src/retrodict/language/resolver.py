@@ -30,10 +30,13 @@ class Resolver:
         self.written = definitions
         for name in _in_order(definitions):
             with located(f"[define] {name}"):
-                self.definitions[name] = self.resolve(definitions[name])
+                self.definitions[name] = transform(definitions[name], self._meaning)
+                check_size(self.definitions[name])
 
     def resolve(self, root: Node) -> Node:
         resolved = transform(root, self._meaning)
+        if isinstance(resolved, Text):
+            raise ProblemError(f"{show(resolved)} is text where a number is needed. Remove the quotes.")
         check_size(resolved)
         return resolved
 

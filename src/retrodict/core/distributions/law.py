@@ -12,7 +12,7 @@ from retrodict.language.arrays import Array, Namespace
 from retrodict.language.printer import show
 from retrodict.language.program import refuse_text
 from retrodict.language.resolver import Resolver
-from retrodict.language.tree import Call, Node, Text
+from retrodict.language.tree import Call, Node
 
 FAMILIES: dict[str, type[Distribution]] = {
     "normal": continuous.Normal,
@@ -90,7 +90,6 @@ def bind_arguments(
         if key not in (*names, *options):
             hint = did_you_mean(key, (*names, *options)) or f" It takes {listing((*names, *options))}."
             raise ProblemError(f"{written.function} has no argument {key!r}.{hint}")
-    texts = any(isinstance(arg, Text) for arg in written.args)
-    if num_plain > len(names) or len(set(keys)) < len(keys) or not set(names) <= set(keys) or texts:
+    if num_plain > len(names) or len(set(keys)) < len(keys) or not set(names) <= set(keys):
         raise ProblemError(f"{show(written)} has the wrong arguments. Write {written.function}({', '.join(names)}).")
     return {key: expand_derivatives(resolver.resolve(arg)) for key, arg in zip(keys, written.args, strict=True)}
