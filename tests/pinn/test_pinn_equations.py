@@ -204,3 +204,58 @@ def test_a_forward_problem_needs_no_parameter_and_no_data():
     posterior = rd.fit(rd.Problem(model=model, define={"top": "u(0.5)"}))
     assert posterior.converged
     assert posterior["top"].mean() == pytest.approx(0.14053921, rel=1e-5)  # Bratu's problem, lower branch.
+
+
+def test_a_mirror_image_of_the_mode_is_found():
+    x = np.linspace(0.1, 0.9, 9)
+    model = {"domain": {"x": UNIT}, "equations": ["-d(u, x, x) = k^2*pi^2*sin(pi*x)", "u = 0 at boundary"]}
+    table = {"x": x, "seen": 0.64 * sin(pi * x)}
+    posterior = rd.fit(problem(model, table, "seen ~ normal(u, 0.02)", parameters={"k": "normal(0.3, 1)"}))
+    assert posterior.converged
+    assert np.mean(posterior["k"] > 0) == pytest.approx(1 / (1 + exp(-2 * 0.3 * 0.8)), abs=0.04)
+
+
+def test_many_periods_do_not_trap_the_frequency():
+    t = np.linspace(0, 10, 120)
+    model = {"domain": {"t": [0, 10]}, "equations": ["d(u, t, t) = -k^2*u", "u = 1 at t = 0", "d(u, t) = 0 at t = 0"]}
+    table = {"t": t, "seen": cos(7.3 * t)}
+    posterior = rd.fit(problem(model, table, "seen ~ normal(u, 0.05)", parameters={"k": "uniform(1, 20)"}))
+    sd = 0.05 / np.linalg.norm(t * sin(7.3 * t))
+    assert posterior.converged
+    assert abs(posterior["k"].mean() - 7.3) < 0.15 * sd
+    assert posterior["k"].std() == pytest.approx(sd, rel=0.07)
+
+
+def growth_from(start):
+    t = np.linspace(0, -2 * np.log(start), 30)
+    readings = 1 / (1 + (1 / start - 1) * exp(-0.8 * t)) + 0.02 * np.random.default_rng(6).standard_normal(30)
+    model = {"domain": {"t": [0, t[-1]]}, "equations": ["d(u, t) = k*u*(1 - u)", f"u = {start} at t = 0"]}
+    exact = normal_log_likelihoods(1 / (1 + (1 / start - 1) * exp(-GRID[:, None] * t)), readings, 0.02)
+    return problem(model, {"t": t, "seen": readings}, "seen ~ normal(u, 0.02)"), exact
+
+
+def test_growth_over_five_decades():
+    stated, exact = growth_from(1e-5)
+    assert_matches(rd.fit(stated), exact)
+
+
+@pytest.mark.slow
+def test_growth_past_the_networks_precision_is_not_converged():
+    assert not rd.fit(growth_from(1e-14)[0]).converged
+
+
+@pytest.mark.slow
+def test_a_corner_that_points_into_the_region():
+    rng = np.random.default_rng(7)
+    points = scattered({"x": [-1, 1], "y": [-1, 1]}, 20, rng, lambda x, y: (x < 0) | (y > 0))
+    shape = np.hypot(*points.values()) ** (2 / 3) * sin(2 / 3 * (np.arctan2(points["y"], points["x"]) % (2 * pi)))
+    readings = 0.8 * shape + 0.02 * rng.standard_normal(20)
+    outer = "u = k*(x^2 + y^2)^(1/3)*sin(2/3*mod(atan2(y, x), 2*pi)) at box"
+    model = {
+        "domain": {"x": [-1, 1], "y": [-1, 1]},
+        "shapes": {"notch": "polygon(0, 0, 0, -1, 1, -1, 1, 0)"},
+        "region": "box - notch",
+        "equations": ["d(u, x, x) + d(u, y, y) = 0", "u = 0 at notch", outer],
+    }
+    posterior = rd.fit(problem(model, points | {"seen": readings}, "seen ~ normal(u, 0.02)"))
+    assert_matches(posterior, normal_log_likelihoods(GRID[:, None] * shape, readings, 0.02))

@@ -124,3 +124,23 @@ def test_a_measured_source_needs_no_equation():
     # The state is measured so much better than the source that it might as well be known.
     curves = -0.09 * sin(3 * x) + GRID[:, None] * state**2
     assert_matches(posterior, free_log_likelihoods(curves, table["f"], 0.1**2 * np.eye(40)))
+
+
+@pytest.mark.slow
+def test_a_steep_front_with_no_condition_gathers_the_knots_and_gives_the_viscosity():
+    """Knowing the front's form would give the narrowest error bar, so the B-PINN's can only be somewhat wider."""
+    rng = np.random.default_rng(6)
+    x, t = rng.uniform(-1, 1, 1000), rng.uniform(0, 1, 1000)
+
+    def front(k):
+        return -np.tanh((x - 0.2) / (0.02 * k))
+
+    seen = front(0.8) + 0.01 * rng.standard_normal(1000)
+    model = {"domain": {"x": [-1, 1], "t": [0, 1]}, "equations": ["d(u, t) + u*d(u, x) = 0.01*k*d(u, x, x)"]}
+    posterior = rd.fit(problem(model, {"x": x, "t": t, "seen": seen}, "seen ~ normal(u, 0.01)"))
+    narrowest = 0.01 * 1e-4 / np.linalg.norm(front(0.8 + 1e-4) - front(0.8))
+    assert posterior.converged
+    assert 0.9 * narrowest < posterior["k"].std() < 2 * narrowest
+    assert abs(posterior["k"].mean() - 0.8) < 3 * posterior["k"].std()
+    widths = np.diff(posterior.result.setup.model.state()["anchor"]["axes"][0]["edges"])
+    assert widths.max() > 5 * widths.min()

@@ -26,7 +26,7 @@ class Cholesky:
     def __init__(self, bands: Floats) -> None:
         num_draws, size, width = bands.shape
         self._factors = np.array(bands, order="C")
-        self._failed = ~np.isfinite(bands[:, :, 0]).all(axis=1)
+        self._failed: np.ndarray = ~np.all(np.isfinite(bands[:, :, 0]), axis=1)
         first = 0
         while first < num_draws:
             self._factors[self._failed] = np.eye(1, width)
@@ -51,7 +51,7 @@ class Cholesky:
 
     def _substitute(self, vectors: Floats, transpose: str) -> Floats:
         joined = self._factors.reshape(-1, self._factors.shape[2])
-        failed = self._failed | ~np.isfinite(vectors).all(axis=1)
+        failed = self._failed | ~np.all(np.isfinite(vectors), axis=1)
         columns = np.where(failed[:, None], 0, vectors).reshape(-1, len(joined)).T
         solved, _ = lapack.dtbtrs(joined.T, columns, uplo="L", trans=transpose)
         return np.where(failed[:, None], np.nan, solved.T.reshape(vectors.shape))

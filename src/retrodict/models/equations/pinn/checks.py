@@ -1,5 +1,7 @@
 """Is the network good enough? Residuals at unseen points, and what another network would change."""
 
+from typing import TypeAlias
+
 import numpy as np
 
 from retrodict.language.arrays import Floats
@@ -12,8 +14,10 @@ TOLERANCE = 0.04
 MAX_RELATIVE_RESIDUAL = 0.03
 _CHECK_SEED = 1
 
+Residuals: TypeAlias = dict[str, dict[str, float]]
 
-def unseen_residuals(anchor: Anchor, z: Floats, weights: Floats, count: int) -> dict[str, dict[str, float]]:
+
+def unseen_residuals(anchor: Anchor, z: Floats, weights: Floats, count: int) -> Residuals:
     """For each line, at points that the fit never used: the rms residual, and its size beside the line's terms."""
     task, network = anchor.output.task, anchor.output.network
     geometry, rng, values = task.formulation.geometry, np.random.default_rng(_CHECK_SEED), task.prior.values(z)
@@ -31,11 +35,11 @@ def unseen_residuals(anchor: Anchor, z: Floats, weights: Floats, count: int) -> 
     return found
 
 
-def worst_residual(residuals: dict[str, dict[str, float]]) -> float:
+def worst_residual(residuals: Residuals) -> float:
     return float(np.max([0.0, *(line["relative"] for line in residuals.values())]))
 
 
-def unmet_lines(anchor: Anchor, residuals: dict[str, dict[str, float]]) -> list[str]:
+def unmet_lines(anchor: Anchor, residuals: Residuals) -> list[str]:
     """The lines whose residual is neither small beside their terms nor within the sd that the user allows."""
     allowed = 1.5 * (anchor.output.task.formulation.settings.residual_sd or 0)
     return [
@@ -45,7 +49,7 @@ def unmet_lines(anchor: Anchor, residuals: dict[str, dict[str, float]]) -> list[
     ]
 
 
-def residuals_at_mode(anchor: Anchor) -> dict[str, dict[str, float]]:
+def residuals_at_mode(anchor: Anchor) -> Residuals:
     return unseen_residuals(anchor, anchor.z[None], anchor.weights[None], 400)
 
 
@@ -82,7 +86,8 @@ def posterior_move(first: Anchor, second: Anchor, z: Floats, own: Solution, shar
     derived = [_derived(first, z, own.weights), _derived(second, z, other.weights)]
     free = _derived(first, np.tile(first.z, (len(scatter), 1)), first.weights + scatter).std(axis=0)
     moves += list(
-        _shift(*derived, shares) / np.maximum(np.hypot(_sd(derived[0], shares), free), 2e-3 * _size(derived[0]))
+        _shift(derived[0], derived[1], shares)
+        / np.maximum(np.hypot(_sd(derived[0], shares), free), 2e-3 * _size(derived[0]))
     )
     # The state as a whole, which predictions will ask for, may move by a few times as much.
     sites = first.output.task.everywhere(first.output.task.formulation.geometry.interior(300))
@@ -97,8 +102,7 @@ def _scatter(anchor: Anchor) -> Floats:
     """Draws of the weights about their mode."""
     if anchor.output.rule == "pinned":
         return np.zeros((1, len(anchor.weights)))
-    factor = anchor.output.spread(anchor.output.task.prior.values(anchor.z[None]), anchor.weights[None])
-    return factor.colour(np.random.default_rng(_CHECK_SEED).standard_normal((16, len(anchor.weights))))
+    return anchor.spread.colour(np.random.default_rng(_CHECK_SEED).standard_normal((16, len(anchor.weights))))
 
 
 def _derived(anchor: Anchor, z: Floats, weights: Floats) -> Floats:
@@ -111,7 +115,7 @@ def _derived(anchor: Anchor, z: Floats, weights: Floats) -> Floats:
 
 def _sd(draws: Floats, shares: Floats) -> Floats:
     deviations = draws - np.tensordot(shares, draws, 1)
-    return np.sqrt(np.tensordot(shares, deviations**2, 1) / max(1 - shares @ shares, 0.1))
+    return np.sqrt(np.tensordot(shares, deviations**2, 1) / max(1 - float(shares @ shares), 0.1))
 
 
 def _shift(first: Floats, second: Floats, shares: Floats) -> Floats:

@@ -109,7 +109,10 @@ class Collocation:
 
     def length(self, steps: Floats) -> Floats:
         """How far steps in the weights move the state that they move most, as an rms fraction of its scale."""
-        return np.max(np.sqrt(np.mean(self._gauge.change(steps) ** 2, axis=2)) / self.network.scales, axis=1)
+        return self.lengths_by_state(steps).max(axis=1)
+
+    def lengths_by_state(self, steps: Floats) -> Floats:
+        return np.sqrt(np.mean(self._gauge.change(steps) ** 2, axis=2)) / self.network.scales
 
     @cached_property
     def _gauge(self) -> Design:

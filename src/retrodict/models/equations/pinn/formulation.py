@@ -62,6 +62,22 @@ class Formulation:
         return named | {name: column[experiments] for name, column in table.items()}
 
     @property
+    def is_stated(self) -> bool:
+        """Whether the user has fixed the hidden layers."""
+        return bool(self.settings.layers or self.settings.activation or self.settings.weight_sd)
+
+    @cached_property
+    def evolving_states(self) -> list[int]:
+        """Those that the equations differentiate in time."""
+        uses = self.system.uses(*(equation.residual for equation in self.system.equations))
+        moving = {
+            use.name
+            for use in uses
+            if dict(zip(self.geometry.domain, use.orders, strict=True)).get(self.geometry.time or "")
+        }
+        return [index for index, state in enumerate(self.system.states) if state in moving]
+
+    @property
     def may_settle_state(self) -> bool:
         """Whether the state might be taken as the solution of the equations, with nothing left to the readings."""
         settings = self.settings
@@ -78,7 +94,9 @@ class Formulation:
             name: sum(max((use.orders[i] for use in uses if use.name == state), default=0) for state in system.states)
             for i, name in enumerate(geometry.coordinates)
         }
-        if len(system.equations) < len(system.states):
+        held = {use.name for use in system.uses(*(condition.residual for condition in system.conditions))}
+        is_started = geometry.time in geometry.periodic or all(system.states[i] in held for i in self.evolving_states)
+        if len(system.equations) < len(system.states) or not is_started:
             return False
         if len(orders) == 1:
             return bool(geometry.periodic) or len(faces) >= sum(orders.values())
@@ -107,6 +125,10 @@ class Formulation:
         return call("*", call("*", substitute(jump.amount, {time: jump.when}), made), shape)
 
     def _check_representable(self) -> None:
+        if self.is_stated and self.geometry.periodic:
+            raise ProblemError(
+                "A network that [pinn] fixes cannot be periodic. Leave out layers, activation and weight_sd."
+            )
         statements: list[Statement] = [*self.system.equations, *self.system.conditions]
         for statement in statements:
             if statement.hides_step:

@@ -19,6 +19,8 @@ from retrodict.models.equations.pinn.trainer import CLOSELY, ROUGHLY, Fit, Train
 
 LOOSE_SD, FIRST_SD, TIGHTEST_SD = 5e-3, 1e-4, 3e-7
 """Residual scales. Past the tightest, the prior's curvature is lost in the rounding of the physics'."""
+PINNED_SD, PINNED_SD_WITH_SHAPES = 1e-10, 1e-6
+"""Units that an outline leaves with next to no points need the prior to count for something."""
 LOST_ERROR, COARSE_ERROR = 0.05, 2e-3
 """Errors per cell. Above the first, the equations alone give a state that says little about the parameters."""
 SCOUT_ENTRIES = 1_000_000
@@ -110,9 +112,9 @@ def _retrained(trainer: Trainer, anchor: Anchor, shortfall: tuning.Shortfall, ma
         pinned = _moved(anchor, replace(network, is_banded=True), rule="pinned")
         if pinned:
             return pinned
-    sd = max(shortfall.residual_sd, min(output.residual_sd, FIRST_SD))
-    trust = tuning.trust_for(anchor, shortfall.error)
-    return _moved(anchor, network, residual_sd=sd, trust=trust, tuned_cells=_cells(network))
+    sd = max(shortfall.residual_sd, min(output.residual_sd, FIRST_SD), 3 * TIGHTEST_SD)
+    trust, cells = tuning.trust_for(anchor, shortfall.error), np.array(architecture.splines_of(network).num_cells)
+    return _moved(anchor, network, residual_sd=sd, trust=trust, tuned_cells=cells)
 
 
 def _finer(anchor: Anchor) -> Anchor | None:
@@ -136,13 +138,4 @@ def _moved(anchor: Anchor, network: Network, **changes: Any) -> Anchor | None:
 
 
 def _pinned(output: OutputLayer) -> OutputLayer:
-    """The prior then only holds the units that no point reaches, such as those in a hole."""
-    sd = 1e-6 if output.task.formulation.geometry.region else 1e-10
-    cells = _cells(output.network)
-    return replace(
-        output, rule="pinned", residual_sd=sd, lengths=1 / cells, tuned_cells=cells, amplitude=1.0, trust=1.0
-    )
-
-
-def _cells(network: Network) -> Floats:
-    return np.array(architecture.splines_of(network).num_cells, float)
+    return tuning.held_to(output, PINNED_SD_WITH_SHAPES if output.task.formulation.geometry.region else PINNED_SD)

@@ -1,6 +1,5 @@
 """Training the hidden layer: move the knots until every cell makes the same error (de Boor's equidistribution)."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -27,14 +26,13 @@ def trained(collocation: Collocation, z: Floats, weights: Floats) -> SplineLayer
     is_cut = task.formulation.geometry.region and task.formulation.system.equations
     most = 3 * collocation.cell_errors(task.prior.values(z[None]), weights) if is_cut else np.inf
     design = state_design(network, sites)
-    volumes = math.prod(
-        np.diff(axis.edges)[axis.cell_of(x)] for axis, x in zip(layer.axes, sites.points.T, strict=True)
-    )
+    widths = [np.diff(axis.edges)[axis.cell_of(x)] for axis, x in zip(layer.axes, sites.points.T, strict=True)]
+    volumes = np.prod(widths, axis=0)
     needs = []
     for index, axis in enumerate(layer.axes):
         # What one degree less would lose along this axis shows where the state is hard to follow.
-        axes = (*layer.axes[:index], replace(axis, degree=axis.degree - 1), *layer.axes[index + 1 :])
-        lower = replace(network, layer=SplineLayer(axes))
+        lowered = (*layer.axes[:index], replace(axis, degree=axis.degree - 1), *layer.axes[index + 1 :])
+        lower = replace(network, layer=SplineLayer(lowered))
         lost = weights - carried_over(lower, carried_over(network, weights, lower), network)
         errors = np.abs(design.change(lost[None])[0] / network.scales[:, None]).max(axis=0)
         needs.append(_cells_needed(axis, axis.cell_of(sites.points[:, index]), np.minimum(errors, most), volumes))

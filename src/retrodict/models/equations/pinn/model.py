@@ -12,14 +12,13 @@ from retrodict.core.plain import State
 from retrodict.core.problem import Problem
 from retrodict.core.setup import Setup
 from retrodict.core.target import Target
-from retrodict.errors import ProblemError
 from retrodict.models.equations.base import EquationModel
 from retrodict.models.equations.pinn import storage
 from retrodict.models.equations.pinn.formulation import Formulation
 from retrodict.models.equations.pinn.growth import fit_automatic
 from retrodict.models.equations.pinn.prediction import Predictor
 from retrodict.models.equations.pinn.rivals import find_rivals
-from retrodict.models.equations.pinn.search import anchored
+from retrodict.models.equations.pinn.search import Anchor, anchored
 from retrodict.models.equations.pinn.stated import fit_stated
 from retrodict.models.equations.pinn.target import PinnTarget
 from retrodict.models.equations.pinn.task import Task
@@ -35,12 +34,8 @@ class Pinn(EquationModel):
         self.settings = PinnSettings.of(problem)
         self.formulation = Formulation(self.system, self.settings)
         self.parameters |= self.formulation.ansatz_symbols & set(problem.parameters)
-        self.is_stated = bool(self.settings.layers or self.settings.activation or self.settings.weight_sd)
-        if self.is_stated and self.system.geometry.periodic:
-            raise ProblemError(
-                "A network that [pinn] fixes cannot be periodic. Leave out layers, activation and weight_sd."
-            )
         self._state: State = {}
+        self._built: tuple[State, Setup, Anchor] | None = None
 
     def task(self, setup: Setup) -> Task:
         return Task(self.formulation, setup.prior, setup.likelihood, self.solves(setup.likelihood.probes)[0], self)
@@ -49,8 +44,8 @@ class Pinn(EquationModel):
         self.check(setup.likelihood.probes)
 
         def train(_: Generator) -> State:
-            prior = setup.prior
-            start = np.zeros(prior.dimension) if prior.start() is None else prior.start()
+            hint = setup.prior.start()
+            start = np.zeros(setup.prior.dimension) if hint is None else hint
             trainer = Trainer(self.task(setup), start, progress=context.progress)
             return self.kept(self.fit(trainer), trainer.losses)
 
@@ -58,7 +53,7 @@ class Pinn(EquationModel):
             return PinnTarget(self, setup, context, context.once("network", train))
 
     def fit(self, trainer: Trainer) -> Fit:
-        fit = fit_stated(trainer) if self.is_stated else fit_automatic(trainer)
+        fit = fit_stated(trainer) if self.formulation.is_stated else fit_automatic(trainer)
         if self.settings.physics != "penalty":
             return fit
         # Its bias grows with the network, so the one that suits the conditioned form is taken as given.
@@ -74,13 +69,22 @@ class Pinn(EquationModel):
             "anchor": storage.to_plain(anchor),
             "other": storage.to_plain(other) if other else None,
             "can_grow": bool(other and other.output.network.size > anchor.output.network.size),
-            "rivals": [{"z": rival.z, "axes": rival.axes, "log_mass": rival.log_mass} for rival in fit.rivals],
+            "rivals": [
+                {"z": rival.z, "axes": rival.axes, "log_posterior": rival.log_posterior} for rival in fit.rivals
+            ],
             "losses": np.array(losses),
         }
 
     def at(self, probes: Sequence[Probe], setup: Setup, context: Context) -> Forward:
         self.check(probes)
         return Predictor(self, probes, setup)
+
+    def anchor(self, setup: Setup) -> Anchor:
+        """The fitted network. It is built once, since a report asks for many predictions."""
+        plain = self._state["anchor"]
+        if not (self._built and self._built[0] is plain and self._built[1] is setup):
+            self._built = plain, setup, storage.from_plain(plain, self.task(setup))
+        return self._built[2]
 
     def state(self) -> State:
         return self._state

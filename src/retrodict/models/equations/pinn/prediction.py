@@ -12,7 +12,7 @@ from retrodict.core.prior import Values, take
 from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats, Namespace
-from retrodict.models.equations.pinn import checks, storage
+from retrodict.models.equations.pinn import checks
 from retrodict.models.equations.pinn.band import Cholesky
 from retrodict.models.equations.pinn.design import Network
 from retrodict.models.equations.pinn.interpolant import interpolate
@@ -33,7 +33,7 @@ MAX_NETWORKS = 8
 
 class Predictor:
     def __init__(self, model: "Pinn", probes: Sequence[Probe], setup: Setup) -> None:
-        self._model, self._probes, self._task = model, probes, model.task(setup)
+        self._model, self._probes, self._setup, self._task = model, probes, setup, model.task(setup)
 
     def __call__(self, values: Values, xp: Namespace = np) -> list[Floats]:
         count = max(map(len, values.values()), default=1)
@@ -46,7 +46,7 @@ class Predictor:
         return answers
 
     def _fitted(self, values: Values, count: int) -> Iterator[tuple[np.ndarray, Probed, Floats]]:
-        anchor, state = self._anchor, self._model.state()
+        anchor, state = self._model.anchor(self._setup), self._model.state()
         # Draws that differ only in what the state does not depend on share one solve.
         is_shared = state.get("interpolant") or not len(state["model_axes"])
         step = max(1, BATCH_WEIGHTS // len(anchor.weights)) if is_shared else anchor.output.batch_size
@@ -57,7 +57,7 @@ class Predictor:
             else:
                 weights = np.tile(anchor.weights, (len(z), 1)) if is_shared else anchor.solve(z).weights
             if anchor.output.rule != "pinned":
-                spread = self._spread if is_shared else anchor.output.spread(take(values, draws), weights)
+                spread = anchor.spread if is_shared else anchor.output.spread(take(values, draws), weights)
                 weights = weights + _scatter(spread, values[SEED_KEY][draws], weights)
             yield draws, self._probed, weights
 
@@ -95,16 +95,8 @@ class Predictor:
         return Probed(task, network, self._probes)
 
     @cached_property
-    def _anchor(self) -> Anchor:
-        return storage.from_plain(self._model.state()["anchor"], self._task)
-
-    @cached_property
     def _probed(self) -> Probed:
-        return self._probed_on(self._task, self._anchor.output.network)
-
-    @cached_property
-    def _spread(self) -> Cholesky:
-        return self._anchor.output.spread(self._task.prior.values(self._anchor.z[None]), self._anchor.weights[None])
+        return self._probed_on(self._task, self._model.anchor(self._setup).output.network)
 
 
 def _scatter(spread: Cholesky, seeds: np.ndarray, weights: Floats) -> Floats:

@@ -36,8 +36,8 @@ class FirstGuess:
                 self.least_scales[state] = found.std() * (found.std() > 1e-7 * abs(found.mean()))
                 self.scales[state] = self.least_scales[state] or abs(found.mean())
         for _ in range(num_states):
-            for state in np.flatnonzero(self.scales == 0):
-                self.scales[state] = self._balancing_scale(int(state))
+            for state in np.flatnonzero(self.scales == 0).tolist():
+                self.scales[state] = self._balancing_scale(state)
         self.scales[self.scales == 0] = self.scales.max() or 1.0
 
     def _implied_values(self, state: int) -> Floats:

@@ -1,6 +1,7 @@
 """The deterministic fit: the most probable parameters for one network, and the posterior's shape around them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -31,6 +32,11 @@ class Anchor:
     @property
     def log_mass(self) -> float:
         return self.log_posterior + float(np.linalg.slogdet(self.axes)[1])
+
+    @cached_property
+    def spread(self) -> Cholesky:
+        """The factor of the weights' precision, at these parameters."""
+        return self.output.spread(self.output.task.prior.values(self.z[None]), self.weights[None])
 
     def is_near(self, z: Floats) -> np.ndarray:
         """Whether points could be draws from around this mode."""

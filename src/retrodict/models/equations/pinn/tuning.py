@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from retrodict.language.arrays import Floats
+from retrodict.models.equations.pinn.architecture import splines_of
 from retrodict.models.equations.pinn.band import Cholesky
 from retrodict.models.equations.pinn.output_layer import OutputLayer
 from retrodict.models.equations.pinn.search import Anchor, anchored
@@ -14,6 +15,8 @@ from retrodict.models.equations.pinn.splines import SplineLayer
 
 AFFORDABLE_MISFIT = 8.0
 """The chi-squared of all the residuals that the network cannot remove. Much more would bias the parameters."""
+FINEST_SD, MOST_FREEDOM = 1e-7, 0.1
+"""A state is settled if residuals of the first size move it by less than the second, as shares of its scale."""
 USUAL_LENGTH = 0.25
 LEAST_GAIN = 0.25
 """In log evidence, for a change in the prior of the state to be kept."""
@@ -43,7 +46,7 @@ def shortfall(anchor: Anchor) -> Shortfall:
     if output.rule != "pinned" and squares > 1e-14:
         # One damped step that ignores the readings: too short to reach some other solution, such as a flat one.
         damped = replace(output, residual_sd=np.sqrt(squares / 3))
-        gradient = sum(design.gradient(residuals[:, None] * slopes) for design, residuals, slopes in linearised)
+        gradient = np.sum([design.gradient(r[:, None] * slopes) for design, r, slopes in linearised], axis=0)
         step = -Cholesky(damped.physics(values, weights)[1]).solve(gradient / damped.residual_sd**2)
         left = sum(np.sum((r + np.sum(design.change(step) * slopes, axis=1)) ** 2) for design, r, slopes in linearised)
         if left < squares:
@@ -61,12 +64,27 @@ def trust_for(anchor: Anchor, error: float) -> float:
     return float(1 / excess) if excess > 2 else 1.0
 
 
-def is_pinned(output: OutputLayer, z: Floats, weights: Floats) -> bool:
-    """Whether draws from the prior, held closely to the equations, all come out alike."""
-    held = replace(output, rule="pinned", residual_sd=1e-5, lengths=np.full_like(output.lengths, 0.1), amplitude=1.0)
+def held_to(output: OutputLayer, residual_sd: float) -> OutputLayer:
+    """By the equations alone. The prior then only holds what they do not reach, such as the units in a hole."""
+    cells = np.array(splines_of(output.network).num_cells, float)
+    return replace(
+        output, rule="pinned", residual_sd=residual_sd, lengths=1 / cells, tuned_cells=cells, amplitude=1.0, trust=1.0
+    )
+
+
+def freedom(output: OutputLayer, z: Floats, weights: Floats, residual_sd: float) -> Floats:
+    """How far each state strays, as a share of its scale, in draws from the prior that are held to the equations."""
+    held = held_to(output, residual_sd)
     normals = np.random.default_rng(0).standard_normal((4, len(weights)))
     draws = held.spread(output.task.prior.values(z[None]), weights[None]).colour(normals)
-    return bool(output.collocation.length(draws).max() < 0.02)
+    return output.collocation.lengths_by_state(draws).max(axis=0)
+
+
+def is_pinned(output: OutputLayer, z: Floats, weights: Floats) -> bool:
+    """An initial-value problem has its solution however sensitive, so it gets the more lenient test."""
+    if output.task.formulation.evolving_states:
+        return bool(freedom(output, z, weights, FINEST_SD).max() < MOST_FREEDOM)
+    return bool(freedom(output, z, weights, 500 * FINEST_SD).max() < MOST_FREEDOM)
 
 
 def with_best_prior(anchor: Anchor, factor: float) -> Anchor:
