@@ -14,7 +14,7 @@ from scipy.integrate import ODEintWarning, odeint
 from retrodict.language.arrays import Array, Floats
 from retrodict.models.equations.solver.volumes import Volumes
 
-STEPS_AT_ONCE, MAX_STEPS = 500, 50_000
+MAX_ROUNDS = 100
 """Between two readings."""
 
 
@@ -23,6 +23,11 @@ class Tolerance:
     relative: float
     absolute: Floats
     """(lane, size)."""
+
+    @property
+    def steps_per_round(self) -> int:
+        """More where it is tight: each round starts LSODA afresh, and it is then slow to notice stiffness."""
+        return round(500 * max(1, 1e-5 / self.relative) ** 0.25)
 
 
 def advance(
@@ -33,7 +38,7 @@ def advance(
     Times are numbers or (lane, 1). A failed lane is NaN; the second result marks those that took too many steps.
     """
     result = np.full((len(state), len(shares), state.shape[1]), np.nan)
-    effort = np.zeros(len(state))
+    rounds, stalls, gave_up = np.zeros(len(state)), np.zeros(len(state)), np.zeros(len(state), bool)
     alive = np.flatnonzero(np.isfinite(state).all(1))
     groups = [(alive, 0.0, state[alive])]
     while groups:
@@ -50,15 +55,24 @@ def advance(
         if first + count == len(shares):
             continue
         blamed, now = system.restless(path[:, count]), reached + stop
-        gain = now - (shares[first + count - 1] if count else reached)
-        # Next to no headway, round after round, means a pole or endless chatter.
-        stall = 1.0 if gain <= 1e-12 * now else 0.25 if gain < min(1e-3 * now, 1e-4 * (1 - now)) else 0.0
-        effort[index[blamed]] += max(STEPS_AT_ONCE, stall * (MAX_STEPS - STEPS_AT_ONCE))
-        going = ~system.failed & (effort[index] < MAX_STEPS)
+        if count:
+            rounds[index], reached = 0, shares[first + count - 1]
+        stall = _stall(now - reached, now, shares[first + count] - now)
+        stalls[index] = stalls[index] + stall * blamed if stall else 0
+        rounds[index] += blamed
+        gave_up[index] = (stalls[index] >= 1) | (rounds[index] >= MAX_ROUNDS)
+        going = ~system.failed & ~gave_up[index]
         parts = [going] if blamed[going].sum() > going.sum() / 2 else [going & blamed, going & ~blamed]
         groups += [(index[part], now, path[part, count]) for part in parts]
-    result[~np.isfinite(result).all((1, 2)) | (effort >= MAX_STEPS)] = np.nan
-    return result, effort >= MAX_STEPS
+    result[~np.isfinite(result).all((1, 2)) | gave_up] = np.nan
+    return result, gave_up
+
+
+def _stall(gain: float, now: float, left: float) -> float:
+    """How much a round points to a pole or to endless chatter. A spike looks the same, but only for a few rounds."""
+    if gain <= 1e-12 * now:
+        return 1 / 2
+    return (gain < now / 20 and left > gain * MAX_ROUNDS) / 16
 
 
 class _System:
@@ -80,7 +94,10 @@ class _System:
 
     def run(self, state: Floats, shares: Floats) -> tuple[Floats, int, float]:
         """The path (lane, share, size), how many shares it reached, and where it stopped, whose state comes next."""
-        band = min(self.volumes.band, state.size - 1)
+        # With a band, SciPy 1.17 misjudges stiffness and takes up to six times the steps, as if it weighed each row as
+        # the one `ml` further on. One more diagonal makes that a row of the same component.
+        band = self.volumes.band
+        banded = {"ml": band + 1, "mu": band} if band + 1 < state.size else {}
         with warnings.catch_warnings(action="ignore", category=ODEintWarning):
             path, info = odeint(
                 self,
@@ -89,11 +106,10 @@ class _System:
                 tcrit=shares[-1:],
                 rtol=self.tolerance.relative,
                 atol=self.tolerance.absolute.ravel(),
-                ml=band,
-                mu=band,
-                mxstep=STEPS_AT_ONCE,
+                mxstep=self.tolerance.steps_per_round,
                 hmax=self.volumes.scheme.longest_step / np.max(self.duration),
                 full_output=True,
+                **banded,
             )
         path = path.reshape(len(path), *state.shape).swapaxes(0, 1)
         if "success" in info["message"]:
