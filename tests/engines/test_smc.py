@@ -10,7 +10,7 @@ import retrodict as rd
 from retrodict.core.checkpoint import Checkpoint
 from retrodict.core.context import Context
 from retrodict.core.setup import assemble
-from retrodict.engines.modes import find_modes
+from retrodict.engines.modes import find_modes, modes_finding
 from retrodict.engines.smc.chains import run_chains
 from retrodict.engines.smc.engine import Smc
 from retrodict.engines.smc.landmarks import landmarks_of, unreached_fault
@@ -192,8 +192,9 @@ def test_a_bent_shape_is_undone_exactly_and_keeps_track_of_volume(size):
 
 
 def test_thousands_of_modes_end_with_advice():
-    observe = ["y ~ normal(sin(a), 0.001)", "y ~ normal(sin(b), 0.001)"]
-    problem = problem_of({"a": "uniform(0, 200)", "b": "uniform(0, 200)"}, observe, y=[0.5]).replace(engine={})
+    observe = ["y ~ normal(sin(a), 0.001)", "w ~ normal(sin(b), 0.001)"]
+    problem = problem_of({"a": "uniform(0, 200)", "b": "uniform(0, 200)"}, observe, y=[0.5], w=[0.2])
+    problem = problem.replace(engine={})
     assert "Narrow the priors" in advice(rd.fit(problem))
 
 
@@ -204,6 +205,29 @@ def test_a_needle_that_was_not_found_ends_with_advice():
         {"c": "uniform(0, 1e9)", "b": "normal(0, 1)"}, "y ~ normal(b + exp(-(t - c)^2/20), 0.02)", t=t, y=y
     )
     assert "No value tried for c" in advice(rd.fit(problem))
+
+
+def test_readings_without_noise_end_with_advice():
+    problem = problem_of(TWO_NORMALS | {"sd": "halfnormal(1)"}, "y ~ normal(a + b*x, sd)", x=X, y=1 + 2 * X)
+    assert "fits the readings exactly" in advice(rd.fit(problem.replace(engine={})))
+
+
+@pytest.mark.parametrize("sd", ["s", "abs(s)"])
+def test_noise_that_is_impossible_at_the_middle_of_its_prior(sd):
+    y = 0.2 * np.random.default_rng(0).standard_normal(20)
+    posterior = rd.fit(problem_of({"s": "normal(0, 1)"}, f"y ~ normal(0, {sd})", y=y))
+    s = np.linspace(0 if sd == "s" else -1, 1, 20_000)[1:]
+    assert_matches(posterior, "s", s, stats.norm.logpdf(s) + stats.norm(0, np.abs(s[:, None])).logpdf(y).sum(1))
+
+
+def test_modes_are_told_from_draws_alone():
+    target, rng = target_of(two_modes()), np.random.default_rng(0)
+    z = rng.standard_normal((4000, 2))
+    ring = z / np.linalg.norm(z, axis=1, keepdims=True)
+    for one_mode in (z, rng.standard_t(2, (4000, 2)), ring, np.exp(z), np.column_stack([z[:, 0], z[:, 0] ** 2])):
+        assert modes_finding(target, one_mode) == []
+    (finding,) = modes_finding(target, 0.1 * z + [2, 0] * (np.arange(4000) % 10 == 0)[:, None])
+    assert "2 separate modes: 90.0%" in finding.message
 
 
 def test_a_parameter_that_these_data_do_not_reach_is_no_needle():

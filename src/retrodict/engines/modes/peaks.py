@@ -56,7 +56,7 @@ class Peaks:
 
     def _share_reached(self, at_most: int) -> float:
         rare = np.flatnonzero(self.at_top & (self.hits <= at_most) & (self.shares > 1e-5))
-        rare = np.array([index for index in rare if not self._on_ridge(index)], int)
+        rare = rare[[not self._on_ridge(index) for index in rare.tolist()]]
         return float(self.shares[rare[~self._joined(rare)]].sum()) if rare.size else 0.0
 
     def _joined(self, index: np.ndarray) -> np.ndarray:

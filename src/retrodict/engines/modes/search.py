@@ -14,7 +14,7 @@ from retrodict.engines.modes.effort import affordable, runs_left
 from retrodict.engines.modes.laplace import Mode, full_root, runs_per_root
 from retrodict.engines.modes.peaks import Peaks
 from retrodict.engines.modes.starts import starts
-from retrodict.engines.modes.stencil import inverse_root
+from retrodict.engines.modes.stencil import inverse, inverse_root
 from retrodict.engines.modes.surface import Surface
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
@@ -53,7 +53,7 @@ def survey(target: Target, context: Context) -> Survey:
     if located := target.located():
         z, covariance = located
         height = context.once("located", lambda rng: {"height": float(surface.height_at(z[None])[0])})["height"]
-        mode = Mode(z=z, log_density=height, root=np.linalg.inv(inverse_root(covariance)).T)
+        mode = Mode(z=z, log_density=height, root=inverse(inverse_root(covariance)).T)
         return Survey(modes=[mode], num_starts=0, unseen=0.0, flat_axes=[])
     each = TYPICAL_STEPS * runs_per_step(surface)
     most = affordable(target, SEARCH_SECONDS / each, 8, MAX_STARTS)

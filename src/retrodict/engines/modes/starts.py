@@ -23,15 +23,17 @@ def _from_prior(surface: Surface, rng: Generator, count: int, spare_runs: int) -
     """The user's hint, the best of many draws, and as many at random, for modes that look poor from afar."""
     target, hint = surface.target, surface.target.prior.start()
     size = max(min(count * affordable(target, 1e-5 * count, 8, 256), spare_runs // 8), 1)
-    for spread in (1, 1, 3, 10):  # Further out only if the model has failed everywhere so far.
+    for attempt, spread in enumerate((1, 1, 3, 10)):  # Further out only if the model has failed everywhere so far.
         z = np.hstack([target.prior.sample(rng, size), rng.standard_normal((size, target.num_latent))])
         plain = spread * z * np.where(np.arange(size) % 4 == 3, 2, 1)[:, None]
-        plain[:, surface.scatter] = 0  # The same noise for all, so that their fits can be compared.
+        if not attempt:  # The same noise for most, so that their fits can be compared.
+            plain[count:, surface.scatter] = 0
         z = np.where(target.allowed(plain)[:, None], plain, z)
         if hint is not None:
             z[0, : len(hint)] = hint
         heights = surface.height_at(z)
-        if (usable := np.flatnonzero(np.isfinite(heights))).size:
+        usable = np.flatnonzero(np.isfinite(heights))
+        if usable.size >= (1 if attempt else min(count, size)):
             ranked = usable[np.argsort(-heights[usable], kind="stable")]
             chosen = [*usable[: int(hint is not None)], *ranked[: (count + 1) // 2], *usable[:count]]
             return z[list(dict.fromkeys(chosen))[:count]]

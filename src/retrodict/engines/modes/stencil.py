@@ -45,6 +45,10 @@ def solve(matrix: Floats, vector: Floats) -> Floats:
     return finite(np.linalg.solve(scaled, (vector / scales)[..., None])[..., 0] / scales)
 
 
+def inverse(matrix: Floats) -> Floats:
+    return np.asarray(np.linalg.inv(matrix), np.float64)
+
+
 def inverse_root(precision: Floats) -> Floats:
     """R with R Rᵀ the inverse of `precision`."""
     scaled, scales = equilibrated(precision)

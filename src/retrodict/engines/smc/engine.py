@@ -11,20 +11,24 @@ from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.engines.modes.effort import affordable, runs_left
 from retrodict.engines.modes.search import UNSEEN_LIMIT, Survey, survey
+from retrodict.engines.modes.separation import separate_modes
 from retrodict.engines.modes.surface import log_standard_normal
 from retrodict.engines.smc.chains import run_chains
+from retrodict.engines.smc.degenerate import fits_exactly, ignored_parameters
 from retrodict.engines.smc.importance import ImportanceSampler
 from retrodict.engines.smc.landmarks import landmarks_of
 from retrodict.engines.smc.mixture import Mixture
-from retrodict.engines.smc.needle import ignored_parameters
 from retrodict.engines.smc.outcome import Outcome
-from retrodict.engines.smc.separation import separate_modes
 from retrodict.engines.smc.shape import draws_needed
 from retrodict.engines.smc.tempering import temper
 from retrodict.errors import ProblemError, listing
 
 MAX_DIMENSION = 200
 MIN_PARTICLES, MAX_PARTICLES = 200, 200_000
+_EXACT_FIT = (
+    "The model fits the readings exactly, so the noise tends to zero and there is no posterior to sample. "
+    "Fix the noise in [define], or give it a prior with a lower bound, such as loguniform."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +51,9 @@ class Smc:
                 "Use nuts, with a model that has gradients."
             )
         found = survey(target, context)
+        if context.once("exact", lambda rng: {"exact": fits_exactly(target, found.modes[0].z)})["exact"]:
+            findings, details = [Finding("not_converged", _EXACT_FIT)], {"unresolved_modes": True}
+            return Draws(z=found.modes[0].z[None, None], ess=1.0, converged=False, findings=findings, details=details)
         outcome = self._sample(target, context, found)
         if not len(outcome.z):
             outcome = replace(outcome, z=np.array([mode.z for mode in found.modes]))

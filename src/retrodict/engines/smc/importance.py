@@ -74,7 +74,7 @@ class ImportanceSampler:
 
     def run(self, mixture: Mixture, landmarks: State) -> tuple[Outcome, Mixture, State]:
         """Also gives the last proposal, and the landmarks with those of any ridge added."""
-        start = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "landmarks": landmarks}
+        start: State = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "landmarks": landmarks}
         start["original"] = start["mixture"]
         start["next"] = min(start["next"], 2 * self.goal, affordable(self.target, 2.0, self.goal, MAX_BATCH))
         state = self.context.iterate("importance", lambda rng: start, self._step)

@@ -50,7 +50,7 @@ def _owners(mixture: Mixture, z: Floats, weights: Floats) -> tuple[list[Shape], 
         alone = owned**2 @ weights > 0.9 * masses
         starved = (masses < NEGLIGIBLE_MASS) | ~alone & (owned.sum(1) < draws_needed(z.shape[1]))
         if not starved.any() or len(kept) == 1:
-            return [mixture.shapes[index] for index in kept], owned
+            return [mixture.shapes[index] for index in kept.tolist()], owned
         lightest = np.flatnonzero(starved)[np.argsort(masses[starved], kind="stable")]
         kept = np.delete(kept, lightest[: max(len(lightest) // 3, 1)])
 

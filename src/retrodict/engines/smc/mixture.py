@@ -9,6 +9,7 @@ from numpy.random import Generator
 
 from retrodict.core.plain import State
 from retrodict.engines.modes import Mode
+from retrodict.engines.modes.stencil import inverse
 from retrodict.engines.smc.shape import Shape
 from retrodict.engines.weights import log_sum_exp, normalised, resample
 from retrodict.language.arrays import Array, Floats
@@ -43,7 +44,7 @@ class Mixture:
 
     @classmethod
     def of_mode(cls, mode: Mode) -> "Mixture":
-        return cls([Shape(centre=mode.z, whiten=np.linalg.inv(mode.root).T)], np.ones(1))
+        return cls([Shape(centre=mode.z, whiten=inverse(mode.root).T)], np.ones(1))
 
     @classmethod
     def of_parts(cls, parts: Sequence[tuple[Array, "Mixture"]]) -> "Mixture":

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from retrodict.engines.modes.stencil import inverse
 from retrodict.language.arrays import Floats
 
 NUM_LEADING = 8
@@ -42,11 +43,11 @@ class Shape:
         """The inverse of `standard`."""
         u, leading = v, _num_leading(v.shape[1])
         if self.shear is not None and self.bend is not None:
-            unshear = np.linalg.inv(self.shear)
+            unshear = inverse(self.shear)
             for size in [leading + 1] * leading + [v.shape[1]]:  # Each pass makes one more axis exact.
                 scales = 1 if self.stretch is None else np.exp(_times(_reach(u), self.stretch[:, :size]))
                 u = _times(v[:, :size] * scales + _times(_terms(u), self.bend[:, :size]), unshear[:size, :size])
-        return self.centre + u @ np.linalg.inv(self.whiten)
+        return self.centre + u @ inverse(self.whiten)
 
     def influence(self) -> Floats:
         """(axis,): how strongly each bends or stretches the others."""
@@ -117,12 +118,13 @@ def _root(offsets: Floats, weights: Floats, count: float, whiten: Floats) -> Flo
     values, vectors = np.linalg.eigh(u.T * weights @ u)
     logs = np.log(np.maximum(values, 1e-12 * max(values[-1], 1e-6)))
     trust = max(1 - size * (size + 1) / count / max(logs @ logs, 1e-12), 0.0)
-    return (vectors * np.exp(trust * logs / 2)).T @ np.linalg.inv(whiten)
+    return (vectors * np.exp(trust * logs / 2)).T @ inverse(whiten)
 
 
 def _widest_first(root: Floats) -> np.ndarray:
     """The axes in turn, each the widest given those before it, so that a ridge is a graph over the first."""
-    rest, order = root.copy(), []
+    rest = root.copy()
+    order: list[int] = []
     for _ in range(len(root)):
         widths = (rest**2).sum(0)
         widths[order] = -1
@@ -133,14 +135,14 @@ def _widest_first(root: Floats) -> np.ndarray:
 
 def _necks_first(offsets: Floats, weights: Floats, root: Floats) -> np.ndarray:
     """First the axes along which all the others widen, such as a noise level or the spread of groups."""
-    squares = ((offsets @ np.linalg.inv(root)) ** 2).sum(1)
+    squares = ((offsets @ inverse(root)) ** 2).sum(1)
     widening = (weights * (squares - weights @ squares)) @ offsets / np.linalg.norm(root, axis=0)
     return np.argsort(-np.abs(widening), kind="stable")
 
 
 def _fit_in_order(z: Floats, centre: Floats, weights: Floats, count: float, root: Floats, order: np.ndarray) -> Shape:
     whiten = np.empty_like(root)
-    whiten[order] = np.linalg.inv(np.linalg.qr(root[:, order], mode="r"))
+    whiten[order] = inverse(np.linalg.qr(root[:, order]).R)
     u = _times(z - centre, whiten)
     if z.shape[1] == 1:
         return Shape(centre=centre, whiten=whiten)
@@ -160,7 +162,7 @@ def _fit_bend(u: Floats, weights: Floats, count: float) -> tuple[Floats | None, 
     gram = (design.T * weights @ design)[np.ix_(order, order)]
     position = np.argsort(order)
     factor = np.linalg.cholesky(gram + 1e-11 * np.diag(np.diagonal(gram) + 1))
-    solution = np.linalg.inv(factor).T[np.ix_(position, position[:size])]
+    solution = inverse(factor).T[np.ix_(position, position[:size])]
     used = position[:size]
     gain = count * np.log(np.diagonal(gram)[used] * np.diagonal(solution) ** 2)
     bent = (gain > 2.5 * used + 6) & (count > 3 * used + 10)

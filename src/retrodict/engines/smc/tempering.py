@@ -26,7 +26,7 @@ def temper(target: Target, context: Context, count: int, budget: int) -> tuple[S
 
     def start(rng: Generator) -> State:
         z = np.hstack([target.prior.sample(rng, count), rng.standard_normal((count, target.num_latent))])
-        swarm = {"z": z, "log_likelihood": target.log_likelihood(z), "step": 1.0}
+        swarm: State = {"z": z, "log_likelihood": target.log_likelihood(z), "step": 1.0}
         mixture, hopeless = Mixture.of_prior(z.shape[1]), not np.isfinite(swarm["log_likelihood"]).any()
         return {"swarm": swarm, "mixture": mixture.plain(), "power": 0.0, "stages": 0, "done": hopeless}
 

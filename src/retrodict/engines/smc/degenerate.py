@@ -1,4 +1,4 @@
-"""Recognise a posterior that is only the plain around a peak too narrow to find."""
+"""Recognise posteriors that no sampler can serve: a peak too narrow to find, or one of no width at all."""
 
 import numpy as np
 from numpy.random import Generator
@@ -8,6 +8,15 @@ from retrodict.engines.modes.surface import Surface
 from retrodict.language.arrays import Floats
 
 NUM_TRIED = 32
+
+
+def fits_exactly(target: Target, z: Floats) -> bool:
+    """Whether, at the mode `z`, some unknown noise has shrunk to the rounding error of its readings."""
+    surface = Surface(target)
+    if not surface.scatter.size:
+        return False
+    noises = target.likelihood.noise(target.prior.values(z[None]), surface.predict(z[None]))
+    return any(np.max(noise.scale) < 1e-13 * np.max(np.abs(noise.centre)) for noise in noises)
 
 
 def ignored_parameters(target: Target, axes: list[int], z: Floats, rng: Generator) -> list[str]:

@@ -8,20 +8,38 @@ import numpy as np
 from retrodict.core.finding import Finding
 from retrodict.core.plain import State
 from retrodict.core.prior import Prior
-from retrodict.engines.modes import Mode
+from retrodict.core.target import Target
+from retrodict.engines.modes.laplace import Mode
 from retrodict.errors import listing
 from retrodict.language.arrays import Floats
 
 LEAST_WEIGHT = 0.005
 MAX_NAMED = 4
+NUM_CELLS = 12
 
 
 def separate_modes(prior: Prior, modes: Sequence[Mode], z: Floats) -> tuple[list[State], list[Finding]]:
     """The weight and median values of each mode, heaviest first, and a finding if there are several."""
-    groups = sorted(_groups(modes, z), key=len, reverse=True)
+    return _describe(prior, _groups(np.argmin([_distance(mode, z) for mode in modes], axis=0), z))
+
+
+def modes_finding(target: Target, z: Floats) -> list[Finding]:
+    """The same finding from draws (draw, axis) alone, for engines that do not search for peaks."""
+    z = z[:: 1 + len(z) // 8000, : target.prior.dimension]
+    if not z.size or target.prior.discrete:
+        return []
+    rng, scaled = np.random.default_rng(0), z / (z.std(0) + 1e-300)
+    distances = [((scaled - scaled[0]) ** 2).sum(1)]
+    while len(distances) < NUM_CELLS and (nearest := np.min(distances, axis=0)).any():
+        distances.append(((scaled - rng.choice(scaled, p=nearest / nearest.sum())) ** 2).sum(1))
+    return _describe(target.prior, _groups(np.argmin(distances, axis=0), z))[1]
+
+
+def _describe(prior: Prior, groups: list[Floats]) -> tuple[list[State], list[Finding]]:
+    groups, total = sorted(groups, key=len, reverse=True), sum(map(len, groups))
     values = [prior.reported(prior.values(group[:: 1 + len(group) // 1000])) for group in groups]
-    table = [
-        {"weight": len(group) / len(z), "values": {name: float(np.median(x)) for name, x in own.items()}}
+    table: list[State] = [
+        {"weight": len(group) / total, "values": {name: float(np.median(x)) for name, x in own.items()}}
         for group, own in zip(groups, values, strict=True)
     ]
     if len(groups) < 2:
@@ -45,18 +63,15 @@ def separate_modes(prior: Prior, modes: Sequence[Mode], z: Floats) -> tuple[list
     return table, [Finding("modes", message)]
 
 
-def _groups(modes: Sequence[Mode], z: Floats) -> list[Floats]:
-    """Each draw goes to the nearest peak, and peaks with no valley of draws between them are joined."""
-    if len(modes) < 2:
-        return [z]
-    owners = np.argmin([_distance(mode, z) for mode in modes], axis=0)
+def _groups(owners: np.ndarray, z: Floats) -> list[Floats]:
+    """The draws of each owner, joined wherever there is no valley of draws between two."""
     counts = np.bincount(owners)
     labels = np.arange(len(counts))
-    for first, second in itertools.combinations(np.flatnonzero(counts >= LEAST_WEIGHT * len(z) / 2), 2):
+    for first, second in itertools.combinations(np.flatnonzero(counts >= max(LEAST_WEIGHT * len(z) / 2, 2)), 2):
         if labels[first] != labels[second] and not _valley(z[owners == first], z[owners == second]):
             labels[labels == labels[second]] = labels[first]
     groups = [z[labels[owners] == label] for label in np.unique(labels)]
-    groups = [group for group in groups if len(group) >= LEAST_WEIGHT * len(z)]
+    groups = [group for group in groups if len(group) >= max(LEAST_WEIGHT * len(z), 10)]
     return groups if len(groups) > 1 else [z]
 
 
