@@ -40,5 +40,5 @@ def disputed(emulation: Emulation, z: Floats, count: int, rng: Generator) -> Flo
     """Up to `count` of the points, where the guesses of whether the model fails differ most."""
     votes = emulation.failures(z).mean(0)
     weights = votes * (1 - votes)
-    count = min(count, np.count_nonzero(weights))
+    count = min(count, int(np.count_nonzero(weights)))
     return z[rng.choice(len(z), count, replace=False, p=weights / weights.sum())] if count else z[:0]

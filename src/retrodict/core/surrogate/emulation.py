@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.core.surrogate.fence import Fence, build_fence
-from retrodict.core.surrogate.interpolant import Interpolant, Learnt, learn, lengths
+from retrodict.core.surrogate.interpolant import Interpolant, Learnt, learn, lengths, succeeded
 from retrodict.core.surrogate.selection import rank, spread_out, thin
 from retrodict.core.target import Target
 from retrodict.language.arrays import Floats
@@ -101,7 +101,7 @@ class Emulation:
 def emulate(target: Target, z: Floats, predictions: Floats, charts: Sequence[Chart]) -> Emulation | None:
     """Learn from runs at `z`, of which only the model's axes count. None if no run could have given the readings."""
     z, log_densities = rank(target, z, predictions)
-    failed = ~np.isfinite(predictions).all(1)
+    failed = ~succeeded(predictions)
     order = np.argsort(-log_densities, kind="stable")
     order = order[~failed[order]]
     if len(order) < 2:

@@ -28,7 +28,7 @@ class Interpolant:
 
     @cached_property
     def logged(self) -> np.ndarray:
-        return self.in_logs & ((self.outputs > 0).all(0) | (self.outputs < 0).all(0))
+        return self.in_logs & _keeps_sign(self.outputs)
 
     @cached_property
     def deviations(self) -> Floats:
@@ -79,7 +79,7 @@ def learn(charts: Sequence[Floats], outputs: Floats, residuals: Residuals) -> Le
     misses = residuals(outputs)
     distances = lengths(misses - misses[0])
     num_near = min(len(outputs), max(8, 2 * charts[0].shape[1] + 2, len(outputs) // 3))
-    signed = ((outputs > 0).all(0) | (outputs < 0).all(0)).any()
+    signed = _keeps_sign(outputs).any()
     trials = []
     for in_logs in (False, True)[: 1 + signed]:
         for chart, x in enumerate(charts):
@@ -96,10 +96,19 @@ def learn(charts: Sequence[Floats], outputs: Floats, residuals: Residuals) -> Le
     return min(trials, key=lambda trial: trial.loss)
 
 
+def succeeded(outputs: Floats) -> np.ndarray:
+    """(run,)"""
+    return np.asarray(np.isfinite(outputs).all(1))
+
+
 def lengths(vectors: Floats) -> Floats:
     """Along the last axis. What is not a number counts as very long."""
     with np.errstate(over="ignore", invalid="ignore"):
         return np.fmin(np.linalg.norm(vectors, axis=-1), 1e100)
+
+
+def _keeps_sign(outputs: Floats) -> np.ndarray:
+    return (outputs.min(0) > 0) | (outputs.max(0) < 0)
 
 
 def _in_noise_units(interpolant: Interpolant, residuals: Residuals, distances: Floats) -> Floats:

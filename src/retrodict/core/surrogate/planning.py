@@ -11,7 +11,7 @@ from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, discrepan
 from retrodict.core.surrogate.crowd import SIZE, wander
 from retrodict.core.surrogate.design import NUM_CANDIDATES, disputed, informative
 from retrodict.core.surrogate.emulation import Emulation
-from retrodict.core.surrogate.interpolant import lengths
+from retrodict.core.surrogate.interpolant import lengths, succeeded
 from retrodict.core.surrogate.search import Lead, around, follow, rivals
 from retrodict.language.arrays import Floats
 
@@ -118,7 +118,7 @@ class Planner:
     def confirmed_error(self, crowd: Floats, z: Floats, predictions: Floats) -> float:
         """The error over the posterior that fresh runs show, of an emulation that has not seen them."""
         emulation, target = self.emulation, self.emulation.target
-        usable = np.isfinite(predictions).all(1) & (z[:, None] == crowd).all(2).any(1)
+        usable = succeeded(predictions) & (z[:, None] == crowd).all(2).any(1)
         # Until some run comes near the best fit, the noise is overrated, and the crowd is not yet the posterior.
         if usable.sum() < 2 or self.promise > max(self.misfit**2 / 4, 1):
             return np.inf
@@ -130,7 +130,7 @@ class Planner:
 
     def surprise(self, foretold: Floats, actual: Floats) -> float:
         """The typical error at some runs, as a share of their distance from the best fit."""
-        good = np.isfinite(actual).all(1)
+        good = succeeded(actual)
         if not good.any():
             return 0.0
         foretold, actual = (self.emulation.target.residuals(self.emulation.z[:1], y[good]) for y in (foretold, actual))

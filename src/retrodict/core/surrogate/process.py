@@ -114,7 +114,7 @@ def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remote
     """
     offsets, count = (x - centre) @ directions, directions.shape[1]
     # The likelihood needs only the runs' inner products.
-    y = np.linalg.qr(np.concatenate([y.T, CLOSE_ENOUGH * np.eye(len(y))]), mode="r").T
+    y = np.transpose(np.linalg.qr(np.concatenate([y.T, CLOSE_ENOUGH * np.eye(len(y))]), mode="r"))
     freedom = max(len(x) - x.shape[1] - 1, 1)
     log_remoteness = np.log(np.maximum(remoteness, 1e-12))
     # Log inverse lengths, then the log sd of a common nugget, and the log factor and power of the remote ones.
@@ -151,7 +151,8 @@ def most_informative(process: Process, x: Floats, count: int, num_fixed: int = 0
 
     The first `num_fixed` points will be run in any case, and are not returned.
     """
-    covariance, chosen = process.covariance(x), []
+    covariance = process.covariance(x)
+    chosen: list[int] = []
     floor = JITTER + float(process.nuggets.min())
     for turn in range(min(num_fixed + count, len(x))):
         variances = np.maximum(np.diag(covariance), 0) + floor

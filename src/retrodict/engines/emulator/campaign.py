@@ -1,5 +1,6 @@
 """Batches of runs, one after another, until fresh runs confirm the emulation or the budget ends."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -78,7 +79,8 @@ class Campaign:
         if self.target.located():
             return ""
         ledger = Ledger(**state["ledger"])
-        spare = exploring and (len(ledger.z) < EXPLORE_UNTIL or state["explored"] < ledger.num_made // EXPLORE_UNTIL)
+        allowed = len(ledger.z) < EXPLORE_UNTIL or state["explored"] < ledger.num_made // EXPLORE_UNTIL
+        spare = not state["explored"] or (exploring and allowed)
         if spare and planner.open_rivals:
             return "rival"
         return "unexplored" if state["surprise"] > MAX_SURPRISE and (spare or planner.fits_poorly) else ""
@@ -107,14 +109,14 @@ class Campaign:
         crowd = planner.crowd(state["crowd"])
         errors = {"border": border_error(emulation, crowd)}
         errors["emulator"] = expected_error(emulation, planner.narrowed(crowd) if len(crowd) else emulation.z[:1], rng)
-        if not spent and np.hypot(*errors.values()) > TOLERANCE:
+        if not spent and math.hypot(*errors.values()) > TOLERANCE:
             return {"done": False}
         share = share_for(errors["emulator"])
         draws = self._sample(emulation, share, len(state["ledger"]["z"]))
         z = draws.flat[:1000]
         if share > 0.9:
             errors["emulator"] = expected_error(emulation, z, rng)
-        accurate = np.hypot(*errors.values()) <= TOLERANCE
+        accurate = math.hypot(*errors.values()) <= TOLERANCE
         if not (spent or accurate):
             return {"done": False, "crowd": z[:SIZE]}
         fault = need if accurate or need == "search" else max(errors, key=errors.__getitem__)
@@ -129,6 +131,4 @@ class Campaign:
 
     def _batch_size(self, ledger: Ledger) -> int:
         """Enough to learn a slope from, and more as the campaign grows long."""
-        return BATCH * max(
-            -(-(len(self.target.model_axes) + 3) // BATCH), ledger.num_made // 64 + (ledger.num_made < 64)
-        )
+        return BATCH * max(math.ceil((len(self.target.model_axes) + 3) / BATCH), ledger.num_made // 64)

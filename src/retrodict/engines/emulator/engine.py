@@ -9,6 +9,7 @@ from retrodict.core.engine import Draws
 from retrodict.core.finding import Finding
 from retrodict.core.plain import State
 from retrodict.core.runs import StoresRuns, Tabulated
+from retrodict.core.surrogate.interpolant import succeeded
 from retrodict.core.surrogate.selection import MAX_PARAMETERS
 from retrodict.core.target import Target
 from retrodict.engines.emulator.campaign import Campaign
@@ -21,8 +22,8 @@ RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 256, 640
 _FAULTS = {
     "search": "it was still looking for the best fit. Narrower priors, or a `start` for each, shorten the search.",
     "rival": "a second region that may fit as well had not been ruled in or out. Narrower priors can exclude it.",
-    "unexplored": "the best fit found is poor, and the outputs vary too quickly over the priors to rule out a better "
-    'one. Narrow the priors, give each parameter a `start`, or use the engine "smc" if the model is cheap enough.',
+    "unexplored": "too little was known of the outputs elsewhere in the priors to rule out a better fit there. "
+    'Narrow the priors, give each parameter a `start`, or use the engine "smc" if the model is cheap enough.',
     "border": "failed runs border the posterior, and where exactly was not settled. Mend the model there, or state "
     "the limit with `require`.",
     "emulator": "fresh runs had not confirmed it. If more runs do not help, the outputs are rough or noisy: "
@@ -94,7 +95,7 @@ def _posterior(target: Target, state: State, ledger: Ledger) -> Draws:
 def _prior(campaign: Campaign, ledger: Ledger) -> Draws:
     """For a budget too small to learn anything from."""
     target, context = campaign.target, campaign.context
-    usable = ledger.predictions[np.isfinite(ledger.predictions).all(1)]
+    usable = ledger.predictions[succeeded(ledger.predictions)]
     if len(ledger.z) and (not len(usable) or ledger.num_made < campaign.budget):
         raise ProblemError(
             f"Of {len(ledger.z)} runs spread over the priors, {len(usable)} gave numbers, too few to learn from. Check "

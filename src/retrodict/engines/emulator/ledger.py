@@ -28,7 +28,7 @@ class Ledger:
             return cls(np.empty((0, target.dimension)), np.empty((0, 0)), np.empty(0, int))
         medians = target.prior.values(np.zeros((len(runs.predictions), target.dimension)))
         z = target.prior.to_z(medians | runs.values)
-        inside = np.isfinite(z).all(1)
+        inside = np.abs(z).max(1) < np.inf
         inside[inside] = target.allowed(z[inside])
         return cls(z[inside], runs.predictions[inside], np.full(inside.sum(), ADOPTED))
 

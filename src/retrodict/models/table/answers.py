@@ -8,7 +8,7 @@ import numpy as np
 from retrodict.core.dataset import label_of
 from retrodict.core.model import Probe, distinct_points
 from retrodict.core.prior import Values, take
-from retrodict.core.surrogate.interpolant import Interpolant, learn
+from retrodict.core.surrogate.interpolant import Interpolant, learn, succeeded
 from retrodict.core.surrogate.process import Process, squared_distances
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
@@ -69,7 +69,7 @@ class Fitted:
 
     def answer(self, request: Request, values: Values) -> list[Floats]:
         outputs, x = np.concatenate(request.gather(np.arange(self.rows.num_runs)), axis=1), self.scales(values)
-        kept = np.flatnonzero(np.isfinite(outputs).all(1))
+        kept = np.flatnonzero(succeeded(outputs))
         process = self.process.of_runs(kept)
         if len(kept) < len(outputs) and (
             len(kept) < 2 or np.median(process.variance(x[:200]) / self.process.variance(x[:200])) > 25
@@ -88,7 +88,7 @@ def answer_unfitted(request: Request, choices: list[Scales], values: Values) -> 
     """With no readings to say which runs matter, each draw is interpolated from its neighbours. NaN off the table."""
     runs = request.lookup.complete()
     outputs = np.concatenate(request.gather(runs), axis=1)
-    good, tabled = np.isfinite(outputs).all(1), take(dict(request.rows.values), runs)
+    good, tabled = succeeded(outputs), take(dict(request.rows.values), runs)
     answers = np.full((len(choices[0](values)), outputs.shape[1]), np.nan)
     if good.sum() < 2:
         return request.split(answers)

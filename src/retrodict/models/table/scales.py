@@ -17,7 +17,7 @@ class Scales:
     in_logs: np.ndarray
     widths: Floats
 
-    def __call__(self, values: Values) -> Floats:
+    def __call__(self, values: Mapping[str, Floats]) -> Floats:
         x = np.column_stack([values[name] for name in self.names])
         with np.errstate(all="ignore"):
             return np.where(self.in_logs, np.log(np.maximum(x, 1e-300)), x) / self.widths

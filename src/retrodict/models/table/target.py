@@ -15,6 +15,7 @@ from retrodict.core.setup import Setup
 from retrodict.core.surrogate.accuracy import TOLERANCE
 from retrodict.core.surrogate.crowd import SIZE
 from retrodict.core.surrogate.emulation import Emulation
+from retrodict.core.surrogate.interpolant import succeeded
 from retrodict.core.surrogate.selection import MAX_KEPT
 from retrodict.core.target import Review, Target
 from retrodict.errors import ProblemError
@@ -83,7 +84,7 @@ class TableTarget(Target):
 
     def good_values(self) -> Values:
         """Of the runs that did not fail."""
-        return take(self.values, np.isfinite(self.table.predictions).all(1))
+        return take(self.values, succeeded(self.table.predictions))
 
     def review(self, draws: Draws, context: Context) -> Review:
         """Where the error is too large, fit again: with a close-up if that is accurate, else with wider noise."""
