@@ -32,6 +32,7 @@ def heat(equations=HEAT, data=(), pinn=None, **keys):
         ("u(x, 0) = k", "contradicts line 2"),
         ("d(u, normal) = 0 at x = 0.5", "no outward normal"),
         ("d(u, normal) = 0", "only on an edge"),
+        ("du/dt = -k*u", r"Write a derivative as d\(u, t\)"),
         ("k = 2", "says nothing about any state"),
         ("d(u, t) = u(x, t - 1)", "delays"),
         ("u = 0 at x = k", "must be a number"),
@@ -50,10 +51,13 @@ def test_an_unusable_line_is_named(line, message):
         ({"domain": {"x": [1, 0], "t": [0, 1]}}, "not a range"),
         ({"periodic": "y"}, "'y' is not a coordinate"),
         ({"states": ["u", "v"]}, "Add one for v"),
-        ({"method": "solver", "equations": HEAT[:2]}, "need 1 condition at x = 0, and 0 are given"),
-        ({"method": "solver", "equations": HEAT[::2]}, "at the start of t, and 0 are given"),
+        ({"method": "solver", "equations": HEAT[:2]}, "need 1 condition at x = 0, and have none"),
+        ({"method": "solver", "equations": HEAT[::2]}, "at the start of t, and have none"),
         ({"method": "solver", "equations": ["d(u, t) = d(u, x, x, x)", *HEAT[1:]]}, "second order in space"),
-        ({"method": "solver", "equations": ["d(u, t) = d(u, x)", *HEAT[1:]]}, "need 1 condition where the flow enters"),
+        (
+            {"method": "solver", "equations": ["d(u, t) = d(u, x)", *HEAT[1:]]},
+            "need 1 condition where the flow along x enters",
+        ),
         ({"method": "solver", "periodic": "x", "equations": [*HEAT[:2], "u = 0 at x = 0"]}, "which is periodic"),
         (
             {"method": "solver", "domain": {"x": [0, 1]}, "equations": ["d(u, x, x) = 0", "d(u, x) = k at boundary"]},
@@ -77,6 +81,14 @@ def test_auto_takes_the_solver_only_where_it_applies():
     assert build_model(heat()).method == "solver"
     assert build_model(heat(HEAT[:2])).method == "pinn"
     assert build_model(heat(pinn={"layers": [8]})).method == "pinn"
+
+
+@pytest.mark.parametrize(
+    ("conditions", "hint"), [([], "need 1 condition in all, and have none"), (["u(0) = 1", "u = 10 at t = 12"], "+=")]
+)
+def test_auto_says_why_it_left_the_solver(conditions, hint):
+    (finding,) = build_model(heat(["d(u, t) = -k*u", *conditions], domain={"t": [0, 24]})).findings
+    assert hint in finding.message
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import numpy as np
 from retrodict.core.dataset import label_of
 from retrodict.core.model import Model, Probe, distinct_points
 from retrodict.core.problem import Problem
-from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Node
@@ -44,7 +43,7 @@ class EquationModel(Model):
         """
         return distinct_points(probes, self.system.columns)
 
-    def check(self, probes: Sequence[Probe], setup: Setup | None = None) -> None:
+    def check(self, probes: Sequence[Probe]) -> None:
         """Refuse points outside the domain, and data whose columns vary within an experiment. `at` calls it first."""
         geometry = self.system.geometry
         for probe in probes:

@@ -2,6 +2,7 @@
 
 import importlib
 
+from retrodict.core.finding import Finding
 from retrodict.core.problem import Problem
 from retrodict.errors import ProblemError, listing
 from retrodict.models.equations.base import EquationModel
@@ -18,15 +19,24 @@ def equation_model(problem: Problem) -> EquationModel:
     method = problem.model.get("method", "auto")
     if method == "solver" and problem.pinn:
         raise ProblemError('[pinn] has no effect with method = "solver". Remove one of them.')
-    if method != "pinn" and not problem.pinn:
-        try:
-            return Solver(problem)
-        except Unsolvable as reason:
-            _check_each_state_governed(System(problem))
-            if method == "solver":
-                raise ProblemError(
-                    f'[model] method = "solver" does not apply: {reason}. Change that, or set method = "pinn".'
-                ) from None
+    if method == "pinn" or problem.pinn:
+        return _network(problem)
+    try:
+        return Solver(problem)
+    except Unsolvable as error:
+        reason = str(error)
+    _check_each_state_governed(system := System(problem))
+    if method == "solver":
+        raise ProblemError(f'[model] method = "solver" does not apply: {reason}. Change that, or set method = "pinn".')
+    model = _network(problem)
+    if system.equations:
+        advice = 'If that is a slip, correct the equations. If not, set method = "pinn".'
+        finding = Finding("method", f"A B-PINN is used, since the solver does not apply: {reason}. {advice}")
+        model.findings = (*model.findings, finding)
+    return model
+
+
+def _network(problem: Problem) -> EquationModel:
     module, name = _NETWORKS[PinnSettings.of(problem).weights]
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)(problem)
 

@@ -17,6 +17,7 @@ from retrodict.language.tree import (
     Node,
     Number,
     applications,
+    names_in,
     substitute,
     transform,
     walk,
@@ -141,6 +142,8 @@ def _check_derivatives(sides: Sequence[Node], resolver: Resolver, states: Sequen
     for node in walk(*sides):
         if isinstance(node, Call) and node.function == "lag":
             raise ProblemError("lag(...) belongs in the correlation of a noise distribution. Remove it here.")
+        if isinstance(node, Call) and node.function == "/":
+            _check_not_leibniz(node, states, coordinates)
         if not (isinstance(node, Call) and node.function == "d"):
             continue
         inner, variable = node.args[0], show(node.args[1])
@@ -150,3 +153,10 @@ def _check_derivatives(sides: Sequence[Node], resolver: Resolver, states: Sequen
             raise ProblemError("d(..., normal) has a meaning only on an edge. Add a place, such as 'at boundary'.")
         if isinstance(inner, Name) and (name := inner.name) not in (*resolver.parameters, *coordinates):
             raise ProblemError(f"{name!r} is not a state.{did_you_mean(name, states) or ' Add it to states.'}")
+
+
+def _check_not_leibniz(quotient: Node, states: Sequence[str], coordinates: Sequence[str]) -> None:
+    above, below = (names_in(part) for part in quotient.children)
+    for name in (name for name in coordinates if {f"d{name}", f"d{name}2"} & set(below)):
+        for state in (state for state in states if {f"d{state}", f"d2{state}"} & set(above)):
+            raise ProblemError(f"{show(quotient)} reads as a division. Write a derivative as d({state}, {name}).")

@@ -9,7 +9,7 @@ from retrodict.core.setup import Setup
 from retrodict.language.arrays import Array, Floats
 from retrodict.language.tree import Name, Node, Number
 from retrodict.models.equations.solver.form import Form
-from retrodict.models.equations.solver.isolation import Unsolvable, filled
+from retrodict.models.equations.solver.isolation import Unsolvable, filled, miscounted
 from retrodict.models.equations.solver.lanes import Ask, Lanes, Staged, interleave
 from retrodict.models.equations.solver.plan import Plan
 from retrodict.models.equations.solver.reading import tree_of
@@ -33,7 +33,11 @@ def point_conditions(form: Form) -> list[tuple[float, Node]]:
     if system.jumps or system.geometry.periodic:
         raise Unsolvable(f"jumps need every condition at the start of {axis}, and periodic equations second order")
     if len(found) != len(form.components):
-        raise Unsolvable(f"the equations need {len(form.components)} conditions, and {len(found)} are given")
+        reason = miscounted(len(form.components), len(found), "in all")
+        if len(found) > len(form.components) and system.geometry.time:
+            latest = max(system.conditions, key=lambda condition: condition.faces[0].fixed)
+            reason += f" (if {latest.text!r} is meant as a dose, write it with +=)"
+        raise Unsolvable(reason)
     return list(found)
 
 

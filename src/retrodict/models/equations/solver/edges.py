@@ -9,7 +9,7 @@ from retrodict.language.algebra import call, differentiate, simplify
 from retrodict.language.arrays import Array
 from retrodict.language.tree import ZERO, Name, Node, Number, names_in, symbols_in, walk
 from retrodict.models.equations.solver.form import Form
-from retrodict.models.equations.solver.isolation import Unsolvable, filled, isolate
+from retrodict.models.equations.solver.isolation import Unsolvable, filled, isolate, miscounted
 from retrodict.models.equations.solver.lanes import Lanes, Staged
 from retrodict.models.equations.statements import normal_name
 
@@ -126,10 +126,7 @@ class Edges:
         spare = len(conditions) - len(self.diffusing) * (not self.periodic)
         others = list(dict.fromkeys(use.name for use in self.form.uses(*conditions) if use.name not in self.diffusing))
         if spare < 0 or spare not in (0, len(others)):
-            raise Unsolvable(
-                f"the equations need {len(self.diffusing)} condition{'s' * (len(self.diffusing) != 1)} "
-                f"{self._where(outward)}, and {len(conditions)} are given"
-            )
+            raise Unsolvable(miscounted(len(self.diffusing), len(conditions), self._where(outward)))
         return others[:spare]
 
     def _check_count(self, given: int) -> None:
@@ -141,10 +138,7 @@ class Edges:
             {state.name for state, rate in pairs if state.name not in self.diffusing and moving & {*walk(rate)}}
         )
         if given != needed and not self.periodic:
-            raise Unsolvable(
-                f"the first derivatives in {self.axis} need {needed} condition{'s' * (needed != 1)} where the flow "
-                f"enters, and {given} are given"
-            )
+            raise Unsolvable(miscounted(needed, given, f"where the flow along {self.axis} enters"))
 
     def _side(self, outward: int, carried: Sequence[str]) -> EdgeRule:
         side = _Side(self.form, self.axis, self.states, outward)

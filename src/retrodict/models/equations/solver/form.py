@@ -7,7 +7,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.algebra import call, differentiate, expand_derivatives
 from retrodict.language.printer import show
 from retrodict.language.tree import ZERO, Apply, Call, Name, Node, applications, substitute, walk
-from retrodict.models.equations.solver.isolation import Unsolvable, filled, isolate
+from retrodict.models.equations.solver.isolation import Unsolvable, filled, isolate, miscounted
 from retrodict.models.equations.statements import Statement
 from retrodict.models.equations.system import System
 
@@ -74,10 +74,7 @@ class Form:
         """Each component at the start."""
         residuals = list(dict.fromkeys(self.reduced(condition.residual) for condition in conditions))
         if len(residuals) != len(self.components):
-            raise Unsolvable(
-                f"the equations need {len(self.components)} conditions at the start of {self.time}, "
-                f"and {len(residuals)} are given"
-            )
+            raise Unsolvable(miscounted(len(self.components), len(residuals), f"at the start of {self.time}"))
         solved = isolate(residuals, self.components)
         slopes = {name for fluxes in self.fluxes.values() for name in fluxes}
         if not solved or self.uses(*solved.values()) or slopes & set(walk(*solved.values())):

@@ -11,6 +11,10 @@ class Unsolvable(Exception):
     """The solver does not apply. The message is the reason, as a clause."""
 
 
+def miscounted(needed: int, given: int, where: str) -> str:
+    return f"the equations need {needed} condition{'s' * (needed != 1)} {where}, and have {given or 'none'}"
+
+
 def filled(root: Node, replacements: Mapping[Node, Node]) -> Node:
     return simplify(substitute(root, replacements))
 
