@@ -13,8 +13,10 @@ def noise(seed=0):
     return 0.1 * np.random.default_rng(seed).standard_normal(len(X))
 
 
-def found(y, observe="y ~ normal(a + b*x, 0.1)", parameters=WIDE):
-    posterior = rd.fit(rd.Problem(parameters=parameters, data=rd.Data({"x": X, "y": y}, observe=observe)), ess=500)
+def found(y, observe="y ~ normal(a + b*x, 0.1)", parameters=WIDE, **options):
+    posterior = rd.fit(
+        rd.Problem(parameters=parameters, data=rd.Data({"x": X, "y": y}, observe=observe)), ess=500, **options
+    )
     assert posterior.converged
     return {finding.kind: finding.message for finding in posterior.findings}
 
@@ -69,8 +71,9 @@ def test_an_inseparable_combination_is_named():
     )
 
 
-def test_several_modes_are_reported():
-    assert "modes" in found(1 + 2 * X + noise(), "y ~ normal(a + b^2*x, 0.1)")
+@pytest.mark.parametrize("engine", ["smc", "grid"])
+def test_several_modes_are_reported(engine):
+    assert set(found(1 + 2 * X + noise(), "y ~ normal(a + b^2*x, 0.1)", engine=engine)) == {"modes"}
 
 
 def test_failures_that_border_the_posterior_are_reported():

@@ -11,7 +11,7 @@ from retrodict.core.context import Context
 from retrodict.core.finding import Finding
 from retrodict.core.prior import take
 from retrodict.core.target import Target
-from retrodict.engines.modes import peak
+from retrodict.engines.modes import modes_finding, peak
 from retrodict.errors import listing
 from retrodict.fitting.exploration import Exploration
 from retrodict.language.arrays import Floats
@@ -77,6 +77,8 @@ def conclude(found: Exploration, context: Context) -> Result:
         next_runs=next_runs,
     )
     result = with_findings(result, [*draws.findings, *review.findings, *setup.findings])
+    if result.summary["converged"] and target.prior.dimension and all(f.kind != "modes" for f in result.findings):
+        result = with_findings(result, modes_finding(target, z[:, : target.prior.dimension]))
     return with_findings(result, [*diagnose(result), *_undefined(reported), *_failures(result, target, z)])
 
 

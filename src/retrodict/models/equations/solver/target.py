@@ -44,7 +44,7 @@ class SolverTarget(Target):
         z = self.request.middle[None]
         with np.errstate(all="ignore"):
             first, second = (self.residuals(z, self._predictions(z, f * self.fineness)) for f in (1, 6))
-        excess = np.linalg.norm(np.nan_to_num(first - second, posinf=0, neginf=0)) / LARGEST_SHIFT
+            excess = np.linalg.norm(np.nan_to_num(first - second, posinf=0, neginf=0)) / LARGEST_SHIFT
         if excess > 1 and (wanted := finer(plan, self.fineness, 10 * excess)):
             return self._with(wanted).fit_for_noise()
         return self
