@@ -8,7 +8,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Call, Name
 from retrodict.models.equations.pinn.dense import DenseLayer
-from retrodict.models.equations.pinn.design import Network
+from retrodict.models.equations.pinn.design import LARGE_BLOCK, Network
 from retrodict.models.equations.pinn.formulation import Formulation
 from retrodict.models.equations.pinn.points import points_per_cell
 from retrodict.models.equations.pinn.splines import Axis, SplineLayer
@@ -49,9 +49,9 @@ def splines_of(network: Network) -> SplineLayer:
     return network.layer
 
 
-def grown(network: Network) -> SplineLayer:
+def grown(network: Network, levels: int) -> SplineLayer:
     layer = splines_of(network)
-    return layer.divided(GROWTH[len(layer.axes)])
+    return layer.divided(GROWTH[len(layer.axes)] ** levels)
 
 
 def stated_layer(formulation: Formulation, steepness: float) -> DenseLayer:
@@ -70,7 +70,7 @@ def stated_points(formulation: Formulation, network: Network) -> int | None:
 
 
 def is_within_limits(task: Task, network: Network, num_points: int | None) -> bool:
-    layer, entries = network.layer, network.size * network.band_width
+    layer, entries = network.layer, 3 * network.size * network.band_width
     num_cells, per_point = 1, layer.num_units
     if isinstance(layer, SplineLayer):
         if max(layer.num_cells) > MAX_CELLS_ALONG:
@@ -81,7 +81,7 @@ def is_within_limits(task: Task, network: Network, num_points: int | None) -> bo
         if not statement.faces:
             block = per_point * len({channel.state for channel in law.channels})
             entries += task.num_experiments * (
-                2 * (num_points or 0) * per_point * len(law.channels) + num_cells * block**2
+                2 * (num_points or 0) * per_point * len(law.channels) + num_cells * min(block, LARGE_BLOCK) ** 2
             )
     entries += (
         2 * sum(probe.size for probe in task.likelihood.probes) * (per_point if network.is_banded else network.size)

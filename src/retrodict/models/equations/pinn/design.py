@@ -11,6 +11,8 @@ from scipy import sparse
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.pinn.layer import Indices, Layer, Orders, Smoothness
 
+LARGE_BLOCK = 100
+
 
 class Channel(NamedTuple):
     """One derivative of one of the network's outputs."""
@@ -55,8 +57,8 @@ class Design:
         self._first = (layer.units_at(points) + experiments[:, None] * layer.num_units) * len(network.scales)
         self.cells = np.unique(layer.cell_of(points) * network.num_experiments + experiments, return_inverse=True)[1]
         self._offsets = np.array([[0.0 if any(orders) else network.offsets[state]] for state, orders in channels])
-        columns = np.array([self._first + channel.state for channel in channels])
-        starts = np.arange(0, columns.size + 1, columns.shape[2])
+        columns = np.array([self._first + channel.state for channel in channels], np.int32)
+        starts = np.arange(0, columns.size + 1, columns.shape[2], np.int32)
         shape = (len(starts) - 1, network.size)
         self._matrix = sparse.csr_array((self._activations.ravel(), columns.ravel(), starts), shape)
 
@@ -84,7 +86,7 @@ class Design:
 
     def add_curvature(self, slopes: Floats, bands: Floats) -> None:
         """Add J'J to the bands, where J is the slope in the weights of residuals with these slopes in the values."""
-        members, activations, scatter = self._groups
+        members, activations, numbers = self._groups
         grouped = slopes[:, :, members]
         rows = np.concatenate(
             [
@@ -93,11 +95,14 @@ class Design:
             ],
             axis=3,
         )
+        if numbers.shape[1] >= LARGE_BLOCK:
+            _add_one_by_one(rows, numbers, bands)
+            return
         # A copy, since NumPy's path for a matrix times its own transpose is slow on small ones.
         blocks = np.ascontiguousarray(rows.swapaxes(2, 3)) @ rows
         # Draw by draw, which is faster than transposing all the blocks and back.
         for band, block in zip(bands, blocks, strict=True):
-            band += (scatter @ block.ravel()).reshape(band.shape)
+            band += (self._scatter @ block.ravel()).reshape(band.shape)
 
     @cached_property
     def _by_state(self) -> dict[int, list[int]]:
@@ -105,21 +110,40 @@ class Design:
         return {state: [i for i, other in enumerate(states) if other == state] for state in sorted(set(states))}
 
     @cached_property
-    def _groups(self) -> tuple[Indices, dict[int, Floats], sparse.csc_array]:
-        """Points of one cell share a dense block: who is in each, their activations, and where its entries belong."""
+    def _groups(self) -> tuple[Indices, dict[int, Floats], Indices]:
+        """Points of one cell share a dense block: who is in each, their activations, and which weights it is about."""
         members, present = _equal_groups(self.cells)
         activations = {
             state: np.ascontiguousarray(self._activations[own][:, members] * present[:, :, None])
             for state, own in self._by_state.items()
         }
+        return members, activations, np.hstack([self._first[members[:, 0]] + state for state in self._by_state])
+
+    @cached_property
+    def _scatter(self) -> sparse.csc_array:
+        """From all the blocks' entries to the band."""
         width = self.network.band_width
-        numbers = np.hstack([self._first[members[:, 0]] + state for state in self._by_state]).astype(np.int32)
-        below = numbers[:, :, None] - numbers[:, None, :]
-        places = (numbers[:, None, :] * width + below)[below >= 0]
-        starts = np.zeros(below.size + 1, np.int32)
-        np.cumsum(below >= 0, out=starts[1:])
-        scatter = sparse.csc_array((np.ones(len(places)), places, starts), (self.network.size * width, below.size))
-        return members, activations, scatter
+        lower, places = _band_places(self._groups[2].astype(np.int32), width)
+        starts = np.zeros(lower.size + 1, np.int32)
+        np.cumsum(lower, out=starts[1:])
+        return sparse.csc_array((np.ones(len(places)), places, starts), (self.network.size * width, lower.size))
+
+
+def _band_places(numbers: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """For blocks about these weights: which entries lie in the lower triangle, and where in the flattened band."""
+    below = numbers[..., :, None] - numbers[..., None, :]
+    return below >= 0, (numbers[..., None, :] * width + below)[below >= 0]
+
+
+def _add_one_by_one(rows: Floats, numbers: Indices, bands: Floats) -> None:
+    """Large blocks would not all fit in memory. Most are alike but for a shift."""
+    width, pattern = bands.shape[2], np.empty(0, int)
+    for group, own in enumerate(numbers):
+        if not np.array_equal(pattern, own - own.min()):
+            pattern = own - own.min()
+            lower, places = _band_places(pattern, width)
+        for band, row in zip(bands, rows[:, group], strict=True):
+            band.reshape(-1)[own.min() * width :][places] += (row.T @ row)[lower]
 
 
 def _equal_groups(cells: Indices) -> tuple[Indices, np.ndarray]:

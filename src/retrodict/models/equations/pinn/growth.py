@@ -36,7 +36,7 @@ def fit_automatic(trainer: Trainer) -> Fit:
 
 
 def refine(trainer: Trainer, anchor: Anchor) -> Fit:
-    coarser = scout = None
+    scout = None
     for level in range(MAX_LEVELS):
         anchor = _settled(trainer, anchor, is_patient=level < LOOSE_LEVELS)
         scout = anchor if scout is None or anchor.output.num_entries < SCOUT_ENTRIES else scout
@@ -46,11 +46,11 @@ def refine(trainer: Trainer, anchor: Anchor) -> Fit:
             if trainer.is_fixed or not len(anchor.z):
                 return Fit(finer, anchor)  # With nothing to sample, the better of the two costs no more.
             return Fit(anchor, finer, find_rivals(scout, anchor))
-        coarser, anchor = anchor, finer
+        anchor = finer
     if anchor.output.trust < 1:
         anchor = anchored(replace(anchor.output, trust=1.0), anchor.z, anchor.weights) or anchor
     anchor = trainer.climbed(anchor)
-    return Fit(anchor, coarser, find_rivals(scout or anchor, anchor))
+    return Fit(anchor, _coarser(anchor), find_rivals(scout or anchor, anchor))
 
 
 def _first_anchor(trainer: Trainer) -> Anchor:
@@ -120,13 +120,19 @@ def _retrained(trainer: Trainer, anchor: Anchor, shortfall: tuning.Shortfall, ma
 def _finer(anchor: Anchor) -> Anchor | None:
     """More cells and tighter physics, so that a comparison shows the effect of either."""
     output = anchor.output
-    network = replace(output.network, layer=architecture.grown(output.network))
+    network = replace(output.network, layer=architecture.grown(output.network, 1))
     if not architecture.is_within_limits(output.task, network, output.collocation.num_points):
         return None
     if output.rule == "pinned":
         return _moved(anchor, network)
     sd = max(output.residual_sd / (3 if output.trust == 1 else 2), TIGHTEST_SD)
     return _moved(anchor, network, residual_sd=sd) or _moved(anchor, network)
+
+
+def _coarser(anchor: Anchor) -> Anchor | None:
+    """Where there is no room for a finer one. The comparison then overstates the error."""
+    network = replace(anchor.output.network, layer=architecture.grown(anchor.output.network, -1))
+    return _moved(anchor, network, residual_sd=3 * anchor.output.residual_sd)
 
 
 def _moved(anchor: Anchor, network: Network, **changes: Any) -> Anchor | None:

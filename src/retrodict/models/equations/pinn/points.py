@@ -1,5 +1,6 @@
 """Where the equations and conditions are imposed."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +13,9 @@ MAX_OUTLINE_POINTS = 3000
 
 
 def points_per_cell(axis: Axis, num_coordinates: int) -> int:
-    """Along one axis: always more points than units, and plenty more where that is cheap."""
-    return max({1: 4, 2: 3}.get(num_coordinates, 2), -(-5 * axis.num_units // (4 * axis.num_cells)))
+    """Along one axis: at least as many points as units, and plenty more where that is cheap."""
+    margin = 1.25 if num_coordinates < 4 else 1.0
+    return max({1: 4, 2: 3}.get(num_coordinates, 2), math.ceil(margin * axis.num_units / axis.num_cells))
 
 
 def interior_points(geometry: Geometry, layer: SplineLayer) -> Floats:
@@ -45,7 +47,7 @@ def grid(along: Sequence[Floats]) -> Floats:
 def _flat(geometry: Geometry, layer: SplineLayer, face: Face) -> tuple[Floats, Floats]:
     fixed = dict(face.fixed)
     # A measured condition can have kinks within a cell, which few points would alias.
-    per_cell = {1: 10, 2: 5}.get(len(layer.axes) - len(fixed), 4)
+    per_cell = {1: 10, 2: 5}.get(len(layer.axes) - len(fixed), 3)
     axes = zip(geometry.coordinates, layer.axes, strict=True)
     points = grid([np.array([fixed[name]]) if name in fixed else axis.nodes(per_cell)[0] for name, axis in axes])
     some, normals = geometry.on([face], 16)

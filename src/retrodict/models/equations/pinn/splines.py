@@ -159,7 +159,10 @@ class SplineLayer:
         return sparse.coo_array((entries.ravel(), (rows.ravel(), columns.ravel())), (self.num_units, self.num_units))
 
     def divided(self, growth: float) -> "SplineLayer":
-        return SplineLayer(tuple(axis.divided(math.ceil(axis.num_cells * growth)) for axis in self.axes))
+        """Every axis changes by at least one cell, if it can."""
+        rounded = math.ceil if growth > 1 else math.floor
+        counts = [max(rounded(axis.num_cells * growth), axis.degree * axis.periodic + 1) for axis in self.axes]
+        return SplineLayer(tuple(axis.divided(count) for axis, count in zip(self.axes, counts, strict=True)))
 
     @cached_property
     def _slowest_first(self) -> list[int]:

@@ -31,7 +31,7 @@ SLOW_ENTRIES = 100_000
 """About a millisecond a step."""
 MOST_EMULATED_AXES = 8
 MAX_ROUNDS = 3
-FEW_DRAWS = 16
+FEW_DRAWS = 12
 
 
 class PinnTarget(Target):
@@ -72,7 +72,7 @@ class PinnTarget(Target):
     def review(self, draws: Draws, context: Context) -> Review:
         anchor, fitted = self.anchor, self._fitted
         context.progress("Checking the network", 0, None)
-        count = min(max(num_draws_needed(len(self.model_axes)), FEW_DRAWS), 64) if self._is_large else 3 * FEW_DRAWS
+        count = min(max(num_draws_needed(len(self.model_axes)), FEW_DRAWS), 64) if self._is_large else 4 * FEW_DRAWS
         z = draws.flat[np.linspace(0, len(draws.flat) - 1, count if self.dimension else 1).astype(int)]
         with np.errstate(all="ignore"):
             own = anchor.solve(z)
