@@ -100,3 +100,10 @@ def test_an_input_over_two_columns_is_bilinear():
     setup = target_of({"a": "normal(1, 1)"}, "y ~ normal(a*q(2*t/3, t), 1)", inputs={"q": series}).setup
     program = Program([setup.resolver.resolve(parse("q(2.5, t)"))])
     np.testing.assert_allclose(setup.prior.evaluate(program, {}, {"t": T})[0], 1 + 2.5 * T)
+
+
+def test_nuts_can_use_functions_that_only_scipy_has():
+    data = rd.Data({"n": [4, 6, 5]}, observe="n ~ poisson(rate)")
+    posterior = rd.fit(rd.Problem(parameters={"rate": "gamma(3, 2)"}, data=data), engine="nuts", ess=400)
+    assert posterior.converged
+    assert posterior["rate"].mean() == pytest.approx(18 / 5, abs=4 * 18**0.5 / 5 / 400**0.5)

@@ -13,7 +13,7 @@ from retrodict.errors import ProblemError, did_you_mean, listing
 # Imported only when chosen, so that a grid fit never waits for JAX.
 ENGINES = {"grid": "Grid", "smc": "Smc", "nuts": "Nuts", "emulator": "Emulator"}
 ASKED = "it was asked for"
-_MANY_UNKNOWNS, _MANY_FOR_A_SOLVER = 25, 60
+_MANY_UNKNOWNS, _MANY_FOR_COSTLY_GRADIENTS = 25, 60
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,10 @@ def automatic(target: Target) -> Iterator[Choice]:
     """The engines to try, in order. Whether there are gradients is asked last, since finding out may import JAX."""
     pooled = any(unknown.groups is not None and unknown.needs for unknown in target.prior.unknowns.values())
     count = f"{target.dimension} unknown{'s' * (target.dimension > 1)}"
-    # A gradient through a solver costs several batched solves, so there sampling without them wins for longer.
-    solved = target.setup.model.method == "solver"
-    large = target.dimension > _MANY_FOR_A_SOLVER if solved else pooled or target.dimension > _MANY_UNKNOWNS
+    # Gradients are costly through a solver, and through quantiles that JAX lacks, so there smc wins for longer.
+    laws = {unknown.law.name for unknown in target.prior.unknowns.values() if unknown.law}
+    costly = target.setup.model.method == "solver" or laws & {"gamma", "beta", "student_t"}
+    large = target.dimension > _MANY_FOR_COSTLY_GRADIENTS if costly else pooled or target.dimension > _MANY_UNKNOWNS
     if target.num_latent:
         yield Choice("nuts", "the network's weights are unknowns too", {})
     elif target.slow:

@@ -33,26 +33,34 @@ class TracedSpecial:
 
 @cache
 def _on_host(name: str) -> Callable[..., Array]:
-    def compute(*args: Array) -> Array:
+    # Floats cross as pairs of 32-bit words: XLA calls back on its own thread, where JAX would round them to 32 bits.
+    def compute(words: Array) -> Array:
+        args = np.moveaxis(np.ascontiguousarray(words).view(float)[..., 0], -1, 0)
         with np.errstate(all="ignore"):
-            result = getattr(scipy.special, name)(*map(np.asarray, args))
-        return np.asarray(np.where(result.imag == 0, result.real, np.nan), float)
+            result = getattr(scipy.special, name)(*args)
+        return np.where(result.imag == 0, result.real, np.nan)[..., None].view(np.uint32)
 
     @jax.custom_jvp
     def call(*args: Array) -> Array:
-        return jax.pure_callback(
-            compute, jax.ShapeDtypeStruct(args[0].shape, float), *args, vmap_method="broadcast_all"
+        words = jax.lax.bitcast_convert_type(jnp.stack(args, axis=-1), jnp.uint32)
+        answer = jax.ShapeDtypeStruct((*args[0].shape, 2), jnp.uint32)
+        return jax.lax.bitcast_convert_type(
+            jax.pure_callback(compute, answer, words, vmap_method="broadcast_all"), float
         )
 
     def slope(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
         # Central differences: a sampler needs only approximate slopes, since it accepts on exact values.
-        total = jnp.zeros_like(args[0])
-        for i, tangent in enumerate(tangents):
-            if not isinstance(tangent, jax.custom_derivatives.SymbolicZero):
-                step = 1e-6 * jnp.where(args[i] == 0, 1e-3, jnp.abs(args[i]))
-                above, below = (call(*args[:i], args[i] + sign * step, *args[i + 1 :]) for sign in (1, -1))
-                total += tangent * jnp.nan_to_num((above - below) / (2 * step), posinf=0.0, neginf=0.0)
-        return call(*args), total
+        moving = [
+            i for i, tangent in enumerate(tangents) if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+        ]
+        steps = [1e-6 * jnp.where(arg == 0, 1e-3, jnp.abs(arg)) for arg in args]
+        shifts = [(None, 0), *((i, sign) for i in moving for sign in (1, -1))]
+        # One call for the value and all its neighbours, since leaving JAX costs far more than the function.
+        found = call(*(jnp.stack([x + sign * steps[j] * (i == j) for i, sign in shifts]) for j, x in enumerate(args)))
+        slopes = [(found[2 * k + 1] - found[2 * k + 2]) / (2 * steps[i]) for k, i in enumerate(moving)]
+        return found[0], sum(
+            tangents[i] * jnp.where(jnp.isfinite(x), x, 0.0) for i, x in zip(moving, slopes, strict=True)
+        )
 
     call.defjvp(slope, symbolic_zeros=True)
     return lambda *args: call(*jnp.broadcast_arrays(*(jnp.asarray(arg, float) for arg in args)))

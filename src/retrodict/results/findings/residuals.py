@@ -65,8 +65,8 @@ def _check(found: Residuals, level: float, unknowns: set[str]) -> list[Finding]:
     too_big = special.chdtrc(freedom, scores @ scores) < level / 2 and size > 1.1
     too_small = special.chdtr(freedom, scores @ scores) < level / 2 and size < 0.9 and freedom > 3 and not coarse
     columns = {name: o.site.columns[name][~outlying] for name in names_in(*o.law.signal) if name not in unknowns}
-    # Rounding and censoring leave a pattern of their own where the noise hardly shows.
-    pattern = _pattern(o.name, scores, columns, level, too_big) if size > (0.7 if coarse else 1e-6) else []
+    # Where the noise hardly shows, what pattern is left comes from rounding, censoring or the draws themselves.
+    pattern = _pattern(o.name, scores, columns, level, too_big) if size > (0.7 if coarse else 0.25) else []
     if outlying.any() and o.site.rows is not None and not any(finding.kind == "misfit" for finding in pattern):
         worst = np.flatnonzero(outlying)[np.argsort(-np.abs(found.scores[outlying]))]
         rows = listing((f"{o.site.rows[i]} ({found.scores[i]:+.1f} sd)" for i in worst[:1000]), 5)
