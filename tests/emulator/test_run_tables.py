@@ -1,7 +1,7 @@
 import h5py
 import numpy as np
 import pytest
-from emulator_kit import ALLOWED, Diode, said, worst_shift
+from emulator_kit import ALLOWED, Diode, log_normal, quadrature, said, worst_shift
 
 import retrodict as rd
 from retrodict.errors import ProblemError
@@ -68,8 +68,9 @@ def test_the_offline_loop_reaches_the_exact_posterior_from_four_by_four(tmp_path
     assert worst_shift(rd.load(tmp_path / "diode-fit"), Diode.exact()) < ALLOWED
 
 
-def test_the_loop_starts_from_no_table(tmp_path):
-    start = rd.fit(Diode.problem(tmp_path / "runs.csv"))
+@pytest.mark.parametrize("engine", ["auto", "grid"])
+def test_the_loop_starts_from_no_table(tmp_path, engine):
+    start = rd.fit(Diode.problem(tmp_path / "runs.csv", engine=engine))
     assert not start.converged
     assert "no runs in runs.csv" in said(start, "not_converged")
     np.testing.assert_allclose(np.quantile(start["n"], [0.1, 0.5, 0.9]), [1.1, 1.5, 1.9], atol=0.04)
@@ -187,3 +188,19 @@ def test_the_published_rule_takes_the_runs_and_their_uncertainty_as_they_are():
 def test_a_faulty_table_is_refused(damage, message):
     with pytest.raises(ProblemError, match=message):
         rd.fit(Diode.problem(damage(Diode.grid(3))))
+
+
+def test_a_table_that_is_sharp_far_from_the_posterior_still_settles_it():
+    """The current spans nine powers of ten, and its offset keeps logarithms from straightening it."""
+    runs, voltages = Diode.grid(20), Diode.readings()
+    runs["J"] = runs["J"] - 1e-4
+    currents = Diode.current(3e-8, 1.43, Diode.V, Diode.T) - 1e-4 + 1e-4 * np.random.default_rng(0).standard_normal(10)
+    data = rd.Data(voltages | {"current": currents}, observe="current ~ normal(J, 1e-4)")
+
+    def log_density(j0, n):
+        return log_normal(currents, Diode.current(j0, n, Diode.V, Diode.T) - 1e-4, 1e-4) - np.log(j0[..., 0])
+
+    posterior = rd.fit(Diode.problem(runs).replace(data=data))
+    assert posterior.converged
+    exact = quadrature(log_density, J0=np.linspace(1.5e-8, 6e-8, 700), n=np.linspace(1.35, 1.51, 700))
+    assert worst_shift(posterior, exact) < ALLOWED

@@ -41,7 +41,8 @@ class Interpolant:
         if not self.logged.any():
             return self.outputs[0] + deviations
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.where(self.logged, self.outputs[0] * np.exp(deviations), self.outputs[0] + deviations)
+            scaled = self.outputs[0] * np.exp(deviations)
+        return scaled if self.logged.all() else np.where(self.logged, scaled, self.outputs[0] + deviations)
 
     def left_out(self) -> Floats:
         """(run, output): each run as the others predict it."""

@@ -56,7 +56,10 @@ class TableTarget(Target):
     def predict(self, z: Floats) -> Floats:
         if self.table.survey:
             return self.table.predict(z, self.close_up)
-        return np.full((len(z), self.likelihood.num_terms), np.nan)
+        return np.ones((len(z), self.likelihood.num_terms))  # Engines would take NaN for a failed run.
+
+    def fitted(self, z: Floats, values: Values) -> Floats:
+        return self.predict(z) * (1 if self.table.survey else np.nan)
 
     def score(self, z: Array, predictions: Array) -> Floats:
         if self.table.survey:
