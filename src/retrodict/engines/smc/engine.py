@@ -8,6 +8,7 @@ from retrodict.core.context import Context
 from retrodict.core.engine import Draws
 from retrodict.core.finding import Finding
 from retrodict.core.plain import State
+from retrodict.core.runs import Tabulated
 from retrodict.core.target import Target
 from retrodict.engines.modes.effort import affordable, runs_left
 from retrodict.engines.modes.search import UNSEEN_LIMIT, Survey, survey
@@ -120,7 +121,9 @@ def _unresolved(target: Target, context: Context, found: Survey, outcome: Outcom
     def check(rng: np.random.Generator) -> State:
         return {"names": ignored_parameters(target, found.flat_axes, outcome.z, rng)}
 
-    if found.flat_axes and not outcome.fault and (names := context.once("needle", check)["names"]):
+    # A table without runs is flat on purpose, and gives its own verdict.
+    suspect = found.flat_axes and not outcome.fault and not isinstance(target, Tabulated)
+    if suspect and (names := context.once("needle", check)["names"]):
         return (
             f"No value tried for {listing(names)} changes the fit, so a narrow range that explains the data may have "
             "been missed. Narrow the priors to where the data lie, or give a `start` there. If the data really say "
