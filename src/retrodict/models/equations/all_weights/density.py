@@ -9,9 +9,14 @@ over a.
 
 Given the rest, a is close to normal, and very narrow. Where it is exactly normal it is integrated out. Otherwise the
 sampler moves e in a = best + spread @ e, with `best` and `spread` from a fixed number of Gauss-Newton steps. That is a
-change of variables, and so approximates nothing; only Z, for nonlinear equations, is taken at the last of those steps.
+change of variables, and so approximates nothing.
+
+For nonlinear equations Z is taken with r linearised at the last of those steps. Where that overrates how hard the
+equations are, 1 / Z is too large, and chains are drawn to the error. So N(r) is linearised there too, which keeps the
+ratio exactly normalised, unless the state is too uncertain for one linearisation to hold across its spread.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,11 +40,14 @@ class Density:
     fitted_z: Floats
     fitted_raw: Raw
     """The deterministic fit, at which the Gauss-Newton steps begin."""
+    linear_physics: bool
+    """Whether N(r) is linearised as Z is."""
     num_steps: int = 1
 
     @cached_property
     def integrated(self) -> bool:
-        return all(block.is_affine and block.is_normal for block in self.rows.blocks)
+        blocks = self.rows.readings if self.linear_physics else self.rows.blocks
+        return all(block.is_affine and block.is_normal for block in blocks)
 
     @property
     def num_normals(self) -> int:
@@ -49,6 +57,11 @@ class Density:
     def fitted_physics(self) -> list[Linear]:
         linears = self.rows.linearise(self.rows.prior.values(self.fitted_z[None]), self.fitted_raw)
         return linears[: len(self.rows.physics)]
+
+    def in_batches(self, compute: Callable[..., Floats], *arrays: Floats) -> Floats:
+        step = self.rows.batch_size
+        with np.errstate(all="ignore"):
+            return np.concatenate([compute(*(a[i : i + step] for a in arrays)) for i in range(0, len(arrays[0]), step)])
 
     def split(self, z: Array) -> tuple[Array, Array]:
         """e and h."""
@@ -66,8 +79,11 @@ class Density:
         else:
             factor = _factor(matrices, xp)
             weights = gaussian.weights(factor, normals, xp)
-            total = self._log_joint(values, rows.raw(units, weights, xp), len(z), xp) + gaussian.log_volume(factor, xp)
-            total = total + ((normals * normals).sum(-1) - (weights * weights).sum(-1)) / 2
+            raw = rows.raw(units, weights, xp)
+            misses = _linear_residuals(matrices, weights) if self.linear_physics else rows.residuals(values, raw, xp)
+            squares = sum((x * x).sum(-1) for x in [weights, *misses[: len(rows.physics)]])
+            total = self._log_readings(values, raw, len(z), xp) + gaussian.log_volume(factor, xp)
+            total = total + ((normals * normals).sum(-1) - squares) / 2
         if self.conditioned:
             total = total + self.log_conditioning(matrices, units, xp)
         return xp.where((total < np.inf) & rows.prior.allowed(values, xp), total, -np.inf)
@@ -90,8 +106,17 @@ class Density:
         matrices = self.matrices(self.rows.prior.values(z), self.rows.units(self.split(z)[1]))
         return gaussian.weights(_factor(matrices, np), normals)
 
-    def _log_joint(self, values: Values, raw: Raw, count: int, xp: Namespace) -> Array:
-        """log N(r) p(y | a, h)."""
+    def linearisation_error(self, z: Floats, normals: Floats) -> Floats:
+        """For each draw, the root mean square of the physics' residuals less their linearisation."""
+        rows = self.rows
+        values, units = rows.prior.values(z), rows.units(self.split(z)[1])
+        matrices = self.matrices(values, units)
+        weights = gaussian.weights(_factor(matrices, np), normals)
+        pairs = zip(rows.residuals(values, rows.raw(units, weights)), _linear_residuals(matrices, weights), strict=True)
+        errors = np.hstack([exact - linear for exact, linear in pairs])[:, : rows.num_physics_rows]
+        return np.nan_to_num(np.sqrt(np.sum(errors**2, axis=1) / max(errors.shape[1], 1)), nan=np.inf)
+
+    def _log_readings(self, values: Values, raw: Raw, count: int, xp: Namespace) -> Array:
         rows, likelihood = self.rows, self.likelihood
         probed = [
             answer
@@ -99,8 +124,11 @@ class Density:
             for answer in rows.evaluate(block.probe_program, index, values, raw, xp)
         ]
         for_derived = [np.zeros((1, 1))] * (len(likelihood.probes) - len(probed))
-        total = likelihood.log_total(values, likelihood.predictions(values, probed + for_derived, count, xp), xp)
-        return total - sum((r * r).sum(-1) for r in rows.residuals(values, raw, xp)[: len(rows.physics)]) / 2
+        return likelihood.log_total(values, likelihood.predictions(values, probed + for_derived, count, xp), xp)
+
+
+def _linear_residuals(matrices: list[Array], weights: Array) -> list[Array]:
+    return [(matrix[..., :-1] * weights[:, None]).sum(-1) + matrix[..., -1] for matrix in matrices]
 
 
 def _factor(matrices: list[Array], xp: Namespace) -> Array:

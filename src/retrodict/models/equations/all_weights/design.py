@@ -27,7 +27,8 @@ MAX_ENTRIES = 30_000_000
 MOST_UNSEEN = 2.0
 """The residual at unseen points, in residual sds, that a network may have and still stand for the equations."""
 
-_LAYERS = ([16], [32], [64], [32, 64])
+_LAYERS = ([32], [64], [32, 64])
+"""With fewer units, the hidden weights can suit the fitted parameters so closely that no others can be solved for."""
 _SHARES = 0.1 / 3.0 ** np.arange(8)
 """The residual scales that are tried in turn, as shares of the size of each equation's terms."""
 _SMALL_MOVE = 0.04
@@ -42,15 +43,17 @@ class Design:
     num_points: int
     unseen: Rows
     """The physics at points that the fit did not use."""
+    next_network: int | None = None
+    """How many of the automatic networks to skip for a larger one than this, if there is one."""
     is_tight: bool
     """Whether a smaller residual scale would leave the posterior where it is, or the scale was given."""
 
 
-def choose(model: "AllWeights", setup: Setup, context: Context) -> Design:
+def choose(model: "AllWeights", setup: Setup, context: Context, num_skipped: int) -> Design:
     """Grow the network while it cannot meet the equations, and add points while it meets them only there."""
     settings, dimension = model.settings, len(model.domain)
-    layers = [list(settings.layers)] if settings.layers else list(_LAYERS[dimension > 1 :])
-    count = settings.points or max(2 * layers[0][-1], 24) * min(dimension, 3) ** 2
+    layers = [list(settings.layers)] if settings.layers else list(_LAYERS[num_skipped:])
+    count = settings.points or _num_points(layers[0], dimension)
     chooser = _Chooser(model, setup)
     for attempt in itertools.count():
         context.progress("Training the network", attempt, None)
@@ -62,7 +65,14 @@ def choose(model: "AllWeights", setup: Setup, context: Context) -> Design:
         count, layers = count * (1 + more_points), layers[larger:]
         if not (more_points or larger) or attempt == 4 or chooser.past_limits(layers[0], count):
             break
+    larger_ones = [] if settings.layers else list(_LAYERS[_LAYERS.index(fit.rows.network.widths) + 1 :])
+    if larger_ones and not chooser.past_limits(larger_ones[0], max(count, _num_points(larger_ones[0], dimension))):
+        return replace(design, next_network=len(_LAYERS) - len(larger_ones))
     return design
+
+
+def _num_points(layers: list[int], dimension: int) -> int:
+    return max(2 * layers[-1], 24) * min(dimension, 3) ** 2
 
 
 def residual_size(rows: Rows, z: Floats, hidden: Floats, output: Floats) -> float:

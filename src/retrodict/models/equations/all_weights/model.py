@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,13 +66,14 @@ class AllWeights(EquationModel):
             raise ProblemError(f"{probe.place}: the network was not trained for {asked}. Ask for a fitted experiment.")
         return matches.argmax(axis=1)
 
-    def target(self, setup: Setup, context: Context) -> Target:
+    def target(self, setup: Setup, context: Context, num_skipped: int = 0) -> Target:
         self.check(setup.likelihood.probes)
         self.solve_columns = self.solves(setup.likelihood.probes)[0]
         with np.errstate(all="ignore"):
-            design = choose(self, setup, context)
+            design = choose(self, setup, context, num_skipped)
             self.network = design.fit.rows.network
-            return WeightsTarget(setup, context, design, self.settings, self._state_probes())
+            larger = partial(self.target, setup, context, design.next_network) if design.next_network else None
+            return WeightsTarget(setup, context, design, self.settings, self._state_probes(), larger)
 
     def _state_probes(self) -> list[Probe]:
         """Each state at a few points, in the first solve."""
