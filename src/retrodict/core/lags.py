@@ -35,6 +35,8 @@ class Lags:
             )
         places = prior.evaluate(Program([lag.children[0] for lag in lags]), {}, site.columns)
         places = [np.broadcast_to(_numbered(place), site.size) for place in places]
+        if not all(np.all(np.abs(place) < 1e300) for place in places):
+            raise ProblemError(f"In correlation={show(node)}, a lag is not a finite number. Take it of a plain column.")
         runs = _numbered(site.columns.get(experiments or "", np.zeros(site.size)))
         self.chained = len(lags) == 1 and _decays_exponentially(node, lags[0])
         if self.chained:

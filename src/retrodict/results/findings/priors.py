@@ -18,8 +18,10 @@ def check_priors(result: Result, z: Floats, excused: set[str]) -> list[Finding]:
             continue
         for label, draws in zip(unknown.labels, z[:, unknown.axes].T, strict=True):
             stated = result.setup.problem.parameters[name].prior
+            if label in excused:
+                continue
             if draws.std() > 0.9 and abs(draws.mean()) < 0.3 and _widest_gap(draws) < 0.05:
-                unmoved += [label] * (label not in excused)
+                unmoved.append(label)
             elif (edge := _cut_at(unknown, draws, prior)) is not None:
                 message = f"The posterior of {label} runs into the edge of its prior at {edge:g}."
                 findings.append(Finding("prior_cuts", f"{message} Widen {stated}, unless that is a physical limit."))
