@@ -1,12 +1,13 @@
 """Run engines until one converges, and again for as long as the model refines itself."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from retrodict.core.context import Context
 from retrodict.core.engine import Draws
+from retrodict.core.finding import Finding
 from retrodict.core.target import Review, Target
 from retrodict.errors import ProblemError
 from retrodict.fitting.choice import Choice, automatic
@@ -26,6 +27,10 @@ def explore(target: Target, asked: Choice | None, context: Context) -> Explorati
         choice, draws = _first_to_converge(target, asked, stage)
         review = target.review(draws, stage.within("review"))
         if review.refined is None:
+            break
+        if context.max_runs and context.tally["runs"] >= context.max_runs:
+            message = "The model must be solved more finely, but max_runs is spent. Raise it, or remove it."
+            review = replace(review, converged=False, findings=[*review.findings, Finding("not_converged", message)])
             break
         target = review.refined
     return Exploration(target, choice, draws, review)
