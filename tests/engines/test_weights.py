@@ -2,8 +2,17 @@
 
 import numpy as np
 import pytest
+from arviz_stats.base import array_stats
 
-from retrodict.engines.weights import effective_size, least_effective_size, normalised, pareto_k, resample
+from retrodict.engines.weights import (
+    effective_size,
+    least_effective_size,
+    log_sum_exp,
+    normalised,
+    pareto_k,
+    pareto_smooth,
+    resample,
+)
 
 
 @pytest.mark.parametrize("k", [0.2, 0.5, 1.0])
@@ -31,3 +40,14 @@ def test_resampling_gives_each_draw_its_share_to_within_one():
     weights = np.array([0.0, 0.123, 0.5, 0.0, 0.377])
     counts = np.bincount(resample(weights, 200, np.random.default_rng(0)), minlength=5)
     assert (np.abs(counts - 200 * weights) < 1).all()
+
+
+@pytest.mark.parametrize("spread", [0.3, 1.5, 4.0])
+def test_smoothed_weights_and_their_shape_match_arviz(spread):
+    log_weights = spread * np.random.default_rng(0).standard_normal(3600)
+    expected, expected_k = array_stats.psislw(
+        -log_weights
+    )  # It takes log likelihoods, whose negatives are the weights.
+    smoothed, k = pareto_smooth(log_weights)
+    assert k == pytest.approx(float(expected_k), abs=0.01)
+    np.testing.assert_allclose(smoothed - log_sum_exp(smoothed), expected, atol=0.03)
