@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
@@ -95,7 +96,8 @@ def as_png(panel: Panel) -> bytes:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     image, file = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"), io.BytesIO()
-    image.quantize(256, Image.Quantize.FASTOCTREE).save(file, "png", compress_level=4)
+    is_map = any(isinstance(drawn, QuadMesh) for drawn in figure.axes[0].collections)  # A palette would band it.
+    (image if is_map else image.quantize(256, Image.Quantize.FASTOCTREE)).save(file, "png", compress_level=4)
     return file.getvalue()
 
 

@@ -117,23 +117,15 @@ def _ticks(axis: Any, marginal: Marginal | None, offset: float) -> None:
     low, high = marginal.edges[[0, -1]]
     inset = 0.06 * (high - low)  # Labels at the very edge would run into the next panel's.
     ticks = [x for x in MaxNLocator(4).tick_values(low, high) if low + inset <= x <= high - inset]
-    digits = next(
-        n
-        for n in range(3, 18)
-        if len({f"{x:.{n}g}" for x in ticks}) == len(ticks)
-        and all(abs(float(f"{x:.{n}g}") - x) < 0.01 * (high - low) for x in ticks)
-    )
+    labels = [f"{x:.12g}" if 1e-3 <= abs(x) < 1e5 else _scientific(x) if abs(x) > 1e-9 * inset else "0" for x in ticks]
     horizontal = axis.axis_name == "x"
-    axis.set_ticks(
-        ticks,
-        [f"{x:.{digits}g}" for x in ticks],
-        fontsize=9,
-        rotation=40 * horizontal,
-        ha="right",
-        rotation_mode="anchor",
-    )
-    axis.set_label_text(plain(marginal.label))
+    axis.set_ticks(ticks, labels, fontsize=9, rotation=40 * horizontal, ha="right", rotation_mode="anchor")
+    axis.set_label_text(plain(marginal.label), fontsize=np.clip(165 / len(marginal.label), 6, 10))
     axis.set_label_coords(*((0.5, -0.92 * offset) if horizontal else (-offset, 0.5)))
+
+
+def _scientific(x: float) -> str:
+    return np.format_float_scientific(float(f"{x:.11e}"), trim="-", exp_digits=1).replace("+", "")
 
 
 def _histogram(ax: Axes, marginal: Marginal) -> None:

@@ -158,6 +158,7 @@ def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
         points.append(runs["batch"][shown])
     else:
         ax.plot(*draws, ".", color=ORANGE, markersize=5, markeredgewidth=0, label="posterior")
+        ax.plot(*np.median(draws, axis=1), "o", color=ORANGE, markersize=14, fillstyle="none", zorder=4)
     batches = runs["batch"][shown]
     ax.scatter(
         points[0],

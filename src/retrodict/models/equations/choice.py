@@ -29,7 +29,7 @@ def equation_model(problem: Problem) -> EquationModel:
     if method == "solver":
         raise ProblemError(f'[model] method = "solver" does not apply: {reason}. Change that, or set method = "pinn".')
     model = _network(problem)
-    if system.equations:
+    if system.equations and "shapes" not in problem.model:  # Nobody draws a shape by mistake.
         advice = 'If that is a slip, correct the equations. If not, set method = "pinn".'
         finding = Finding("method", f"A B-PINN is used, since the solver does not apply: {reason}. {advice}")
         model.findings = (*model.findings, finding)
