@@ -63,3 +63,18 @@ def test_a_state_that_no_network_tried_can_represent_is_not_converged():
     problem = rd.Problem(model=model, pinn={"weights": "all", "points": 8}, engine={"name": "nuts", "max_draws": 40})
     findings = rd.fit(problem).info["findings"]
     assert any(f["kind"] == "not_converged" and "equations are missed" in f["message"] for f in findings)
+
+
+def test_an_interrupted_fit_resumes_to_the_same_numbers(rod, tmp_path):
+    tasks = []
+
+    def interrupt(task, done, total):
+        tasks.append(task)
+        if task == "Sampling" and tasks.count(task) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        rd.fit(CASES["noisy rod"].problem(), out=tmp_path, progress=interrupt)
+    resumed = rd.fit(CASES["noisy rod"].problem(), out=tmp_path, progress=interrupt)
+    assert tasks.count("Warming up") == 4
+    assert resumed.info["parameters"] == rod.info["parameters"]
