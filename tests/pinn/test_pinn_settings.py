@@ -88,6 +88,8 @@ def test_the_state_can_be_had_at_any_values_without_a_fit():
     setup = assemble(stated, build_model(stated))
     (state,) = setup.model.at(setup.likelihood.probes, setup, Context())({"k": k}, np)
     np.testing.assert_allclose(state, sin(pi * X) / (k[:, None] * pi**2), rtol=1e-6)
+    with pytest.raises(rd.ProblemError, match="prior of k"):
+        setup.model.at(setup.likelihood.probes, setup, Context())({"k": -k}, np)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ class Design:
         self.cells = np.unique(layer.cell_of(points) * network.num_experiments + experiments, return_inverse=True)[1]
         self._offsets = np.array([[0.0 if any(orders) else network.offsets[state]] for state, orders in channels])
         columns = np.array([self._first + channel.state for channel in channels], np.int32)
-        starts = np.arange(0, columns.size + 1, columns.shape[2], np.int32)
+        starts = np.arange(0, columns.size + 1, columns.shape[2], dtype=np.int32)
         shape = (len(starts) - 1, network.size)
         self._matrix = sparse.csr_array((self._activations.ravel(), columns.ravel(), starts), shape)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from retrodict.core.model import Probe
-from retrodict.core.prior import Values, take
+from retrodict.core.prior import Prior, Values, take
 from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats, Namespace
@@ -64,7 +64,7 @@ class Predictor:
     def _afresh(self, values: Values, count: int) -> Iterator[tuple[np.ndarray, Probed, Floats]]:
         """The equations alone, by a network trained at one draw, then by others for the draws that it fails."""
         task = replace(self._task.without_readings(), table=self._model.solves(self._probes)[0])
-        z = values.get(Z_KEY, np.clip(task.prior.to_z(values), -8, 8) if task.prior.dimension else np.empty((count, 0)))
+        z = values[Z_KEY] if Z_KEY in values else _to_z(task.prior, values, count)
         left = np.arange(count)
         for _ in range(MAX_NETWORKS):
             if not len(left):
@@ -97,6 +97,17 @@ class Predictor:
     @cached_property
     def _probed(self) -> Probed:
         return self._probed_on(self._task, self._model.anchor(self._setup).output.network)
+
+
+def _to_z(prior: Prior, values: Values, count: int) -> Floats:
+    if not prior.dimension:
+        return np.empty((count, 0))
+    z = np.clip(prior.to_z(values), -30, 30)
+    one_sd_up = prior.values(np.ones_like(z))
+    for name, found in prior.values(z).items():
+        if not np.allclose(found, values[name], rtol=1e-6, atol=1e-12 * np.abs(one_sd_up[name]).max()):
+            raise ProblemError(f"The B-PINN solves only at values that the priors allow. Widen the prior of {name}.")
+    return z
 
 
 def _scatter(spread: Cholesky, seeds: np.ndarray, weights: Floats) -> Floats:
