@@ -104,9 +104,9 @@ def _laws(data: Data, resolver: Resolver, place: str) -> list[tuple[str, Law]]:
     for text in as_tuple(data.observe):
         with located(f"{place} observe"):
             name, noise = parse_observation(text)
-            if name in dict(laws):
-                raise ProblemError(f"{name} is observed twice, which would count each reading twice. Keep one line.")
-            laws.append((name, Law.read(noise, resolver, NOISE_OPTIONS)))
+            if (line := (name, Law.read(noise, resolver, NOISE_OPTIONS))) in laws:
+                raise ProblemError(f"{text!r} stands twice, which would count each reading twice. Keep one.")
+            laws.append(line)
     if not laws:
         raise ProblemError(f"{place} observes nothing. Add a line such as 'y ~ normal(model, sd)' to observe.")
     return laws

@@ -7,9 +7,9 @@ import numpy as np
 
 from retrodict.core.model import Columns, Model, Probe
 from retrodict.core.prior import Prior
-from retrodict.errors import ProblemError
+from retrodict.errors import ProblemError, located
 from retrodict.language.printer import show
-from retrodict.language.program import Program
+from retrodict.language.program import Program, refuse_text
 from retrodict.language.tree import Apply, Node, applications, symbols_in
 
 
@@ -32,6 +32,8 @@ class Site:
                     "Move that shift or stretch into the model itself."
                 )
             places = prior.evaluate(Program(use.args), {}, self.columns)
+            with located(self.place):  # Coordinates come first among the conditions.
+                refuse_text(use.args[: len(model.domain)], places[: len(model.domain)])
             points = {name: np.broadcast_to(x, self.size) for name, x in zip(model.conditions, places, strict=True)}
             found[use] = Probe(use.name, use.orders, points, self.size, self.place, self.rows)
         return found
