@@ -34,6 +34,17 @@ def test_no_boundary_condition(rod, readings):
     assert not rod.info["model"]["equations_settle_state"]
 
 
+def test_precise_readings_get_tighter_physics_rather_than_endless_cells():
+    x = np.linspace(0, 1, 60)
+    seen = sin(pi * x) / 0.8 + x
+    posterior = rd.fit(problem(ROD, {"x": x, "seen": seen}, "seen ~ normal(u, 0.001)"))
+    basis = np.column_stack([sin(pi * x), np.ones_like(x), x])
+    sd = 0.8**2 * 0.001 * np.sqrt(np.linalg.inv(basis.T @ basis)[0, 0])
+    assert posterior.converged
+    assert abs(posterior["k"].mean() - 0.8) < 0.15 * sd
+    assert posterior["k"].std() == pytest.approx(sd, rel=0.07)
+
+
 def test_bands_of_the_state_and_its_slope_include_the_free_part(rod, readings):
     basis = np.column_stack([sin(pi * X), np.ones_like(X), X])
     covariance = 0.03**2 * np.linalg.inv(basis.T @ basis)

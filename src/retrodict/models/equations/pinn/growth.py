@@ -24,6 +24,7 @@ PINNED_SD, PINNED_SD_WITH_SHAPES = 1e-10, 1e-6
 LOST_ERROR, COARSE_ERROR = 0.05, 2e-3
 """Errors per cell. Above the first, the equations alone give a state that says little about the parameters."""
 SCOUT_ENTRIES = 1_000_000
+FEWEST_CELLS = 12
 MAX_LEVELS, LOOSE_LEVELS = 16, 2
 LOOSE_UNKNOWNS, LOOSE_ENTRIES = 12, 3_000_000
 """Loose physics guards against false minima, but past these it costs too much where it can be done without."""
@@ -36,7 +37,7 @@ def fit_automatic(trainer: Trainer) -> Fit:
 
 
 def refine(trainer: Trainer, anchor: Anchor) -> Fit:
-    scout = None
+    scout, has_shrunk = None, False
     for level in range(MAX_LEVELS):
         anchor = _settled(trainer, anchor, is_patient=level < LOOSE_LEVELS)
         scout = anchor if scout is None or anchor.output.num_entries < SCOUT_ENTRIES else scout
@@ -46,7 +47,10 @@ def refine(trainer: Trainer, anchor: Anchor) -> Fit:
             if trainer.is_fixed or not len(anchor.z):
                 return Fit(finer, anchor)  # With nothing to sample, the better of the two costs no more.
             return Fit(anchor, finer, find_rivals(scout, anchor))
-        anchor = finer
+        if tighter := _tighter(anchor, trainer.is_fixed):
+            anchor, has_shrunk = tighter if has_shrunk else _shrunk(tighter), True
+        else:
+            anchor = finer
     if anchor.output.trust < 1:
         anchor = anchored(replace(anchor.output, trust=1.0), anchor.z, anchor.weights) or anchor
     anchor = trainer.climbed(anchor)
@@ -127,6 +131,28 @@ def _finer(anchor: Anchor) -> Anchor | None:
         return _moved(anchor, network)
     sd = max(output.residual_sd / (3 if output.trust == 1 else 2), TIGHTEST_SD)
     return _moved(anchor, network, residual_sd=sd) or _moved(anchor, network)
+
+
+def _tighter(anchor: Anchor, is_fixed: bool) -> Anchor | None:
+    """The same network with tighter physics, if it can afford that and the slack is what moves the posterior."""
+    output = anchor.output
+    sd = max(output.residual_sd / 10, 3 * TIGHTEST_SD)
+    if output.rule == "pinned" or sd > output.residual_sd / 2 or tuning.shortfall(anchor).residual_sd > sd / 3:
+        return None
+    tighter = anchored(replace(output, residual_sd=sd), anchor.z, anchor.weights)
+    if not tighter or tighter.log_posterior < anchor.log_posterior - 1 or checks.is_enough(anchor, tighter, is_fixed):
+        return None
+    return None if checks.unmet_lines(tighter, checks.residuals_at_mode(tighter)) else tighter
+
+
+def _shrunk(anchor: Anchor) -> Anchor:
+    """The fewest cells that can afford this residual scale. Each cell adds slack, which adds up along the domain."""
+    while min(architecture.splines_of(anchor.output.network).num_cells) > FEWEST_CELLS:
+        smaller = _moved(anchor, replace(anchor.output.network, layer=architecture.grown(anchor.output.network, -1)))
+        if not smaller or tuning.shortfall(smaller).residual_sd > anchor.output.residual_sd / 10:
+            break
+        anchor = smaller
+    return anchor
 
 
 def _coarser(anchor: Anchor) -> Anchor | None:
