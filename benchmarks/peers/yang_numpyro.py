@@ -51,7 +51,7 @@ def trained(rng, *tables):
     return jax.lax.fori_loop(0, 10_000, step, (guess, adam.init(guess)))[0]
 
 
-def main(first, second, seed, draws=500):
+def main(first, second, seed, draws=200):
     numpyro.enable_x64()
     numpyro.set_host_device_count(NUM_CHAINS)
     read = [np.genfromtxt(table, delimiter=",", names=True) for table in (first, second)]

@@ -10,8 +10,8 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from platformdirs import user_cache_path
 
-# Halves the time to compile a sampler for the CPU, and the result runs as fast.
-_OPTIONS: dict[str, str | bool] = {"xla_cpu_use_fusion_emitters": False}
+# Halves the time to compile a sampler for the CPU, and the result runs as fast. Later JAX refuses the option.
+_OPTIONS: dict[str, str | bool] = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _SETTINGS_LOCK = threading.Lock()
 
 
