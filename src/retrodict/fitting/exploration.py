@@ -26,13 +26,13 @@ def explore(target: Target, asked: Choice | None, context: Context) -> Explorati
         stage = context.within(f"round {number}")
         choice, draws = _first_to_converge(target, asked, stage)
         review = target.review(draws, stage.within("review"))
-        if review.refined is None:
+        if (refined := review.refined) is None:
             break
         if context.max_runs and context.tally["runs"] >= context.max_runs:
             message = "The model must be solved more finely, but max_runs is spent. Raise it, or remove it."
             review = replace(review, converged=False, findings=[*review.findings, Finding("not_converged", message)])
             break
-        target = review.refined
+        target = refined
     return Exploration(target, choice, draws, review)
 
 
