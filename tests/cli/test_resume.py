@@ -13,7 +13,7 @@ from retrodict.core.checkpoint import Checkpoint
 
 # The real command, but it writes a checkpoint at every step and sends itself a signal after a given step.
 DOOMED = """
-import os, sys
+import os, signal, sys
 from retrodict.cli.main import main
 from retrodict.core.checkpoint import Checkpoint
 
@@ -28,6 +28,7 @@ def record_then_die(self, name, stage):
         os.kill(os.getpid(), number)
 
 Checkpoint.record = record_then_die
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 sys.exit(main(sys.argv[3:]))
 """
 PROBLEM = """

@@ -10,6 +10,7 @@ import numpy as np
 from retrodict.core.problem import Problem, Source
 from retrodict.core.settings import check_keys
 from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.language.algebra import expand_derivatives
 from retrodict.language.functions import is_text
 from retrodict.language.parser import COMPARISONS, NAME, parse
 from retrodict.language.program import Program
@@ -140,9 +141,7 @@ def _filter(source: Source, problem: Problem, resolver: Resolver) -> Node | None
         keep = resolver.resolve_test(parse(source.where))
         if unknown := sorted(symbols_in(keep) & {*problem.parameters, *resolver.functions}):
             raise ProblemError(f"{unknown[0]} is not a column. A filter can use only columns and constants.")
-        if any(isinstance(n, Call) and n.function in ("d", "lag") for n in walk(keep)):
-            raise ProblemError(f'{source.where!r} is not a test of each row. Write one such as "t > 0".')
-    return keep
+    return expand_derivatives(keep)
 
 
 def header_of(name: str, source: Source) -> str:

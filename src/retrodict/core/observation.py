@@ -7,7 +7,7 @@ import numpy as np
 from retrodict.core.distributions.base import Distribution
 from retrodict.core.distributions.correlated import Correlated
 from retrodict.core.distributions.law import Law
-from retrodict.core.lags import Lags, lags_in
+from retrodict.core.lags import Lags
 from retrodict.core.model import Columns, Model, Probe
 from retrodict.core.prior import Prior, Values
 from retrodict.core.sites import Site
@@ -39,8 +39,6 @@ class Observation:
         self.name, self.law, self.site, self.prior = name, law, site, prior
         self.block = block
         """Which `[[data]]` block it comes from."""
-        if lags_in(*law.arguments.values()):
-            raise ProblemError("lag(...) can be used only in correlation=. Remove it from the other arguments.")
         self.probes = probes
         self.terms = _terms(law, model.outputs, set(prior.unknowns) - set(costly))
         self.term_program = Program(self.terms, given=self.probes)

@@ -18,7 +18,7 @@ from retrodict.language.functions import is_text
 from retrodict.language.parser import parse
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver, in_order
-from retrodict.language.tree import ZERO, Call, Node, names_in, symbols_in, walk
+from retrodict.language.tree import ZERO, Call, Node, names_in, symbols_in
 
 MAX_UNKNOWNS = 20_000
 _FIELD_ARGUMENTS = ("mean", "sd", "length")
@@ -87,8 +87,6 @@ class StatedPriors:
     def _check_symbols(self, nodes: Sequence[Node], allows_columns: bool, also: set[str] | None = None) -> None:
         if outputs := sorted(symbols_in(*nodes) & set(self.outputs)):
             raise ProblemError(f"{outputs[0]} comes from the model, so it cannot shape a prior. State it as [[data]].")
-        if any(isinstance(node, Call) and node.function == "lag" for node in walk(*nodes)):
-            raise ProblemError("lag(...) belongs in the correlation of a noise distribution. Remove it here.")
         for word in [] if allows_columns else names_in(*nodes):
             if word not in self.problem.parameters and word not in (also or ()):
                 hint = did_you_mean(word, [*self.problem.parameters, *self.problem.define]) or " Declare it."
