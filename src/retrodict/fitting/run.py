@@ -3,7 +3,7 @@
 import numbers
 import time
 from concurrent.futures import Executor
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from retrodict.core.context import Context, Progress, num_cores, silent
 from retrodict.core.plain import fingerprint
 from retrodict.core.problem import Problem
 from retrodict.core.setup import Setup, assemble
+from retrodict.core.threads import one_blas_thread
 from retrodict.errors import ProblemError, located
 from retrodict.fitting.audit import audited, by_other_method
 from retrodict.fitting.choice import Choice, asked_engine, run_budget
@@ -91,7 +92,7 @@ def run_fit(setup: Setup, options: Options, out: Path | None = None, runs: Path 
 
 
 def _fit(setup: Setup, asked: Choice | None, context: Context) -> Result:
-    with closing(setup.model) as model:
+    with closing(setup.model) as model, one_blas_thread() if model.method else nullcontext():
         target = model.target(setup, context)
         check_model_answers(target)
         return conclude(explore(target, asked, context), context)

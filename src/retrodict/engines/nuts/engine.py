@@ -13,6 +13,7 @@ from retrodict.core.finding import Finding
 from retrodict.core.moves import Guided
 from retrodict.core.plain import State
 from retrodict.core.target import Target
+from retrodict.core.threads import one_blas_thread
 from retrodict.engines.nuts.assessment import WATCHED_ESS, Assessment, assess
 from retrodict.engines.nuts.centring import Pull
 from retrodict.engines.nuts.chains import Chains
@@ -46,7 +47,7 @@ class Nuts:
     def run(self, target: Target, context: Context) -> Draws:
         _check(target)
         start = find_start(target, self.num_chains, context)
-        with ThreadPoolExecutor(min(self.num_chains, context.workers)) as pool:
+        with one_blas_thread(), ThreadPoolExecutor(min(self.num_chains, context.workers)) as pool:
             sampler = _Sampler(self, Chains(target, context, pool), start)
             return sampler.result(context.iterate("chains", sampler.begin, sampler.step))
 
