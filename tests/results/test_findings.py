@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import signal
 
 import retrodict as rd
+from retrodict.engines.modes import modes_finding
 
 X = np.linspace(0, 4, 80)
 WIDE = {"a": "normal(0, 5)", "b": "normal(0, 5)"}
@@ -99,3 +102,11 @@ def test_right_models_seldom_get_a_misfit_finding(observe, extra, count):
         alarms += any(finding.kind in MISFITS for finding in findings)
     # At a true rate of 1 in 10, a short run has more than 4 alarms in 15 about once in a hundred times.
     assert alarms <= (4 if count == 15 else count // 10)
+
+
+def test_a_resampled_tail_is_not_taken_for_a_mode(straight_fit):
+    target, rng = SimpleNamespace(prior=straight_fit.result.setup.prior), np.random.default_rng(0)
+    for _ in range(40):
+        z = rng.standard_normal((3000, 2)) * [1, 0.01]
+        weights = np.exp(0.3 * z[:, 0] ** 2 * (z[:, 0] > 0))
+        assert modes_finding(target, rng.choice(z, 6000, p=weights / weights.sum())) == []

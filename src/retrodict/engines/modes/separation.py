@@ -72,6 +72,8 @@ def _groups(owners: np.ndarray, z: Floats) -> list[Floats]:
             labels[labels == labels[second]] = labels[first]
     groups = [z[labels[owners] == label] for label in np.unique(labels)]
     groups = [group for group in groups if len(group) >= max(LEAST_WEIGHT * len(z), 10)]
+    heaviest = max(groups, key=len, default=z)
+    groups = [group for group in groups if group is heaviest or _valley(heaviest, group, beyond_chance=True)]
     return groups if len(groups) > 1 else [z]
 
 
@@ -83,7 +85,7 @@ def _distance(mode: Mode, z: Floats) -> Floats:
     return (squares / (widths**2 + 0.01 * total + 1e-300)).sum(1) + 10 * total[:, 0]
 
 
-def _valley(first: Floats, second: Floats) -> bool:
+def _valley(first: Floats, second: Floats, beyond_chance: bool = False) -> bool:
     """Whether the draws thin out between the two groups, along the line that parts them best."""
     gap = np.median(second, 0) - np.median(first, 0)
     spread = np.atleast_2d(np.cov(first.T) + np.cov(second.T))
@@ -92,5 +94,7 @@ def _valley(first: Floats, second: Floats) -> bool:
     if end <= start:
         return False
     along = (np.concatenate([first, second]) @ direction - start) / (end - start)
-    counts = np.histogram(along, 7, (-1 / 12, 13 / 12))[0]
-    return bool(counts[1:-1].min() + 1 + counts[1:-1].min() ** 0.5 < 0.4 * min(counts[0], counts[-1]))
+    # Resampling repeats draws, which in a thin tail would pass for a heap.
+    counts = np.histogram(np.unique(along) if beyond_chance else along, 7, (-1 / 12, 13 / 12))[0]
+    dip, rim = counts[1:-1].min(), min(counts[0], counts[-1])
+    return bool(rim - dip > 3 * (rim + dip) ** 0.5 if beyond_chance else dip + 1 + dip**0.5 < 0.4 * rim)
