@@ -49,7 +49,11 @@ def hidden_columns(problem: Problem, datasets: Sequence[Dataset]) -> Iterator[Fi
 def cautions(tables: Sequence[Dataset], observations: Sequence[Observation]) -> Iterator[Finding]:
     found = [(table.label, caution) for table in tables for caution in table.cautions]
     found += [(o.site.place, caution) for o in observations for caution in absent_labels(o.law.nodes, o.site.columns)]
-    return (Finding("reading", f"{place}: {caution} Check that this is what you meant.") for place, caution in found)
+    return (caution_about(place, caution) for place, caution in found)
+
+
+def caution_about(place: str, caution: str) -> Finding:
+    return Finding("reading", f"{place}: {caution} Check that this is what you meant.")
 
 
 def inputs_overrun(prior: Prior, model: Model, observations: Sequence[Observation]) -> Iterator[Finding]:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from retrodict.core.dataset import Dataset
-from retrodict.core.finding import Finding
 from retrodict.core.model import Model
 from retrodict.core.problem import Data
+from retrodict.core.remarks import caution_about
 from retrodict.core.setup import Setup, assemble
 from retrodict.errors import ProblemError
 from retrodict.models.kinds import build_model
@@ -39,9 +39,7 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
         # Separate blocks are independent, so readings whose noise is correlated must share one.
         datasets = [_joined(dataset, added) if i == like else dataset for i, dataset in enumerate(setup.datasets)]
         joint = assemble(setup.problem, model, datasets, setup.input_tables)
-    findings = [
-        Finding("reading", f"{added.label}: {caution} Check that this is what you meant.") for caution in cautions
-    ]
+    findings = [caution_about(added.label, caution) for caution in cautions]
     return replace(joint, findings=[*findings, *joint.findings])
 
 
