@@ -167,8 +167,8 @@ def test_only_rows_still_in_the_table_can_fail(read):
 
 
 def test_labels(read):
-    table = read("ion,dose,y\nNa,1,0\nNA,2,0\ne\u0301,,0\né,1,0\nna+,1,0\nNa+,1,0\n", ["ion", "dose"])
-    assert table.labels("ion").tolist() == ["Na", "", "é", "é", "na+", "Na+"]
+    table = read("ion,dose,y\nCl,1,0\nN/A,2,0\ne\u0301,,0\né,1,0\nna+,1,0\nNa+,1,0\n", ["ion", "dose"])
+    assert table.labels("ion").tolist() == ["Cl", "", "é", "é", "na+", "Na+"]
     assert_array_equal(table.labels("dose"), [1, 2, NAN, 1, 1, 1])
     assert "both 'na+' and 'Na+'" in table.notes[-1]
 
@@ -209,3 +209,12 @@ def test_a_csv_needs_no_heavy_library(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "[]"
+
+
+@pytest.mark.parametrize("label", ["NA", "Na", "Nan", "NULL", "None", "--"])
+def test_a_label_that_could_mean_missing_is_kept_and_reported(read, label):
+    table = read(f"group,y\n{label},1\nEU,2\nnan,3\nn/a,4\n", ["group"])
+    assert table.groups("group").tolist() == [label, "EU", "", ""]
+    assert f"holds {label!r}, which counts as a label" in table.cautions[0]
+    assert read(f"group,y\n{label},1\n{label},2\n", ["group"]).groups("group").tolist() == [label, label]
+    assert_array_equal(read(f"group,y\n{label},1\n7,2\n", ["group"]).groups("group"), [NAN, 7])

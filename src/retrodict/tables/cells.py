@@ -1,14 +1,14 @@
 """What the text of a single cell means, and how columns of text are stored."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 
-MISSING = frozenset(
-    {"", "na", "n/a", "n.a.", "#n/a", "#na", "#nv", "<na>", "nan", "-nan", "+nan", "nan(ind)", "-nan(ind)", "nat"}
-    | {"null", "none", "missing", "-", "--", "---", "\u2013", "\u2014", ".", "?"}
+_MISSING = frozenset(
+    {"", "n/a", "n.a.", "#n/a", "#na", "#nv", "<na>", "-nan", "+nan", "nan(ind)", "-nan(ind)", ".", "?"}
 )
-# As labels these may be meant: sodium, an untreated group, a negative control.
-LABELS_LIKE_MISSING = frozenset({"Na", "None", "none", "null", "missing", "-"})
+# Among labels these may be meant: North America or sodium, an untreated group, a negative control.
+_MISSING_NUMBER = _MISSING | {"na", "nan", "nat", "null", "none", "missing", "-", "--", "---", "\u2013", "\u2014"}
 
 _ACTIVE = re.compile(r"'*([=+\-@\t\r#%!]|//)")
 _VALUE = re.compile(
@@ -20,7 +20,13 @@ _VALUE = re.compile(
 
 
 def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in MISSING
+    return cell.strip().lower() in _MISSING_NUMBER
+
+
+def as_label(cell: str) -> str:
+    """Empty if the cell can only mean that the label is missing."""
+    missing = cell.lower() in _MISSING or cell in ("nan", "NaN", "NaT")
+    return "" if missing else unicodedata.normalize("NFC", unescape(cell))
 
 
 def is_value(cell: str) -> bool:

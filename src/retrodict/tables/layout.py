@@ -279,7 +279,7 @@ class Body:
             self.refuse(
                 number,
                 f"the header in row {self.header_row} has {self.width} cells and this row has {len(cells)}, so they do "
-                "not line up. Give each column one name and each row one cell for it, with NA for a missing value "
+                "not line up. Give each column one name and each row one cell for it, with NaN for a missing value "
                 "and quotes around any cell that holds the separator.",
             )
         return (cells + [""] * self.width)[: self.width]

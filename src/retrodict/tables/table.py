@@ -1,7 +1,6 @@
 """A table whose columns are converted when they are asked for."""
 
 import datetime as dt
-import unicodedata
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cache, partial
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from retrodict.errors import ProblemError
-from retrodict.tables.cells import LABELS_LIKE_MISSING, TextColumn, is_missing, unescape
+from retrodict.tables.cells import TextColumn, as_label, is_missing
 from retrodict.tables.headers import Request, spelling
 from retrodict.tables.numbers import Numbers, Style, fault, to_numbers
 from retrodict.tables.times import UnreadableTime, elapsed
@@ -32,12 +31,6 @@ def _convert(load: Callable[[int], Column], style: Style, position: int) -> Numb
     if isinstance(column, TextColumn):
         return to_numbers(column, style)
     return Numbers(column, np.zeros(len(column), dtype=bool))
-
-
-def _label(cell: str) -> str:
-    if is_missing(cell) and cell not in LABELS_LIKE_MISSING:
-        return ""
-    return unicodedata.normalize("NFC", unescape(cell))
 
 
 class Table:
@@ -116,9 +109,11 @@ class Table:
     def texts(self, name: str) -> NDArray[Any]:
         """A column as it is written, with "" where missing."""
         cells = self._cells(name)
-        label = {cell: _label(cell) for cell in dict.fromkeys(cells)}
+        label = {cell: as_label(cell) for cell in dict.fromkeys(cells)}
         if max(map(len, label), default=0) * len(cells) > 2.5e8:
             raise ProblemError(f"Column {name!r} of {self.label} holds text too long for labels. Use short names.")
+        for text in filter(is_missing, filter(None, label.values())):
+            self._note(f"Column {name!r} holds {text!r}, which counts as a label; a missing one is left empty.", True)
         first_like: dict[str, str] = {}
         for text in label.values():
             if (like := first_like.setdefault(spelling(text).casefold().rstrip("."), text)) != text:
@@ -151,8 +146,8 @@ class Table:
         column = self._load(self._position(name))
         if not isinstance(column, TextColumn):
             return False
-        if numbers.damaged.any() and np.isnan(numbers.values).all():
-            return True
+        if np.isnan(numbers.values).all():
+            return any(map(as_label, column))
         first = next((cell for cell in column if not is_missing(cell)), "0")
         return first.lower() in ("true", "false")
 

@@ -30,5 +30,5 @@ def write_csv(destination: str | os.PathLike[str] | TextIO, columns: Mapping[str
     for start in range(0, max(map(len, arrays), default=0), BATCH_ROWS):
         batch = [map(_cell, array[start : start + BATCH_ROWS].tolist()) for array in arrays]
         # A row with nothing in it would be read as a blank line, and lost.
-        writer.writerows(row if row.count("") < len(row) else ("NA", *row[1:]) for row in zip(*batch, strict=True))
+        writer.writerows(row if row.count("") < len(row) else ("NaN", *row[1:]) for row in zip(*batch, strict=True))
     return None
