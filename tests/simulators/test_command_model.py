@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from simulator_kit import PYTHON, X, Y, Z, line_at, predict, problem, program_file, write
+from simulator_kit import PYTHON, X, Z, line_at, predict, problem, program_file, target_of, write
 
 import retrodict as rd
 from retrodict.models.simulation.program import fill
@@ -45,20 +45,6 @@ def test_an_executable_with_no_conditions_and_two_outputs(tmp_path):
     np.testing.assert_array_equal(predict(problem(model, tmp_path, data=data)), Z * [1, 2])
 
 
-def test_rows_that_come_back_sorted_are_matched_to_their_conditions(tmp_path):
-    write(
-        tmp_path / "run.py",
-        """
-        import sys
-        print("x u")
-        for x in sorted(map(int, open(sys.argv[1]).read().split()[1:])):
-            print(x, 10 * x)
-        """,
-    )
-    model = {"command": f"{PYTHON} run.py {{conditions}} {{a}}", "conditions": "x"}
-    assert predict(problem(model, tmp_path, x=[3, 1, 2], y=Y[:3]), Z[:1]).tolist() == [[30, 10, 20]]
-
-
 def test_no_shell_reads_the_command(tmp_path):
     model = program_file(tmp_path, "assert sys.argv[5:] == ['$HOME', '*', 'a;b']")
     model["command"] += " $HOME * a;b"
@@ -83,3 +69,45 @@ def test_no_shell_reads_the_command(tmp_path):
 def test_a_faulty_command_is_refused(tmp_path, change, message):
     with pytest.raises(rd.ProblemError, match=message):
         predict(problem(program_file(tmp_path) | change, tmp_path), np.random.default_rng(0).normal(size=(12, 2)))
+
+
+def echoing(folder, x, line, order="sorted"):
+    """A program that gives 10 x, and prints `line` for each condition."""
+    xs = f"{order}(map(float, open(sys.argv[1]).read().split()[1:]))"
+    write(folder / "run.py", f"import sys\nprint('x,u')\nfor x in {xs}: print(f'{line},{{10 * x}}')")
+    return problem({"command": f"{PYTHON} run.py {{conditions}} {{a}}", "conditions": "x"}, folder, x=x)
+
+
+@pytest.mark.parametrize(
+    ("x", "line", "order"),
+    [
+        ([3, 1, 2], "{x}", "sorted"),
+        ([1550.03, 1550.01, 1550.02], "{x}", "sorted"),
+        ([1, 1 / 3, 2 / 3], "{x:.2f}", "sorted"),
+        ([1, 0.002, 0.001], "{x:.2f}", "list"),
+    ],
+)
+def test_rows_that_come_back_are_matched_to_their_conditions(tmp_path, x, line, order):
+    assert predict(echoing(tmp_path, x, line, order), Z[:1]).tolist() == [[10 * each for each in x]]
+
+
+@pytest.mark.parametrize(("x", "line"), [([1, 2, 3], "{x + 1}"), ([1, 0.002, 0.001], "{x:.2f}")])
+def test_rows_at_other_conditions_are_not_taken_for_ours(tmp_path, x, line):
+    with target_of(echoing(tmp_path, x, line)) as target:
+        assert np.isnan(target.predict(Z[:1])).all()
+        assert "cannot be matched" in target.failure_example()
+
+
+def test_labels_reach_the_program_as_they_are(tmp_path):
+    write(
+        tmp_path / "run.py",
+        """
+        import csv, sys
+        print("u,pole")
+        for row in reversed(list(csv.DictReader(open(sys.argv[1])))):
+            print(1 if row["pole"] == "+ve" else -1, row["pole"], sep=",")
+        """,
+    )
+    data = rd.Data({"pole": ["+ve", "-ve"], "y": [0, 0]}, observe="y ~ normal(u, 1)")
+    model = {"command": f"{PYTHON} run.py {{conditions}} {{a}}", "conditions": "pole"}
+    assert predict(problem(model, tmp_path, data=data), Z[:1]).tolist() == [[1, -1]]

@@ -1,5 +1,6 @@
 """One run of an outside program: its folder, its input decks, and the table that it writes."""
 
+import csv
 import re
 import subprocess
 import tempfile
@@ -12,13 +13,16 @@ from typing import Any
 import numpy as np
 
 from retrodict.errors import ProblemError
+from retrodict.language.functions import is_text
 from retrodict.models.simulation.files import Snapshot
 from retrodict.models.simulation.job import Call, Code, Request, RunFailure, Stopped
 from retrodict.models.simulation.keeper import STOP_SIGNALS, describe_exit
-from retrodict.tables import Table, read_table, write_csv
+from retrodict.tables import Table, read_table
 
 PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)(?::([+ ]?\d{0,2}\.\d{1,2}[eEfgG]))?\}")
 PATHS = {"conditions": "retrodict_conditions.csv", "output": "retrodict_output.csv"}
+ROUNDING = 0.01
+"""How far a condition that is written back may be off, as a share of its size and of its column's range."""
 
 
 def fill(text: str, known: Mapping[str, Any]) -> str:
@@ -61,7 +65,7 @@ class OutsideProgram(Code):
                 for deck, (content, mode) in self.templates.contents.items()
             }
             Snapshot(decks).write(folder)
-            write_csv(paths["conditions"], {name: _plain(column) for name, column in request.columns.items()})
+            _write_conditions(paths["conditions"], request.columns)
             self._execute([fill(word, known) for word in self.words], folder, paths["output"])
             out[:] = _read(paths["output"], request)
 
@@ -85,6 +89,13 @@ class OutsideProgram(Code):
             raise (Stopped if stopped else RunFailure)(describe_exit(status))
 
 
+def _write_conditions(path: Path, columns: Mapping[str, np.ndarray]) -> None:
+    """Not by `write_csv`, whose guard against spreadsheets would change a label such as +ve."""
+    rows = zip(*(_plain(column).tolist() for column in columns.values()), strict=True)
+    with path.open("w", encoding="utf-8", newline="") as stream:
+        csv.writer(stream, lineterminator="\n").writerows([columns, *rows])
+
+
 def _plain(column: np.ndarray) -> np.ndarray:
     """Whole numbers without a point, which programs can read as integers and as floats."""
     whole = column.dtype == float and np.all((np.abs(column) < 2**31) & (column == np.round(column)))
@@ -106,17 +117,44 @@ def _read(path: Path, request: Request) -> np.ndarray:
     return values[:, _order(table, request.columns)]
 
 
-def _order(table: Table, columns: Mapping[str, np.ndarray]) -> np.ndarray | slice:
-    """A program that writes the conditions back may have put them in another order, such as sorted."""
-    if not columns or not all(map(table.has, columns)):
-        return slice(None)
-    ours, theirs = list(columns.values()), [table.labels(name) for name in columns]
+def _order(table: Table, columns: Mapping[str, np.ndarray]) -> np.ndarray:
+    """A program that writes the conditions back may have rounded them, and put them in another order."""
+    ours, theirs = [np.zeros(len(table))], [np.zeros(len(table))]
+    for name in filter(table.has, columns):
+        column = columns[name]
+        written = table.texts(name) if is_text(column) else table.labels(name)
+        if np.array_equal(np.sort(meant := _meant(written, column)), np.sort(column)):
+            ours.append(column)
+            theirs.append(meant)
+        # A header in another case may be something else, as T is beside t.
+        elif name in table.headers and not _is_rounded(written, column):
+            raise _unmatched(name)
+    if np.array_equal(own := np.lexsort(ours), other := np.lexsort(theirs)):
+        return np.arange(len(table))
+    if len(set(zip(*ours, strict=True))) < len(table):
+        raise _unmatched(", ".join(filter(table.has, columns)))
+    return other[np.argsort(own)]
 
-    def agree(order: np.ndarray | slice) -> bool:
-        return all(
-            np.allclose(a, b[order], rtol=1e-4, atol=0) if a.dtype == b.dtype == float else np.array_equal(a, b[order])
-            for a, b in zip(ours, theirs, strict=True)
-        )
 
-    matched = np.lexsort(theirs)[np.argsort(np.lexsort(ours))]
-    return matched if not agree(slice(None)) and agree(matched) else slice(None)
+def _meant(written: np.ndarray, column: np.ndarray) -> np.ndarray:
+    """The conditions of which the written ones are roundings, if they are."""
+    if is_text(written):
+        return written
+    levels = np.unique(column)
+    closest = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, written)]
+    return closest if np.allclose(written, closest, rtol=ROUNDING, atol=ROUNDING * np.ptp(levels)) else written
+
+
+def _is_rounded(written: np.ndarray, column: np.ndarray) -> bool:
+    """Whether rows are in the order given, as far as a coarse rounding shows."""
+    if is_text(written):
+        return False
+    close = np.allclose(written, column, rtol=ROUNDING, atol=ROUNDING * np.ptp(column))
+    return close and bool((np.diff(written[np.argsort(column)]) >= 0).all())
+
+
+def _unmatched(names: str) -> RunFailure:
+    return RunFailure(
+        f"it wrote rows that cannot be matched to the conditions by {names}. It must repeat all the columns of the "
+        "conditions with their values, or keep their order and give such a column another name"
+    )
