@@ -127,6 +127,7 @@ def test_conditions_that_the_table_lacks_are_asked_for():
         (np.float32([0.1, 0.7]), [0.1, 0.7], [0, 1]),
         ([1001, 1002, 1003], [1001.4, 1003], [None, 2]),
         ([1e-12, 2e-12], [1.5e-12, 2e-12], [None, 1]),
+        ([1.7e9, 1.7e9 + 120, 1.7e9 + 240], [1.7e9 + 60, 1.7e9 + 120], [None, 1]),
         (["dark", "lit"], ["lit", "dim"], [1, None]),
     ],
 )
@@ -204,3 +205,30 @@ def test_a_table_that_is_sharp_far_from_the_posterior_still_settles_it():
     assert posterior.converged
     exact = quadrature(log_density, J0=np.linspace(1.5e-8, 6e-8, 700), n=np.linspace(1.35, 1.51, 700))
     assert worst_shift(posterior, exact) < ALLOWED
+
+
+@pytest.mark.parametrize(
+    ("tabled", "measured"),
+    [(1.7e9 + 60 * np.arange(6), 1.7e9 + 60), ([1001, 1001.2, 1001.4, 1100, 1200, 1300], 1001)],
+)
+def test_a_close_condition_does_not_stand_in_for_the_one_measured(tabled, measured):
+    a, t = (x.ravel() for x in np.meshgrid(np.linspace(-3, 3, 7), tabled))
+    model = {"table": {"a": a, "t": t, "u": a + (t != measured)}, "conditions": ["t"], "outputs": ["u"]}
+    data = rd.Data({"t": [measured], "y": [0.5]}, observe="y ~ normal(u, 0.1)")
+    posterior = rd.fit(rd.Problem(parameters={"a": "uniform(-3, 3)"}, model=model, data=data))
+    assert posterior["a"].mean() == pytest.approx(0.5, abs=0.01)
+
+
+def test_runs_that_spell_a_condition_differently_all_count():
+    a, t = (x.ravel() for x in np.meshgrid(np.linspace(-3, 3, 8), [1 / 3, 2 / 3]))
+    table = {"a": a, "t": np.where(a > 0, t, t.round(4)), "u": a * t}
+    data = rd.Data({"t": [0.3333, 0.6667], "y": [0.2, 0.4]}, observe="y ~ normal(u, 0.1)")
+    model = {"table": table, "conditions": ["t"], "outputs": ["u"]}
+    posterior = rd.fit(rd.Problem(parameters={"a": "uniform(-3, 3)"}, model=model, data=data))
+    assert posterior.info["model"]["table_runs"] == 8
+
+
+def test_a_doubt_about_how_the_table_was_read_is_reported():
+    runs = Diode.grid(10)
+    runs["j"] = runs.pop("J")
+    assert "'j' serves as 'J'" in said(rd.fit(Diode.problem(runs)), "reading")

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from retrodict.core.dataset import as_text, is_missing
+from retrodict.core.finding import Finding
 from retrodict.core.problem import Problem
+from retrodict.core.remarks import caution_about
 from retrodict.core.settings import as_tuple
 from retrodict.errors import ProblemError, listing, located
 from retrodict.language.functions import is_text
@@ -41,6 +43,8 @@ class Contents:
     labels: list[str]
     unwritten: list[str]
     """The files that do not exist yet, or are empty."""
+    findings: list[Finding]
+    """Doubts about how the tables were read."""
 
 
 def read_runs(problem: Problem, settings: Settings, needed: Collection[str]) -> Contents:
@@ -64,7 +68,9 @@ def read_runs(problem: Problem, settings: Settings, needed: Collection[str]) -> 
         ]
         rows = _sorted_into_runs(tables, settings, parameters)
     headers = tables[-1].headers if tables else []
-    return Contents(rows, headers, [table.label for table in tables], [Path(path).name for path in unwritten])
+    labels, unwritten = [table.label for table in tables], [Path(path).name for path in unwritten]
+    findings = [caution_about(table.label, caution) for table in tables for caution in table.cautions]
+    return Contents(rows, headers, labels, unwritten, findings)
 
 
 def _is_unwritten(path: Path) -> bool:

@@ -10,10 +10,14 @@ from retrodict.language.functions import is_text
 
 LEAST_DIGITS, MOST_DIGITS = 4, 9
 """A column with fewer digits is taken to be exact, as 0.1 and 300 are. With more, rounding is too small to matter."""
+FLOAT32_ROUNDING = 1e-7
 
 
-def match(levels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A code for each of a table's sorted levels, and one for each wanted value, equal where they mean the same."""
+def match(levels: np.ndarray, wanted: np.ndarray, *, aliases: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """A code for each of a table's sorted levels, and one for each wanted value, equal where they mean the same.
+
+    With `aliases`, several levels may mean one wanted value. Without, only the nearest does.
+    """
     if is_text(levels) or is_text(wanted):
         codes = np.unique(np.concatenate([as_text(levels), as_text(wanted)]), return_inverse=True)[1]
         return codes[: len(levels)], codes[len(levels) :]
@@ -23,15 +27,16 @@ def match(levels: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarra
         return own, len(levels) + position
 
     def same(tabled: Floats, other: Floats) -> np.ndarray:
-        rounded = np.minimum(np.maximum(_half_unit(levels, tabled), _half_unit(asked, other)), 0.02 * _spacing(levels))
-        return np.abs(tabled - other) <= np.maximum(rounded * 1.001, 1e-7 * np.abs(other) + 1e-13 * np.ptp(levels))
+        in_text = 1.001 * np.maximum(_half_unit(levels, tabled), _half_unit(asked, other))
+        rounded = np.minimum(np.maximum(in_text, FLOAT32_ROUNDING * np.abs(other)), 0.02 * _spacing(levels))
+        return np.abs(tabled - other) <= np.maximum(rounded, 1e-13 * (np.abs(other) + np.ptp(levels)))
 
     anchors = nearest(levels, asked)
     found = same(levels[anchors], asked)
     codes = np.where(found, anchors, len(levels) + np.arange(len(asked)))
     # Rows that were added later may spell a level with more digits.
     back = nearest(asked, levels)
-    is_alias = same(levels, asked[back]) & ~np.isin(own, anchors[found])
+    is_alias = aliases & same(levels, asked[back]) & ~np.isin(own, anchors[found])
     return np.where(is_alias, codes[back], own), codes[position]
 
 

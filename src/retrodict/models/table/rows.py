@@ -48,6 +48,9 @@ class Rows:
         for name, column in self.conditions.items():
             levels, level = np.unique(column, return_inverse=True)
             tabled, wanted = match(levels, points[name])
+            if len(np.unique(tabled)) < len(levels) and self._num_pairs(tabled[level]) < self._num_pairs(level):
+                # Levels that one run holds side by side are not two spellings of one.
+                tabled, wanted = match(levels, points[name], aliases=False)
             columns.append(np.concatenate([tabled[level], wanted]))
         codes = group(columns, num_settings + size)[0]
         distinct, place = np.unique(codes[num_settings:], return_inverse=True)
@@ -56,6 +59,10 @@ class Rows:
         slot = slots[codes[:num_settings]][self.setting]
         rows = np.flatnonzero(slot >= 0)
         return Lookup(self, rows, slot[rows], place)
+
+    def _num_pairs(self, codes: np.ndarray) -> int:
+        """How many distinct pairs of a run and a code there are, given a code for each setting."""
+        return len(group([self.run, codes[self.setting]], len(self.run))[1])
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,7 +30,8 @@ NEXT = "Make the runs in next_runs.csv, add them to the table, and repeat the co
 
 def review_empty(target: "TableTarget", rng: Generator) -> Review:
     finding = Finding("not_converged", f"{_why_empty(target)} These draws are the prior's. {NEXT}")
-    return Review(converged=False, findings=[finding], record={"next_runs": first_order(target, rng)})
+    findings = [finding, *target.model.contents.findings]
+    return Review(converged=False, findings=findings, record={"next_runs": first_order(target, rng)})
 
 
 def weight_of_readings(emulation: Emulation, z: Floats, error: float) -> float:
@@ -120,7 +121,7 @@ def _notes(target: "TableTarget", border: float, rng: Generator) -> list[Finding
             "nothing else fits. Add runs there, or narrow the prior.",
         ),
     ]
-    return [Finding(kind, message) for applies, kind, message in notes if applies]
+    return [Finding(kind, message) for applies, kind, message in notes if applies] + contents.findings
 
 
 def _record(target: "TableTarget", emulation: Emulation) -> State:
