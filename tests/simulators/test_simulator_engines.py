@@ -26,10 +26,14 @@ def test_each_engine_finds_the_exact_posterior(tmp_path, make, engine):
 
 
 @slow
-def test_a_function_in_jax_works_with_nuts():
+def test_a_function_in_jax_works_with_nuts(tmp_path):
     import jax.numpy as jnp
 
-    assert_exact(rd.fit(problem(lambda x, a, b: jnp.polyval(jnp.array([a, b]), x)), engine="nuts"))
+    posterior = rd.fit(problem(lambda x, a, b: jnp.polyval(jnp.array([a, b]), x)), engine="nuts")
+    assert_exact(posterior)
+    posterior.save(tmp_path)
+    with pytest.raises(rd.ProblemError, match="not the one that was fitted"):
+        rd.load(tmp_path, model=lambda x, a, b: a * x - b).predict(x=[1.0])
 
 
 @pytest.mark.parametrize("engine", ["grid", "smc", "emulator"])
@@ -68,3 +72,24 @@ def test_update_and_predict_after_loading(tmp_path):
     assert_exact(posterior)
     expected = (10 * posterior["a"] + posterior["b"]).mean()
     np.testing.assert_allclose(posterior.predict(x=[10.0])["curve_mean"], expected, rtol=0.01)
+
+
+def test_another_model_than_the_one_fitted_is_refused(tmp_path):
+    out = tmp_path / "out"
+    posterior = rd.fit(problem(function_file(tmp_path), tmp_path), engine="grid", out=out, report=False, workers=1)
+    rd.load(out).save(tmp_path / "copy")
+    for other in (lambda x, a, b: a * x - b, lambda x, a, b: a * x + b + 1e-3, lambda x, a, b: x[99]):
+        with pytest.raises(rd.ProblemError, match="not the one that was fitted"):
+            rd.load(tmp_path / "copy", model=other).predict(x=[1.0])
+    with pytest.raises(rd.ProblemError, match="not the one that was fitted"):
+        rd.load(out, model=problem(function_file(tmp_path, "a *= 2"), tmp_path)).update({"x": [7.0], "y": [4.4]})
+    rewritten = rd.load(out, model=lambda x, a, b: (a + 1) * x + b - x).predict(x=[1.0])
+    np.testing.assert_allclose(rewritten["curve_mean"], posterior.predict(x=[1.0])["curve_mean"])
+
+
+def test_a_value_that_changed_since_the_fit_is_noticed():
+    gain = [1.0]
+    posterior = rd.fit(problem(lambda x, a, b: gain[0] * a * x + b), engine="grid")
+    gain[0] = 2.0
+    with pytest.raises(rd.ProblemError, match="not the one that was fitted"):
+        posterior.predict(x=[1.0])

@@ -78,10 +78,11 @@ class Function(Simulator):
         return plain.fingerprint([self._files, self._version, Digest(self.function).text if self.local else ""])
 
     def state(self) -> plain.State:
-        return {"arguments": self._names}
+        return super().state() | {"arguments": self._names}
 
     def restore(self, state: plain.State) -> None:
         """An argument with a default was passed if the data had such a column, and they may no longer be at hand."""
+        super().restore(state)
         taken = inspect.signature(self.function).parameters
         self._names = list(dict.fromkeys([*self._names, *filter(taken.__contains__, state.get("arguments", ()))]))
         self.bind(Arguments(self.arguments.problem, self.outputs, self._names))
@@ -105,9 +106,7 @@ class Function(Simulator):
 
 
 class FunctionTarget(SimulatorTarget):
-    def __init__(self, model: Function, setup: Setup, context: Context) -> None:
-        super().__init__(model, setup, context)
-        self.model = model
+    model: Function
 
     @cached_property
     def slow(self) -> bool:  # type: ignore[override]

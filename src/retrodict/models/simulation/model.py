@@ -15,6 +15,7 @@ from retrodict.models.simulation.bench import Bench
 from retrodict.models.simulation.job import Call, Code, Request
 from retrodict.models.simulation.pool import Pool, Runner
 from retrodict.models.simulation.store import Store
+from retrodict.models.simulation.witness import check_witness
 
 
 class Simulator(Model):
@@ -30,6 +31,8 @@ class Simulator(Model):
         self._stores: dict[Path | None, Store] = {}
         self._pools: dict[tuple[object, ...], Pool] = {}
         self._lock = threading.RLock()
+        self.witness: State | None = None
+        """Set by the first fit."""
 
     def bind(self, arguments: Arguments) -> None:
         self.arguments = arguments
@@ -45,6 +48,12 @@ class Simulator(Model):
     def identity(self) -> State:
         return {"code": self.digest()}
 
+    def state(self) -> State:
+        return {"witness": self.witness}
+
+    def restore(self, state: State) -> None:
+        self.witness = state.get("witness")
+
     def bench(self, plan: Plan, context: Context) -> Bench:
         with self._lock:
             if context.folder not in self._stores:
@@ -53,6 +62,9 @@ class Simulator(Model):
             place = (digest, context.workers, context.executor, context.scheduler)
             pool = self._pools.setdefault(place, Pool(self.code, self.local, self.batched, context))
             pool.context = context
+            if self.witness and self.witness["digest"] != digest:
+                check_witness(self.witness, pool)
+                self.witness = self.witness | {"digest": digest}
             return Bench(plan, digest, self._stores[context.folder], pool, self._lock)
 
     def at(self, probes: Sequence[Probe], setup: Setup, context: Context) -> Forward:

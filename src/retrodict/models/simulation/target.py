@@ -19,6 +19,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.models.simulation.arguments import Plan
 from retrodict.models.simulation.store import SLOW_SECONDS
+from retrodict.models.simulation.witness import witness_of
 
 if TYPE_CHECKING:
     from retrodict.models.simulation.model import Simulator
@@ -39,7 +40,7 @@ class SimulatorTarget(Target):
                 f"Nothing uses the model's output {model.outputs[0]}. Observe it, as in "
                 f"'y ~ normal({model.outputs[0]}, sd)', or list the names that you use in [model] outputs."
             )
-        self.plan = Plan(model.arguments, self.likelihood.probes, self.prior)
+        self.model, self.plan = model, Plan(model.arguments, self.likelihood.probes, self.prior)
         self.bench = model.bench(self.plan, context)
         self._unknowns = [self.prior.unknowns[name] for name in sorted(model.parameters)]
         labels = [label for unknown in self._unknowns for label in unknown.labels]
@@ -113,6 +114,10 @@ class SimulatorTarget(Target):
         return self.bench.failures.example()
 
     def review(self, draws: Draws, context: Context) -> Review:
+        if not self.model.witness:
+            if not all(self.bench.shelves.values()):  # Gradients are followed without making a run.
+                self.bench.run(self.prior.values(draws.flat[:1]))
+            self.model.witness = witness_of(self.bench)
         num_failed, failures = context.tally["failed_runs"], self.bench.failures
         if not num_failed:
             return Review()
