@@ -104,6 +104,21 @@ def test_right_models_seldom_get_a_misfit_finding(observe, extra, count):
     assert alarms <= (4 if count == 15 else count // 10)
 
 
+def test_what_a_flexible_fit_leaves_of_the_noise_is_no_pattern():
+    """Each pair's own unknown absorbs the difference within it, so the residuals are smoother than the noise was."""
+    table = {"x": np.arange(32), "pair": np.arange(32) // 2}
+    problem = rd.Problem(
+        parameters={"a": "normal(0, 1)", "step": {"prior": "normal(0, 1)", "per": "pair"}},
+        data=rd.Data(table, observe="y ~ normal(a + step*cos(pi*x), 0.1)"),
+    )
+    fits = [rd.fit(rd.simulate(problem, seed=seed).problem, ess=200) for seed in range(12)]
+    assert all(fit.converged for fit in fits)
+    assert sum(any(finding.kind in MISFITS for finding in fit.findings) for fit in fits) <= 1
+    made = rd.simulate(problem, seed=0).tables[0]
+    bent = rd.Data(made.assign(y=made["y"] + 0.3 * np.sin(made["x"] / 5)), observe=problem.data[0].observe)
+    assert "misfit" in [finding.kind for finding in rd.fit(problem.replace(data=bent), ess=200).findings]
+
+
 def test_a_resampled_tail_is_not_taken_for_a_mode(straight_fit):
     target, rng = SimpleNamespace(prior=straight_fit.result.setup.prior), np.random.default_rng(0)
     for _ in range(40):

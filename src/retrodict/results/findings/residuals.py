@@ -25,8 +25,8 @@ class Residuals:
     observation: Observation
     scores: Floats
     """The posterior mean of each reading's normal score."""
-    freedom: float
-    """The number of readings, less what the fit has used up."""
+    play: Floats
+    """(draw, reading): how the scores move with the draws. `play.T @ play` estimates the fit's hat matrix."""
 
 
 def residuals(result: Result) -> list[Residuals]:
@@ -44,7 +44,8 @@ def residuals(result: Result) -> list[Residuals]:
                 else np.where(np.isfinite(scores), scores, noise.residual(o.observed))
             )
         scores = np.clip(np.nan_to_num(scores), -_LARGEST_SCORE, _LARGEST_SCORE)
-        found.append(Residuals(o, scores.mean(0), o.size - np.minimum(scores.var(0, ddof=1), 1).sum()))
+        play = (scores - scores.mean(0)) / np.maximum(scores.std(0, ddof=1), 1) / np.sqrt(len(scores) - 1)
+        found.append(Residuals(o, scores.mean(0), play))
     return found
 
 
@@ -58,15 +59,15 @@ def _check(found: Residuals, level: float, unknowns: set[str]) -> list[Finding]:
     o, findings = found.observation, []
     coarse = o.law.family.discrete or any(key.startswith("censored") for key in o.law.arguments)
     outlying = _outliers(found.scores, level, coarse)
-    scores, freedom = found.scores[~outlying], found.freedom - outlying.sum()
-    if freedom < 0.5:
+    scores, play = found.scores[~outlying], found.play[:, ~outlying]
+    if (freedom := _freedom(play)) < 0.5:
         return []
     size = np.sqrt(scores @ scores / freedom)
     too_big = special.chdtrc(freedom, scores @ scores) < level / 2 and size > 1.1
     too_small = special.chdtr(freedom, scores @ scores) < level / 2 and size < 0.9 and freedom > 3 and not coarse
     columns = {name: o.site.columns[name][~outlying] for name in names_in(*o.law.signal) if name not in unknowns}
     # Where the noise hardly shows, what pattern is left comes from rounding, censoring or the draws themselves.
-    pattern = _pattern(o.name, scores, columns, level, too_big) if size > (0.7 if coarse else 0.25) else []
+    pattern = _pattern(o.name, scores, play, columns, level, too_big) if size > (0.7 if coarse else 0.25) else []
     if outlying.any() and o.site.rows is not None and not any(finding.kind == "misfit" for finding in pattern):
         worst = np.flatnonzero(outlying)[np.argsort(-np.abs(found.scores[outlying]))]
         rows = listing((f"{o.site.rows[i]} ({found.scores[i]:+.1f} sd)" for i in worst[:1000]), 5)
@@ -75,6 +76,11 @@ def _check(found: Residuals, level: float, unknowns: set[str]) -> list[Finding]:
     if too_small or (too_big and not pattern):
         findings.append(_wrong_size(o, size, unknowns))
     return pattern + findings
+
+
+def _freedom(play: Floats) -> float:
+    """The number of readings, less what the fit has used up."""
+    return play.shape[1] - float(np.sum(play**2))
 
 
 def _outliers(scores: Floats, level: float, coarse: bool) -> np.ndarray:
@@ -88,7 +94,9 @@ def _outliers(scores: Floats, level: float, coarse: bool) -> np.ndarray:
     return outlying & (np.abs(scores) > 2.3) & (outlying.sum() <= max(1, len(scores) // 10)) & (len(scores) > 3)
 
 
-def _pattern(name: str, scores: Floats, columns: dict[str, np.ndarray], level: float, too_big: bool) -> list[Finding]:
+def _pattern(
+    name: str, scores: Floats, play: Floats, columns: dict[str, np.ndarray], level: float, too_big: bool
+) -> list[Finding]:
     """A smooth trend along a condition is a misfit; short runs of like residuals are correlated noise."""
     codes = {key: np.unique(column, return_inverse=True)[1] for key, column in columns.items()}
     codes = {key: code for key, code in codes.items() if code.any()}
@@ -96,12 +104,12 @@ def _pattern(name: str, scores: Floats, columns: dict[str, np.ndarray], level: f
         return []
     level /= len(codes)
     series = {key: _series(codes, key) for key in codes}
-    trends = {key: _trend(scores, codes[key], series[key]) for key in codes}
+    trends = {key: _trend(scores, play, codes[key], series[key]) for key in codes}
     ordered = [key for key, code in codes.items() if code.max() >= 4 and not is_text(columns[key])]
-    links = {key: _link(scores[np.lexsort([codes[key], series[key]])]) for key in ordered}
+    links = {key: _excess_link(scores, play, np.lexsort([codes[key], series[key]])) for key in ordered}
     along = [key for key in sorted(trends, key=trends.__getitem__) if trends[key] < level][:3]
     closest = max(links, key=links.__getitem__, default="")
-    linked = links.get(closest, 0) > max(0.1, -special.ndtri(level) / np.sqrt(len(scores)))
+    linked = links.get(closest, 0) > max(0.1, -special.ndtri(level) / np.sqrt(_freedom(play)))
     if along or (linked and too_big):
         message = (
             f"The model misses {name}: the residuals follow a pattern along "
@@ -132,21 +140,31 @@ def _link(scores: Floats) -> float:
     return float(scores[1:] @ scores[:-1] / max(float(scores @ scores), 1e-300))
 
 
-def _trend(scores: Floats, code: np.ndarray, series: np.ndarray) -> float:
+def _excess_link(scores: Floats, play: Floats, order: np.ndarray) -> float:
+    """The correlation of neighbours, less that which the fit itself puts into independent noise."""
+    expected = -np.sum(play[:, order[1:]] * play[:, order[:-1]]) / _freedom(play)
+    return min(1.0, _link(scores[order]) - float(expected))
+
+
+def _trend(scores: Floats, play: Floats, code: np.ndarray, series: np.ndarray) -> float:
     """The chance of so much of the residuals lying in a few slow waves along a condition, and in series' offsets."""
     counts = np.bincount(code)
     position = (np.cumsum(counts) - counts / 2)[code] / len(scores)
     shapes = np.cos(np.pi * position[:, None] * np.arange(min(_NUM_WAVES, len(counts), len(scores) // 3)))
     if series.max() < min(_NUM_WAVES, len(scores) // 6):
         shapes = np.column_stack([shapes, series[:, None] == np.arange(series.max())])
-    weights, _, rank, _ = np.linalg.lstsq(shapes.T @ shapes, shapes.T @ scores, rcond=1e-10)
-    rest = scores - shapes @ weights
+    basis, sizes, _ = np.linalg.svd(shapes, full_matrices=False)
+    basis = basis[:, sizes > 1e-5 * sizes[0]]
+    rest = scores - basis @ (basis.T @ scores)
     explained, left = scores @ scores - rest @ rest, max(float(rest @ rest), 1e-300)
-    if explained < 0.01 * left:  # Among a million readings, even a trend too slight to matter is significant.
+    # A flexible fit, such as a field or a network, absorbs some shapes and not others. Only the rest count as free.
+    in_waves = max(1.0, basis.shape[1] - float(np.sum((play @ basis) ** 2)))
+    in_rest = _freedom(play) - in_waves
+    if in_rest < 1 or explained < 0.01 * left:  # Among a million readings, even too slight a trend is significant.
         return 1.0
     link = np.clip(_link(rest[np.lexsort([code, series])]), 0, 0.75)  # Correlated noise makes slow waves too.
-    ratio = explained / rank / (left / (len(scores) - rank)) * (1 - link) / (1 + link)
-    return float(special.fdtrc(rank, len(scores) - rank, ratio))
+    ratio = explained / in_waves / (left / in_rest) * (1 - link) / (1 + link)
+    return float(special.fdtrc(in_waves, in_rest, ratio))
 
 
 def _wrong_size(o: Observation, size: float, unknowns: set[str]) -> Finding:
