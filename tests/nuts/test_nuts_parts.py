@@ -8,7 +8,7 @@ import retrodict as rd
 from retrodict.engines.nuts.centring import Centring, Pull
 from retrodict.engines.nuts.diagnostics import mixing
 from retrodict.engines.nuts.metric import Metric
-from retrodict.engines.nuts.tracing import Traced
+from retrodict.core.compiling.tracing import Traced
 from retrodict.fitting.run import set_up
 
 

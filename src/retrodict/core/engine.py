@@ -24,6 +24,8 @@ class Draws:
     """The effective size of these draws: one figure for all, or one for each name of `Target.reported`."""
     converged: bool
     """When false, a finding of kind "not_converged" says why and what to do."""
+    on_gpu: bool = False
+    """Whether the engine itself worked on a GPU."""
     r_hat: Mapping[str, float] = field(default_factory=dict)
     log_evidence: float | None = None
     log_evidence_error: float | None = None

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.core.context import Context
+from retrodict.core.devices import Gpu
 from retrodict.core.engine import Draws
 from retrodict.core.finding import Finding
 from retrodict.core.model import Forward
@@ -17,6 +18,9 @@ from retrodict.core.plain import State
 from retrodict.core.prior import Values, take
 from retrodict.core.setup import Setup
 from retrodict.language.arrays import Array, Floats, Namespace
+
+LARGE_DRAW = 100_000
+"""Numbers that one draw works through."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +55,9 @@ class Target:
     """How many predicted numbers to ask the model for at once."""
     threaded = False
     """Whether batches may run side by side in threads."""
+    is_emulated = False
+    gpu: Gpu = None
+    """Where the model's batches run."""
 
     def __init__(self, setup: Setup, context: Context) -> None:
         self.setup, self.context = setup, context
@@ -60,6 +67,11 @@ class Target:
     @property
     def dimension(self) -> int:
         return self.prior.dimension + self.num_latent
+
+    @property
+    def is_large(self) -> bool:
+        """Whether one draw is work enough for a GPU."""
+        return self.likelihood.num_terms >= LARGE_DRAW
 
     @cached_property
     def forward(self) -> Forward:
@@ -99,8 +111,11 @@ class Target:
         """(draw,), for any number of draws, in bounded memory."""
         result, allowed = np.full(len(z), -np.inf), self.allowed(z)
         if allowed.any():
-            result[allowed] = self.in_batches(lambda part: self.score(part, self.predict(part)), z[allowed])
+            result[allowed] = self.allowed_log_likelihood(z[allowed])
         return result
+
+    def allowed_log_likelihood(self, z: Floats) -> Floats:
+        return self.in_batches(lambda part: self.score(part, self.predict(part)), z)
 
     def in_batches(self, compute: Callable[[Floats], Array], z: Floats) -> Array:
         """Apply `compute` to so few draws at a time that their predictions fit in memory, and join the results."""
@@ -127,7 +142,7 @@ class Target:
     def emulated(self, predict: Callable[[Floats], Floats]) -> "Target":
         """The same target with a cheap stand-in for `predict`, whose calls are not counted as runs."""
         twin = copy.copy(self)
-        vars(twin).update(predict=predict, slow=False, traceable=False, threaded=False)
+        vars(twin).update(predict=predict, is_emulated=True, slow=False, traceable=False, threaded=False)
         return twin
 
     def complete(self, z: Floats, rng: Generator) -> Values:

@@ -48,6 +48,7 @@ def conclude(found: Exploration, context: Context) -> Result:
         "engine": found.choice.name if found.choice else None,
         "engine_reason": found.choice.reason if found.choice else "there are no unknowns",
         "method": setup.model.method,
+        "device": "gpu" if draws.on_gpu or found.target.gpu else "cpu",
         "seconds": None,
         "model_runs": runs.get("runs", 0),
         "failed_runs": runs.get("failed_runs", 0),
@@ -90,7 +91,7 @@ def with_findings(result: Result, findings: list[Finding]) -> Result:
 
 
 def _versions(found: Exploration) -> dict[str, str]:
-    traced = found.choice and found.choice.name == "nuts"
+    traced = found.target.gpu or (found.choice and found.choice.name == "nuts")
     libraries = {name: sys.modules[name].__version__ for name in ("numpy", "scipy", *["jax"] * bool(traced))}
     return {"retrodict": __version__, "python": sys.version.split()[0], **libraries}
 

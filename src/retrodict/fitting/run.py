@@ -9,6 +9,7 @@ from pathlib import Path
 
 from retrodict.core.checkpoint import Checkpoint
 from retrodict.core.context import Context, Progress, num_cores, silent
+from retrodict.core.devices import gpu_for
 from retrodict.core.plain import fingerprint
 from retrodict.core.problem import Problem
 from retrodict.core.setup import Setup, assemble
@@ -69,6 +70,7 @@ def set_up(problem: Problem) -> Setup:
 def run_fit(setup: Setup, options: Options, out: Path | None = None, runs: Path | None = None) -> Result:
     """`out` keeps the checkpoint, which the caller removes once the result is safe, and the runs unless `runs` does."""
     start, problem = time.perf_counter(), setup.problem
+    gpu_for(is_large=False)  # Refuses a wrong RETRODICT_DEVICE before any work.
     asked, second = asked_engine(problem.engine, options.engine), None
     if options.audit:
         with located("The audit cannot run"):
@@ -92,7 +94,8 @@ def run_fit(setup: Setup, options: Options, out: Path | None = None, runs: Path 
 
 
 def _fit(setup: Setup, asked: Choice | None, context: Context) -> Result:
-    with closing(setup.model) as model, one_blas_thread() if model.method else nullcontext():
+    model = setup.model
+    with closing(model), nullcontext() if model.runs_user_code else one_blas_thread(with_scipy=bool(model.method)):
         target = model.target(setup, context)
         check_model_answers(target)
         return conclude(explore(target, asked, context), context)

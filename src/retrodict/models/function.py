@@ -13,6 +13,7 @@ import numpy as np
 
 from retrodict.core import plain
 from retrodict.core.context import Context
+from retrodict.core.devices import Gpu, gpu_for
 from retrodict.core.prior import Values
 from retrodict.core.problem import Problem
 from retrodict.core.settings import as_tuple, from_mapping
@@ -21,12 +22,12 @@ from retrodict.core.target import Target
 from retrodict.errors import ProblemError, did_you_mean
 from retrodict.language.arrays import Array, Namespace
 from retrodict.models.simulation.arguments import Arguments
-from retrodict.models.simulation.callables import PythonFunction, double_precision
+from retrodict.models.simulation.callables import PythonFunction, jax_settings
 from retrodict.models.simulation.digest import Digest
 from retrodict.models.simulation.files import Snapshot
 from retrodict.models.simulation.job import Request, explain
 from retrodict.models.simulation.model import Simulator, check_settings
-from retrodict.models.simulation.pool import Runner
+from retrodict.models.simulation.pool import RunMany
 from retrodict.models.simulation.signature import argument_names, default_output
 from retrodict.models.simulation.sources import JAX_PACKAGES, SourceFile
 from retrodict.models.simulation.target import SimulatorTarget
@@ -94,7 +95,7 @@ class Function(Simulator):
             self._traced[request] = TracedFunction.trace(self.code, self.function, request, self._importing)
         return self._traced.get(request)
 
-    def batched(self, request: Request) -> Runner | None:
+    def batched(self, request: Request) -> RunMany | None:
         return traced.run if (traced := self.traced(request)) else None
 
     def close(self) -> None:
@@ -107,6 +108,11 @@ class Function(Simulator):
 
 class FunctionTarget(SimulatorTarget):
     model: Function
+    is_large = True
+
+    @cached_property
+    def gpu(self) -> Gpu:
+        return gpu_for(self.is_large) if self.model.code.uses_jax else None
 
     @cached_property
     def slow(self) -> bool:  # type: ignore[override]
@@ -136,7 +142,7 @@ def _source(problem: Problem, stated: str, files: Sequence[Path]) -> SourceFile:
 
 def _load(source: SourceFile, uses_jax: bool) -> Callable[..., Any]:
     try:
-        with double_precision(uses_jax), source.importing():
+        with jax_settings(uses_jax), source.importing():
             function = source.load(source.root)
     except (Exception, SystemExit) as error:
         if isinstance(error, AttributeError) and error.name == source.name:

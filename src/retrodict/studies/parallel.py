@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from retrodict.core.context import Context
+from retrodict.core.devices import SHARING_A_GPU
 from retrodict.models.simulation.pool import connect
 
 Outcome = TypeVar("Outcome")
@@ -32,6 +33,6 @@ def _mapper(context: Context, stack: ExitStack) -> Any:
     # Unlike the standard library's pool, loky takes lambdas, never forks, and needs no guard in the user's script.
     from loky import ProcessPoolExecutor
 
-    pool = ProcessPoolExecutor(context.workers, env=_ONE_THREAD, timeout=30)
+    pool = ProcessPoolExecutor(context.workers, env=_ONE_THREAD | SHARING_A_GPU, timeout=30)
     stack.callback(pool.shutdown, kill_workers=True)
     return pool.map

@@ -12,7 +12,7 @@ def run_cost(target: Target) -> float:
     scoring = 3e-6 + 2e-8 * target.likelihood.num_terms
     if target.slow:
         return scoring + 0.1
-    if not model.outputs or "predict" in vars(target):  # A formula, or an emulator in the model's place.
+    if not model.outputs or target.is_emulated:
         return scoring
     return scoring + (1e-3 if model.runs_user_code or len(model.domain) > 1 or model.method == "pinn" else 1e-4)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.moves import Guided
+from retrodict.core.guided import Guided
 from retrodict.core.prior import Values
 from retrodict.core.target import Target
 from retrodict.engines.nuts.branches import branched

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.core.context import Context
-from retrodict.core.moves import Guided
+from retrodict.core.devices import gpu_for
+from retrodict.core.guided import Guided
 from retrodict.core.target import Target
 from retrodict.engines.nuts.centring import Centring, Pull
 from retrodict.engines.nuts.kernel import RUN_LENGTH, Kernel, Path, Tuning
@@ -31,14 +32,16 @@ class Chains:
         self.target, self.context, self.pool = target, context, pool
         self.centring = Centring(target.prior)
         self.move = target.move if isinstance(target, Guided) else None
-        self.by_differences = False
+        self.by_differences, self.gpu = False, gpu_for(target.is_large)
         self._kernels: dict[bool, Kernel] = {}
 
     def advance(self, positions: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> Stretch:
         """One transition of each chain for each gain. A chain has its own random numbers, whichever thread runs it."""
         if self.by_differences not in self._kernels:
             self.context.progress("Compiling", 0, None)
-            self._kernels[self.by_differences] = Kernel(self._log_density, positions[0], tuning, self.by_differences)
+            self._kernels[self.by_differences] = Kernel(
+                self._log_density, positions[0], tuning, self.by_differences, self.gpu
+            )
         rngs = [np.random.default_rng(seed) for seed in rng.integers(2**63, size=len(positions))]
         log_steps, runs = np.full(len(positions), log_step), []
         length = RUN_LENGTH // 5 if self.move else RUN_LENGTH

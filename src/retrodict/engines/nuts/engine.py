@@ -10,7 +10,7 @@ from numpy.random import Generator
 from retrodict.core.context import Context
 from retrodict.core.engine import Draws
 from retrodict.core.finding import Finding
-from retrodict.core.moves import Guided
+from retrodict.core.guided import Guided
 from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.core.threads import one_blas_thread
@@ -152,6 +152,7 @@ class _Sampler:
             ess={name: each.ess for name, each in found.reported.items()},
             r_hat={name: each.r_hat for name, each in found.reported.items()},
             converged=not faults,
+            on_gpu=bool(self.chains.gpu),
             findings=[Finding("not_converged", fault) for fault in faults],
             details={
                 "num_chains": len(state["positions"]),

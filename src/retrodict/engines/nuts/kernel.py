@@ -9,9 +9,10 @@ import numpy as np
 from numpy.random import Generator
 from numpyro.infer.hmc_util import IntegratorState, build_tree
 
-from retrodict.engines.nuts.compiler import compile_cached
+from retrodict.core.compiling.cache import compile_cached
+from retrodict.core.compiling.tracing import Traced
+from retrodict.core.devices import Gpu, jax_on
 from retrodict.engines.nuts.metric import Metric
-from retrodict.engines.nuts.tracing import Traced
 from retrodict.language.arrays import Array, Floats
 
 MAX_DEPTH = 10
@@ -46,10 +47,15 @@ class Kernel:
     """Compiles once, for any number of threads. The density's constants, such as readings, become arguments."""
 
     def __init__(
-        self, log_density: Callable[[Array, Any], Array], position: Floats, tuning: Tuning, by_differences: bool
+        self,
+        log_density: Callable[[Array, Any], Array],
+        position: Floats,
+        tuning: Tuning,
+        by_differences: bool,
+        gpu: Gpu,
     ) -> None:
         differentiate = _with_differences if by_differences else jax.value_and_grad
-        with jax.enable_x64(True):
+        with jax_on(gpu):
             traced = Traced(differentiate(_potential(log_density)), position, position, tuning.metric, tuning.shape)
             self._constants = traced.constants
 

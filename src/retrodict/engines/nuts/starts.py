@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.core.context import Context
-from retrodict.core.moves import Guided
+from retrodict.core.guided import Guided
 from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.engines.modes import Mode, find_modes

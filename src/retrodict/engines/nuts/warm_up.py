@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.moves import Guided
+from retrodict.core.guided import Guided
 from retrodict.core.plain import State
 from retrodict.engines.nuts.centring import Pull
 from retrodict.engines.nuts.chains import Chains, Stretch

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from retrodict.core.devices import gpu_for, jax_on
 from retrodict.errors import listing
 from retrodict.language.arrays import Array, Namespace
 from retrodict.models.simulation.digest import Digest
@@ -19,12 +20,9 @@ from retrodict.models.simulation.job import Call, Code, Request, RunFailure
 from retrodict.models.simulation.sources import SourceFile
 
 
-def double_precision(uses_jax: bool) -> AbstractContextManager[Any]:
-    if not uses_jax:
-        return nullcontext()
-    import jax
-
-    return jax.enable_x64(True)
+def jax_settings(uses_jax: bool) -> AbstractContextManager[Any]:
+    """How much work a function hides cannot be seen, so one written in JAX counts as large."""
+    return jax_on(gpu_for(is_large=True)) if uses_jax else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class PythonFunction(Code):
         return cloudpickle.dumps(self)
 
     def scope(self) -> AbstractContextManager[Any]:
-        return double_precision(self.uses_jax)
+        return jax_settings(self.uses_jax)
 
     def start(self, scratch: Path) -> Call:
         faulthandler.enable(all_threads=False)  # A crash then says where it happened.

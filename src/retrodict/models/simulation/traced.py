@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from retrodict.core.compiling.compiled import Compiled
+from retrodict.core.devices import gpu_for
 from retrodict.language.arrays import Array
-from retrodict.models.simulation.callables import PythonFunction, by_output
+from retrodict.models.simulation.callables import PythonFunction, by_output, jax_settings
 from retrodict.models.simulation.job import Outcomes, Request
 from retrodict.models.simulation.pool import CHUNK_NUMBERS
 from retrodict.models.simulation.store import SLOW_SECONDS
@@ -25,7 +27,7 @@ class TracedFunction:
 
     def __init__(self, one: Callable[[Array], Array], request: Request) -> None:
         self.one, self.request = one, request
-        self._many: Callable[[np.ndarray], Array] | None = None
+        self._many: Compiled | None = None
         self._width = 1
 
     @classmethod
@@ -37,7 +39,7 @@ class TracedFunction:
         importing: Callable[[], AbstractContextManager[Any]],
     ) -> "TracedFunction | None":
         """None if the function also does what JAX cannot follow. It is then run like any other."""
-        with jax.enable_x64(True), importing():
+        with jax_settings(uses_jax=True), importing():
             # Some functions take float(t[-1]), which needs NumPy's arrays, and some t.at[0], which needs JAX's.
             as_jax: dict[str, Array] = {
                 name: jnp.asarray(x) if x.dtype == float else x for name, x in request.columns.items()
@@ -49,27 +51,28 @@ class TracedFunction:
                     return jnp.stack(by_output(returned, given.outputs, given.shape[1], jnp))
 
                 with suppress(Exception):
-                    (jitted := jax.jit(one)).eval_shape(np.zeros(len(request.names)))
+                    # Inlined, so that its columns become arguments of whatever is compiled around it.
+                    (jitted := jax.jit(one, inline=True)).eval_shape(np.zeros(len(request.names)))
                     return cls(jitted, request)
         return None
 
     def run(self, rows: np.ndarray) -> Outcomes:
-        with jax.enable_x64(True):
-            many = self._many = self._many or self._compile(rows[0])
-            padded = rows[np.minimum(np.arange(-(-len(rows) // self._width) * self._width), len(rows) - 1)]
-            start = time.perf_counter()
-            values = np.concatenate([many(part) for part in np.split(padded, len(padded) // self._width)])
+        many = self._many = self._many or self._compile(rows[0])
+        padded = rows[np.minimum(np.arange(-(-len(rows) // self._width) * self._width), len(rows) - 1)]
+        start = time.perf_counter()
+        values = np.concatenate([many(part)[0] for part in np.split(padded, len(padded) // self._width)])
         return Outcomes(values[: len(rows)], {}, (time.perf_counter() - start) / len(padded))
 
-    def _compile(self, row: np.ndarray) -> Callable[[np.ndarray], Array]:
+    def _compile(self, row: np.ndarray) -> Compiled:
         """Padding would waste too much of a slow function, so that is run a row at a time."""
-        single = jax.jit(lambda rows: self.one(rows[0])[None]).lower(row[None]).compile()
+        gpu = gpu_for(is_large=True)
+        single = Compiled(lambda rows: self.one(rows[0])[None], row[None], gpu=gpu)
         for _ in range(2):  # The first call may be slowed by start-up.
             start = time.perf_counter()
-            single(row[None]).block_until_ready()
+            single(row[None])[0].block_until_ready()
             if (seconds := time.perf_counter() - start) < SLOW_SECONDS or seconds > 1:
                 break
         if seconds >= SLOW_SECONDS:
             return single
         self._width = int(np.clip(CHUNK_NUMBERS // np.prod(self.request.shape), 1, WIDTH))
-        return jax.jit(jax.vmap(self.one)).lower(np.tile(row, (self._width, 1))).compile()
+        return Compiled(jax.vmap(self.one), np.tile(row, (self._width, 1)), gpu=gpu)

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
+from retrodict.core.devices import SHARING_A_GPU
 from retrodict.models.simulation.job import Outcomes, Request
 
 IDLE_SECONDS = 120.0
@@ -43,7 +44,7 @@ class Worker:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
                 # Workers already fill the cores, and another count of threads could round differently.
-                env={"OMP_NUM_THREADS": "1", **os.environ},
+                env={"OMP_NUM_THREADS": "1", **SHARING_A_GPU, **os.environ},
             )
         self.connection = Connection(os.dup(self.socket.fileno()))
         self._unsent: Parcel | None = parcel

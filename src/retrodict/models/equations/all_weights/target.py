@@ -9,11 +9,11 @@ from numpy.random import Generator
 
 from retrodict.core.context import Context
 from retrodict.core.engine import Draws
+from retrodict.core.guided import Move
 from retrodict.core.model import Probe
-from retrodict.core.moves import Move
 from retrodict.core.prior import Values
 from retrodict.core.setup import Setup
-from retrodict.core.target import Review, Target
+from retrodict.core.target import LARGE_DRAW, Review, Target
 from retrodict.language.arrays import Array, Floats
 from retrodict.models.equations.all_weights.design import MOST_UNSEEN, Design, residual_size
 from retrodict.models.equations.all_weights.linearisation import MAX_STEPS, NUM_TRIED, density_of, is_rough
@@ -53,6 +53,11 @@ class WeightsTarget(Target):
         self.paces = np.ones(self.num_latent)
         if len(fit.rows.network.widths) > 1 and self.move:
             self.paces[self.groups >= self.groups.max() - 1] = 0.3
+
+    @property
+    def is_large(self) -> bool:
+        rows = self.design.fit.rows
+        return len(rows.inputs[()]) * (rows.network.num_hidden + rows.network.num_output_weights) >= LARGE_DRAW
 
     @property
     def move(self) -> Move | None:

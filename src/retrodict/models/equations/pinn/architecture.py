@@ -8,8 +8,9 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Call, Name
 from retrodict.models.equations.pinn.dense import DenseLayer
-from retrodict.models.equations.pinn.design import LARGE_BLOCK, Network
+from retrodict.models.equations.pinn.design import LARGE_BLOCK
 from retrodict.models.equations.pinn.formulation import Formulation
+from retrodict.models.equations.pinn.network import Network
 from retrodict.models.equations.pinn.points import points_per_cell
 from retrodict.models.equations.pinn.splines import Axis, SplineLayer
 from retrodict.models.equations.pinn.task import Task

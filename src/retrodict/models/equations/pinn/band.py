@@ -5,6 +5,7 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from retrodict.language.arrays import Floats
+from retrodict.models.equations.pinn.design import Design
 
 
 def to_band(matrix: sparse.sparray, width: int) -> Floats:
@@ -20,8 +21,27 @@ def full_bands(matrices: Floats) -> Floats:
     return matrices[:, rows % size, np.arange(size)[:, None]] * (rows < size)
 
 
-class Cholesky:
-    """The factors of a batch, taken end to end as one matrix. One that has no factor gives NaN and spoils no other."""
+class Bands:
+    """A `Curvature` on the CPU."""
+
+    def __init__(self, bands: Floats) -> None:
+        self._bands = bands
+
+    def repeated(self, count: int) -> "Bands":
+        return Bands(np.repeat(self._bands, count, axis=0))
+
+    def add_points(self, design: Design, slopes: Floats) -> None:
+        design.add_curvature(slopes, self._bands)
+
+    def add_bands(self, bands: Floats) -> None:
+        self._bands += bands
+
+    def factor(self) -> "BandCholesky":
+        return BandCholesky(self._bands)
+
+
+class BandCholesky:
+    """The batch is factored end to end, as one matrix."""
 
     def __init__(self, bands: Floats) -> None:
         num_draws, size, width = bands.shape
@@ -42,11 +62,9 @@ class Cholesky:
         return np.where(self._failed, np.nan, 2 * np.log(self._factors[:, :, 0]).sum(axis=1))
 
     def solve(self, vectors: Floats) -> Floats:
-        """One vector for each matrix, or any number for a batch of one."""
         return self._substitute(self._substitute(vectors, "N"), "T")
 
     def colour(self, normals: Floats) -> Floats:
-        """Turn standard normals into draws whose precision is the matrix."""
         return self._substitute(normals, "T")
 
     def _substitute(self, vectors: Floats, transpose: str) -> Floats:

@@ -9,8 +9,9 @@ from retrodict.core.prior import Prior, Values
 from retrodict.language.arrays import Floats
 from retrodict.language.program import Program
 from retrodict.models.equations.pinn.corners import corner_factors
-from retrodict.models.equations.pinn.design import Channel, Design, Network
+from retrodict.models.equations.pinn.design import Design
 from retrodict.models.equations.pinn.formulation import Formulas
+from retrodict.models.equations.pinn.network import Channel, Network
 from retrodict.models.equations.pinn.points import face_points, grid, interior_points, is_inside
 from retrodict.models.equations.pinn.splines import SplineLayer
 from retrodict.models.equations.pinn.task import Sites, Task

@@ -1,50 +1,16 @@
 """The linear map from output weights to the states and their derivatives at a set of points."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from retrodict.language.arrays import Floats
-from retrodict.models.equations.pinn.layer import Indices, Layer, Orders, Smoothness
+from retrodict.models.equations.pinn.layer import Indices
+from retrodict.models.equations.pinn.network import Channel, Network
 
 LARGE_BLOCK = 100
-
-
-class Channel(NamedTuple):
-    """One derivative of one of the network's outputs."""
-
-    state: int
-    orders: Orders
-
-
-@dataclass(frozen=True, eq=False)
-class Network:
-    """A hidden layer, and how the output weights are numbered: by experiment, then unit, then state."""
-
-    layer: Layer
-    offsets: Floats
-    """Added to each output, so that weights of zero mean a typical state."""
-    scales: Floats
-    """How much each output varies."""
-    num_experiments: int
-    is_banded: bool = True
-    """False where readings tie distant points together."""
-
-    @property
-    def size(self) -> int:
-        return self.num_experiments * self.layer.num_units * len(self.scales)
-
-    @property
-    def band_width(self) -> int:
-        return (self.layer.reach + 1) * len(self.scales) if self.is_banded else self.size
-
-    def precision(self, smoothness: Smoothness) -> sparse.csr_array:
-        of_one = sparse.kron(self.layer.precision(smoothness), sparse.diags_array(self.scales**-2.0), "coo")
-        return sparse.csr_array(sparse.kron(sparse.eye_array(self.num_experiments), of_one, "coo"))
 
 
 class Design:
@@ -81,11 +47,20 @@ class Design:
     def sensitivity(self, slopes: Floats) -> Floats:
         """For one draw: how much each point's residual moves when one unit moves by its state's scale, squared."""
         scaled = slopes * self.network.scales[[channel.state for channel in self.channels]][:, None]
-        rows = [np.einsum("cp,cpu->pu", scaled[own], self._activations[own]) for own in self._by_state.values()]
-        return np.sum(np.square(rows), axis=(0, 2))
+        return np.sum(np.square(self.rows(scaled)), axis=1)
+
+    def rows(self, slopes: Floats) -> Floats:
+        """For one draw: the slope of each point's residual in the weights that `columns` lists, (point, entry)."""
+        return np.hstack(
+            [np.einsum("cp,cpu->pu", slopes[own], self._activations[own]) for own in self._by_state.values()]
+        )
+
+    @property
+    def columns(self) -> Indices:
+        return np.hstack([self._first + state for state in self._by_state])
 
     def add_curvature(self, slopes: Floats, bands: Floats) -> None:
-        """Add J'J to the bands, where J is the slope in the weights of residuals with these slopes in the values."""
+        """`Curvature.add_points`, for `Bands`."""
         members, activations, numbers = self._groups
         grouped = slopes[:, :, members]
         rows = np.concatenate(
@@ -117,7 +92,7 @@ class Design:
             state: np.ascontiguousarray(self._activations[own][:, members] * present[:, :, None])
             for state, own in self._by_state.items()
         }
-        return members, activations, np.hstack([self._first[members[:, 0]] + state for state in self._by_state])
+        return members, activations, self.columns[members[:, 0]]
 
     @cached_property
     def _scatter(self) -> sparse.csc_array:

@@ -14,7 +14,7 @@ from retrodict.language.arrays import Floats
 from retrodict.language.program import Program
 from retrodict.language.tree import Apply, Name, Node, Number, substitute, symbols_in
 from retrodict.models.equations.geometry import Face
-from retrodict.models.equations.pinn.design import Channel
+from retrodict.models.equations.pinn.network import Channel
 from retrodict.models.equations.settings import PinnSettings
 from retrodict.models.equations.statements import Jump, Statement
 from retrodict.models.equations.system import System

@@ -9,8 +9,8 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.pinn import architecture, checks, tuning
 from retrodict.models.equations.pinn.collocation import Collocation, state_design
-from retrodict.models.equations.pinn.design import Network
 from retrodict.models.equations.pinn.knots import trained
+from retrodict.models.equations.pinn.network import Network
 from retrodict.models.equations.pinn.output_layer import OutputLayer
 from retrodict.models.equations.pinn.readings import Readings, ties_distant_points
 from retrodict.models.equations.pinn.rivals import find_rivals

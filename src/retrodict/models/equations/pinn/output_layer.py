@@ -15,17 +15,21 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from retrodict.core.devices import Gpu, gpu_for
 from retrodict.core.prior import Values, take
 from retrodict.language.arrays import Floats
-from retrodict.models.equations.pinn.band import Cholesky, to_band
+from retrodict.models.equations.pinn.band import Bands, to_band
 from retrodict.models.equations.pinn.collocation import Collocation
-from retrodict.models.equations.pinn.design import Network
+from retrodict.models.equations.pinn.curvature import Curvature, Factor
 from retrodict.models.equations.pinn.layer import Smoothness
+from retrodict.models.equations.pinn.network import Network
 from retrodict.models.equations.pinn.readings import Misfit, Readings
 from retrodict.models.equations.pinn.task import Task
 
 MAX_STEPS = 40
 BATCH_ENTRIES = 2_000_000
+LARGE_FACTOR = 2e8
+"""Multiplications in one factorisation. A step then takes the CPU tens of milliseconds."""
 SMALL_STEP = 3e-4
 """Of the state's scale. The error left after a Gauss-Newton step is near the square of that step."""
 SMALL_DECREMENT = 2e-3
@@ -69,6 +73,10 @@ class OutputLayer:
     def num_entries(self) -> int:
         return self.collocation.num_entries + self.readings.num_entries * (self.rule != "pinned")
 
+    @cached_property
+    def gpu(self) -> Gpu:
+        return gpu_for(self.network.size * self.network.band_width**2 >= LARGE_FACTOR)
+
     @property
     def batch_size(self) -> int:
         return max(1, BATCH_ENTRIES // self.num_entries)
@@ -86,19 +94,18 @@ class OutputLayer:
         )
         return np.where(np.isnan(total), -np.inf, total)
 
-    def physics(self, values: Values, weights: Floats) -> tuple[Floats, Floats]:
+    def physics(self, values: Values, weights: Floats) -> tuple[Floats, Curvature]:
         """The gradient and Gauss-Newton curvature of -log p(a) N(r)."""
-        gradient, bands = (self._precision @ weights.T).T, np.repeat(self._prior_band[None], len(weights), axis=0)
+        gradient, curvature = (self._precision @ weights.T).T, self._prior_curvature.repeated(len(weights))
         for term in self.collocation.terms:
             residuals, slopes = term.linearise(values, weights, self.residual_sd)
             gradient += term.design.gradient(residuals[:, None] * slopes)
-            term.design.add_curvature(slopes, bands)
-        return gradient, bands
+            curvature.add_points(term.design, slopes)
+        return gradient, curvature
 
-    def spread(self, values: Values, weights: Floats) -> Cholesky:
+    def spread(self, values: Values, weights: Floats) -> Factor:
         """The factor of the weights' posterior precision."""
-        _, bands = self.physics(values, weights)
-        return _factor(bands, self._misfits(values, weights))
+        return _factor(self.physics(values, weights)[1], self._misfits(values, weights))
 
     def _misfits(self, values: Values, weights: Floats) -> list[Misfit]:
         return [] if self.rule == "pinned" else self.readings.linearise(values, weights, self.trust)
@@ -128,10 +135,10 @@ class OutputLayer:
 
     def _step(self, values: Values, weights: Floats) -> tuple[Floats, Floats, Floats]:
         """The Gauss-Newton step, the log Occam factor for draws where it is the last one (else NaN), and its length."""
-        gradient, bands = self.physics(values, weights)
+        gradient, curvature = self.physics(values, weights)
         misfits = self._misfits(values, weights)
         gradient = sum((misfit.gradient() for misfit in misfits), gradient)
-        factor = _factor(bands, misfits)
+        factor = _factor(curvature, misfits)
         steps = -factor.solve(gradient)
         lengths = self.collocation.length(steps)
         if self.rule == "pinned":
@@ -144,7 +151,7 @@ class OutputLayer:
             log_occam = -(self._energy(values, weights + steps) + factor.log_determinant) / 2
         else:
             # The readings pull the weights from the mode of the physics alone, and this is what that costs.
-            alone = Cholesky(bands)
+            alone = curvature.factor()
             pull = sum((each.gradient() + each.pull_back(each.change(steps)) for each in misfits), np.zeros_like(steps))
             log_occam = -(np.sum(pull * alone.solve(pull), axis=1) + factor.log_determinant - alone.log_determinant) / 2
         return steps, np.where(done, log_occam, np.nan), lengths
@@ -160,12 +167,17 @@ class OutputLayer:
         return self.network.precision(Smoothness(self.lengths, self.tuned_cells)) / self.amplitude**2
 
     @cached_property
-    def _prior_band(self) -> Floats:
-        return to_band(self._precision, self.network.band_width)
+    def _prior_curvature(self) -> Curvature:
+        bands = to_band(self._precision, self.network.band_width)[None]
+        if not self.gpu:
+            return Bands(bands)
+        from retrodict.models.equations.pinn.panels import Panels
+
+        return Panels(bands, self.gpu)
 
 
-def _factor(bands: Floats, misfits: list[Misfit]) -> Cholesky:
-    total = bands.copy() if misfits else bands
+def _factor(physics: Curvature, misfits: list[Misfit]) -> Factor:
+    total = physics.repeated(1) if misfits else physics
     for misfit in misfits:
-        misfit.add_curvature(total)
-    return Cholesky(total)
+        misfit.add_to(total)
+    return total.factor()

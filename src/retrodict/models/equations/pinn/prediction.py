@@ -13,9 +13,9 @@ from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats, Namespace
 from retrodict.models.equations.pinn import checks
-from retrodict.models.equations.pinn.band import Cholesky
-from retrodict.models.equations.pinn.design import Network
+from retrodict.models.equations.pinn.curvature import Factor
 from retrodict.models.equations.pinn.interpolant import interpolate
+from retrodict.models.equations.pinn.network import Network
 from retrodict.models.equations.pinn.readings import Probed
 from retrodict.models.equations.pinn.search import Anchor
 from retrodict.models.equations.pinn.splines import SplineLayer
@@ -110,7 +110,7 @@ def _to_z(prior: Prior, values: Values, count: int) -> Floats:
     return z
 
 
-def _scatter(spread: Cholesky, seeds: np.ndarray, weights: Floats) -> Floats:
+def _scatter(spread: Factor, seeds: np.ndarray, weights: Floats) -> Floats:
     return spread.colour(
         np.array([np.random.default_rng(int(seed)).standard_normal(weights.shape[1]) for seed in seeds])
     )

@@ -14,7 +14,9 @@ from retrodict.core.prior import Values
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.pinn.band import full_bands
 from retrodict.models.equations.pinn.collocation import Evaluator
-from retrodict.models.equations.pinn.design import Design, Network
+from retrodict.models.equations.pinn.curvature import Curvature
+from retrodict.models.equations.pinn.design import Design
+from retrodict.models.equations.pinn.network import Network
 from retrodict.models.equations.pinn.task import Task
 
 HEAVY_TAILED = ("student_t", "laplace", "halfcauchy")
@@ -95,11 +97,11 @@ class Misfit:
             return self.pull_back(self.residuals)
         return np.sum([design.gradient(pulls) for design, pulls in zip(self.designs, self.pulls, strict=True)], axis=0)
 
-    def add_curvature(self, bands: Floats) -> None:
+    def add_to(self, curvature: Curvature) -> None:
         if self._is_local:
-            self.designs[0].add_curvature(self.slopes[0], bands)
+            curvature.add_points(self.designs[0], self.slopes[0])
         else:
-            bands += full_bands(self._jacobian.transpose(1, 0, 2) @ self._jacobian.transpose(1, 2, 0))
+            curvature.add_bands(full_bands(self._jacobian.transpose(1, 0, 2) @ self._jacobian.transpose(1, 2, 0)))
 
     @property
     def _is_local(self) -> bool:

@@ -7,8 +7,8 @@ import numpy as np
 
 from retrodict.core.observation import Observation
 from retrodict.language.arrays import Floats
-from retrodict.models.equations.pinn.design import Channel
 from retrodict.models.equations.pinn.formulation import Formulas
+from retrodict.models.equations.pinn.network import Channel
 from retrodict.models.equations.pinn.readings import noise_of, uncorrelated
 from retrodict.models.equations.pinn.task import Sites, Task
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.models.equations.pinn.band import Cholesky
+from retrodict.models.equations.pinn.curvature import Factor
 from retrodict.models.equations.pinn.output_layer import OutputLayer, Solution
 
 NUDGE = 1e-6
@@ -34,7 +34,7 @@ class Anchor:
         return self.log_posterior + float(np.linalg.slogdet(self.axes)[1])
 
     @cached_property
-    def spread(self) -> Cholesky:
+    def spread(self) -> Factor:
         """The factor of the weights' precision, at these parameters."""
         return self.output.spread(self.output.task.prior.values(self.z[None]), self.weights[None])
 
@@ -119,7 +119,7 @@ def _linearised(output: OutputLayer, z: Floats, weights: Floats, log_posterior: 
         residuals, slopes = term.linearise(*here, output.residual_sd)
         moves = (term.residuals(*nudged, output.residual_sd) - residuals) / NUDGE
         pushes += term.design.gradient(moves[:, None] * slopes)
-    following = -Cholesky(output.physics(*here)[1]).solve(pushes)
+    following = -output.physics(*here)[1].factor().solve(pushes)
     metric, pulls = np.eye(len(z)), np.zeros_like(pushes)
     misfits, others = output.readings.linearise(*here, output.trust), output.readings.residuals(*nudged)
     for misfit, other in zip(misfits, others, strict=True):

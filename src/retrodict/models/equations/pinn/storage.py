@@ -4,8 +4,8 @@ from retrodict.core.plain import State
 from retrodict.models.equations.pinn.architecture import stated_layer
 from retrodict.models.equations.pinn.collocation import Collocation
 from retrodict.models.equations.pinn.dense import DenseLayer
-from retrodict.models.equations.pinn.design import Network
 from retrodict.models.equations.pinn.layer import Layer
+from retrodict.models.equations.pinn.network import Network
 from retrodict.models.equations.pinn.output_layer import OutputLayer
 from retrodict.models.equations.pinn.readings import Readings
 from retrodict.models.equations.pinn.search import Anchor

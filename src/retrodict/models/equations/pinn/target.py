@@ -43,10 +43,10 @@ class PinnTarget(Target):
         model.restore({"anchor": fitted["anchor"]})
         self.anchor = model.anchor(setup)
         output = self.anchor.output
-        self._is_pinned = output.rule == "pinned"
+        self._is_pinned, self.gpu = output.rule == "pinned", output.gpu
         self.model_axes = self.model_axes if self._is_pinned else np.arange(self.prior.dimension)
-        self._is_large = output.num_entries > SLOW_ENTRIES
-        self.slow = self._is_large and 0 < len(self.model_axes) <= MOST_EMULATED_AXES
+        self._is_costly = output.num_entries > SLOW_ENTRIES
+        self.slow = self._is_costly and 0 < len(self.model_axes) <= MOST_EMULATED_AXES
         # Otherwise it would depend on the prior of the state, which the user did not choose.
         self.has_evidence = self._is_pinned
         model.restore(model.state() | {"model_axes": self.model_axes})
@@ -72,7 +72,7 @@ class PinnTarget(Target):
     def review(self, draws: Draws, context: Context) -> Review:
         anchor, fitted = self.anchor, self._fitted
         context.progress("Checking the network", 0, None)
-        count = min(max(num_draws_needed(len(self.model_axes)), FEW_DRAWS), 64) if self._is_large else 4 * FEW_DRAWS
+        count = min(max(num_draws_needed(len(self.model_axes)), FEW_DRAWS), 64) if self._is_costly else 4 * FEW_DRAWS
         z = draws.flat[np.linspace(0, len(draws.flat) - 1, count if self.dimension else 1).astype(int)]
         with np.errstate(all="ignore"):
             own = anchor.solve(z)
@@ -81,7 +81,7 @@ class PinnTarget(Target):
             faults, beyond_cure = verdict.network_faults(anchor, residuals, move), verdict.lost_start(anchor)
             if faults and not beyond_cure and fitted["can_grow"] and self._number < MAX_ROUNDS:
                 return Review(converged=False, refined=self._refined(z, own, context))
-            if self._is_large and self.dimension and np.isfinite(own.weights).all():
+            if self._is_costly and self.dimension and np.isfinite(own.weights).all():
                 interpolant = fit_interpolant(anchor, z[:, self.model_axes], own.weights)
                 self._model.restore(self._model.state() | {"interpolant": interpolant})
         faults = [*beyond_cure, *faults, *verdict.missed_modes(anchor, fitted["rivals"], draws.flat)]
@@ -96,7 +96,7 @@ class PinnTarget(Target):
     def _move(self, z: Floats, own: Solution) -> float:
         other, some = (
             storage.from_plain(self._fitted["other"], self.anchor.output.task),
-            slice(FEW_DRAWS if self._is_large else None),
+            slice(FEW_DRAWS if self._is_costly else None),
         )
         return checks.posterior_move(
             self.anchor, other, z[some], own.take(some), np.full(len(z[some]), 1 / len(z[some]))

@@ -9,9 +9,9 @@ from retrodict.core.likelihood import Likelihood
 from retrodict.core.model import Columns, Model, Probe, distinct_points
 from retrodict.core.prior import Prior
 from retrodict.language.arrays import Floats
-from retrodict.models.equations.pinn.design import Channel
 from retrodict.models.equations.pinn.formulation import Formulation
 from retrodict.models.equations.pinn.layer import Indices
+from retrodict.models.equations.pinn.network import Channel
 from retrodict.models.equations.statements import normal_name
 
 

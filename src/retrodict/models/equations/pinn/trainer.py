@@ -11,8 +11,8 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.pinn import architecture, tuning
 from retrodict.models.equations.pinn.collocation import Collocation
-from retrodict.models.equations.pinn.design import Network
 from retrodict.models.equations.pinn.layer import Layer
+from retrodict.models.equations.pinn.network import Network
 from retrodict.models.equations.pinn.output_layer import OutputLayer
 from retrodict.models.equations.pinn.readings import Readings
 from retrodict.models.equations.pinn.scales import FirstGuess

@@ -8,7 +8,6 @@ import numpy as np
 
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.pinn.architecture import splines_of
-from retrodict.models.equations.pinn.band import Cholesky
 from retrodict.models.equations.pinn.output_layer import OutputLayer
 from retrodict.models.equations.pinn.search import Anchor, anchored
 from retrodict.models.equations.pinn.splines import SplineLayer
@@ -47,7 +46,7 @@ def shortfall(anchor: Anchor) -> Shortfall:
         # One damped step that ignores the readings: too short to reach some other solution, such as a flat one.
         damped = replace(output, residual_sd=np.sqrt(squares / 3))
         gradient = np.sum([design.gradient(r[:, None] * slopes) for design, r, slopes in linearised], axis=0)
-        step = -Cholesky(damped.physics(values, weights)[1]).solve(gradient / damped.residual_sd**2)
+        step = -damped.physics(values, weights)[1].factor().solve(gradient / damped.residual_sd**2)
         left = sum(np.sum((r + np.sum(design.change(step) * slopes, axis=1)) ** 2) for design, r, slopes in linearised)
         if left < squares:
             weights, squares = weights + step, float(left)

@@ -1,0 +1,1 @@
+"""Running functions through JAX. Import these modules only where JAX is needed."""
