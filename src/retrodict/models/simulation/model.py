@@ -13,7 +13,7 @@ from retrodict.errors import ProblemError
 from retrodict.models.simulation.arguments import Arguments, Plan
 from retrodict.models.simulation.bench import Bench
 from retrodict.models.simulation.job import Call, Code, Request
-from retrodict.models.simulation.pool import Pool, Runner
+from retrodict.models.simulation.pool import Pool, RunMany
 from retrodict.models.simulation.store import Store
 from retrodict.models.simulation.witness import check_witness
 
@@ -42,7 +42,7 @@ class Simulator(Model):
     def digest(self) -> str:
         """Of everything but the arguments that decides a run's outputs."""
 
-    def batched(self, request: Request) -> Runner | None:
+    def batched(self, request: Request) -> RunMany | None:
         return None
 
     def identity(self) -> State:

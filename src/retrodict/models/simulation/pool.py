@@ -18,8 +18,8 @@ from retrodict.models.simulation.job import Call, Code, Outcomes, Request, run_h
 from retrodict.models.simulation.store import QUICK_SECONDS, SLOW_SECONDS
 
 Ticket = TypeVar("Ticket")
-Runner: TypeAlias = Callable[[np.ndarray], Outcomes]
-Batched: TypeAlias = Callable[[Request], Runner | None]
+RunMany: TypeAlias = Callable[[np.ndarray], Outcomes]
+Batched: TypeAlias = Callable[[Request], RunMany | None]
 
 SINGLE_SECONDS = 0.002
 """A run that takes this long is sent, and so stored, by itself. Quicker ones go in chunks."""
@@ -110,7 +110,7 @@ class Pool:
             for _ in range(min(self.context.workers, STARTED_AHEAD) - len(pending) if self._started else 0):
                 self._submit(request, np.empty((0, len(request.names))))
 
-    def _here(self, request: Request) -> Runner | None:
+    def _here(self, request: Request) -> RunMany | None:
         if self.remote or self.code.timeout:
             return None
         if (run := self.batched(request)) or self.local is None:
@@ -171,7 +171,7 @@ def connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise ProblemError("A scheduler needs Dask. Install it with: pip install 'retrodict[dask]'") from None
+        raise ProblemError('A scheduler needs Dask. Install it with: pip install "retrodict[dask]"') from None
     try:
         return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -42,7 +42,8 @@ class Shelf:
     def add(self, rows: np.ndarray, outcomes: Outcomes) -> None:
         finite = np.isfinite(outcomes.values)
         notes = None if finite.all() else json.dumps(outcomes.notes)
-        if self.store.admits(outcomes, len(notes or "")) or not self._places:  # A fit needs a witness.
+        # Even a full store takes a model's first runs, by which it is known again later.
+        if self.store.admits(outcomes, len(notes or "")) or not self._places:
             self.store.execute(
                 "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
                 *(self.id, len(rows), int(finite.any((1, 2)).sum()), outcomes.seconds, self.timeout, notes),

@@ -18,7 +18,7 @@ from retrodict.models.table.scales import Scales, outside
 NUM_NEIGHBOURS = 150
 
 
-class Request:
+class Query:
     """Probes, matched with a table's rows."""
 
     def __init__(self, rows: Rows, probes: Sequence[Probe]) -> None:
@@ -67,8 +67,8 @@ class Fitted:
     scales: Scales
     process: Process
 
-    def answer(self, request: Request, values: Values) -> list[Floats]:
-        outputs, x = np.concatenate(request.gather(np.arange(self.rows.num_runs)), axis=1), self.scales(values)
+    def answer(self, query: Query, values: Values) -> list[Floats]:
+        outputs, x = np.concatenate(query.gather(np.arange(self.rows.num_runs)), axis=1), self.scales(values)
         kept = np.flatnonzero(succeeded(outputs))
         process = self.process.of_runs(kept)
         if len(kept) < len(outputs) and (
@@ -81,17 +81,17 @@ class Fitted:
         both = [Interpolant(process, outputs[kept], in_logs) for in_logs in (False, True)]
         # Each output is taken on the scale that predicts the best runs better.
         errors = [np.median(np.abs(each.left_out() - each.outputs)[: max(8, len(kept) // 4)], axis=0) for each in both]
-        return request.split(np.where(errors[1] < errors[0], both[1](x), both[0](x)))
+        return query.split(np.where(errors[1] < errors[0], both[1](x), both[0](x)))
 
 
-def answer_unfitted(request: Request, choices: list[Scales], values: Values) -> list[Floats]:
+def answer_unfitted(query: Query, choices: list[Scales], values: Values) -> list[Floats]:
     """With no readings to say which runs matter, each draw is interpolated from its neighbours. NaN off the table."""
-    runs = request.lookup.complete()
-    outputs = np.concatenate(request.gather(runs), axis=1)
-    good, tabled = succeeded(outputs), take(dict(request.rows.values), runs)
+    runs = query.lookup.complete()
+    outputs = np.concatenate(query.gather(runs), axis=1)
+    good, tabled = succeeded(outputs), take(dict(query.rows.values), runs)
     answers = np.full((len(choices[0](values)), outputs.shape[1]), np.nan)
     if good.sum() < 2:
-        return request.split(answers)
+        return query.split(answers)
     charts = [scales(tabled) for scales in choices]
     for draw in np.flatnonzero(~np.any(list(outside(tabled, values).values()), axis=0)):
         x = [scales(take(values, [draw])) for scales in choices]
@@ -101,4 +101,4 @@ def answer_unfitted(request: Request, choices: list[Scales], values: Values) -> 
             sizes = 1e-3 * np.abs(outputs[near[:8]]).mean(0) + 1e-300
             learnt = learn([chart[near] for chart in charts], outputs[near], lambda y, sizes=sizes: y / sizes)  # type: ignore[misc]
             answers[draw] = learnt.interpolant(x[learnt.chart])[0]
-    return request.split(answers)
+    return query.split(answers)

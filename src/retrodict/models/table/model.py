@@ -15,8 +15,8 @@ from retrodict.errors import ProblemError, located
 from retrodict.language.functions import is_text
 from retrodict.language.parser import parse_observation
 from retrodict.language.tree import symbols_in
-from retrodict.models.table.answers import Fitted, Request, answer_unfitted
-from retrodict.models.table.reading import Contents, Settings, read_runs
+from retrodict.models.table.answers import Fitted, Query, answer_unfitted
+from retrodict.models.table.reading import Contents, TableSettings, read_runs
 from retrodict.models.table.rows import Rows
 from retrodict.models.table.scales import Scales, choices_of_scales
 from retrodict.models.table.target import TableTarget
@@ -26,7 +26,7 @@ class RunTable(Model):
     """Runs made elsewhere, in long tables: parameters, conditions, outputs. The files are read when first needed."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.settings = problem, from_mapping(Settings, problem.model, "[model]")
+        self.problem, self.settings = problem, from_mapping(TableSettings, problem.model, "[model]")
         self.outputs, self.conditions = as_tuple(self.settings.outputs), as_tuple(self.settings.conditions)
         if not self.outputs or not as_tuple(self.settings.table):
             raise ProblemError('[model] needs a table and its outputs, such as table = "runs.csv" and outputs = ["J"].')
@@ -79,12 +79,12 @@ class RunTable(Model):
         if not probes:
             return lambda values, xp: []
         fitted = self.fitted
-        request = Request(fitted.rows if fitted else self.contents.rows, probes)
-        request.check()
+        query = Query(fitted.rows if fitted else self.contents.rows, probes)
+        query.check()
         if fitted:
-            return lambda values, xp: fitted.answer(request, values)
-        choices = choices_of_scales(setup.prior, request.rows.values)
-        return lambda values, xp: answer_unfitted(request, choices, values)
+            return lambda values, xp: fitted.answer(query, values)
+        choices = choices_of_scales(setup.prior, query.rows.values)
+        return lambda values, xp: answer_unfitted(query, choices, values)
 
     def target(self, setup: Setup, context: Context) -> TableTarget:
         return TableTarget(self, setup, context)

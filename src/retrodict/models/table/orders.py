@@ -23,18 +23,13 @@ def order_size(target: "TableTarget") -> int:
 
 def first_order(target: "TableTarget", rng: Generator) -> dict[str, np.ndarray]:
     """The rows that would complete runs which the table has, or failing that new runs over the prior."""
-    rows, request = target.request.rows, target.request
+    query, rows, count = target.query, target.query.rows, order_size(target)
     partial = np.setdiff1d(np.arange(rows.num_runs), target.complete_runs)
     if len(partial) < 2:
-        return _new_runs(
-            target,
-            first_runs(target, order_size(target), rng)
-            if not rows.num_runs
-            else target.prior.sample(rng, order_size(target)),
-        )
+        return _new_runs(target, target.prior.sample(rng, count) if rows.num_runs else first_runs(target, count, rng))
     ranks = np.column_stack([np.unique(column[partial], return_inverse=True)[1] for column in rows.values.values()])
-    runs = partial[spread_out(ranks / (ranks.max(0) + 1), [len(partial) // 2], 2 * order_size(target))]
-    lacking = np.isnan(request.lookup.gather(np.zeros(len(rows.run)), runs))
+    runs = partial[spread_out(ranks / (ranks.max(0) + 1), [len(partial) // 2], 2 * count)]
+    lacking = np.isnan(query.lookup.gather(np.zeros(len(rows.run)), runs))
     return _rows(target, take(dict(rows.values), runs), lacking)
 
 
@@ -56,7 +51,7 @@ def _new_runs(target: "TableTarget", z: Floats) -> dict[str, np.ndarray]:
     values = target.prior.values(z)
     points = np.unique(np.column_stack([shortened(values[name]) for name in target.values]), axis=0)
     return _rows(
-        target, dict(zip(target.values, points.T, strict=True)), np.ones((len(points), target.request.size), bool)
+        target, dict(zip(target.values, points.T, strict=True)), np.ones((len(points), target.query.size), bool)
     )
 
 
@@ -64,7 +59,7 @@ def _rows(target: "TableTarget", values: Values, wanted: np.ndarray) -> dict[str
     """A row wherever `wanted` (run, point) holds, with the table's own headers in its order, ready to append."""
     model, (run, point) = target.model, np.nonzero(wanted)
     columns = (
-        take(values, run) | take(target.request.points, point) | dict.fromkeys(model.outputs, np.full(len(run), np.nan))
+        take(values, run) | take(target.query.points, point) | dict.fromkeys(model.outputs, np.full(len(run), np.nan))
     )
     columns = {model.settings.header(name): column for name, column in columns.items()}
     spelt = {header.casefold(): header for header in columns}

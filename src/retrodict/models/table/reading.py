@@ -20,7 +20,7 @@ from retrodict.tables import MAX_ROWS, Table, read_table
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class TableSettings:
     """The keys of `[model]`."""
 
     table: Any
@@ -47,7 +47,7 @@ class Contents:
     """Doubts about how the tables were read."""
 
 
-def read_runs(problem: Problem, settings: Settings, needed: Collection[str]) -> Contents:
+def read_runs(problem: Problem, settings: TableSettings, needed: Collection[str]) -> Contents:
     """The tables must have a column for each of the `needed` parameters, and may have one for others."""
     outputs, conditions = as_tuple(settings.outputs), as_tuple(settings.conditions)
     sources = [problem.path(source) for source in as_tuple(settings.table)]
@@ -68,16 +68,16 @@ def read_runs(problem: Problem, settings: Settings, needed: Collection[str]) -> 
         ]
         rows = _sorted_into_runs(tables, settings, parameters)
     headers = tables[-1].headers if tables else []
-    labels, unwritten = [table.label for table in tables], [Path(path).name for path in unwritten]
+    labels = [table.label for table in tables]
     findings = [caution_about(table.label, caution) for table in tables for caution in table.cautions]
-    return Contents(rows, headers, labels, unwritten, findings)
+    return Contents(rows, headers, labels, [Path(path).name for path in unwritten], findings)
 
 
 def _is_unwritten(path: Path) -> bool:
     return not path.exists() or (path.is_file() and not path.stat().st_size)
 
 
-def _sorted_into_runs(tables: list[Table], settings: Settings, parameters: list[str]) -> Rows:
+def _sorted_into_runs(tables: list[Table], settings: TableSettings, parameters: list[str]) -> Rows:
     size, names = sum(map(len, tables)), as_tuple(settings.outputs)
     values = {name: _key_column(tables, settings.header(name), labels=False) for name in parameters}
     run, first = group([_without_jitter(column) for column in values.values()], size)
@@ -121,7 +121,7 @@ def _without_jitter(column: np.ndarray) -> np.ndarray:
     return np.cumsum(steps, dtype=np.int32)[np.searchsorted(levels, column)]
 
 
-def _check_repeats(rows: Rows, tables: list[Table], settings: Settings) -> None:
+def _check_repeats(rows: Rows, tables: list[Table], settings: TableSettings) -> None:
     """A row may be given twice, or fill in an empty one, but not contradict another."""
     cells = rows.run.astype(np.int64) * (int(rows.setting.max(initial=0)) + 1) + rows.setting
     for name in as_tuple(settings.outputs):

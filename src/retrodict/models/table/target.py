@@ -20,7 +20,7 @@ from retrodict.core.surrogate.selection import MAX_KEPT
 from retrodict.core.target import Review, Target
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Floats
-from retrodict.models.table.answers import Fitted, Request
+from retrodict.models.table.answers import Fitted, Query
 from retrodict.models.table.interpolation import Interpolation
 from retrodict.models.table.leaving_out import largest_error
 from retrodict.models.table.rows import uncertainty_of
@@ -42,11 +42,11 @@ class TableTarget(Target):
         if not self.likelihood.probes:
             output = model.outputs[0]
             raise ProblemError(f"Nothing uses the table's output {output}. Observe it: 'y ~ normal({output}, sd)'.")
-        self.model, self.request = model, Request(model.contents.rows, self.likelihood.probes)
-        self.complete_runs = self.request.lookup.complete()
+        self.model, self.query = model, Query(model.contents.rows, self.likelihood.probes)
+        self.complete_runs = self.query.lookup.complete()
         self.values = take(dict(model.contents.rows.values), self.complete_runs)
         self.scorer = Target(setup, context)
-        self.table = Interpolation(self.scorer, self.values, self._terms(self.request.gather(self.complete_runs)))
+        self.table = Interpolation(self.scorer, self.values, self._terms(self.query.gather(self.complete_runs)))
         self.batch_size = max(2**20 * self.likelihood.num_terms // (self.likelihood.num_terms + MAX_KEPT), 1)
 
     @property
@@ -79,9 +79,9 @@ class TableTarget(Target):
 
     def uncertainty(self, z: Floats) -> Floats | None:
         columns, survey = [uncertainty_of(probe.output) for probe in self.likelihood.probes], self.table.survey
-        if not survey or not set(columns) <= set(self.request.rows.outputs):
+        if not survey or not set(columns) <= set(self.query.rows.outputs):
             return None
-        outputs, errors = self.request.gather(self.complete_runs), self.request.gather(self.complete_runs, columns)
+        outputs, errors = self.query.gather(self.complete_runs), self.query.gather(self.complete_runs, columns)
         changes = np.abs(self._terms(list(map(np.add, outputs, errors))) - self.table.predictions)
         return changes[KDTree(survey.chart.of_runs).query(survey.chart.of_z(z))[1]]
 
@@ -94,7 +94,7 @@ class TableTarget(Target):
         rng, emulation = context.rng("table"), self.close_up or self.table.survey
         if self.verdict or not emulation:
             return self.verdict or review_empty(self, rng)
-        rows = self.request.rows.of_runs(self.complete_runs[emulation.runs])
+        rows = self.query.rows.of_runs(self.complete_runs[emulation.runs])
         self.model.fitted = Fitted(rows, self.table.scales[emulation.learnt.chart], emulation.interpolant.process)
         z = draws.flat[:: len(draws.flat) // SIZE + 1]
         error, omitted = largest_error(emulation, self.values, z, rng)

@@ -78,13 +78,13 @@ def _unexplored(planner: Planner) -> bool:
 
 
 def _why_empty(target: "TableTarget") -> str:
-    contents, request = target.model.contents, target.request
+    contents, query = target.model.contents, target.query
     if not contents.rows.num_runs:
         return f"There are no runs in {listing([*contents.labels, *contents.unwritten])} yet."
-    if len(absent := request.lookup.absent()):
+    if len(absent := query.lookup.absent()):
         return (
-            f"The table lacks {len(absent):,} of the {request.size:,} conditions that the data need, such as "
-            f"{request.describe(absent[0])}. Conditions are never interpolated; `where` can leave such readings out."
+            f"The table lacks {len(absent):,} of the {query.size:,} conditions that the data need, such as "
+            f"{query.describe(absent[0])}. Conditions are never interpolated; `where` can leave such readings out."
         )
     return (
         f"Of the table's {contents.rows.num_runs:,} runs, {len(target.complete_runs):,} have a row for each condition "
