@@ -61,7 +61,7 @@ def test_formulas_give_their_stored_result_or_are_refused(tmp_path):
 def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
     path = workbook(tmp_path, data=[["y"], [1]])
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(ProblemError, match=r'pip install "\.\[excel\]"'):
+    with pytest.raises(ProblemError, match=r'pip install "retrodict\[excel\]"'):
         read_table(path, ["y"])
 
 

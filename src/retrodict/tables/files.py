@@ -49,7 +49,7 @@ def import_extra(module: str, extra: str, label: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError:
         raise ProblemError(
-            f'Reading {label} needs {module.partition(".")[0]}. Install it with: pip install ".[{extra}]"'
+            f'Reading {label} needs {module.partition(".")[0]}. Install it with: pip install "retrodict[{extra}]"'
         ) from None
 
 
