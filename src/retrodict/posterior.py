@@ -2,13 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from retrodict.core.context import Context
 from retrodict.core.finding import Finding
 from retrodict.core.plain import replacing
 from retrodict.core.problem import Problem
@@ -19,8 +20,9 @@ from retrodict.fitting import history
 from retrodict.fitting.choice import ASKED
 from retrodict.fitting.run import Options, run_fit, set_up
 from retrodict.fitting.updating import with_more_data
-from retrodict.results import prediction, quantities
+from retrodict.results import prediction
 from retrodict.results.folder import CHECKPOINT_FILE, REPORT_FILE, RUNS_FILE, claimed, write_result
+from retrodict.results.prediction import Question
 from retrodict.results.result import Result
 from retrodict.results.storage import read_result
 from retrodict.results.text import as_text
@@ -120,32 +122,47 @@ class Posterior:
         )
 
     def predict(
-        self, table: Any = None, /, *, what: What = None, num_draws: int | None = None, **conditions: Any
+        self,
+        table: Any = None,
+        /,
+        *,
+        what: What = None,
+        num_draws: int | None = None,
+        new_groups: bool = False,
+        **conditions: Any,
     ) -> "DataFrame":
         """Predictions at the rows of a table, or at conditions given by name: `predict(t=[1, 2])`.
 
         `curve_*` columns describe the model itself, and `reading_*` a new measurement, noise included. `what` names
-        observed columns, or any expressions, such as "d(u, x)".
+        observed columns, or any expressions, such as "d(u, x)". With `new_groups`, a label that the data lack is a
+        new group, whose `per` parameters are drawn from their priors given the rest of each draw.
         """
-        return frame(self.predict_columns(table, what, num_draws, conditions, Options(seed=self.info["seed"])))
-
-    def predict_columns(
-        self, table: Any, what: What, num_draws: int | None, conditions: Mapping[str, Any], options: Options
-    ) -> dict[str, np.ndarray]:
-        """`predict` without pandas."""
-        wanted, columns = quantities.request(self.result.setup, what, table, conditions)
-        with closing(self.result.setup.model):
-            return prediction.predict_table(self.result, wanted, columns, options.context(self.folder), num_draws)
+        question = Question(table=table, conditions=conditions, what=what, num_draws=num_draws, new_groups=new_groups)
+        with self.running() as context:
+            return frame(prediction.predict_table(self.result, question, context))
 
     def predict_draws(
-        self, table: Any = None, /, *, what: What = None, num_draws: int | None = None, **conditions: Any
+        self,
+        table: Any = None,
+        /,
+        *,
+        what: What = None,
+        num_draws: int | None = None,
+        new_groups: bool = False,
+        **conditions: Any,
     ) -> dict[str, prediction.Predicted]:
         """As `predict`, but the draws themselves: `.curve` and `.reading`, each (draw, point)."""
-        result, context = self.result, Options(seed=self.info["seed"]).context(self.folder)
-        wanted, columns = quantities.request(result.setup, what, table, conditions)
-        count = prediction.num_prediction_draws(result, num_draws)
-        with closing(result.setup.model):
+        question = Question(table=table, conditions=conditions, what=what, num_draws=num_draws, new_groups=new_groups)
+        with self.running() as context:
+            result, wanted, columns = prediction.prepare(self.result, question, context)
+            count = prediction.num_prediction_draws(result, num_draws)
             return prediction.predict_draws(result.setup, result.some_values(count), count, wanted, columns, context)
+
+    @contextmanager
+    def running(self, **options: Any) -> Iterator[Context]:
+        """A context in which to run the model again, with the fit's seed and stored runs. Workers stop at its end."""
+        with closing(self.result.setup.model):
+            yield Options(seed=self.info["seed"], **options).context(self.folder)
 
     def update(
         self, data: Any, *, block: int | None = None, out: Location | None = None, report: bool = True, **options: Any
@@ -167,7 +184,8 @@ class Posterior:
 
         Each count costs a fit. By default every row is a step or, past 30 rows, 30 steps at most.
         """
-        counts = counts or history.default_counts(history.num_rows(self.result.setup), 30)
+        if counts is None:
+            counts = history.default_counts(history.num_rows(self.result.setup), 30)
         return frame(history.history(self.result, counts, self._like_before(options), self.folder))
 
     def plot(self, kind: str = "corner", **options: Any) -> Any:

@@ -73,7 +73,7 @@ def test_an_update_keeps_the_noise_correlated_between_old_and_new_readings():
 
 
 def test_the_history_has_the_exact_information(straight, straight_fit):
-    history = straight_fit.history([1, 4, 12]).query("parameter == 'a'").set_index("rows")
+    history = straight_fit.history(np.array([1, 4, 12])).query("parameter == 'a'").set_index("rows")
     assert history.loc[0, "sd"] == pytest.approx(2, rel=0.05)
     for count in (1, 4, 12):
         mean, covariance = straight.exact(slice(count))
@@ -119,6 +119,8 @@ def test_loading_runs_no_code_until_the_model_is_passed(tmp_path, straight):
     assert not marker.exists()
     predicted = rd.load(tmp_path / "fit", model=lambda x, a, b: a + b * x).predict(x=1.0)
     assert predicted["curve_mean"][0] == pytest.approx(loaded["a"].mean() + loaded["b"].mean())
+    with pytest.raises(rd.ProblemError, match="not the one that was fitted"):
+        rd.load(tmp_path / "fit", model=lambda x, a, b: a + b * x**2).predict(x=1.0)
 
 
 @pytest.mark.parametrize("path", sorted((Path(__file__).parent / "stored").glob("*.nc")), ids=lambda path: path.stem)
@@ -189,3 +191,5 @@ def test_each_experiment_has_its_derived_quantities_and_its_own_conditions():
     posterior = rd.fit(problem, ess=200)
     np.testing.assert_allclose(posterior["end"], np.outer(np.exp(-2 * posterior["k"]), [1, 3]), rtol=1e-3)
     assert posterior.predict(t=2, run="q")["curve_mean"][0] == pytest.approx(posterior["end[q]"].mean(), rel=0.01)
+    from_table = posterior.predict({"t": [2, 2], "run": ["q", "p"]})
+    assert list(from_table["curve_mean"]) == pytest.approx(posterior["end"].mean(0)[::-1], rel=0.01)

@@ -42,8 +42,10 @@ def parser() -> argparse.ArgumentParser:
     predict = command("predict", "fitting", "predict at the conditions in a table, as CSV")
     _posterior(predict)
     predict.add_argument("table", type=Path, metavar="CONDITIONS")
-    predict.add_argument("--what", action="append", metavar="EXPRESSION", help="an observed column or any expression")
-    predict.add_argument("--draws", type=int, metavar="N", help="how many posterior draws, and so model runs, to use")
+    predict.add_argument(
+        "--what", action="append", metavar="EXPRESSION", help="an observed column or any expression; repeatable"
+    )
+    _draws(predict)
     _csv(predict)
     _workers(predict)
 
@@ -72,8 +74,10 @@ def _add_studies(command: Any) -> None:
     suggest = command("suggest", "studies", "rank candidate measurements by the information they would give")
     _posterior(suggest)
     suggest.add_argument("table", type=Path, metavar="CANDIDATES")
-    suggest.add_argument("--on", action="append", metavar="NAME", help="what to learn about (default: all parameters)")
-    suggest.add_argument("--draws", type=int, metavar="N", help="how many posterior draws, and so model runs, to use")
+    suggest.add_argument(
+        "--on", action="append", metavar="NAME", help="what to learn about; repeatable (default: all parameters)"
+    )
+    _draws(suggest)
     _csv(suggest, "also write the whole ranking to this file")
     _workers(suggest)
 
@@ -113,8 +117,13 @@ def _posterior(command: argparse.ArgumentParser) -> None:
     command.add_argument("--problem", type=Path, metavar="FILE", help="the problem file, to use its program or table")
 
 
+def _draws(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--draws", type=int, metavar="N", help="how many posterior draws, and so model runs, to use")
+    command.add_argument("--new-groups", action="store_true", help="take labels that the data lack for new groups")
+
+
 def _truth(command: argparse.ArgumentParser, purpose: str) -> None:
-    command.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=purpose)
+    command.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=f"{purpose}; repeatable")
 
 
 def _csv(command: argparse.ArgumentParser, purpose: str = "default: standard output") -> None:

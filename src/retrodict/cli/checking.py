@@ -70,7 +70,8 @@ def _priors(setup: Setup) -> str:
 
 
 def _trials(setup: Setup, context: Context) -> str:
-    asked, _ = asked_engine(setup.problem.engine, None), run_budget(setup.problem.engine)
+    asked = asked_engine(setup.problem.engine, None)
+    run_budget(setup.problem.engine)  # Refuses a bad one.
     if setup.model.method == "pinn":
         setup.model.check(setup.likelihood.probes)
         return "The equations go to a B-PINN, which is trained by `retrodict fit`; they and the data are usable."

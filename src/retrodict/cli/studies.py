@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.cli.fitting import refuse_to_overwrite, status_of, write_table
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
+from retrodict.cli.output import refuse_to_overwrite, status_of, write_table
 from retrodict.cli.progress import working
 from retrodict.core.problem import Problem
 from retrodict.errors import ProblemError, printable
-from retrodict.fitting.run import Options
 from retrodict.posterior import load
+from retrodict.results.prediction import Question
 from retrodict.results.text import aligned
 from retrodict.studies import calibration, comparison, design, simulation, sweeps
 
@@ -35,6 +35,8 @@ def compare(arguments: Namespace) -> int:
             [name, evidence, _cell(columns["probability"][i]), loo, behind, _cell(columns["loo_unreliable"][i])]
         )
     print(f"{aligned(rows)}\n\nHigher is better. A difference under twice its error settles nothing.")
+    if np.isnan(columns["log_evidence"]).any():
+        print("Probabilities need the evidence of every fit. Where nuts ran, refit with --engine smc to get it.")
     if arguments.out:
         write_table(columns, arguments.out)
     return CONVERGED
@@ -44,8 +46,11 @@ def suggest(arguments: Namespace) -> int:
     refuse_to_overwrite(arguments.out, "information_bits")
     with working(arguments) as options:
         posterior = load(arguments.fit, arguments.problem)
-        settings = Options(seed=posterior.info["seed"], **options)
-        columns = design.ranking(posterior, arguments.table, {}, arguments.on or (), arguments.draws, settings)
+        question = Question(
+            table=arguments.table, conditions={}, num_draws=arguments.draws, new_groups=arguments.new_groups
+        )
+        with posterior.running(**options) as context:
+            columns = design.ranking(posterior.result, question, arguments.on or (), context)
     print(_as_text({key: column[:_BEST_SHOWN] for key, column in columns.items()}))
     if arguments.out:
         write_table(columns, arguments.out)
@@ -65,9 +70,7 @@ def simulate(arguments: Namespace) -> int:
         )
     with working(arguments):
         made = simulation.simulate(problem, _truth(arguments.set), seed=arguments.seed or 0)
-    print(
-        "Simulated at " + ", ".join(f"{printable(name)} = {x:.6g}" for name, x in made.truth.items()), file=sys.stderr
-    )
+    _show_truth(made.truth)
     write_table(made.problem.data[block - 1].file, arguments.out)
     return CONVERGED
 
@@ -91,6 +94,7 @@ def sweep(arguments: Namespace) -> int:
         outcome = sweeps.sweep(
             arguments.problem, arguments.setting, values, truth=truth, reference=arguments.reference, **options
         )
+    _show_truth(outcome.truth)
     print(_as_text(outcome.columns()))
     _save("sweep", outcome.columns(), outcome.panels(), arguments)
     return CONVERGED if all(posterior.converged for posterior in outcome.posteriors) else NOT_CONVERGED
@@ -115,6 +119,11 @@ def _truth(settings: Sequence[str]) -> dict[str, float]:
         except ValueError:
             raise ProblemError(f"--set {setting} gives no number. Write it as --set g=9.81.") from None
     return truth
+
+
+def _show_truth(truth: Mapping[str, float]) -> None:
+    if truth:
+        print(printable("Simulated at " + ", ".join(f"{name} = {x:.6g}" for name, x in truth.items())), file=sys.stderr)
 
 
 def _value(word: str) -> Any:

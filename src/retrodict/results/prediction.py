@@ -1,6 +1,6 @@
 """What the posterior says at new conditions: the curve, and apart from it a new noisy reading."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,18 @@ from numpy.random import Generator
 from retrodict.core.context import Context
 from retrodict.core.model import Columns
 from retrodict.core.prior import Values, take
+from retrodict.core.settings import check_type
 from retrodict.core.setup import Setup
 from retrodict.core.sites import Site
+from retrodict.core.target import Target
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.program import Program
 from retrodict.language.tree import Node, applications, names_in
-from retrodict.results.quantities import Quantity
+from retrodict.results.conditions import conditions_for
+from retrodict.results.groups import columns_of_groups, with_groups
+from retrodict.results.quantities import Quantity, possible, quantities
 from retrodict.results.result import Result
 from retrodict.results.summary import describe
 
@@ -35,11 +39,43 @@ class Predicted:
     """Those of the noise, where there is a reading."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """What a user asks of a posterior; `Posterior.predict` explains each part."""
+
+    table: Any
+    conditions: Mapping[str, Any]
+    what: str | Sequence[str] | None = None
+    num_draws: int | None = None
+    new_groups: bool = False
+
+    def __post_init__(self) -> None:
+        check_type(self.num_draws, int | None, "The number of draws")
+        if self.num_draws is not None and self.num_draws < 1:
+            raise ProblemError(f"The number of draws is {self.num_draws}. Ask for 1 or more.")
+
+
+def prepare(result: Result, question: Question, context: Context) -> tuple[Result, list[Quantity], Columns]:
+    """The result with any new groups, the quantities to predict, and the conditions to predict them at."""
+    setup, wanted = result.setup, quantities(result.setup, question.what)
+    extra = columns_of_groups(setup.prior) if question.new_groups else []
+    columns = conditions_for(setup, wanted, question.table, question.conditions, extra)
+    wanted = possible(wanted, columns, every=question.what is not None)
+    if setup.model.runs_user_code and applications([node for q in wanted for node in q.nodes], setup.model.outputs):
+        _check_same_model(result, context)
+    return with_groups(result, columns, question.new_groups, context.rng("new groups")), wanted, columns
+
+
+def num_rows(columns: Columns) -> int:
+    """A quantity that needs no condition is predicted once."""
+    return len(next(iter(columns.values()), [0]))
+
+
 def predict_draws(
     setup: Setup, values: Values, count: int, wanted: Sequence[Quantity], columns: Columns, context: Context
 ) -> dict[str, Predicted]:
     """The quantities at each of `count` draws and each row of `columns`. The model runs once for each draw."""
-    size = len(next(iter(columns.values()), [0]))
+    size = num_rows(columns)
     sites = [_site(quantity, columns, size, setup) for quantity in wanted]
     probes = [site.probes(q.nodes, setup.model, setup.prior) for q, site in zip(wanted, sites, strict=True)]
     every_probe = [probe for some in probes for probe in some.values()]
@@ -59,14 +95,11 @@ def num_prediction_draws(result: Result, asked: int | None) -> int:
     return min(result.num_draws, asked or (100 if slow else 4000))
 
 
-def predict_table(
-    result: Result, wanted: Sequence[Quantity], columns: Columns, context: Context, num_draws: int | None = None
-) -> dict[str, np.ndarray]:
+def predict_table(result: Result, question: Question, context: Context) -> dict[str, np.ndarray]:
     """A row for each quantity and point: the conditions, `quantity`, then `curve_*` and `reading_*` summaries."""
-    count, size = num_prediction_draws(result, num_draws), len(next(iter(columns.values()), [0]))
-    if not size:
-        raise ProblemError("There are no conditions to predict at. Give at least one row.")
-    if num_draws is None:  # Very many points get fewer draws, as far as the quantiles can bear.
+    result, wanted, columns = prepare(result, question, context)
+    count, size = num_prediction_draws(result, question.num_draws), num_rows(columns)
+    if question.num_draws is None:  # Very many points get fewer draws, as far as the quantiles can bear.
         count = min(count, max(500, 2**26 // size))
     values, step = result.some_values(count), max(1, _NUMBERS_AT_ONCE // count)
     parts: dict[str, list[dict[str, np.ndarray]]] = {quantity.name: [] for quantity in wanted}
@@ -95,6 +128,21 @@ def assumptions(wanted: Sequence[Quantity], columns: Columns) -> dict[str, dict[
         | {key: q.name}
         for q in wanted
     }
+
+
+def _check_same_model(result: Result, context: Context) -> None:
+    """A program can be edited, or another passed, after the fit. One run at the data shows if it was."""
+    (values, stored), likelihood = result.fitted_draws(1), result.setup.likelihood
+    if not stored.size or not result.summary["converged"]:
+        return
+    again = Target(result.setup, context).run(values, 1)
+    shift = likelihood.each("residual", values, again) - likelihood.each("residual", values, stored)
+    # The stored run may be an emulator's, so only a change beyond the noise is sure to be the program's.
+    if (size := np.sqrt(np.mean(shift**2))) > 1:
+        raise ProblemError(
+            f"The model is not the one that was fitted: at the data it has moved by {size:.2g} times the noise. "
+            "Name the model as it was, or fit again."
+        )
 
 
 def _predicted(

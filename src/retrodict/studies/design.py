@@ -1,20 +1,20 @@
 """What to measure next: the expected information of each candidate reading (Lindley 1956), by nested Monte Carlo."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import special
 
+from retrodict.core.context import Context
 from retrodict.core.distributions.law import Law
 from retrodict.engines.weights import log_sum_exp
 from retrodict.errors import ProblemError, listing
-from retrodict.fitting.run import Options
 from retrodict.language.arrays import Floats
-from retrodict.posterior import Posterior, as_posterior, frame
-from retrodict.results import prediction, quantities
+from retrodict.posterior import Location, Posterior, as_posterior, frame
+from retrodict.results import prediction
+from retrodict.results.prediction import Question
 from retrodict.results.result import Result, spread
 
 if TYPE_CHECKING:
@@ -25,12 +25,13 @@ _MOST_PAIRS = 4e8
 
 
 def suggest(
-    posterior: Posterior,
+    posterior: Posterior | Location,
     table: Any = None,
     /,
     *,
     on: str | Sequence[str] = (),
     num_draws: int | None = None,
+    new_groups: bool = False,
     **conditions: Any,
 ) -> "DataFrame":
     """Rank candidate measurements, given as for `predict`, by the bits that each alone is expected to tell.
@@ -39,30 +40,23 @@ def suggest(
     the width of the posterior in one direction.
     """
     posterior = as_posterior(posterior)
-    options = Options(seed=posterior.info["seed"])
-    return frame(ranking(posterior, table, conditions, [on] if isinstance(on, str) else on, num_draws, options))
+    question = Question(table=table, conditions=conditions, num_draws=num_draws, new_groups=new_groups)
+    with posterior.running() as context:
+        return frame(ranking(posterior.result, question, [on] if isinstance(on, str) else on, context))
 
 
-def ranking(
-    posterior: Posterior,
-    table: Any,
-    conditions: Mapping[str, Any],
-    on: Sequence[str],
-    num_draws: int | None,
-    options: Options,
-) -> dict[str, np.ndarray]:
-    result, context = posterior.result, options.context(posterior.folder)
-    wanted, columns = quantities.request(result.setup, None, table, conditions)
-    size = len(next(iter(columns.values()), [0]))
+def ranking(result: Result, question: Question, on: Sequence[str], context: Context) -> dict[str, np.ndarray]:
+    result, wanted, columns = prediction.prepare(result, question, context)
+    size = prediction.num_rows(columns)
     if size * len(wanted) > MAX_CANDIDATES:
         raise ProblemError(
             f"{size * len(wanted):,} candidates are past the limit of {MAX_CANDIDATES:,}. Thin them out."
         )
-    count = prediction.num_prediction_draws(result, num_draws)
-    count = count if num_draws else min(count, int(np.clip((_MOST_PAIRS / size / len(wanted)) ** 0.5, 400, 2000)))
+    count = prediction.num_prediction_draws(result, question.num_draws)
+    if not question.num_draws:
+        count = min(count, int(np.clip((_MOST_PAIRS / size / len(wanted)) ** 0.5, 400, 2000)))
     explainer = _explainer(result, on, count) if on else None
-    with closing(result.setup.model):
-        predicted = prediction.predict_draws(result.setup, result.some_values(count), count, wanted, columns, context)
+    predicted = prediction.predict_draws(result.setup, result.some_values(count), count, wanted, columns, context)
     # The same evenly spread noise for every candidate, so that chance does not reorder them.
     noise = special.ndtri((context.rng("noise").permutation(count) + 0.5) / count)
     rows: list[dict[str, Any]] = []
@@ -127,6 +121,8 @@ def _explainer(result: Result, on: Sequence[str], count: int) -> Floats | None:
     if set(names) >= set(result.setup.prior.labels):
         return None
     draws = np.array([result.reported[name].ravel()[spread(result.num_draws, count)] for name in names])
+    for name in np.array(names)[~np.isfinite(draws).all(1)]:
+        raise ProblemError(f"{name} is not a finite number at every draw. Ask about another quantity.")
     draws = (draws - draws.mean(1, keepdims=True)) / (draws.std(1, keepdims=True) + 1e-300)
     terms = [np.ones(count), *draws]
     for degree in (2, 3):

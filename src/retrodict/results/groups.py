@@ -1,0 +1,80 @@
+"""Groups that the data lack, drawn from their priors at each draw of the other unknowns."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.core.dataset import Dataset, as_text
+from retrodict.core.model import Columns
+from retrodict.core.prior import Prior, Unknown, take
+from retrodict.core.prior_builder import group_columns
+from retrodict.core.series import find_labels
+from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.results.result import Result
+
+MAX_NEW_GROUPS = 1000
+_ATTEMPTS = 1000
+
+
+def columns_of_groups(prior: Prior) -> list[str]:
+    """The columns that the priors of per-group parameters use."""
+    return [name for unknown in prior.unknowns.values() for name in unknown.group_columns or ()]
+
+
+def with_groups(result: Result, columns: Columns, allow_new: bool, rng: Generator) -> Result:
+    """The result with a value for every group that the columns name. A new label is more often a slip than meant."""
+    fitted, prior = result.setup.prior, copy.copy(result.setup.prior)
+    prior.unknowns, known = {}, {}
+    for name, unknown in fitted.unknowns.items():
+        per = result.setup.problem.parameters[name].per
+        if per and per in columns:
+            unknown = _widened(unknown, per, columns, allow_new)
+        size = len(unknown.labels)
+        prior.unknowns[name] = replace(unknown, axes=slice(prior.dimension, prior.dimension + size))
+        if size > len(fitted.unknowns[name].labels):
+            known[name] = find_labels(np.asarray(unknown.groups), fitted.unknowns[name].groups, name)
+    if not known:
+        return result
+    widened = {result.setup.problem.parameters[name].per: prior.unknowns[name].groups for name in known}
+    prior.requirements = [
+        (test, {per: np.asarray(widened.get(per, groups)) for per, groups in at.items()})
+        for test, at in fitted.requirements
+    ]
+    values = result.values | {name: np.empty((result.num_draws, len(prior.unknowns[name].labels))) for name in known}
+    pending = np.arange(result.num_draws)
+    for _ in range(_ATTEMPTS):
+        for name, places in known.items():
+            z = rng.standard_normal((len(pending), values[name].shape[1]))
+            with np.errstate(all="ignore"):
+                drawn = np.array(prior.distribution(name, take(values, pending)).from_normal(z))
+            drawn[:, places] = result.values[name][pending]
+            values[name][pending] = drawn
+        pending = pending[~np.broadcast_to(prior.allowed(take(values, pending)), len(pending))]
+        if not len(pending):
+            return replace(result, setup=replace(result.setup, prior=prior), values=values)
+    raise ProblemError("The new groups seldom meet `require` all at once. Predict fewer of them at a time.")
+
+
+def _widened(unknown: Unknown, per: str, columns: Columns, allow_new: bool) -> Unknown:
+    assert unknown.groups is not None and unknown.group_columns
+    labels, asked = as_text(unknown.groups).tolist(), as_text(columns[per])
+    is_new = ~np.isin(asked, labels)
+    new = np.unique(asked[is_new]).tolist()
+    if not new:
+        return unknown
+    if not allow_new:
+        hint = did_you_mean(new[0], labels) or f" Use one of {listing(labels)}."
+        raise ProblemError(
+            f"{unknown.name} has no value for {new[0]!r}.{hint} If this {per} is new, ask for --new-groups "
+            "(new_groups=True in Python)."
+        )
+    if len(new) > MAX_NEW_GROUPS:
+        raise ProblemError(f"{len(new):,} new groups are past the limit of {MAX_NEW_GROUPS:,}. Give fewer at a time.")
+    if lacking := [name for name in unknown.group_columns if name not in columns]:
+        raise ProblemError(f"The prior of {unknown.name} needs {listing(lacking)} for a new {per}. Give that too.")
+    parts = [unknown.group_columns, take({name: columns[name] for name in unknown.group_columns}, is_new)]
+    with located(f"[parameters] {unknown.name}"):
+        joint = group_columns([Dataset("", part, np.arange(len(part[per]))) for part in parts], per, list(parts[0]))
+    return replace(unknown, groups=joint[per], group_columns=joint)
