@@ -38,6 +38,12 @@ def test_bad_input_is_one_line_and_exit_2(here, command):
     assert not (here / "line-fit").exists()
 
 
+def test_a_refusal_during_the_fit_leaves_no_folder(here):
+    (here / "line.toml").write_text((here / "line.toml").read_text().replace("b*x", "b*sqrt(-1 - x - a^2)"))
+    assert main(["fit", "line.toml"]) == 2
+    assert not (here / "line-fit").exists()
+
+
 def test_a_fit_that_cannot_converge_exits_3_with_advice(here, capsys):
     (here / "line.toml").write_text((here / "line.toml").read_text() + "[engine]\nmax_runs = 300\n")
     assert main(["fit", "line.toml", "--no-report"]) == 3
@@ -84,6 +90,7 @@ def test_the_commands_that_follow_a_fit(here, capsys, straight):
     assert float(rows_of(run("predict", "line-fit", "at.csv"))[0]["curve_mean"]) == pytest.approx(
         straight.exact()[0].sum(), abs=0.01
     )
+    assert [row["x"] for row in rows_of(run("predict", "line-fit", "at.csv"))] == ["1", "10"]
     assert run("suggest", "line-fit", "at.csv", "--on", "b").splitlines()[1].startswith("10 ")
     run("simulate", "line.toml", "--set", "a=0.5", "--set", "b=1.2", "--out", "more.csv")
     assert json.loads(run("update", "line-fit", "more.csv", "--json", "--no-report"))["num_readings"] == 24

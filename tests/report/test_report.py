@@ -87,3 +87,10 @@ def test_each_plot_is_a_call_that_returns_axes(straight):
     assert posterior.cells()["probability"].sum() == pytest.approx(1, abs=0.01)
     with pytest.raises(rd.ProblemError, match="nothing for that plot"):
         posterior.plot("traces")
+
+
+def test_numbered_groups_are_curves_and_not_the_horizontal_axis():
+    table = {"subject": np.repeat(range(5), 3), "t": [1, 2, 3] * 5, "y": [1, 2, 3] * 5}
+    parameters = {"a": {"prior": "normal(0, 3)", "per": "subject"}}
+    posterior = rd.fit(rd.Problem(parameters=parameters, data=rd.Data(table, observe="y ~ normal(a*t, 1)")), ess=200)
+    assert posterior.plot("fit").get_xlabel() == posterior.plot("residuals").get_xlabel() == "t"

@@ -96,3 +96,44 @@ def test_a_sweep_over_a_setting_changes_that_setting(straight):
     assert swept.posteriors[1]["b"].mean() == pytest.approx(3, abs=0.001)
     with pytest.raises(rd.ProblemError, match=r"Did you mean 'parameters\.b'"):
         rd.sweep(straight.problem(), "parameter.b", ["normal(0, 1)"])
+
+
+def grouped(labels):
+    per = {"a": {"prior": "normal(0, 1)", "per": "g"}, "s": {"prior": "halfnormal(1)", "per": "g"}}
+    table = {"g": labels * 30, "y": np.random.default_rng(0).normal(size=60)}
+    return rd.Problem(parameters=per, data=rd.Data(table, observe="y ~ normal(a, s)"))
+
+
+def test_a_sweep_over_noise_changes_the_level_of_every_group():
+    swept = rd.sweep(grouped(["u", "v"]), "noise", [0.01, 0.1], ess=200)
+    for level, posterior in zip(swept.values, swept.posteriors, strict=True):
+        np.testing.assert_allclose(posterior["s"].mean(0), level, rtol=0.4)
+    assert set(swept.truth) == {"a[u]", "a[v]"}
+    with pytest.raises(rd.ProblemError, match="no values"):
+        rd.sweep(grouped(["u", "v"]), "noise", [])
+
+
+def test_a_sweep_over_noise_simulates_the_field_that_was_fitted():
+    x = np.linspace(0, 1, 15)
+    data = rd.Data({"x": x, "y": np.sin(3 * x)}, observe="y ~ normal(f(x), 0.02)")
+    problem = rd.Problem(parameters={"f": "field(x, sd=1, length=0.5)"}, data=data)
+    assert rd.sweep(problem, "noise", [0.02], reference="y = sin(3*x)", ess=200).errors[0] < 0.05
+
+
+def test_simulating_keeps_labels_that_are_equal_as_numbers_apart():
+    assert list(rd.simulate(grouped(["1.1", "1.10"])).tables[0]["g"][:2]) == ["1.1", "1.10"]
+
+
+def test_true_values_meet_the_requirements_together(straight):
+    problem = straight.problem(require=["a > b"])
+    assert all(rd.simulate(problem, {"a": -2}, seed=seed).truth["b"] < -2 for seed in range(10))
+    for truth, message in [({"a": 0, "b": 1}, "do not meet `require`"), ({"a": "one"}, "truth is")]:
+        with pytest.raises(rd.ProblemError, match=message):
+            rd.simulate(problem, truth)
+
+
+@pytest.mark.parametrize("observe", ["y ~ normal(a + b*x, 0.05*y)", ["x ~ normal(a, 1)", "y ~ normal(b*x, 0.1)"]])
+def test_readings_that_depend_on_other_readings_are_not_simulated(straight, observe):
+    problem = straight.problem().replace(data=rd.Data({"x": [1, 2], "y": [1, 2]}, observe=observe))
+    with pytest.raises(rd.ProblemError, match="themselves to be simulated"):
+        rd.simulate(problem)

@@ -15,7 +15,7 @@ from retrodict.core.dataset import label_of
 from retrodict.core.observation import Observation
 from retrodict.core.prior import Values, take
 from retrodict.core.settings import check_type
-from retrodict.core.setup import assemble
+from retrodict.core.setup import Setup, assemble
 from retrodict.errors import ProblemError
 from retrodict.fitting.audit import by_other_method
 from retrodict.language.arrays import Floats
@@ -54,11 +54,14 @@ class Layout:
         return f" {len(self.shown):,} of {size:,} readings are shown." if len(self.shown) < size else ""
 
 
-def layout(o: Observation) -> Layout:
+def layout(o: Observation, setup: Setup) -> Layout:
     shown = spread(o.size, _MOST_POINTS)
     columns = {name: o.site.columns[name][shown] for name in names_in(*o.law.signal) if name in o.site.columns}
     counts = {name: len(np.unique(column)) for name, column in columns.items()}
-    along = max((name for name in columns if not is_text(columns[name])), key=counts.__getitem__, default=None)
+    groups = {setup.model.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
+    numeric = [name for name in columns if not is_text(columns[name])]
+    # Numbered groups go along the axis only if nothing else varies.
+    along = max(numeric, key=lambda name: (counts[name] > 1 and name not in groups, counts[name]), default=None)
     others = [name for name in columns if name != along and counts[name] > 1]
     if along is None or counts[along] < 2:
         return Layout(o, shown, "", {"": np.arange(len(shown))})
@@ -81,7 +84,7 @@ def fit_panels(result: Result, truth: Mapping[str, Any] | None = None, fan: int 
     check_type(truth, Mapping[str, Any] | None, "truth")
     panels = []
     for index, o in enumerate(result.setup.likelihood.observations[:_MOST_PANELS] if len(result.fitted) else []):
-        where = layout(o)
+        where = layout(o, result.setup)
         if where.along:
             caption = f"{o.name}. The dark band holds the model's curve, the pale band a new reading, each at 95%."
             panels.append(Panel(caption + where.note, partial(_draw_curves, result, index, where, truth, fan)))
@@ -95,7 +98,7 @@ def residual_panels(result: Result) -> list[Panel]:
     return [
         Panel(
             f"Residuals of {found.observation.name}, in noise sds. About 95% should lie in the band, with no pattern.",
-            partial(_draw_residuals, layout(found.observation), found.scores),
+            partial(_draw_residuals, layout(found.observation, result.setup), found.scores),
         )
         for found in residuals(result)[:_MOST_PANELS]
     ]
@@ -124,9 +127,8 @@ def _between_readings(
         parts.append({name: column[nearest] for name, column in columns.items()} | {where.along: line})
     law = replace(o.law, correlation=None)
     points = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    predicted = predict_draws(result.setup, values, count, [Quantity("", law.nodes, (), {}, law)], points, Context())[
-        ""
-    ]
+    wanted = Quantity(o.name, law.nodes, (), {}, law)
+    predicted = predict_draws(result.setup, values, count, [wanted], points, Context())[o.name]
     start = 0
     for part in parts:
         line = part[where.along]
@@ -159,18 +161,14 @@ def _draw_curves(result: Result, index: int, where: Layout, truth: Any, fan: int
         if fan:
             ax.plot(line, curves[:fan].T, color=colour, linewidth=0.5, alpha=0.4)
         else:
-            ax.fill_between(
-                line,
-                reading[0],
-                reading[2],
-                color=colour,
-                alpha=0.16,
-                linewidth=0,
-                label=None if several else "new reading",
-            )
-            ax.fill_between(
-                line, curve[0], curve[2], color=colour, alpha=0.5, linewidth=0, label=None if several else "curve"
-            )
+            for band, alpha, meaning in [(reading, 0.16, "new reading"), (curve, 0.5, "curve")]:
+                style: dict[str, Any] = {
+                    "color": colour,
+                    "alpha": alpha,
+                    "linewidth": 0,
+                    "label": None if several else meaning,
+                }
+                ax.fill_between(line, band[0], band[2], **style)
             ax.plot(line, curve[1], color=colour, linewidth=1)
         name = (plain(label) if len(where.groups) <= 6 and len(label) <= 20 else None) if several else "measured"
         ax.plot(x[members], y[members], **_dots(len(x), colour if several else "black"), label=name)

@@ -5,6 +5,8 @@ import hashlib
 import io
 import itertools
 import json
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,6 +26,7 @@ def claimed(folder: Path) -> Iterator[None]:
     """Hold the folder against other fits. The system drops the lock when the process ends, however it ends."""
     from filelock import FileLock, Timeout
 
+    is_new = not os.path.lexists(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock")
@@ -36,6 +39,10 @@ def claimed(folder: Path) -> Iterator[None]:
         raise ProblemError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out.") from None
     try:
         yield
+    except ProblemError:
+        if is_new and {path.name for path in folder.iterdir()} <= {".lock"}:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
     finally:
         lock.release()
 

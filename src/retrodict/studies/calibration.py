@@ -31,6 +31,10 @@ FALSE_ALARMS = 0.01
 """The chance that a right problem fails, over all parameters and tests together."""
 MIN_FITS, MAX_FITS = 20, 100_000
 _ESS, _DRAWS_RANKED = 400, 99
+_IF_FAULTY = (
+    "Unless another problem made the data, that is chance (1 time in 100) or the engine: "
+    "repeat with another seed, then with another engine."
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Calibration:
         if self.passed:
             return f"Passed: over {self.num_fits} simulated fits the intervals cover as they should.{unconverged}"
         faults = listing(f"{name} is {fault}" for name, fault in self.faults.items())
-        remedy = "Check the noise and the priors." if faults else "Fit one simulated data set to see why."
+        remedy = _IF_FAULTY if faults else "Fit one simulated data set to see why."
         return f"FAILED over {self.num_fits} simulated fits{f': {faults}' * bool(faults)}.{unconverged} {remedy}"
 
     def columns(self) -> dict[str, np.ndarray]:

@@ -2,23 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.random import Generator
 
 from retrodict.core.context import Context
 from retrodict.core.dataset import Dataset, header_of
 from retrodict.core.prior import Prior, Values
 from retrodict.core.problem import Problem
-from retrodict.core.settings import as_tuple
+from retrodict.core.settings import as_tuple, check_type
 from retrodict.core.setup import Setup, assemble
 from retrodict.core.target import Target
 from retrodict.errors import ProblemError, did_you_mean, listing, located
 from retrodict.fitting.audit import by_other_method
 from retrodict.fitting.run import Options, run_fit
 from retrodict.language.arrays import Floats
+from retrodict.language.functions import is_text
 from retrodict.language.parser import parse_observation
+from retrodict.language.tree import names_in
 from retrodict.models.kinds import build_model
 from retrodict.posterior import Location, as_problem, frame
 from retrodict.tables import read_table
@@ -26,14 +29,14 @@ from retrodict.tables import read_table
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_ATTEMPTS = 20
+_ATTEMPTS, _ATTEMPTS_TO_MEET_REQUIRE = 20, 2000
 
 
 @dataclass(frozen=True)
 class Simulation:
     truth: Mapping[str, float]
     """The values that made the data, derived quantities included."""
-    problem: Problem
+    problem: Problem = field(repr=False)
     """The problem with the simulated tables in place of its own, ready to fit."""
 
     @property
@@ -48,8 +51,9 @@ def simulate(problem: Problem | Location, truth: Mapping[str, float] | None = No
     Parameters that `truth` leaves out are drawn from their priors. The same seed gives the same random numbers at
     any noise level.
     """
-    problem = as_problem(problem)
-    made, datasets = make_data(design_of(problem), truth or {}, Options(seed=seed).context())
+    problem, truth = as_problem(problem), {} if truth is None else truth
+    check_type(truth, Mapping[str, float], "truth")
+    made, datasets = make_data(design_of(problem), truth, Options(seed=seed).context())
     blocks = [
         replace(data, file=_as_in_file(problem, block, datasets[block]), sheet=None)
         for block, data in enumerate(problem.data)
@@ -65,7 +69,15 @@ def design_of(problem: Problem, datasets: Sequence[Dataset] = (), inputs: Mappin
     if model.method == "pinn":
         with suppress(ProblemError):
             model = build_model(by_other_method(problem, model.method))
-    return assemble(problem, model, datasets, inputs, with_readings=False)
+    design = assemble(problem, model, datasets, inputs, with_readings=False)
+    observed = {(o.block, o.name) for o in design.likelihood.observations}
+    for o in design.likelihood.observations:
+        if used := [name for name in names_in(*o.law.nodes) if (o.block, name) in observed]:
+            raise ProblemError(
+                f"{o.site.place} depends on the readings of {used[0]}, which are themselves to be simulated. "
+                f"Right of the ~, write the model of {used[0]} in their place."
+            )
+    return design
 
 
 def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tuple[dict[str, float], list[Dataset]]:
@@ -73,7 +85,7 @@ def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tu
     likelihood, rng = design.likelihood, context.rng("truth")
     with closing(design.model):
         for _ in range(1 if set(truth) >= set(design.prior.labels) else _ATTEMPTS):
-            values = _true_values(design.prior, truth, design.prior.sample(rng, 1))
+            values = _allowed_values(design.prior, truth, rng)
             predictions = _predictions(design, values, context)
             pairs = zip(likelihood.observations, likelihood.noise(values, predictions), strict=True)
             with np.errstate(all="ignore"):
@@ -93,12 +105,20 @@ def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tu
     return {name: float(x[0]) for name, x in known.items()}, datasets
 
 
-def _true_values(prior: Prior, truth: Mapping[str, float], z: Floats) -> Values:
-    """Each unknown in turn, so that those drawn follow those given."""
+def _allowed_values(prior: Prior, truth: Mapping[str, float], rng: Generator) -> Values:
+    """One draw of the unknowns that are not given, such that all together meet `require`."""
     settable = {*prior.labels, *(name for name, unknown in prior.unknowns.items() if unknown.law)}
     for name in set(truth) - settable:
         hint = did_you_mean(name, settable) or f" Use {listing(sorted(settable))}."
         raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{hint}")
+    for _ in range(1 if set(truth) >= set(prior.labels) else _ATTEMPTS_TO_MEET_REQUIRE):
+        if np.all(prior.allowed(values := _true_values(prior, truth, prior.sample(rng, 1)))):
+            return values
+    raise ProblemError(f"The values given for {listing(truth)} do not meet `require`. Choose others, or loosen it.")
+
+
+def _true_values(prior: Prior, truth: Mapping[str, float], z: Floats) -> Values:
+    """Each unknown in turn, so that those drawn follow those given."""
     values: Values = {}
     for name, unknown in prior.unknowns.items():
         with np.errstate(all="ignore"):
@@ -146,4 +166,6 @@ def _as_in_file(problem: Problem, block: int, dataset: Dataset) -> dict[str, np.
     simulated = {header_of(name, data): dataset.columns[name] for name in dataset.columns if name in observed}
     replaced = {header.casefold() for header in simulated if header not in table.headers}
     kept = [h for h in table.headers if h and table.headers.count(h) == 1 and h.casefold() not in replaced]
-    return {header: table.labels(header) for header in kept} | simulated
+    # As numbers, the labels 1.1 and 1.10 would become one.
+    texts = {header_of(name, data).casefold() for name, column in dataset.columns.items() if is_text(column)}
+    return {h: table.texts(h) if h.casefold() in texts else table.labels(h) for h in kept} | simulated

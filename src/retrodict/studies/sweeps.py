@@ -34,6 +34,7 @@ class Sweep:
     errors: Sequence[float]
     """The relative L2 error of each fit, if a reference was given."""
     truth: Mapping[str, float]
+    """If the data were simulated, the true values that all the fits share."""
 
     def columns(self) -> dict[str, np.ndarray]:
         rows = [
@@ -65,6 +66,9 @@ class Sweep:
 
         return sweep_panels(self.setting, self.values, [p.info for p in self.posteriors], self.errors, self.truth)
 
+    def __repr__(self) -> str:
+        return repr(self.table)
+
 
 def sweep(
     problem: Problem | Location,
@@ -87,30 +91,37 @@ def sweep(
         value.item() if isinstance(value, np.generic) else value
         for value in ([values] if np.isscalar(values) else values)
     ]
+    if not values:
+        raise ProblemError(f"There are no values of {setting} to sweep. Give at least one.")
     variants = [_changed(problem, setting, value) for value in values]
     compared = _reference(reference) if reference else None
-    if setting == "noise" and not truth:
-        first = fit(problem, **options)
-        truth = {
-            name: first.info["parameters"][name]["q50"]
-            for name in first.result.setup.prior.reported(first.result.values)
-        }
-    if truth and setting != "noise":
-        simulated = simulate(problem, truth, seed=seed)
-        truth, variants = simulated.truth, [_changed(simulated.problem, setting, value) for value in values]
+    made = []
+    if setting == "noise":
+        levels = _noise_parameters(problem)
+        stated = truth or _medians(fit(problem, **options))
+        others = {label: x for label, x in stated.items() if label.partition("[")[0] not in levels}
+        for value, variant in zip(values, variants, strict=True):
+            with located(f"At noise = {value}"):
+                made.append(simulate(variant, others | dict.fromkeys(levels, value), seed=seed))
+        variants = [simulation.problem for simulation in made]
+    elif truth:
+        made = [simulate(problem, truth, seed=seed)]
+        variants = [_changed(made[0].problem, setting, value) for value in values]
     posteriors, errors = [], []
     for value, variant in zip(values, variants, strict=True):
         with located(f"At {setting} = {value}"):
-            if setting == "noise":
-                variant = simulate(
-                    variant, {**(truth or {}), **dict.fromkeys(_noise_parameters(problem), value)}, seed=seed
-                ).problem
             posteriors.append(fit(variant, **options))
         errors += [_relative_error(posteriors[-1], *compared)] if compared else []
-    unswept = {
-        name: x for name, x in (truth or {}).items() if setting != "noise" or name not in _noise_parameters(problem)
-    }
-    return Sweep(setting, values, posteriors, errors, unswept)
+    first = made[0].truth if made else {}
+    shared = {name: x for name, x in first.items() if all(simulation.truth[name] == x for simulation in made)}
+    return Sweep(setting, values, posteriors, errors, shared)
+
+
+def _medians(posterior: Posterior) -> dict[str, float]:
+    """Of every unknown, the terms of fields included."""
+    prior, values = posterior.result.setup.prior, posterior.result.values
+    medians = [x for name in prior.unknowns for x in np.ravel(np.median(values[name], axis=0)).tolist()]
+    return dict(zip(prior.labels, medians, strict=True))
 
 
 def _changed(problem: Problem, setting: str, value: Any) -> Problem:
@@ -179,8 +190,7 @@ def _relative_error(posterior: Posterior, fitted: str, exact: str) -> float:
     needed = {name for quantity in quantities.quantities(setup, [fitted, exact]) for name in quantity.needs}
     rows = next((o.site.columns for o in setup.likelihood.observations if needed <= set(o.site.columns)), {})
     points = domain_grid(setup.model).inside if setup.model.domain else rows
-    draws = posterior.predict_draws(
-        what=[fitted, exact], num_draws=1000, **{k: points[k] for k in needed if k in points}
-    )
+    at: dict[str, Any] = {name: points[name] for name in needed if name in points}
+    draws = posterior.predict_draws(what=[fitted, exact], num_draws=1000, **at)
     mean, truth = draws[fitted].curve.mean(0), draws[exact].curve.mean(0)
     return float(np.linalg.norm(mean - truth) / np.linalg.norm(truth))
