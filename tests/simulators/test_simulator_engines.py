@@ -93,3 +93,21 @@ def test_a_value_that_changed_since_the_fit_is_noticed():
     gain[0] = 2.0
     with pytest.raises(rd.ProblemError, match="not the one that was fitted"):
         posterior.predict(x=[1.0])
+
+
+def test_an_edited_program_is_judged_by_what_it_gives(tmp_path):
+    rd.fit(problem(program_file(tmp_path), tmp_path), out=tmp_path / "out", report=False)
+
+    def predict_with(extra):
+        edited = problem(program_file(tmp_path, extra), tmp_path)
+        return rd.load(tmp_path / "out", model=edited).predict(x=[1.0], num_draws=2)
+
+    assert predict_with("# A comment.").equals(predict_with("pass"))
+    with pytest.raises(rd.ProblemError, match="not the one that was fitted"):
+        predict_with("b += 1")
+
+
+def test_a_random_model_is_not_taken_for_another():
+    rng = np.random.default_rng(0)
+    posterior = rd.fit(problem(lambda x, a, b: a * x + b + 1e-3 * rng.standard_normal()), engine="smc", workers=1)
+    np.testing.assert_allclose(posterior.predict(x=[0.0])["curve_mean"], posterior["b"].mean(), rtol=0.02)
