@@ -38,7 +38,7 @@ def test_carried_derivatives_match_finite_differences(activation):
 
 @pytest.mark.parametrize("name", ["coupled", "periodic", "logistic counts"])
 def test_the_training_jacobian_matches_finite_differences(name):
-    fit = target_of(CASES[name].problem(layers=[4, 5], points=6, residual_sd=0.1)).design.fit
+    fit = target_of(CASES[name].problem(layers=[4, 5], points=6, residual_sd=0.1)).blueprint.fit
     change = 1e-6 * np.random.default_rng(0).standard_normal(len(fit.offsets))
     z, hidden, output = np.split(change, [1, 1 + len(fit.hidden)])
     ahead, behind = (
@@ -93,7 +93,7 @@ def test_sampling_the_output_layer_gives_the_density_that_integrating_it_does():
 
 def given_fitted_weights(target):
     """The 5%, 50% and 95% quantiles of k with the other axes held still."""
-    fit, axis = target.design.fit, np.linspace(-4, 4, 401)
+    fit, axis = target.blueprint.fit, np.linspace(-4, 4, 401)
     z = np.hstack([axis[:, None], np.zeros((401, target.num_quick)), np.tile(fit.hidden, (401, 1))])
     log_density = target.log_likelihood(z) - axis**2 / 2
     mass = np.exp(log_density - log_density.max())
@@ -104,7 +104,7 @@ def given_fitted_weights(target):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "heavy tails"])
 def test_the_chosen_network_stands_for_the_exact_solution(name):
     target, (quantiles, sd) = target_of(CASES[name].problem()), CASES[name].exact()
-    assert target.design.is_tight
+    assert target.blueprint.is_tight
     assert given_fitted_weights(target) == pytest.approx(quantiles, abs=0.15 * sd)
 
 
@@ -137,7 +137,7 @@ def test_unknown_noise_starts_near_its_true_size():
         data=rd.Data({"x": x, "y": np.sin(5 * x) + rng.normal(0, 0.1, 60)}, observe="y ~ normal(u, sigma)"),
     )
     target = target_of(problem)
-    assert target.prior.values(target.design.fit.z)["sigma"] == pytest.approx(0.1, rel=0.25)
+    assert target.prior.values(target.blueprint.fit.z)["sigma"] == pytest.approx(0.1, rel=0.25)
 
 
 @pytest.mark.parametrize(

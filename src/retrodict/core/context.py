@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -48,6 +49,11 @@ class Context:
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held while the tally is changed."""
     path: str = ""
+
+    @property
+    def runs_left(self) -> int:
+        """How many more model runs `max_runs` allows."""
+        return sys.maxsize if self.max_runs is None else max(self.max_runs - self.tally["runs"], 0)
 
     def within(self, name: str) -> "Context":
         """The context for a named part of the work, with its own random numbers and checkpoints."""

@@ -46,6 +46,10 @@ class Draws:
         """(draw, axis), chain after chain."""
         return self.z.reshape(self.z.shape[0] * self.z.shape[1], self.z.shape[2])
 
+    def some(self, count: int) -> Floats:
+        """(draw, axis), evenly spaced. With no unknowns all draws are alike, and one is given."""
+        return self.flat[np.linspace(0, len(self.flat) - 1, count if self.z.shape[2] else 1).astype(int)]
+
 
 class Engine(Protocol):
     """A frozen dataclass whose fields are its options in `[engine]`."""

@@ -133,10 +133,8 @@ class Prior:
             for index, label in enumerate(unknown.labels)
         }
 
-    def start(self) -> Floats | None:
+    def start(self) -> Floats:
         """The user's `start` hints as a point in `z`, with the prior's median where none is given."""
-        if not self.starts:
-            return None
         z = np.zeros(self.dimension)
         for name, start in self.starts.items():
             with np.errstate(all="ignore"):

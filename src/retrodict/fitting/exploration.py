@@ -28,7 +28,7 @@ def explore(target: Target, asked: Choice | None, context: Context) -> Explorati
         review = target.review(draws, stage.within("review"))
         if (refined := review.refined) is None:
             break
-        if context.max_runs and context.tally["runs"] >= context.max_runs:
+        if not context.runs_left:
             message = "The model must be solved more finely, but max_runs is spent. Raise it, or remove it."
             review = replace(review, converged=False, findings=[*review.findings, Finding("not_converged", message)])
             break

@@ -60,7 +60,8 @@ def _information_if_normal(result: Result) -> float:
 def history(result: Result, counts: Sequence[int], options: Options, runs: Path | None = None) -> dict[str, np.ndarray]:
     """A row for each count of rows and each reported quantity, starting with the prior at count 0."""
     prior = result.setup.prior
-    drawn = prior.reported(prior.values(prior.sample(options.context().rng("history"), 4000)))
+    values, likelihood = prior.values(prior.sample(options.context().rng("history"), 4000)), result.setup.likelihood
+    drawn = prior.reported(values) | ({} if likelihood.derived_needs_model else likelihood.derived(values, None, 4000))
     stages = [(0, drawn, 0.0, True)]
     for done, count in enumerate(counts):
         options.progress("Posterior after each row", done, len(counts))

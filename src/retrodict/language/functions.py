@@ -10,28 +10,28 @@ from retrodict.language.arrays import Array, Namespace, special
 
 
 @dataclass(frozen=True)
-class Function:
+class BuiltIn:
     compute: Callable[..., Array]
     """Takes `xp`, then the arguments."""
     slopes: tuple[str | None, ...]
     """The derivative in each argument (a, b, c), in the language itself; None where there is no formula."""
 
 
-def _numpy(name: str, *slopes: str | None) -> Function:
-    return Function(lambda xp, *args: getattr(xp, name)(*args), slopes)
+def _numpy(name: str, *slopes: str | None) -> BuiltIn:
+    return BuiltIn(lambda xp, *args: getattr(xp, name)(*args), slopes)
 
 
-def _special(name: str, *slopes: str | None) -> Function:
-    return Function(lambda xp, *args: getattr(special(xp), name)(*args), slopes)
+def _special(name: str, *slopes: str | None) -> BuiltIn:
+    return BuiltIn(lambda xp, *args: getattr(special(xp), name)(*args), slopes)
 
 
 def is_text(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, np.ndarray) and value.dtype.kind == "U")
 
 
-def _test(name: str, num_args: int = 2) -> Function:
+def _test(name: str, num_args: int = 2) -> BuiltIn:
     """Truth is 1.0 or 0.0, so that `(t > 5) - (t > 9)` is ordinary arithmetic."""
-    return Function(
+    return BuiltIn(
         lambda xp, *args: getattr(np if any(map(is_text, args)) else xp, name)(*args) * 1.0, ("0",) * num_args
     )
 
@@ -49,12 +49,12 @@ def _lambertw(xp: Namespace, x: Array) -> Array:
     return xp.where(xp.imag(w) == 0, xp.real(w), np.nan)
 
 
-FUNCTIONS: dict[str, Function] = {
+FUNCTIONS: dict[str, BuiltIn] = {
     "+": _numpy("add", "1", "1"),
     "-": _numpy("subtract", "1", "-1"),
     "*": _numpy("multiply", "b", "a"),
     "/": _numpy("divide", "1/b", "-a/b^2"),
-    "^": Function(_power, ("b*a^(b - 1)", "where(a == 0, 0, a^b*log(a))")),
+    "^": BuiltIn(_power, ("b*a^(b - 1)", "where(a == 0, 0, a^b*log(a))")),
     "neg": _numpy("negative", "-1"),
     "<": _test("less"),
     "<=": _test("less_equal"),
@@ -82,7 +82,7 @@ FUNCTIONS: dict[str, Function] = {
     "log1p": _numpy("log1p", "1/(1 + a)"),
     "log2": _numpy("log2", "1/(a*log(2))"),
     "log10": _numpy("log10", "1/(a*log(10))"),
-    "logistic": Function(lambda xp, a: xp.exp(-xp.logaddexp(0.0, -a)), ("logistic(a)*logistic(-a)",)),
+    "logistic": BuiltIn(lambda xp, a: xp.exp(-xp.logaddexp(0.0, -a)), ("logistic(a)*logistic(-a)",)),
     "sin": _numpy("sin", "cos(a)"),
     "cos": _numpy("cos", "-sin(a)"),
     "tan": _numpy("tan", "1 + tan(a)^2"),
@@ -101,7 +101,7 @@ FUNCTIONS: dict[str, Function] = {
     "erfcx": _special("erfcx", "2*a*erfcx(a) - 2/sqrt(pi)"),
     "exp1": _special("exp1", "-exp(-a)/a"),
     "expi": _special("expi", "exp(a)/a"),
-    "lambertw": Function(_lambertw, ("1/(a + exp(lambertw(a)))",)),
+    "lambertw": BuiltIn(_lambertw, ("1/(a + exp(lambertw(a)))",)),
     "gamma": _special("gamma", "gamma(a)*digamma(a)"),
     "lgamma": _special("gammaln", "digamma(a)"),
     "digamma": _special("digamma", None),

@@ -6,6 +6,7 @@ import numpy as np
 
 from retrodict.core.distributions.base import Distribution
 from retrodict.core.distributions.limits import Wrapper
+from retrodict.core.linalg import cholesky, substitute
 from retrodict.language.arrays import Array, Namespace
 
 
@@ -45,29 +46,14 @@ class Matrix(Correlation):
     """Any correlation. A matrix that is not positive definite gives NaN."""
 
     def __init__(self, xp: Namespace, matrix: Array) -> None:
-        self.xp = xp
-        self.factor = (
-            np.vectorize(_cholesky, signature="(n,n)->(n,n)")(matrix) if xp is np else xp.linalg.cholesky(matrix)
-        )
+        self.xp, self.factor = xp, cholesky(matrix, xp)
         self.log_diagonal = xp.log(xp.diagonal(self.factor, axis1=-2, axis2=-1))
 
     def whiten(self, r: Array) -> Array:
-        if self.xp is not np:
-            return self.xp.linalg.solve(self.factor, r[..., None])[..., 0]
-        e = np.empty(np.broadcast_shapes(r.shape, self.log_diagonal.shape))
-        for i in range(r.shape[-1]):  # Forward substitution for all draws at once, which LAPACK does not offer.
-            e[..., i] = (r[..., i] - np.vecdot(self.factor[..., i, :i], e[..., :i])) / self.factor[..., i, i]
-        return e
+        return substitute(self.factor, r, self.xp)
 
     def colour(self, e: Array) -> Array:
         return (self.factor @ e[..., None])[..., 0]
-
-
-def _cholesky(matrix: Array) -> Array:
-    try:
-        return np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        return np.full_like(matrix, np.nan)
 
 
 class Correlated(Wrapper):

@@ -23,8 +23,7 @@ def first_runs(target: Target, count: int, rng: Generator) -> Floats:
         strengths, directions = np.linalg.eigh(covariance)
         z = np.vstack([centre, centre + 1.5 * (cube * np.sqrt(np.abs(strengths))) @ directions.T])
         return z[target.allowed(z)]
-    start = target.prior.start()
-    z = np.vstack([np.zeros(size) if start is None else start, cube])
+    z = np.vstack([target.prior.start(), cube])
     return np.where(target.allowed(z)[:, None], z, target.prior.sample(rng, count))
 
 

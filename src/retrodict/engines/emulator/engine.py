@@ -50,7 +50,7 @@ class Emulator:
         if not size:
             return _with_one_run(target, context)
         usual = int(np.clip(RUNS_PER_PARAMETER * (size + 1), LEAST_BUDGET, MOST_BUDGET))
-        left = context.once("budget", lambda _: {"runs": (context.max_runs or 0) - context.tally["runs"]})["runs"]
+        left = context.once("budget", lambda _: {"runs": context.runs_left})["runs"]
         campaign = Campaign(target, context, left if context.max_runs else usual)
         state = context.iterate("campaign", campaign.start, campaign.step)
         ledger = Ledger(**state["ledger"])

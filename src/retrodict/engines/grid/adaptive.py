@@ -10,7 +10,7 @@ from retrodict.core.finding import Finding
 from retrodict.engines.grid.axes import Axes
 from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
 from retrodict.engines.grid.refine import Refinement
-from retrodict.engines.grid.runs import Runs
+from retrodict.engines.grid.runs import KeptRuns
 from retrodict.engines.grid.sampling import Sampler
 from retrodict.engines.grid.survey import Surveyor
 from retrodict.engines.weights import (
@@ -37,7 +37,7 @@ _STOPPED = {
 
 
 def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min_width: Mapping[str, float]) -> Draws:
-    surveyor = Surveyor(Runs(axes, context))
+    surveyor = Surveyor(KeptRuns(axes, context))
     cells, stopped_by = Refinement(surveyor, context, _first_divisions(surveyor, divisions), min_width).run()
     if not np.isfinite(cells.log_high).any():
         raise ProblemError(NOTHING_FITS)

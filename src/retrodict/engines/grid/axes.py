@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from retrodict.core.points import lattice
 from retrodict.core.target import Target
 from retrodict.language.arrays import Floats
 
@@ -63,11 +64,6 @@ class Axes:
         edges = [reported.get(name, z[..., self.model[i]])[:, i] for i, name in enumerate(self.names)]
         low, high = np.stack(edges, axis=-1)
         return low, high
-
-
-def lattice(levels: list[Floats]) -> Floats:
-    """(point, axis): every combination of the levels, the last axis changing fastest."""
-    return np.stack(np.meshgrid(*levels, indexing="ij"), axis=-1).reshape(-1, len(levels))
 
 
 def divide(low: Floats, high: Floats, divisions: np.ndarray) -> tuple[Floats, Floats]:

@@ -27,7 +27,7 @@ class Boxes(NamedTuple):
     centre: Floats
     half: Floats
     rows: np.ndarray
-    """(cell, node): where `Runs` keeps each run."""
+    """(cell, node): where `KeptRuns` keeps each run."""
     noise: Floats
     """Where to start looking for the noise parameters."""
     log_top: Floats

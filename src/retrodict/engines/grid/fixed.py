@@ -8,11 +8,12 @@ from scipy.special import ndtr
 from retrodict.core.context import Context
 from retrodict.core.engine import Draws
 from retrodict.core.finding import Finding
+from retrodict.core.points import lattice
 from retrodict.core.runs import Tabulated
-from retrodict.engines.grid.axes import REACH, Axes, divide, lattice
+from retrodict.engines.grid.axes import REACH, Axes, divide
 from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
 from retrodict.engines.grid.rule import largest_changes, widened_score
-from retrodict.engines.grid.runs import MAX_KEPT, Runs
+from retrodict.engines.grid.runs import MAX_KEPT, KeptRuns
 from retrodict.engines.grid.survey import NUMBERS_AT_ONCE
 from retrodict.engines.weights import log_sum_exp, normalised
 from retrodict.errors import ProblemError, listing
@@ -38,7 +39,7 @@ class FixedGrid:
         self.x = lattice(self.levels)
         self.low, self.high = lattice([e[:-1] for e in self.edges]), lattice([e[1:] for e in self.edges])
         self.log_prior = np.log(np.where(axes.closed, self.high - self.low, _normal_mass(self.low, self.high))).sum(1)
-        self.predictions = context.once("runs", lambda _: {"runs": Runs(axes, context).make(self.x)})["runs"]
+        self.predictions = context.once("runs", lambda _: {"runs": KeptRuns(axes, context).make(self.x)})["runs"]
 
     def fit(self, model_error: str | None) -> Draws:
         changes = largest_changes(self.predictions, self.shape)

@@ -33,7 +33,7 @@ class Planes(NamedTuple):
         return self.centre[:, None] + offsets * self.half[:, None], noise, self.level[:, None] + offsets @ self.slopes
 
 
-class Shape(NamedTuple):
+class Local(NamedTuple):
     """The log density about a point."""
 
     gradient: Floats
@@ -44,23 +44,23 @@ class Shape(NamedTuple):
     height: Floats
 
 
-def find_peaks(density: Density, planes: Planes, noise: Floats) -> tuple[Floats, Shape]:
+def find_peaks(density: Density, planes: Planes, noise: Floats) -> tuple[Floats, Local]:
     """Climb from each centre, in turn over the noise parameters and over everything."""
     size = planes.half.shape[1]
     points = np.concatenate([np.zeros_like(planes.half), noise], axis=1)
     limit = np.where(np.arange(points.shape[1]) < size, 1.0, np.inf)
     moving = np.arange(len(points))
-    shapes = _shape(density, planes, points)
-    shapes.gradient[:, size:] = 0  # The noise that suits a cell's centre says little of the noise at its peak.
+    at_points = _local(density, planes, points)
+    at_points.gradient[:, size:] = 0  # The noise that suits a cell's centre says little of the noise at its peak.
     for number in range(MAX_STEPS):
-        here, shape = points[moving], Shape(*(part[moving] for part in shapes))
-        precision = steadied(shape.information + (shape.floor + 1e-6)[..., None] * np.eye(len(limit)))
-        step = best_step(shape.gradient, precision, -limit - here, limit - here)
-        going = np.vecdot(step, shape.gradient) > 4 * CLOSE_ENOUGH
+        here, local = points[moving], Local(*(part[moving] for part in at_points))
+        precision = steadied(local.information + (local.floor + 1e-6)[..., None] * np.eye(len(limit)))
+        step = best_step(local.gradient, precision, -limit - here, limit - here)
+        going = np.vecdot(step, local.gradient) > 4 * CLOSE_ENOUGH
         if going.any():
             trials = here[:, None] + STEP_LENGTHS[:, None] * step[:, None]
             heights = density.log_total(*planes.take(moving).at(trials))
-            rise = heights.max(1) - shape.height
+            rise = heights.max(1) - local.height
             step *= np.where(rise > 0, STEP_LENGTHS[heights.argmax(1)], 0.0)[:, None]
             going &= rise > CLOSE_ENOUGH
         points[moving] += step
@@ -68,12 +68,12 @@ def find_peaks(density: Density, planes: Planes, noise: Floats) -> tuple[Floats,
             break
         some = planes.take(moving)
         points[moving, size:] = density.best_noise(*(part[:, 0] for part in some.at(points[moving, None])))
-        for whole, part in zip(shapes, _shape(density, some, points[moving]), strict=True):
+        for whole, part in zip(at_points, _local(density, some, points[moving]), strict=True):
             whole[moving] = part
-    return points, shapes
+    return points, at_points
 
 
-def _shape(density: Density, planes: Planes, points: Floats) -> Shape:
+def _local(density: Density, planes: Planes, points: Floats) -> Local:
     size, full = planes.half.shape[1], points.shape[1]
     nudges = np.concatenate([np.eye(full), -np.eye(full), np.zeros((1, full))]) * NUDGE
     x, noise, predictions = planes.at(points[:, None] + nudges)
@@ -99,7 +99,7 @@ def _shape(density: Density, planes: Planes, points: Floats) -> Shape:
     gradient = slopes.sum(-1) + _tame(rest[:, ahead] - rest[:, behind]) / (2 * NUDGE)
     height = totals[:, -1] + rest[:, -1]
     floor = np.hstack([open_half**2, 1 + unseen])
-    return Shape(gradient, information, floor, np.where(np.isfinite(height), height, -np.inf))
+    return Local(gradient, information, floor, np.where(np.isfinite(height), height, -np.inf))
 
 
 def _tame(array: Floats, limit: float = HUGE) -> Floats:

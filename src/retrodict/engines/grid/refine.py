@@ -104,7 +104,7 @@ class Refinement:
 
     def _room(self, cells: Cells) -> float:
         """How many more cells the limits allow, even if each needs all of its runs."""
-        return min(MAX_CELLS - len(cells.centre), self.runs.left() / len(self.stencil.offsets))
+        return min(MAX_CELLS - len(cells.centre), self.context.runs_left / len(self.stencil.offsets))
 
     def _stopped(self, state: State, cells: Cells, more: int) -> State:
         return state | {"done": True, "stopped_by": "cells" if len(cells.centre) + more > MAX_CELLS else "runs"}

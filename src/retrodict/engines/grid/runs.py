@@ -11,7 +11,7 @@ MAX_KEPT = 2**25
 NOT_KEPT = -1
 
 
-class Runs:
+class KeptRuns:
     """Rows are only ever added, so an earlier `kept` stays true."""
 
     def __init__(self, axes: Axes, context: Context) -> None:
@@ -33,10 +33,6 @@ class Runs:
         if len(kept) != self._count:
             self._allocate(kept.shape[1])
             self._table[: len(kept)], self._count = kept, len(kept)
-
-    def left(self) -> float:
-        """How many more runs `max_runs` allows."""
-        return np.inf if self.context.max_runs is None else self.context.max_runs - self.context.tally["runs"]
 
     def allowed(self, x: Floats) -> np.ndarray:
         return np.any([self.target.allowed(self.axes.z(x, noise)) for noise in self._noises], axis=0)

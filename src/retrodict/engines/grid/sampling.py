@@ -98,7 +98,7 @@ class Sampler:
             return state | {"done": True}
         cell = np.sort(resample(self.shares, count, rng))
         interpolated = state["interpolate"][cell]
-        if np.count_nonzero(~interpolated) > self.runs.left():
+        if np.count_nonzero(~interpolated) > self.context.runs_left:
             return state | {"done": True, "short_of_runs": reached < self.context.ess}
         new = self._draw(cell, interpolated, rng)
         return state | {"draws": Weighted(*map(np.concatenate, zip(earlier, new, strict=True)))._asdict()}
@@ -137,7 +137,7 @@ class Sampler:
             normalised(draws.log_weight) * draws.interpolated if np.isfinite(draws.log_weight).any() else np.zeros(1)
         )
         count = int(np.ceil((48 if self.target.slow else 200) * weights.sum()))
-        if not count or count > self.runs.left():
+        if not count or count > self.context.runs_left:
             return {"error": None if count else 0.0}
         chosen = resample(weights, count, rng)
         z, cell = draws.z[chosen], draws.cell[chosen]

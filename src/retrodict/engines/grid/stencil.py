@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from retrodict.engines.grid.axes import lattice
+from retrodict.core.points import lattice
 from retrodict.language.arrays import Floats
 
 NEIGHBOUR = 2 / 3

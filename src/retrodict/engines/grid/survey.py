@@ -5,9 +5,9 @@ import numpy as np
 from retrodict.engines.grid.ceiling import ceiling
 from retrodict.engines.grid.cells import Boxes, Cells, divisible, join, take
 from retrodict.engines.grid.density import Density
-from retrodict.engines.grid.peaks import HUGE, Planes, Shape, find_peaks
+from retrodict.engines.grid.peaks import HUGE, Local, Planes, find_peaks
 from retrodict.engines.grid.quadratic import log_volume, lower_root, steadied
-from retrodict.engines.grid.runs import Runs
+from retrodict.engines.grid.runs import KeptRuns
 from retrodict.engines.grid.stencil import Stencil
 from retrodict.language.arrays import Floats
 
@@ -21,7 +21,7 @@ NUMBERS_AT_ONCE = 2**21
 
 
 class Surveyor:
-    def __init__(self, runs: Runs) -> None:
+    def __init__(self, runs: KeptRuns) -> None:
         self.runs, self.axes = runs, runs.axes
         self.stencil, self.density = Stencil(len(self.axes)), Density(self.axes)
         self.cells_at_once = max(1, NUMBERS_AT_ONCE // (len(self.stencil.offsets) * max(runs.width, 1)))
@@ -59,7 +59,7 @@ class Surveyor:
             coefficients[blind] = _borrowed(coefficients, predictions, valid, boxes.half, blind)
         bends = coefficients[:, size + 1 :]
         planes = Planes(boxes.centre, boxes.half, coefficients[:, 0], coefficients[:, 1 : size + 1])
-        peak, shape = find_peaks(self.density, planes, boxes.noise)
+        peak, local = find_peaks(self.density, planes, boxes.noise)
         x, noise, best = planes.at(peak[:, None])
         height = self.density.log_total(x, noise, best)[:, 0]
 
@@ -77,7 +77,7 @@ class Surveyor:
         top = np.where(empty, -np.inf, boxes.log_top if blind.all() else top)
 
         widening = np.where(blind | ~np.isfinite(height), np.inf, 1 + shift**2)
-        root = _root(shape, peak, widening, size)
+        root = _root(local, peak, widening, size)
         spread = np.linalg.norm(np.linalg.inv(root)[:, :size], axis=-1)
         volume = log_volume(root, peak[:, :size], spread) + np.log(boxes.half).sum(1)
         sure = complete & self.runs.allowed(x[:, 0])
@@ -148,11 +148,11 @@ def _relative(array: Floats) -> Floats:
     return array / (array.max(1, keepdims=True) + 1e-300)
 
 
-def _root(shape: Shape, peak: Floats, widening: Floats, size: int) -> Floats:
+def _root(local: Local, peak: Floats, widening: Floats, size: int) -> Floats:
     walled = np.arange(peak.shape[1]) < size
     # Against a wall the density falls off at its slope, however little it curves.
-    pressed = np.where(walled & (np.abs(peak) > 1 - 1e-9) & (shape.gradient * peak > 0), shape.gradient, 0.0)
+    pressed = np.where(walled & (np.abs(peak) > 1 - 1e-9) & (local.gradient * peak > 0), local.gradient, 0.0)
     scale = np.where(walled, widening[:, None] ** -0.5, 1.0)
-    diagonal = shape.floor + BOX_PRECISION * walled + (np.clip(pressed, -1e9, 1e9) / widening[:, None]) ** 2
-    information = shape.information * scale[:, :, None] * scale[:, None, :]
+    diagonal = local.floor + BOX_PRECISION * walled + (np.clip(pressed, -1e9, 1e9) / widening[:, None]) ** 2
+    information = local.information * scale[:, :, None] * scale[:, None, :]
     return lower_root(steadied(information + diagonal[..., None] * np.eye(len(walled))))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from retrodict.core.plain import State
-from retrodict.engines.modes.stencil import differences, finite, solve, stencil
+from retrodict.engines.modes.precision import finite, solve
+from retrodict.engines.modes.stencil import differences, stencil
 from retrodict.engines.modes.surface import Surface
 from retrodict.language.arrays import Floats
 

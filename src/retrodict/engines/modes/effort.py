@@ -1,8 +1,5 @@
 """How much work a target can be asked for. Nothing is timed, so that a seed always gives the same numbers."""
 
-import sys
-
-from retrodict.core.context import Context
 from retrodict.core.target import Target
 
 
@@ -20,7 +17,3 @@ def run_cost(target: Target) -> float:
 def affordable(target: Target, seconds: float, least: int, most: int) -> int:
     """How many draws take about that long, within limits."""
     return int(min(max(seconds / run_cost(target), least), most))
-
-
-def runs_left(context: Context) -> int:
-    return sys.maxsize if context.max_runs is None else max(context.max_runs - context.tally["runs"], 0)

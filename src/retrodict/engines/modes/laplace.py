@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retrodict.engines.modes.stencil import differences, inverse_root, stencil
+from retrodict.engines.modes.precision import inverse_root
+from retrodict.engines.modes.stencil import differences, stencil
 from retrodict.engines.modes.surface import Surface
 from retrodict.language.arrays import Floats
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from retrodict.core.plain import State
-from retrodict.engines.modes.stencil import inverse_root
+from retrodict.engines.modes.precision import inverse_root
 from retrodict.engines.modes.surface import Surface
 from retrodict.engines.weights import normalised
 

@@ -10,11 +10,11 @@ from retrodict.core.context import Context
 from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.engines.modes.climb import advance, climbers, runs_per_step
-from retrodict.engines.modes.effort import affordable, runs_left
+from retrodict.engines.modes.effort import affordable
 from retrodict.engines.modes.laplace import Mode, full_root, runs_per_root
 from retrodict.engines.modes.peaks import Peaks
+from retrodict.engines.modes.precision import inverse, inverse_root
 from retrodict.engines.modes.starts import starts
-from retrodict.engines.modes.stencil import inverse, inverse_root
 from retrodict.engines.modes.surface import Surface
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
@@ -62,10 +62,10 @@ def survey(target: Target, context: Context) -> Survey:
     thorough = min(affordable(target, THOROUGH_SECONDS / each, first + first // 2, 512), most)
 
     def start(rng: Generator) -> State:
-        return {"ends": climbers(np.empty((0, target.dimension))), "tried": 0, "reserve": runs_left(context) * 2 // 3}
+        return {"ends": climbers(np.empty((0, target.dimension))), "tried": 0, "reserve": context.runs_left * 2 // 3}
 
     def search(state: State, rng: Generator) -> State:
-        spare, tried, before = runs_left(context) - state["reserve"], state["tried"], Peaks(surface, state["ends"])
+        spare, tried, before = context.runs_left - state["reserve"], state["tried"], Peaks(surface, state["ends"])
         wanted = first if not tried else min(3 * tried, thorough - tried) if tried < thorough else tried
         count = max(min(wanted, (most if tried < most else utmost) - tried, spare // each), 1)
         ends = _climb(
@@ -76,7 +76,7 @@ def survey(target: Target, context: Context) -> Survey:
             state["reserve"],
         )
         ends = {name: np.concatenate([state["ends"][name], column]) for name, column in ends.items()}
-        peaks, tried, spare = Peaks(surface, ends), tried + count, runs_left(context) - state["reserve"]
+        peaks, tried, spare = Peaks(surface, ends), tried + count, context.runs_left - state["reserve"]
         enough = peaks.settled(before) if tried >= thorough else peaks.unanimous()
         if tried >= most:
             enough = tried >= utmost or peaks.unseen() <= UNSEEN_LIMIT
@@ -100,7 +100,7 @@ def _climb(
             now["active"] &= now["pace"] * 2 * (MAX_STEPS - steps) > gap
         count, active = len(gap), int(now["active"].sum())
         context.progress("Searching for modes", count - active, count)
-        done = not active or steps >= MAX_STEPS or runs_left(context) - reserve < active * runs_per_step(surface)
+        done = not active or steps >= MAX_STEPS or context.runs_left - reserve < active * runs_per_step(surface)
         return {"climbers": now, "steps": steps, "done": done}
 
     ends = context.iterate("climb", lambda rng: {"climbers": climbers(choose(rng)), "steps": 0}, step)["climbers"]

@@ -21,7 +21,7 @@ def starts(surface: Surface, rng: Generator, count: int, spare_runs: int, known:
 
 def _from_prior(surface: Surface, rng: Generator, count: int, spare_runs: int) -> Floats:
     """The user's hint, the best of many draws, and as many at random, for modes that look poor from afar."""
-    target, hint = surface.target, surface.target.prior.start()
+    target, is_hinted = surface.target, bool(surface.target.prior.starts)
     size = max(min(count * affordable(target, 1e-5 * count, 8, 256), spare_runs // 8), 1)
     for attempt, spread in enumerate((1, 1, 3, 10)):  # Further out only if the model has failed everywhere so far.
         z = np.hstack([target.prior.sample(rng, size), rng.standard_normal((size, target.num_latent))])
@@ -29,13 +29,13 @@ def _from_prior(surface: Surface, rng: Generator, count: int, spare_runs: int) -
         if not attempt:  # The same noise for most, so that their fits can be compared.
             plain[count:, surface.scatter] = 0
         z = np.where(target.allowed(plain)[:, None], plain, z)
-        if hint is not None:
-            z[0, : len(hint)] = hint
+        if is_hinted:
+            z[0, : target.prior.dimension] = target.prior.start()
         heights = surface.height_at(z)
         usable = np.flatnonzero(np.isfinite(heights))
         if usable.size >= (1 if attempt else min(count, size)):
             ranked = usable[np.argsort(-heights[usable], kind="stable")]
-            chosen = [*usable[: int(hint is not None)], *ranked[: (count + 1) // 2], *usable[:count]]
+            chosen = [*usable[: int(is_hinted)], *ranked[: (count + 1) // 2], *usable[:count]]
             return z[list(dict.fromkeys(chosen))[:count]]
     return z[:0]
 

@@ -7,7 +7,8 @@ import numpy as np
 from retrodict.core.target import Target
 from retrodict.engines.modes.climb import advance, climbers
 from retrodict.engines.modes.effort import affordable
-from retrodict.engines.modes.stencil import differences, finite, stencil
+from retrodict.engines.modes.precision import finite
+from retrodict.engines.modes.stencil import differences, stencil
 from retrodict.engines.modes.surface import Surface, log_standard_normal
 from retrodict.language.arrays import Floats
 

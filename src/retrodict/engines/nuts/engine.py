@@ -88,7 +88,7 @@ class _Sampler:
 
     def step(self, state: State, rng: Generator) -> State:
         windows, self.chains.by_differences = schedule(self.chains, state["attempt"]), state["by_differences"]
-        if state["window"] < len(windows) and not self._out_of_runs():
+        if state["window"] < len(windows) and self.context.runs_left:
             changes = warm_up(state, windows[state["window"]], self.chains, rng)
             if not (changes["has_gradients"] or state["by_differences"] or self.guided):
                 return self.begin(rng) | {"by_differences": True}
@@ -99,7 +99,7 @@ class _Sampler:
         return state | self._next(state)
 
     def _sampled(self, state: State, rng: Generator) -> State:
-        count = 10 if self._out_of_runs() else min(_STRIDE, state["goal"] - state["length"])
+        count = min(_STRIDE, state["goal"] - state["length"]) if self.context.runs_left else 10
         tuning = tuning_of(state, self.chains)
         stretch = self.chains.advance(state["positions"], state["log_step"], tuning, np.zeros(count), rng)
         return state | {
@@ -112,7 +112,7 @@ class _Sampler:
 
     def _next(self, state: State) -> State:
         """Whether to go on, stop, or start again with smaller steps."""
-        if self._out_of_runs() or not state.get("has_gradients", True):
+        if not (self.context.runs_left and state.get("has_gradients", True)):
             return {"done": True}
         may_retry = state["attempt"] + 1 < NUM_ATTEMPTS
         if may_retry and self._diverges(state, state["goal"]):
@@ -129,9 +129,6 @@ class _Sampler:
     def _diverges(self, state: State, length: int) -> bool:
         share = MAX_DIVERGENT_GUIDED if self.guided else MAX_DIVERGENT
         return bool(state["num_divergences"] > share * length * len(state["positions"]))
-
-    def _out_of_runs(self) -> bool:
-        return self.context.max_runs is not None and self.context.tally["runs"] >= self.context.max_runs
 
     def _assessment(self, state: State) -> Assessment:
         key = (state["attempt"], state["length"])
@@ -180,7 +177,7 @@ class _Sampler:
                 f"the model fails at its edge. Rule such values out with priors or `require`, or {other}."
             )
         if found.growth:
-            limit = "max_runs" if self._out_of_runs() else "max_draws"
+            limit = "max_draws" if self.context.runs_left else "max_runs"
             faults.append(
                 f"The chains have not mixed: {found.worst()}. Raise {limit} in [engine], give tighter priors to "
                 f"parameters that the data cannot separate, or {other}."

@@ -12,6 +12,7 @@ from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.engines.modes import Mode, find_modes
 from retrodict.engines.nuts.metric import MAX_DENSE, Metric
+from retrodict.engines.weights import normalised
 from retrodict.language.arrays import Floats
 
 LEAST_SHARE = 0.005
@@ -72,8 +73,7 @@ def _near(mode: Mode, target: Target, rng: Generator) -> Floats:
 
 
 def _shares(modes: Sequence[Mode]) -> Floats:
-    log_masses = np.array([mode.log_mass for mode in modes])
-    return np.exp(log_masses - np.logaddexp.reduce(log_masses))
+    return normalised(np.array([mode.log_mass for mode in modes]))
 
 
 def _log_component(mode: Mode, z: Floats) -> Floats:

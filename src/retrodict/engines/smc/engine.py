@@ -10,7 +10,7 @@ from retrodict.core.finding import Finding
 from retrodict.core.plain import State
 from retrodict.core.runs import Tabulated
 from retrodict.core.target import Target
-from retrodict.engines.modes.effort import affordable, runs_left
+from retrodict.engines.modes.effort import affordable
 from retrodict.engines.modes.search import UNSEEN_LIMIT, Survey, survey
 from retrodict.engines.modes.separation import separate_modes
 from retrodict.engines.modes.surface import log_standard_normal
@@ -102,7 +102,7 @@ class Smc:
 
 def _allowance(context: Context, stage: str, most: int) -> int:
     """Recorded, so that a resumed stage plans with the runs that were left when it began."""
-    return int(context.once(f"runs for {stage}", lambda rng: {"runs": min(most, runs_left(context))})["runs"])
+    return int(context.once(f"runs for {stage}", lambda rng: {"runs": min(most, context.runs_left)})["runs"])
 
 
 def _unseen(target: Target, found: Survey) -> bool:
@@ -133,7 +133,7 @@ def _unresolved(target: Target, context: Context, found: Survey, outcome: Outcom
 
 
 def _advice(fault: str, target: Target, context: Context) -> str:
-    if context.max_runs and runs_left(context) < context.max_runs / 2:
+    if context.max_runs and context.runs_left < context.max_runs / 2:
         return f"The budget of {context.max_runs:,} model runs was too small: {fault}. Raise max_runs, or remove it."
     return (
         f"Sampling did not settle: {fault}. Narrow the priors, fix parameters that the data cannot tell apart, or "

@@ -10,7 +10,7 @@ from retrodict.core.context import Context
 from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.engines.modes import Mode
-from retrodict.engines.modes.effort import affordable, runs_left
+from retrodict.engines.modes.effort import affordable
 from retrodict.engines.modes.surface import log_standard_normal
 from retrodict.engines.smc.landmarks import landmarks_of, unreached_fault, with_lost_restored
 from retrodict.engines.smc.learning import FITTED_SHARE, refit
@@ -93,7 +93,7 @@ class ImportanceSampler:
 
     def _step(self, state: State, rng: Generator) -> State:
         mixture = Mixture.from_plain(state["mixture"])
-        room = min(self.budget - state["spent"], runs_left(self.context))
+        room = min(self.budget - state["spent"], self.context.runs_left)
         state, room = state | self._draw(state, mixture, rng, max(min(state["next"], room), 1)), room - state["next"]
         z, log_weights, history = state["z"], state["log_posterior"] - state["log_proposal"], state["history"]
         if room <= 0 or not np.isfinite(log_weights).any():
@@ -134,7 +134,7 @@ class ImportanceSampler:
     def _along_ridges(self, cover: float, rng: Generator) -> State | None:
         if self.target.dimension > MAX_RIDGE_DIMENSION or self.target.located():
             return None
-        if runs_left(self.context) < 2 * most_runs(self.target):
+        if self.context.runs_left < 2 * most_runs(self.target):
             return None
         if not (ridges := follow_ridges(self.target, self.modes, cover < 0.02)):
             return None

@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from retrodict.core.plain import State
 from retrodict.engines.modes import Mode
-from retrodict.engines.modes.stencil import inverse
+from retrodict.engines.modes.precision import inverse
 from retrodict.engines.smc.shape import Shape
 from retrodict.engines.weights import log_sum_exp, normalised, resample
 from retrodict.language.arrays import Array, Floats

@@ -9,7 +9,7 @@ from numpy.random import Generator
 from retrodict.core.target import Target
 from retrodict.engines.modes import Mode
 from retrodict.engines.modes.climb import advance, climbers, runs_per_step
-from retrodict.engines.modes.stencil import inverse_root
+from retrodict.engines.modes.precision import inverse_root
 from retrodict.engines.modes.surface import Surface
 from retrodict.engines.smc.mixture import Mixture
 from retrodict.engines.smc.shape import Shape, draws_needed, fit_shape

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from retrodict.engines.modes.stencil import inverse
+from retrodict.engines.modes.precision import inverse
 from retrodict.language.arrays import Floats
 
 NUM_LEADING = 8

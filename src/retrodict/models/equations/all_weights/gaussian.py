@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from retrodict.core.linalg import cholesky, substitute
 from retrodict.language.arrays import Array, Namespace
 
 _MOST_SWEPT = 32
@@ -27,14 +28,7 @@ def regularised(products: Array) -> Array:
 
 def factorise(products: Array, xp: Namespace = np) -> Array:
     """From `gram`. NaN for the draws that hold anything but numbers."""
-    matrix, identity = regularised(products), np.eye(products.shape[-1])
-    if xp is not np:
-        return xp.linalg.cholesky(matrix, symmetrize_input=False)
-    usable = np.isfinite(matrix).all(axis=(-1, -2), keepdims=True)
-    try:
-        return np.where(usable, np.linalg.cholesky(np.where(usable, matrix, identity)), np.nan)
-    except np.linalg.LinAlgError:  # NumPy does not say which draw it was.
-        return np.array([factorise(one) for one in products]) if products.ndim > 2 else np.nan * matrix
+    return cholesky(regularised(products), xp)
 
 
 def log_volume(factor: Array, xp: Namespace = np) -> Array:
@@ -48,16 +42,7 @@ def log_mass(factor: Array, xp: Namespace = np) -> Array:
 
 def weights(factor: Array, normals: Array, xp: Namespace = np) -> Array:
     """The most probable weights for `normals` of zero, and draws for standard normal ones."""
-    lower, shifted = factor[..., :-1, :-1], normals - factor[..., -1, :-1]
-    if xp is not np:
-        from jax.lax.linalg import triangular_solve
-
-        return triangular_solve(lower, shifted[..., None], left_side=True, lower=True, transpose_a=True)[..., 0]
-    for i in reversed(range(shifted.shape[-1])):  # Back substitution for all draws at once, which NumPy lacks.
-        shifted[..., i] = (shifted[..., i] - np.vecdot(lower[..., i + 1 :, i], shifted[..., i + 1 :])) / lower[
-            ..., i, i
-        ]
-    return shifted
+    return substitute(factor[..., :-1, :-1], normals - factor[..., -1, :-1], xp, transposed=True)
 
 
 def log_integral(rows: Array, xp: Namespace = np) -> Array:

@@ -21,7 +21,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.tree import symbols_in
 from retrodict.models.equations.all_weights.blocks import Builder
-from retrodict.models.equations.all_weights.design import choose
+from retrodict.models.equations.all_weights.blueprint import choose
 from retrodict.models.equations.all_weights.network import Network
 from retrodict.models.equations.all_weights.rows import Rows
 from retrodict.models.equations.all_weights.target import HIDDEN, OUTPUT, WeightsTarget
@@ -70,10 +70,10 @@ class AllWeights(EquationModel):
         self.check(setup.likelihood.probes)
         self.solve_columns = self.solves(setup.likelihood.probes)[0]
         with np.errstate(all="ignore"):
-            design = choose(self, setup, context, num_skipped)
-            self.network = design.fit.rows.network
-            larger = partial(self.target, setup, context, design.next_network) if design.next_network else None
-            return WeightsTarget(setup, context, design, self.settings, self._state_probes(), larger)
+            blueprint = choose(self, setup, context, num_skipped)
+            self.network = blueprint.fit.rows.network
+            larger = partial(self.target, setup, context, blueprint.next_network) if blueprint.next_network else None
+            return WeightsTarget(setup, context, blueprint, self.settings, self._state_probes(), larger)
 
     def _state_probes(self) -> list[Probe]:
         """Each state at a few points, in the first solve."""

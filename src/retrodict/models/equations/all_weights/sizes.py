@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from retrodict.core.model import Columns
 from retrodict.core.prior import Prior, Values
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.all_weights.blocks import Block, Use
+from retrodict.models.equations.roots import roots
 
 _POWERS = 10 ** np.arange(-24, 24.1, 0.5)
-_TRIED = np.concatenate([[0], _POWERS, -_POWERS])[:, None]
 _MOST_ROWS = 300
 _WAVE_NUMBER = 2.0
 """A typical state turns once or twice across the domain."""
@@ -37,28 +38,25 @@ def middles_and_sizes(
 
 
 def _roots(block: Block, prior: Prior, values: Values) -> Floats:
-    """The value of the one use that makes each row's miss zero: the best of many powers of ten, then Newton's steps."""
+    """The value of the one use that makes each row's miss zero."""
+    columns, count = _some_rows(block)
+    return roots(lambda trial: prior.evaluate(block.residual_program, values, columns, [trial])[0], count)
+
+
+def _some_rows(block: Block) -> tuple[Columns, int]:
     step = -(-block.site.size // _MOST_ROWS)
-    columns = {name: column[::step] for name, column in block.site.columns.items()}
-    misses = np.abs(prior.evaluate(block.residual_program, values, columns, [_TRIED])[0])
-    root = _TRIED[np.argmin(np.nan_to_num(misses, nan=np.inf), axis=0), 0][None]
-    for _ in range(5):
-        miss, slope = prior.evaluate(block.slope_program, values, columns, [root])
-        root = root - miss / slope
-    return root[np.isfinite(root)]
+    return {name: column[::step] for name, column in block.site.columns.items()}, -(-block.site.size // step)
 
 
 def _balance(
     block: Block, state: int, middles: Floats, sizes: Floats, half_span: Floats, prior: Prior, values: Values
 ) -> float:
     """The size at which the state's terms in the block match all the others; zero if they never do."""
-    step = -(-block.site.size // _MOST_ROWS)
-    columns = {name: column[::step] for name, column in block.site.columns.items()}
     unit, tried = np.where(np.arange(len(sizes)) == state, 1.0, sizes), np.append(0, _POWERS)[:, None]
     raw = [
         middles[use.state] * (not use.axes) + typical(use, unit, half_span) * np.where(use.state == state, tried, 1)
         for use in block.uses.values()
     ]
-    misses = np.atleast_2d(prior.evaluate(block.residual_program, values, columns, raw)[0])
+    misses = np.atleast_2d(prior.evaluate(block.residual_program, values, _some_rows(block)[0], raw)[0])
     rest, own = np.linalg.norm(misses[0]), np.linalg.norm(misses[1:] - misses[0], axis=1)
     return float(_POWERS[np.argmax(own >= rest)]) if rest > 0 and np.any(own >= rest) else 0.0

@@ -15,7 +15,7 @@ from retrodict.core.prior import Values
 from retrodict.core.setup import Setup
 from retrodict.core.target import LARGE_DRAW, Review, Target
 from retrodict.language.arrays import Array, Floats
-from retrodict.models.equations.all_weights.design import MOST_UNSEEN, Design, residual_size
+from retrodict.models.equations.all_weights.blueprint import MOST_UNSEEN, Blueprint, residual_size
 from retrodict.models.equations.all_weights.linearisation import MAX_STEPS, NUM_TRIED, density_of, is_rough
 from retrodict.models.equations.all_weights.redraw import redraw_units
 from retrodict.models.equations.all_weights.training import train
@@ -35,14 +35,14 @@ class WeightsTarget(Target):
         self,
         setup: Setup,
         context: Context,
-        design: Design,
+        blueprint: Blueprint,
         settings: PinnSettings,
         state_probes: list[Probe],
         larger: Callable[[], Target] | None,
     ) -> None:
         super().__init__(setup, context)
-        self.design, self.settings, self.state_probes = design, settings, state_probes
-        self._larger, fit = larger, design.fit
+        self.blueprint, self.settings, self.state_probes = blueprint, settings, state_probes
+        self._larger, fit = larger, blueprint.fit
         self.covariance = fit.spread()[1]
         self.density = density_of(fit, self.covariance, self.likelihood, settings.physics == "conditioned")
         self.num_quick = self.density.num_normals
@@ -56,7 +56,7 @@ class WeightsTarget(Target):
 
     @property
     def is_large(self) -> bool:
-        rows = self.design.fit.rows
+        rows = self.blueprint.fit.rows
         return len(rows.inputs[()]) * (rows.network.num_hidden + rows.network.num_output_weights) >= LARGE_DRAW
 
     @property
@@ -76,10 +76,10 @@ class WeightsTarget(Target):
         return self.density.log_likelihood(z[None], xp)[0]
 
     def predict(self, z: Floats) -> Floats:
-        return self.run(self._values(z, np.zeros((len(z), self.design.fit.output.size))), len(z))
+        return self.run(self._values(z, np.zeros((len(z), self.blueprint.fit.output.size))), len(z))
 
     def complete(self, z: Floats, rng: Generator) -> Values:
-        return self._values(z, rng.standard_normal((len(z), self.design.fit.output.size)))
+        return self._values(z, rng.standard_normal((len(z), self.blueprint.fit.output.size)))
 
     def fitted(self, z: Floats, values: Values) -> Floats:
         return self.run(values, len(z))
@@ -94,11 +94,11 @@ class WeightsTarget(Target):
 
     def starts(self, count: int, rng: Generator) -> tuple[Floats, Floats]:
         """Each chain gets hidden weights of its own from the prior, trained only until they fit."""
-        fit, points = self.design.fit, []
+        fit, points = self.blueprint.fit, []
         with np.errstate(all="ignore"):
             for _ in range(count):
-                anchor = rng.standard_normal(len(fit.anchor))
-                own = train(replace(fit, hidden=anchor, anchor=anchor).with_best_output(fit.raw), tolerance=1.0)
+                tether = rng.standard_normal(len(fit.tether))
+                own = train(replace(fit, hidden=tether, tether=tether).with_best_output(fit.raw), tolerance=1.0)
                 both = np.array([np.concatenate([f.z, np.zeros(self.num_quick), f.hidden]) for f in (own, fit)])
                 points.append(both[0 if np.isfinite(own.loss + self.log_likelihood(both[:1])[0]) else 1])
         return np.array(points), self.covariance
@@ -116,10 +116,10 @@ class WeightsTarget(Target):
         return found
 
     def review(self, draws: Draws, context: Context) -> Review:
-        z, fit = draws.flat[:: max(1, len(draws.flat) // NUM_TRIED)], self.design.fit
+        z, fit = draws.flat[:: max(1, len(draws.flat) // NUM_TRIED)], self.blueprint.fit
         values = self.complete(z, context.rng("review"))
         with np.errstate(all="ignore"):
-            unseen = residual_size(self.design.unseen, z, values[HIDDEN], values[OUTPUT])
+            unseen = residual_size(self.blueprint.unseen, z, values[HIDDEN], values[OUTPUT])
             rough = is_rough(self.density, z, context.rng("linearisation"))
         if unseen > MOST_UNSEEN and self._larger and not context.max_runs:
             return Review(converged=False, refined=self._larger())
@@ -127,9 +127,9 @@ class WeightsTarget(Target):
             finer = copy.copy(self)
             finer.density = replace(self.density, num_steps=min(self.density.num_steps + 2, MAX_STEPS))
             return Review(converged=False, refined=finer)
-        findings = faults(self.design, self.settings, unseen, rough)
+        findings = faults(self.blueprint, self.settings, unseen, rough)
         at_fit = self.prior.values(fit.z[None]) | {HIDDEN: fit.hidden[None], OUTPUT: fit.output[None]}
-        details = described(self.design, self.settings) | {
+        details = described(self.blueprint, self.settings) | {
             "unseen_residual": unseen,
             "output_layer": "integrated" if self.density.integrated else "sampled",
             "point_estimate": {name: float(x[0]) for name, x in self.reported(fit.z[None], at_fit).items()},

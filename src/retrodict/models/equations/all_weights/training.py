@@ -25,7 +25,7 @@ class Fit:
     z: Floats
     hidden: Floats
     output: Floats
-    anchor: Floats
+    tether: Floats
     """The draw that the hidden weights are held near."""
     free: np.ndarray
     """The axes of z to fit. Least squares cannot fit those that only the noise uses."""
@@ -46,7 +46,7 @@ class Fit:
     @property
     def offsets(self) -> Floats:
         """How far each unknown is from where its prior holds it."""
-        return np.concatenate([self.z[self.free], self.hidden - self.anchor, self.output])
+        return np.concatenate([self.z[self.free], self.hidden - self.tether, self.output])
 
     @cached_property
     def loss(self) -> float:

@@ -2,18 +2,18 @@
 
 from retrodict.core.finding import Finding
 from retrodict.core.plain import State
-from retrodict.models.equations.all_weights.design import MOST_UNSEEN, Design
+from retrodict.models.equations.all_weights.blueprint import MOST_UNSEEN, Blueprint
 from retrodict.models.equations.settings import PinnSettings
 
 
-def faults(design: Design, settings: PinnSettings, unseen: float, rough: bool) -> list[Finding]:
+def faults(blueprint: Blueprint, settings: PinnSettings, unseen: float, rough: bool) -> list[Finding]:
     # A network that the user fixed is the stated problem, however well it stands for the equations.
     kind, findings = "network" if settings.layers else "not_converged", []
     remedy = 'Give [pinn] more `layers` or `points`, or leave weights = "all" out.'
     if unseen > MOST_UNSEEN:
         message = f"Between the collocation points the equations are missed by {unseen:.3g} residual sds. {remedy}"
         findings.append(Finding(kind, message))
-    if not design.is_tight:
+    if not blueprint.is_tight:
         message = f"The network cannot meet the equations as closely as these readings call for. {remedy}"
         findings.append(Finding(kind, message))
     if rough:
@@ -25,14 +25,14 @@ def faults(design: Design, settings: PinnSettings, unseen: float, rough: bool) -
     return findings
 
 
-def described(design: Design, settings: PinnSettings) -> State:
-    rows, network = design.fit.rows, design.fit.rows.network
+def described(blueprint: Blueprint, settings: PinnSettings) -> State:
+    rows, network = blueprint.fit.rows, blueprint.fit.rows.network
     return {
         "weights": "all",
         "physics": settings.physics,
         "layers": network.widths,
         "activation": network.activation,
         "num_weights": network.num_hidden + network.num_output_weights,
-        "points": design.num_points if rows.physics else 0,
+        "points": blueprint.num_points if rows.physics else 0,
         "residual_sd": {block.site.place: float(sd) for block, sd in zip(rows.physics, rows.residual_sds, strict=True)},
     }

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from retrodict.core.points import lattice
 from retrodict.core.prior import Prior, Values
 from retrodict.language.arrays import Floats
 from retrodict.language.program import Program
@@ -12,7 +13,7 @@ from retrodict.models.equations.pinn.corners import corner_factors
 from retrodict.models.equations.pinn.design import Design
 from retrodict.models.equations.pinn.formulation import Formulas
 from retrodict.models.equations.pinn.network import Channel, Network
-from retrodict.models.equations.pinn.points import face_points, grid, interior_points, is_inside
+from retrodict.models.equations.pinn.points import face_points, interior_points, is_inside
 from retrodict.models.equations.pinn.splines import SplineLayer
 from retrodict.models.equations.pinn.task import Sites, Task
 from retrodict.models.equations.statements import Statement
@@ -88,7 +89,7 @@ class Collocation:
     def sample(self) -> Sites:
         """A few points that see the whole state, fronts included."""
         geometry, layer = self.task.formulation.geometry, self.network.layer
-        centres = [grid([axis.centres for axis in layer.axes])] if isinstance(layer, SplineLayer) else []
+        centres = [lattice([axis.centres for axis in layer.axes])] if isinstance(layer, SplineLayer) else []
         points = np.concatenate([*centres, geometry.interior(4 ** len(geometry.domain) + 12)])
         return self.task.everywhere(points[is_inside(geometry, points)])
 

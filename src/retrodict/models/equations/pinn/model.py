@@ -44,9 +44,7 @@ class Pinn(EquationModel):
         self.check(setup.likelihood.probes)
 
         def train(_: Generator) -> State:
-            hint = setup.prior.start()
-            start = np.zeros(setup.prior.dimension) if hint is None else hint
-            trainer = Trainer(self.task(setup), start, progress=context.progress)
+            trainer = Trainer(self.task(setup), setup.prior.start(), progress=context.progress)
             return self.kept(self.fit(trainer), trainer.losses)
 
         with np.errstate(all="ignore"):

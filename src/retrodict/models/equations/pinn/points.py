@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from retrodict.core.points import lattice
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.geometry import Face, Geometry
 from retrodict.models.equations.pinn.splines import Axis, SplineLayer
@@ -20,7 +21,7 @@ def points_per_cell(axis: Axis, num_coordinates: int) -> int:
 
 def interior_points(geometry: Geometry, layer: SplineLayer) -> Floats:
     """Gauss points in each cell, so that they crowd where the knots do."""
-    points = grid([axis.nodes(points_per_cell(axis, len(layer.axes)))[0] for axis in layer.axes])
+    points = lattice([axis.nodes(points_per_cell(axis, len(layer.axes)))[0] for axis in layer.axes])
     if not geometry.region:
         return points
     # A cell that the outline cuts may keep few of its own points, or none.
@@ -40,16 +41,12 @@ def is_inside(geometry: Geometry, points: Floats) -> np.ndarray:
     return geometry.region(points[:, plane]) if geometry.region else np.ones(len(points), bool)
 
 
-def grid(along: Sequence[Floats]) -> Floats:
-    return np.stack(np.meshgrid(*along, indexing="ij"), axis=-1).reshape(-1, len(along))
-
-
 def _flat(geometry: Geometry, layer: SplineLayer, face: Face) -> tuple[Floats, Floats]:
     fixed = dict(face.fixed)
     # A measured condition can have kinks within a cell, which few points would alias.
     per_cell = {1: 10, 2: 5}.get(len(layer.axes) - len(fixed), 3)
     axes = zip(geometry.coordinates, layer.axes, strict=True)
-    points = grid([np.array([fixed[name]]) if name in fixed else axis.nodes(per_cell)[0] for name, axis in axes])
+    points = lattice([np.array([fixed[name]]) if name in fixed else axis.nodes(per_cell)[0] for name, axis in axes])
     some, normals = geometry.on([face], 16)
     inward = 1e-9 * (geometry.high - geometry.low) * normals[0]
     points = np.concatenate([points[is_inside(geometry, points - inward)], some]) if geometry.region else points

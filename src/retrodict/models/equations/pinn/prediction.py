@@ -14,10 +14,10 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats, Namespace
 from retrodict.models.equations.pinn import checks
 from retrodict.models.equations.pinn.curvature import Factor
-from retrodict.models.equations.pinn.interpolant import interpolate
 from retrodict.models.equations.pinn.network import Network
 from retrodict.models.equations.pinn.readings import Probed
 from retrodict.models.equations.pinn.search import Anchor
+from retrodict.models.equations.pinn.shortcut import interpolate
 from retrodict.models.equations.pinn.splines import SplineLayer
 from retrodict.models.equations.pinn.target import SEED_KEY, Z_KEY
 from retrodict.models.equations.pinn.task import Task
@@ -50,7 +50,7 @@ class Predictor:
         # Draws that differ only in what the state does not depend on share one solve.
         is_shared = state.get("interpolant") or not len(state["model_axes"])
         step = max(1, BATCH_WEIGHTS // len(anchor.weights)) if is_shared else anchor.output.batch_size
-        for draws in np.array_split(np.arange(count), -(-count // step)):
+        for draws in _batches(count, step):
             z = values[Z_KEY][draws]
             if state.get("interpolant"):
                 weights = interpolate(state["interpolant"], z[:, state["model_axes"]])
@@ -81,7 +81,9 @@ class Predictor:
             )
             if anchor.output.rule != "pinned":
                 seeds = values[SEED_KEY][left] if SEED_KEY in values else left
-                weights += _scatter(anchor.output.spread(task.prior.values(z[left]), weights), seeds, weights)
+                for some in _batches(len(left), anchor.output.batch_size):
+                    spread = anchor.output.spread(task.prior.values(z[left[some]]), weights[some])
+                    weights[some] += _scatter(spread, seeds[some], weights)
             yield left[kept], self._probed_on(task, anchor.output.network), weights[kept]
             left = left[1:][~kept[1:]]
 
@@ -97,6 +99,10 @@ class Predictor:
     @cached_property
     def _probed(self) -> Probed:
         return self._probed_on(self._task, self._model.anchor(self._setup).output.network)
+
+
+def _batches(count: int, most: int) -> list[np.ndarray]:
+    return np.array_split(np.arange(count), -(-count // most))
 
 
 def _to_z(prior: Prior, values: Values, count: int) -> Floats:

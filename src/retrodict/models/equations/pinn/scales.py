@@ -1,6 +1,6 @@
 """A first guess at each state's typical value and spread, so that the user's units do not matter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -11,8 +11,8 @@ from retrodict.models.equations.pinn.formulation import Formulas
 from retrodict.models.equations.pinn.network import Channel
 from retrodict.models.equations.pinn.readings import noise_of, uncorrelated
 from retrodict.models.equations.pinn.task import Sites, Task
+from retrodict.models.equations.roots import roots
 
-LARGEST_LOG = 80.0
 NUM_POINTS = 32
 
 
@@ -44,14 +44,14 @@ class FirstGuess:
         found = [np.empty(0)]
         for law, sites, statement in self._laws:
             if statement.faces and _is_plain(law.channels, state):
-                found.append(_roots(partial(self._residual, law, sites, state), len(sites.points)))
+                found.append(roots(partial(self._residual, law, sites, state), len(sites.points)))
         for observation in self._task.likelihood.observations:
             system, probes = self._task.formulation.system, list(observation.probes.values())
             if _is_plain([Channel(system.states.index(probe.output), probe.orders) for probe in probes], state):
                 parts = [
                     (self._task.formulation.formulas([system.state(p.output)]), self._task.sites_of(p)) for p in probes
                 ]
-                found.append(_roots(partial(self._miss, observation, parts, state), observation.size))
+                found.append(roots(partial(self._miss, observation, parts, state), observation.size))
         return np.concatenate(found)
 
     def _residual(self, law: Formulas, sites: Sites, state: int, trial: Floats) -> Floats:
@@ -79,18 +79,3 @@ class FirstGuess:
 
 def _is_plain(channels: Sequence[Channel], state: int) -> bool:
     return any(channel.state == state for channel in channels) and not any(any(orders) for _, orders in channels)
-
-
-def _roots(miss: Callable[[Floats], Floats], count: int) -> Floats:
-    """Where each of `count` monotone functions is zero, by bisection in logs on either side of zero."""
-    signs = np.array([[1.0], [-1.0]])
-    low, high = np.full((2, count), -LARGEST_LOG), np.full((2, count), LARGEST_LOG)
-    first = np.sign(miss(signs * np.exp(low)))
-    crosses = first * np.sign(miss(signs * np.exp(high))) < 0
-    for _ in range(36 * crosses.any()):
-        middle = (low + high) / 2
-        before = np.sign(miss(signs * np.exp(middle))) == first
-        low, high = np.where(before, middle, low), np.where(before, high, middle)
-    roots = np.where(crosses[0], np.exp(low[0]), np.where(crosses[1], -np.exp(low[1]), np.nan))
-    roots = np.where(miss(np.zeros((2, count)))[0] == 0, 0, roots)
-    return roots[np.isfinite(roots)]

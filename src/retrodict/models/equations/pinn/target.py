@@ -16,9 +16,9 @@ from retrodict.language.arrays import Array, Floats
 from retrodict.models.equations.pinn import checks, storage, verdict
 from retrodict.models.equations.pinn.description import described
 from retrodict.models.equations.pinn.growth import refine
-from retrodict.models.equations.pinn.interpolant import fit_interpolant, num_draws_needed
 from retrodict.models.equations.pinn.output_layer import Solution
 from retrodict.models.equations.pinn.search import anchored
+from retrodict.models.equations.pinn.shortcut import fit_interpolant, num_draws_needed
 from retrodict.models.equations.pinn.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class PinnTarget(Target):
         anchor, fitted = self.anchor, self._fitted
         context.progress("Checking the network", 0, None)
         count = min(max(num_draws_needed(len(self.model_axes)), FEW_DRAWS), 64) if self._is_costly else 4 * FEW_DRAWS
-        z = draws.flat[np.linspace(0, len(draws.flat) - 1, count if self.dimension else 1).astype(int)]
+        z = draws.some(count)
         with np.errstate(all="ignore"):
             own = anchor.solve(z)
             residuals = checks.unseen_residuals(anchor, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)

@@ -39,7 +39,7 @@ def planner(system: System) -> Planner:
     if None not in sides and not system.jumps:
         with suppress(Unsolvable):
             return _steady(system)
-    return _collocation(Form(system, axis))
+    return _boundary_value(Form(system, axis))
 
 
 def _scheme(form: Form) -> Scheme:
@@ -80,12 +80,12 @@ def _steady(system: System) -> Planner:
     return plan
 
 
-def _collocation(form: Form) -> Planner:
-    from retrodict.models.equations.solver.collocation import Collocation, point_conditions
+def _boundary_value(form: Form) -> Planner:
+    from retrodict.models.equations.solver.boundary_value import BoundaryValue, point_conditions
 
     conditions = point_conditions(form)
     _check_anchored(form.system)
-    return lambda setup, _: Collocation(form, conditions, setup)
+    return lambda setup, _: BoundaryValue(form, conditions, setup)
 
 
 def _check_anchored(system: System) -> None:

@@ -29,8 +29,7 @@ class Request:
         self.num_solves = 1 + max((int(solves.max(initial=0)) for solves in self._solves), default=0)
         self.asks = [Ask(model.system.state(p.output, model.orders(p)), model.points(p)) for p in probes]
         self.num_given_up = 0
-        start = self.prior.start()
-        self.middle = np.zeros(self.prior.dimension) if start is None else start
+        self.middle = self.prior.start()
         solves = np.unique(np.linspace(0, self.num_solves - 1, _SOLVES_AT_ONCE).astype(int))
         typical = Lanes(self.prior, self.prior.values(self.middle[None]), self.columns, np.zeros_like(solves), solves)
         self.plan = planner(setup, typical)

@@ -1,10 +1,10 @@
 """Answers for thousands of draws from a costly solver: solve at some, and pass a checked polynomial through them."""
 
-import itertools
 import math
 
 import numpy as np
 
+from retrodict.core.points import monomials
 from retrodict.core.prior import Values, take
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.solver.request import Request
@@ -30,8 +30,7 @@ def answer_many(request: Request, values: Values, fineness: float) -> list[Float
     for degree in (2, 3, 5):
         if 8 * math.comb(size + degree, degree) + 4 * _NUM_CHECKS > count:
             break
-        powers = [p for d in range(degree + 1) for p in itertools.combinations_with_replacement(range(size), d)]
-        basis = np.column_stack([table[:, list(power)].prod(1) for power in powers])
+        basis = monomials(table, degree)
         nodes = _spanning(basis, excluded=checks)
         if not np.isfinite(known := exact(nodes)).all():
             break

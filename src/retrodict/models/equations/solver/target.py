@@ -64,7 +64,7 @@ class SolverTarget(Target):
     def review(self, draws: Draws, context: Context) -> Review:
         context.progress("Checking the solver's error", 0, None)
         count = int(np.clip(0.4 / max(self._seconds, 1e-9), 12, 48 if self.request.plan.meshed else 200))
-        z = draws.flat[np.linspace(0, len(draws.flat) - 1, count if self.dimension else 1).astype(int)]
+        z = draws.some(count)
         if not self.likelihood.num_readings or not self.dimension:
             return self._review_values(z)
         self.model.fineness, plan = self.fineness, self.request.plan
@@ -72,10 +72,9 @@ class SolverTarget(Target):
         details = plan.describe(self.fineness) | {"error_in_sds": shift if np.isfinite(shift) else None}
         if shift <= LARGEST_SHIFT:
             return Review(findings=self._failures(z) if draws.converged else [], details=details)
-        budget = context.max_runs and context.tally["runs"] >= context.max_runs
-        if not budget and (wanted := finer(plan, self.fineness, shift / LARGEST_SHIFT)):
+        if context.runs_left and (wanted := finer(plan, self.fineness, shift / LARGEST_SHIFT)):
             return Review(converged=False, refined=self._with(wanted))
-        limit = "within max_runs" if budget else "at its finest"
+        limit = "at its finest" if context.runs_left else "within max_runs"
         return _too_coarse(f"The solver's error {limit} may move the posterior by {shift:.2g} sd.", details)
 
     def _shift(self, z: Floats) -> float:

@@ -41,7 +41,7 @@ def point_conditions(form: Form) -> list[tuple[float, Node]]:
     return list(found)
 
 
-class Collocation(Plan):
+class BoundaryValue(Plan):
     """The pieces between steps and conditions are laid over one another on [0, 1], and tied at their ends."""
 
     def __init__(self, form: Form, conditions: Sequence[tuple[float, Node]], setup: Setup) -> None:

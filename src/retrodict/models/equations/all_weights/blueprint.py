@@ -38,7 +38,7 @@ _FIT_SEED = 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Design:
+class Blueprint:
     fit: Fit
     num_points: int
     unseen: Rows
@@ -49,7 +49,7 @@ class Design:
     """Whether a smaller residual scale would leave the posterior where it is, or the scale was given."""
 
 
-def choose(model: "AllWeights", setup: Setup, context: Context, num_skipped: int) -> Design:
+def choose(model: "AllWeights", setup: Setup, context: Context, num_skipped: int) -> Blueprint:
     """Grow the network while it cannot meet the equations, and add points while it meets them only there."""
     settings, dimension = model.settings, len(model.domain)
     layers = [list(settings.layers)] if settings.layers else list(_LAYERS[num_skipped:])
@@ -57,18 +57,18 @@ def choose(model: "AllWeights", setup: Setup, context: Context, num_skipped: int
     chooser = _Chooser(model, setup)
     for attempt in itertools.count():
         context.progress("Training the network", attempt, None)
-        design = chooser.design(layers[0], count)
-        fit = design.fit
-        unseen = residual_size(design.unseen, fit.z[None], fit.hidden[None], fit.output[None])
+        blueprint = chooser.blueprint(layers[0], count)
+        fit = blueprint.fit
+        unseen = residual_size(blueprint.unseen, fit.z[None], fit.hidden[None], fit.output[None])
         more_points = unseen > MOST_UNSEEN / 2 and not settings.points
-        larger = (not design.is_tight or _misfit(fit) > 1 or _misses_readings(fit)) and len(layers) > 1
+        larger = (not blueprint.is_tight or _misfit(fit) > 1 or _misses_readings(fit)) and len(layers) > 1
         count, layers = count * (1 + more_points), layers[larger:]
         if not (more_points or larger) or attempt == 4 or chooser.past_limits(layers[0], count):
             break
     larger_ones = [] if settings.layers else list(_LAYERS[_LAYERS.index(fit.rows.network.widths) + 1 :])
     if larger_ones and not chooser.past_limits(larger_ones[0], max(count, _num_points(larger_ones[0], dimension))):
-        return replace(design, next_network=len(_LAYERS) - len(larger_ones))
-    return design
+        return replace(blueprint, next_network=len(_LAYERS) - len(larger_ones))
+    return blueprint
 
 
 def _num_points(layers: list[int], dimension: int) -> int:
@@ -92,8 +92,7 @@ class _Chooser:
         self.readings = [self.builder.of_readings(observation) for observation in setup.likelihood.observations]
         geometry = model.system.geometry
         self.centre, self.half_span = (geometry.high + geometry.low) / 2, (geometry.high - geometry.low) / 2
-        hinted = self.prior.start()
-        self.z = np.zeros(self.prior.dimension) if hinted is None else hinted
+        self.z = self.prior.start()
         if not np.all(self.prior.allowed(self.prior.values(self.z))):
             self.z = self.prior.sample(np.random.default_rng(_FIT_SEED), 1)[0]
 
@@ -112,7 +111,7 @@ class _Chooser:
                 return f"{size:,} {what}, past the limit of {limit:,}"
         return ""
 
-    def design(self, layers: list[int], count: int) -> Design:
+    def blueprint(self, layers: list[int], count: int) -> Blueprint:
         if excess := self.past_limits(layers, count):
             raise ProblemError(
                 f'[pinn] weights = "all" would have {excess}. Use a smaller network or fewer points, or leave '
@@ -130,7 +129,7 @@ class _Chooser:
         if physics and self.settings.physics == "conditioned":
             fit = _unbiased(_unbiased(fit))
         unseen = replace(fit.rows, physics=list(self.builder.of_physics(2 * count, rng)), readings=[])
-        return Design(fit=fit, num_points=count, unseen=unseen, is_tight=is_tight)
+        return Blueprint(fit=fit, num_points=count, unseen=unseen, is_tight=is_tight)
 
     def _network(self, layers: list[int], middles: Floats, sizes: Floats) -> Network:
         given, count = self.settings.weight_sd, self.model.num_solves
@@ -158,9 +157,9 @@ class _Chooser:
 
     def _untrained(self, network: Network, physics: list[Block], rng: np.random.Generator) -> Fit:
         rows = Rows(network, self.prior, physics, self.readings, np.ones(len(physics)))
-        anchor, output = rng.standard_normal(network.num_hidden), np.zeros(network.num_output_weights)
+        tether, output = rng.standard_normal(network.num_hidden), np.zeros(network.num_output_weights)
         free = self.prior.axes(symbols_in(*(block.miss for block in rows.blocks)))
-        fit = Fit(rows=rows, z=self.z, hidden=anchor, output=output, anchor=anchor, free=free)
+        fit = Fit(rows=rows, z=self.z, hidden=tether, output=output, tether=tether, free=free)
         # A level state, at zero if the expressions allow it. A log or a root may not.
         for level in (0, 1, -1):
             output[-len(network.scales) :] = level

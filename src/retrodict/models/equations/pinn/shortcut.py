@@ -1,11 +1,11 @@
 """The weights as a polynomial in the parameters, so that thousands of draws of a large network cost few solves."""
 
-import itertools
 import math
 
 import numpy as np
 
 from retrodict.core.plain import State
+from retrodict.core.points import monomials
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.pinn.search import Anchor
 
@@ -23,7 +23,7 @@ def fit_interpolant(anchor: Anchor, x: Floats, weights: Floats) -> State | None:
     if not _degree(x.shape[1]) or len(x) < num_draws_needed(x.shape[1]):
         return None
     centre, sd = x.mean(axis=0), x.std(axis=0)
-    terms = _terms((x - centre) / sd)
+    terms = monomials((x - centre) / sd, _degree(x.shape[1]))
     inverse = np.linalg.pinv(terms)
     coefficients = inverse @ weights
     left_out = (weights - terms @ coefficients) / (1 - np.sum(terms * inverse.T, axis=1))[:, None]
@@ -33,14 +33,8 @@ def fit_interpolant(anchor: Anchor, x: Floats, weights: Floats) -> State | None:
 
 
 def interpolate(interpolant: State, x: Floats) -> Floats:
-    return _terms((x - interpolant["centre"]) / interpolant["sd"]) @ interpolant["coefficients"]
+    return monomials((x - interpolant["centre"]) / interpolant["sd"], _degree(x.shape[1])) @ interpolant["coefficients"]
 
 
 def _degree(num_axes: int) -> int:
     return max(degree for degree in range(3) if math.comb(num_axes + degree, degree) <= MAX_TERMS)
-
-
-def _terms(x: Floats) -> Floats:
-    with_one = np.column_stack([np.ones(len(x)), x])
-    products = itertools.combinations_with_replacement(range(x.shape[1] + 1), _degree(x.shape[1]))
-    return np.column_stack([with_one[:, list(product)].prod(axis=1) for product in products])
