@@ -2,9 +2,9 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,15 +27,21 @@ def python(*words, cache="off"):
     """Run Python to its end. The compile cache is off unless a folder is given."""
     environment = os.environ | {"RETRODICT_CACHE": str(cache)}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, words)], stdout=out, stderr=errors, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
-        out.seek(0), errors.seek(0)
-        if process.returncode not in (0, 3):
-            raise RuntimeError(f"{words} failed:\n{errors.read()}")
-        return Run(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), out.read())
+    # A process starts with its parent's peak memory, so a small one stands between.
+    command = [sys.executable, __file__, *map(str, words)]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if run.returncode not in (0, 3):
+        raise RuntimeError(f"{words} failed:\n{run.stderr}")
+    seconds, gigabytes = map(float, run.stderr.splitlines()[-1].split())
+    return Run(seconds, gigabytes, run.stdout)
+
+
+def _watch(words):
+    start = time.perf_counter()
+    status = subprocess.call([sys.executable, *words])
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    print(f"\n{time.perf_counter() - start} {peak}", file=sys.stderr)
+    sys.exit(status)
 
 
 def retrodict(*words, cache="off"):
@@ -58,3 +64,7 @@ def header(*cells):
     print()
     row(*cells)
     print("|---" * len(cells) + "|")
+
+
+if __name__ == "__main__":
+    _watch(sys.argv[1:])

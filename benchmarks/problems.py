@@ -54,6 +54,16 @@ def waves(folder, rng, num_parameters):
     return dict(zip(priors, truth.tolist(), strict=True))
 
 
+def groups(folder, rng, count):
+    """Growth rates that are pooled over many plots."""
+    plot, t, rates = np.repeat(range(count), 6), np.tile(np.linspace(0.5, 3, 6), count), rng.normal(0.5, 0.1, count)
+    priors = {"mean": "normal(0, 1)", "spread": "halfnormal(0.5)", "sigma": "halfnormal(1)"}
+    priors["rate"] = {"prior": "normal(mean, spread)", "per": "plot"}
+    table = {"plot": plot, "t": t, "y": np.exp(rates[plot] * t) + rng.normal(0, 0.3, len(t))}
+    write(folder, table, "y ~ normal(exp(rate*t), sigma)", parameters=priors)
+    return {"mean": 0.5, "spread": 0.1, "sigma": 0.3}
+
+
 def decay(folder, rng, rows, model=None):
     t = np.linspace(0, 4, rows).round(6)
     sections = {"model": model} if model else {"define": {"u": "a*exp(-k*t)"}}
@@ -67,13 +77,14 @@ def decay(folder, rng, rows, model=None):
     return {"a": 2, "k": 1.3}
 
 
-def decay_function(folder, rng, rows, library="numpy"):
-    (folder / "model.py").write_text(f"import {library} as xp\ndef u(t, a, k):\n    return a*xp.exp(-k*t)\n")
+def decay_function(folder, rng, rows, library="numpy", seconds=0):
+    body = f"    time.sleep({seconds})\n" * bool(seconds) + "    return a*xp.exp(-k*t)\n"
+    (folder / "model.py").write_text(f"import time\nimport {library} as xp\ndef u(t, a, k):\n{body}")
     return decay(folder, rng, rows, {"function": "model.py:u", "outputs": ["u"]})
 
 
-def decay_command(folder, rng, rows):
-    (folder / "program.py").write_text(PROGRAM)
+def decay_command(folder, rng, rows, seconds=0):
+    (folder / "program.py").write_text(f"import time\ntime.sleep({seconds})\n{PROGRAM}")
     command = f"'{sys.executable}' program.py {{a}} {{k}} {{conditions}} {{output}}"
     return decay(
         folder, rng, rows, {"command": command, "files": ["program.py"], "conditions": ["t"], "outputs": ["u"]}
@@ -119,13 +130,14 @@ def predators(folder, rng, rows=21):
     return truth
 
 
-def heat(folder, rng, rows):
+def heat(folder, rng, rows, method="solver", ends=True):
     x, t = rng.uniform(0, 1, (2, rows))
     y = np.sin(np.pi * x) * np.exp(-(0.1 * np.pi**2 + 0.5) * t) + 0.5 * np.sin(3 * np.pi * x) * np.exp(
         -(0.9 * np.pi**2 + 0.5) * t
     )
-    equations = ["d(u, t) = D*d(u, x, x) - k*u", "u = sin(pi*x) + sin(3*pi*x)/2 at t = 0", "u = 0 at boundary"]
-    model = {"domain": {"x": [0, 1], "t": [0, 1]}, "states": ["u"], "equations": equations}
+    equations = ["d(u, t) = D*d(u, x, x) - k*u", "u = sin(pi*x) + sin(3*pi*x)/2 at t = 0"]
+    equations += ["u = 0 at boundary"] * ends
+    model = {"domain": {"x": [0, 1], "t": [0, 1]}, "states": ["u"], "equations": equations, "method": method}
     priors = {"D": "lognormal(-2, 0.5)", "k": "lognormal(-1, 0.5)"}
     write(
         folder,

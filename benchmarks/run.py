@@ -6,24 +6,29 @@ from pathlib import Path
 
 from races import RACES, race
 from tour import STOPS, tour
+from workers import compare_workers
+
+PARTS = ["races", "tour", "workers"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"races, tour, or any of: {', '.join([*RACES, *STOPS])}"
+        "names", nargs="*", metavar="NAME", help=f"a part or a row: {', '.join([*PARTS, *RACES, *STOPS])}"
     )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--data", type=Path, metavar="DIR", help="race on the tables in DIR/NAME/, such as real data")
     arguments = parser.parse_args()
-    names = set(arguments.names or ["races", "tour"])
-    if unknown := names - {"races", "tour", *RACES, *STOPS}:
+    names = set(arguments.names or PARTS)
+    if unknown := names - {*PARTS, *RACES, *STOPS}:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     with tempfile.TemporaryDirectory() as scratch:
         if races := [name for name in RACES if names & {name, "races"}]:
             race(races, Path(scratch), arguments.seed, arguments.data)
         if stops := [name for name in STOPS if names & {name, "tour"}]:
             tour(stops, Path(scratch), arguments.seed)
+        if "workers" in names:
+            compare_workers(Path(scratch), arguments.seed)
 
 
 if __name__ == "__main__":

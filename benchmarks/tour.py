@@ -15,10 +15,12 @@ import retrodict as rd
 
 # The problem, its engine, what grows, and the smaller size.
 STOPS = {
-    "formula": (problems.peak_on_a_slope, "smc", "rows", 100_000),
+    "formula": (problems.peak_on_a_slope, "smc", "rows", 1000),
+    "formula-long": (problems.peak_on_a_slope, "smc", "rows", 100_000),
     "formula-grid": (problems.decay, "grid", "rows", 1000),
     "formula-nuts": (problems.peak_on_a_slope, "nuts", "rows", 1000),
     "parameters": (problems.waves, "auto", "parameters", 5),
+    "groups": (problems.groups, "auto", "groups", 30),
     "function": (problems.decay_function, "smc", "rows", 50),
     "jax-function": (partial(problems.decay_function, library="jax.numpy"), "nuts", "rows", 50),
     "command": (problems.decay_command, "emulator", "rows", 50),
@@ -26,14 +28,19 @@ STOPS = {
     "ode": (problems.predators, "auto", "rows", 21),
     "pde-solver": (problems.heat, "auto", "rows", 100),
     "pinn": (partial(problems.rod, weights="last"), "auto", "points", 200),
+    "pinn-open-ends": (partial(problems.heat, method="pinn", ends=False), "auto", "rows", 1000),
     "pinn-all-weights": (problems.rod, "auto", "points", 15),
 }
 
 
+SHORTEST = 0.05
+"""Seconds. A shorter time counts as this long, since its growth would be noise."""
+
+
 def tour(names, scratch, seed):
     measure.header(
-        "Problem", "Size", "Engine", "Fit: command / Python, s", "Growth", "Peak GB", "Runs", "Worst miss, sd",
-        "Predict: command / Python, s", "Update, s", "Report, s", "Page MB", "Save, s", "Load, s",
+        "Problem", "Size", "Engine", "Runs", "Worst miss, sd", "Fit", "Predict", "Update", "Report", "Save", "Load",
+        "Peak GB", "Fastest growth",
     )  # fmt: skip
     for name in names:
         make, engine, grows, small = STOPS[name]
@@ -42,36 +49,44 @@ def tour(names, scratch, seed):
             folder = scratch / f"{name}-{size}"
             folder.mkdir()
             truth = make(folder, np.random.default_rng([seed, size]), size)
-            before = _visit(name, f"{size:,} {grows}", folder, engine, truth, seed, before)
+            runs = _run_commands(folder, engine, seed)
+            seconds = {step: [run.seconds] for step, run in runs.items()}
+            for step, in_python in measure.python(__file__, folder, engine, seed).json.items():
+                seconds.setdefault(step, []).append(in_python)
+            summary = runs["fit"].json
+            measure.row(
+                name, f"{size:,} {grows}", summary["engine"] + " (not converged)" * (not summary["converged"]),
+                f"{summary['model_runs']:,}", _worst_miss(summary["parameters"], truth),
+                *(" / ".join(f"{each:.2f}" for each in times) for times in seconds.values()),
+                round(max(run.gigabytes for run in runs.values()), 2),
+                _fastest_growth(before, seconds) if before else "",
+            )  # fmt: skip
+            before = seconds
 
 
-def _visit(name, size, folder, engine, truth, seed, before):
+def _run_commands(folder, engine, seed):
     problem, out, more = folder / "problem.toml", folder / f"fit-{seed}", folder / "more.csv"
     table = pd.read_csv(folder / "data.csv", nrows=5)
     table.iloc[:, :-1].join(table.iloc[:, -1] * 1.01).to_csv(more, index=False)
-    fit = measure.fit(problem, seed, "--engine", engine)
-    summary = fit.json
-    miss = max(
-        abs(summary["parameters"][key]["mean"] - x) / summary["parameters"][key]["sd"] for key, x in truth.items()
-    )
-    by_command = {
-        "fit": fit.seconds,
-        "predict": measure.retrodict("predict", out, more, "--problem", problem).seconds,
-        "update": measure.retrodict(
-            "update", out, more, "--problem", problem, "--out", folder / "new", "--no-report"
-        ).seconds,
-        "report": measure.retrodict("report", out).seconds,
+    return {
+        "fit": measure.fit(problem, seed, "--engine", engine),
+        "predict": measure.retrodict("predict", out, more, "--problem", problem),
+        "update": measure.retrodict("update", out, more, "--problem", problem, "--out", folder / "new", "--no-report"),
+        "report": measure.retrodict("report", out),
     }
-    in_python = measure.python(__file__, folder, engine, seed).json
-    both = {step: f"{seconds:.2f} / {in_python[step]:.2f}" for step, seconds in by_command.items()}
-    measure.row(
-        name, size, summary["engine"] + " (not converged)" * (not summary["converged"]), both["fit"],
-        f"{fit.seconds / before:.1f}x" if before else "", round(fit.gigabytes, 2), f"{summary['model_runs']:,}",
-        round(miss, 1), both["predict"], both["update"], both["report"],
-        round((out / "report.html").stat().st_size / 1e6, 2),
-        round(in_python["save"], 2), round(in_python["load"], 2),
-    )  # fmt: skip
-    return fit.seconds
+
+
+def _worst_miss(lines, truth):
+    return round(max(abs(lines[name]["mean"] - value) / lines[name]["sd"] for name, value in truth.items()), 1)
+
+
+def _fastest_growth(before, after):
+    growth, step = max(
+        (large / max(small, SHORTEST), step)
+        for step in before
+        for small, large in zip(before[step], after[step], strict=True)
+    )
+    return f"{step} {growth:.1f}x"
 
 
 def _time_in_python(folder, engine, seed):
