@@ -49,25 +49,24 @@ def test_unusable_conditions_are_named(renamed, table, options, message):
         rd.suggest(renamed, table, **options)
 
 
+def test_a_label_in_another_letter_case_is_not_taken_for_another_label():
+    data = rd.Data({"state": ["control", "treated"], "y": [0, 1]}, observe="y ~ normal(a*(state == 'treated'), 0.1)")
+    posterior = rd.fit(rd.Problem(parameters={"a": "normal(0, 3)"}, data=data), ess=200)
+    with pytest.raises(rd.ProblemError, match="the data have 'treated'"):
+        posterior.predict(state="Treated")
+
+
 def sites(observe="y ~ normal(a, 0.5)", prior="normal(mu + weight, 2)", **more):
     data = rd.Data({"site": [1, 2, 4], "weight": [0, 0, 1], "t": 1, "y": [1, 2, 7]}, observe=observe)
     parameters = {"mu": "normal(0, 3)", "a": {"prior": prior, "per": "site"}}
     return rd.fit(rd.Problem(parameters=parameters, data=data, **more), engine="smc", workers=1)
 
 
+RAMP = {"domain": {"t": [0, 1]}, "states": ["u"], "equations": ["d(u, t) = a", "u(0) = 0"], "experiments": "site"}
+
+
 @pytest.mark.parametrize(
-    "model",
-    [
-        {},
-        {"function": lambda a, t: a * t, "outputs": ["u"]},
-        {
-            "domain": {"t": [0, 1]},
-            "states": ["u"],
-            "equations": ["d(u, t) = a", "u = 0 at t = 0"],
-            "experiments": "site",
-        },
-    ],
-    ids=["formula", "function", "equations"],
+    "model", [{}, {"function": lambda a, t: a * t, "outputs": ["u"]}, RAMP], ids=["formula", "function", "equations"]
 )
 def test_a_new_group_is_drawn_given_the_hyperparameters(model):
     posterior = sites("y ~ normal(u, 0.5)" if model else "y ~ normal(a*t, 0.5)", model=model)
@@ -98,3 +97,9 @@ def test_a_new_group_meets_the_requirements():
     posterior = sites("y ~ normal(a + mu, 0.5)", "normal(0, 2)", require=["a > 0"])
     drawn = posterior.predict_draws(site=9, what="a", new_groups=True)["a"].curve[:, 0]
     assert stats.kstest(drawn, "halfnorm", (0, 2)).pvalue > 0.01
+
+
+def test_a_network_refuses_a_new_group():
+    posterior = sites("y ~ normal(u, 0.5)", model=RAMP | {"method": "pinn"})
+    with pytest.raises(rd.ProblemError, match="only the groups that it was fitted to"):
+        posterior.predict(site=3, weight=0, new_groups=True)

@@ -30,6 +30,7 @@ def conditions_for(
     columns = _broadcast({**from_table, **given}, setup, names)
     if any(len(column) == 0 for column in columns.values()):
         raise ProblemError("There are no conditions to predict at. Give at least one row.")
+    _check_labels(setup, columns)
     return columns | _of_experiments(setup, columns)
 
 
@@ -93,6 +94,16 @@ def _broadcast(conditions: Mapping[str, Any], setup: Setup, used: Sequence[str])
                 f"{name} is given as dates or durations. Give numbers, or dates in a table like the data's."
             )
     return {name: np.ravel(array).astype(str if array.dtype.kind in "UO" else float) for name, array in arrays.items()}
+
+
+def _check_labels(setup: Setup, columns: Columns) -> None:
+    """A label in another letter case would pass for a new one, or fail a test such as `state == 'treated'`."""
+    for name in [name for name, column in columns.items() if is_text(column)]:
+        known = {str(x) for dataset in setup.datasets for x in np.unique(dataset.columns.get(name, [])).tolist()}
+        folded = {label.casefold(): label for label in sorted(known)}
+        for label in sorted(set(columns[name].tolist()) - known):
+            if meant := folded.get(label.strip().casefold()):
+                raise ProblemError(f"{name} is {label!r}, but the data have {meant!r}. Spell it as they do.")
 
 
 def _of_experiments(setup: Setup, columns: Columns) -> dict[str, np.ndarray]:

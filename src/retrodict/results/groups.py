@@ -37,6 +37,8 @@ def with_groups(result: Result, columns: Columns, allow_new: bool, rng: Generato
             known[name] = find_labels(np.asarray(unknown.groups), fitted.unknowns[name].groups, name)
     if not known:
         return result
+    if result.setup.model.method == "pinn":  # Its stored draws are tied to the axes of the fitted prior.
+        raise ProblemError('A B-PINN holds only the groups that it was fitted to. Fit with method = "solver".')
     widened = {result.setup.problem.parameters[name].per: prior.unknowns[name].groups for name in known}
     prior.requirements = [
         (test, {per: np.asarray(widened.get(per, groups)) for per, groups in at.items()})
