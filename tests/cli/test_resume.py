@@ -100,6 +100,20 @@ def test_a_killed_fit_resumes_to_the_same_result(decay, steps, engine):
         assert not (out / "checkpoint.npz").exists()
 
 
+def test_a_killed_network_resumes_without_training_again(decay, steps):
+    equations = '["d(u, t) = -k*u", "u = a at t = 0"]'
+    model = f'[model]\ndomain = {{ t = [0, 2] }}\nstates = "u"\nmethod = "pinn"\nequations = {equations}\n'
+    decay.write_text(PROBLEM.replace("a*exp(-k*t)", "u") + model)
+    whole = rd.fit(decay, out=decay.parent / "whole", report=False)
+    assert "network" in steps
+    out = kill(decay, "auto", len(steps) - 1, signal.SIGKILL)
+    steps.clear()
+    resumed = rd.fit(decay, engine="auto", out=out, report=False)
+    assert len(steps) == 1
+    assert resumed.draws().equals(whole.draws())
+    assert resumed.predict(t=[1]).equals(whole.predict(t=[1]))
+
+
 @pytest.mark.parametrize("changed", ["decay.csv", "decay.toml", "decay-fit/checkpoint.npz"])
 def test_a_changed_problem_or_damaged_checkpoint_starts_again(decay, changed):
     out = kill(decay, "smc", 2, signal.SIGKILL)

@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 
@@ -39,6 +40,29 @@ def test_runs_are_made_side_by_side(tmp_path):
     (room := tmp_path / "room").mkdir()
     meet = f"open(f'{room}/{{a}}', 'w')\nwhile len(os.listdir('{room}')) < 3: time.sleep(0.02)"
     stated = problem(program_file(tmp_path, meet, timeout=60), tmp_path)
+    np.testing.assert_array_equal(predict(stated, Z[:3], workers=3), line_at(Z[:3]))
+
+
+def test_runs_that_write_the_same_deck_take_turns_and_the_wait_is_not_timed(tmp_path):
+    def through_a_deck(x, a, b):
+        (tmp_path / "deck.json").write_text(json.dumps([a, b]))
+        time.sleep(0.7)
+        a, b = json.loads((tmp_path / "deck.json").read_text())
+        return a * x + b
+
+    z = np.random.default_rng(0).standard_normal((5, 2))
+    stated = problem({"function": through_a_deck, "timeout": 2})
+    np.testing.assert_array_equal(predict(stated, z, workers=5), line_at(z))
+
+
+def test_runs_that_write_their_own_files_do_not_wait(tmp_path):
+    def meeting(x, a, b):
+        with open(os.devnull, "w"), open(tmp_path / str(a), "w"):
+            while len(os.listdir(tmp_path)) < 3:
+                time.sleep(0.02)
+        return a * x + b
+
+    stated = problem({"function": meeting, "timeout": 60})
     np.testing.assert_array_equal(predict(stated, Z[:3], workers=3), line_at(Z[:3]))
 
 

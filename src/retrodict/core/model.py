@@ -10,6 +10,7 @@ import numpy as np
 from retrodict.core.context import Context
 from retrodict.core.finding import Finding
 from retrodict.core.plain import State
+from retrodict.core.rows import distinct_rows
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.tree import Node
 
@@ -103,12 +104,4 @@ def distinct_points(
     probes: Sequence[Probe], conditions: Sequence[str]
 ) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
     """The probes' points without repeats, in order of first appearance, and where each probe's points lie in them."""
-    ends = np.cumsum([probe.size for probe in probes], dtype=int)
-    columns = {name: np.concatenate([probe.points[name] for probe in probes] or [np.zeros(0)]) for name in conditions}
-    codes = np.zeros(ends[-1] if probes else 0, int)
-    for column in columns.values():
-        _, inverse = np.unique(column, return_inverse=True)
-        codes = np.unique(codes * len(codes) + inverse, return_inverse=True)[1]
-    first = np.unique(codes, return_index=True)[1]
-    position = np.argsort(np.argsort(first))[codes]
-    return {name: column[np.sort(first)] for name, column in columns.items()}, np.split(position, ends[:-1])
+    return distinct_rows([(probe.points, probe.size) for probe in probes], conditions)

@@ -9,6 +9,7 @@ import numpy as np
 from retrodict.core.model import Columns, Probe, distinct_points
 from retrodict.core.prior import Prior, Values
 from retrodict.core.problem import Problem
+from retrodict.core.rows import distinct_rows
 from retrodict.errors import ProblemError, located
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.arrays import Array, Namespace
@@ -91,7 +92,7 @@ class Plan:
         """(output, condition). A run is free to give NaN elsewhere."""
         for output, place in self._wanted:
             self.needed[output, place] = True
-        _, (group_of,) = distinct_points([Probe("", (), points, self.size, "")], arguments.splitting)
+        _, (group_of,) = distinct_rows([(points, self.size)], arguments.splitting)
         self.groups = [self._group(points, np.flatnonzero(group_of == group)) for group in range(group_of.max() + 1)]
         self._order = np.argsort(np.concatenate([group.members for group in self.groups]))
 

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import BinaryIO
@@ -33,6 +33,7 @@ from retrodict.models.simulation.job import (
     attempt,
     explain,
 )
+from retrodict.models.simulation.turns import Turns
 
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 0.3
@@ -104,19 +105,29 @@ class Runner:
         for stream, log in enumerate(self.logs, 1):
             os.dup2(log.fileno(), stream)
         code = pickle.loads(payload)  # noqa: S301 - sent by the fit that started this process, never read from disk
-        call = code.start(Path(self.scratch.name))
+        call, turns = code.start(Path(self.scratch.name)), Turns(self._off_the_clock)
         with code.scope():
             while True:
                 request, rows = keeper.recv()
-                self._run(call, request, rows, keeper)
+                self._run(call, turns, request, rows, keeper)
 
-    def _run(self, call: Call, request: Request, rows: np.ndarray, keeper: Connection) -> None:
+    @contextlib.contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        """The timeout starts again afterwards."""
+        index, self.position[0] = self.position[0], LOADING
+        try:
+            yield
+        finally:
+            self.position[0] = index
+
+    def _run(self, call: Call, turns: Turns, request: Request, rows: np.ndarray, keeper: Connection) -> None:
         values, num_failed, self.clock[0] = self.values(request, len(rows)), 0, time.monotonic()
         deadline = time.monotonic() + MAX_CHUNK_SECONDS
         for index, row in enumerate(rows.tolist()):
             self.position[0] = index
             try:
-                note = attempt(call, request, row, values[index], in_full=num_failed < TRACEBACKS_PER_CHUNK)
+                with turns.one_run():
+                    note = attempt(call, request, row, values[index], in_full=num_failed < TRACEBACKS_PER_CHUNK)
             except Stopped as error:
                 return keeper.send(("stopped", explain(error)))
             if note:

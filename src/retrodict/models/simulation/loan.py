@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from retrodict.core.model import Probe, distinct_points
+from retrodict.core.rows import distinct_rows
 from retrodict.models.simulation.job import Outcomes, Request
 from retrodict.models.simulation.shelf import Shelf
 
@@ -70,8 +70,8 @@ def _positions(ours: Request, theirs: Request) -> np.ndarray:
     kinds = [{name: column.dtype.kind for name, column in request.columns.items()} for request in (ours, theirs)]
     if kinds[0] != kinds[1]:
         return np.full(ours.shape[1], -1)
-    probes = [Probe("", (), request.columns, request.shape[1], "") for request in (theirs, ours)]
-    _, (their_codes, our_codes) = distinct_points(probes, list(ours.columns))
+    tables = [(request.columns, request.shape[1]) for request in (theirs, ours)]
+    _, (their_codes, our_codes) = distinct_rows(tables, list(ours.columns))
     position = np.full(max(their_codes.max(), our_codes.max()) + 1, -1)
     position[their_codes] = np.arange(len(their_codes))
     return position[our_codes]

@@ -12,10 +12,11 @@ from retrodict.core.dataset import as_text, is_missing
 from retrodict.core.finding import Finding
 from retrodict.core.problem import Problem
 from retrodict.core.remarks import caution_about
+from retrodict.core.rows import number_rows
 from retrodict.core.settings import as_tuple
 from retrodict.errors import ProblemError, listing, located
 from retrodict.language.functions import is_text
-from retrodict.models.table.rows import Rows, group, uncertainty_of
+from retrodict.models.table.rows import Rows, uncertainty_of
 from retrodict.tables import MAX_ROWS, Table, read_table
 
 
@@ -80,12 +81,12 @@ def _is_unwritten(path: Path) -> bool:
 def _sorted_into_runs(tables: list[Table], settings: TableSettings, parameters: list[str]) -> Rows:
     size, names = sum(map(len, tables)), as_tuple(settings.outputs)
     values = {name: _key_column(tables, settings.header(name), labels=False) for name in parameters}
-    run, first = group([_without_jitter(column) for column in values.values()], size)
+    run, first = number_rows([_without_jitter(column) for column in values.values()], size)
     values = {name: column[first] for name, column in values.items()}
     conditions = {
         name: _key_column(tables, settings.header(name), labels=True) for name in as_tuple(settings.conditions)
     }
-    setting, first = group(list(conditions.values()), size)
+    setting, first = number_rows(list(conditions.values()), size)
     conditions = {name: column[first] for name, column in conditions.items()}
     outputs = {}
     for name in names:

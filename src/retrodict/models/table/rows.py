@@ -1,11 +1,12 @@
 """The rows of a long table, sorted into runs and conditions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from retrodict.core.model import Columns
+from retrodict.core.rows import number_rows
 from retrodict.language.arrays import Floats
 from retrodict.models.table.rounding import match
 
@@ -52,7 +53,7 @@ class Rows:
                 # Levels that one run holds side by side are not two spellings of one.
                 tabled, wanted = match(levels, points[name], aliases=False)
             columns.append(np.concatenate([tabled[level], wanted]))
-        codes = group(columns, num_settings + size)[0]
+        codes = number_rows(columns, num_settings + size)[0]
         distinct, place = np.unique(codes[num_settings:], return_inverse=True)
         slots = np.full(len(codes), -1)
         slots[distinct] = np.arange(len(distinct))
@@ -62,7 +63,7 @@ class Rows:
 
     def _num_pairs(self, codes: np.ndarray) -> int:
         """How many distinct pairs of a run and a code there are, given a code for each setting."""
-        return len(group([self.run, codes[self.setting]], len(self.run))[1])
+        return len(number_rows([self.run, codes[self.setting]], len(self.run))[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,15 +104,3 @@ class Lookup:
 
 def uncertainty_of(output: str) -> str:
     return f"{output}_uncertainty"
-
-
-def group(columns: Sequence[np.ndarray], size: int) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each row, the same where all columns agree, in sorted order; and the first row of each."""
-    codes, count = np.zeros(size, np.int64), 1
-    for column in columns:
-        levels = np.unique(column)
-        if count * len(levels) > 2**62:
-            codes, count = np.unique(codes, return_inverse=True)[1], size
-        codes, count = codes * len(levels) + np.searchsorted(levels, column), count * len(levels)
-    _, first, codes = np.unique(codes, return_index=True, return_inverse=True)
-    return codes.astype(np.int32), first

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from retrodict.core.likelihood import Likelihood
-from retrodict.core.model import Columns, Model, Probe, distinct_points
+from retrodict.core.model import Columns, Model, Probe
 from retrodict.core.prior import Prior
+from retrodict.core.rows import distinct_rows
 from retrodict.language.arrays import Floats
 from retrodict.models.equations.pinn.formulation import Formulation
 from retrodict.models.equations.pinn.layer import Indices
@@ -64,5 +65,4 @@ class Task:
         return np.array([scales[state] / np.prod(spans**orders) for state, orders in channels])
 
     def _experiments_of(self, probe: Probe) -> Indices:
-        known = Probe("", (), self.table, self.num_experiments, "")
-        return distinct_points([known, probe], list(self.table))[1][1]
+        return distinct_rows([(self.table, self.num_experiments), (probe.points, probe.size)], list(self.table))[1][1]
