@@ -91,6 +91,11 @@ def test_each_plot_is_a_call_that_returns_axes(straight):
 
 def test_numbered_groups_are_curves_and_not_the_horizontal_axis():
     table = {"subject": np.repeat(range(5), 3), "t": [1, 2, 3] * 5, "y": [1, 2, 3] * 5}
+    table["weight"] = table["subject"] + 70
     parameters = {"a": {"prior": "normal(0, 3)", "per": "subject"}}
-    posterior = rd.fit(rd.Problem(parameters=parameters, data=rd.Data(table, observe="y ~ normal(a*t, 1)")), ess=200)
-    assert posterior.plot("fit").get_xlabel() == posterior.plot("residuals").get_xlabel() == "t"
+    posterior = rd.fit(
+        rd.Problem(parameters=parameters, data=rd.Data(table, observe="y ~ normal(a*t + weight/70, 1)")), ess=200
+    )
+    ax = posterior.plot("fit")
+    assert ax.get_xlabel() == posterior.plot("residuals").get_xlabel() == "t"
+    assert ax.get_legend_handles_labels()[1] == [f"subject = {i}" for i in range(5)]

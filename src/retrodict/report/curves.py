@@ -57,20 +57,26 @@ class Layout:
 def layout(o: Observation, setup: Setup) -> Layout:
     shown = spread(o.size, _MOST_POINTS)
     columns = {name: o.site.columns[name][shown] for name in names_in(*o.law.signal) if name in o.site.columns}
-    counts = {name: len(np.unique(column)) for name, column in columns.items()}
-    groups = {setup.model.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
-    numeric = [name for name in columns if not is_text(columns[name])]
-    # Numbered groups go along the axis only if nothing else varies.
-    along = max(numeric, key=lambda name: (counts[name] > 1 and name not in groups, counts[name]), default=None)
-    others = [name for name in columns if name != along and counts[name] > 1]
-    if along is None or counts[along] < 2:
+    per = {setup.model.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
+    groups = [name for name in columns if name in per]
+    # What varies within groups comes before what only tells them apart, such as a subject's number or weight.
+    counts = {name: (_num_settings(columns, [*groups, name]), _num_settings(columns, [name])) for name in columns}
+    along = max((name for name in columns if not is_text(columns[name])), key=counts.__getitem__, default=None)
+    if along is None or counts[along][1] < 2:
         return Layout(o, shown, "", {"": np.arange(len(shown))})
+    others: list[str] = []
+    for name in [name for name in [*groups, *columns] if name != along]:
+        others += [name] * (_num_settings(columns, [*others, name]) > _num_settings(columns, others))
     order = np.argsort(columns[along], kind="stable")
     keys = np.array([", ".join(f"{name} = {label_of(columns[name][i])}" for name in others) for i in order])
     labels = list(dict.fromkeys(keys[np.lexsort([columns[name][order] for name in others])] if others else keys))
     if len(labels) > 12 or (others and len(labels) > len(shown) / 3):
         return Layout(o, shown, "", {"": np.arange(len(shown))})
     return Layout(o, shown[order], along, {label: np.flatnonzero(keys == label) for label in labels})
+
+
+def _num_settings(columns: Mapping[str, np.ndarray], names: list[str]) -> int:
+    return len(set(zip(*(columns[name] for name in names), strict=True))) or 1
 
 
 def can_run(result: Result) -> bool:
