@@ -14,7 +14,7 @@ def test_simulated_data_have_the_stated_mean_and_noise_under_the_files_headers()
     (frame,) = made.tables
     misses = frame["Height"] - made.truth["a"] - 3 * frame["Time"]
     assert (list(frame), len(frame)) == (["Time", "site", "Height"], 2000)
-    assert stats.kstest(misses, "norm", (0, 0.2)).pvalue > 0.01
+    assert stats.kstest(misses, stats.norm(0, 0.2).cdf).pvalue > 0.01
     assert made.truth["total"] == made.truth["a"] + 3
     assert rd.simulate(problem, {"b": 3}, seed=2).truth["a"] != made.truth["a"]
     assert rd.fit(made.problem)["b"].mean() == pytest.approx(3, abs=0.06)

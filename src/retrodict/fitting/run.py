@@ -3,7 +3,7 @@
 import numbers
 import time
 from concurrent.futures import Executor
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -94,8 +94,7 @@ def run_fit(setup: Setup, options: Options, out: Path | None = None, runs: Path 
 
 
 def _fit(setup: Setup, asked: Choice | None, context: Context) -> Result:
-    model = setup.model
-    with closing(model), nullcontext() if model.runs_user_code else one_blas_thread(with_scipy=bool(model.method)):
+    with closing(setup.model) as model, one_blas_thread(with_scipy=bool(model.method)):
         target = model.target(setup, context)
         check_model_answers(target)
         return conclude(explore(target, asked, context), context)

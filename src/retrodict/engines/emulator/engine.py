@@ -12,6 +12,7 @@ from retrodict.core.runs import StoresRuns, Tabulated
 from retrodict.core.surrogate.interpolant import succeeded
 from retrodict.core.surrogate.selection import MAX_PARAMETERS
 from retrodict.core.target import Target
+from retrodict.core.threads import one_blas_thread
 from retrodict.engines.emulator.campaign import Campaign
 from retrodict.engines.emulator.ledger import Ledger
 from retrodict.engines.smc.engine import Smc
@@ -52,7 +53,8 @@ class Emulator:
         usual = int(np.clip(RUNS_PER_PARAMETER * (size + 1), LEAST_BUDGET, MOST_BUDGET))
         left = context.once("budget", lambda _: {"runs": context.runs_left})["runs"]
         campaign = Campaign(target, context, left if context.max_runs else usual)
-        state = context.iterate("campaign", campaign.start, campaign.step)
+        with one_blas_thread():
+            state = context.iterate("campaign", campaign.start, campaign.step)
         ledger = Ledger(**state["ledger"])
         draws = _posterior(target, state, ledger) if "draws" in state else _prior(campaign, ledger)
         return replace(draws, record=ledger.record(target))
