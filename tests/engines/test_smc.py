@@ -285,3 +285,14 @@ def test_the_stated_errors_are_the_real_ones():
     of_mean = [fit["parameters"]["a"]["mean"] / fit["parameters"]["a"]["mcse_mean"] for fit in fits]
     for scores in (of_evidence, of_mean):
         assert 0.4 < np.sqrt(np.mean(np.square(scores))) < 1.3
+
+
+def test_an_exact_fit_with_no_reading_to_spare_has_a_posterior():
+    data = rd.Data({"y": [0.7]}, observe="y ~ normal(a, s)")
+    posterior = rd.fit(rd.Problem(parameters={"a": "normal(0, 3)", "s": "halfnormal(1)"}, data=data))
+    s = np.linspace(0, 6, 6001)
+    mass = np.cumsum(stats.halfnorm.pdf(s) * stats.norm(0, np.hypot(3, s)).pdf(0.7)) * (s[1] - s[0])
+    assert posterior.converged
+    below = [np.mean(posterior["s"] < q) for q in np.interp([0.05, 0.5, 0.95], mass / mass[-1], s)]
+    assert below == pytest.approx([0.05, 0.5, 0.95], abs=4 * 0.5 / 2000**0.5)
+    assert posterior.log_evidence == pytest.approx(np.log(mass[-1]), abs=4.5 * posterior.info["log_evidence_error"])

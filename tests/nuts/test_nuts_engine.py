@@ -117,3 +117,29 @@ def test_models_without_gradients_are_refused():
         rd.fit(square("poisson(3)"))
     with pytest.raises(ProblemError, match="num_chains"):
         rd.fit(square("normal(2, 1)", engine={"name": "nuts", "num_chains": 1}))
+
+
+def test_hundreds_of_pooled_groups_match_quadrature():
+    rng, count = np.random.default_rng(4), 320
+    y = rng.normal(rng.normal(3, 1, count), 0.5)
+    parameters = {"mu": "normal(0, 5)", "tau": "halfnormal(2)", "b": {"prior": "normal(mu, tau)", "per": "group"}}
+    data = rd.Data({"group": np.arange(count), "y": y}, observe="y ~ normal(b, 0.5)")
+    posterior = rd.fit(rd.Problem(parameters=parameters, data=data), ess=500)
+    mu, tau = np.linspace(2.5, 3.5, 301)[:, None], np.linspace(0.5, 1.5, 301)
+    variance = tau**2 + 0.25
+    log_density = -(count * np.log(variance) + count * (y.var() + (y.mean() - mu) ** 2) / variance) / 2
+    weights = np.exp(log_density - log_density.max() - mu**2 / 50 - tau**2 / 8)
+    assert posterior.converged
+    for name, values in {"mu": mu, "tau": tau, "b[0]": mu + (y[0] - mu) * tau**2 / variance}.items():
+        line = posterior.info["parameters"][name]
+        assert line["mean"] == pytest.approx(np.sum(weights * values) / weights.sum(), abs=4 * line["sd"] / 500**0.5)
+
+
+def test_mirrored_modes_are_not_missed_among_many_groups():
+    rng, group = np.random.default_rng(5), np.repeat(np.arange(120), 2)
+    table = {"group": group, "x": np.tile([0, 1], 120), "y": np.tile([0, 1], 120) + rng.normal(0, 0.1, 240)}
+    parameters = {"a": "normal(0, 1)", "b": {"prior": "normal(0, 1)", "per": "group"}}
+    problem = rd.Problem(parameters=parameters, data=rd.Data(table, observe="y ~ normal(a^2*x + b, 0.1)"))
+    posterior = rd.fit(problem.replace(engine={"name": "nuts", "max_draws": 400}), ess=50)
+    assert not posterior.converged
+    assert 0.2 < np.mean(posterior["a"] > 0) < 0.8

@@ -5,10 +5,10 @@ import pytest
 from scipy import signal
 
 import retrodict as rd
+from retrodict.core.compiling.tracing import Traced
 from retrodict.engines.nuts.centring import Centring, Pull
 from retrodict.engines.nuts.diagnostics import mixing
 from retrodict.engines.nuts.metric import Metric
-from retrodict.core.compiling.tracing import Traced
 from retrodict.fitting.run import set_up
 
 

@@ -18,3 +18,15 @@ def monomials(points: Floats, degree: int) -> Floats:
     with_one = np.column_stack([np.ones(len(points)), points])
     products = itertools.combinations_with_replacement(range(with_one.shape[1]), degree)
     return np.column_stack([with_one[:, list(product)].prod(axis=1) for product in products])
+
+
+def spread_out(x: Floats, taken: list[int], count: int) -> list[int]:
+    """Add to `taken` the point farthest from all taken so far, until there are `count`."""
+    taken, gaps = list(taken), np.full(len(x), np.inf)
+    for turn in range(min(count, len(x))):
+        if turn == len(taken):
+            if gaps.max() == 0:
+                break
+            taken.append(int(gaps.argmax()))
+        gaps = np.minimum(gaps, ((x - x[taken[turn]]) ** 2).sum(1))
+    return taken

@@ -1,9 +1,10 @@
 """The unknowns, as a map from independent standard normals `z` to `values` in the user's units."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -48,6 +49,10 @@ class Unknown:
         if self.basis:
             return [f"{self.name}:{term}" for term in range(len(self.basis))]
         return [self.name] if self.groups is None else [f"{self.name}[{label_of(group)}]" for group in self.groups]
+
+
+_FIXED: MutableMapping[Unknown, Distribution] = WeakKeyDictionary()
+"""The priors that use no other unknown, since building one again costs more than a small batch of draws."""
 
 
 class Prior:
@@ -96,7 +101,11 @@ class Prior:
         """The prior of one unknown given those before it, with arguments that broadcast to (..., group or 1)."""
         unknown = self.unknowns[name]
         assert unknown.law, "a field has no single distribution"
-        return unknown.law.bind(self.evaluate(unknown.program, values, unknown.group_columns or {}, xp=xp), xp)
+        known = _FIXED if xp is np and not unknown.needs else {}
+        if unknown not in known:
+            arguments = self.evaluate(unknown.program, values, unknown.group_columns or {}, xp=xp)
+            known[unknown] = unknown.law.bind(arguments, xp)
+        return known[unknown]
 
     def to_z(self, values: Values) -> Floats:
         """The inverse of `values`; infinite at or beyond the edge of a prior."""
@@ -168,10 +177,6 @@ class Prior:
             z = np.concatenate([z, batch[np.broadcast_to(self.allowed(self.values(batch)), len(batch))]])
         return z[:count]
 
-    def scope(self, values: Values) -> dict[str, Array]:
-        """The numbers among `values`, each (..., 1), so that they broadcast against columns."""
-        return {name: values[name][..., None] for name, u in self.unknowns.items() if u.is_number and name in values}
-
     def declared(self, values: Values, xp: Namespace = np) -> Declared:
         """The inputs, fields and per-group parameters as functions, for a `Program`."""
         functions: dict[str, Any] = {name: partial(series, xp=xp) for name, series in self.inputs.items()}
@@ -184,8 +189,9 @@ class Prior:
         self, program: Program, values: Values, columns: Columns, given: Sequence[Array] = (), xp: Namespace = np
     ) -> list[Array]:
         """Run a program over draws and rows. Each result broadcasts to (..., row), but may have fewer axes."""
+        scope = {name: values[name][..., None] if name in values else columns[name] for name in program.names}
         with np.errstate(all="ignore"):
-            return program({**columns, **self.scope(values)}, given, self.declared(values, xp), xp)
+            return program(scope, given, self.declared(values, xp) if program.calls_declared else None, xp)
 
     def _group(self, unknown: Unknown, values: Values, xp: Namespace, args: Sequence[Array], orders: Any) -> Array:
         assert unknown.groups is not None

@@ -22,6 +22,7 @@ from retrodict.results.summary import as_json, summarise
 from retrodict.version import __version__
 
 _FITTED_DRAWS, _FITTED_NUMBERS, _SLOW_FITTED_DRAWS = 1000, 2_000_000, 16
+_MOST_CLIMBED = 300
 
 
 def conclude(found: Exploration, context: Context) -> Result:
@@ -103,8 +104,13 @@ def _num_fitted(target: Target, context: Context) -> int:
 
 
 def _mode(target: Target, z: Floats) -> dict[str, Any]:
-    """Over a network's weights a peak means nothing, and for a slow model the search costs too much."""
-    if target.num_latent or target.slow or not target.dimension or (top := peak(target, z)) is None:
+    """Over a network's weights a peak means nothing, and for a slow or large model the search costs too much."""
+    if (
+        target.num_latent
+        or target.slow
+        or not 0 < target.dimension <= _MOST_CLIMBED
+        or (top := peak(target, z)) is None
+    ):
         return {}
     values = target.prior.values(top[None])
     if target.likelihood.derived_needs_model and target.setup.model.method == "pinn":

@@ -34,6 +34,7 @@ class Program:
         steps = [node for node in computed if isinstance(node, Call | Apply)]
         if any(isinstance(node, Call) and node.function == "lag" for node in steps):
             raise ProblemError("lag(column) can be used only in the correlation= of a noise. Remove it elsewhere.")
+        self.calls_declared = any(isinstance(node, Apply) for node in steps)
         # Dropping each array after its last use keeps long tables in little memory.
         last_use = {child: node for node in steps for child in node.args if child not in self.roots}
         self._steps = [

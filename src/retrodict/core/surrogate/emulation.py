@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.core.points import spread_out
 from retrodict.core.surrogate.fence import Fence, build_fence
 from retrodict.core.surrogate.interpolant import Interpolant, Learnt, learn, lengths, succeeded
-from retrodict.core.surrogate.selection import rank, spread_out, thin
+from retrodict.core.surrogate.selection import rank, thin
 from retrodict.core.target import Target
 from retrodict.language.arrays import Floats
 

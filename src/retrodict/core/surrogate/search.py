@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.core.points import spread_out
 from retrodict.core.surrogate.emulation import Emulation
 from retrodict.core.surrogate.interpolant import lengths
-from retrodict.core.surrogate.selection import spread_out
 from retrodict.language.arrays import Floats
 
 NUM_STARTS = 10

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from retrodict.core.points import spread_out
 from retrodict.core.target import Target
 from retrodict.language.arrays import Floats
 
@@ -38,15 +39,3 @@ def thin(x: Floats, log_densities: Floats) -> np.ndarray:
     for size, share in zip(shells, (0.5, 0.7, 0.85, 1.0), strict=True):
         kept = spread_out(x[:size] / (x[:size].std(0) + 1e-12), kept, int(share * MAX_KEPT * 0.75))
     return np.sort(kept)
-
-
-def spread_out(x: Floats, taken: list[int], count: int) -> list[int]:
-    """Add to `taken` the point farthest from all taken so far, until there are `count`."""
-    taken, gaps = list(taken), np.full(len(x), np.inf)
-    for turn in range(min(count, len(x))):
-        if turn == len(taken):
-            if gaps.max() == 0:
-                break
-            taken.append(int(gaps.argmax()))
-        gaps = np.minimum(gaps, ((x - x[taken[turn]]) ** 2).sum(1))
-    return taken

@@ -16,11 +16,13 @@ from retrodict.language.arrays import Floats
 LEAST_WEIGHT = 0.005
 MAX_NAMED = 4
 NUM_CELLS = 12
+MAX_AXES = 40
 
 
 def separate_modes(prior: Prior, modes: Sequence[Mode], z: Floats) -> tuple[list[State], list[Finding]]:
     """The weight and median values of each mode, heaviest first, and a finding if there are several."""
-    return _describe(prior, _groups(np.argmin([_distance(mode, z) for mode in modes], axis=0), z))
+    owners = np.argmin([_distance(mode, z) for mode in modes], axis=0)
+    return _describe(prior, [z[members] for members in _groups(owners, z)])
 
 
 def modes_finding(target: Target, z: Floats) -> list[Finding]:
@@ -28,11 +30,18 @@ def modes_finding(target: Target, z: Floats) -> list[Finding]:
     z = z[:: 1 + len(z) // 8000, : target.prior.dimension]
     if not z.size or target.prior.discrete:
         return []
-    rng, scaled = np.random.default_rng(0), z / (z.std(0) + 1e-300)
+    rng, scaled = np.random.default_rng(0), _most_divided((z - z.mean(0)) / (z.std(0) + 1e-300))
     distances = [((scaled - scaled[0]) ** 2).sum(1)]
     while len(distances) < NUM_CELLS and (nearest := np.min(distances, axis=0)).any():
         distances.append(((scaled - rng.choice(scaled, p=nearest / nearest.sum())) ** 2).sum(1))
-    return _describe(target.prior, _groups(np.argmin(distances, axis=0), z))[1]
+    return _describe(target.prior, [z[members] for members in _groups(np.argmin(distances, axis=0), scaled)])[1]
+
+
+def _most_divided(standard: Floats) -> Floats:
+    """The axes on which kurtosis is nearest to its least, skewness squared plus one, which only two points reach."""
+    squares = standard * standard
+    excess = np.mean(squares * squares, axis=0) - np.mean(squares * standard, axis=0) ** 2
+    return standard[:, np.sort(np.argsort(excess, kind="stable")[:MAX_AXES])]
 
 
 def _describe(prior: Prior, groups: list[Floats]) -> tuple[list[State], list[Finding]]:
@@ -63,18 +72,19 @@ def _describe(prior: Prior, groups: list[Floats]) -> tuple[list[State], list[Fin
     return table, [Finding("modes", message)]
 
 
-def _groups(owners: np.ndarray, z: Floats) -> list[Floats]:
-    """The draws of each owner, joined wherever there is no valley of draws between two."""
+def _groups(owners: np.ndarray, z: Floats) -> list[np.ndarray]:
+    """The indices of the draws of each owner, joined wherever there is no valley of draws between two."""
     counts = np.bincount(owners)
     labels = np.arange(len(counts))
     for first, second in itertools.combinations(np.flatnonzero(counts >= max(LEAST_WEIGHT * len(z) / 2, 2)), 2):
         if labels[first] != labels[second] and not _valley(z[owners == first], z[owners == second]):
             labels[labels == labels[second]] = labels[first]
-    groups = [z[labels[owners] == label] for label in np.unique(labels)]
+    groups = [np.flatnonzero(labels[owners] == label) for label in np.unique(labels)]
     groups = [group for group in groups if len(group) >= max(LEAST_WEIGHT * len(z), 10)]
-    heaviest = max(groups, key=len, default=z)
-    groups = [group for group in groups if group is heaviest or _valley(heaviest, group, beyond_chance=True)]
-    return groups if len(groups) > 1 else [z]
+    every = np.arange(len(z))
+    heaviest = max(groups, key=len, default=every)
+    groups = [group for group in groups if group is heaviest or _valley(z[heaviest], z[group], beyond_chance=True)]
+    return groups if len(groups) > 1 else [every]
 
 
 def _distance(mode: Mode, z: Floats) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -11,10 +12,13 @@ from retrodict.core.guided import Guided
 from retrodict.core.plain import State
 from retrodict.core.target import Target
 from retrodict.engines.modes import Mode, find_modes
+from retrodict.engines.nuts.ascent import ascend
 from retrodict.engines.nuts.metric import MAX_DENSE, Metric
 from retrodict.engines.weights import normalised
 from retrodict.language.arrays import Floats
 
+MANY_GROUPS = 100
+"""Per-group unknowns."""
 LEAST_SHARE = 0.005
 """A mode with less of the mass moves no reported quantile by much."""
 
@@ -55,6 +59,13 @@ def find_start(target: Target, count: int, context: Context) -> Start:
         found = context.once("starts", ask)
         factor, scales = Metric.of(found["covariance"], num_dense)
         return Start(found["positions"], Metric(factor, np.concatenate([scales, np.ones(target.num_latent)])))
+    grouped = [unknown.axes for unknown in target.prior.unknowns.values() if unknown.groups is not None]
+    if sum(axes.stop - axes.start for axes in grouped) > MANY_GROUPS and not context.max_runs:
+        found = context.once("ascent", partial(ascend, target, count, context))
+        if found:
+            # Where some groups must do without a dense metric, it would gain nothing for the others.
+            num_dense = num_dense if target.dimension <= MAX_DENSE else min(grouped[0].start, num_dense) or 1
+            return Start(found["positions"], Metric(np.diag(found["sds"][:num_dense]), found["sds"][num_dense:]))
     modes = find_modes(target, context)
     heavy = [mode for mode, share in zip(modes, _shares(modes), strict=True) if share >= LEAST_SHARE] or modes[:1]
 

@@ -3,7 +3,11 @@
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.core.context import Context
+from retrodict.core.plain import State
 from retrodict.core.target import Target
+from retrodict.engines.modes.laplace import Mode
+from retrodict.engines.modes.search import Survey
 from retrodict.engines.modes.surface import Surface
 from retrodict.language.arrays import Floats
 
@@ -17,6 +21,23 @@ def fits_exactly(target: Target, z: Floats) -> bool:
         return False
     noises = target.likelihood.noise(target.prior.values(z[None]), surface.predict(z[None]))
     return any(np.max(noise.scale) < 1e-13 * np.max(np.abs(noise.centre)) for noise in noises)
+
+
+def has_readings_to_spare(target: Target) -> bool:
+    """If not, an exact fit is no surprise, and its peak, though infinitely high, holds next to no mass."""
+    return target.likelihood.num_readings > len(Surface(target).signal)
+
+
+def without_peaks(target: Target, context: Context) -> Survey:
+    """The prior stands in for a mode. Every axis counts as flat, so that tempering does the searching."""
+
+    def highest_draw(rng: Generator) -> State:
+        z = target.prior.sample(rng, NUM_TRIED)
+        heights = Surface(target).height_at(z)
+        return {"z": z[heights.argmax()], "log_density": float(heights.max())}
+
+    mode = Mode(**context.once("highest draw", highest_draw), root=np.eye(target.dimension))
+    return Survey(modes=[mode], num_starts=0, unseen=0.0, flat_axes=list(range(target.dimension)))
 
 
 def ignored_parameters(target: Target, axes: list[int], z: Floats, rng: Generator) -> list[str]:

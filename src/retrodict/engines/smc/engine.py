@@ -15,7 +15,7 @@ from retrodict.engines.modes.search import UNSEEN_LIMIT, Survey, survey
 from retrodict.engines.modes.separation import separate_modes
 from retrodict.engines.modes.surface import log_standard_normal
 from retrodict.engines.smc.chains import run_chains
-from retrodict.engines.smc.degenerate import fits_exactly, ignored_parameters
+from retrodict.engines.smc.degenerate import fits_exactly, has_readings_to_spare, ignored_parameters, without_peaks
 from retrodict.engines.smc.importance import ImportanceSampler
 from retrodict.engines.smc.landmarks import landmarks_of
 from retrodict.engines.smc.mixture import Mixture
@@ -53,8 +53,10 @@ class Smc:
             )
         found = survey(target, context)
         if context.once("exact", lambda rng: {"exact": fits_exactly(target, found.modes[0].z)})["exact"]:
-            findings, details = [Finding("not_converged", _EXACT_FIT)], {"unresolved_modes": True}
-            return Draws(z=found.modes[0].z[None, None], ess=1.0, converged=False, findings=findings, details=details)
+            if has_readings_to_spare(target):
+                findings, details = [Finding("not_converged", _EXACT_FIT)], {"unresolved_modes": True}
+                return Draws(z=found.modes[0].z[None, None], ess=1, converged=False, findings=findings, details=details)
+            found = without_peaks(target, context)
         outcome = self._sample(target, context, found)
         if not len(outcome.z):
             outcome = replace(outcome, z=np.array([mode.z for mode in found.modes]))

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.core.points import spread_out
 from retrodict.core.prior import Values, take
 from retrodict.core.surrogate.design import disputed, first_runs, informative
 from retrodict.core.surrogate.planning import Planner
-from retrodict.core.surrogate.selection import spread_out
 from retrodict.language.arrays import Floats
 from retrodict.models.table.rounding import shortened
 

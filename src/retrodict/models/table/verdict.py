@@ -7,11 +7,11 @@ from numpy.random import Generator
 
 from retrodict.core.finding import Finding
 from retrodict.core.plain import State
+from retrodict.core.points import spread_out
 from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, share_for
 from retrodict.core.surrogate.crowd import SIZE
 from retrodict.core.surrogate.emulation import Emulation
 from retrodict.core.surrogate.planning import MAX_SURPRISE, WIDENED, Planner
-from retrodict.core.surrogate.selection import spread_out
 from retrodict.core.target import Review
 from retrodict.errors import listing
 from retrodict.language.arrays import Floats

@@ -70,10 +70,7 @@ class Staged:
         self._constants = Program(constants)
         self._placed = Program(placed, given=[*constants, *fixed])
         self._varying = Program(roots, given=[*placed, *varying])
-        given = {*constants, *fixed, *varying}
-        self._calls_declared = any(
-            isinstance(n, Apply) and n not in given for n in walk(*roots, stop=given.__contains__)
-        )
+        self._calls_declared = self._placed.calls_declared or self._varying.calls_declared
 
     def bind(self, lanes: Lanes, fixed: Sequence[Array] = ()) -> Bound:
         """A function from the arrays of the varying nodes to those of the roots."""
