@@ -13,12 +13,12 @@ import retrodict as rd
 from retrodict.core import devices
 from retrodict.core.context import Context
 from retrodict.fitting.run import set_up
-from retrodict.models import formula
 from retrodict.models.equations.pinn.band import Bands, full_bands
 from retrodict.models.equations.pinn.design import Design
 from retrodict.models.equations.pinn.network import Channel, Network
 from retrodict.models.equations.pinn.panels import Panels
 from retrodict.models.equations.pinn.splines import Axis, SplineLayer
+from retrodict.models.formula import CompiledTarget, FormulaTarget
 
 
 @pytest.fixture
@@ -102,20 +102,20 @@ def test_a_network_trained_on_the_gpu_gives_the_same_posterior(with_gpu):
         "y ~ normal(a*where(kind == 'p', x, b), s, correlation=exp(-lag(x)))",
     ],
 )
-def test_a_compiled_formula_gives_the_same_likelihood_and_counts(monkeypatch, observe):
+def test_a_compiled_formula_gives_the_same_likelihood_and_counts(observe):
     table = {"x": np.linspace(0.1, 2, 30), "y": np.linspace(0.5, 2, 30), "kind": ["p", "q"] * 15}
     parameters = {"a": {"prior": "gamma(2, 2)", "per": "kind"}, "b": "normal(0, 1)", "s": "halfnormal(1)"}
     setup = set_up(rd.Problem(parameters=parameters, data=rd.Data(table, observe=observe), require="b < 1"))
     z, contexts, found = np.random.default_rng(0).standard_normal((60, 4)), (Context(), Context()), []
-    for many, context in zip((10**9, 1), contexts, strict=True):
-        monkeypatch.setattr(formula, "MANY_TERMS", many)
-        found.append(setup.model.target(setup, context).log_likelihood(z))
-    assert 10 < np.isfinite(found[0]).sum() < 60
-    assert found[1] == pytest.approx(found[0], rel=1e-9)
+    for kind, context in zip((FormulaTarget, CompiledTarget), contexts, strict=True):
+        target = kind(setup, context)
+        found.append(np.column_stack([target.log_likelihood(z), target.predict(z)]))
+    assert 10 < np.isfinite(found[0][:, 0]).sum() < 60
+    assert found[1] == pytest.approx(found[0], rel=1e-9, nan_ok=True)
     assert contexts[1].tally == contexts[0].tally
 
 
-@pytest.mark.parametrize("engine", ["smc", "nuts"])
+@pytest.mark.parametrize("engine", ["grid", "smc", "nuts", "emulator"])
 def test_a_formula_fits_on_the_gpu(with_gpu, straight, engine):
     with_gpu()
     posterior, (mean, covariance) = rd.fit(straight.problem(), engine=engine), straight.exact()

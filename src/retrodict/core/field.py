@@ -5,6 +5,7 @@ regression": the sines do not depend on `sd` or `length`, which only weigh them 
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Namespace
 
 MAX_TERMS = 4000
+_MOST_KEPT = 4_000_000
 # In lengths. Each leaves the covariance wrong by under 1e-4 of the variance.
 _MARGIN, _HIGHEST_FREQUENCY = 2.3, 5.0
 
@@ -45,10 +47,25 @@ class FieldBasis:
 
     def evaluate(self, coefficients: Array, args: Sequence[Array], orders: Sequence[int], xp: Namespace) -> Array:
         """The sum, or a derivative of it, from coefficients (..., term) at points that broadcast to (..., point)."""
+        if xp is np and all(np.ndim(x) <= 1 and np.size(x) * len(self) <= _MOST_KEPT for x in args):
+            return (
+                coefficients @ _kept_sines(self, tuple(np.asarray(x, float).tobytes() for x in args), tuple(orders)).T
+            )
+        sines = self.sines(args, orders, xp)
+        return coefficients @ sines.T if sines.ndim == 2 else (coefficients[..., None, :] * sines).sum(-1)
+
+    def sines(self, args: Sequence[Array], orders: Sequence[int], xp: Namespace) -> Array:
+        """(..., point, term)"""
         sines: Array = 1.0
         for x, order, origin, width, frequency in zip(
             args, orders, self.origin, self.widths, self.frequencies.T, strict=True
         ):
             phase = frequency * (xp.atleast_1d(x)[..., None] - origin) + order * np.pi / 2
             sines = sines * (np.sqrt(2 / width) * frequency**order) * xp.sin(phase)
-        return coefficients @ sines.T if sines.ndim == 2 else (coefficients[..., None, :] * sines).sum(-1)
+        return sines
+
+
+@lru_cache(maxsize=8)
+def _kept_sines(basis: FieldBasis, places: tuple[bytes, ...], orders: tuple[int, ...]) -> Array:
+    """Batch after batch asks about the same points, and their sines cost far more than the sum."""
+    return basis.sines([np.frombuffer(x) for x in places], orders, np)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +12,7 @@ from retrodict.core.model import Forward, Model, Probe
 from retrodict.core.prior import Values, take
 from retrodict.core.setup import Setup
 from retrodict.core.target import Target
-from retrodict.language.arrays import Array, Floats
-
-MANY_TERMS = 400_000
-"""From here on, compiling repays the import of JAX even on the CPU."""
+from retrodict.language.arrays import Array, Floats, Namespace
 
 
 class Formula(Model):
@@ -24,7 +22,8 @@ class Formula(Model):
         return lambda values, xp: []
 
     def target(self, setup: Setup, context: Context) -> Target:
-        return FormulaTarget(setup, context)
+        target = FormulaTarget(setup, context)
+        return CompiledTarget(setup, context) if target.is_large or target.gpu else target
 
 
 class FormulaTarget(Target):
@@ -35,23 +34,44 @@ class FormulaTarget(Target):
         super().__init__(setup, context)
         self.traceable, self.gpu = not setup.prior.discrete, gpu_for(self.is_large)
 
+
+class CompiledTarget(FormulaTarget):
+    """Compiled, a draw is one pass over the readings. For a long table that repays the import of JAX even on a CPU."""
+
+    threaded = False
+
+    def predict(self, z: Floats) -> Floats:
+        values = self.prior.values(z)
+        rows = [self._predictions(take(values, [draw]))[0] for draw in range(len(z))]
+        predictions = np.concatenate([np.empty((0, self.likelihood.num_terms)), *rows])
+        self.count_runs(np.isnan(predictions).any(-1))
+        return predictions
+
     def allowed_log_likelihood(self, z: Floats) -> Floats:
-        """Compiled, a draw is one pass over the readings, and on a GPU they never leave it."""
-        if self.is_emulated or not (self.gpu or self.likelihood.num_terms >= MANY_TERMS):
+        """The predictions never leave the device."""
+        if self.is_emulated:
             return super().allowed_log_likelihood(z)
         values = self.prior.values(z)
-        totals, failed = np.hstack([self._compiled(take(values, [draw])) for draw in range(len(z))])
+        totals, failed = np.hstack([self._total_and_failure(take(values, [draw])) for draw in range(len(z))])
         self.count_runs(failed)
         return totals - self.prior.log_allowed_mass
 
     @cached_property
-    def _compiled(self) -> Callable[[Values], list[Array]]:
+    def _predictions(self) -> Callable[[Values], list[Array]]:
+        return self._compiled(lambda values, xp: self.run(values, 1, xp))
+
+    @cached_property
+    def _total_and_failure(self) -> Callable[[Values], list[Array]]:
+        def compute(values: Values, xp: Namespace) -> tuple[Array, Array]:
+            predictions = self.run(values, 1, xp)
+            return self.likelihood.log_total(values, predictions, xp), xp.isnan(predictions).any(-1)
+
+        return self._compiled(compute)
+
+    def _compiled(self, of_one_draw: Callable[[Values, Namespace], Any]) -> Callable[[Values], list[Array]]:
         import jax.numpy as xp
 
         from retrodict.core.compiling.compiled import Compiled
 
-        def total_and_failure(values: Values) -> tuple[Array, Array]:
-            predictions = self.run(values, 1, xp)
-            return self.likelihood.log_total(values, predictions, xp), xp.isnan(predictions).any(-1)
-
-        return Compiled(total_and_failure, self.prior.values(np.zeros((1, self.dimension))), gpu=self.gpu)
+        example = self.prior.values(np.zeros((1, self.dimension)))
+        return Compiled(lambda values: of_one_draw(values, xp), example, gpu=self.gpu)

@@ -34,7 +34,7 @@ class Mode:
 
 
 def runs_per_root(surface: Surface) -> int:
-    return len(stencil(len(surface.signal))) + 1
+    return len(surface.signal) * (len(surface.signal) + 1) + 2
 
 
 def full_root(surface: Surface, z: Floats, precision: Floats) -> Floats:

@@ -27,6 +27,8 @@ NEGLIGIBLE = 25.0
 UNSEEN_LIMIT = 0.02
 MAX_MODES = 128
 MAX_STARTS = 2048
+MAX_FULLY_CURVED = 200
+"""With more axes, second differences cost too much, and Gauss and Newton's curvature serves."""
 SEARCH_SECONDS, THOROUGH_SECONDS = 8.0, 1.0
 """The most effort, and the least unless all climbers agree, as `run_cost` reckons it."""
 
@@ -117,6 +119,7 @@ def _describe(surface: Surface, peaks: Peaks, spare: int) -> State:
     order = order[peaks.log_mass[order] > peaks.log_mass[order[0]] - NEGLIGIBLE]
     each = runs_per_root(surface)
     num_full = min(affordable(surface.target, 1.0, each, 32 * each), spare) // each
+    num_full *= len(surface.signal) <= MAX_FULLY_CURVED
     modes = [
         {
             "z": peaks.z[i],
