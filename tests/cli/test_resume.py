@@ -28,7 +28,6 @@ def record_then_die(self, name, stage):
         os.kill(os.getpid(), number)
 
 Checkpoint.record = record_then_die
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 sys.exit(main(sys.argv[3:]))
 """
 PROBLEM = """
