@@ -164,8 +164,19 @@ def check_gradient(ode, z):
 @pytest.mark.slow
 @pytest.mark.parametrize("forward_up_to", [0, 32])
 def test_traced_doses_have_the_right_gradient(solved, monkeypatch, forward_up_to):
-    monkeypatch.setattr("retrodict.models.equations.solver.traced._FEW_UNKNOWNS", forward_up_to)
+    monkeypatch.setattr("retrodict.models.equations.solver.request._FEW_DIRECTIONS", forward_up_to)
     check_gradient(dosed(solved), np.array([-0.3, 0.2, -0.8]))
+
+
+@pytest.mark.parametrize(("rate", "count"), [("k", 3), pytest.param("(k + k(run='b'))", 5, marks=pytest.mark.slow)])
+def test_groups_share_one_direction_of_the_gradient_unless_a_solve_sees_several(solved, rate, count):
+    parameters = {"m": "normal(0, 1)", "k": {"prior": "lognormal(m, 0.3)", "per": "run"}, "a": "normal(1, 1)"}
+    parameters["c"] = {"prior": "normal(0, 1)", "per": "site"}
+    table = {"run": list("cabcab"), "site": list("pqqpqq"), "t": [1, 2, 3, 4, 0.5, 1.5], "y": np.linspace(0, 1, 6)}
+    data, lines = {"file": table, "observe": "y ~ normal(u, 1)"}, [f"d(u, t) = c - {rate}*u", "u(0) = a"]
+    ode = solved({"t": [0, 4]}, ["u"], lines, parameters=parameters, data=data)
+    assert sum(ode.model.target(ode.setup, Context()).request.directions.values()) == count
+    check_gradient(ode, np.linspace(-0.8, 0.5, 7))
 
 
 @pytest.mark.parametrize("fast", [1, pytest.param(1e6, marks=pytest.mark.slow)])

@@ -13,7 +13,7 @@ from retrodict.errors import ProblemError, did_you_mean, listing
 # Imported only when chosen, so that a grid fit never waits for JAX.
 ENGINES = {"grid": "Grid", "smc": "Smc", "nuts": "Nuts", "emulator": "Emulator"}
 ASKED = "it was asked for"
-_MANY_UNKNOWNS, _MANY_FOR_COSTLY_GRADIENTS = 25, 60
+_MANY_UNKNOWNS, _MANY_FOR_COSTLY_GRADIENTS, _MANY_POOLED_SOLVES = 25, 60, 12
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,12 @@ def automatic(target: Target) -> Iterator[Choice]:
     count = f"{target.dimension} unknown{'s' * (target.dimension > 1)}"
     # Gradients are costly through a solver, and through quantiles that JAX lacks, so there smc wins for longer.
     laws = {unknown.law.name for unknown in target.prior.unknowns.values() if unknown.law}
-    costly = target.setup.model.method == "solver" or laws & {"gamma", "beta", "student_t"}
-    large = target.dimension > _MANY_FOR_COSTLY_GRADIENTS if costly else pooled or target.dimension > _MANY_UNKNOWNS
+    if laws & {"gamma", "beta", "student_t"}:
+        large = target.dimension > _MANY_FOR_COSTLY_GRADIENTS
+    elif target.setup.model.method == "solver":
+        large = target.dimension > (_MANY_POOLED_SOLVES if pooled else _MANY_FOR_COSTLY_GRADIENTS)
+    else:
+        large = pooled or target.dimension > _MANY_UNKNOWNS
     if target.num_latent:
         yield Choice("nuts", "the network's weights are unknowns too", {})
     elif target.slow:

@@ -22,6 +22,8 @@ class Plan(ABC):
     """A solver made ready for one setup. Doubling `fineness`, which starts at 1, divides its error by about four."""
 
     traceable = False
+    carries_slopes = False
+    """Whether a traced solve is to be differentiated forward, by `with_forward_slopes`."""
     floor = 0.1
     """Below this share of its size, a state's error is no longer held in proportion to it."""
     extrapolated = False

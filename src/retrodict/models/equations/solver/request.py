@@ -8,14 +8,19 @@ import numpy as np
 
 from retrodict.core.model import Probe
 from retrodict.core.prior import Values
+from retrodict.core.series import find_labels
 from retrodict.core.setup import Setup
 from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.tree import Name, applications
 from retrodict.models.equations.base import EquationModel
 from retrodict.models.equations.solver.kinds import Planner
 from retrodict.models.equations.solver.lanes import Ask, Lanes
+from retrodict.models.equations.system import System
 
 _SOLVES_AT_ONCE = 16
 """Experiments in one batch stop at each other's times, so there should not be many."""
+_FEW_DIRECTIONS = 32
+"""Up to so many, slopes carried forward compile and run faster than those carried back."""
 
 
 class Request:
@@ -33,6 +38,10 @@ class Request:
         solves = np.unique(np.linspace(0, self.num_solves - 1, _SOLVES_AT_ONCE).astype(int))
         typical = Lanes(self.prior, self.prior.values(self.middle[None]), self.columns, np.zeros_like(solves), solves)
         self.plan = planner(setup, typical)
+        self._per = {name: per for name in self.parameters if (per := _own_group(model.system, setup, name))}
+        self.directions = {name: 1 if name in self._per else len(unknowns[name].labels) for name in self.parameters}
+        """How many moves of each unknown give all the slopes in it."""
+        self.plan.carries_slopes = sum(self.directions.values()) <= _FEW_DIRECTIONS
         self._lanes_at_once = cache(self.plan.lanes_at_once)
 
     def table(self, values: Values) -> Floats:
@@ -40,15 +49,22 @@ class Request:
         count = max((len(value) for value in values.values()), default=1)
         return np.column_stack([np.empty((count, 0)), *(values[name] for name in self.parameters)])
 
+    def groups_at(self, name: str, probe: int) -> np.ndarray | None:
+        """The one group of an unknown that each of a probe's points depends on, if that is so."""
+        if name not in self._per:
+            return None
+        groups = np.asarray(self.prior.unknowns[name].groups)
+        return find_labels(groups, self.columns[self._per[name]], name)[self._solves[probe]]
+
     def answer(self, values: Values, fineness: float, xp: Namespace = np) -> list[Array]:
         """(draw, point) for each probe. A draw that fails in any experiment is NaN throughout."""
         count = len(self.table(values)) if xp is np else 1
         if not any(len(ask.points) for ask in self.asks) or not count:
             return [np.empty((count, len(ask.points))) for ask in self.asks]
-        lanes = Lanes(self.prior, values, self.columns, np.arange(count), np.zeros(count, int), xp)
+        lanes = Lanes(self.prior, values, self.columns, np.arange(count), np.zeros(count, int))
         with np.errstate(all="ignore"):
             if xp is not np:
-                return self._batch(lanes, np.arange(count), np.arange(self.num_solves), fineness)[0]
+                return self._traced(values, fineness, xp)
             answers = [np.empty((count, len(ask.points))) for ask in self.asks]
             gave_up = np.zeros(count, bool)
             for draws, solves in self._batches(values, count, self._lanes_at_once(fineness)):
@@ -61,6 +77,16 @@ class Request:
         for answer in answers:
             answer[failed] = np.nan
         return answers
+
+    def _traced(self, values: Values, fineness: float, xp: Namespace) -> list[Array]:
+        from retrodict.models.equations.solver.slopes import with_forward_slopes
+
+        def solve(values: Values) -> list[Array]:
+            first = np.zeros(1, int)
+            lanes = Lanes(self.prior, values, self.columns, first, first, xp)
+            return self._batch(lanes, first, np.arange(self.num_solves), fineness)[0]
+
+        return with_forward_slopes(solve, self, values) if self.plan.carries_slopes else solve(values)
 
     def _batches(self, values: Values, count: int, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Unusual draws go together, since each lane of a batch takes the steps that the hardest needs."""
@@ -92,3 +118,13 @@ class Request:
             for part, owner, index in zip(parts, self._solves, owned, strict=True)
         ]
         return picked, np.any(gave_up.reshape(len(draws), -1), axis=1)
+
+
+def _own_group(system: System, setup: Setup, name: str) -> str | None:
+    """The column of a per-group unknown, unless the equations also name some group outright."""
+    per = setup.problem.parameters[name].per
+    roots = [statement.residual for statement in (*system.equations, *system.conditions)]
+    roots += [node for jump in system.jumps for node in (jump.amount, jump.when)]
+    return (
+        per if per in system.columns and all(use.args == (Name(per),) for use in applications(roots, [name])) else None
+    )

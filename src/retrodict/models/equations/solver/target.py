@@ -11,7 +11,7 @@ from retrodict.core.finding import Finding
 from retrodict.core.model import Probe
 from retrodict.core.setup import Setup
 from retrodict.core.target import Review, Target
-from retrodict.language.arrays import Array, Floats
+from retrodict.language.arrays import Floats
 from retrodict.models.equations.solver.accuracy import RELATIVE_ERROR, estimate_error, finer, refine_for_values
 from retrodict.models.equations.solver.request import Request
 
@@ -48,11 +48,6 @@ class SolverTarget(Target):
         if excess > 1 and (wanted := finer(plan, self.fineness, 10 * excess)):
             return self._with(wanted).fit_for_noise()
         return self
-
-    def traced_log_likelihood(self, z: Array) -> Array:
-        from retrodict.models.equations.solver.traced import differentiable
-
-        return differentiable(super().traced_log_likelihood, z)
 
     def _with(self, fineness: float) -> "SolverTarget":
         return SolverTarget(self.setup, self.context, self.model, self.request, fineness)

@@ -1,6 +1,6 @@
 """ODEs through diffrax, for engines that need gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import diffrax
@@ -18,22 +18,6 @@ if TYPE_CHECKING:
     from retrodict.models.equations.solver.evolution import Evolution
 
 MAX_STEPS = 4096
-_FEW_UNKNOWNS = 32
-"""Up to so many, slopes carried forward compile and run faster than those carried back."""
-
-
-def differentiable(function: Callable[[Array], Array], z: Array) -> Array:
-    """A number that `function` computes through `traced_solve`, with a gradient that works in either mode."""
-    if len(z) > _FEW_UNKNOWNS:
-        return function(z)
-    wrapped = jax.custom_jvp(function)
-
-    @wrapped.defjvp
-    def slope(points: tuple[Array], directions: tuple[Array]) -> tuple[Array, Array]:
-        gradient, value = jax.jacfwd(lambda z: (function(z),) * 2, has_aux=True)(*points)
-        return value, gradient @ directions[0]
-
-    return wrapped(z)
 
 
 def traced_solve(plan: "Evolution", volumes: Volumes, asks: Sequence[Ask], fineness: float) -> list[Array]:
@@ -44,7 +28,6 @@ def traced_solve(plan: "Evolution", volumes: Volumes, asks: Sequence[Ask], finen
     controller = diffrax.PIDController(rtol=plan.tolerance(fineness) / 3, atol=absolute, norm=lambda x: xp.abs(x).max())
     method = diffrax.Kvaerno5() if plan.stiff else diffrax.Tsit5()
 
-    few = volumes.lanes.prior.dimension <= _FEW_UNKNOWNS
     rates_in_time = volumes.rates
 
     def advance(state: Array, start: Array, end: Array, shares: Array) -> Array:
@@ -64,7 +47,7 @@ def traced_solve(plan: "Evolution", volumes: Volumes, asks: Sequence[Ask], finen
             saveat=diffrax.SaveAt(ts=shares),
             stepsize_controller=controller,
             max_steps=MAX_STEPS,
-            adjoint=diffrax.ForwardMode() if few else diffrax.RecursiveCheckpointAdjoint(),
+            adjoint=diffrax.ForwardMode() if plan.carries_slopes else diffrax.RecursiveCheckpointAdjoint(),
             throw=False,
         )
         return xp.where(solution.result == diffrax.RESULTS.successful, solution.ys, np.nan)
