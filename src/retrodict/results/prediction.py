@@ -13,7 +13,6 @@ from retrodict.core.prior import Values, take
 from retrodict.core.settings import check_type
 from retrodict.core.setup import Setup
 from retrodict.core.sites import Site
-from retrodict.core.target import Target
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
@@ -61,8 +60,6 @@ def prepare(result: Result, question: Question, context: Context) -> tuple[Resul
     extra = columns_of_groups(setup.prior) if question.new_groups else []
     columns = conditions_for(setup, wanted, question.table, question.conditions, extra)
     wanted = possible(wanted, columns, every=question.what is not None)
-    if setup.model.runs_user_code and applications([node for q in wanted for node in q.nodes], setup.model.outputs):
-        _check_same_model(result, context)
     return with_groups(result, columns, question.new_groups, context.rng("new groups")), wanted, columns
 
 
@@ -128,21 +125,6 @@ def assumptions(wanted: Sequence[Quantity], columns: Columns) -> dict[str, dict[
         | {key: q.name}
         for q in wanted
     }
-
-
-def _check_same_model(result: Result, context: Context) -> None:
-    """A program can be edited, or another passed, after the fit. One run at the data shows if it was."""
-    (values, stored), likelihood = result.fitted_draws(1), result.setup.likelihood
-    if not stored.size or not result.summary["converged"]:
-        return
-    again = Target(result.setup, context).run(values, 1)
-    shift = likelihood.each("residual", values, again) - likelihood.each("residual", values, stored)
-    # The stored run may be an emulator's, so only a change beyond the noise is sure to be the program's.
-    if (size := np.sqrt(np.mean(shift**2))) > 1:
-        raise ProblemError(
-            f"The model is not the one that was fitted: at the data it has moved by {size:.2g} times the noise. "
-            "Name the model as it was, or fit again."
-        )
 
 
 def _predicted(
