@@ -26,6 +26,8 @@ class Guided(Protocol):
     """So many latent axes come first that are close to standard normals, whatever the other axes are."""
     depth: int
     """How often a trajectory is worth doubling. Beside a good `move`, short ones serve."""
+    acceptance: float
+    """What the step size should first aim at."""
 
     @property
     def move(self) -> Move | None:

@@ -74,7 +74,7 @@ class _Sampler:
         self._assessed: dict[tuple[int, int], Assessment] = {}
 
     def begin(self, rng: Generator) -> State:
-        return self._attempt(0, 0.95 if self.guided else 0.85) | {
+        return self._attempt(0, self.target.acceptance if isinstance(self.target, Guided) else 0.85) | {
             "positions": self.start.positions,
             "metric": list(self.start.metric),
             "pull": list(self.chains.centring.blank()),

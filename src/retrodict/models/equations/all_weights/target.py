@@ -50,9 +50,11 @@ class WeightsTarget(Target):
         self.groups = np.concatenate([np.zeros(self.num_quick, np.intp), 1 + fit.rows.network.groups])
         # The move renews the last hidden layer, and only long trajectories carry the layers before it.
         self.depth = 10 if self.move is None else 6 if len(fit.rows.network.widths) == 1 else 9
-        self.paces = np.ones(self.num_latent)
+        self.paces, self.acceptance = np.ones(self.num_latent), 0.95
         if len(fit.rows.network.widths) > 1 and self.move:
             self.paces[self.groups >= self.groups.max() - 1] = 0.3
+            # Those trajectories run to their full length whatever the step, and with longer steps some diverge.
+            self.acceptance = 0.9875
 
     @property
     def is_large(self) -> bool:
