@@ -13,7 +13,6 @@ from retrodict.errors import ProblemError, did_you_mean, listing
 # Imported only when chosen, so that a grid fit never waits for JAX.
 ENGINES = {"grid": "Grid", "smc": "Smc", "nuts": "Nuts", "emulator": "Emulator"}
 ASKED = "it was asked for"
-_MANY_UNKNOWNS, _MANY_FOR_COSTLY_GRADIENTS, _MANY_POOLED_SOLVES = 25, 60, 12
 
 
 @dataclass(frozen=True)
@@ -57,22 +56,24 @@ def automatic(target: Target) -> Iterator[Choice]:
     """The engines to try, in order. Whether there are gradients is asked last, since finding out may import JAX."""
     pooled = any(unknown.groups is not None and unknown.needs for unknown in target.prior.unknowns.values())
     count = f"{target.dimension} unknown{'s' * (target.dimension > 1)}"
-    # Gradients are costly through a solver, and through quantiles that JAX lacks, so there smc wins for longer.
-    laws = {unknown.law.name for unknown in target.prior.unknowns.values() if unknown.law}
-    if laws & {"gamma", "beta", "student_t"}:
-        large = target.dimension > _MANY_FOR_COSTLY_GRADIENTS
-    elif target.setup.model.method == "solver":
-        large = target.dimension > (_MANY_POOLED_SOLVES if pooled else _MANY_FOR_COSTLY_GRADIENTS)
-    else:
-        large = pooled or target.dimension > _MANY_UNKNOWNS
     if target.num_latent:
         yield Choice("nuts", "the network's weights are unknowns too", {})
     elif target.slow:
         yield Choice("emulator", "model runs are costly", {})
-    elif large and target.traceable:
+    elif target.dimension > _most_for_smc(target, pooled) and target.traceable:
         yield Choice("nuts", f"the model has gradients and {count}{', pooled over groups' * pooled}", {})
         yield Choice("smc", "nuts did not converge", {})
     else:
         yield Choice("smc", f"the model is cheap and has {count}", {})
         if target.traceable:
             yield Choice("nuts", "smc did not converge", {})
+
+
+def _most_for_smc(target: Target, pooled: bool) -> int:
+    """Priors that use other unknowns make funnels, where nuts wins sooner unless its gradients are costly."""
+    unknowns = target.prior.unknowns.values()
+    if any(unknown.law and unknown.law.name in ("gamma", "beta", "student_t") for unknown in unknowns):
+        return 60  # JAX lacks their quantiles.
+    if target.setup.model.method == "solver":
+        return 12 if pooled else 60
+    return 0 if pooled else 25 if any(unknown.needs for unknown in unknowns) else 60
