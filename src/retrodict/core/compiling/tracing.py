@@ -13,7 +13,7 @@ from retrodict.language.arrays import Array
 class Traced:
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
         closed = jax.make_jaxpr(function)(*example)
-        self.constants = jax.device_put([np.asarray(constant) for constant in closed.consts])
+        self.constants = jax.device_put([x if _is_key(x) else np.asarray(x) for x in closed.consts])
         whole, known, early, late = closed.jaxpr, set(closed.jaxpr.constvars), [], []
         for step in whole.eqns:
             inputs = [x for x in step.invars if isinstance(x, Var)]
@@ -33,3 +33,8 @@ class Traced:
         """The function, with its results flattened. What depends on the constants alone is computed here, once."""
         prepared = jax.core.eval_jaxpr(self._early, constants)
         return lambda *args: jax.core.eval_jaxpr(self._late, prepared, *jax.tree.leaves(args))
+
+
+def _is_key(constant: Any) -> bool:
+    """A user's function may hold a random key, which NumPy cannot."""
+    return isinstance(constant, jax.Array) and jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)

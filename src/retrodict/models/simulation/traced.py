@@ -25,8 +25,8 @@ WIDTH = 32
 class TracedFunction:
     """From one row of numbers to (output, condition), for one request."""
 
-    def __init__(self, one: Callable[[Array], Array], request: Request) -> None:
-        self.one, self.request = one, request
+    def __init__(self, steps: Any, request: Request) -> None:
+        self._steps, self.request = steps, request
         self._many: Compiled | None = None
         self._width = 1
 
@@ -51,10 +51,12 @@ class TracedFunction:
                     return jnp.stack(by_output(returned, given.outputs, given.shape[1], jnp))
 
                 with suppress(Exception):
-                    # Inlined, so that its columns become arguments of whatever is compiled around it.
-                    (jitted := jax.jit(one, inline=True)).eval_shape(np.zeros(len(request.names)))
-                    return cls(jitted, request)
+                    return cls(jax.make_jaxpr(one)(np.zeros(len(request.names))), request)
         return None
+
+    def one(self, row: Array) -> Array:
+        """Replayed step by step, so that its columns become arguments of whatever is compiled around it."""
+        return jax.core.eval_jaxpr(self._steps.jaxpr, self._steps.consts, row)[0]
 
     def run(self, rows: np.ndarray) -> Outcomes:
         many = self._many = self._many or self._compile(rows[0])
