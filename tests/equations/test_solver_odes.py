@@ -179,6 +179,14 @@ def test_groups_share_one_direction_of_the_gradient_unless_a_solve_sees_several(
     check_gradient(ode, np.linspace(-0.8, 0.5, 7))
 
 
+@pytest.mark.slow
+def test_a_field_in_a_traced_solve_has_the_right_gradient(solved):
+    parameters = {"size": "halfnormal(1)", "f": "field(t, sd=size, length=5)"}
+    data = {"file": {"t": T, "y": np.exp(-T)}, "observe": "y ~ normal(u, 1)"}
+    ode = solved({"t": [0, 10]}, ["u"], ["d(u, t) = f(t) - u", "u(0) = 1"], parameters=parameters, data=data)
+    check_gradient(ode, np.random.default_rng(0).standard_normal(ode.setup.prior.dimension))
+
+
 @pytest.mark.parametrize("fast", [1, pytest.param(1e6, marks=pytest.mark.slow)])
 def test_traced_solve_has_the_right_gradient(solved, fast):
     lines = [f"d(u, t) = {fast}*(v^2 - u)", "d(v, t) = -k*v", "u(0) = 0", "v(0) = 1"]

@@ -125,6 +125,5 @@ def _own_group(system: System, setup: Setup, name: str) -> str | None:
     per = setup.problem.parameters[name].per
     roots = [statement.residual for statement in (*system.equations, *system.conditions)]
     roots += [node for jump in system.jumps for node in (jump.amount, jump.when)]
-    return (
-        per if per in system.columns and all(use.args == (Name(per),) for use in applications(roots, [name])) else None
-    )
+    is_own = per in system.columns and all(use.args == (Name(per),) for use in applications(roots, [name]))
+    return per if is_own else None
