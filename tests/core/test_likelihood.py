@@ -107,3 +107,9 @@ def test_nuts_can_use_functions_that_only_scipy_has():
     posterior = rd.fit(rd.Problem(parameters={"rate": "gamma(3, 2)"}, data=data), engine="nuts", ess=400)
     assert posterior.converged
     assert posterior["rate"].mean() == pytest.approx(18 / 5, abs=4 * 18**0.5 / 5 / 400**0.5)
+
+
+def test_a_field_at_a_column_of_text_is_refused():
+    data = rd.Data({"x": [0, 1], "y": [1, 2], "g": ["p", "q"]}, observe="y ~ normal(f(x) + f(g) + (g == 'p'), 1)")
+    with pytest.raises(rd.ProblemError, match="g is text where a number is needed"):
+        rd.fit(rd.Problem(parameters={"f": "field(x, sd=1, length=1)"}, data=data))

@@ -48,7 +48,7 @@ class FieldBasis:
     def evaluate(self, coefficients: Array, args: Sequence[Array], orders: Sequence[int], xp: Namespace) -> Array:
         """The sum, or a derivative of it, from coefficients (..., term) at points that broadcast to (..., point)."""
         if xp is np and all(np.ndim(x) <= 1 and np.size(x) * len(self) <= _MOST_KEPT for x in args):
-            places = tuple(np.asarray(x, float).tobytes() for x in args)
+            places = tuple(np.add(x, 0.0).tobytes() for x in args)  # Text raises TypeError, as in any function.
             return coefficients @ _kept_sines(self, places, tuple(orders)).T
         sines = self.sines(args, orders, xp)
         return coefficients @ sines.T if sines.ndim == 2 else (coefficients[..., None, :] * sines).sum(-1)
