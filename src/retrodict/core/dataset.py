@@ -73,7 +73,6 @@ def read_dataset(
     resolver: Resolver,
     names: Collection[str],
     *,
-    optional: Collection[str] = (),
     labels: Collection[str] = (),
     groups: Collection[str] = (),
     texts: Collection[str] = (),
@@ -96,8 +95,6 @@ def read_dataset(
         kinds = [(texts, table.texts), (groups, table.groups), (labels, table.labels)]
         return next((read for names, read in kinds if name in names), table.numbers)(headers[name])
 
-    headers |= {name: header for name in optional if table.has(header := header_of(name, source))}
-    names = [name for name in dict.fromkeys([*names, *optional]) if name in headers]
     if not len(table):
         raise ProblemError(f"{table.label} has a header but no rows. Add the readings below it.")
     notes, cautions, num_rows = [], [], len(table)

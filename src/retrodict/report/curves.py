@@ -14,6 +14,7 @@ from retrodict.core.context import Context
 from retrodict.core.dataset import label_of
 from retrodict.core.observation import Observation
 from retrodict.core.prior import Values, take
+from retrodict.core.rows import number_rows
 from retrodict.core.settings import check_type
 from retrodict.core.setup import Setup, assemble
 from retrodict.errors import ProblemError
@@ -59,24 +60,24 @@ def layout(o: Observation, setup: Setup) -> Layout:
     columns = {name: o.site.columns[name][shown] for name in names_in(*o.law.signal) if name in o.site.columns}
     per = {setup.model.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
     groups = [name for name in columns if name in per]
+
+    def num_settings(names: list[str]) -> int:
+        return len(number_rows([columns[name] for name in names], len(shown))[1])
+
     # What varies within groups comes before what only tells them apart, such as a subject's number or weight.
-    counts = {name: (_num_settings(columns, [*groups, name]), _num_settings(columns, [name])) for name in columns}
+    counts = {name: (num_settings([*groups, name]), num_settings([name])) for name in columns}
     along = max((name for name in columns if not is_text(columns[name])), key=counts.__getitem__, default=None)
     if along is None or counts[along][1] < 2:
         return Layout(o, shown, "", {"": np.arange(len(shown))})
     others: list[str] = []
     for name in [name for name in [*groups, *columns] if name != along]:
-        others += [name] * (_num_settings(columns, [*others, name]) > _num_settings(columns, others))
+        others += [name] * (num_settings([*others, name]) > num_settings(others))
     order = np.argsort(columns[along], kind="stable")
     keys = np.array([", ".join(f"{name} = {label_of(columns[name][i])}" for name in others) for i in order])
     labels = list(dict.fromkeys(keys[np.lexsort([columns[name][order] for name in others])] if others else keys))
     if len(labels) > 12 or (others and len(labels) > len(shown) / 3):
         return Layout(o, shown, "", {"": np.arange(len(shown))})
     return Layout(o, shown[order], along, {label: np.flatnonzero(keys == label) for label in labels})
-
-
-def _num_settings(columns: Mapping[str, np.ndarray], names: list[str]) -> int:
-    return len(set(zip(*(columns[name] for name in names), strict=True))) or 1
 
 
 def can_run(result: Result) -> bool:

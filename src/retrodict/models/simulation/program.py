@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from retrodict.core.rows import number_rows
 from retrodict.errors import ProblemError
 from retrodict.language.functions import is_text
 from retrodict.models.simulation.files import Snapshot
@@ -131,7 +132,7 @@ def _order(table: Table, columns: Mapping[str, np.ndarray]) -> np.ndarray:
             raise _unmatched(name)
     if np.array_equal(own := np.lexsort(ours), other := np.lexsort(theirs)):
         return np.arange(len(table))
-    if len(set(zip(*ours, strict=True))) < len(table):
+    if len(number_rows(ours, len(table))[1]) < len(table):
         raise _unmatched(", ".join(filter(table.has, columns)))
     return other[np.argsort(own)]
 

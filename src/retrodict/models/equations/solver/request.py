@@ -61,10 +61,10 @@ class Request:
         count = len(self.table(values)) if xp is np else 1
         if not any(len(ask.points) for ask in self.asks) or not count:
             return [np.empty((count, len(ask.points))) for ask in self.asks]
-        lanes = Lanes(self.prior, values, self.columns, np.arange(count), np.zeros(count, int))
         with np.errstate(all="ignore"):
             if xp is not np:
                 return self._traced(values, fineness, xp)
+            lanes = Lanes(self.prior, values, self.columns, np.arange(count), np.zeros(count, int))
             answers = [np.empty((count, len(ask.points))) for ask in self.asks]
             gave_up = np.zeros(count, bool)
             for draws, solves in self._batches(values, count, self._lanes_at_once(fineness)):
