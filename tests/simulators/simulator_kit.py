@@ -34,16 +34,16 @@ def line_at(z, x=X):
     return z[:, :1] * x + 2 * z[:, 1:2]
 
 
-def exact_posterior(y=Y, x=X):
-    design = np.column_stack([x, np.ones_like(x)])
+def exact_posterior(y=Y, x=X, gain=1):
+    design = gain * np.column_stack([x, np.ones_like(x)])
     covariance = np.linalg.inv(design.T @ design / SD**2 + np.diag([1, 1 / 4]))
     return covariance @ design.T @ y / SD**2, np.sqrt(np.diag(covariance))
 
 
-def assert_exact(posterior, y=Y, x=X):
+def assert_exact(posterior, y=Y, x=X, gain=1):
     """Within the 0.1 sd that `converged` promises, and four Monte Carlo errors."""
     assert posterior.converged, posterior.findings
-    for name, mean, sd in zip("ab", *exact_posterior(y, x), strict=True):
+    for name, mean, sd in zip("ab", *exact_posterior(y, x, gain), strict=True):
         assert abs(posterior[name].mean() - mean) < (0.1 + 4 / 2000**0.5) * sd
         assert abs(posterior[name].std() / sd - 1) < 0.1
 

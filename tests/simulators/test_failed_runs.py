@@ -4,6 +4,7 @@ from simulator_kit import (
     X,
     Z,
     alive,
+    assert_exact,
     calls,
     function_file,
     line_at,
@@ -16,6 +17,7 @@ from simulator_kit import (
 
 import retrodict as rd
 from retrodict.core.engine import Draws
+from retrodict.models.simulation import outages
 
 SAYS = "print('mesh tangled', file=sys.stderr, flush=True)"
 
@@ -48,7 +50,7 @@ def test_a_failed_run_is_counted_and_shown(tmp_path, make, fault, message):
         assert np.isfinite(target.log_likelihood(z)).tolist() == [True, False, True]
         (finding,) = review(target, np.random.default_rng(0).normal(1, 0.01, (500, 2))).findings
     assert finding.kind == "failed_runs"
-    for part in ("1 of 3 model runs failed", "a = -1,", message, "mesh tangled", "far from the posterior"):
+    for part in ("1 of 4 model runs failed", "a = -1,", message, "mesh tangled", "far from the posterior"):
         assert part in finding.message
 
 
@@ -75,16 +77,16 @@ def test_a_crash_within_a_chunk_costs_that_run_alone(tmp_path):
     found = predict(problem(function_file(tmp_path, "if a > 2: os._exit(1)"), tmp_path), z, workers=2)
     assert (z[:, 0] > 2).sum() > 3
     np.testing.assert_array_equal(found, np.where(z[:, :1] > 2, np.nan, line_at(z)))
-    assert len(calls(tmp_path)) == (z[:, 0] <= 2).sum()
+    assert len(calls(tmp_path)) == (z[:, 0] <= 2).sum() + 1  # The control run, which rules out an outage.
 
 
 def test_a_chunk_that_turns_out_slow_is_stored_as_it_goes(tmp_path):
     z = np.column_stack([np.arange(1.0, 6.0), np.zeros(5)])
     with target_of(problem(function_file(tmp_path, "time.sleep(0.2 * (a > 0))"), tmp_path)) as target:
         target.predict(-np.abs(np.random.default_rng(0).standard_normal((200, 2))))
-        before = target.bench.store.last_block()
+        before = target._store.last_block()
         np.testing.assert_array_equal(target.predict(z), line_at(z))
-        assert target.bench.store.last_block() - before >= 3
+        assert target._store.last_block() - before >= 3
     assert len(calls(tmp_path)) == 205
 
 
@@ -110,3 +112,43 @@ def test_failures_gain_no_probability_and_are_placed(limit, borders):
     (finding,) = [finding for finding in posterior.findings if finding.kind == "failed_runs"]
     assert posterior["a"].max() < limit
     assert ("border the posterior" in finding.message) == borders
+
+
+def with_outage(is_down):
+    """`is_down` gets the number of the run."""
+    seen = []
+
+    def line(x, a, b):
+        seen.append(a)
+        if is_down(len(seen)):
+            raise RuntimeError("no licence")
+        return a * x + b
+
+    return line
+
+
+@pytest.mark.parametrize("engine", ["emulator", "smc"])
+def test_a_lasting_outage_stops_the_fit_and_leaves_no_trace(tmp_path, monkeypatch, engine):
+    monkeypatch.setattr(outages, "WAITS", (0, 0))
+    is_down, options = [True], {"engine": engine, "out": tmp_path, "report": False, "workers": 1}
+    line = with_outage(lambda number: is_down[0] and number > 12)
+    with pytest.raises(rd.ProblemError, match=r"stopped working.*no licence"):
+        rd.fit(problem(line), **options)
+    is_down[0] = False
+    assert_exact(posterior := rd.fit(problem(line), **options))
+    assert (posterior.info["failed_runs"], posterior.info["reused_runs"]) == (0, 12)
+
+
+@pytest.mark.parametrize("down", [range(1, 9), range(11, 15), range(18, 25), range(2, 10**6, 3)])
+def test_failures_that_pass_do_not_shape_the_posterior(down):
+    posterior = rd.fit(problem(with_outage(down.__contains__)), engine="emulator", workers=1)
+    assert_exact(posterior)
+    assert not posterior.info["failed_runs"]
+
+
+def test_a_stored_failure_is_tried_again(tmp_path):
+    limit = [0.0]
+    stated = problem(lambda x, a, b: a * x + b if a > limit[0] else np.nan * x)
+    assert np.isnan(predict(stated, Z, tmp_path)).any()
+    limit[0] = -np.inf
+    np.testing.assert_array_equal(predict(stated, Z, tmp_path), line_at(Z))

@@ -75,7 +75,6 @@ def test_outputs_may_be_seen_at_their_own_conditions(pack):
     ]
 
     def function(x, a, b):
-        assert x.tolist() == [1, 2, 0, 4]
         return pack(np.where(x > 0, a * x + b, np.nan), a + 0 * x)
 
     found = predict(problem({"function": function, "outputs": ["u", "v"]}, data=data))
@@ -162,9 +161,10 @@ def test_the_run_that_times_a_function_is_stored_and_offered(tmp_path):
     stated = problem(function_file(tmp_path, "time.sleep(0.03)"), tmp_path)
     for _ in range(2):
         with target_of(stated, tmp_path / "out") as target:
+            before = len(calls(tmp_path))
             assert target.slow
-            assert len(target.stored_runs().predictions) == target.context.tally["runs"] == len(calls(tmp_path))
-    assert len(calls(tmp_path)) <= 2
+            assert len(target.stored_runs().predictions) == target.context.tally["runs"] <= 2
+    assert len(calls(tmp_path)) == before
 
 
 def test_asking_whether_it_is_slow_afterwards_costs_no_run(tmp_path):

@@ -33,7 +33,7 @@ from simulator_kit import (
 
 import retrodict as rd
 from retrodict.cli.main import main
-from retrodict.models.simulation import pool
+from retrodict.models.simulation import pool, reuse
 
 
 def test_runs_are_made_side_by_side(tmp_path):
@@ -155,7 +155,7 @@ def stalled(folder):
         pytest.param(signal.SIGTERM, program_file, 0, "emulator", 3, marks=pytest.mark.slow),
     ],
 )
-def test_a_stopped_fit_leaves_no_process_and_repeats_no_run(tmp_path, stop, make, pause, engine, count):
+def test_a_stopped_fit_leaves_no_process_and_repeats_only_a_few_runs(tmp_path, stop, make, pause, engine, count):
     model = make(tmp_path, f"{stall_after(tmp_path, count)}\ntime.sleep({pause})")
     command = problem_file(tmp_path, model, engine)
     whole = rd.fit(tmp_path / "line.toml", out=tmp_path / "whole", report=False)
@@ -171,7 +171,8 @@ def test_a_stopped_fit_leaves_no_process_and_repeats_no_run(tmp_path, stop, make
     wait_until(lambda: not any(alive(process.pid) for process in family))
     (tmp_path / "stall").unlink()
     resumed = rd.fit(tmp_path / "line.toml", out=tmp_path / "out", report=False)
-    assert sorted(calls(tmp_path)) == every_run
+    assert set(calls(tmp_path)) == set(every_run)
+    assert len(calls(tmp_path)) - len(every_run) <= (reuse.FEWEST if pause >= 0.05 else reuse.MOST)
     assert (resumed.info["model_runs"], resumed.info["failed_runs"]) == (whole.info["model_runs"], 0)
     np.testing.assert_array_equal(resumed["a"], whole["a"])
 

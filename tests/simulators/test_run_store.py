@@ -1,14 +1,28 @@
+import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
-from simulator_kit import X, Y, Z, calls, function_file, line_at, predict, problem, program_file, target_of, write
+from simulator_kit import (
+    X,
+    Y,
+    Z,
+    assert_exact,
+    calls,
+    function_file,
+    line_at,
+    predict,
+    problem,
+    program_file,
+    target_of,
+    write,
+)
 
 import retrodict as rd
 from retrodict.core.checkpoint import Checkpoint
 from retrodict.models.simulation import store
-from retrodict.models.simulation.digest import Digest
 from retrodict.models.simulation.loan import NUM_CHECKS
 
 MANY = np.random.default_rng(2).standard_normal((40, 2))
@@ -27,8 +41,9 @@ def counted(shape=lambda x: x):
 @pytest.mark.parametrize("make", [function_file, program_file])
 def test_runs_are_served_until_the_model_changes(tmp_path, make):
     def run(extra="a *= 1", **settings):
-        before = len(calls(tmp_path))
-        found = predict(problem(make(tmp_path, extra, **settings), tmp_path), Z[:2], tmp_path / "out")
+        with target_of(problem(make(tmp_path, extra, **settings), tmp_path), tmp_path / "out") as target:
+            before = len(calls(tmp_path))
+            found = target.predict(Z[:2])
         return len(calls(tmp_path)) - before, found.tolist()
 
     line = line_at(Z[:2]).tolist()
@@ -67,10 +82,10 @@ medium, log, runs, unrelated = Medium(), [], {{"n": 0}}, {unrelated}
 @functools.cache
 def helper(): return {helper}
 def make(shift):
-    def function(x, gain={default}):
+    def function(x, a, b, gain={default}):
         log.append(x)
         runs["n"] += 1
-        return gain * x + shift + TABLE.sum() + helper() + medium.loss + sum(k * {code} for k in range(2))
+        return gain * a * x + b + shift + TABLE.sum() + helper() + medium.loss + sum(k * {code} for k in range(2))
     return function
 function = make({closure})
 """
@@ -84,14 +99,100 @@ def notebook_function(**changes):
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_all_that_a_callable_reads_is_part_of_the_key(part):
-    assert Digest(notebook_function()).text != Digest(notebook_function(**{part: 2})).text
+def test_a_change_in_anything_that_a_callable_reads_is_noticed(tmp_path, part):
+    predict(problem(notebook_function()), out=tmp_path)
+    changed = notebook_function(**{part: 2})
+    expected = [changed(X, a, 2 * b) for a, b in Z]
+    np.testing.assert_array_equal(predict(problem(changed), out=tmp_path), expected)
 
 
-def test_using_a_callable_does_not_change_its_key():
-    used = notebook_function(unrelated=2)
-    used(1.0)
-    assert Digest(used).text == Digest(notebook_function()).text
+def test_a_callable_that_is_defined_again_keeps_its_runs(tmp_path):
+    predict(problem(notebook_function()), MANY, tmp_path)
+    with target_of(problem(notebook_function(unrelated=2)), tmp_path) as target:
+        target.predict(MANY)
+        assert target.bench.num_reused == len(MANY)
+
+
+def test_a_value_behind_a_method_called_append_is_noticed(tmp_path):
+    class Stack:
+        def __init__(self, *layers):
+            self.layers = layers
+
+        def append(self, layer):
+            return Stack(*self.layers, layer)
+
+    for base in (Stack(1.0), Stack(50.0)):
+        found = predict(problem(lambda x, a, b, base=base: a * x + sum(base.append(b).layers)), out=tmp_path)
+        np.testing.assert_allclose(found, line_at(Z) + base.layers[0])
+
+
+def test_a_file_that_is_not_listed_is_noticed_by_the_next_fit_and_by_predictions(tmp_path):
+    def line(x, a, b):
+        return float((tmp_path / "gain.txt").read_text()) * (a * x + b)
+
+    fits = []
+    for gain in (1, 1, 2):
+        write(tmp_path / "gain.txt", str(gain))
+        fits.append(rd.fit(problem(line), engine="emulator", out=tmp_path / "out", report=False, workers=1))
+        assert_exact(fits[-1], gain=gain)
+    assert [bool(fit.info["reused_runs"]) for fit in fits] == [False, True, False]
+    assert f"{fits[1].info['reused_runs']} stored runs were reused" in " ".join(repr(fits[1]).split())
+    with pytest.raises(rd.ProblemError, match="not the one that was fitted"):
+        fits[0].predict(x=[1.0])
+
+
+def test_a_checkpoint_of_a_changed_model_is_dropped(tmp_path):
+    gain, left = [1.0], [21]
+
+    def line(x, a, b):
+        left[0] -= 1
+        if left[0] == 0:
+            raise KeyboardInterrupt
+        return gain[0] * (a * x + b)
+
+    options = {"engine": "emulator", "out": tmp_path, "report": False, "workers": 1}
+    with pytest.raises(KeyboardInterrupt):
+        rd.fit(problem(line), **options)
+    assert (tmp_path / "checkpoint.npz").exists()
+    gain[0] = 2.0
+    assert_exact(rd.fit(problem(line), **options), gain=2)
+
+
+def test_a_model_that_changes_during_the_fit_is_not_converged():
+    seen = []
+
+    def line(x, a, b):
+        seen.append(a)
+        return a * x + b + 0.5 * (len(seen) > 3)
+
+    posterior = rd.fit(problem(line), engine="smc", workers=1)
+    assert not posterior.converged
+    assert "changed during the fit" in posterior.findings[0].message
+
+
+def test_stored_runs_outlast_an_outage_at_the_start(tmp_path):
+    is_down = [False]
+
+    def line(x, a, b):
+        assert not is_down[0], "no licence"
+        return a * x + b
+
+    predict(problem(line), MANY, tmp_path)
+    is_down[0] = True
+    with pytest.raises(rd.ProblemError, match=r"once worked.*no licence"):
+        predict(problem(line), MANY, tmp_path)
+    is_down[0] = False
+    with target_of(problem(line), tmp_path) as target:
+        target.predict(MANY)
+        assert target.bench.num_reused == len(MANY)
+
+
+@pytest.mark.parametrize(("gain", "num_reused"), [(1, 6), (2, 0)])
+def test_a_store_of_format_1_serves_the_callable_that_filled_it(tmp_path, gain, num_reused):
+    shutil.copy(Path(__file__).parent / "stored/format-1-callable.sqlite", tmp_path / "runs.sqlite")
+    with target_of(problem(lambda x, a, b: gain * (a * x + b)), tmp_path) as target:
+        assert len(target.stored_runs().predictions) == num_reused
+        np.testing.assert_array_equal(target.predict(Z), gain * line_at(Z))
 
 
 def test_other_priors_noise_and_readings_start_from_the_stored_runs(tmp_path):
@@ -100,10 +201,11 @@ def test_other_priors_noise_and_readings_start_from_the_stored_runs(tmp_path):
     data = rd.Data({"x": X, "y": Y + 1}, observe="y ~ normal(u, s)")
     parameters = {"s": "halfnormal(1)", "b": "uniform(-9, 9)", "a": "normal(1, 5)"}
     with target_of(problem(line, parameters=parameters, data=data), tmp_path) as target:
+        seen.clear()
         runs = target.stored_runs()
     np.testing.assert_array_equal(runs.values["a"], np.sort(Z[:, 0]))
     np.testing.assert_array_equal(runs.predictions, line_at(Z[Z[:, 0].argsort()]))
-    assert len(seen) == len(Z)
+    assert not seen
 
 
 def test_a_restarted_fit_is_not_offered_its_own_runs(tmp_path):
@@ -120,8 +222,11 @@ def test_a_fresh_fit_neither_uses_nor_deletes_runs(tmp_path):
     line, seen = counted()
     predict(problem(line), MANY, tmp_path)
     predict(problem(line), MANY[:5], tmp_path, fresh=True)
-    predict(problem(line), MANY, tmp_path)
     assert len(seen) == 45
+    with target_of(problem(line), tmp_path) as target:
+        seen.clear()
+        target.predict(MANY)
+    assert not seen
 
 
 def test_fewer_conditions_are_served_from_the_store(tmp_path):
@@ -158,11 +263,12 @@ def test_a_full_disk_is_a_clear_error_that_spoils_no_run(tmp_path):
     line, seen = counted()
     with target_of(problem(line), tmp_path) as target:
         target.predict(Z)
-        target.bench.store.execute("PRAGMA max_page_count = 1")
+        target._store.execute("PRAGMA max_page_count = 1")
         with pytest.raises(OSError, match=r"disk is full.*Free some disk space"):
             target.predict(np.random.default_rng(0).standard_normal((3000, 2)))
-    seen.clear()
-    np.testing.assert_array_equal(predict(problem(line), Z, tmp_path), line_at(Z))
+    with target_of(problem(line), tmp_path) as target:
+        seen.clear()
+        np.testing.assert_array_equal(target.predict(Z), line_at(Z))
     assert not seen
 
 

@@ -1,6 +1,7 @@
 """From a table as stated in the problem to the columns that its expressions need."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,10 @@ class Dataset:
     """The notes that a fit reports too."""
     num_filtered: int = 0
     """How many rows `where` left out."""
+    unfiltered: Mapping[str, Any] | None = None
+    """For a simulator, its conditions at those rows too ("columns"), and where ours lie among them ("kept")."""
+    updates: Sequence[int] = ()
+    """Where each stretch of rows starts that `update` added."""
 
 
 def is_missing(column: np.ndarray) -> np.ndarray:
@@ -76,8 +81,12 @@ def read_dataset(
     labels: Collection[str] = (),
     groups: Collection[str] = (),
     texts: Collection[str] = (),
+    unfiltered: Collection[str] = (),
 ) -> Dataset:
-    """Read the named columns as numbers, but `texts` as text, and `labels` and `groups` as whichever they hold."""
+    """Read the named columns as numbers, but `texts` as text, and `labels` and `groups` as whichever they hold.
+
+    The `unfiltered` ones are also read at the rows of the same series that `where` leaves out.
+    """
     keep = _filter(source, problem, resolver)
     filtering = names_in(keep) if keep else []
     headers = {name: header_of(name, source) for name in (*names, *filtering)}
@@ -97,7 +106,7 @@ def read_dataset(
 
     if not len(table):
         raise ProblemError(f"{table.label} has a header but no rows. Add the readings below it.")
-    notes, cautions, num_rows = [], [], len(table)
+    notes, cautions, num_rows, wide = [], [], len(table), None
     if keep:
         deciding = {name: column(table, name, compared_with_text(keep)) for name in filtering}
         with np.errstate(all="ignore"):
@@ -107,12 +116,40 @@ def read_dataset(
             seen = "; ".join(f"{n} holds {listing(map(label_of, np.unique(c)), 6)}" for n, c in deciding.items())
             raise ProblemError(f"where = {source.where!r} keeps no row of {table.label} ({seen}). Change the filter.")
         cautions = absent_labels([keep], deciding)
+        if unfiltered and set(unfiltered) <= set(names) and not kept.all():
+            with suppress(ProblemError):  # Rows that cannot be read are no part of the series.
+                every = {name: column(table, name, texts) for name in unfiltered}
+                wide = _same_series(keep, kept, deciding, every)
         table = table.take(kept)
     taken = {*headers.values(), *(header_of(name, source) for name in source.columns)}
     columns = {name: column(table, name, texts) for name in names}
     unused = [header for header in table.headers if header not in taken]
-    return Dataset(
-        table.label, columns, table.rows, table.notes + notes, unused, table.cautions + cautions, num_rows - len(table)
+    if wide and any(is_text(x) != is_text(columns[name]) for name, x in wide["columns"].items()):
+        wide = None
+    notes, cautions = table.notes + notes, table.cautions + cautions
+    return Dataset(table.label, columns, table.rows, notes, unused, cautions, num_rows - len(table), wide)
+
+
+def _same_series(
+    keep: Node, kept: np.ndarray, deciding: Mapping[str, np.ndarray], columns: Mapping[str, np.ndarray]
+) -> dict[str, Any] | None:
+    """A test such as `run == 'A'` picks one series among several, unless the whole table runs along one axis."""
+    series = np.ones(len(kept), bool)
+    numbers = [np.diff(x) for x in columns.values() if not is_text(x)]
+    if not any((steps > 0).all() or (steps < 0).all() for steps in numbers):
+        for test in walk(keep, stop=lambda node: not (isinstance(node, Call) and node.function == "and")):
+            if _picks_labels(test):
+                series &= Program([test])(deciding)[0] != 0
+    if series.sum() == kept.sum():
+        return None
+    return {"columns": {name: x[series] for name, x in columns.items()}, "kept": np.flatnonzero(kept[series])}
+
+
+def _picks_labels(test: Node) -> bool:
+    if isinstance(test, Call) and test.function == "or":
+        return all(map(_picks_labels, test.args))
+    return isinstance(test, Call) and (
+        test.function == "==" or bool(test.function == "!=" and compared_with_text(test))
     )
 
 

@@ -139,6 +139,7 @@ def _read(block: int, laws: list[tuple[str, Law]], priors: StatedPriors, model: 
             labels=labels,
             groups=groups - set(observed),
             texts=texts,
+            unfiltered=model.conditions if model.runs_user_code else (),
         )
 
 
@@ -162,7 +163,9 @@ def _complete_rows(
         f"row{'s' * int(dropped.sum() > 1)} {listing(map(str, dataset.rows[dropped]), 6)}. "
         "Fill them in if they were measured."
     )
-    return Site(place, columns, len(rows), rows), [Finding("missing", message)] if dropped.any() else []
+    return Site(place, columns, len(rows), rows, np.flatnonzero(~dropped)), [
+        Finding("missing", message)
+    ] if dropped.any() else []
 
 
 def _observation(

@@ -21,6 +21,9 @@ class Site:
     columns: Columns
     size: int
     rows: np.ndarray | None = None
+    """As the user numbers them."""
+    index: np.ndarray | None = None
+    """Where they lie in their dataset."""
 
     def probes(self, nodes: Sequence[Node], model: Model, prior: Prior) -> dict[Apply, Probe]:
         """A probe for each use of a model output, or of a derivative of one, in the expressions."""

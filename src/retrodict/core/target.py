@@ -35,6 +35,10 @@ class Review:
     """A few figures for summary.json, such as the settings chosen. No arrays."""
     record: State = field(default_factory=dict)
     """Plain data for plots, stored with the posterior, such as a training loss."""
+    num_reused_runs: int = 0
+    """How many runs came from an earlier fit's store."""
+    log_evidence_error: float = 0.0
+    """What the model's own error adds to that of the engine's estimate."""
 
 
 class Target:

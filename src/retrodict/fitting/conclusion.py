@@ -53,6 +53,7 @@ def conclude(found: Exploration, context: Context) -> Result:
         "seconds": None,
         "model_runs": runs.get("runs", 0),
         "failed_runs": runs.get("failed_runs", 0),
+        "reused_runs": review.num_reused_runs,
         "slow_model": found.target.slow,
         "log_evidence": evidence[0],
         "log_evidence_error": evidence[1],

@@ -32,13 +32,19 @@ def after(result: Result, count: int, options: Options, runs: Path | None = None
     if count == total:
         return result
     datasets = []
-    for dataset in setup.datasets:
-        if count > 0:
+    for block, dataset in enumerate(setup.datasets):
+        if count > 0 and setup.model.runs_user_code:  # It may need the later rows' conditions.
+            observed = {o.name for o in setup.likelihood.observations if o.block == block}
+            is_early = np.arange(len(dataset.rows)) < count
+            unread = {name: np.where(is_early, dataset.columns[name], np.nan) for name in observed}
+            datasets.append(replace(dataset, columns={**dataset.columns, **unread}))
+        elif count > 0:
             columns = {name: column[:count] for name, column in dataset.columns.items()}
             datasets.append(replace(dataset, columns=columns, rows=dataset.rows[:count]))
         count -= len(dataset.rows)
     problem = setup.problem.replace(data=setup.problem.data[: len(datasets)])
     early = assemble(problem, model_for_refit(setup), datasets, setup.input_tables, prior=setup.prior)
+    early = replace(early, findings=[finding for finding in early.findings if finding.kind != "missing"])
     return run_fit(early, options, runs=runs)
 
 

@@ -103,6 +103,8 @@ def _fit(setup: Setup, asked: Choice | None, context: Context) -> Result:
 def _key(setup: Setup, options: Options) -> str:
     """Changes with anything that changes the answer."""
     contents = problem_contents(setup)
-    tables = [table["columns"] for table in (*contents["datasets"], *contents["inputs"].values())]
+    tables = [
+        [table["columns"], table["unfiltered"]] for table in (*contents["datasets"], *contents["inputs"].values())
+    ]
     settings = [__version__, int(options.seed), options.engine, int(options.ess)]
     return fingerprint([contents["problem"], tables, setup.model.identity(), settings])

@@ -32,6 +32,8 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
     problem, model = setup.problem.replace(data=(*old, more)), model_for_refit(setup)
     joint = assemble(problem, model, setup.datasets, setup.input_tables)
     added = joint.datasets[-1]
+    if like is not None:
+        joint = replace(joint, datasets=[*joint.datasets[:-1], replace(added, updates=[0])])
     cautions = [caution for dataset in setup.datasets for caution in _repeats(dataset, added)]
     if added.num_filtered and like is not None:
         cautions.append(f"The block's where = {more.where!r} leaves out {added.num_filtered:,} of the new rows.")
@@ -73,4 +75,5 @@ def _which_block(setup: Setup, block: int | None) -> int:
 
 def _joined(old: Dataset, new: Dataset) -> Dataset:
     columns = {name: np.concatenate([column, new.columns[name]]) for name, column in old.columns.items()}
-    return Dataset(f"{old.label} and {new.label}", columns, np.concatenate([old.rows, new.rows]), old.notes + new.notes)
+    label, rows, updates = f"{old.label} and {new.label}", np.append(old.rows, new.rows), [*old.updates, len(old.rows)]
+    return Dataset(label, columns, rows, old.notes + new.notes, unfiltered=old.unfiltered, updates=updates)

@@ -14,6 +14,7 @@ from retrodict.core.target import Target
 from retrodict.errors import ProblemError, did_you_mean
 from retrodict.models.simulation.arguments import Arguments
 from retrodict.models.simulation.files import Snapshot, relative_name
+from retrodict.models.simulation.layout import Rows
 from retrodict.models.simulation.model import Simulator, check_settings
 from retrodict.models.simulation.program import PATHS, PLACEHOLDER, OutsideProgram, decode
 from retrodict.models.simulation.target import SimulatorTarget
@@ -28,6 +29,7 @@ class CommandSettings:
     conditions: str | Sequence[str] = ()
     files: str | Sequence[str | os.PathLike] = ()
     templates: str | Sequence[str | os.PathLike] = ()
+    rows: Rows = "auto"
     timeout: float | None = None
     version: str | float = ""
 
@@ -52,7 +54,7 @@ class Command(Simulator):
         known = [*problem.parameters, *problem.define, *conditions]
         _check_placeholders(words, known, conditions, used)
         single = [name for name in used if name in known and name not in PATHS]
-        super().__init__(Arguments(problem, outputs, conditions, single))
+        super().__init__(Arguments(problem, outputs, conditions, single), settings.rows)
         if stray := [name for name in conditions if name in self.arguments.numbers]:
             raise ProblemError(f"[model] conditions lists the unknown {stray[0]}. Pass it as {{{stray[0]}}} instead.")
         self.code = OutsideProgram(words, files, templates, "output" in used, settings.timeout)

@@ -23,11 +23,12 @@ from retrodict.errors import ProblemError, did_you_mean
 from retrodict.language.arrays import Array, Namespace
 from retrodict.models.simulation.arguments import Arguments
 from retrodict.models.simulation.callables import PythonFunction, jax_settings
-from retrodict.models.simulation.digest import Digest
 from retrodict.models.simulation.files import Snapshot
 from retrodict.models.simulation.job import Request, explain
+from retrodict.models.simulation.layout import Rows
 from retrodict.models.simulation.model import Simulator, check_settings
 from retrodict.models.simulation.pool import RunMany
+from retrodict.models.simulation.references import References
 from retrodict.models.simulation.signature import argument_names, default_output
 from retrodict.models.simulation.sources import JAX_PACKAGES, SourceFile
 from retrodict.models.simulation.target import SimulatorTarget
@@ -42,6 +43,7 @@ class FunctionSettings:
     outputs: str | Sequence[str] | None = None
     conditions: str | Sequence[str] = ()
     files: str | Sequence[str | os.PathLike] = ()
+    rows: Rows = "auto"
     timeout: float | None = None
     version: str | float = ""
 
@@ -63,20 +65,20 @@ class Function(Simulator):
             self._files = [source.file, source.name, source.snapshot.digests]
         else:
             source = self.function = settings.function
-            uses_jax, self._importing = bool(Digest(source).packages & JAX_PACKAGES), nullcontext
-            self._files = [Snapshot.take(files, problem.folder, "[model] files").digests]
+            references, self.is_callable = References(source), True
+            uses_jax, self._importing = bool(references.packages & JAX_PACKAGES), nullcontext
+            self._files = [Snapshot.take(files, problem.folder, "[model] files").digests, references.sources()]
         stated = default_output(self.function, problem) if settings.outputs is None else settings.outputs
         check_settings(outputs := as_tuple(stated), settings.timeout)
         self._names, positional = argument_names(self.function, problem, as_tuple(settings.conditions))
-        super().__init__(Arguments(problem, outputs, self._names))
+        super().__init__(Arguments(problem, outputs, self._names), settings.rows)
         self.code = PythonFunction(source, positional, uses_jax, settings.timeout)
         self.local = None if isinstance(source, SourceFile) else self.code.calling(source)
         self._version = str(settings.version)
         self._traced: dict[Request, TracedFunction | None] = {}
 
     def digest(self) -> str:
-        # What a callable refers to may have changed since the last fit.
-        return plain.fingerprint([self._files, self._version, Digest(self.function).text if self.local else ""])
+        return plain.fingerprint([self._files, self._version, ""])  # As stores of format 1 have it.
 
     def state(self) -> plain.State:
         return super().state() | {"arguments": self._names}
@@ -120,7 +122,11 @@ class FunctionTarget(SimulatorTarget):
 
     @cached_property
     def traceable(self) -> bool:  # type: ignore[override]
-        return not self.prior.discrete and all(self.model.traced(group.request) for group in self.plan.groups)
+        if self.prior.discrete or not all(self.model.traced(group.request) for group in self.plan.groups):
+            return False
+        # Gradients make no run, but a fit that resumes needs one to know the model by.
+        self.bench.run(self.prior.values(self._central_draws()[:1]))
+        return True
 
     def _run(self, values: Values, xp: Namespace) -> list[Array]:
         if xp is np:

@@ -96,9 +96,10 @@ def predict_table(result: Result, question: Question, context: Context) -> dict[
     """A row for each quantity and point: the conditions, `quantity`, then `curve_*` and `reading_*` summaries."""
     result, wanted, columns = prepare(result, question, context)
     count, size = num_prediction_draws(result, question.num_draws), num_rows(columns)
+    in_one_piece = result.setup.model.runs_user_code  # Its rows may depend on each other.
     if question.num_draws is None:  # Very many points get fewer draws, as far as the quantiles can bear.
-        count = min(count, max(500, 2**26 // size))
-    values, step = result.some_values(count), max(1, _NUMBERS_AT_ONCE // count)
+        count = min(count, max(100 if in_one_piece else 500, 2**26 // size))
+    values, step = result.some_values(count), size if in_one_piece else max(1, _NUMBERS_AT_ONCE // count)
     parts: dict[str, list[dict[str, np.ndarray]]] = {quantity.name: [] for quantity in wanted}
     assumed = assumptions(wanted, columns)
     for start in range(0, size, step):

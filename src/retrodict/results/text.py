@@ -18,9 +18,10 @@ def how_fitted(summary: Mapping[str, Any]) -> str:
     method = {"solver": " Equations by the solver.", "pinn": " Equations by a B-PINN."}.get(summary["method"], "")
     engine = f"Engine {summary['engine']}, as" if summary["engine"] else "No engine, as"
     runs = f" {summary['model_runs']:,} model runs in" if summary["model_runs"] else " Took"
+    reused = f" {summary['reused_runs']:,} stored runs were reused." if summary.get("reused_runs") else ""
     evidence, error = summary["log_evidence"], summary["log_evidence_error"]
     plus_minus = "" if error is None else f" ± {max(error, 0.01):.2f}"
-    return f"{engine} {summary['engine_reason']}.{method}{runs} {summary['seconds']:.1f} s." + (
+    return f"{engine} {summary['engine_reason']}.{method}{runs} {summary['seconds']:.1f} s.{reused}" + (
         "" if evidence is None else f" Log evidence {evidence:.2f}{plus_minus}."
     )
 

@@ -2,20 +2,19 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from retrodict.core.model import Columns, Probe, distinct_points
+from retrodict.core.model import Columns, Probe
 from retrodict.core.prior import Prior, Values
 from retrodict.core.problem import Problem
-from retrodict.core.rows import distinct_rows
 from retrodict.errors import ProblemError, located
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.program import Program
 from retrodict.language.tree import Name, Node, names_in, symbols_in
 from retrodict.models.simulation.job import Request
+from retrodict.models.simulation.sequence import size_of
 
 
 class Arguments:
@@ -56,10 +55,39 @@ class Arguments:
         self.parameters = frozenset(symbols_in(*self.numbers.values()) & unknowns)
         self.splitting = _columns_in([*self.numbers.values(), *self.constants.values()], unknowns)
         self.conditions = tuple(dict.fromkeys([*_columns_in(self.columns.values(), unknowns), *self.splitting]))
+        self._programs = [Program(list(nodes.values())) for nodes in (self.numbers, self.constants, self.columns)]
+
+    def request(self, table: Columns, prior: Prior) -> tuple[Request, Columns]:
+        """What a run at a table's rows is given besides its numbers, and the table's value of each splitting column."""
+        labels = {name: table[name][:1] for name in self.splitting}
+        fixed = zip(self.constants, prior.evaluate(self._programs[1], {}, labels), strict=True)
+        constants = {name: np.ravel(x)[0].item() for name, x in fixed}
+        # A whole number in [define] stays one, so that it can count steps or cells.
+        constants |= {name: x for name, x in self.problem.define.items() if name in constants and type(x) is int}
+        varying = zip(self.columns, prior.evaluate(self._programs[2], {}, table), strict=True)
+        columns = {name: np.array(np.broadcast_to(x, size_of(table))) for name, x in varying}
+        return Request(tuple(self.numbers), constants, columns, self.outputs), labels
+
+    def rows(self, values: Values, labels: Columns, prior: Prior, xp: Namespace = np) -> Array:
+        """(draw, number)."""
+        count = max(map(len, values.values()), default=1)
+        numbers = prior.evaluate(self._programs[0], values, labels, xp=xp)
+        return xp.concatenate([xp.zeros((count, 0)), *(xp.broadcast_to(x, (count, 1)) for x in numbers)], axis=1)
 
 
 def _columns_in(nodes: Collection[Node], unknowns: Collection[str]) -> list[str]:
     return [name for name in dict.fromkeys(name for node in nodes for name in names_in(node)) if name not in unknowns]
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The tables of conditions that a simulator is given, each in a run of its own."""
+
+    tables: Sequence[Columns]
+    places: Sequence[np.ndarray]
+    """For each probe, where its points lie among the rows of all the tables."""
+    is_compact: bool
+    """Whether it holds the probes' distinct points and no more."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,57 +97,28 @@ class Group:
     request: Request
     labels: Columns
     """Its one value of each splitting column."""
-    members: np.ndarray
-    """Where its conditions lie among all."""
+    needed: np.ndarray
+    """(output, condition). A run is free to give NaN elsewhere."""
 
 
 class Plan:
     """From values to rows of arguments for each group, and from the groups' outputs to the probes."""
 
-    def __init__(self, arguments: Arguments, probes: Sequence[Probe], prior: Prior) -> None:
-        for probe in probes:
-            if any(probe.orders):
-                raise ProblemError(
-                    f"{probe.place}: {probe.output} comes from a simulator, so d(...) cannot differentiate it. "
-                    "Have the simulator give the derivative as another output."
-                )
-        self.arguments, self.prior = arguments, prior
-        self._program = Program(list(arguments.numbers.values()))
-        points, places = distinct_points(probes, arguments.conditions)
-        self.size = max(map(len, points.values()), default=1)
-        self._wanted = [(arguments.outputs.index(p.output), place) for p, place in zip(probes, places, strict=False)]
-        self.needed = np.zeros((len(arguments.outputs), self.size), bool)
-        """(output, condition). A run is free to give NaN elsewhere."""
+    def __init__(self, arguments: Arguments, probes: Sequence[Probe], prior: Prior, layout: Layout) -> None:
+        self.arguments, self.prior, self.layout = arguments, prior, layout
+        ends = np.cumsum([size_of(table) for table in layout.tables])
+        self._wanted = [(arguments.outputs.index(p.output), at) for p, at in zip(probes, layout.places, strict=True)]
+        self.needed = np.zeros((len(arguments.outputs), ends[-1]), bool)
         for output, place in self._wanted:
             self.needed[output, place] = True
-        _, (group_of,) = distinct_rows([(points, self.size)], arguments.splitting)
-        self.groups = [self._group(points, np.flatnonzero(group_of == group)) for group in range(group_of.max() + 1)]
-        self._order = np.argsort(np.concatenate([group.members for group in self.groups]))
-
-    def _group(self, points: Columns, members: np.ndarray) -> Group:
-        arguments, own = self.arguments, {name: column[members] for name, column in points.items()}
-        labels = {name: own[name][:1] for name in arguments.splitting}
-        columns = {name: np.array(np.broadcast_to(x, len(members))) for name, x in self._of(arguments.columns, own)}
-        constants = {name: np.ravel(x)[0].item() for name, x in self._of(arguments.constants, labels)}
-        # A whole number in [define] stays one, so that it can count steps or cells.
-        constants |= {name: x for name, x in arguments.problem.define.items() if name in constants and type(x) is int}
-        return Group(Request(tuple(arguments.numbers), constants, columns, arguments.outputs), labels, members)
-
-    def _of(self, nodes: dict[str, Node], columns: Columns) -> list[tuple[str, Any]]:
-        return list(zip(nodes, self.prior.evaluate(Program(list(nodes.values())), {}, columns), strict=True))
+        parts = zip(layout.tables, np.split(self.needed, ends[:-1], axis=1), strict=True)
+        self.groups = [Group(*arguments.request(table, prior), needed) for table, needed in parts]
 
     def rows(self, values: Values, group: Group, xp: Namespace = np) -> Array:
-        """(draw, number)."""
-        count = max(map(len, values.values()), default=1)
-        numbers = self.prior.evaluate(self._program, values, group.labels, xp=xp)
-        return xp.concatenate([xp.zeros((count, 0)), *(xp.broadcast_to(x, (count, 1)) for x in numbers)], axis=1)
-
-    def failed(self, group: Group, outputs: np.ndarray) -> np.ndarray:
-        """(run,), for one group's (run, output, condition)."""
-        return ~(np.isfinite(outputs) | ~self.needed[:, group.members]).all((1, 2))
+        return self.arguments.rows(values, group.labels, self.prior, xp)
 
     def answers(self, outputs: Sequence[Array], xp: Namespace = np) -> list[Array]:
         """Each probe's (draw, point), NaN throughout for a draw of which any part failed."""
-        whole = outputs[0] if len(outputs) == 1 else xp.concatenate(outputs, axis=-1)[..., self._order]
+        whole = outputs[0] if len(outputs) == 1 else xp.concatenate(outputs, axis=-1)
         good = (xp.isfinite(whole) | ~self.needed).all((1, 2))[:, None]
         return [xp.where(good, whole[:, output][:, place], np.nan) for output, place in self._wanted]

@@ -1,7 +1,7 @@
 """Getting runs: from the store where it has them, from the pool otherwise."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -13,9 +13,9 @@ from retrodict.models.simulation.arguments import Group, Plan
 from retrodict.models.simulation.failures import Failures
 from retrodict.models.simulation.job import Outcomes, Request
 from retrodict.models.simulation.loan import Loan
+from retrodict.models.simulation.outages import Outages
 from retrodict.models.simulation.pool import Pool
 from retrodict.models.simulation.shelf import Shelf, row_keys
-from retrodict.models.simulation.store import Store
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 QUIET_SECONDS = 1.0
@@ -41,14 +41,20 @@ class Order:
 class Bench:
     """Makes the runs of one plan."""
 
-    def __init__(self, plan: Plan, digest: str, store: Store, pool: Pool, lock: threading.RLock) -> None:
-        self.plan, self.digest, self.store, self.pool, self.lock = plan, digest, store, pool, lock
-        floor = store.last_block() if pool.context.fresh else 0
-        self.shelves = {group: Shelf(store, digest, group.request, pool.code.timeout, floor) for group in plan.groups}
-        self.loans = {group: Loan.find(shelf) for group, shelf in self.shelves.items() if not pool.context.fresh}
+    def __init__(self, plan: Plan, shelves: Mapping[Group, Shelf], pool: Pool, lock: threading.RLock) -> None:
+        self.plan, self.shelves, self.pool, self.lock = plan, shelves, pool, lock
+        self.loans = {group: Loan.find(shelf) for group, shelf in shelves.items() if not pool.context.fresh}
         self.failures = Failures(plan)
+        self.failures.succeeded |= {group for group, shelf in shelves.items() if shelf}
+        self.outages = Outages(shelves, pool)
         self.seconds = 0.0
         """What the last batch took, summed over its runs, whenever they were made."""
+
+    @property
+    def num_reused(self) -> int:
+        """How many runs from earlier fits have been served."""
+        lent = {group: len(loan.lender.reused) for group, loan in self.loans.items() if loan}
+        return max(max(len(shelf.reused), lent.get(group, 0)) for group, shelf in self.shelves.items())
 
     def run(self, values: Values) -> list[np.ndarray]:
         """Each probe's (draw, point)."""
@@ -63,6 +69,7 @@ class Bench:
                 orders += [order, replace(order, missing=np.flatnonzero(partly), loan=self.loans.get(group))]
                 outputs.append((stored.values, index))
             self.seconds = seconds + self._fill(orders)
+            self._retry_failures(orders)
             self._stop_if_hopeless(batch_done=True)
             return self.plan.answers([part[index] for part, index in outputs])
 
@@ -77,11 +84,25 @@ class Bench:
         with self.lock:
             return sum(self._usual_seconds(group) for group in self.plan.groups)
 
-    def recall_failures(self) -> None:
+    def recall_failures(self, since: int) -> None:
         """Those from before an interruption are known only to the store."""
         with self.lock:
             for group, shelf in self.shelves.items():
-                self.failures.count(group, *shelf.not_finite())
+                for rows, outcomes in shelf.failures_since(since):
+                    self.failures.count(group, rows, outcomes)
+
+    def _retry_failures(self, orders: Sequence[Order]) -> None:
+        """Make the batch's failed runs again if an outage may have caused them, for as long as that helps."""
+        num_made, idle = sum(len(order.missing) for order in orders), 0
+        while idle < self.outages.patience and (orders := list(_failed(orders))):
+            notes = [self.failures.note_of(order.group, row) for order in orders for row in order.rows[order.missing]]
+            if not self.outages.may_explain(notes, all_failed=len(notes) == num_made > 1):
+                return
+            self.outages.await_model(notes[-1])
+            self._fill(orders)
+            num_left = sum(len(order.missing) for order in _failed(orders))
+            self.outages.learn(notes, recovered=num_left < len(notes))
+            idle = idle + 1 if num_left == len(notes) else 0
 
     def _usual_seconds(self, group: Group) -> float:
         loan = self.loans.get(group)
@@ -154,10 +175,13 @@ class Bench:
     def _stop_if_hopeless(self, *, batch_done: bool) -> None:
         for group in self.failures.seen:
             if message := self.failures.hopeless(group, batch_done=batch_done):
-                shelf = self.shelves[group]
-                if len(shelf) <= self.plan.failed(group, shelf.not_finite()[1].values).sum():
-                    raise ProblemError(message)
-                self.failures.succeeded.add(group)  # Before an interruption, or in an earlier fit.
+                raise ProblemError(message)
+
+
+def _failed(orders: Sequence[Order]) -> Iterator[Order]:
+    for order in orders:
+        if len(failed := order.missing[order.shelf.failed(order.values[order.missing])]):
+            yield replace(order, missing=failed)
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:

@@ -15,8 +15,8 @@ import numpy as np
 from retrodict.core.devices import gpu_for, jax_on
 from retrodict.errors import listing
 from retrodict.language.arrays import Array, Namespace
-from retrodict.models.simulation.digest import Digest
 from retrodict.models.simulation.job import Call, Code, Request, RunFailure
+from retrodict.models.simulation.references import References
 from retrodict.models.simulation.sources import SourceFile
 
 
@@ -39,7 +39,7 @@ class PythonFunction(Code):
             return super().pickled()
         import cloudpickle
 
-        own = Digest(self.function).own_modules - cloudpickle.list_registry_pickle_by_value()
+        own = References(self.function).own_modules - cloudpickle.list_registry_pickle_by_value()
         with suppress(Exception), ExitStack() as stack:
             for module in map(sys.modules.get, own):
                 cloudpickle.register_pickle_by_value(module)
@@ -125,7 +125,7 @@ def _column(returned: Any, name: str, size: int, xp: Namespace, *, may_be_single
         raise RunFailure(f"it returned {returned!r:.60} for {name}, not numbers")
     if not (array.size == size and array.squeeze().ndim <= 1) and not (may_be_single and array.ndim == 0):
         remedy = (
-            "Return one number for each entry of the columns that it is given, in which repeated conditions appear once"
+            "Return one number for each entry of the columns that it is given"
             if size > 1
             else "If the output depends on a column of the data, add that column to its arguments"
         )

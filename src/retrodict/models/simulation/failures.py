@@ -29,9 +29,11 @@ class Failures:
         self._seconds = 0.0
 
     def count(self, group: Group, rows: np.ndarray, outcomes: Outcomes, made: np.ndarray | bool = True) -> None:
-        failed = self.plan.failed(group, outcomes.values)
+        failed = ~(np.isfinite(outcomes.values) | ~group.needed).all((1, 2))
         if (~failed & made).any():
             self.succeeded.add(group)
+            for row in rows[~failed & made].tolist() if group in self.seen else ():
+                self.seen[group].pop(tuple(row), None)
         for index in np.flatnonzero(failed & made).tolist():
             seen = self.seen.setdefault(group, {})
             seen[tuple(rows[index].tolist())] = self._note(group, outcomes, index)
@@ -39,11 +41,14 @@ class Failures:
             if len(seen) > 2 * MAX_REMEMBERED:
                 self.seen[group] = dict(list(seen.items())[-MAX_REMEMBERED:])
 
+    def note_of(self, group: Group | None, row: np.ndarray) -> str:
+        return self.seen[group].get(tuple(row.tolist()), "") if group in self.seen else ""
+
     def _note(self, group: Group, outcomes: Outcomes, index: int) -> str:
         note = outcomes.notes.get(index, "")
         if note and not note.startswith("\n"):
             return note
-        faulty = ~np.isfinite(outcomes.values[index]) & self.plan.needed[:, group.members]
+        faulty = ~np.isfinite(outcomes.values[index]) & group.needed
         output, point = divmod(int(faulty.argmax()), faulty.shape[1])
         where = ", ".join(f"{name} = {label_of(column[point])}" for name, column in group.request.columns.items())
         what = f"{outcomes.values[index, output, point]} for {group.request.outputs[output]}".replace("nan ", "NaN ", 1)
@@ -74,7 +79,7 @@ class Failures:
     def num_bordering(self, draws: Sequence[np.ndarray]) -> int:
         """How many failures lie among the posterior's rows, given for each group, or just beyond them."""
         pairs = zip(self.plan.groups, draws, strict=True)
-        return sum(_num_near(np.array(list(self.seen[group])), rows) for group, rows in pairs if group in self.seen)
+        return sum(_num_near(np.array(list(self.seen[group])), rows) for group, rows in pairs if self.seen.get(group))
 
 
 def describe(group: Group, row: Sequence[float], note: str) -> str:

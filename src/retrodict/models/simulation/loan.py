@@ -14,7 +14,6 @@ from retrodict.models.simulation.job import Outcomes, Request
 from retrodict.models.simulation.shelf import Shelf
 
 NUM_CHECKS = 3
-CANDIDATES = 64
 TOLERANCE = 1e-6
 
 Make = Callable[[Shelf, np.ndarray], np.ndarray]
@@ -30,6 +29,7 @@ class Loan:
         columns = {name: column[self.rest] for name, column in own.request.columns.items()}
         self.rest_request = replace(own.request, columns=columns)
         """What is left to be run."""
+        self._is_sound: bool | None = None
 
     @classmethod
     def find(cls, own: Shelf) -> "Loan | None":
@@ -46,16 +46,15 @@ class Loan:
         return found & np.isfinite(values[..., self.shared]).all((1, 2)), Outcomes(values, {}, theirs.seconds)
 
     def is_sound(self, make: Make) -> bool:
-        key = f"loan {self.own.key} {self.lender.key}"
-        verdict = self.own.store.fact(key)
-        return self.own.store.settle(key, self._check(make)) if verdict is None else verdict
+        """Our own runs are new or confirmed, so this also shows whether the model has changed since the lender's."""
+        if self._is_sound is None:
+            self._is_sound = self._check(make)
+        return self._is_sound
 
     def _check(self, make: Make) -> bool:
-        rows = self.lender.first_rows(CANDIDATES)
-        rows = np.unique(rows[self.fetch(rows)[0]], axis=0)
-        if len(rows) <= NUM_CHECKS:
+        if len(self.lender) <= NUM_CHECKS:
             return False
-        rows = rows[np.linspace(0, len(rows), NUM_CHECKS + 2).astype(int)[1:-1]]
+        rows = np.array([run.row for run in self.lender.samples(NUM_CHECKS)])
         whole, pieced = make(self.own, rows), self.fetch(rows)[1].values
         if not _agree(whole[..., self.shared], pieced[..., self.shared]):
             return False
@@ -63,7 +62,7 @@ class Loan:
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(np.allclose(first, second, rtol=TOLERANCE, atol=0))
+    return bool(np.isfinite(first).any() and np.allclose(first, second, rtol=TOLERANCE, atol=0, equal_nan=True))
 
 
 def _positions(ours: Request, theirs: Request) -> np.ndarray:

@@ -1,63 +1,93 @@
 """The stored runs of one version of the model, with given constants, at given conditions."""
 
+import copy
 import io
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from retrodict.core import plain
-from retrodict.models.simulation.job import TIMED_OUT, Outcomes, Request
+from retrodict.core.points import spread_out
+from retrodict.models.simulation.job import Outcomes, Request
+from retrodict.models.simulation.repeats import KnownRun
 from retrodict.models.simulation.store import Store, as_array, as_blob
 
 MAX_SIBLINGS = 64
 TIMED_BLOCKS = 9
+MAX_SAMPLED = 2000
 
 
 class Shelf:
-    """Blocks up to `floor` are left unread, as for a fresh fit."""
+    """Of earlier fits it serves only the runs that worked, since a failure's cause may have gone.
 
-    def __init__(self, store: Store, digest: str, request: Request, timeout: float | None, floor: int = 0) -> None:
-        self.store, self.digest, self.request, self.timeout, self.floor = store, digest, request, timeout, floor
+    A run has worked if it gave a number wherever `needed` (output, condition) asks for one.
+    """
+
+    def __init__(self, store: Store, digest: str, request: Request, needed: np.ndarray, *, fresh: bool = False) -> None:
+        self.store, self.digest, self.request, self.needed = store, digest, request, needed
         self.model = plain.fingerprint([digest, request.names, sorted(request.constants.items()), request.outputs])
         self.key = plain.fingerprint([self.model, request.columns])
         plain.pack(request.columns, columns := io.BytesIO())
-        store.execute("INSERT OR IGNORE INTO shelves VALUES (NULL, ?, ?, ?)", self.key, self.model, columns.getvalue())
+        self._columns = columns.getvalue()
+        store.execute("INSERT OR IGNORE INTO shelves VALUES (NULL, ?, ?, ?)", self.key, self.model, self._columns)
         ((self.id,),) = store.execute("SELECT id FROM shelves WHERE key = ?", self.key)
+        self._last_old = store.last_block()
+        self.reused: set[int] = set()
+        """The places of the earlier runs that were served."""
+        if fresh:
+            store.record(f"fresh {self.key}", self._last_old)
+        self._read(self._last_old if fresh else store.settle(f"retired {self.key}", 0))
+
+    def _read(self, floor: int) -> None:
+        """Blocks up to `floor` are left unread."""
+        self.floor = floor
         self._places: dict[bytes, int] = {}
         """For each row of parameters, its block and its position there, packed into one number."""
-        blocks = self._blocks("id, count, worked, parameters, notes, timeout")
-        # If nothing ever worked, the cause may lie outside the model, such as a missing licence, so all is tried again.
-        for block, count, _, parameters, notes, limit in blocks if any(block[2] for block in blocks) else []:
-            # So is a run that ran out of time under another limit.
-            late = [int(i) for i, note in json.loads(notes or "{}").items() if note.startswith(TIMED_OUT)]
-            self._index(block, as_array(parameters, count, len(request.names)), late if limit != timeout else [])
+        self._failed: set[bytes] = set()
+        fields = "id, count, parameters, CASE WHEN notes IS NOT NULL THEN outputs END"
+        for block, count, parameters, outputs in self._blocks(fields, "worked > 0"):
+            failed = self.failed(as_array(outputs, count, *self.request.shape)) if outputs else np.zeros(count, bool)
+            keys = row_keys(as_array(parameters, count, len(self.request.names)))
+            self._places |= itertools.compress(zip(keys, itertools.count(block << 32)), ~failed)
 
     def __len__(self) -> int:
-        return len(self._places)
+        """How many runs have worked."""
+        return len(self._places) - len(self._failed)
+
+    def failed(self, outputs: np.ndarray) -> np.ndarray:
+        """(run,), from (run, output, condition)."""
+        return ~(np.isfinite(outputs) | ~self.needed).all((1, 2))
 
     def add(self, rows: np.ndarray, outcomes: Outcomes) -> None:
         finite = np.isfinite(outcomes.values)
         notes = None if finite.all() else json.dumps(outcomes.notes)
         # Even a full store takes a model's first runs, by which it is known again later.
-        if self.store.admits(outcomes, len(notes or "")) or not self._places:
+        if self.store.admits(outcomes, len(notes or "")) or not self:
             self.store.execute(
-                "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
-                *(self.id, len(rows), int(finite.any((1, 2)).sum()), outcomes.seconds, self.timeout, notes),
+                "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, NULL, ?, ?, ?)",
+                *(self.id, len(rows), int(finite.any((1, 2)).sum()), outcomes.seconds, notes),
                 *(as_blob(rows), as_blob(outcomes.values)),
             )
-            self._index(self.store.execute("SELECT last_insert_rowid()")[0][0], rows, [])
+            block, keys = self.store.execute("SELECT last_insert_rowid()")[0][0], row_keys(rows)
+            self._places |= zip(keys, itertools.count(block << 32))
+            self._failed.difference_update(keys)
+            self._failed.update(itertools.compress(keys, self.failed(outcomes.values)) if notes else ())
 
     def fetch(self, rows: np.ndarray, horizon: int | None = None) -> tuple[np.ndarray, Outcomes]:
         """Which of the rows are stored, up to block `horizon`, and their outcomes. The others are NaN."""
         places = np.array([self._places.get(key, -1) for key in row_keys(rows)], np.int64)
+        found = (places >= 0) & (horizon is None or places >> 32 <= horizon)
+        self.reused.update(places[found & (places >> 32 <= self._last_old)].tolist())
+        return found, self._outcomes(np.where(found, places, -1))
+
+    def _outcomes(self, places: np.ndarray) -> Outcomes:
         blocks, positions = places >> 32, places & 0xFFFFFFFF
-        found = (places >= 0) & (horizon is None or blocks <= horizon)
-        values, notes, seconds = np.full((len(rows), *self.request.shape), np.nan), dict[int, str](), 0.0
-        hits = np.flatnonzero(found)
+        values, notes, seconds = np.full((len(places), *self.request.shape), np.nan), dict[int, str](), 0.0
+        hits = np.flatnonzero(places >= 0)
         hits = hits[np.argsort(blocks[hits], kind="stable")]
         for wanted in np.split(hits, np.flatnonzero(np.diff(blocks[hits])) + 1) if len(hits) else []:
             ((count, each, written, outputs),) = self.store.execute(
@@ -67,20 +97,46 @@ class Shelf:
             if stored := json.loads(written or "{}"):
                 notes |= {int(i): stored[str(positions[i])] for i in wanted if str(positions[i]) in stored}
             seconds += each * len(wanted) / len(hits)
-        return found, Outcomes(values, notes, seconds)
+        return Outcomes(values, notes, seconds)
 
-    def first_rows(self, most: int) -> np.ndarray:
-        keys = list(itertools.islice(self._places, most))
-        return as_array(b"".join(keys), len(keys), len(self.request.names))
+    def samples(self, count: int) -> list[KnownRun]:
+        """Runs that worked: one amid the later runs, and so in the posterior; the first; the last; then far ones."""
+        keys = [key for key in self._places if key not in self._failed]
+        if not keys:
+            return []
+        keys = [*keys[: -1 : len(keys) // MAX_SAMPLED + 1], keys[-1]]
+        rows = as_array(b"".join(keys), len(keys), len(self.request.names))
+        ranks = rows.argsort(0).argsort(0)
+        central = int(np.abs(ranks - np.median(ranks[len(keys) // 2 :], axis=0)).sum(1).argmin())
+        chosen = spread_out(ranks.astype(float), list(dict.fromkeys([central, 0, len(keys) - 1]))[:count], count)
+        outputs = self._outcomes(np.array([self._places[keys[index]] for index in chosen])).values
+        return [KnownRun(self.request, row, each) for row, each in zip(rows[chosen], outputs, strict=True)]
 
-    def not_finite(self) -> tuple[np.ndarray, Outcomes]:
-        """The rows and outcomes of the runs that gave NaN or infinity anywhere."""
-        width, parts = len(self.request.names), []
-        for count, parameters, outputs in self._blocks("count, parameters, outputs", "notes IS NOT NULL"):
-            parts.append(as_array(parameters, count, width)[~np.isfinite(as_array(outputs, count, -1)).all(1)])
-        rows = np.unique(np.concatenate([np.empty((0, width)), *parts]), axis=0)
-        rows = rows[[key in self._places for key in row_keys(rows)]] if len(rows) else rows
-        return rows, self.fetch(rows)[1]
+    def first_run(self) -> list[KnownRun]:
+        """The earliest run that worked, if any has."""
+        key = next((key for key in self._places if key not in self._failed), None)
+        if key is None:
+            return []
+        return [KnownRun(self.request, as_array(key, -1), self._outcomes(np.array([self._places[key]])).values[0])]
+
+    def failures_since(self, block: int) -> Iterator[tuple[np.ndarray, Outcomes]]:
+        """The rows and outcomes of stored runs that failed, and have not been made again."""
+        for first, count, parameters in self._blocks("id, count, parameters", f"notes IS NOT NULL AND id > {block}"):
+            rows = as_array(parameters, count, len(self.request.names))
+            if (lost := np.flatnonzero([key not in self._places for key in row_keys(rows)])).size:
+                yield rows[lost], self._outcomes((first << 32) + lost)
+
+    def forget_failures(self) -> None:
+        for key in self._failed:
+            del self._places[key]
+        self._failed = set()
+
+    def retire(self) -> None:
+        """Never serve these runs again: at first only those from before the last fresh fit."""
+        since_fresh = self.store.fact(f"fresh {self.key}") or 0
+        floor = since_fresh if since_fresh > self.floor else self._last_old
+        self.store.record(f"retired {self.key}", floor)
+        self._read(floor)
 
     def seconds(self) -> float | None:
         """The usual time of a run. It is judged from the first runs, so that it stays the same."""
@@ -97,19 +153,32 @@ class Shelf:
         return [replace(self.request, columns=plain.unpack(io.BytesIO(blob))) for (blob,) in reversed(found)]
 
     def sibling(self, request: Request) -> "Shelf":
-        return Shelf(self.store, self.digest, request, self.timeout, self.floor)
+        return Shelf(self.store, self.digest, request, np.zeros(request.shape, bool))
+
+    def unclaimed(self) -> Iterator["Shelf"]:
+        """The shelves of format 1 with our conditions and our shape of run, newest first."""
+        found = self.store.execute(
+            "SELECT id FROM shelves WHERE columns = ? AND id != ? "
+            "AND NOT EXISTS (SELECT 1 FROM facts WHERE key IN ('retired ' || shelves.key, 'fresh ' || shelves.key)) "
+            "AND EXISTS (SELECT 1 FROM runs WHERE shelf = shelves.id "
+            "AND length(parameters) = count * ? AND length(outputs) = count * ?) ORDER BY id DESC",
+            *(self._columns, self.id, 8 * len(self.request.names), 8 * self.needed.size),
+        )
+        for (number,) in found:
+            other = copy.copy(self)
+            other.id = number
+            other._read(self.floor)
+            yield other
+
+    def take_over(self, other: "Shelf") -> None:
+        self.store.execute("UPDATE runs SET shelf = ? WHERE shelf = ?", self.id, other.id)
+        self._read(self.floor)
 
     def _blocks(self, fields: str, condition: str = "1", most: int = -1) -> list[Any]:
         return self.store.execute(
             f"SELECT {fields} FROM runs WHERE shelf = ? AND id > ? AND {condition} ORDER BY id LIMIT ?",
             *(self.id, self.floor, most),
         )
-
-    def _index(self, block: int, rows: np.ndarray, skipped: Sequence[int]) -> None:
-        places = dict(zip(row_keys(rows), range(block << 32, (block << 32) + len(rows)), strict=True))
-        for key in row_keys(rows[list(skipped)]) if skipped else ():
-            del places[key]
-        self._places |= places
 
 
 def row_keys(rows: np.ndarray) -> list[bytes]:

@@ -108,6 +108,9 @@ class Store:
         self.execute("INSERT OR IGNORE INTO facts VALUES (?, ?)", key, json.dumps(value))
         return self.fact(key)
 
+    def record(self, key: str, value: Any) -> None:
+        self.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", key, json.dumps(value))
+
     def last_block(self) -> int:
         return self.execute("SELECT ifnull(max(id), 0) FROM runs")[0][0]
 
@@ -118,11 +121,12 @@ class Store:
         last = 0 if fresh else self.last_block()
         return self.settle(f"horizon {fit}", last) if fit else last
 
-    def add_points(self, key: str, unknowns: np.ndarray) -> None:
-        self.execute("INSERT INTO points VALUES (NULL, ?, ?, ?)", key, len(unknowns), as_blob(unknowns))
+    def add_points(self, unknowns: np.ndarray) -> None:
+        self.execute("INSERT INTO points VALUES (NULL, NULL, ?, ?)", len(unknowns), as_blob(unknowns))
 
-    def points(self, key: str, width: int) -> np.ndarray:
-        blocks = self.execute("SELECT count, unknowns FROM points WHERE key = ? ORDER BY id", key)
+    def points(self, width: int) -> np.ndarray:
+        """Of any version of the model. They only say where to look for runs."""
+        blocks = self.execute("SELECT count, unknowns FROM points WHERE length(unknowns) = 8 * count * ?", width)
         return np.concatenate([np.empty((0, width)), *(as_array(blob, count, width) for count, blob in blocks)])
 
     def admits(self, outcomes: Outcomes, extra_bytes: int) -> bool:
