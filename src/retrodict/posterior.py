@@ -156,7 +156,8 @@ class Posterior:
         with self.running() as context:
             result, wanted, columns = prediction.prepare(self.result, question, context)
             count = prediction.num_prediction_draws(result, num_draws)
-            return prediction.predict_draws(result.setup, result.some_values(count), count, wanted, columns, context)
+            values = result.some_values(count)
+            return prediction.predict_draws(result.setup, values, count, wanted, columns, context, is_joint=True)
 
     @contextmanager
     def running(self, **options: Any) -> Iterator[Context]:

@@ -91,7 +91,7 @@ def test_with_flat_priors_the_peak_is_the_least_squares_fit():
     top = peak_of(target_of(parameters, "y ~ normal(a*exp(-k*t) + c, sd)", t=t, y=y))
     best = optimize.least_squares(lambda p: p[0] * np.exp(-p[1] * t) + p[2] - y, [3, 0.7, 0.5], xtol=1e-14)
     assert [top["a"], top["k"], top["c"]] == pytest.approx(best.x, rel=1e-5)
-    assert top["sd"] == pytest.approx((2 * best.cost / 31) ** 0.5, rel=1e-4)
+    assert top["sd"] == pytest.approx((2 * best.cost / 30) ** 0.5, rel=1e-4)
 
 
 def test_the_peak_is_in_the_users_units():

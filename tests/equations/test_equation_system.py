@@ -84,7 +84,8 @@ def test_auto_takes_the_solver_only_where_it_applies():
 
 
 @pytest.mark.parametrize(
-    ("conditions", "hint"), [([], "need 1 condition in all, and have none"), (["u(0) = 1", "u = 10 at t = 12"], "+=")]
+    ("conditions", "hint"),
+    [([], "need 1 condition at the start of t, and have none"), (["u(0) = 1", "u = 10 at t = 12"], "+=")],
 )
 def test_auto_says_why_it_left_the_solver(conditions, hint):
     (finding,) = build_model(heat(["d(u, t) = -k*u", *conditions], domain={"t": [0, 24]})).findings

@@ -48,6 +48,8 @@ class Context:
     """Counts that survive a resume: "runs" and "failed_runs"."""
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held while the tally is changed."""
+    is_for_plot: bool = False
+    """Whether predictions are only to be looked at, so that they need not be refined."""
     path: str = ""
 
     @property

@@ -3,6 +3,7 @@
 import numpy as np
 
 from retrodict.core.distributions.correlated import Chain, Correlation, Matrix
+from retrodict.core.model import Columns
 from retrodict.core.prior import Prior, Values
 from retrodict.core.sites import Site
 from retrodict.errors import ProblemError
@@ -11,7 +12,7 @@ from retrodict.language.arrays import Array, Namespace
 from retrodict.language.functions import is_text
 from retrodict.language.printer import show
 from retrodict.language.program import Program
-from retrodict.language.tree import ZERO, Call, Node, substitute, symbols_in, walk
+from retrodict.language.tree import ZERO, Call, Node, names_in, substitute, symbols_in, walk
 
 MAX_DENSE_READINGS = 3000
 
@@ -25,7 +26,7 @@ class Lags:
 
     def __init__(self, node: Node, site: Site, prior: Prior, experiments: str | None) -> None:
         lags = lags_in(node)
-        self.prior, self.program = prior, Program([node], given=lags)
+        self.site, self.prior, self.program = site, prior, Program([node], given=lags)
         outside = symbols_in(substitute(node, dict.fromkeys(lags, ZERO)))
         numbers = {name for name, unknown in prior.unknowns.items() if unknown.is_number}
         if not lags or not outside <= numbers or not symbols_in(*lags) <= set(site.columns):
@@ -33,11 +34,12 @@ class Lags:
                 f"correlation={show(node)} must be a function of lag(column) and of single parameters, "
                 "such as exp(-lag(t)/tau)."
             )
-        places = prior.evaluate(Program([lag.children[0] for lag in lags]), {}, site.columns)
-        places = [np.broadcast_to(_numbered(place), site.size) for place in places]
+        self._arguments, self._experiments = Program([lag.children[0] for lag in lags]), experiments or ""
+        self.columns = [name for name in dict.fromkeys([*names_in(*lags), self._experiments]) if name in site.columns]
+        """Those that say where a reading lies."""
+        places, runs = self.places(site.columns, site.size)
         if not all(np.all(np.abs(place) < 1e300) for place in places):
             raise ProblemError(f"In correlation={show(node)}, a lag is not a finite number. Take it of a plain column.")
-        runs = _numbered(site.columns.get(experiments or "", np.zeros(site.size)))
         self.chained = len(lags) == 1 and _decays_exponentially(node, lags[0])
         if self.chained:
             self.order = np.lexsort((places[0], runs))
@@ -58,6 +60,11 @@ class Lags:
         else:
             self.linked = runs[:, None] == runs
             self.gaps = [np.abs(place[:, None] - place).ravel() for place in places]
+
+    def places(self, columns: Columns, size: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """Where each row lies along each lag, and its experiment."""
+        places = [np.broadcast_to(_numbered(x), size) for x in self.prior.evaluate(self._arguments, {}, columns)]
+        return places, _numbered(columns.get(self._experiments, np.zeros(size)))
 
     @property
     def size(self) -> int:

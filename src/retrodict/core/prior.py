@@ -10,6 +10,7 @@ import numpy as np
 
 from retrodict.core.dataset import label_of
 from retrodict.core.distributions.base import Distribution
+from retrodict.core.distributions.continuous import Logarithmic
 from retrodict.core.distributions.law import Law
 from retrodict.core.field import FieldBasis
 from retrodict.core.model import Columns
@@ -51,6 +52,8 @@ class Unknown:
         return [self.name] if self.groups is None else [f"{self.name}[{label_of(group)}]" for group in self.groups]
 
 
+_DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7
+"""The estimate of the mass that `require` leaves ends at whichever comes first."""
 _FIXED: MutableMapping[Unknown, Distribution] = WeakKeyDictionary()
 """The priors that use no other unknown, since building one again costs more than a small batch of draws."""
 
@@ -127,6 +130,15 @@ class Prior:
                 total = total + (each + np.zeros_like(x)).sum(-1)
         return total
 
+    def log_stated_density(self, values: Values) -> Floats:
+        """As `log_density`, but on the scale that each prior is stated on: logs for loguniform and lognormal."""
+        total = self.log_density(values)
+        with np.errstate(all="ignore"):
+            for _, unknown, x in self._with_last_axis(values):
+                if unknown.law and issubclass(unknown.law.family, Logarithmic):
+                    total = total + np.log(x).sum(-1)
+        return total
+
     def _with_last_axis(self, values: Values) -> list[tuple[str, Unknown, Array]]:
         return [
             (name, unknown, np.asarray(values[name], float)[..., None] if unknown.is_number else values[name])
@@ -164,10 +176,15 @@ class Prior:
         if not self.requirements:
             return 0.0
         rng, kept, tried = np.random.default_rng(0), 0, 0
-        while kept < 40_000 and tried * self.dimension < 2e7:
+        while kept < _DRAWS_KEPT and tried * self.dimension < _NUMBERS_TRIED:
             z = rng.standard_normal((max(1000, 200_000 // self.dimension), self.dimension))
             kept, tried = kept + int(np.broadcast_to(self.allowed(self.values(z)), len(z)).sum()), tried + len(z)
         return float(np.log(kept / tried)) if kept else -np.inf
+
+    @property
+    def log_allowed_mass_error(self) -> float:
+        share = np.exp(self.log_allowed_mass)
+        return float(np.sqrt((1 - share) / min(_DRAWS_KEPT, share * _NUMBERS_TRIED / max(self.dimension, 1))))
 
     def sample(self, rng: np.random.Generator, count: int) -> Floats:
         """Draws of `z` that meet `require`."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from retrodict.core import remarks
-from retrodict.core.dataset import Dataset, compared_with_text, is_missing, read_dataset
+from retrodict.core.dataset import Dataset, compared_with_text, is_missing, label_of, read_dataset
 from retrodict.core.derived import derived_quantities
 from retrodict.core.distributions.law import NOISE_OPTIONS, Law
 from retrodict.core.finding import Finding
@@ -17,6 +17,7 @@ from retrodict.core.observation import Observation
 from retrodict.core.prior import Prior
 from retrodict.core.prior_builder import StatedPriors
 from retrodict.core.problem import Data, Problem
+from retrodict.core.rows import distinct_rows
 from retrodict.core.series import Series
 from retrodict.core.settings import as_tuple
 from retrodict.core.sites import Site
@@ -63,6 +64,8 @@ def assemble(
         (datasets[i] if i < len(datasets) else None) or _read(i, laws[i], priors, model, with_readings)
         for i in range(len(laws))
     ]
+    if model.experiments and not (len(datasets) >= len(read) and all(datasets)):
+        _check_constant(read, model)
     input_tables, inputs = dict(input_tables or {}), {}
     for name, stated in problem.inputs.items():
         with located(f"[inputs.{name}]"):
@@ -141,6 +144,22 @@ def _read(block: int, laws: list[tuple[str, Law]], priors: StatedPriors, model: 
             texts=texts,
             unfiltered=model.conditions if model.runs_user_code else (),
         )
+
+
+def _check_constant(datasets: Sequence[Dataset], model: Model) -> None:
+    """The columns that equations use have one value in each experiment, on rows without a reading too."""
+    experiments = str(model.experiments)
+    for name in [name for name in model.conditions if name not in (*model.domain, experiments)]:
+        tables = [dataset.columns for dataset in datasets if {experiments, name} <= set(dataset.columns)]
+        found = distinct_rows([(table, len(table[name])) for table in tables], [experiments, name])[0]
+        present = ~is_missing(found[experiments]) & ~is_missing(found[name])
+        labels, counts = np.unique(found[experiments][present], return_counts=True)
+        if (counts > 1).any():
+            raise ProblemError(
+                f"The equations use the column {name!r}, which varies within {experiments} = "
+                f"{label_of(labels[counts.argmax()])}. Give each experiment one value, on all its rows, or make it an "
+                "input."
+            )
 
 
 def _complete_rows(

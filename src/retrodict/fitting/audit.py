@@ -7,6 +7,7 @@ from retrodict.core.problem import Problem
 from retrodict.errors import ProblemError
 from retrodict.fitting.conclusion import with_findings
 from retrodict.results.result import Result
+from retrodict.results.summary import half_width
 
 _NOTABLE = 0.3
 """In posterior sds. Two right answers at an effective size of 2,000 differ by about 0.07 in a tail quantile."""
@@ -24,12 +25,12 @@ def audited(result: Result, other: Result) -> Result:
     differences = {}
     for name, line in result.summary["parameters"].items():
         theirs = other.summary["parameters"][name]
-        if line["sd"] and theirs["sd"]:
-            shifts = {key: (theirs[key] - line[key]) / line["sd"] for key in ("q05", "q50", "q95")}
-            differences[name] = shifts | {
-                "sd_ratio": theirs["sd"] / line["sd"],
-                "largest": max(map(abs, shifts.values())),
-            }
+        if None in (line["q50"], theirs["q50"]):
+            continue
+        own_sd, their_sd = (each["sd"] or half_width(each) for each in (line, theirs))
+        if own_sd and their_sd:
+            shifts = {key: (theirs[key] - line[key]) / own_sd for key in ("q05", "q50", "q95")}
+            differences[name] = shifts | {"sd_ratio": their_sd / own_sd, "largest": max(map(abs, shifts.values()))}
     worst = max(differences, key=lambda name: differences[name]["largest"], default=None)
     method, converged = other.summary["method"], other.summary["converged"]
     if not converged:

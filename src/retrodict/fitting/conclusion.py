@@ -1,9 +1,9 @@
 """From an engine's draws to a result with its summary and findings."""
 
+import math
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from retrodict.core.context import Context
 from retrodict.core.finding import Finding
 from retrodict.core.prior import take
 from retrodict.core.target import Target
-from retrodict.engines.modes import modes_finding, peak
+from retrodict.engines.modes import modes_finding
 from retrodict.errors import listing
 from retrodict.fitting.exploration import Exploration
+from retrodict.fitting.maxima import best_fit_of, mode_of
 from retrodict.language.arrays import Floats
 from retrodict.results.findings.diagnosis import diagnose
 from retrodict.results.result import Result, spread
@@ -22,7 +23,6 @@ from retrodict.results.summary import as_json, summarise
 from retrodict.version import __version__
 
 _FITTED_DRAWS, _FITTED_NUMBERS, _SLOW_FITTED_DRAWS = 1000, 2_000_000, 16
-_MOST_CLIMBED = 300
 
 
 def conclude(found: Exploration, context: Context) -> Result:
@@ -35,13 +35,14 @@ def conclude(found: Exploration, context: Context) -> Result:
     fitted = np.empty((0, target.likelihood.num_terms))
     if len(index):
         fitted = target.in_batches(lambda some: target.fitted(z[some], take(values, some)), index)  # type: ignore[index, arg-type]
-    mode = _mode(target, z)
+    mode, (best, best_log_likelihood) = mode_of(target, z), best_fit_of(target, z, found.target)
     lines = {}
     for name, x in reported.items():
         ess = draws.ess.get(name) if isinstance(draws.ess, Mapping) else draws.ess
         unknown = setup.prior.unknowns.get(name.partition("[")[0])
-        lines[name] = summarise(x, ess, draws.r_hat.get(name), mode.get(name), unknown.unit if unknown else "")
-    evidence = (draws.log_evidence, draws.log_evidence_error) if found.target.has_evidence else (None, None)
+        peaks = {"mode": mode.get(name), "best_fit": best.get(name)}
+        lines[name] = summarise(x, ess, draws.r_hat.get(name), peaks, unknown.unit if unknown else "")
+    evidence = (None, None) if draws.log_evidence is None or not found.target.has_evidence else _evidence(found)
     summary = {
         "format_version": FORMAT_VERSION,
         "title": setup.problem.title,
@@ -57,6 +58,7 @@ def conclude(found: Exploration, context: Context) -> Result:
         "slow_model": found.target.slow,
         "log_evidence": evidence[0],
         "log_evidence_error": evidence[1],
+        "best_log_likelihood": best_log_likelihood,
         "parameters": lines,
         "findings": [],
         "diagnostics": draws.details,
@@ -104,19 +106,10 @@ def _num_fitted(target: Target, context: Context) -> int:
     return int(np.clip(_FITTED_NUMBERS // max(target.likelihood.num_terms, 1), 4, _FITTED_DRAWS))
 
 
-def _mode(target: Target, z: Floats) -> dict[str, Any]:
-    """Over a network's weights a peak means nothing, and for a slow or large model the search costs too much."""
-    if (
-        target.num_latent
-        or target.slow
-        or not 0 < target.dimension <= _MOST_CLIMBED
-        or (top := peak(target, z)) is None
-    ):
-        return {}
-    values = target.prior.values(top[None])
-    if target.likelihood.derived_needs_model and target.setup.model.method == "pinn":
-        return {name: x[0] for name, x in target.prior.reported(values).items()}
-    return {name: x[0] for name, x in target.reported(top[None], values).items()}
+def _evidence(found: Exploration) -> tuple[float | None, float | None]:
+    """With the errors of the sampling, of the model's mesh or network, and of the mass that `require` leaves."""
+    errors = found.draws.log_evidence_error, found.review.log_evidence_error, found.target.prior.log_allowed_mass_error
+    return found.draws.log_evidence, None if errors[0] is None else math.hypot(errors[0], *errors[1:])
 
 
 def _undefined(reported: Mapping[str, Floats]) -> list[Finding]:

@@ -135,7 +135,7 @@ def _between_readings(
     law = replace(o.law, correlation=None)
     points = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     wanted = Quantity(o.name, law.nodes, (), {}, law)
-    predicted = predict_draws(result.setup, values, count, [wanted], points, Context())[o.name]
+    predicted = predict_draws(result.setup, values, count, [wanted], points, Context(is_for_plot=True))[o.name]
     start = 0
     for part in parts:
         line = part[where.along]

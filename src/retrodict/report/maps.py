@@ -77,7 +77,7 @@ def _draws(result: Result, nodes: Mapping[str, Node], grid: Grid, count: int) ->
     points |= {name: np.full(int(grid.mask.sum()), x) for name, x in held.items()}
     held |= {name: axis[0] for name, axis in grid.axes.items() if len(axis) == 1}
     wanted = [Quantity(name, [node], (), {}) for name, node in nodes.items()]
-    predicted = predict_draws(setup, result.some_values(count), count, wanted, points, Context())
+    predicted = predict_draws(setup, result.some_values(count), count, wanted, points, Context(is_for_plot=True))
     note = f" At {', '.join(f'{name} = {label_of(x)}' for name, x in held.items())}." if held else ""
     return {name: found.curve for name, found in predicted.items()}, note
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
-from retrodict.results.text import estimates, how_fitted, verdict
+from retrodict.results.text import estimates, how_fitted, missing_moments, verdict
 
 
 def verdict_box(summary: Mapping[str, Any]) -> str:
@@ -28,7 +28,8 @@ def estimates_table(summary: Mapping[str, Any]) -> str:
         f"<tr><th>{escape(name)}</th>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>"
         for name, *cells in rows
     )
-    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+    note = f"<p>{escape(missing)}</p>" if (missing := missing_moments(summary)) else ""
+    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>{note}'
 
 
 def findings_list(summary: Mapping[str, Any]) -> str:

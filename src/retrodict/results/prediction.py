@@ -8,7 +8,9 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.core.context import Context
-from retrodict.core.model import Columns
+from retrodict.core.kriging import Kriging
+from retrodict.core.model import Columns, Probe
+from retrodict.core.observation import Observation
 from retrodict.core.prior import Values, take
 from retrodict.core.settings import check_type
 from retrodict.core.setup import Setup
@@ -17,7 +19,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.program import Program
-from retrodict.language.tree import Node, applications, names_in
+from retrodict.language.tree import Apply, Node, applications, names_in
 from retrodict.results.conditions import conditions_for
 from retrodict.results.groups import columns_of_groups, with_groups
 from retrodict.results.quantities import Quantity, possible, quantities
@@ -35,7 +37,7 @@ class Predicted:
     reading: Floats | None
     """None for an expression, and where the noise needs a column that was not given."""
     arguments: Sequence[Floats] = ()
-    """Those of the noise, where there is a reading."""
+    """Those of the noise given the old readings, where there is a reading."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,7 @@ def prepare(result: Result, question: Question, context: Context) -> tuple[Resul
     """The result with any new groups, the quantities to predict, and the conditions to predict them at."""
     setup, wanted = result.setup, quantities(result.setup, question.what)
     extra = columns_of_groups(setup.prior) if question.new_groups else []
+    extra += [name for q in wanted if q.follows and q.follows.lags for name in q.follows.lags.columns]
     columns = conditions_for(setup, wanted, question.table, question.conditions, extra)
     wanted = possible(wanted, columns, every=question.what is not None)
     return with_groups(result, columns, question.new_groups, context.rng("new groups")), wanted, columns
@@ -69,21 +72,73 @@ def num_rows(columns: Columns) -> int:
 
 
 def predict_draws(
-    setup: Setup, values: Values, count: int, wanted: Sequence[Quantity], columns: Columns, context: Context
+    setup: Setup,
+    values: Values,
+    count: int,
+    wanted: Sequence[Quantity],
+    columns: Columns,
+    context: Context,
+    *,
+    is_joint: bool = False,
 ) -> dict[str, Predicted]:
-    """The quantities at each of `count` draws and each row of `columns`. The model runs once for each draw."""
+    """The quantities at each of `count` draws and each row of `columns`. The model runs once for each draw.
+
+    Under correlated noise, `is_joint` draws the new readings together. Otherwise each is right only by itself.
+    """
     size = num_rows(columns)
-    sites = [_site(quantity, columns, size, setup) for quantity in wanted]
-    probes = [site.probes(q.nodes, setup.model, setup.prior) for q, site in zip(wanted, sites, strict=True)]
-    every_probe = [probe for some in probes for probe in some.values()]
-    answers = iter(setup.model.at(every_probe, setup, context)(values, np) if every_probe else [])
-    predicted = {}
-    for quantity, site, asked in zip(wanted, sites, probes, strict=True):
+    sites = {quantity: _site(quantity, columns, size, setup) for quantity in wanted}
+    probes = {q: site.probes(q.nodes, setup.model, setup.prior) for q, site in sites.items()}
+    earlier = {q: readings for q in wanted if (readings := _earlier(q, columns, size, setup, is_joint))}
+    asked = [*probes.values(), *(old.probes for old in earlier.values())]
+    every_probe = [probe for some in asked for probe in some.values()]
+    answers = setup.model.at(every_probe, setup, context)(values, np) if every_probe else []
+    answer_to = dict(zip(every_probe, answers, strict=True))
+
+    def arguments(quantity: Quantity, site: Site, asked: Mapping[Apply, Probe]) -> list[Any]:
         program = Program(quantity.nodes, given=asked)
-        arrays = setup.prior.evaluate(program, values, site.columns, [next(answers) for _ in asked])
+        return setup.prior.evaluate(program, values, site.columns, [answer_to[probe] for probe in asked.values()])
+
+    predicted = {}
+    for quantity, site in sites.items():
+        arrays, rng = arguments(quantity, site, probes[quantity]), context.rng(quantity.name)
         complete = all(name in columns or name in quantity.defaults for name in quantity.columns(setup))
-        predicted[quantity.name] = _predicted(quantity, arrays, (count, size), complete, context.rng(quantity.name))
+        found = _predicted(quantity, arrays, (count, size), complete, rng)
+        if complete and (old := earlier.get(quantity)):
+            found = old.conditioned(found, values, arguments(quantity, old.site, old.probes), rng)
+        predicted[quantity.name] = found
     return predicted
+
+
+@dataclass(frozen=True, eq=False)
+class _Earlier:
+    """The old readings that tell of the noise in new ones."""
+
+    observation: Observation
+    kriging: Kriging
+    site: Site
+    probes: Mapping[Apply, Probe]
+
+    def conditioned(self, alone: Predicted, values: Values, at_old: list[Any], rng: Generator) -> Predicted:
+        law, (centre, sd) = self.observation.law, alone.arguments
+        with np.errstate(all="ignore"):
+            scores = law.bind(at_old, np).residual(self.site.columns[self.observation.name])
+            scores = np.broadcast_to(scores, (len(centre), self.site.size))
+            scores = scores if self.site.size == len(self.kriging.needed) else scores[:, self.kriging.needed]
+            noise = self.kriging.given(values, scores, rng.standard_normal(centre.shape))
+            reading = law.bind([centre, sd], np).from_normal(noise.sample)
+        return Predicted(alone.curve, reading, [centre + sd * noise.mean, sd * noise.sd])
+
+
+def _earlier(quantity: Quantity, columns: Columns, size: int, setup: Setup, is_joint: bool) -> _Earlier | None:
+    """None also where the new readings are not placed, and so count as far from the old."""
+    o, known = quantity.follows, {**quantity.defaults, **columns}
+    if not o or not o.lags or not set(o.lags.columns) <= set(known):
+        return None
+    kriging = Kriging(o.lags, {name: np.broadcast_to(known[name], size) for name in o.lags.columns}, size, is_joint)
+    if setup.model.runs_user_code:  # It knows the data's own probes by their rows.
+        return _Earlier(o, kriging, o.site, o.probes)
+    site = Site(o.site.place, take(dict(o.site.columns), kriging.needed), len(kriging.needed))
+    return _Earlier(o, kriging, site, site.probes(quantity.nodes, setup.model, setup.prior))
 
 
 def num_prediction_draws(result: Result, asked: int | None) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from retrodict.core.distributions.law import Law
 from retrodict.core.model import Columns
+from retrodict.core.observation import Observation
 from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError, did_you_mean, listing, located
 from retrodict.language.algebra import expand_derivatives
@@ -27,6 +28,8 @@ class Quantity:
     defaults: Mapping[str, Any]
     """The columns that were the same in every row of the data."""
     law: Law | None = None
+    follows: Observation | None = None
+    """The readings whose noise is correlated with that of a new one."""
 
     def columns(self, setup: Setup) -> list[str]:
         return _columns_in(self.nodes, setup)
@@ -39,10 +42,13 @@ def quantities(setup: Setup, what: str | Sequence[str] | None = None) -> list[Qu
         law = replace(o.law, correlation=None)
         shaping = law.nodes[:2] if law.name == "binomial" else law.signal
         same = [other for other in setup.likelihood.observations if (other.name, other.law) == (o.name, o.law)]
+        same = [o] if o.lags else same  # Blocks are independent, so each has a forecast of its own.
         defaults = _constants([other.site.columns for other in same])
         name = o.name if o is same[0] and o.name not in observed else f"{o.name} ({o.block + 1})"
         if o is same[0]:
-            observed[name] = Quantity(name, law.nodes, _columns_in(shaping, setup), defaults, law)
+            observed[name] = Quantity(
+                name, law.nodes, _columns_in(shaping, setup), defaults, law, o if o.lags else None
+            )
     if what is None:
         what = list(observed) or setup.model.outputs
     return [_named(text, observed, setup) for text in ([what] if isinstance(what, str) else what)]

@@ -17,7 +17,7 @@ from retrodict.errors import ProblemError
 from retrodict.models.kinds import build_model
 from retrodict.results.result import Result
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 POSTERIOR_FILE = "posterior.nc"
 _ARCHIVE = "retrodict_archive"
 

@@ -10,20 +10,38 @@ from retrodict.language.arrays import Floats
 
 QUANTILES = {"q025": 0.025, "q05": 0.05, "q16": 0.16, "q50": 0.5, "q84": 0.84, "q95": 0.95, "q975": 0.975}
 """Together the median and the central 68%, 90% and 95% intervals."""
+SETTLED = 0.1
+"""The Monte Carlo error that a moment may have: as a share of the sd itself, or for a mean of half the 68% interval."""
 
 
-def describe(draws: Floats) -> dict[str, Floats]:
-    """Mean, sd and quantiles over the first axis."""
+def describe(draws: Floats, ess: float | None = None) -> dict[str, Floats]:
+    """Mean, sd and quantiles over the first axis. A moment that a few far draws decide is NaN.
+
+    Along a curve, an error that is nothing beside the curve's largest value does not count.
+    """
     with np.errstate(all="ignore"):
-        quantiles = np.quantile(draws, list(QUANTILES.values()), axis=0)
-        return {"mean": draws.mean(0), "sd": draws.std(0), **dict(zip(QUANTILES, quantiles, strict=True))}
+        figures = dict(zip(QUANTILES, np.quantile(draws, list(QUANTILES.values()), axis=0), strict=True))
+        size, mean, sd = min(ess or len(draws), len(draws)), draws.mean(0), draws.std(0)
+        squares = np.square((draws - mean) / sd)
+        relative_error = np.sqrt((np.square(squares, out=squares).mean(0) - 1) / (4 * size))
+        negligible = (1e-3 if draws.ndim > 1 else 1e-12) * np.fmax.reduce(np.abs(np.ravel(figures["q50"])))
+        is_wild = (relative_error > max(SETTLED, 3 / math.sqrt(size))) & ~(relative_error * sd <= negligible)
+        mean_is_wild = is_wild & (sd / math.sqrt(size) > np.fmax(SETTLED * half_width(figures), negligible))
+        return {"mean": np.where(mean_is_wild, np.nan, mean), "sd": np.where(is_wild, np.nan, sd), **figures}
 
 
-def summarise(draws: Floats, ess: float | None, r_hat: float | None, mode: float | None, unit: str) -> dict[str, Any]:
+def half_width(line: Mapping[str, Any]) -> Any:
+    """Of the 68% interval: the sd of a normal posterior, and a scale for any other."""
+    return (line["q84"] - line["q16"]) / 2
+
+
+def summarise(
+    draws: Floats, ess: float | None, r_hat: float | None, peaks: Mapping[str, float | None], unit: str
+) -> dict[str, Any]:
     """One line of the summary, with Monte Carlo errors."""
     ordered = np.sort(draws, axis=None)
-    line: dict[str, Any] = describe(ordered) | {"mode": mode, "ess": ess, "r_hat": r_hat}
     size = ess if ess and ess > 0 else math.nan
+    line: dict[str, Any] = describe(ordered, size if size > 0 else None) | {**peaks, "ess": ess, "r_hat": r_hat}
     line["mcse_mean"] = line["sd"] / math.sqrt(size)
     for key in ("q05", "q50", "q95"):
         # The share of draws below a quantile is binomial; half the span of one sd of it is the quantile's error.
@@ -59,8 +77,17 @@ def rounded(value: float | None, uncertainty: float | None) -> str:
     return f"{value / 10.0**magnitude:.{max(0, magnitude - place)}f}e{magnitude}"
 
 
-def resolution(line: Mapping[str, Any]) -> float | None:
-    """What to round a line by: its sd, unless a heavy tail or a far mode has blown that up."""
-    if line["sd"] is None or line["q84"] is None or line["q16"] is None:
-        return None
-    return min(line["sd"], line["q84"] - line["q16"]) or line["sd"]
+def quoted(line: Mapping[str, Any]) -> dict[str, str]:
+    """The mean, the sd, the median and the ends of the 68% and 95% intervals, each with the digits that it deserves."""
+    keys = ("q025", "q16", "q50", "q84", "q975")
+    points = [line[key] for key in keys]
+    if None in points:
+        return dict.fromkeys(("mean", "sd", *keys), "-")
+    usual = min(line["sd"] or math.inf, 2 * half_width(line)) or line["sd"]
+    shown = {"mean": rounded(line["mean"], line["sd"] or usual), "sd": rounded(line["sd"], line["sd"])}
+    gaps = np.diff(points)
+    for key, value, gap in zip(keys, points, np.fmin([gaps[0], *gaps], [*gaps, gaps[-1]]), strict=True):
+        # Where the posterior spans decades or is lopsided, one place cannot serve both ends of an interval.
+        own = min(gap, abs(value)) if points[0] * points[-1] > 0 else gap
+        shown[key] = rounded(value, own if own and usual and not usual / 4 < own < 4 * usual else usual)
+    return shown

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from retrodict.errors import printable
-from retrodict.results.summary import resolution, rounded
+from retrodict.errors import listing, printable
+from retrodict.results.summary import quoted
 
 _WIDTH = 100
 
@@ -30,13 +30,19 @@ def estimates(summary: Mapping[str, Any]) -> list[list[str]]:
     """The table of estimates, header first, rounded to the uncertainty. Columns that are empty are left out."""
     rows = [["", "mean", "sd", "unit", "95% interval", "68% interval", "median", "ess", "R-hat"]]
     for name, line in summary["parameters"].items():
-        shown = {key: rounded(line[key], resolution(line)) for key in ("mean", "q025", "q16", "q50", "q84", "q975")}
+        shown = quoted(line)
         intervals = [f"{shown[low]} to {shown[high]}" for low, high in (("q025", "q975"), ("q16", "q84"))]
-        sd = rounded(line["sd"], line["sd"])
         checks = [f"{line['ess']:.0f}" if line["ess"] else "", f"{line['r_hat']:.3f}" if line["r_hat"] else ""]
-        rows.append([name, shown["mean"], sd, line["unit"], *intervals, shown["q50"], *checks])
+        rows.append([name, shown["mean"], shown["sd"], line["unit"], *intervals, shown["q50"], *checks])
     kept = [column for column in zip(*rows, strict=True) if any(column[1:])]
     return [list(row) for row in zip(*kept, strict=True)]
+
+
+def missing_moments(summary: Mapping[str, Any]) -> str:
+    """What a dash in the table of estimates means."""
+    names = [name for name, line in summary["parameters"].items() if line["sd"] is None and line["q50"] is not None]
+    note = f"A few far draws would decide the moments left out for {listing(names)}. Quote the median and an interval."
+    return note if names else ""
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
@@ -66,6 +72,7 @@ def as_text(summary: Mapping[str, Any]) -> str:
     parts = [
         printable(summary["title"]),
         aligned(estimates(summary)),
+        textwrap.fill(printable(missing_moments(summary)), _WIDTH),
         f"{verdict(summary)}\n{textwrap.fill(how_fitted(summary), _WIDTH)}",
         bullets([finding["message"] for finding in summary["findings"]]),
     ]

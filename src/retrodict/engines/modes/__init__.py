@@ -3,6 +3,6 @@
 from retrodict.engines.modes.laplace import Mode
 from retrodict.engines.modes.search import find_modes
 from retrodict.engines.modes.separation import modes_finding
-from retrodict.engines.modes.summit import peak
+from retrodict.engines.modes.summit import best_fit, peak
 
-__all__ = ["Mode", "find_modes", "modes_finding", "peak"]
+__all__ = ["Mode", "best_fit", "find_modes", "modes_finding", "peak"]

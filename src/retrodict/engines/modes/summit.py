@@ -1,4 +1,4 @@
-"""The peak of the joint density in the user's units, which is not the peak in `z`."""
+"""The maxima that are reported: of the posterior density on the priors' own scales, and of the likelihood."""
 
 from functools import partial
 
@@ -18,7 +18,26 @@ MAX_STEPS = 300
 
 def peak(target: Target, z: Floats) -> Floats | None:
     """Climb from the highest of the posterior draws `z`, (draw, axis). None where the density has no bound."""
-    surface = Surface(target, partial(_log_prior, target))
+    return _climb(Surface(target, partial(_log_prior, target)), z)
+
+
+def best_fit(target: Target, z: Floats) -> tuple[Floats, float] | None:
+    """The maximum-likelihood point within the priors' support, and the log likelihood there, from posterior draws."""
+    surface = Surface(target, lambda z: np.zeros(z.shape[:-1]))
+    if (top := _climb(surface, z)) is None:
+        return None
+    with np.errstate(all="ignore"):
+        # A perfect fit lets the noise shrink, and the likelihood rise, without end.
+        further = top + np.diag(np.sign(top))[surface.scatter] * (np.abs(top[surface.scatter, None]) > 3)
+        height, *beyond = surface.height_at(np.vstack([top, further]))
+    is_saturated = target.likelihood.num_readings <= len(surface.signal)
+    if max(beyond, default=height) > height + 0.1 or (is_saturated and np.abs(top[surface.scatter]).max(initial=0) > 5):
+        return None
+    return top, float(height + target.prior.log_allowed_mass)
+
+
+def _climb(surface: Surface, z: Floats) -> Floats | None:
+    target = surface.target
     z = z[:: max(len(z) // affordable(target, 2e-3, 32, 256), 1)]
     with np.errstate(all="ignore"):
         heights = surface.height_at(z)
@@ -61,7 +80,7 @@ def _feel_for_top(surface: Surface, top: Floats, draws: Floats) -> Floats:
 
 def _log_prior(target: Target, z: Floats) -> Floats:
     prior = target.prior
-    return prior.log_density(prior.values(z)) + log_standard_normal(z[..., prior.dimension :])
+    return prior.log_stated_density(prior.values(z)) + log_standard_normal(z[..., prior.dimension :])
 
 
 def _unbounded(surface: Surface, z: Floats) -> bool:

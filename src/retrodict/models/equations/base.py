@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from retrodict.core.dataset import label_of
 from retrodict.core.model import Model, Probe, distinct_points
 from retrodict.core.problem import Problem
 from retrodict.errors import ProblemError
+from retrodict.language.algebra import is_affine
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Node
 from retrodict.models.equations.system import System
@@ -44,7 +44,7 @@ class EquationModel(Model):
         return distinct_points(probes, self.system.columns)
 
     def check(self, probes: Sequence[Probe]) -> None:
-        """Refuse points outside the domain, and data whose columns vary within an experiment. `at` calls it first."""
+        """Refuse points outside the domain. `at` calls it first."""
         geometry = self.system.geometry
         for probe in probes:
             if any(probe.orders[len(geometry.domain) :]):
@@ -57,16 +57,21 @@ class EquationModel(Model):
                     f"{probe.locate(index)}: {place} is outside the {'region' if geometry.region else 'domain'} "
                     f"({ranges}). Widen [model] domain, or leave the point out."
                 )
-        if self.experiments:
-            self._check_constant([probe for probe in probes if probe.rows is not None])
 
-    def _check_constant(self, probes: Sequence[Probe]) -> None:
-        experiments = str(self.experiments)
-        for name in self.system.columns[1:]:
-            pairs = distinct_points(probes, [experiments, name])[0][experiments]
-            labels, counts = np.unique(pairs, return_counts=True)
-            if (counts > 1).any():
-                raise ProblemError(
-                    f"The equations use the column {name!r}, which varies within {experiments} = "
-                    f"{label_of(labels[counts.argmax()])}. Give each experiment one value, or make it an input."
-                )
+    def refuse_nonlinear_rest(self) -> None:
+        """For a network, which would settle on any root of the equations, stable or not."""
+        system, time = self.system, self.system.geometry.time
+        uses = system.uses(*(equation.residual for equation in system.equations))
+        if not time or all(is_affine(equation.residual, uses) for equation in system.equations):
+            return
+        axis = system.coordinates.index(time)
+        for condition in system.conditions:
+            for use in (
+                system.uses(condition.residual) if (time, -1) in map(system.geometry.side, condition.faces) else ()
+            ):
+                if use.orders[axis] >= max((u.orders[axis] for u in uses if u.name == use.name), default=0) > 0:
+                    raise ProblemError(
+                        f"{condition.line}: nonlinear equations may have several steady states, and a B-PINN cannot "
+                        "tell which is stable. State the initial value, or start the domain early enough for the "
+                        "state to come to rest."
+                    )

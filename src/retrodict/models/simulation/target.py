@@ -150,7 +150,7 @@ class SimulatorTarget(Target):
         """Whether the tables and the failures hold where the posterior lies, and the model has stayed the same."""
         if not all(self.bench.shelves.values()):  # Gradients are followed without making a run.
             self.bench.run(self.prior.values(draws.flat[:1]))
-        if context.runs_left and (change := self._change()):
+        if context.runs_left and max(map(len, self.bench.shelves.values())) > 1 and (change := self._change()):
             if change.fails:
                 raise outage_error(change.message)
             message = f"The model changed during the fit: {change.message}. Leave its files alone, and fit again."

@@ -16,6 +16,8 @@ from retrodict.models.table.rows import Rows
 from retrodict.models.table.scales import Scales, outside
 
 NUM_NEIGHBOURS = 150
+MOST_ERROR = 0.2
+"""Of a prediction, in its own sds."""
 
 
 class Query:
@@ -67,7 +69,7 @@ class Fitted:
     scales: Scales
     process: Process
 
-    def answer(self, query: Query, values: Values) -> list[Floats]:
+    def answer(self, query: Query, values: Values, is_checked: bool) -> list[Floats]:
         outputs, x = np.concatenate(query.gather(np.arange(self.rows.num_runs)), axis=1), self.scales(values)
         kept = np.flatnonzero(succeeded(outputs))
         process = self.process.of_runs(kept)
@@ -81,7 +83,26 @@ class Fitted:
         both = [Interpolant(process, outputs[kept], in_logs) for in_logs in (False, True)]
         # Each output is taken on the scale that predicts the best runs better.
         errors = [np.median(np.abs(each.left_out() - each.outputs)[: max(8, len(kept) // 4)], axis=0) for each in both]
-        return query.split(np.where(errors[1] < errors[0], both[1](x), both[0](x)))
+        in_logs = errors[1] < errors[0]
+        answers = np.where(in_logs, both[1](x), both[0](x))
+        if is_checked and len(x) > 20:
+            some = x[:: len(x) // 200 + 1]
+            error = np.where(in_logs, _likely_error(both[1], some), _likely_error(both[0], some))
+            allowed = MOST_ERROR * answers.std(0) + 1e-3 * np.abs(answers).max(0)
+            for point in np.concatenate(query.positions)[error > allowed][:1]:
+                raise ProblemError(
+                    f"The table's runs lie too far apart to predict at {query.describe(point)}, though they suit "
+                    "the data. Name that value under [define] and fit again, which asks for the runs that it needs."
+                )
+        return query.split(answers)
+
+
+def _likely_error(interpolant: Interpolant, x: Floats) -> Floats:
+    """(output,): the error of leaving a near run out, scaled to the process's variance at `x`."""
+    process, near = interpolant.process, slice(max(8, len(interpolant.outputs) // 4))
+    misses = (process.misses(interpolant.deviations) * np.sqrt(np.diag(process.precision))[:, None])[near]
+    error = np.sqrt(np.median(misses**2, axis=0) * process.variance(x).mean())
+    return np.where(interpolant.logged, error * np.abs(interpolant(x)).mean(0), error)
 
 
 def answer_unfitted(query: Query, choices: list[Scales], values: Values) -> list[Floats]:

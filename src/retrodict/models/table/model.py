@@ -82,7 +82,7 @@ class RunTable(Model):
         query = Query(fitted.rows if fitted else self.contents.rows, probes)
         query.check()
         if fitted:
-            return lambda values, xp: fitted.answer(query, values)
+            return lambda values, xp: fitted.answer(query, values, not context.is_for_plot)
         choices = choices_of_scales(setup.prior, query.rows.values)
         return lambda values, xp: answer_unfitted(query, choices, values)
 

@@ -66,7 +66,7 @@ def review_table(
         record["next_runs"] = next_order(target, planner, z, planner.crowd(z, WIDENED * share), unexplored)
         findings.insert(0, Finding("not_converged", f"The table cannot settle the posterior. {reasons} {NEXT}"))
     details = {"table_runs": len(target.complete_runs), "table_error": error}
-    return Review(converged=not reasons, findings=findings, details=details, record=record)
+    return Review(converged=not reasons, findings=findings, details=details, record=record, log_evidence_error=error)
 
 
 def _unexplored(planner: Planner) -> bool:

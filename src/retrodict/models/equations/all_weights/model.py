@@ -68,6 +68,7 @@ class AllWeights(EquationModel):
 
     def target(self, setup: Setup, context: Context, num_skipped: int = 0) -> Target:
         self.check(setup.likelihood.probes)
+        self.refuse_nonlinear_rest()
         self.solve_columns = self.solves(setup.likelihood.probes)[0]
         with np.errstate(all="ignore"):
             blueprint = choose(self, setup, context, num_skipped)

@@ -68,18 +68,18 @@ def is_enough(anchor: Anchor, finer: Anchor, is_fixed: bool) -> bool:
     log_posteriors = anchor.output.log_likelihood(z, own) - np.sum(z**2, axis=1) / 2
     shares = np.exp(np.minimum(log_posteriors - anchor.log_posterior + np.sum(normals**2, axis=1) / 2, 0))
     kept = shares > 1e-3
-    return posterior_move(anchor, finer, z[kept], own.take(kept), shares[kept] / shares[kept].sum()) < TOLERANCE
+    return posterior_move(anchor, finer, z[kept], own.take(kept), shares[kept] / shares[kept].sum())[0] < TOLERANCE
 
 
-def posterior_move(first: Anchor, second: Anchor, z: Floats, own: Solution, shares: Floats) -> float:
-    """An estimate of how far the second network would move any quantile of the first's posterior, in sds.
+def posterior_move(first: Anchor, second: Anchor, z: Floats, own: Solution, shares: Floats) -> tuple[float, float]:
+    """How far the second network would move any quantile of the first's posterior, in sds; and its log evidence.
 
     `z` and `shares` are weighted draws from that posterior, and `own` is the first network's solution at them.
     """
     other = second.solve(z)
     changes = second.output.log_likelihood(z, other) - first.output.log_likelihood(z, own)
     if not np.isfinite(changes).all():
-        return np.inf
+        return np.inf, np.inf
     # Reweighting by exp(changes) shifts no mean by more than their sd (Cauchy-Schwarz), and a quantile by little more.
     moves = [1.2 * _sd(changes, shares)]
     scatter = _scatter(first)
@@ -95,7 +95,7 @@ def posterior_move(first: Anchor, second: Anchor, z: Floats, own: Solution, shar
     states, others = design.values(own.weights), state_design(second.output.network, sites).values(other.weights)
     spread = np.hypot(_size(_sd(states, shares).T), _size(design.change(scatter).std(axis=0).T))
     moves += list(_size(_shift(states, others, shares).T) / np.maximum(5 * spread, 0.025 * first.output.network.scales))
-    return float(np.max(np.nan_to_num(moves, nan=0.0, posinf=np.inf)))
+    return float(np.max(np.nan_to_num(moves, nan=0.0, posinf=np.inf))), abs(float(shares @ changes))
 
 
 def _scatter(anchor: Anchor) -> Floats:

@@ -1,6 +1,7 @@
 """The default B-PINN as a model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from retrodict.models.equations.base import EquationModel
 from retrodict.models.equations.pinn import storage
 from retrodict.models.equations.pinn.formulation import Formulation
 from retrodict.models.equations.pinn.growth import fit_automatic
-from retrodict.models.equations.pinn.prediction import Predictor
+from retrodict.models.equations.pinn.prediction import Predictor, checked
 from retrodict.models.equations.pinn.rivals import find_rivals
 from retrodict.models.equations.pinn.search import Anchor, anchored
 from retrodict.models.equations.pinn.stated import fit_stated
@@ -24,6 +25,8 @@ from retrodict.models.equations.pinn.target import PinnTarget
 from retrodict.models.equations.pinn.task import Task
 from retrodict.models.equations.pinn.trainer import Fit, Trainer, unsolvable
 from retrodict.models.equations.settings import PinnSettings
+from retrodict.models.equations.solver.isolation import Unsolvable
+from retrodict.models.equations.solver.model import Solver
 
 
 class Pinn(EquationModel):
@@ -42,6 +45,7 @@ class Pinn(EquationModel):
 
     def target(self, setup: Setup, context: Context) -> Target:
         self.check(setup.likelihood.probes)
+        self.refuse_nonlinear_rest()
 
         def train(_: Generator) -> State:
             trainer = Trainer(self.task(setup), setup.prior.start(), progress=context.progress)
@@ -75,7 +79,15 @@ class Pinn(EquationModel):
 
     def at(self, probes: Sequence[Probe], setup: Setup, context: Context) -> Forward:
         self.check(probes)
-        return Predictor(self, probes, setup)
+        predictor = Predictor(self, probes, setup)
+        return predictor if context.is_for_plot else checked(predictor, self._solver(setup), probes, setup)
+
+    def _solver(self, setup: Setup) -> Solver | None:
+        """Where the equations settle the state and the solver applies, it can refine itself for any point."""
+        if self._state and self.anchor(setup).output.rule == "pinned" and not self.formulation.is_stated:
+            with suppress(Unsolvable):
+                return Solver(setup.problem)
+        return None
 
     def anchor(self, setup: Setup) -> Anchor:
         """The fitted network. It is built once, since a report asks for many predictions."""

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from retrodict.core.model import Probe
+from retrodict.core.model import Forward, Probe
 from retrodict.core.prior import Prior, Values, take
 from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats, Namespace
-from retrodict.models.equations.pinn import checks
+from retrodict.models.equations.pinn import checks, storage
 from retrodict.models.equations.pinn.curvature import Factor
 from retrodict.models.equations.pinn.network import Network
 from retrodict.models.equations.pinn.readings import Probed
@@ -22,6 +22,9 @@ from retrodict.models.equations.pinn.splines import SplineLayer
 from retrodict.models.equations.pinn.target import SEED_KEY, Z_KEY
 from retrodict.models.equations.pinn.task import Task
 from retrodict.models.equations.pinn.trainer import Trainer
+from retrodict.models.equations.prediction_error import few_draws
+from retrodict.models.equations.solver.model import Solver
+from retrodict.models.equations.solver.shortcut import answer_many
 
 if TYPE_CHECKING:
     from retrodict.models.equations.pinn.model import Pinn
@@ -44,6 +47,22 @@ class Predictor:
                 for answer, found in zip(answers, probed(take(values, draws), weights), strict=True):
                     answer[draws] = found
         return answers
+
+    def errors(self, values: Values) -> list[Floats] | None:
+        """(draw, point): a draw of the network's own error, which is about its difference from the other network."""
+        state = self._model.state()
+        if not (Z_KEY in values and state.get("other") and self._task.covers(self._probes)):
+            return None
+        some = take(few_draws(values), slice(None, None, 3))
+        pair = self._model.anchor(self._setup), storage.from_plain(state["other"], self._task)
+        with np.errstate(all="ignore"):
+            own, other = (
+                self._probed_on(self._task, anchor.output.network)(some, anchor.solve(some[Z_KEY]).weights)
+                for anchor in pair
+            )
+        normals = np.array([np.random.default_rng([int(seed), 1]).standard_normal() for seed in values[SEED_KEY]])
+        shares = normals[:, None] + bool(state["can_grow"])  # Centred on the finer of the two.
+        return [shares * np.nan_to_num((b - a).mean(0)) for a, b in zip(own, other, strict=True)]
 
     def _fitted(self, values: Values, count: int) -> Iterator[tuple[np.ndarray, Probed, Floats]]:
         anchor, state = self._model.anchor(self._setup), self._model.state()
@@ -99,6 +118,21 @@ class Predictor:
     @cached_property
     def _probed(self) -> Probed:
         return self._probed_on(self._task, self._model.anchor(self._setup).output.network)
+
+
+def checked(predictor: Predictor, solver: Solver | None, probes: Sequence[Probe], setup: Setup) -> Forward:
+    """The network's answers if the solver confirms them, else the solver's. With no solver, their error is added."""
+
+    def forward(values: Values, xp: Namespace) -> list[Floats]:
+        if solver:
+            fineness, exact, allowed = solver.refined(probes, setup, values, 1.0)
+            triples = zip(predictor(few_draws(values)), exact, allowed, strict=True)
+            if any((np.abs(found - right) > 2 * most).any() for found, right, most in triples):
+                return answer_many(solver.request(probes, setup), values, fineness)
+        answers, errors = predictor(values), None if solver else predictor.errors(values)
+        return list(map(np.add, answers, errors)) if errors else answers
+
+    return forward
 
 
 def _batches(count: int, most: int) -> list[np.ndarray]:

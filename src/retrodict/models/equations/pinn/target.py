@@ -40,7 +40,7 @@ class PinnTarget(Target):
     def __init__(self, model: "Pinn", setup: Setup, context: Context, fitted: State, number: int = 0) -> None:
         super().__init__(setup, context)
         self._model, self._fitted, self._number = model, fitted, number
-        model.restore({"anchor": fitted["anchor"]})
+        model.restore({name: fitted[name] for name in ("anchor", "other", "can_grow")})
         self.anchor = model.anchor(setup)
         output = self.anchor.output
         self._is_pinned, self.gpu = output.rule == "pinned", output.gpu
@@ -77,7 +77,7 @@ class PinnTarget(Target):
         with np.errstate(all="ignore"):
             own = anchor.solve(z)
             residuals = checks.unseen_residuals(anchor, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)
-            move = self._move(z, own) if fitted["other"] else None
+            move, bias = self._move(z, own) if fitted["other"] else (None, 0.0)
             faults, beyond_cure = verdict.network_faults(anchor, residuals, move), verdict.lost_start(anchor)
             if faults and not beyond_cure and fitted["can_grow"] and self._number < MAX_ROUNDS:
                 return Review(converged=False, refined=self._refined(z, own, context))
@@ -91,9 +91,10 @@ class PinnTarget(Target):
             findings=[*findings, verdict.PENALTY] if anchor.output.rule == "penalty" else findings,
             details=described(anchor) | {"unseen_residuals": residuals, "finer_network_moves_sd": move},
             record={"loss": fitted["losses"]},
+            log_evidence_error=2 * bias,  # The finer network has an error too.
         )
 
-    def _move(self, z: Floats, own: Solution) -> float:
+    def _move(self, z: Floats, own: Solution) -> tuple[float, float]:
         other, some = (
             storage.from_plain(self._fitted["other"], self.anchor.output.task),
             slice(FEW_DRAWS if self._is_costly else None),

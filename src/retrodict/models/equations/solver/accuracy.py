@@ -1,17 +1,24 @@
 """Estimating the solver's error, and choosing how fine to solve next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
+from retrodict.core.dataset import label_of
+from retrodict.core.model import Probe
 from retrodict.core.prior import Values
+from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
+from retrodict.models.equations.prediction_error import AIM, LIMIT, Allowance
 from retrodict.models.equations.solver.plan import Plan
 from retrodict.models.equations.solver.request import Request
 
 RELATIVE_ERROR = 2e-4
 """The aim where there is no noise to compare with, as a share of each quantity's largest value."""
+_PATIENCE_SECONDS = 20
+"""For longer than this, a prediction is refined only as far as it must be."""
 
 
 def estimate_error(plan: Plan, fineness: float, distance: Callable[[float, float], float]) -> float:
@@ -34,6 +41,43 @@ def finer(plan: Plan, fineness: float, excess: float) -> float | None:
     while wanted >= 1.25 * fineness and not plan.fits(wanted):
         wanted = float(np.floor(2 * wanted / 1.1) / 2)
     return wanted if wanted >= 1.25 * fineness else None
+
+
+def refine_for_prediction(
+    request: Request, probes: Sequence[Probe], values: Values, fineness: float, num_solved: int
+) -> tuple[float, list[Floats], list[Floats]]:
+    """The fineness, from the fit's upward, at which the probes are right; their answers; and the error each can bear.
+
+    `request` is for the probes and then their surveys. Raises ProblemError for a point that cannot be resolved.
+    """
+    plan, count = request.plan, len(probes)
+    answers = cache(lambda fineness: request.answer(values, fineness))
+
+    def allowed(allowance: Allowance) -> list[Floats]:
+        found = answers(fineness)
+        return list(map(allowance.of, found[:count], found[count:]))
+
+    def excesses(allowance: Allowance, one: float, other: float) -> list[Floats]:
+        gaps = [np.fmax.reduce(np.abs(a - b), initial=0) for a, b in zip(answers(one), answers(other), strict=True)]
+        return list(map(np.divide, gaps, allowed(allowance)))
+
+    def error(allowance: Allowance) -> float:
+        return estimate_error(plan, fineness, lambda *pair: max(x.max() for x in excesses(allowance, *pair)))
+
+    aim = AIM if plan.meshed else replace(AIM, range=AIM.range**2)  # A tighter tolerance costs little.
+    while (excess := error(aim)) > 1 and (wanted := finer(plan, fineness, excess)):
+        if plan.seconds(wanted) * request.num_solves * num_solved > _PATIENCE_SECONDS and error(LIMIT) <= 1:
+            break
+        fineness = wanted
+    if error(LIMIT) > 1:
+        shares = excesses(LIMIT, fineness, fineness / 2 if plan.meshed else 6 * fineness)
+        probe, share = max(zip(probes, shares, strict=True), key=lambda pair: pair[1].max())
+        place = ", ".join(f"{name} = {label_of(column[share.argmax()])}" for name, column in probe.points.items())
+        raise ProblemError(
+            f"{probe.place}: even at its finest, the solver cannot resolve {probe.output} at {place}. Leave out "
+            "points on a front or in a very thin layer, or shrink the domain."
+        )
+    return fineness, answers(fineness)[:count], allowed(aim)
 
 
 def refine_for_values(request: Request, values: Values) -> tuple[float, float]:

@@ -7,12 +7,12 @@ import numpy as np
 
 from retrodict.core.setup import Setup
 from retrodict.language.arrays import Array, Floats
-from retrodict.language.tree import Node
 from retrodict.models.equations.solver.lanes import Ask, Lanes, Staged
 from retrodict.models.equations.solver.lsoda import Tolerance
 from retrodict.models.equations.solver.marching import Course, March
 from retrodict.models.equations.solver.plan import MeshPlan
 from retrodict.models.equations.solver.reading import read
+from retrodict.models.equations.solver.start import Start
 from retrodict.models.equations.solver.switches import Switches
 from retrodict.models.equations.solver.volumes import Scheme, Volumes
 
@@ -22,14 +22,14 @@ _MOST_RESCALINGS = 8
 
 
 class Evolution(MeshPlan):
-    def __init__(self, scheme: Scheme, initial: Sequence[Node], setup: Setup, typical: Lanes) -> None:
+    def __init__(self, scheme: Scheme, initial: Start, setup: Setup, typical: Lanes) -> None:
         super().__init__(scheme, setup, typical)
         system, time = self.form.system, str(self.form.time)
         self.start, self.end = system.geometry.domain[time]
         self._column = system.coordinates.index(time)
         switches = Switches(scheme.roots, time, self.form, setup.prior.inputs, kinks=True)
         self.course = Course(self.start, initial, switches, Staged([jump.when for jump in system.jumps]))
-        self.traceable = not self.meshed and switches.traceable
+        self.traceable = not self.meshed and switches.traceable and initial.is_algebraic
         self.floor = (1e-6 if self.in_logs else 1e-1) if self.meshed else (1e-12 if self.in_logs else 1e-3)
 
     def tolerance(self, fineness: float) -> float:

@@ -7,7 +7,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.algebra import call, differentiate, expand_derivatives
 from retrodict.language.printer import show
 from retrodict.language.tree import ZERO, Apply, Call, Name, Node, applications, substitute, walk
-from retrodict.models.equations.solver.isolation import Unsolvable, filled, isolate, miscounted
+from retrodict.models.equations.solver.isolation import Unsolvable, filled, isolate
 from retrodict.models.equations.statements import Statement
 from retrodict.models.equations.system import System
 
@@ -69,18 +69,6 @@ class Form:
                 )
             tree = self.reduced(differentiate(tree, self.clock))
         return tree
-
-    def start(self, conditions: Sequence[Statement]) -> list[Node]:
-        """Each component at the start."""
-        residuals = list(dict.fromkeys(self.reduced(condition.residual) for condition in conditions))
-        if len(residuals) != len(self.components):
-            raise Unsolvable(miscounted(len(self.components), len(residuals), f"at the start of {self.time}"))
-        solved = isolate(residuals, self.components)
-        slopes = {name for fluxes in self.fluxes.values() for name in fluxes}
-        if not solved or self.uses(*solved.values()) or slopes & set(walk(*solved.values())):
-            wanted = ", ".join(map(show, self.components))
-            raise Unsolvable(f"the conditions at the start of {self.time} do not give {wanted} directly")
-        return [solved[component] for component in self.components]
 
     def _conservative(self, equation: Statement) -> Node:
         """The outermost derivatives in space are not expanded, so that a flux stays whole across a step."""

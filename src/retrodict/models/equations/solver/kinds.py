@@ -10,6 +10,7 @@ from retrodict.models.equations.solver.form import Form
 from retrodict.models.equations.solver.isolation import Unsolvable
 from retrodict.models.equations.solver.lanes import Lanes
 from retrodict.models.equations.solver.plan import Plan
+from retrodict.models.equations.solver.start import Start
 from retrodict.models.equations.solver.volumes import Scheme
 from retrodict.models.equations.system import System
 
@@ -32,10 +33,7 @@ def planner(system: System) -> Planner:
     (axis,) = system.coordinates
     sides = {geometry.side(face) for condition in system.conditions for face in condition.faces}
     if sides <= {(axis, -1)} and not geometry.periodic:
-        if system.jumps:
-            return _evolution(system, axis)
-        with suppress(Unsolvable):  # Conditions that algebra cannot solve are left to collocation.
-            return _evolution(system, axis)
+        return _evolution(system, axis)
     if None not in sides and not system.jumps:
         with suppress(Unsolvable):
             return _steady(system)
@@ -54,7 +52,7 @@ def _evolution(system: System, time: str) -> Planner:
         raise Unsolvable(f"{time} is periodic, so there is no start to step from")
     form = Form(system, time)
     scheme = _scheme(form)
-    initial = form.start([c for c in system.conditions if (time, -1) in map(system.geometry.side, c.faces)])
+    initial = Start(form, [c for c in system.conditions if (time, -1) in map(system.geometry.side, c.faces)])
 
     def plan(setup: Setup, typical: Lanes) -> Plan:
         from retrodict.models.equations.solver.evolution import Evolution

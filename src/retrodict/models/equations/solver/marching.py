@@ -1,15 +1,15 @@
 """Initial-value problems: from switch to switch, with jumps between."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from retrodict.language.arrays import Array, Floats
-from retrodict.language.tree import Node
 from retrodict.models.equations.solver.lanes import Staged
 from retrodict.models.equations.solver.lsoda import Tolerance, advance
+from retrodict.models.equations.solver.start import Start
 from retrodict.models.equations.solver.switches import Switches, side_by_side
 from retrodict.models.equations.solver.volumes import Volumes
 
@@ -21,13 +21,12 @@ class Course:
     """How the state begins, and when something happens to it."""
 
     start: float
-    initial: Sequence[Node]
+    initial: Start
     switches: Switches
     jump_times: Staged
 
     def first_state(self, volumes: Volumes) -> Array:
-        blank = np.zeros((len(volumes.lanes), volumes.num_cells * volumes.num_components))
-        return volumes.join(volumes.evaluator(self.initial, with_slopes=False)(self.start, blank))
+        return self.initial.state(volumes)
 
     def events(self, volumes: Volumes) -> tuple[Array, Array]:
         """The times (lane or 1, any) of the jumps, and of all that a step must not straddle."""

@@ -16,7 +16,9 @@ def answer_many(request: Request, values: Values, fineness: float) -> list[Float
     """As `request.answer`, to which it falls back unless the polynomial is right at draws that it has not seen."""
     table = request.table(values)
     count, size = table.shape
-    if not size or count * request.num_solves * request.plan.seconds(fineness) < 2:
+    if not size and count > 1:
+        return [np.repeat(answer, count, axis=0) for answer in request.answer(take(values, [0]), fineness)]
+    if count * request.num_solves * request.plan.seconds(fineness) < 2:
         return request.answer(values, fineness)
     table = np.where((table > 0).all(0), np.log(np.maximum(table, 1e-300)), table)
     table = (table - table.mean(0)) / np.maximum(table.std(0), 1e-300)
@@ -35,11 +37,22 @@ def answer_many(request: Request, values: Values, fineness: float) -> list[Float
         if not np.isfinite(known := exact(nodes)).all():
             break
         fitted = basis @ np.linalg.lstsq(basis[nodes], known)[0]
-        fitted = np.where((known > 0).all(0), np.maximum(fitted, known.min(0) / 2), fitted)
+        # Ahead of a front, a value spans decades, and its log is the smoother.
+        positive = (known > 0).all(0)
+        in_logs = np.exp(basis @ np.linalg.lstsq(basis[nodes], np.log(np.where(positive, known, 1)))[0])
+        misses = [np.abs(each[nodes] - known).max(0) for each in (in_logs, fitted)]
+        fitted = np.where(positive, np.maximum(fitted, known.min(0) / 2), fitted)
+        fitted = np.where(positive & (misses[0] < misses[1] / 2), in_logs, fitted)
         allowed = _SHARE_OF_SD * fitted.std(0) + _negligible(request, known)
         if (np.abs(fitted[checks] - exact(checks)) <= allowed).all():
             return np.split(fitted, np.cumsum([len(ask.points) for ask in request.asks])[:-1], axis=1)
     return request.answer(values, fineness)
+
+
+def num_solved(request: Request, values: Values) -> int:
+    """How many draws `answer_many` is likely to solve."""
+    count, size = request.table(values).shape
+    return min(count, 2 * math.comb(size + 3, 3) + _NUM_CHECKS)
 
 
 def _spanning(basis: Floats, excluded: np.ndarray) -> np.ndarray:
@@ -58,4 +71,4 @@ def _negligible(request: Request, known: Floats) -> Floats:
     """For each point, an error that the solver itself would not notice."""
     sizes = [len(ask.points) for ask in request.asks]
     largest = [np.abs(part).max(initial=0) for part in np.split(known, np.cumsum(sizes)[:-1], axis=1)]
-    return 1e-5 * np.abs(known).max(0) + 1e-3 * request.plan.floor * np.repeat(largest, sizes)
+    return 1e-5 * np.abs(known).max(0) + 1e-4 * request.plan.floor * np.repeat(largest, sizes)

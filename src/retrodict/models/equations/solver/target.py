@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 LARGEST_SHIFT = 0.06
 """In posterior sds. It leaves room below 0.1 for the error of the estimate itself."""
+LARGEST_EVIDENCE_ERROR = 1.0
+"""In logs. More could reorder the models in a comparison."""
 _LARGEST_RELATIVE_ERROR = 10 * RELATIVE_ERROR
 
 
@@ -63,17 +65,19 @@ class SolverTarget(Target):
         if not self.likelihood.num_readings or not self.dimension:
             return self._review_values(z)
         self.model.fineness, plan = self.fineness, self.request.plan
-        shift = self._shift(z)
+        shift, bias = self._errors(z)
         details = plan.describe(self.fineness) | {"error_in_sds": shift if np.isfinite(shift) else None}
-        if shift <= LARGEST_SHIFT:
-            return Review(findings=self._failures(z) if draws.converged else [], details=details)
-        if context.runs_left and (wanted := finer(plan, self.fineness, shift / LARGEST_SHIFT)):
+        excess = max(shift / LARGEST_SHIFT, bias / LARGEST_EVIDENCE_ERROR)
+        if excess > 1 and context.runs_left and (wanted := finer(plan, self.fineness, excess)):
             return Review(converged=False, refined=self._with(wanted))
+        if shift <= LARGEST_SHIFT:
+            findings = self._failures(z) if draws.converged else []
+            return Review(findings=findings, details=details, log_evidence_error=bias)
         limit = "at its finest" if context.runs_left else "within max_runs"
         return _too_coarse(f"The solver's error {limit} may move the posterior by {shift:.2g} sd.", details)
 
-    def _shift(self, z: Floats) -> float:
-        """How far the solver's error moves any quantile, in posterior sds.
+    def _errors(self, z: Floats) -> tuple[float, float]:
+        """How far the solver's error moves any quantile, in posterior sds; and how far it moves the log evidence.
 
         No standardised quantity's mean moves by more than the sd, over the posterior, of the error in the log
         likelihood. Quantities derived from the state also carry the error directly.
@@ -94,8 +98,12 @@ class SolverTarget(Target):
                 shifts.append(np.abs(first[name] - second[name])[kept].mean() / spread)
             return float(np.nanmax(shifts))
 
+        plan, fineness = self.request.plan, self.fineness
         with np.errstate(all="ignore"):
-            return estimate_error(self.request.plan, self.fineness, distance)
+            # The log likelihood is quadratic in the error, so its change is taken whole, with no order assumed.
+            other = predictions(fineness / 2 if plan.meshed else 6 * fineness)
+            change = np.ma.masked_invalid(self.score(z, predictions(fineness)) - self.score(z, other))
+            return estimate_error(plan, fineness, distance), float(np.abs(change.mean()))
 
     def _review_values(self, z: Floats) -> Review:
         """With nothing to infer, the states themselves must be accurate, all over the domain."""

@@ -1,0 +1,56 @@
+"""How much numerical error a prediction can bear. A fit checks only its readings, so each question is checked anew."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from retrodict.core.model import Probe
+from retrodict.core.points import lattice
+from retrodict.core.prior import Values, take
+from retrodict.language.arrays import Floats
+from retrodict.models.equations.geometry import Geometry
+
+NUM_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """Shares of a point's posterior sd, and for where that is 0, of its value and of the range of its state."""
+
+    sd: float
+    value: float
+    range: float
+
+    def of(self, answers: Floats, surveyed: Floats) -> Floats:
+        """(point,), from (draw, point) at the asked points and at those of `survey`."""
+        both = np.ma.masked_invalid(np.hstack([answers, surveyed]))
+        extent = float(np.ma.filled(np.ma.ptp(both) + 1e-6 * np.abs(both).max(), 0))
+        own = np.ma.masked_invalid(answers)
+        allowed = self.sd * own.std(0) + self.value * np.minimum(np.abs(own).mean(0), extent) + self.range * extent
+        return np.ma.filled(allowed, np.inf) + 1e-300
+
+
+AIM = Allowance(0.06, 2e-4, 1e-6)
+LIMIT = Allowance(0.15, 0.0, 2e-3)
+"""Past this a prediction is refused."""
+
+
+def few_draws(values: Values) -> Values:
+    count = max(map(len, values.values()), default=1)
+    return take(values, np.unique(np.linspace(0, count - 1, NUM_DRAWS).astype(int)))
+
+
+def survey(probes: Sequence[Probe], geometry: Geometry) -> list[Probe]:
+    """For each probe, one over the whole box up to its last time, which shows the range of its state."""
+    surveys = []
+    for probe in probes:
+        box = dict(geometry.domain)
+        if geometry.time:
+            box[geometry.time] = (box[geometry.time][0], float(np.max(probe.points[geometry.time])))
+        places = lattice([np.linspace(*ends, 6) for ends in box.values()])
+        places = places[geometry.contains(places)]
+        points = {name: np.repeat(column[:1], len(places)) for name, column in probe.points.items()}
+        points |= dict(zip(box, places.T, strict=True))
+        surveys.append(replace(probe, points=points, size=len(places), rows=None))
+    return surveys
