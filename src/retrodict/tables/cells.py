@@ -10,6 +10,14 @@ _MISSING = frozenset(
 # Among labels these may be meant: North America or sodium, an untreated group, a negative control.
 _MISSING_NUMBER = _MISSING | {"na", "nan", "nat", "null", "none", "missing", "-", "--", "---", "\u2013", "\u2014"}
 
+RECALCULATE = "Open the file in a spreadsheet, recalculate it (in LibreOffice, Ctrl+Shift+F9) and save it"
+# These stand for cells of a workbook whose value is unknown, and are refused only if they are used.
+UNCOMPUTED, MERGED = "=\u2026", "\u2191\u2026"
+UNKNOWN = {
+    UNCOMPUTED: f"is a formula with no stored result. {RECALCULATE}",
+    MERGED: "is merged with the cell above. Unmerge them, and repeat the value in each row that it holds for",
+}
+
 _ACTIVE = re.compile(r"'*([=+\-@\t\r#%!]|//)")
 _VALUE = re.compile(
     r"[-+\u2212]?(?:[.,]?\d[\d.,'\u2019\s]*+(?:[ed][-+\u2212]?\d+)?\s?%?|inf(?:inity)?)"  # A number,
@@ -31,7 +39,7 @@ def as_label(cell: str) -> str:
 
 def is_value(cell: str) -> bool:
     """Whether a cell looks like a number, a date or a time, however it is punctuated."""
-    return _VALUE.fullmatch(cell.strip()) is not None
+    return _VALUE.fullmatch(cell.strip()) is not None or cell in UNKNOWN
 
 
 def is_words(cell: str) -> bool:

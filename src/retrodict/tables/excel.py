@@ -1,55 +1,17 @@
 """Tables in xlsx workbooks."""
 
-import io
 import os
 import warnings
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
 
 from retrodict.errors import ProblemError, did_you_mean, listing
-from retrodict.tables.arrays import cell_text
-from retrodict.tables.cells import is_words
-from retrodict.tables.files import MAX_TEXT_BYTES, import_extra, read_bytes, reading_as
+from retrodict.tables.cells import MERGED, RECALCULATE, UNCOMPUTED, is_value, is_words
+from retrodict.tables.files import reading_as
 from retrodict.tables.headers import Request
 from retrodict.tables.layout import HEADER_ROWS, SAMPLE_ROWS, Body, Row, header_score, is_data
-from retrodict.tables.numbers import unambiguous
-from retrodict.tables.table import Table, check_rows
-
-
-def _text(value: object) -> str:
-    return unambiguous(cell_text(value)) if isinstance(value, float) else cell_text(value)
-
-
-class _Workbook:
-    """Rows of text from a workbook, with each formula replaced by its stored result."""
-
-    def __init__(self, path: str | os.PathLike[str], label: str) -> None:
-        openpyxl = import_extra("openpyxl", "excel", label)
-        self.label, content = label, read_bytes(path)
-        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > MAX_TEXT_BYTES:
-            raise ProblemError(f"{label} unpacks to over 2 GB, which is the limit. Export the table as CSV.")
-        self.formulas, self.results = (
-            openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=stored) for stored in (False, True)
-        )
-
-    def rows(self, sheet: str) -> Iterator[Row]:
-        for book in (self.formulas, self.results):
-            book[sheet].reset_dimensions()  # Some programs store a wrong size, which would cut the table short.
-        results = enumerate(self.results[sheet].iter_rows(), start=1)  # Parsed only as far as the last formula.
-        for number, cells in enumerate(self.formulas[sheet].iter_rows(), start=1):
-            check_rows(number, self.label)
-            if any(cell.data_type == "f" for cell in cells):
-                stored = next(row for n, row in results if n == number)
-                yield number, [self._result(*pair) for pair in zip(cells, stored, strict=True)]
-            else:
-                yield number, [_text(cell.value) for cell in cells]
-
-    @staticmethod
-    def _result(formula: Any, stored: Any) -> str:
-        never_computed = formula.data_type == "f" and stored.value is None and stored.data_type == "n"
-        return _text(formula.value if never_computed else stored.value)
+from retrodict.tables.table import Table
+from retrodict.tables.workbook import Span, Workbook
 
 
 def _find_header(request: Request, head: list[Row]) -> tuple[tuple[int, ...], int]:
@@ -77,10 +39,33 @@ def _sheet_named(sheet: str | int, names: list[str], label: str) -> str:
     )
 
 
+def _unmerged(rows: Iterable[Row], merged: list[Span], wanted: Collection[int]) -> Iterator[Row]:
+    """A merged label holds for each of its rows. A merged number may be a shared condition or a single reading."""
+    ends = {(numbers[0], columns[0]): numbers[-1] for columns, numbers in merged}
+    fills = dict.fromkeys(wanted, (0, ""))
+    for number, cells in rows:
+        for i, (end, fill) in fills.items():
+            if number <= end or (number, i) in ends:
+                cells = cells + [""] * (i + 1 - len(cells))
+                if number <= end:
+                    cells[i] = fill
+                else:
+                    fills[i] = ends[number, i], MERGED if is_value(cells[i]) else cells[i]
+        yield number, cells
+
+
+def _formula_cautions(book: Workbook, sheet: str, body: Body) -> Iterator[str]:
+    for i in body.wanted:
+        zeros = [zero for number, zero in book.zeros[sheet, i].items() if number > body.header_row]
+        # LibreOffice keeps XlsxWriter's zeros when it saves a workbook, and drops the request to calculate.
+        if (zeros and book.awaits_calculation) or (len(zeros) > 1 and all(zeros)):
+            yield f"The stored results of the formulas in column {body.headers[i]!r} may be stale. {RECALCULATE}."
+
+
 def from_excel(request: Request, path: str | os.PathLike[str], sheet: str | int | None) -> Table:
     with reading_as("an xlsx workbook", request.label), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # It warns of styles and extensions that it drops.
-        book = _Workbook(path, request.label)
+        book = Workbook(path, request.label)
         sheets = book.formulas.worksheets
         if sheet is None:
             names = [each.title for each in sheets if each.sheet_state == "visible"]
@@ -99,7 +84,16 @@ def from_excel(request: Request, path: str | os.PathLike[str], sheet: str | int 
                 f'Choose one, as in sheet = "{matching[0]}".'
             )
         header, *below = heads[name][found[name][1] :]
+        if UNCOMPUTED in header[1] and found[name][0][0] < len(request.wanted):
+            raise ProblemError(
+                f"{request.label}, row {header[0]}: a name is a formula with no stored result. {RECALCULATE}."
+            )
         body = Body(request, header, below[:SAMPLE_ROWS], anchored=True)
-        for row in chain(below, rows[name]):
+        merged, hidden = book.merged_and_hidden(name)
+        for row in _unmerged(chain(below, rows[name]), merged, body.wanted):
             body.add(*row)
-        return body.table([f"The sheet is {name!r}."])
+        body.cautions += _formula_cautions(book, name, body)
+        table = body.table([f"The sheet is {name!r}."])
+        if unseen := sorted(hidden.intersection(table.rows.tolist())):
+            table.note(f"Hidden rows are read too: {listing(map(str, unseen), 6)}. `where` can leave them out.", True)
+        return table

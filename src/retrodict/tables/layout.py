@@ -68,6 +68,7 @@ class Body:
         self.num_named = max((i + 1 for i, name in enumerate(self.headers) if name), default=0)
         self.columns = [TextColumn() for _ in range(self.num_named)]
         self.ended_at: int | None = None
+        self.cautions: list[str] = []
 
         data = self._leading_data(sample)
         by_column = list(zip_longest(*data, fillvalue=""))[: self.num_named]
@@ -130,7 +131,7 @@ class Body:
         rows = np.concatenate([np.zeros(0, dtype=np.int64), *self._numbers])
         notes = [*notes, *["Numbers have decimal commas."] * ("," in self.marks)]
         notes.append(f"The header is row {self.header_row}.")
-        cautions: list[str] = []
+        cautions = list(self.cautions)
         for kind, numbers in self._skipped.items():
             note = f"{kind} in row{'s' * (len(numbers) > 1)} {listing(map(str, numbers), 6)}: skipped."
             (cautions if kind == "Totals" else notes).append(note)

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from retrodict.tables.cells import TextColumn, is_missing, is_value
+from retrodict.tables.cells import UNKNOWN, TextColumn, is_missing, is_value
 
 _OTHER = {".": ",", ",": "."}
 _EXPONENT = r"(?:[eEdD][-+]?\d+)?"
@@ -141,6 +141,8 @@ def to_numbers(column: TextColumn, style: Style) -> Numbers:
 
 def fault(cell: str) -> str:
     """Why a cell is not a number, and the remedy."""
+    if cell in UNKNOWN:
+        return UNKNOWN[cell]
     bare = _bare(cell)
     if _EITHER.fullmatch(bare):
         return (

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from retrodict.errors import ProblemError
-from retrodict.tables.cells import TextColumn, as_label, is_missing
+from retrodict.tables.cells import UNKNOWN, TextColumn, as_label, is_missing
 from retrodict.tables.headers import Request, spelling
 from retrodict.tables.numbers import Numbers, Style, fault, to_numbers
 from retrodict.tables.times import UnreadableTime, elapsed
@@ -85,7 +85,7 @@ class Table:
             reason = "is infinite. Correct it, or empty the cell if the reading is missing"
             self._refuse(name, int(infinite.argmax()), lambda _: reason, int(infinite.sum()))
         for remark in numbers.remarks:
-            self._note(f"Column {name!r} {remark}.")
+            self.note(f"Column {name!r} {remark}.")
         return values.copy()
 
     def labels(self, name: str) -> NDArray[Any]:
@@ -102,7 +102,7 @@ class Table:
             return labels
         numbers, texts = np.unique(labels[~np.isnan(labels)]), self.texts(name)
         if len(np.unique(texts[~np.isnan(labels)])) > len(numbers):
-            self._note(f"Column {name!r} spells one number in several ways, which count as different labels.", True)
+            self.note(f"Column {name!r} spells one number in several ways, which count as different labels.", True)
             return texts
         return texts if np.any(np.abs(numbers) >= 1e15) else labels
 
@@ -113,11 +113,11 @@ class Table:
         if max(map(len, label), default=0) * len(cells) > 2.5e8:
             raise ProblemError(f"Column {name!r} of {self.label} holds text too long for labels. Use short names.")
         for text in filter(is_missing, filter(None, label.values())):
-            self._note(f"Column {name!r} holds {text!r}, which counts as a label; a missing one is left empty.", True)
+            self.note(f"Column {name!r} holds {text!r}, which counts as a label; a missing one is left empty.", True)
         first_like: dict[str, str] = {}
         for text in label.values():
             if (like := first_like.setdefault(spelling(text).casefold().rstrip("."), text)) != text:
-                self._note(f"Column {name!r} holds both {like!r} and {text!r}, which count as different labels.", True)
+                self.note(f"Column {name!r} holds both {like!r} and {text!r}, which count as different labels.", True)
                 break
         return np.array([label[cell] for cell in cells], dtype=str)
 
@@ -138,8 +138,13 @@ class Table:
             self._refuse(name, cells.index(cell), lambda _: reason)
         except ProblemError as error:
             raise ProblemError(f"Column {name!r} of {self.label}: {error}") from None
-        self._note(f"Column {name!r} {remark}.")
+        self.note(f"Column {name!r} {remark}.")
         return values
+
+    def note(self, note: str, caution: bool = False) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            self.cautions.extend([note] * caution)
 
     def _holds_labels(self, name: str, numbers: Numbers) -> bool:
         """Whether cells that could pass for numbers are better read as text: truth values, or no number at all."""
@@ -154,19 +159,18 @@ class Table:
     def _position(self, name: str) -> int:
         position = self._request.position(name, self._headers)
         if spelling(self._headers[position]) != spelling(name):
-            self._note(f"Column {self._headers[position]!r} serves as {name!r}, which differs only in case.", True)
+            self.note(f"Column {self._headers[position]!r} serves as {name!r}, which differs only in case.", True)
         return position
 
     def _cells(self, name: str) -> list[str]:
         column = self._load(self._position(name))
-        if isinstance(column, TextColumn):
-            return np.array(list(column), dtype=object)[self._kept].tolist()
-        return [repr(value).removesuffix(".0") for value in column[self._kept].tolist()]
-
-    def _note(self, note: str, caution: bool = False) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
-            self.cautions.extend([note] * caution)
+        if not isinstance(column, TextColumn):
+            return [repr(value).removesuffix(".0") for value in column[self._kept].tolist()]
+        cells = np.array(list(column), dtype=object)[self._kept].tolist()
+        # Other columns are only ever copied, as into a simulated table.
+        if name in self._request.wanted and (unknown := UNKNOWN.keys() & cells):
+            self._refuse(name, min(map(cells.index, unknown)), fault)
+        return cells
 
     def _refuse(self, name: str, index: int, reason: Callable[[str], str], count: int = 1) -> NoReturn:
         position = self._position(name)
@@ -175,5 +179,5 @@ class Table:
         others = f" The column has {count:,} such cells." if count > 1 else ""
         raise ProblemError(
             f"{self.label}, row {self.rows[index]}, column {self._headers[position]!r}: "
-            f"{cell[:60]!r} {reason(cell)}.{others}"
+            f"{'the cell' if cell in UNKNOWN else repr(cell[:60])} {reason(cell)}.{others}"
         ) from None
