@@ -17,8 +17,10 @@ def cell_text(value: object) -> str:
     if value is None or value is np.ma.masked:
         return ""
     if isinstance(value, dt.timedelta):
-        minutes, seconds = divmod(abs(value).total_seconds(), 60)
-        return f"{'-' * (value < dt.timedelta())}{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+        size = abs(value)
+        minutes, seconds = divmod(size.days * 86400 + size.seconds, 60)
+        fraction = f"{size.microseconds:06}{getattr(size, 'nanoseconds', 0):03}".removesuffix("000")
+        return f"{'-' * (value < dt.timedelta())}{minutes // 60}:{minutes % 60:02}:{seconds:02}.{fraction}"
     if isinstance(value, dt.datetime):
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
@@ -27,7 +29,19 @@ def cell_text(value: object) -> str:
     return text.replace("\0", "")
 
 
+def _times(array: Any) -> list[Any]:
+    """Python's own dates and durations stop at microseconds, so finer ones become pandas'."""
+    array = np.ma.filled(array, array.dtype.type("NaT"))
+    if np.datetime_data(array.dtype)[0] != "ns":
+        return array.astype(f"{array.dtype.kind}8[us]").tolist()
+    import pandas as pd
+
+    return [None if time is pd.NaT else time for time in pd.Index(array)]
+
+
 def _column(values: Any, name: str, num_rows: int, label: str) -> Column:
+    if getattr(getattr(values, "type", None), "tz", None):  # NumPy would drop the zone of an Arrow array.
+        values = values.to_pandas()
     try:
         array = np.asanyarray(values)
     except ValueError:
@@ -45,10 +59,9 @@ def _column(values: Any, name: str, num_rows: int, label: str) -> Column:
         array = np.ma.filled(array, np.nan).astype(str).astype(float)
     if array.dtype.kind in "fb" or (array.dtype.kind in "iu" and not np.any(np.abs(array) >= 1e15)):
         return np.ma.filled(array.astype(float), np.nan) if hasattr(array, "mask") else array.astype(float)
-    if array.dtype.kind in "mM":
-        array = array.astype(f"{array.dtype.kind}8[us]")
+    cells = array.tolist() if array.dtype.kind not in "mM" else _times(array)
     column = TextColumn()
-    column.extend([cell_text(value) for value in array.tolist()])
+    column.extend([cell_text(value) for value in cells])
     return column
 
 

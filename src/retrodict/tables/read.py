@@ -8,8 +8,9 @@ from retrodict.errors import ProblemError
 from retrodict.tables.arrays import from_frame, from_mapping
 from retrodict.tables.excel import from_excel
 from retrodict.tables.files import read_bytes, read_text
+from retrodict.tables.hdf5 import from_hdf5
 from retrodict.tables.headers import Request
-from retrodict.tables.stores import from_hdf5, from_parquet
+from retrodict.tables.parquet import from_parquet
 from retrodict.tables.table import Table
 from retrodict.tables.text import from_text
 
@@ -57,6 +58,10 @@ def _from_file(request: Request, path: str | os.PathLike[str], sheet: str | int 
         return from_hdf5(request, path, sheet)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise ProblemError(f"{request.label} is an old or password-protected workbook. Save it as plain xlsx or CSV.")
+    if start.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05")):
+        raise ProblemError(
+            f"{request.label} is in NetCDF's classic format. Save it as NetCDF-4 (nccopy -k nc4) or CSV."
+        )
     if sheet is not None:
         raise ProblemError(f"{request.label} has no sheets: `sheet` applies only to xlsx and HDF5 files. Leave it out.")
     if start.startswith(b"PAR1\x15"):
