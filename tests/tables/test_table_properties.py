@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+import re
 
 import numpy as np
 import pytest
@@ -97,3 +98,18 @@ def test_text_is_not_written_as_a_formula():
     stream = io.StringIO()
     write_csv(stream, {"=name": ["=1+1", "@a"], "y": [-0.1, np.nan]})
     assert list(csv.reader(stream.getvalue().splitlines())) == [["'=name", "y"], ["'=1+1", "-0.1"], ["'@a", ""]]
+
+
+@pytest.mark.parametrize("before", ["", "a", "a;", "a,", "a|", "a\t", "a\r", "a\n", "a\r\n", "\t", 'a;"', "a; ", "a;'"])
+def test_no_separator_uncovers_a_formula(tmp_path, before):
+    labels = [before + formula for formula in ("=1+1", "+f(1)", "-f(1)", "@f(1)")]
+    columns = {"x": [1, 2, 3, 4], "site" + labels[0]: labels}
+    write_csv(tmp_path / "out.csv", columns)
+    pieces = re.split(r"[,;|\t\r\n]", (tmp_path / "out.csv").read_bytes().decode())
+    assert not [piece for piece in pieces if piece.lstrip(' "').startswith(tuple("=+-@"))]
+    assert read_table(tmp_path / "out.csv", columns).texts("site" + labels[0]).tolist() == labels
+
+
+def test_a_label_cannot_continue_a_negative_number():
+    write_csv(stream := io.StringIO(), {"x": [-1], "site": ["2+f(1)"]})
+    assert stream.getvalue() == 'x,site\n-1,"2+f(1)"\n'

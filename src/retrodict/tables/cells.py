@@ -18,7 +18,13 @@ UNKNOWN = {
     MERGED: "is merged with the cell above. Unmerge them, and repeat the value in each row that it holds for",
 }
 
-_ACTIVE = re.compile(r"'*([=+\-@\t\r#%!]|//)")
+# Where a formula could start: first in the text, or after anything that some spreadsheet takes for a separator.
+_FORMULA = r"""(?:[^\S\t]|['"])*+[=+\-@\uff1d\uff0b\uff0d\uff20]"""
+_GUARDED = rf"(?:^(?={_FORMULA}|'*(?:[\s#%!]|//))|(?<=[,;|\t])(?={_FORMULA}))"
+_GUARD_NEEDED, _GUARD = re.compile(_GUARDED), re.compile(_GUARDED + "'")
+# A spreadsheet that expects another separator also overlooks the quotes, and would start a row at a line break.
+_BREAKS, _PICTURES = "\r\n", "\u240d\u240a"
+_SHOW_BREAKS, _RESTORE_BREAKS = str.maketrans(_BREAKS, _PICTURES), str.maketrans(_PICTURES, _BREAKS)
 _VALUE = re.compile(
     r"[-+\u2212]?(?:[.,]?\d[\d.,'\u2019\s]*+(?:[ed][-+\u2212]?\d+)?\s?%?|inf(?:inity)?)"  # A number,
     r"|\d{1,4}[-/.:]\d\d?[-/.:,\d\st+z]*+(?:[ap]m|utc)?"  # a date or time in digits,
@@ -48,11 +54,11 @@ def is_words(cell: str) -> bool:
 
 def escape(text: str) -> str:
     """Text that a spreadsheet will not run as a formula, nor this package skip as a comment."""
-    return "'" + text if _ACTIVE.match(text) else text
+    return _GUARD_NEEDED.sub("'", text.translate(_SHOW_BREAKS))
 
 
 def unescape(text: str) -> str:
-    return text[1:] if text.startswith("'") and _ACTIVE.match(text) else text
+    return _GUARD.sub("", text).translate(_RESTORE_BREAKS)
 
 
 class TextColumn:

@@ -31,7 +31,7 @@ class MissingColumn(ProblemError):
 
 def tidy(header: str) -> str:
     """A header on one line, without surrounding space or invisible characters."""
-    return unescape(" ".join(re.sub("[\ufeff\u200b]", "", header).split()))
+    return " ".join(unescape(re.sub("[\ufeff\u200b]", "", header).strip()).split())
 
 
 def unmarked(header: str) -> str:

@@ -1,8 +1,8 @@
 """Writing tables that spreadsheets and this package both read back unchanged."""
 
-import csv
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import TextIO
 
 import numpy as np
@@ -11,11 +11,20 @@ from numpy.typing import ArrayLike
 from retrodict.tables.cells import escape
 from retrodict.tables.layout import BATCH_ROWS
 
+_PLAIN = re.compile(r"[\w.:\[\]-]*")
 
-def _cell(value: object) -> object:
-    if isinstance(value, str):
-        return escape(value)
-    return "" if value is None or value != value else value
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float) or value is None:
+        return "" if value is None or value != value else str(value)
+    text = escape(str(value))
+    # `csv` quotes too little. Where commas are decimal marks, the row -1,2+f(x) would be one cell, and a formula.
+    return text if _PLAIN.fullmatch(text) else '"' + text.replace('"', '""') + '"'
+
+
+def _line(cells: Sequence[str]) -> str:
+    """A row with nothing in it would be read as a blank line, and lost."""
+    return ",".join(cells if any(cells) else ("NaN", *cells[1:])) + "\n"
 
 
 def write_csv(destination: str | os.PathLike[str] | TextIO, columns: Mapping[str, ArrayLike]) -> None:
@@ -25,10 +34,8 @@ def write_csv(destination: str | os.PathLike[str] | TextIO, columns: Mapping[str
             return write_csv(stream, columns)
     arrays = [np.asarray(column) for column in columns.values()]
     arrays = [array.astype(str) if array.dtype.kind in "MS" else array for array in arrays]
-    writer = csv.writer(destination, lineterminator="\n")
-    writer.writerow(map(escape, columns))
+    destination.write(",".join(map(_cell, columns)) + "\n")
     for start in range(0, max(map(len, arrays), default=0), BATCH_ROWS):
         batch = [map(_cell, array[start : start + BATCH_ROWS].tolist()) for array in arrays]
-        # A row with nothing in it would be read as a blank line, and lost.
-        writer.writerows(row if row.count("") < len(row) else ("NaN", *row[1:]) for row in zip(*batch, strict=True))
+        destination.writelines(map(_line, zip(*batch, strict=True)))
     return None
