@@ -29,6 +29,8 @@ TEXTS = [
     "  t    y  g\n  0  1.5  a\n  1       b\n  2  2.5  c\n",
     '"t"\t"y"\n13/01/2024 10:00\t1\n14/01/2024 11:30 PM\t"2\n"\n',
     "t,y\n2024-01-01T00:00+01:00,0:00:22\n9999-12-31T23:59:59Z,26:00:00.5\n",
+    '"t" "y" "g"\n"1" 0 1.5 "a;\'=1"\n"2" 1 2.5 "b"\n',
+    ",t,y,g,\n0,0,1.5,,\n1,1,2.5,,late\n",
     "t|y\n5 Jan 2024|23:59\n6 Jan 2024|0:01\n",
 ]
 PIECES = [
@@ -61,6 +63,8 @@ def binary_samples():
     pd.DataFrame({"t": pd.date_range("2024", periods=2), "y": [1.5, None], "g": ["a", "b"]}).to_parquet(parquet)
     with h5py.File(hdf5, "w") as file:
         file["t"], file["y"] = [0, 1], [1.5, 2.5]
+        file["t"].attrs.update(units="days since 2024-01-01", valid_min=0)
+        file["y"].attrs.update(scale_factor=0.1, _FillValue=2.5)
     return book.getvalue(), parquet.getvalue(), hdf5.getvalue()
 
 

@@ -1,6 +1,7 @@
 """Workbooks, Parquet, HDF5 and tables in memory."""
 
 import datetime as dt
+import re
 import sys
 import zipfile
 
@@ -10,6 +11,7 @@ import openpyxl
 import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
+from openpyxl.worksheet.formula import ArrayFormula
 
 from retrodict.errors import ProblemError
 from retrodict.tables import MissingColumn, read_table
@@ -48,14 +50,73 @@ def test_rival_sheets_need_a_choice(tmp_path):
         read_table(path, ["y"], sheet="empty")
 
 
-def test_formulas_give_their_stored_result_or_are_refused(tmp_path):
-    path = workbook(tmp_path, data=[["t", "y"], [0, 1], [1, "=1+1"]])
-    with pytest.raises(ProblemError, match=r"row 3.*no stored result"):
-        read_table(path, ["y"]).numbers("y")
-    with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / "computed.xlsx", "w") as computed:
+def with_results(path, result, settings):
+    """The workbook as a program leaves it that stores this result for every formula."""
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(path.with_name("stored.xlsx"), "w") as target:
         for name in source.namelist():
-            computed.writestr(name, source.read(name).replace(b"</f><v />", b"</f><v>2</v>"))
-    assert_array_equal(read_table(tmp_path / "computed.xlsx", ["y"]).numbers("y"), [1, 2])
+            text = re.sub(r"</f><v ?/>|</f><v></v>", f"</f><v>{result}</v>", source.read(name).decode())
+            target.writestr(name, re.sub("<calcPr[^>]*>", f"<calcPr {settings}/>", text))
+    return path.with_name("stored.xlsx")
+
+
+ON_LOAD = 'fullCalcOnLoad="1"'
+
+
+@pytest.mark.parametrize(
+    ("result", "settings"), [("", ON_LOAD), ("", ""), (0, ON_LOAD), (0, 'calcMode="manual" calcOnSave="0"')]
+)
+def test_uncomputed_formulas_are_refused_where_they_are_used(tmp_path, result, settings):
+    rows = [["t", "y", "z"], ["s", "m", "m"], [0, 1, "=A3"], [1, "=1+1", "=A4"]]
+    path = with_results(workbook(tmp_path, data=rows), result, settings)
+    table = read_table(path, ["t", "y"])
+    for convert in (table.numbers, table.labels, table.groups, table.texts, table.times):
+        with pytest.raises(ProblemError, match=r"row 4, column 'y'.*formula with no stored result"):
+            convert("y")
+    assert table.take([0]).numbers("y") == [1]
+    assert_array_equal(read_table(path, ["t"]).numbers("t"), [0, 1])
+    assert not read_table(path, ["t"]).cautions
+
+
+@pytest.mark.parametrize(
+    ("rows", "row"),
+    [
+        ([["t", "y"], ["=0", "=1"], [1, 2], [2, 3]], 2),
+        ([["t", "y"], [0, 1], [1, 2], ["=2", "=3"]], 4),
+        ([["t", '="y"'], [0, 1]], 1),
+        ([["t", "x", "y"], [0, ArrayFormula("B2:C3", "=A2:A3*{1,2}")], [1]], 2),
+    ],
+)
+def test_uncomputed_formulas_do_not_pass_for_units_footers_or_gaps(tmp_path, rows, row):
+    with pytest.raises(ProblemError, match=f"row {row}.*is a formula"):
+        read_table(workbook(tmp_path, data=rows), ["t", "y"]).numbers("y")
+
+
+@pytest.mark.parametrize(("result", "settings", "stale"), [(2, "", False), (0, "", True), (2, ON_LOAD, True)])
+def test_formulas_give_their_stored_results(tmp_path, result, settings, stale):
+    path = workbook(tmp_path, data=[["t", "y"], [0, 1], [1, "=A3"], [2, "=A4"]])
+    table = read_table(with_results(path, result, settings), ["y"])
+    assert_array_equal(table.numbers("y"), [1, result, result])
+    assert any("stale" in caution for caution in table.cautions) == stale
+
+
+def test_merged_cells_hidden_rows_and_an_unnamed_column(tmp_path):
+    path = workbook(tmp_path, data=[["site", "T", "y"], ["a", 20, 1, 7], [None, None, 2, 8], [None, 30, 3, 9]])
+    book = openpyxl.load_workbook(path)
+    book.active.merge_cells("A2:A3")
+    book.active.merge_cells("B2:B3")
+    book.active.row_dimensions[4].hidden = True
+    book.save(path)
+    table = read_table(path, ["site", "T", "y"])
+    assert table.texts("site").tolist() == ["a", "a", ""]
+    assert_array_equal(table.numbers("y"), [1, 2, 3])
+    assert "Column 4 has no name" in table.cautions[0] and "Hidden rows are read too: 4" in table.cautions[1]
+    with pytest.raises(ProblemError, match=r"row 3, column 'T'.*merged"):
+        table.numbers("T")
+
+
+def test_durations_in_a_workbook(tmp_path):
+    path = workbook(tmp_path, data=[["t"], [dt.timedelta(minutes=30)], [dt.timedelta(hours=50)]])
+    assert_array_equal(read_table(path, ["t"]).times("t", since=dt.time(), unit="hour"), [0.5, 50])
 
 
 def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
@@ -144,7 +205,7 @@ def test_a_huge_dataset_is_refused_before_it_is_read(tmp_path):
         read_table(tmp_path / "huge.h5", ["y"])
 
 
-@pytest.mark.parametrize("start", [b"PK\x03\x04", b"\x89HDF\r\n\x1a\n", b"PAR1\x15", b"\xd0\xcf\x11\xe0"])
+@pytest.mark.parametrize("start", [b"PK\x03\x04", b"\x89HDF\r\n\x1a\n", b"PAR1\x15", b"\xd0\xcf\x11\xe0", b"CDF\x01"])
 def test_damaged_binary_files(tmp_path, start):
     (tmp_path / "data").write_bytes(start + bytes(100))
     with pytest.raises(ProblemError, match="Save it"):

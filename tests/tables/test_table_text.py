@@ -35,6 +35,17 @@ SAME_TABLE = {
     "gnuplot": "#\tt\ty\n0\t1.5\n1\t-2.25\n2\t30\n",
     "fortran": " t y\n 0.0D+00 1.5D+00\n 1.0D+00 -2.25D+00\n 2.0D+00 0.3000+002\n",
     "row names": '"t" "y"\n"1" 0 1.5\n"2" 1 -2.25\n"3" 2 30\n',
+    "row names and a blank line": '"t" "y" "g"\n"p" 0 1.5 "a"\n"q" 1 -2.25 "b"\n"r" 2 30 "a"\n\n',
+    "row names and gaps": '"t","y","z"\n"1",0,1.5,\n"2",1,-2.25,4\n"3",2,30,\n',
+    "row names and an empty column": '"t","y","z"\n"1",0,1.5,\n"2",1,-2.25,\n"3",2,30,\n',
+    "row numbers, all quoted": '"t","y"\n"1","0","1.5"\n"2","1","-2.25"\n"3","2","30"\n',
+    "quoted labels and trailing separators": '"g","t","y"\n"a",0,1.5,\n"b",1,-2.25,\n"c",2,30,\n',
+    "index and an empty column": ",t,y,z\n0,0,1.5,\n1,1,-2.25,\n2,2,30,\n",
+    "separator after the header": "t,y,\n0,1.5\n1,-2.25\n2,30\n",
+    "leading separators": "\tt\ty\n\t0\t1.5\n\t1\t-2.25\n\t2\t30\n",
+    "remarks with no name": "t,y,\n0,1.5,ok\n1,-2.25,ok\n2,30,warm\n",
+    "a jotting beside the table": "t,y,\n0,1.5,\n1,-2.25,9.75\n2,30,\n",
+    "no notes at all": "t,y,note\n0,1.5\n1,-2.25\n2,30\n",
     "index column": ",t,y\n0,0,1.5\n1,1,-2.25\n2,2,30\n",
     "markdown": "| t | y |\n|---|---|\n| 0 | 1.5 |\n| 1 | -2.25 |\n| 2 | 30 |\n",
     "title with the names": "y against t\nRun,7\n\nt,y\n0,1.5\n1,-2.25\n2,30\n",
@@ -85,6 +96,17 @@ def test_forms_of_one_table(read, form):
         ("t y\n0,1\n1,2\n", "do not line up"),
         ("t y\n7 0 1\n8 1 2\n", "do not line up"),
         ("t  /  y\n1  2  3\n", "row 1: the names do not line up"),
+        ("t;y;\n7;0;1\n8;1;2\n", "row 1: column 3 has no name"),
+        ("t,y,z,\n7,0,1,5\n8,1,2,\n9,2,3,\n6,3,4,5\n", "column 4 has no name"),
+        ("t,y,\n,0,1\n,1,2\n", "column 3 has no name"),
+        ("t,y,g\n7,0,1,a\n8,1,2,b\n", "column 4 has no name"),
+        ("t y g\n7 0 1 a\n8 1 2 b\n", "column 4 has no name"),
+        ("t,y,g\n7,0,1,\n8,1,2,b\n9,2,3,\n", "column 4 has no name"),
+        ('"t","y"\n"0","1","5"\n"2","3","5"\n', "do not line up"),
+        (",t,y,z\n1,2,3\n2,3,4\n", "row 1: no row has a cell under 'z'"),
+        (",t,y,z\n0.5,2,3,\n1.5,3,4,\n", "no row has a cell under 'z'"),
+        ("Fields:,t,y,z\n1,2,3\n2,3,4\n", "no row has a cell under 'z'"),
+        ("run no t y z\n1 0 2 3\n2 1 3 4\n", "no row has a cell under 'z'"),
         ("t,y,y\n0,1,2\n", "columns 2 .* and 3 .* could each be 'y'"),
         ("t,y\n0,1\n1,2\n\nt,y\n0,5\n", "row 5.*second table"),
         ("t,y\n0,1\n1,2\n\nRun 2\n0,5\n", "row 5.*second table"),
@@ -123,6 +145,20 @@ def test_doubtful_files_are_refused(read, text, message):
 )
 def test_numbers_that_the_file_settles(read, text, expected):
     assert_array_equal(read(text, ["y"]).numbers("y"), expected)
+
+
+def test_numbers_beside_unnamed_words_do_not_serve_as_labels(read):
+    table = read("t,g\n7,0,a\n8,1,b\n", ["t", "g"])
+    assert "Column 3 has no name" in table.cautions[0]
+    with pytest.raises(ProblemError, match="column 3 has no name in the header"):
+        table.groups("g")
+
+
+@pytest.mark.parametrize(("last", "doubtful"), [("1.234", True), ("1.23", False)])
+def test_points_that_could_separate_thousands_are_reported(read, last, doubtful):
+    table = read(f"t\ty\n0\t987\n1\t{last}\n")
+    assert_array_equal(table.numbers("y"), [987, float(last)])
+    assert bool(table.cautions) == doubtful
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

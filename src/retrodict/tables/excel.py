@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 
 from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.tables.alignment import check_alignment
 from retrodict.tables.cells import MERGED, RECALCULATE, UNCOMPUTED, is_value, is_words
 from retrodict.tables.files import reading_as
 from retrodict.tables.headers import Request
@@ -92,8 +93,10 @@ def from_excel(request: Request, path: str | os.PathLike[str], sheet: str | int 
         merged, hidden = book.merged_and_hidden(name)
         for row in _unmerged(chain(below, rows[name]), merged, body.wanted):
             body.add(*row)
-        body.cautions += _formula_cautions(book, name, body)
         table = body.table([f"The sheet is {name!r}."])
+        check_alignment(body, table)
+        for caution in _formula_cautions(book, name, body):
+            table.note(caution, True)
         if unseen := sorted(hidden.intersection(table.rows.tolist())):
             table.note(f"Hidden rows are read too: {listing(map(str, unseen), 6)}. `where` can leave them out.", True)
         return table

@@ -68,9 +68,8 @@ class Body:
         self.num_named = max((i + 1 for i, name in enumerate(self.headers) if name), default=0)
         self.columns = [TextColumn() for _ in range(self.num_named)]
         self.ended_at: int | None = None
-        self.cautions: list[str] = []
 
-        data = self._leading_data(sample)
+        self.sample = data = self._leading_data(sample)
         by_column = list(zip_longest(*data, fillvalue=""))[: self.num_named]
         self.numeric = [i for i, cells in enumerate(by_column) if sum(map(is_value, cells)) > sum(map(is_words, cells))]
         self.filled = [i for i in self.numeric if 2 * sum(map(is_value, by_column[i])) > len(data)]
@@ -125,19 +124,19 @@ class Body:
         self._after_blank = False
         self._store(first_number + np.arange(len(columns[0])), columns)
 
-    def table(self, notes: Sequence[str], *, semicolons: bool = False) -> Table:
+    def table(self, notes: Sequence[str], separator: str = ",") -> Table:
         self._check_last_rows()
         self._flush()
         rows = np.concatenate([np.zeros(0, dtype=np.int64), *self._numbers])
         notes = [*notes, *["Numbers have decimal commas."] * ("," in self.marks)]
         notes.append(f"The header is row {self.header_row}.")
-        cautions = list(self.cautions)
+        cautions: list[str] = []
         for kind, numbers in self._skipped.items():
             note = f"{kind} in row{'s' * (len(numbers) > 1)} {listing(map(str, numbers), 6)}: skipped."
             (cautions if kind == "Totals" else notes).append(note)
         if self.ended_at is not None:
             cautions.append(f"The table ends above row {self.ended_at}; the rest is not read.")
-        style, headers = Style(self.marks, semicolons), self.headers[: self.num_named]
+        style, headers = Style(self.marks, separator), self.headers[: self.num_named]
         return Table(self.request, headers, rows, self.columns.__getitem__, notes, style, cautions)
 
     def refuse(self, number: int, fault: str) -> NoReturn:

@@ -28,7 +28,7 @@ class Style:
     """What the rest of a file says about its numbers."""
 
     marks: frozenset[str] = frozenset()  # The decimal marks that its cells prove.
-    semicolons: bool = False
+    separator: str = ","
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Numbers:
     values: NDArray[np.float64]
     damaged: NDArray[np.bool_]
     remarks: list[str] = field(default_factory=list)
+    caution: str = ""
 
 
 def _bare(cell: str) -> str:
@@ -72,7 +73,7 @@ def _proves_grouping(cell: str, mark: str) -> bool:
 def _punctuation(column: TextColumn, style: Style) -> tuple[str | None, bool]:
     """The column's decimal mark, None if 1.234 or 1,234 cannot be settled, and whether it groups thousands."""
     commas, points = column.contains(","), column.contains(".")
-    if not commas and not (points and (style.semicolons or "," in style.marks)):
+    if not commas and not (points and (style.separator == ";" or "," in style.marks)):
         return ".", False
     mark = _first_proven_mark(column)
     if mark:
@@ -85,8 +86,15 @@ def _punctuation(column: TextColumn, style: Style) -> tuple[str | None, bool]:
     if style.marks == {mark}:
         return mark, False
     # 987 beside 1.234 suggests thousands.
-    by_custom = style.semicolons and not style.marks and not any(re.fullmatch(r"-?\d\d\d?", cell) for cell in column)
+    by_custom = style.separator == ";" and not style.marks and not any(re.fullmatch(r"-?\d\d\d?", c) for c in column)
     return (mark if by_custom else None), False
+
+
+def _may_be_thousands(column: TextColumn, style: Style) -> bool:
+    """Spreadsheets of every locale write tabs, so there 1.234 beside 987 may be either."""
+    if style.separator != "\t" or style.marks or not column.contains(".") or _first_proven_mark(column):
+        return False
+    return any(re.fullmatch(r"-?\d\d\d", cell) for cell in column)
 
 
 def _number(cell: str, mark: str | None, grouped: bool) -> float | None:
@@ -136,7 +144,8 @@ def to_numbers(column: TextColumn, style: Style) -> Numbers:
     remarks = ["has decimal commas"] if mark == "," and "," not in style.marks else []
     if mark and grouped:
         remarks.append(f"has {_OTHER[mark]!r} between thousands")
-    return Numbers(values, damaged, remarks)
+    caution = "has points that are read as decimal marks, but could separate thousands"
+    return Numbers(values, damaged, remarks, caution if _may_be_thousands(column, style) else "")
 
 
 def fault(cell: str) -> str:

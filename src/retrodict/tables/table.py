@@ -53,6 +53,7 @@ class Table:
         self.label, self.rows = request.label, rows
         self.notes, self.cautions = [*notes, *cautions], list(cautions)
         self.headers = [header for header in headers if header]
+        self.refuse_as_text: dict[int, str] = {}  # By position, why a column may not serve as labels.
         self._request, self._headers = request, list(headers)
         self._kept: NDArray[np.intp] | slice = slice(None)
         self._load = cache(load)
@@ -86,6 +87,8 @@ class Table:
             self._refuse(name, int(infinite.argmax()), lambda _: reason, int(infinite.sum()))
         for remark in numbers.remarks:
             self.note(f"Column {name!r} {remark}.")
+        if numbers.caution:
+            self.note(f"Column {name!r} {numbers.caution}.", True)
         return values.copy()
 
     def labels(self, name: str) -> NDArray[Any]:
@@ -108,6 +111,8 @@ class Table:
 
     def texts(self, name: str) -> NDArray[Any]:
         """A column as it is written, with "" where missing."""
+        if reason := self.refuse_as_text.get(self._position(name)):
+            raise ProblemError(reason)
         cells = self._cells(name)
         label = {cell: as_label(cell) for cell in dict.fromkeys(cells)}
         if max(map(len, label), default=0) * len(cells) > 2.5e8:
@@ -132,13 +137,15 @@ class Table:
         """Dates, clock times or durations as the time in `unit` after `since`, by default after the first of them."""
         cells = self._cells(name)
         try:
-            values, remark = elapsed(cells, since, unit, format)
+            values, remark, doubt = elapsed(cells, since, unit, format)
         except UnreadableTime as error:
             cell, reason = error.args
             self._refuse(name, cells.index(cell), lambda _: reason)
         except ProblemError as error:
             raise ProblemError(f"Column {name!r} of {self.label}: {error}") from None
         self.note(f"Column {name!r} {remark}.")
+        if doubt:
+            self.note(f"Column {name!r} {doubt}.", True)
         return values
 
     def note(self, note: str, caution: bool = False) -> None:

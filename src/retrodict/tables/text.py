@@ -6,13 +6,13 @@ from itertools import islice, repeat
 from typing import NamedTuple
 
 from retrodict.errors import ProblemError
+from retrodict.tables.alignment import check_alignment, has_row_names
 from retrodict.tables.headers import MissingColumn, Request, spelling
 from retrodict.tables.layout import (
     BATCH_ROWS,
     HEADER_ROWS,
     SAMPLE_ROWS,
     Body,
-    Row,
     header_score,
     headers_of,
     is_data,
@@ -106,12 +106,6 @@ def _regular_columns(batch: list[str], separator: str, body: Body) -> list[list[
     return columns
 
 
-def _has_row_names(header: list[str], sample: list[Row], lines: list[str]) -> bool:
-    """R's write.table starts each row with a quoted name that has no header."""
-    one_more = all(len(cells) == len(header) + 1 and cells[-1].strip() for _, cells in sample)
-    return bool(sample) and one_more and all(line.startswith('"') for line in lines[: len(sample) + 1])
-
-
 def from_text(request: Request, text: str) -> Table:
     check_rows(text.count("\n") - HEADER_ROWS, request.label)
     lines = split_lines(text)
@@ -125,7 +119,7 @@ def from_text(request: Request, text: str) -> Table:
     cells, num_lines = splitter.header(head, index)
     start = index + num_lines
     sample = list(islice(splitter.rows(head[start:], start + 1), SAMPLE_ROWS))
-    if _has_row_names(cells, sample, head[index:]):
+    if has_row_names(cells, sample, head, head[index]):
         cells = ["", *cells]
     body = Body(request, (index + 1, cells), sample, anchored=False)
     if splitter.spaced and any(re.fullmatch(r"[-/|,;]+", name) for name in headers_of(cells)):
@@ -142,4 +136,6 @@ def from_text(request: Request, text: str) -> Table:
             body.add(*row)
         number = splitter.next_number
     notes = [f"Columns are separated by {SEPARATORS[separator]}."] if len(cells) > 1 else []
-    return body.table(notes, semicolons=separator == ";")
+    table = body.table(notes, separator)
+    check_alignment(body, table, spaced=splitter.spaced)
+    return table

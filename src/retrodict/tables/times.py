@@ -28,6 +28,7 @@ _CLOCK = re.compile(
     r"\s*(?P<zone>z|utc|gmt|[-+](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?$",
     re.IGNORECASE,
 )
+_FINE = re.compile(r":\d\d[.,]\d{6}(\d+)")
 _DATE_THEN_CLOCK = re.compile(r"(.*?)(?:[\sT,]+(\d\d?:\d\d.*))?", re.DOTALL)
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+", re.IGNORECASE)
 _DIGIT_ORDERS = [
@@ -66,7 +67,8 @@ def _clock(text: str) -> tuple[dt.timedelta, dt.tzinfo | None] | None:
     if not match or (match["half"] and int(match["h"]) > 12):
         return None
     hours = int(match["h"]) % 12 + 12 * (match["half"].lower() == "pm") if match["half"] else int(match["h"])
-    time = dt.timedelta(hours=hours, minutes=int(match["m"]), seconds=float((match["s"] or "0").replace(",", ".")))
+    seconds = float((match["s"] or "0")[:9].replace(",", "."))
+    time = dt.timedelta(hours=hours, minutes=int(match["m"]), seconds=seconds)
     zone = match["zone"] and (_iso("2000-01-01T00:00" + ("Z" if match["zone"].isalpha() else match["zone"])))
     return -time if match["sign"] else time, zone.tzinfo if zone else None
 
@@ -154,8 +156,22 @@ def _refuse_midnight(moments: dict[str, Moment]) -> None:
                 )
 
 
-def _origin(since: dt.date | dt.time | str, first: Moment, format: str | None) -> Moment:
-    text = str(since).strip()
+def _refuse_stopwatch(cells: list[str]) -> None:
+    """Counted from zero in minutes or seconds, 05:30 is as likely a stopwatch's as a clock's."""
+    if all(re.fullmatch(r"-?\d+:\d\d", cell) for cell in cells):
+        reason = 'could be hours or minutes. Say which with format = "%H:%M" or format = "%M:%S"'
+        raise UnreadableTime(cells[-1], reason)
+
+
+def _below_microsecond(cell: str) -> float:
+    """The seconds that Python's dates and durations leave out."""
+    match = _FINE.search(cell)
+    return float(f"{'-' * cell.startswith('-')}0.000000{match[1]}") if match else 0.0
+
+
+def _origin(since: dt.date | dt.time | str, moments: list[Moment], format: str | None) -> tuple[Moment, str]:
+    """The moment that `since` names, and any doubt about it."""
+    text, first = str(since).strip(), moments[0]
     try:
         origin = _formatted(text, format) if format and _strptime(text, format) else _moments([text])[0][text]
     except UnreadableTime:
@@ -163,36 +179,46 @@ def _origin(since: dt.date | dt.time | str, first: Moment, format: str | None) -
     if isinstance(origin, dt.datetime) and isinstance(first, dt.datetime):
         if origin.tzinfo and not first.tzinfo:
             raise ProblemError(f"since = {text} has a time zone and the column has none. Leave the zone out.")
-        return origin if origin.tzinfo else origin.replace(tzinfo=first.tzinfo)
+        if origin.tzinfo or not first.tzinfo:
+            return origin, ""
+        # The offset from UTC changes with the season, and the order of the rows must not choose it.
+        naive, dates = origin, (moment for moment in moments if isinstance(moment, dt.datetime) and moment.tzinfo)
+        zoned = origin.replace(tzinfo=min(dates, key=lambda date: abs(date.replace(tzinfo=None) - naive)).tzinfo)
+        doubt = f"has a time zone. To count other tables from the same moment, write since = {zoned.isoformat()}"
+        return zoned, doubt if zoned.utcoffset() else ""
     if isinstance(first, dt.datetime):
         raise ProblemError(f"since = {text} has no date, but the column has dates. Write it as 2024-03-31T14:30:00.")
     if isinstance(origin, dt.datetime):
         raise ProblemError(f"since = {text} has a date, but the column has none. Write it as 14:30:00.")
-    return origin
+    return origin, ""
 
 
 def elapsed(
     cells: list[str], since: dt.date | dt.time | str | None, unit: str, format: str | None
-) -> tuple[NDArray[np.float64], str]:
-    """The time from `since` to each cell in `unit`, NaN where missing, and a remark on how they were read."""
+) -> tuple[NDArray[np.float64], str, str]:
+    """The time from `since` to each cell in `unit`, NaN where missing; how they were read; and any doubt."""
     if unit not in _SECONDS:
         known = ", ".join(names[0] for names in _UNITS)
         raise ProblemError(f"{unit!r} is not a unit of time.{did_you_mean(str(unit), _SECONDS)} Use one of {known}.")
     present = [cell for cell in dict.fromkeys(cells) if not is_missing(cell)]
     if not present:
-        return np.full(len(cells), np.nan), "holds no dates or times"
+        return np.full(len(cells), np.nan), "holds no dates or times", ""
     if format:
         moments, kind = {cell: _formatted(cell, format) for cell in present}, f"times written as {format}"
     else:
         moments, kind = _moments(present)
         _refuse_midnight(moments)
-    first = moments[present[0]]
-    origin = first if since is None else _origin(since, first, format)
+    origin, doubt = (moments[present[0]], "") if since is None else _origin(since, list(moments.values()), format)
+    if since is not None and not format and origin == dt.timedelta() and _SECONDS[unit] < 3600:
+        _refuse_stopwatch(present)
+    lag = _below_microsecond(present[0] if since is None else str(since))
     values = {}
     for cell, moment in moments.items():
         try:
-            values[cell] = (moment - origin).total_seconds() / _SECONDS[unit]  # type: ignore[operator, union-attr]
+            seconds = (moment - origin).total_seconds()  # type: ignore[operator, union-attr]
         except (TypeError, AttributeError, OverflowError):
             reason = f"cannot be compared with {present[0]!r}. Give every cell a date and a time zone, or none"
             raise UnreadableTime(cell, reason) from None
-    return np.array([values.get(cell, np.nan) for cell in cells]), f"holds {kind}, counted in {unit} from {origin}"
+        values[cell] = (seconds + _below_microsecond(cell) - lag) / _SECONDS[unit]
+    remark = f"holds {kind}, counted in {unit} from {origin}"
+    return np.array([values.get(cell, np.nan) for cell in cells]), remark, doubt
