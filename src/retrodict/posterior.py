@@ -1,7 +1,6 @@
 """What users hold: `fit` and `load` give a `Posterior`."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from retrodict.core.checkpoint import Checkpoint
 from retrodict.core.context import Context
 from retrodict.core.finding import Finding
 from retrodict.core.plain import replacing
@@ -20,8 +20,18 @@ from retrodict.fitting import history
 from retrodict.fitting.choice import ASKED
 from retrodict.fitting.run import Options, run_fit, set_up
 from retrodict.fitting.updating import with_more_data
+from retrodict.models.simulation.database import copy_database
 from retrodict.results import prediction
-from retrodict.results.folder import CHECKPOINT_FILE, REPORT_FILE, RUNS_FILE, claimed, write_result
+from retrodict.results.claim import claimed
+from retrodict.results.folder import (
+    CHECKPOINT_FILE,
+    REPORT_FILE,
+    RUNS_FILE,
+    SIGNATURES,
+    check_folder,
+    check_replaceable,
+    write_result,
+)
 from retrodict.results.prediction import Question
 from retrodict.results.result import Result
 from retrodict.results.storage import read_result
@@ -196,9 +206,10 @@ class Posterior:
         return plot(self.result, kind, **options)
 
     def report(self, path: Location) -> None:
-        """Write the report as one HTML file."""
+        """Write the report as one HTML file. It replaces an earlier report, but no other file."""
         from retrodict.report.page import page
 
+        check_replaceable(Path(path), SIGNATURES[REPORT_FILE])
         text = page(self.result)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as scratch:
@@ -206,6 +217,7 @@ class Posterior:
 
     def save(self, folder: Location) -> None:
         """Write posterior.nc and summary.json."""
+        check_folder(Path(folder))
         with claimed(Path(folder)):
             write_result(self.result, Path(folder))
 
@@ -248,14 +260,14 @@ def as_options(given: Mapping[str, Any]) -> Options:
 def _fit(setup: Setup, options: Options, out: Location | None, report: bool, earlier: Path | None = None) -> Posterior:
     if out is None:
         return Posterior(run_fit(setup, options, runs=earlier), earlier)
-    with claimed(folder := Path(out)):
+    check_folder(folder := Path(out), with_report=report)
+    with claimed(folder):
         if earlier and (earlier / RUNS_FILE).exists() and not (folder / RUNS_FILE).exists():
-            with replacing(folder / RUNS_FILE) as scratch:
-                shutil.copyfile(earlier / RUNS_FILE, scratch)
+            copy_database(earlier / RUNS_FILE, folder / RUNS_FILE)
         result = run_fit(setup, options, folder)
         # The numbers are safe before the slower page is drawn.
         write_result(result, folder)
-        (folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+        Checkpoint(folder / CHECKPOINT_FILE, fresh=True).remove()
         posterior = Posterior(result, folder)
         if report:
             options.progress("Writing the report", 0, None)

@@ -3,12 +3,14 @@ import io
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 import retrodict as rd
 from retrodict.cli.main import main
-from retrodict.results import folder
+from retrodict.posterior import Posterior
+from retrodict.results.claim import claimed
 
 
 @pytest.fixture
@@ -120,7 +122,7 @@ def test_no_command_overwrites_the_users_files(here, capsys):
 
 
 def test_two_fits_in_one_folder_are_refused(here, command):
-    with folder.claimed(here / "line-fit"):
+    with claimed(here / "line-fit"):
         run = command("fit", "line.toml")
     assert run.returncode == 2
     assert "Another fit is using" in run.stderr
@@ -144,6 +146,7 @@ def test_a_full_disk_is_a_clear_error(here, capsys):
 
 
 def test_results_typed_into_next_runs_are_never_lost(straight_fit, tmp_path):
+    Posterior(replace(straight_fit.result, next_runs={"a": [1], "y": [None]})).save(tmp_path)
     (tmp_path / "next_runs.csv").write_text("a,y\n1,42\n")
     straight_fit.save(tmp_path)
     assert (tmp_path / "next_runs.edited-1.csv").read_text() == "a,y\n1,42\n"

@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _stop(
                 "The disk is full. Earlier results are intact; free some space and repeat the command.", FAILED
             )
-        return _stop(f"{error}. Check the path and its permissions.", FAILED)
+        # Ours have no number, and name their own remedy.
+        return _stop(f"{error}. Check the path and its permissions." if error.errno else str(error), FAILED)
     finally:
         signal.signal(signal.SIGTERM, before)
 

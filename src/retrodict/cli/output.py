@@ -1,5 +1,6 @@
 """What several commands put out: tables, and the status of work built on a fit."""
 
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +10,8 @@ import numpy as np
 
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
 from retrodict.core.plain import replacing
-from retrodict.errors import ProblemError
 from retrodict.posterior import Posterior
+from retrodict.results.folder import check_replaceable
 from retrodict.tables import write_csv
 
 
@@ -23,11 +24,9 @@ def status_of(posterior: Posterior) -> int:
 
 
 def refuse_to_overwrite(out: Path | None, mark: str) -> None:
-    """Only an earlier output of the same command, which has `mark` in its first line, may be replaced."""
-    if out and out.is_file() and out.stat().st_size:
-        with out.open("rb") as file:
-            if mark.encode() not in file.readline(100_000):
-                raise ProblemError(f"--out {out} exists, and this command did not write it. Choose another name.")
+    """Only an earlier output of the same command, which has the cell `mark` in its first line, may be replaced."""
+    if out:
+        check_replaceable(out, rf"([^\n]*,)?{re.escape(mark)}[,\r\n]|\n\Z".encode())
 
 
 def write_table(columns: Mapping[str, Any], out: Path | None) -> None:

@@ -1,5 +1,6 @@
 """compare, suggest, simulate, calibrate and sweep."""
 
+import os
 import sys
 import tomllib
 from argparse import Namespace
@@ -15,6 +16,7 @@ from retrodict.cli.progress import working
 from retrodict.core.problem import Problem
 from retrodict.errors import ProblemError, printable
 from retrodict.posterior import load
+from retrodict.results.folder import check_replaceable
 from retrodict.results.prediction import Question
 from retrodict.results.text import aligned
 from retrodict.studies import calibration, comparison, design, simulation, sweeps
@@ -59,7 +61,7 @@ def suggest(arguments: Namespace) -> int:
 
 def simulate(arguments: Namespace) -> int:
     problem = Problem.load(arguments.problem)
-    if arguments.out and arguments.out.is_file():  # Simulated readings look just like real ones.
+    if arguments.out and os.path.lexists(arguments.out):  # Simulated readings look just like real ones.
         raise ProblemError(
             f"--out {arguments.out} exists, and may hold real readings. Remove it, or choose another name."
         )
@@ -78,17 +80,19 @@ def simulate(arguments: Namespace) -> int:
 def calibrate(arguments: Namespace) -> int:
     from retrodict.report.studies import rank_panels
 
+    table = _table_path("calibration", "coverage_50", arguments)
     with working(arguments) as options:
         outcome = calibration.calibrate(
             arguments.problem, fits=arguments.fits, simulate_with=arguments.simulate_with, **options
         )
     print(f"{_as_text(outcome.columns())}\n\n{printable(outcome.verdict)}")
-    _save("calibration", outcome.columns(), rank_panels(outcome.ranks), arguments)
+    _save(table, outcome.columns(), rank_panels(outcome.ranks))
     return CONVERGED if outcome.passed else NOT_CONVERGED
 
 
 def sweep(arguments: Namespace) -> int:
     values = arguments.values if arguments.setting == "where" else [_value(word) for word in arguments.values]
+    table = _table_path("sweep", "divergences", arguments)
     with working(arguments) as options:
         truth = _truth(arguments.set)
         outcome = sweeps.sweep(
@@ -96,18 +100,27 @@ def sweep(arguments: Namespace) -> int:
         )
     _show_truth(outcome.truth)
     print(_as_text(outcome.columns()))
-    _save("sweep", outcome.columns(), outcome.panels(), arguments)
+    _save(table, outcome.columns(), outcome.panels())
     return CONVERGED if all(posterior.converged for posterior in outcome.posteriors) else NOT_CONVERGED
 
 
-def _save(study: str, columns: Mapping[str, np.ndarray], panels: Sequence[Any], arguments: Namespace) -> None:
+def _table_path(study: str, mark: str, arguments: Namespace) -> Path:
+    """Checked before any work, with the figure beside it, which is the study's own only if the table is too."""
+    out = arguments.out or Path(f"{arguments.problem.stem}-{study}")
+    if out.exists() and not out.is_dir():
+        raise ProblemError(f"--out {out} is a file, but {study} writes a folder. Choose another name.")
+    refuse_to_overwrite(table := out / f"{study}.csv", mark)
+    check_replaceable(table.with_suffix(".png"), rb"(?s)\x89PNG.{,100}Matplotlib" if table.exists() else None)
+    return table
+
+
+def _save(table: Path, columns: Mapping[str, np.ndarray], panels: Sequence[Any]) -> None:
     from retrodict.report.canvas import save
 
-    out = arguments.out or Path(f"{arguments.problem.stem}-{study}")
-    write_table(columns, out / f"{study}.csv")
+    write_table(columns, table)
     if panels:
-        save(panels, out / f"{study}.png")
-        print(f"Wrote {out / f'{study}.png'}", file=sys.stderr)
+        save(panels, figure := table.with_suffix(".png"))
+        print(f"Wrote {figure}", file=sys.stderr)
 
 
 def _truth(settings: Sequence[str]) -> dict[str, float]:

@@ -14,6 +14,8 @@ class Checkpoint:
     """`key` identifies the problem and settings; a file written under another key is ignored."""
 
     def __init__(self, path: Path | None = None, key: str = "", fresh: bool = False) -> None:
+        if path and path.exists() and not (path.is_file() and plain.is_packed(path)):
+            path = path.with_name(f".retrodict-{path.name}")  # Other programs use the usual name too.
         self.path, self.key = path, key
         self.stages: dict[str, State] = {} if fresh else self._read()
         self.resumed = bool(self.stages)

@@ -40,6 +40,12 @@ def pack(plain: Any, file: BinaryIO) -> None:
     np.savez(file, allow_pickle=False, json=np.frombuffer(text.encode(), np.uint8), **arrays)
 
 
+def is_packed(path: Path) -> bool:
+    """Whether `pack` wrote the file, even if it has been cut short: a ZIP archive names its first member at byte 30."""
+    with path.open("rb") as file:
+        return file.read(38)[30:] == b"json.npy"
+
+
 def unpack(file: BinaryIO) -> Any:
     """Raises ValueError for a damaged archive."""
     try:

@@ -1,14 +1,12 @@
-"""The output folder: one fit at a time, and files that are complete or absent."""
+"""The output folder: files that are complete or absent, and never in place of the user's own."""
 
-import errno
 import hashlib
 import io
 import itertools
 import json
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import re
+from contextlib import ExitStack
 from pathlib import Path
 
 from retrodict.core.plain import replacing
@@ -20,31 +18,34 @@ from retrodict.tables import write_csv
 SUMMARY_FILE, REPORT_FILE, NEXT_RUNS_FILE = "summary.json", "report.html", "next_runs.csv"
 CHECKPOINT_FILE, RUNS_FILE = "checkpoint.npz", "runs.sqlite"
 
+# What every release has written in each kind of file. Going by content, a folder may be copied in part or renamed.
+SIGNATURES = {
+    POSTERIOR_FILE: rb"(?s)\x89HDF.{,4096}retrodict_format_version.{,4096}retrodict_archive",
+    SUMMARY_FILE: rb'(?s)\{\s*"format_version":.*"versions":\s*\{[^}]*"retrodict":',
+    REPORT_FILE: rb"(?s)<!doctype html>.{,400}default-src 'none'; img-src data:;[^>]*>\s*<link rel=.icon. href=.data:,",
+}
+MAX_READ_BYTES = 2**26
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold the folder against other fits. The system drops the lock when the process ends, however it ends."""
-    from filelock import FileLock, Timeout
 
-    is_new = not os.path.lexists(folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock")
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise ProblemError(f"Another fit is using {folder}. Wait for it, or give this one its own --out.") from None
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise ProblemError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another --out.") from None
-    try:
-        yield
-    except ProblemError:
-        if is_new and {path.name for path in folder.iterdir()} <= {".lock"}:
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
-    finally:
-        lock.release()
+def is_replaceable(path: Path, signature: bytes | None) -> bool:
+    """Whether nothing is there, or only an earlier output, which begins with a match of `signature`."""
+    if not path.is_file():
+        return not os.path.lexists(path)
+    with path.open("rb") as file:
+        start = file.read(MAX_READ_BYTES)
+    return not start or bool(signature and re.match(signature, start))
+
+
+def check_replaceable(path: Path, signature: bytes | None) -> None:
+    if not is_replaceable(path, signature):
+        raise ProblemError(
+            f"{path} exists, and is not an earlier output of this kind. Move it, or choose another --out."
+        )
+
+
+def check_folder(folder: Path, *, with_report: bool = False) -> None:
+    for name in (POSTERIOR_FILE, SUMMARY_FILE, *[REPORT_FILE] * with_report):
+        check_replaceable(folder / name, SIGNATURES[name])
 
 
 def write_result(result: Result, folder: Path) -> None:
@@ -54,19 +55,24 @@ def write_result(result: Result, folder: Path) -> None:
         write_csv(table := io.StringIO(), result.next_runs)
         contents[NEXT_RUNS_FILE] = table.getvalue().encode()
     contents[SUMMARY_FILE] = (json.dumps(result.summary, indent=1, allow_nan=False) + "\n").encode()
+    check_folder(folder)
     with ExitStack() as files:
         for name, content in contents.items():
             files.enter_context(replacing(folder / name)).write_bytes(content)
-        _keep_edited_runs(folder, contents.get(NEXT_RUNS_FILE))
-        for name in {REPORT_FILE, NEXT_RUNS_FILE} - set(contents):
-            (folder / name).unlink(missing_ok=True)
+        _clear_next_runs(folder, contents.get(NEXT_RUNS_FILE))
+        if is_replaceable(folder / REPORT_FILE, SIGNATURES[REPORT_FILE]):
+            (folder / REPORT_FILE).unlink(missing_ok=True)
 
 
-def _keep_edited_runs(folder: Path, new: bytes | None) -> None:
+def _clear_next_runs(folder: Path, new: bytes | None) -> None:
     """Results typed into next_runs.csv may be their only copy, so an edited file is set aside, not replaced."""
     listed, stamp = folder / NEXT_RUNS_FILE, folder / f".{NEXT_RUNS_FILE}.sha256"
-    if listed.exists() and (not stamp.exists() or stamp.read_bytes() != hashlib.sha256(listed.read_bytes()).digest()):
+    if listed.is_file() and stamp.exists() and stamp.read_bytes() == hashlib.sha256(listed.read_bytes()).digest():
+        listed.unlink()
+    elif listed.exists() and (new or stamp.exists()):
         names = (folder / f"next_runs.edited-{number}.csv" for number in itertools.count(1))
         listed.rename(next(name for name in names if not name.exists()))
     if new:
         stamp.write_bytes(hashlib.sha256(new).digest())
+    else:
+        stamp.unlink(missing_ok=True)

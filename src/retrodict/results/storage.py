@@ -1,6 +1,7 @@
 """posterior.nc: groups that ArviZ reads, beside one archive from which retrodict rebuilds the whole result."""
 
 import io
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from retrodict.results.result import Result
 FORMAT_VERSION = 2
 POSTERIOR_FILE = "posterior.nc"
 _ARCHIVE = "retrodict_archive"
+_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
 class AbsentModel(Model):
@@ -54,11 +56,7 @@ def encode(result: Result) -> bytes:
         root.attrs["retrodict_format_version"] = FORMAT_VERSION
         _add(root, _ARCHIVE, ["byte"], np.frombuffer(archive.getbuffer(), np.uint8))
         _add_posterior(root.create_group("posterior"), result)
-        observed = root.create_group("observed_data")
-        for o in result.setup.likelihood.observations:
-            name = o.name.replace("/", " per ")
-            name = f"{name}_{len(observed.variables)}" if name in observed.variables else name
-            _add(observed, name, [f"{name}_reading"], o.observed)
+        _add_observed(root.create_group("observed_data"), result)
     return file.getvalue()
 
 
@@ -108,7 +106,8 @@ def _read_archive(path: Path) -> plain.State:
     if not path.is_file():
         raise ProblemError(f"There is no posterior at {path}. Give the folder that `retrodict fit` wrote.")
     try:
-        with h5py.File(path, "r") as root:
+        # Given a path, HDF5 would lock the file, which some network file systems refuse.
+        with path.open("rb") as file, h5py.File(file, "r") as root:
             version = int(np.ravel(root.attrs["retrodict_format_version"])[0])
             stored = plain.unpack(io.BytesIO(root[_ARCHIVE][:].tobytes())) if version <= FORMAT_VERSION else None
     except (OSError, KeyError, ValueError):
@@ -125,18 +124,43 @@ def _add_posterior(group: Any, result: Result) -> None:
     group.attrs["inference_library"] = "retrodict"
     for name, size in zip(("chain", "draw"), shape, strict=True):
         _add(group, name, [name], np.arange(size))
-    taken = {"chain", "draw"}
     variables = {name: draws for name, draws in result.reported.items() if "[" not in name}
-    for name, draws in variables.items():
-        _add(group, f"{name}_" if name in taken else name, ["chain", "draw"], draws)
     families: dict[str, dict[str, np.ndarray]] = {}
     for label, draws in result.reported.items():
         if label not in variables:
             name, _, member = label.partition("[")
             families.setdefault(name, {})[member[:-1]] = draws
-    for name, members in families.items():
-        _add(group, f"{name}_group", [f"{name}_group"], np.array(list(members), object))
-        _add(group, name, ["chain", "draw", f"{name}_group"], np.stack(list(members.values()), axis=-1))
+    taken = {"chain", "draw"}
+    names = _distinct([*variables, *families], taken)
+    for name, draws in zip(names, variables.values(), strict=False):
+        _add(group, name, ["chain", "draw"], draws)
+    names = names[len(variables) :]
+    axes = _distinct([f"{name}_group" for name in names], taken)
+    for name, axis, members in zip(names, axes, families.values(), strict=True):
+        _add(group, axis, [axis], np.array([_UNSTORABLE.sub("_", member) for member in members], object))
+        _add(group, name, ["chain", "draw", axis], np.stack(list(members.values()), axis=-1))
+
+
+def _add_observed(group: Any, result: Result) -> None:
+    observations, names, taken = result.setup.likelihood.observations, list[str](), set[str]()
+    for o in observations:
+        name = o.name.replace("/", " per ")
+        names.append(f"{name}_{len(names)}" if name in names else name)
+    names = _distinct(names, taken)
+    for o, name, axis in zip(observations, names, _distinct([f"{name}_reading" for name in names], taken), strict=True):
+        _add(group, name, [axis], o.observed)
+
+
+def _distinct(wanted: Sequence[str], taken: set[str]) -> list[str]:
+    """Names that NetCDF allows, which join `taken`. Variables and dimensions share them, so a clash adds a `_`."""
+    names, asked = [], set(wanted)
+    for original in wanted:
+        name = _UNSTORABLE.sub("_", original).replace("/", " per ").replace("_nc4_non_coord_", "_nc4_")
+        while name in taken or name in ("", ".") or (name != original and name in asked):
+            name += "_"
+        taken.add(name)
+        names.append(name)
+    return names
 
 
 def _add(group: Any, name: str, dimensions: list[str], array: np.ndarray) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from retrodict.errors import ProblemError
+from retrodict.models.simulation.database import connect
 from retrodict.models.simulation.job import Outcomes
 
 FILE_NAME = "runs.sqlite"
@@ -50,6 +51,9 @@ class Store:
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / FILE_NAME if folder and os.access(folder, os.W_OK) else None
+        tables = {name for (name,) in self.execute("SELECT name FROM sqlite_master")}
+        if tables and not {"shelves", "runs"} <= tables:
+            raise ProblemError(f"{self.path} is not a run store. Move it, or choose another --out.")
         self._prepare()
 
     def __del__(self) -> None:
@@ -58,11 +62,7 @@ class Store:
 
     def _connect(self) -> sqlite3.Connection:
         if self._database is None:
-            self._database = sqlite3.connect(
-                self.path or ":memory:", timeout=60, isolation_level=None, check_same_thread=False
-            )
-            # A write-ahead log survives a killed process without waiting for the disk at each run.
-            self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+            self._database = connect(self.path)
         return self._database
 
     def _prepare(self) -> None:
@@ -84,9 +84,10 @@ class Store:
             with closing(self._connect().execute(statement, arguments)) as cursor:
                 return cursor.fetchall()
         except sqlite3.OperationalError as error:
+            remedy = "Close whatever else has it open" if "locked" in str(error) else "Free some disk space"
             raise OSError(
-                f"Cannot write the run store {self.path}: {error}. Free some disk space or choose another output "
-                "folder; the runs stored so far are safe."
+                f"Cannot write the run store {self.path}: {error}. {remedy} or choose another output folder; the runs "
+                "stored so far are safe."
             ) from None
         except sqlite3.DatabaseError as error:
             raise ProblemError(
