@@ -57,13 +57,14 @@ def test_runs_that_write_the_same_deck_take_turns_and_the_wait_is_not_timed(tmp_
 
 def test_runs_that_write_their_own_files_do_not_wait(tmp_path):
     def meeting(x, a, b):
+        time.sleep(0.01)  # Quicker runs would go to one worker in a chunk.
         with open(os.devnull, "w"), open(tmp_path / str(a), "w"):
-            while len(os.listdir(tmp_path)) < 3:
+            while 1 < len(os.listdir(tmp_path)) < 4:  # The first run is watched, and so is alone.
                 time.sleep(0.02)
         return a * x + b
 
     stated = problem({"function": meeting, "timeout": 60})
-    np.testing.assert_array_equal(predict(stated, Z[:3], workers=3), line_at(Z[:3]))
+    np.testing.assert_array_equal(predict(stated, Z[:4], workers=3), line_at(Z[:4]))
 
 
 def test_workers_change_no_number(tmp_path):

@@ -46,8 +46,12 @@ class Command(Simulator):
         # A script beside the problem file is part of the model, listed or not.
         named = [word for word in words if not os.path.isabs(word) and os.path.isfile(problem.folder / word)]
         files = Snapshot.take(map(problem.path, [*as_tuple(settings.files), *named]), problem.folder, "[model] files")
+        copies = {word: relative_name(problem.folder / word, problem.folder).as_posix() for word in named}
+        # The digest is of the bare names, under which runs have always been stored.
+        bare = [copies.get(word, word) for word in words]
+        # Without its ./ a program would be sought on the PATH.
         words = tuple(
-            str(relative_name(problem.folder / word, problem.folder)) if word in named else word for word in words
+            f"./{new}" if "/" in old and "/" not in new else new for old, new in zip(words, bare, strict=True)
         )
         decks = [decode(content) for content, _ in templates.contents.values()]
         used = dict.fromkeys(match[1] for text in (*words, *decks) for match in PLACEHOLDER.finditer(text))
@@ -58,7 +62,7 @@ class Command(Simulator):
         if stray := [name for name in conditions if name in self.arguments.numbers]:
             raise ProblemError(f"[model] conditions lists the unknown {stray[0]}. Pass it as {{{stray[0]}}} instead.")
         self.code = OutsideProgram(words, files, templates, "output" in used, settings.timeout)
-        self._digest = plain.fingerprint([words, conditions, files.digests, templates.digests, str(settings.version)])
+        self._digest = plain.fingerprint([bare, conditions, files.digests, templates.digests, str(settings.version)])
 
     def digest(self) -> str:
         return self._digest

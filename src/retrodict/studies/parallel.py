@@ -1,12 +1,23 @@
 """Whole fits side by side."""
 
+import os
+import pickle
+import threading
+import time
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import cloudpickle
 
 from retrodict.core.context import Context
 from retrodict.core.devices import SHARING_A_GPU
-from retrodict.models.simulation.pool import connect
+from retrodict.errors import ProblemError
+from retrodict.models.simulation.losses import is_killed_worker, is_lost, workers_lost
+from retrodict.models.simulation.pool import connect, disconnect
 
 Outcome = TypeVar("Outcome")
 
@@ -16,23 +27,83 @@ _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 def each(work: Callable[[Any], Outcome], items: Sequence[Any], context: Context, task: str) -> list[Outcome]:
     """`work` on every item, in order, on the context's executor, cluster or local processes."""
     outcomes: list[Outcome] = []
-    with ExitStack() as stack:
-        for outcome in _mapper(context, stack)(work, items):
-            outcomes.append(outcome)
-            context.progress(task, len(outcomes), len(items))
+    # Threads that each set the warnings filters aside and put them back can leave the wrong ones.
+    with warnings.catch_warnings(), ExitStack() as stack:
+        if client := connect(context.scheduler) if context.scheduler and not context.executor else None:
+            stack.callback(disconnect, client)
+        try:
+            for outcome in _outcomes(work, items, context, client, stack):
+                outcomes.append(outcome)
+                context.progress(task, len(outcomes), len(items))
+        except Exception as error:
+            if is_killed_worker(error) or isinstance(error, BrokenExecutor | CancelledError) or is_lost(client):
+                raise workers_lost(error, context.scheduler, client, "then repeat the command") from None
+            raise
     return outcomes
 
 
-def _mapper(context: Context, stack: ExitStack) -> Any:
+def _outcomes(work: Callable[[Any], Any], items: Sequence[Any], context: Context, client: Any, stack: ExitStack) -> Any:
     if context.executor:
-        return context.executor.map
-    if context.scheduler:
-        return stack.enter_context(connect(context.scheduler)).get_executor(pure=False).map
-    if context.workers == 1:
-        return map
+        futures = [context.executor.submit(_Portable(work), item) for item in items]
+        stack.callback(_settle, futures)
+        return (future.result() for future in futures)
+    if client:
+        return (future.result() for future in client.map(_Portable(work), items, pure=False))
+    if context.workers > 1:
+        with suppress(ProblemError):  # What cannot be sent is done here.
+            _pickled(work)
+            return _local_pool(context.workers, stack).map(work, items)
+    return map(work, items)
+
+
+def _settle(futures: Sequence[Future[Any]]) -> None:
+    """After an error, what has begun is waited for, since it may hold settings of this process."""
+    wait([future for future in futures if not future.cancel()])
+
+
+@dataclass(frozen=True)
+class _Portable:
+    """Work that any executor can send, though the standard library's pickle takes no lambda."""
+
+    work: Callable[[Any], Any]
+
+    def __call__(self, item: Any) -> Any:
+        return self.work(item)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (_pickled(self.work),)
+
+
+def _pickled(work: Callable[[Any], Any]) -> bytes:
+    try:
+        return cloudpickle.dumps(work)
+    except Exception as error:
+        raise ProblemError(
+            f"[model] function cannot be sent to another process ({error}). Open files and connections inside the "
+            "function, not outside it, or give no executor."
+        ) from None
+
+
+def _local_pool(size: int, stack: ExitStack) -> Executor:
     # Unlike the standard library's pool, loky takes lambdas, never forks, and needs no guard in the user's script.
     from loky import ProcessPoolExecutor
 
-    pool = ProcessPoolExecutor(context.workers, env=_ONE_THREAD | SHARING_A_GPU, timeout=30)
+    pool = ProcessPoolExecutor(
+        size, env=_ONE_THREAD | SHARING_A_GPU, timeout=30, initializer=_end_with, initargs=(os.getpid(),)
+    )
     stack.callback(pool.shutdown, kill_workers=True)
-    return pool.map
+    return pool
+
+
+def _end_with(parent: int) -> None:
+    """If the study is killed, its fits end too, and so do their simulators."""
+    import psutil
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            study = psutil.Process(parent)
+            while study.is_running() and study.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

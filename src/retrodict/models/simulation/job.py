@@ -1,12 +1,14 @@
 """The work that is sent to a worker, and what comes back. Workers import little beyond this module."""
 
 import pickle
+import signal
 import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,6 +19,7 @@ TRACEBACKS_PER_CHUNK = 2
 MAX_CHUNK_SECONDS = 0.3
 """A chunk that turns out slower than expected is cut short, so that its finished runs are stored."""
 TIMED_OUT = "it ran past the timeout"
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL") if hasattr(signal, name)]
 
 
 class RunFailure(Exception):
@@ -42,6 +45,32 @@ class Request:
         return len(self.outputs), max(map(len, self.columns.values()), default=1)
 
 
+class Caution(Enum):
+    """How a run is kept from the files of other runs."""
+
+    NONE = auto()
+    """It has a folder of its own."""
+    TRUST = auto()
+    """It locks only the files that Python overwrites."""
+    WATCH_PROGRAMS = auto()
+    """As TRUST until it starts a program, and as WATCH from then on."""
+    WATCH = auto()
+    """It locks the working folder, and reports its footprint."""
+    LOCK = auto()
+    """It locks the working folder."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The paths that a run made, overwrote or removed. Appending does not count."""
+
+    changed: frozenset[str]
+    guarded: frozenset[str]
+    """Those, left out of `changed`, that were locked as Python overwrote them."""
+    spawned: bool
+    """Whether it started another process."""
+
+
 @dataclass(frozen=True, eq=False)
 class Outcomes:
     values: np.ndarray
@@ -50,6 +79,8 @@ class Outcomes:
     """For failed runs: a line on what went wrong, empty if it only gave NaN, then what it printed."""
     seconds: float
     """The mean time of a run."""
+    footprints: dict[int, Footprint] = field(default_factory=dict)
+    """Of the runs that were watched."""
 
 
 Call: TypeAlias = Callable[[dict[str, float], Request, np.ndarray], None]
@@ -60,6 +91,8 @@ class Code(ABC):
     """The user's function or program, in a form that can be sent to another process or machine."""
 
     timeout: float | None = None
+    shares_folder = True
+    """Whether all its runs have the same working folder."""
 
     @abstractmethod
     def start(self, scratch: Path) -> Call:
@@ -94,6 +127,12 @@ def explain(error: BaseException, *, in_full: bool = True) -> str:
     here = str(Path(__file__).parent)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(here)]
     return f"{headline}\n{''.join(traceback.format_list(frames))[-MAX_NOTE_CHARACTERS:]}".rstrip()
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"it exited with status {status}"
+    return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
 def run_here(code: Code, call: Call, request: Request, rows: np.ndarray) -> Outcomes:

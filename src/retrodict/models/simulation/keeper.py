@@ -24,36 +24,36 @@ import numpy as np
 from retrodict.models.simulation.job import (
     MAX_CHUNK_SECONDS,
     MAX_NOTE_CHARACTERS,
+    STOP_SIGNALS,
     TIMED_OUT,
     TRACEBACKS_PER_CHUNK,
     Call,
+    Caution,
+    Footprint,
     Outcomes,
     Request,
     Stopped,
     attempt,
+    describe_exit,
     explain,
 )
+from retrodict.models.simulation.processes import MARKER, become_subreaper, end_family
 from retrodict.models.simulation.turns import Turns
 
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 0.3
 """How long a fit that is being stopped may outlive its runs."""
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL)
+LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 SHARED_NUMBERS = 2**22
 LOADING = -1
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"it exited with status {status}"
-    return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
 class Runner:
     """The keeper's handle on one forked process."""
 
     def __init__(self, payload: bytes, folder: Path, logs: Sequence[BinaryIO], size: int) -> None:
-        self.logs = logs
+        self.logs, self.adopts = logs, become_subreaper()
+        self.footprints: dict[int, Footprint] = {}
         self.scratch = tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True)
         shared = np.frombuffer(mmap.mmap(-1, 8 * (max(size, SHARED_NUMBERS) + 3)))
         self.position, self.clock, self.numbers = shared[:1], shared[1:3], shared[3:]
@@ -84,15 +84,31 @@ class Runner:
         return end - start
 
     def has_exited(self) -> bool:
-        if self.status is None and (found := os.waitpid(self.pid, os.WNOHANG))[0]:
-            self.status = os.waitstatus_to_exitcode(found[1])
+        self._reap()
         return self.status is not None
 
+    def _reap(self) -> bool:
+        """Collects adopted children too, and says whether any child is still running."""
+        try:
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                if found[0] == self.pid:
+                    self.status = os.waitstatus_to_exitcode(found[1])
+        except ChildProcessError:
+            return False
+        return True
+
     def end(self) -> int:
+        if not self.adopts:
+            end_family(os.environ[MARKER])
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         if self.status is None:
+            with contextlib.suppress(ProcessLookupError):  # The model may have moved it to another group.
+                os.kill(self.pid, signal.SIGKILL)
             self.status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        if self._reap():
+            end_family()
+            self._reap()
         self.connection.close()
         self.scratch.cleanup()
         return self.status
@@ -101,39 +117,46 @@ class Runner:
         os.setpgid(0, 0)
         os.close(0)  # The line to the fit, which would otherwise outlive the keeper.
         os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in LEAVING_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
         for stream, log in enumerate(self.logs, 1):
             os.dup2(log.fileno(), stream)
         code = pickle.loads(payload)  # noqa: S301 - sent by the fit that started this process, never read from disk
-        call, turns = code.start(Path(self.scratch.name)), Turns(self._off_the_clock)
+        call = code.start(Path(self.scratch.name))
+        turns = Turns(self._off_the_clock) if code.shares_folder else None
         with code.scope():
             while True:
-                request, rows = keeper.recv()
-                self._run(call, turns, request, rows, keeper)
+                self._run(call, turns, keeper, *keeper.recv())
 
     @contextlib.contextmanager
     def _off_the_clock(self) -> Iterator[None]:
-        """The timeout starts again afterwards."""
-        index, self.position[0] = self.position[0], LOADING
+        """This does not count as the run's time, and the timeout starts again afterwards."""
+        index, self.position[0], start = self.position[0], LOADING, time.monotonic()
         try:
             yield
         finally:
             self.position[0] = index
+            self.clock[0] += time.monotonic() - start
 
-    def _run(self, call: Call, turns: Turns, request: Request, rows: np.ndarray, keeper: Connection) -> None:
+    def _run(
+        self, call: Call, turns: Turns | None, keeper: Connection, request: Request, rows: np.ndarray, caution: Caution
+    ) -> None:
         values, num_failed, self.clock[0] = self.values(request, len(rows)), 0, time.monotonic()
         deadline = time.monotonic() + MAX_CHUNK_SECONDS
         for index, row in enumerate(rows.tolist()):
             self.position[0] = index
             try:
-                with turns.one_run():
-                    note = attempt(call, request, row, values[index], in_full=num_failed < TRACEBACKS_PER_CHUNK)
+                if turns:
+                    turns.begin(caution)
+                note = attempt(call, request, row, values[index], in_full=num_failed < TRACEBACKS_PER_CHUNK)
             except Stopped as error:
                 return keeper.send(("stopped", explain(error)))
+            if footprint := turns and turns.end():
+                keeper.send(("watched", (index, footprint)))
             if note:
                 num_failed += 1
                 keeper.send(("failed", (index, note)))
-            if time.monotonic() > deadline:
+            if footprint or time.monotonic() > deadline:
                 break
         self.clock[1] = time.monotonic()
         return keeper.send(("done", ""))
@@ -155,14 +178,14 @@ class Keeper:
         finally:
             self._dismiss()
 
-    def _chunk(self, request: Request, rows: np.ndarray) -> Outcomes:
+    def _chunk(self, request: Request, rows: np.ndarray, caution: Caution) -> Outcomes:
         values, notes = np.full((len(rows), *request.shape), np.nan), dict[int, str]()
-        done, seconds, retried = 0, 0.0, -1
+        done, seconds, retried, footprints = 0, 0.0, -1, dict[int, Footprint]()
         if not len(rows):  # A request to get ready.
             self._ready_runner(0)
         while done < len(rows) and (seconds < MAX_CHUNK_SECONDS or retried == done):
             runner = self._ready_runner(values.size)
-            ending, detail, failed = self._watch(runner, request, rows[done:])
+            ending, detail, failed = self._watch(runner, request, rows[done:], caution)
             count = max(int(runner.position[0]), 0) + (ending == "done")
             values[done : done + count] = runner.values(request, count)
             not_finite = np.flatnonzero(~np.isfinite(values[done : done + count]).all((1, 2))).tolist()
@@ -170,8 +193,12 @@ class Keeper:
             for index in not_finite[:TRACEBACKS_PER_CHUNK] if printed else ():
                 failed[index] = failed.get(index, "") + printed
             notes |= {done + index: note for index, note in failed.items()}
+            footprints |= {done + index: each for index, each in runner.footprints.items() if index < count}
             done, seconds = done + count, seconds + runner.seconds()
             if ending == "done":
+                # Files that are named after the process, or made as it loads, must not be taken for shared ones.
+                if any(each.changed or each.guarded for each in runner.footprints.values()):
+                    self._dismiss()
                 continue
             self._dismiss()
             if ending == "stopped" and retried != done:
@@ -180,7 +207,7 @@ class Keeper:
                 self._check_fit(wait([self.fit], GRACE_SECONDS))
             else:
                 notes[done], done = detail + printed, done + 1
-        return Outcomes(values[:done], notes, seconds / max(done, 1))
+        return Outcomes(values[:done], notes, seconds / max(done, 1), footprints)
 
     def _ready_runner(self, size: int) -> Runner:
         if self.runner and (self.runner.has_exited() or self.runner.numbers.size < size):
@@ -190,20 +217,22 @@ class Keeper:
         self.runner = self.runner or Runner(self.payload, self.folder, self.logs, size)
         return self.runner
 
-    def _watch(self, runner: Runner, request: Request, rows: np.ndarray) -> tuple[str, str, dict[int, str]]:
+    def _watch(
+        self, runner: Runner, request: Request, rows: np.ndarray, caution: Caution
+    ) -> tuple[str, str, dict[int, str]]:
         """How the runner's work ended, why, and the notes of the runs that failed before that."""
-        runner.position[0], runner.clock[:] = LOADING, np.nan
+        runner.position[0], runner.clock[:], runner.footprints = LOADING, np.nan, {}
         failed: dict[int, str] = {}
         position, since = LOADING, time.monotonic()
         with contextlib.suppress(EOFError, OSError):
-            runner.connection.send((request, rows))
+            runner.connection.send((request, rows, caution))
             while (ready := wait([self.fit, runner.connection], POLL_SECONDS)) or not runner.has_exited():
                 self._check_fit(ready)
                 if ready:
                     kind, content = runner.connection.recv()
-                    if kind != "failed":
+                    if kind not in ("failed", "watched"):
                         return kind, content, failed
-                    failed[content[0]] = content[1]
+                    (failed if kind == "failed" else runner.footprints)[content[0]] = content[1]
                 elif runner.position[0] != position:
                     position, since = int(runner.position[0]), time.monotonic()
                 elif self.timeout and position != LOADING and time.monotonic() - since > self.timeout:
@@ -236,7 +265,8 @@ class Keeper:
 
 def main() -> None:
     """Serve the fit at the other end of standard input, which is a socket."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    for number in LEAVING_SIGNALS:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     with (
         tempfile.TemporaryDirectory(prefix="retrodict-", ignore_cleanup_errors=True) as folder,
         open(Path(folder, "stdout"), "a+b", buffering=0) as stdout,

@@ -1,11 +1,14 @@
 """Where runs are made: in this process, by local workers, through the user's executor, or on a Dask cluster."""
 
+import logging
 import os
 import queue
 import sys
 import uuid
+from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,7 +17,9 @@ import numpy as np
 from retrodict.core.context import Context
 from retrodict.errors import ProblemError
 from retrodict.models.simulation import workers
-from retrodict.models.simulation.job import Call, Code, Outcomes, Request, run_here
+from retrodict.models.simulation.job import Call, Caution, Code, Outcomes, Request, run_here
+from retrodict.models.simulation.losses import is_killed_worker, is_lost, workers_lost
+from retrodict.models.simulation.sharing import Sharing
 from retrodict.models.simulation.store import QUICK_SECONDS, SLOW_SECONDS
 
 Ticket = TypeVar("Ticket")
@@ -34,6 +39,7 @@ STARTED_AHEAD = 8
 CHUNK_NUMBERS = 2**22
 REMOTE_WINDOW = 4096
 CONNECT_SECONDS = 20
+KILLED = "its worker died each time that it was tried, perhaps for lack of memory"
 
 
 class Pool:
@@ -47,16 +53,20 @@ class Pool:
         self.remote = context.executor is not None or context.scheduler is not None
         self.seconds: float | None = None
         """The time of a run, lately."""
+        first = Caution.WATCH if self.remote or workers.can_fork() else Caution.LOCK  # Only a keeper can watch.
+        self.sharing = Sharing(first if code.shares_folder else Caution.NONE, across_machines=self.remote)
         self._sendable_seconds = 0.0
         self._threads: ThreadPoolExecutor | None = None
         self._client: Any = None
-        self._started = False
+        self._started = self._has_lost_a_chunk = False
 
     def chunk_size(self, request: Request, num_runs: int) -> int:
         single, chunk = (
             (REMOTE_SINGLE_SECONDS, REMOTE_CHUNK_SECONDS) if self.remote else (SINGLE_SECONDS, CHUNK_SECONDS)
         )
-        if self.seconds is None or self.seconds >= single:
+        if self.seconds is None or self.seconds >= single or self._has_lost_a_chunk:
+            return 1
+        if self.sharing.caution is Caution.WATCH and not self._here(request):
             return 1
         share = (
             num_runs if self._here(request) else max(-(-num_runs // self.context.workers), SEND_SECONDS / self.seconds)
@@ -66,46 +76,97 @@ class Pool:
     def run(self, chunks: Iterator[tuple[Ticket, Request, np.ndarray]]) -> Generator[tuple[Ticket, Outcomes]]:
         """Each chunk's outcomes, or those of its first rows. Chunks are drawn late, so that their size can adapt."""
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        pending: dict[Any, Ticket] = {}
+        pending: dict[Any, tuple[Ticket, Request, np.ndarray]] = {}
+        # A worker's death may be due to any chunk that was out at the time, so each such one is tried again alone.
+        suspects: deque[tuple[Ticket, Request, np.ndarray]] = deque()
+        retrial = lone = None
         try:
             while True:
-                if len(pending) < self._window() and finished.empty() and (chunk := next(chunks, None)):
+                has_room = not suspects and retrial not in pending and len(pending) < self._window()
+                chunk = next(chunks, None) if has_room and finished.empty() else None
+                if is_retrial := bool(suspects and not pending):
+                    chunk = suspects.popleft()
+                if chunk:
                     ticket, request, rows = chunk
-                    if run := self._here(request):
+                    if not is_retrial and (run := self._here(request)):
                         yield ticket, self._timed(run(rows))
                         continue
-                    pending[future := self._submit(request, rows)] = ticket
+                    future = self._submit(request, rows)
+                    retrial, lone = future if is_retrial else None, None if pending else future
+                    pending[future] = chunk
                     future.add_done_callback(finished.put)
                 elif pending:
                     self._start_workers_meanwhile(pending, request)
-                    future = finished.get()
-                    outcomes = future.result()
-                    if self._client:
-                        future.release()  # Dask would make a result that is still held again if its worker died.
-                    yield pending.pop(future), self._timed(outcomes)
+                    future, outcomes = self._next_finished(finished)
+                    ticket, request, rows = pending.pop(future)
+                    if outcomes:
+                        yield ticket, self._timed(outcomes)
+                    elif future is lone and len(rows) == 1:
+                        yield ticket, Outcomes(np.full((1, *request.shape), np.nan), {0: KILLED}, self.seconds or 0.0)
+                    else:
+                        suspects.append((ticket, request, rows[:1]))
                 else:
                     return
         finally:
-            for future in pending:
-                future.cancel()
+            with suppress(OSError):
+                for future in pending if not is_lost(self._client) else ():
+                    future.cancel()
             if pending:
                 self.close()
+
+    def _next_finished(self, finished: queue.SimpleQueue[Any]) -> tuple[Any, Outcomes | None]:
+        """A future and its outcomes, or None if each worker that took it died."""
+        future = None
+        with self._explaining_losses():
+            while future is None:
+                with suppress(queue.Empty):
+                    future = finished.get(timeout=1)
+                if is_lost(self._client):
+                    raise ConnectionError
+            try:
+                outcomes = future.result()
+            except Exception as error:
+                if not is_killed_worker(error):
+                    raise
+                self._has_lost_a_chunk = True
+                if self._client and self._cluster_parcel.status == "error":  # It was with those workers too.
+                    del self._cluster_parcel
+                return future, None
+            if self._client:
+                future.release()  # Dask would make a result that is still held again if its worker died.
+        for index, footprint in outcomes.footprints.items():
+            self.sharing.learn(footprint, worked=bool(np.isfinite(outcomes.values[index]).any()))
+        return future, outcomes
+
+    @contextmanager
+    def _explaining_losses(self) -> Iterator[None]:
+        """The model's errors come back as failed runs, so any other is the executor's or the cluster's."""
+        try:
+            yield
+        except ProblemError:
+            raise
+        except Exception as error:
+            raise workers_lost(
+                error, self.context.scheduler, self._client, "the same command resumes the fit"
+            ) from None
 
     def close(self) -> None:
         if parcel := vars(self).pop("_parcel", None):
             workers.dismiss(parcel.token)
             if self._client and self._client.status == "running":
-                self._client.run(workers.dismiss, parcel.token, on_error="ignore")
+                with suppress(OSError):
+                    self._client.run(workers.dismiss, parcel.token, on_error="ignore")
         vars(self).pop("_cluster_parcel", None)
         if self._threads:
             self._threads.shutdown(cancel_futures=True)
         if self._client:
-            self._client.close()
+            disconnect(self._client)
         self._threads = self._client = None
 
     def _start_workers_meanwhile(self, pending: Collection[Any], request: Request) -> None:
         """While a slow run is waited for, the workers that the next batch will need can start at no cost."""
-        if self._threads and not self._started and (self.seconds or 0) > START_SECONDS:
+        wanted = self.sharing.caution is not Caution.LOCK and workers.can_fork()
+        if wanted and self._threads and not self._started and (self.seconds or 0) > START_SECONDS:
             self._started = not wait(pending, 2 * SLOW_SECONDS).done
             for _ in range(min(self.context.workers, STARTED_AHEAD) - len(pending) if self._started else 0):
                 self._submit(request, np.empty((0, len(request.names))))
@@ -116,11 +177,13 @@ class Pool:
         if (run := self.batched(request)) or self.local is None:
             return run
         is_quick = (self.seconds or 0) < QUICK_SECONDS or self._sendable_seconds < START_SECONDS
-        stays = is_quick or self.context.workers == 1 or self._parcel is None
+        stays = is_quick or self.context.workers == 1 or not workers.can_fork() or self._parcel is None
         return partial(run_here, self.code, self.local, request) if stays else None
 
     def _window(self) -> int:
         """How many chunks may be out at once. The size of a cluster is not known, and may change."""
+        if self.sharing.one_at_a_time:
+            return 1
         if not self.remote:
             return self.context.workers
         return REMOTE_WINDOW if self.seconds else max(64, self.context.workers)
@@ -151,20 +214,22 @@ class Pool:
     def _cluster_parcel(self) -> Any:
         """The parcel as a task's result, which the cluster sends to each worker once and remakes if it is lost."""
         parcel = self._parcel
-        self._client = connect(str(self.context.scheduler))
+        self._client = self._client or connect(str(self.context.scheduler))
         if not self._client.nthreads():
             self.context.progress("Waiting for Dask workers", 0, None)
         return self._client.submit(lambda: parcel, pure=False)
 
     def _submit(self, request: Request, rows: np.ndarray) -> Any:
         assert self._parcel, "what cannot be sent is run here"
-        if self.context.executor is not None:
-            return self.context.executor.submit(workers.run_apart, self._parcel, request, rows)
-        if self.context.scheduler is not None:
-            parcel = self._cluster_parcel
-            return self._client.submit(workers.run_apart, parcel, request, rows, pure=False, retries=2)
-        self._threads = self._threads or ThreadPoolExecutor(self.context.workers, "retrodict")
-        return self._threads.submit(workers.run_apart, self._parcel, request, rows)
+        task = (request, rows, self.sharing.caution)
+        with self._explaining_losses():
+            if self.context.executor is not None:
+                return self.context.executor.submit(workers.run_apart, self._parcel, *task)
+            if self.context.scheduler is not None:
+                parcel = self._cluster_parcel
+                return self._client.submit(workers.run_apart, parcel, *task, pure=False, retries=2)
+            self._threads = self._threads or ThreadPoolExecutor(self.context.workers, "retrodict")
+            return self._threads.submit(workers.run_apart, self._parcel, *task)
 
 
 def connect(address: str) -> Any:
@@ -178,3 +243,14 @@ def connect(address: str) -> Any:
         raise ProblemError(
             f"No Dask scheduler answers at {address} ({error}). Give the address that `dask scheduler` printed."
         ) from None
+
+
+def disconnect(client: Any) -> None:
+    """A client that is closed while it seeks its lost scheduler would log a traceback."""
+    logger = logging.getLogger("distributed.client")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        client.close()
+    finally:
+        logger.setLevel(level)

@@ -16,8 +16,7 @@ from retrodict.core.rows import number_rows
 from retrodict.errors import ProblemError
 from retrodict.language.functions import is_text
 from retrodict.models.simulation.files import Snapshot
-from retrodict.models.simulation.job import Call, Code, Request, RunFailure, Stopped
-from retrodict.models.simulation.keeper import STOP_SIGNALS, describe_exit
+from retrodict.models.simulation.job import STOP_SIGNALS, Call, Code, Request, RunFailure, Stopped, describe_exit
 from retrodict.tables import Table, read_table
 
 PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)(?::([+ ]?\d{0,2}\.\d{1,2}[eEfgG]))?\}")
@@ -51,6 +50,7 @@ class OutsideProgram(Code):
     writes_file: bool
     """If not, the table is its standard output."""
     timeout: float | None = None
+    shares_folder = False
 
     def start(self, scratch: Path) -> Call:
         return partial(self._call, scratch)
@@ -71,8 +71,8 @@ class OutsideProgram(Code):
             out[:] = _read(paths["output"], request)
 
     def _execute(self, words: list[str], folder: Path, output: Path) -> None:
-        if words[0] in self.files.contents or words[0] in self.templates.contents:
-            words[0] = str(folder / words[0])
+        if (program := words[0].removeprefix("./")) in self.files.contents or program in self.templates.contents:
+            words[0] = str(folder / program)
         try:
             if self.writes_file:
                 status = subprocess.call(words, cwd=folder)

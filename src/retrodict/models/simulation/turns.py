@@ -1,4 +1,8 @@
-"""Runs that overwrite the same file, such as an input deck, take turns. All others stay side by side."""
+"""Runs that would overwrite each other's files take turns, even those of different fits. All others stay side by side.
+
+A file that Python overwrites, wherever it lies, is locked as it is opened. What a program or a compiled library writes
+cannot be seen in time, so there the whole working folder is locked, while a run is watched or once that proves needed.
+"""
 
 import errno
 import fcntl
@@ -6,45 +10,72 @@ import os
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
-from retrodict.models.simulation.job import Stopped
+from retrodict.models.simulation.footprint import EVENTS, SPAWNS, Watch
+from retrodict.models.simulation.job import Caution, Footprint, Stopped
 
 
 class Turns:
-    """For the life of a process. Any wait for a turn happens inside `waiting()`."""
+    """For the life of a process. Waiting for a turn and listing files happen inside `untimed()`."""
 
-    def __init__(self, waiting: Callable[[], AbstractContextManager[None]]) -> None:
-        self._waiting, self._runner = waiting, 0
+    def __init__(self, untimed: Callable[[], AbstractContextManager[None]]) -> None:
+        self._untimed, self._folder = untimed, os.getcwd()
+        self._runner, self._holds_locks = 0, False
+        self._watch: Watch | None = None
         sys.addaudithook(self._before)
 
-    @contextmanager
-    def one_run(self) -> Iterator[None]:
-        """The files that the run overwrites are its own until it ends."""
+    def begin(self, caution: Caution) -> None:
+        self._watch = Watch() if caution in (Caution.WATCH, Caution.WATCH_PROGRAMS) else None
+        if caution in (Caution.WATCH, Caution.LOCK):
+            with self._untimed():
+                self._take_folder()
         self._runner = os.getpid()
-        try:
-            yield
-        finally:
-            self._runner = 0
-            if "_locks" in vars(self):
-                fcntl.lockf(self._locks, fcntl.LOCK_UN)
+
+    def end(self) -> Footprint | None:
+        """Frees what the run held, and gives its footprint if it was watched."""
+        self._runner, footprint = 0, None
+        if self._watch and self._watch.roots:
+            with self._untimed():
+                footprint = self._watch.footprint()
+        if self._holds_locks:
+            self._holds_locks = False
+            fcntl.lockf(self._locks, fcntl.LOCK_UN)
+        return footprint
 
     def _before(self, event: str, details: tuple[Any, ...]) -> None:
         # A child that the run forks must not wait for its own parent.
-        if event != "open" or not details[2] & os.O_TRUNC or isinstance(details[0], int) or os.getpid() != self._runner:
+        if event not in EVENTS or os.getpid() != self._runner:
             return
-        if os.path.exists(details[0]) and not os.path.isfile(details[0]):  # Such as /dev/null.
+        if self._watch and event in SPAWNS:
+            with self._untimed():
+                self._take_folder()
+                self._watch.notice(event, details)
             return
+        is_overwrite = event == "open" and details[2] & os.O_TRUNC and not isinstance(details[0], int)
+        if is_overwrite and (os.path.isfile(details[0]) or not os.path.exists(details[0])):  # Unlike /dev/null.
+            with self._untimed():
+                self._lock(details[0])
+        if self._watch:
+            self._watch.notice(event, details)
+
+    def _take_folder(self) -> None:
+        self._lock(self._folder)
+        if self._watch:
+            self._watch.add(self._folder)
+
+    def _lock(self, path: Any) -> None:
         try:
-            with self._waiting():
-                fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, zlib.crc32(os.fsencode(os.path.realpath(details[0]))))
+            fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, zlib.crc32(os.fsencode(os.path.realpath(path))))
+            self._holds_locks = True
         except OSError as error:
             if error.errno == errno.EDEADLK:
                 raise Stopped("it and another run each waited for a file that the other had written") from None
-            raise
+            if self._watch:  # There are no locks here, so no file is guarded.
+                self._watch.can_guard = False
 
     @cached_property
     def _locks(self) -> int:

@@ -1,24 +1,42 @@
 """Starting workers and handing runs to them, on this machine or inside an executor's task on another."""
 
 import os
+import pickle
 import socket
 import subprocess
 import sys
 import threading
 import time
+import uuid
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
 from retrodict.core.devices import SHARING_A_GPU
-from retrodict.models.simulation.job import Outcomes, Request
+from retrodict.errors import ProblemError
+from retrodict.models.simulation.job import Caution, Outcomes, Request
+from retrodict.models.simulation.processes import MARKER, end_family
 
 IDLE_SECONDS = 120.0
-ATTEMPTS = 3
+ATTEMPTS = 4
 # A fresh interpreter, since a fork is unsafe once JAX has started, and multiprocessing reruns the user's script.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from retrodict.models.simulation.keeper import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from retrodict.models.simulation.{} import main; main()"
+
+
+class WorkerKilled(Exception):
+    """Every worker that was given a chunk died."""
+
+
+def can_fork() -> bool:
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        return False
+    return hasattr(os, "fork")
 
 
 @dataclass(frozen=True)
@@ -31,41 +49,96 @@ class Parcel:
     search_path: tuple[str, ...]
 
 
-class Worker:
-    def __init__(self, parcel: Parcel) -> None:
+class Worker(ABC):
+    def __init__(self, parcel: Parcel, module: str, **streams: Any) -> None:
         self.token, self.busy, self.last_used = parcel.token, True, time.monotonic()
+        self.marker = uuid.uuid4().hex
+        self.process = subprocess.Popen(
+            [sys.executable, "-u", "-c", _START.format(module), *map(os.path.abspath, sys.path)],
+            # Workers already fill the cores, and another count of threads could round differently.
+            env={"OMP_NUM_THREADS": "1", **SHARING_A_GPU, **os.environ, MARKER: self.marker},
+            **streams,
+        )
+        self._unsent: Parcel | None = parcel
+
+    def run(self, request: Request, rows: np.ndarray, caution: Caution) -> Outcomes:
+        if parcel := self._unsent:
+            self.send((parcel.search_path, parcel.payload, parcel.timeout))
+            self._unsent = None
+        self.send((request, rows, caution))
+        return self.receive()
+
+    @abstractmethod
+    def send(self, message: object) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> Outcomes: ...
+
+    @abstractmethod
+    def hang_up(self) -> None:
+        """The worker ends its runs and itself, and a thread that waits for it gets an error."""
+
+    def close(self) -> None:
+        self.hang_up()
+        if self.process.wait():  # It was killed, and may have left its runs behind.
+            end_family(self.marker)
+
+
+class KeptWorker(Worker):
+    """A keeper with its runner."""
+
+    def __init__(self, parcel: Parcel) -> None:
         self.socket, other_end = socket.socketpair()
         self.socket.setblocking(True)
         with other_end:
             # In a session of its own it does not see Ctrl-C, so that is never mistaken for a failed run.
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, *map(os.path.abspath, sys.path)],
-                stdin=other_end.fileno(),
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
-                # Workers already fill the cores, and another count of threads could round differently.
-                env={"OMP_NUM_THREADS": "1", **SHARING_A_GPU, **os.environ},
+            super().__init__(
+                parcel, "keeper", stdin=other_end.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
             )
         self.connection = Connection(os.dup(self.socket.fileno()))
-        self._unsent: Parcel | None = parcel
 
-    def run(self, request: Request, rows: np.ndarray) -> Outcomes:
-        if parcel := self._unsent:
-            self.connection.send((parcel.search_path, parcel.payload, parcel.timeout))
-            self._unsent = None
-        self.connection.send((request, rows))
+    def send(self, message: object) -> None:
+        self.connection.send(message)
+
+    def receive(self) -> Outcomes:
         return self.connection.recv()
 
     def hang_up(self) -> None:
-        """The worker ends its runs and itself, and a thread that waits for it gets an error."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.hang_up()
+        super().close()
         self.connection.close()
         self.socket.close()
-        self.process.wait()
+
+
+class UnforkedWorker(Worker):
+    def __init__(self, parcel: Parcel) -> None:
+        if parcel.timeout:
+            raise ProblemError("[model] timeout needs Linux or macOS. Remove it, or fit under WSL.")
+        super().__init__(parcel, "unforked", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self.process.stdin and self.process.stdout
+        self.requests, self.replies = self.process.stdin, self.process.stdout
+
+    def send(self, message: object) -> None:
+        self.requests.write(pickle.dumps(message))
+        self.requests.flush()
+
+    def receive(self) -> Outcomes:
+        return pickle.load(self.replies)  # noqa: S301 - sent by our own worker, never read from disk
+
+    def hang_up(self) -> None:
+        if self.busy:
+            end_family(self.marker)
+        else:
+            with suppress(OSError):
+                self.requests.close()
+
+    def close(self) -> None:
+        super().close()
+        with suppress(OSError), self.replies:
+            self.requests.close()
 
 
 class Crew:
@@ -76,11 +149,11 @@ class Crew:
         self.dismissed: set[str] = set()
         self.lock = threading.Lock()
 
-    def run(self, parcel: Parcel, request: Request, rows: np.ndarray) -> Outcomes:
+    def run(self, parcel: Parcel, request: Request, rows: np.ndarray, caution: Caution) -> Outcomes:
         for _ in range(ATTEMPTS):
             worker = self._engage(parcel)
             try:
-                outcomes = worker.run(request, rows)
+                outcomes = worker.run(request, rows, caution)
             except BaseException as error:
                 with self.lock:
                     self.workers.remove(worker)
@@ -91,10 +164,9 @@ class Crew:
             with self.lock:
                 worker.busy, worker.last_used = False, time.monotonic()
             return outcomes
-        raise RuntimeError(
-            f"A worker process was killed {ATTEMPTS} times in a row. Check that the machine has the memory for this "
-            "many workers; the same command resumes the fit."
-        )
+        if isinstance(worker, KeptWorker) and worker.process.returncode == 1:  # A keeper runs no user code.
+            raise ChildProcessError("a worker process cannot start")
+        raise WorkerKilled
 
     def dismiss(self, token: str) -> None:
         """End the workers that hold this parcel, and return once their runs have stopped."""
@@ -117,7 +189,7 @@ class Crew:
             if worker := next((worker for worker in idle if worker.token == parcel.token), None):
                 worker.busy = True
                 return worker
-            self.workers.append(Worker(parcel))
+            self.workers.append(KeptWorker(parcel) if can_fork() else UnforkedWorker(parcel))
             return self.workers[-1]
 
     def _release(self, leaving: list[Worker]) -> None:
@@ -137,9 +209,9 @@ def _crew() -> Crew:
     return _crews.setdefault(os.getpid(), Crew())
 
 
-def run_apart(parcel: Parcel, request: Request, rows: np.ndarray) -> Outcomes:
+def run_apart(parcel: Parcel, request: Request, rows: np.ndarray, caution: Caution) -> Outcomes:
     """The task that executors are given. A run that crashes or hangs costs a worker of ours, never one of theirs."""
-    return _crew().run(parcel, request, rows)
+    return _crew().run(parcel, request, rows, caution)
 
 
 def dismiss(token: str) -> None:
