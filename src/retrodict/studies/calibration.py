@@ -3,6 +3,7 @@
 Truths drawn from the prior must have uniform ranks among the posterior draws of data simulated from them.
 """
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,6 +32,8 @@ FALSE_ALARMS = 0.01
 """The chance that a right problem fails, over all parameters and tests together."""
 MIN_FITS, MAX_FITS = 20, 100_000
 _ESS, _DRAWS_RANKED = 400, 99
+_LOADING = threading.Lock()
+"""Loading a function from a file borrows the process's working folder, module search path and standard output."""
 _IF_FAULTY = (
     "Unless another problem made the data, that is chance (1 time in 100) or the engine: "
     "repeat with another seed, then with another engine."
@@ -141,10 +144,12 @@ def _trial(
     problem: Problem, tables: Tables, source: Problem, source_tables: Tables, options: Options, index: int
 ) -> tuple[dict[str, float], bool]:
     context = options.context().within(f"fit {index}")
-    truth, made = make_data(design_of(source, *source_tables), {}, context)
+    with _LOADING:
+        design, model = design_of(source, *source_tables), build_model(problem)
+    truth, made = make_data(design, {}, context)
     datasets = [replace(own, columns={**new.columns, **own.columns}) for own, new in zip(tables[0], made, strict=True)]
     rng = context.rng("rank")
-    setup = assemble(problem, build_model(problem), datasets, tables[1])
+    setup = assemble(problem, model, datasets, tables[1])
     result = run_fit(setup, replace(options, seed=int(rng.integers(2**62))))
     ranks = {}
     for name in [name for name in result.reported if name in truth]:
