@@ -122,7 +122,7 @@ def test_new_readings_reuse_stored_runs(tmp_path):
     first = rd.fit(as_function(rate, y=Enzyme.y * 1.01), out=tmp_path, report=False, workers=1)
     second = rd.fit(as_function(rate), out=tmp_path, report=False, workers=1)
     assert second.converged
-    assert second.info["reused_runs"] == first.info["model_runs"] - 1  # The last run repeated the first.
+    assert second.info["reused_runs"] == first.info["model_runs"] - 2  # The last two were repeats.
     assert 0 < second.info["model_runs"] <= 24
     assert worst_shift(second, Enzyme.exact()) < ALLOWED
 

@@ -50,7 +50,7 @@ def test_a_failed_run_is_counted_and_shown(tmp_path, make, fault, message):
         assert np.isfinite(target.log_likelihood(z)).tolist() == [True, False, True]
         (finding,) = review(target, np.random.default_rng(0).normal(1, 0.01, (500, 2))).findings
     assert finding.kind == "failed_runs"
-    for part in ("1 of 4 model runs failed", "a = -1,", message, "mesh tangled", "far from the posterior"):
+    for part in ("1 of 5 model runs failed", "a = -1,", message, "mesh tangled", "far from the posterior"):
         assert part in finding.message
 
 

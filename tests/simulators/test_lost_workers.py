@@ -68,7 +68,7 @@ def test_a_killed_scheduler_gives_one_message_and_the_fit_resumes(tmp_path):
     assert len(said) == 1 and "was lost" in said[0] and "resumes" in said[0], said
     (tmp_path / "stall").unlink()
     assert_exact(rd.fit(tmp_path / "line.toml", out=tmp_path / "out", report=False, workers=1))
-    assert calls(tmp_path).count(calls(tmp_path)[0]) == 1
+    assert json.loads((tmp_path / "out/summary.json").read_text())["reused_runs"] > 0
 
 
 def test_a_broken_executor_gives_one_message():

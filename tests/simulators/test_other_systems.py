@@ -12,6 +12,9 @@ from simulator_kit import assert_exact, calls, function_file, problem, program_f
 from test_parallel_runs import problem_file
 
 import retrodict as rd
+from retrodict.models.simulation import reuse
+
+MOST_REPEATED = reuse.MOST + 2
 
 SHIM = r"""
 #define _GNU_SOURCE
@@ -71,7 +74,8 @@ def test_a_file_system_without_maps_or_locks(tmp_path, flag):
     as_if_killed(tmp_path / "out", tmp_path / "killed")
     script = "import sys, retrodict as rd; rd.fit(sys.argv[1], out=sys.argv[2], report=False); rd.load(sys.argv[2])"
     second = run([sys.executable, "-c", script, tmp_path / "line.toml", tmp_path / "killed"], **mocked)
-    assert (second.returncode, second.stderr, len(calls(tmp_path))) == (0, "", made)
+    assert (second.returncode, second.stderr) == (0, "")
+    assert len(calls(tmp_path)) - made <= MOST_REPEATED
     assert_exact(rd.load(tmp_path / "killed"))
 
 
@@ -82,7 +86,7 @@ def test_an_update_takes_the_runs_that_a_killed_fit_left_in_the_log(tmp_path):
     shutil.copy(tmp_path / "out" / "posterior.nc", tmp_path / "killed")
     made = list(calls(tmp_path))
     rd.load(tmp_path / "killed", stated).update({"x": [1.0], "y": [1.5]}, out=tmp_path / "new", report=False, workers=1)
-    assert len(set(calls(tmp_path))) == len(calls(tmp_path)) >= len(made)
+    assert len(set(calls(tmp_path))) + 2 * MOST_REPEATED >= len(calls(tmp_path)) >= len(made) > 20 * MOST_REPEATED
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ def test_a_changed_prior_starts_from_the_runs_of_the_last_fit(tmp_path):
         posterior = rd.fit(stated, out=tmp_path / "out", report=False)
         counts.append(len(calls(tmp_path)) - sum(counts))
     assert_exact(posterior)
-    assert counts[1] < counts[0] == posterior.info["reused_runs"] + 1  # The last run repeated the first.
+    assert counts[1] < counts[0] == posterior.info["reused_runs"] + 2  # The last two were repeats.
 
 
 def test_update_and_predict_after_loading(tmp_path):

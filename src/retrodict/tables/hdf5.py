@@ -59,7 +59,8 @@ def _choose(request: Request, tables: dict[str, Loaders], sheet: str | int | Non
 def from_hdf5(request: Request, path: str | os.PathLike[str], sheet: str | int | None) -> Table:
     import h5py
 
-    with reading_as("HDF5", request.label), h5py.File(path, "r") as file:
+    # Given a path, HDF5 would lock the file, which some network file systems refuse.
+    with reading_as("HDF5", request.label), open(path, "rb") as stream, h5py.File(stream, "r") as file:
         tables, variables = _tables(file, request.label)
         key = _choose(request, tables, sheet)
         names = list(tables[key])
@@ -71,7 +72,7 @@ def from_hdf5(request: Request, path: str | os.PathLike[str], sheet: str | int |
         num_rows = len(tables[key][wanted[0]]())
 
     def fetch(position: int) -> Any:
-        with reading_as("HDF5", request.label), h5py.File(path, "r") as file:
+        with reading_as("HDF5", request.label), open(path, "rb") as stream, h5py.File(stream, "r") as file:
             return _tables(file, request.label)[0][key][names[position]]()
 
     return from_arrays(request, names, num_rows, fetch, [f"The format is HDF5, and the table is {'/' + key!r}."])

@@ -98,7 +98,7 @@ class Bench:
             notes = [self.failures.note_of(order.group, row) for order in orders for row in order.rows[order.missing]]
             if not self.outages.may_explain(notes, all_failed=len(notes) == num_made > 1):
                 return
-            self.outages.await_model(notes[-1])
+            self.outages.await_model()
             self._fill(orders)
             num_left = sum(len(order.missing) for order in _failed(orders))
             self.outages.learn(notes, recovered=num_left < len(notes))

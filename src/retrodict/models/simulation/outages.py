@@ -49,15 +49,16 @@ class Outages:
         self._is_flaky |= recovered
         self._repeatable |= {*map(_cause, notes)}
 
-    def await_model(self, note: str) -> None:
+    def await_model(self) -> None:
         """Return once a run that has worked works again."""
         (control,) = next(shelf for shelf in self.shelves.values() if shelf).first_run()
         for seconds in WAITS:
-            if np.isfinite(run_each(self.pool, [(control.request, control.row)])[0].values).any():
+            (again,) = run_each(self.pool, [(control.request, control.row)])
+            if np.isfinite(again.values).any():
                 return
             self._is_flaky = True
             time.sleep(seconds)
-        raise outage_error(note.partition("\n")[0])
+        raise outage_error(again.notes.get(0, "").partition("\n")[0] or "it gave no number")
 
     def any_recovers(self, failed: Mapping[Group, Collection[tuple[float, ...]]]) -> bool:
         """Whether a failure that the engine was told of works now. If so, all are made again when next asked for."""

@@ -150,20 +150,30 @@ class SimulatorTarget(Target):
         """Whether the tables and the failures hold where the posterior lies, and the model has stayed the same."""
         if not all(self.bench.shelves.values()):  # Gradients are followed without making a run.
             self.bench.run(self.prior.values(draws.flat[:1]))
-        if context.runs_left and max(map(len, self.bench.shelves.values())) > 1 and (change := self._change()):
+        if context.runs_left > 1 and max(map(len, self.bench.shelves.values())) > 1 and (change := self._change()):
             if change.fails:
                 raise outage_error(change.message)
-            message = f"The model changed during the fit: {change.message}. Leave its files alone, and fit again."
+            message = (
+                f"The model changed during the fit: {change.message}. Leave its files alone while it runs, and fit "
+                "again. If its runs write to the same file, give each its own folder, or use --workers 1."
+            )
             return Review(converged=False, findings=[Finding("not_converged", message)])
         if refit := self._refit(draws, context):
             return refit
         self.model.witness = self.model.witness or witness_of(self.bench)
         findings, details = self._failures(draws, context)
+        if path := self._pool.sharing.shared_path:
+            message = (
+                f"Runs were made one at a time, since they all write {path}. To make them side by side, give each its "
+                "own folder, as with tempfile.TemporaryDirectory()."
+            )
+            findings += [Finding("serial_runs", message)] if context.workers > 1 or self._pool.remote else []
         return Review(findings=findings, details=details, num_reused_runs=self.bench.num_reused)
 
     def _change(self) -> Change | None:
-        self.count_runs(np.zeros(1, bool))
-        runs = [run for shelf in self.bench.shelves.values() for run in shelf.first_run()]
+        """The first run shows an edit since. A later one, made beside others, shows runs that disturb each other."""
+        self.count_runs(np.zeros(2, bool))
+        runs = [run for shelf in self.bench.shelves.values() for run in shelf.samples(2)]
         return first_change(self._pool, runs, TOLERANCE)
 
     def _refit(self, draws: Draws, context: Context) -> Review | None:
