@@ -180,7 +180,7 @@ class Posterior:
     ) -> "Posterior":
         """The joint posterior of the old data and `data`: a `Data`, or a table like that of a `[[data]]` block.
 
-        Stored simulator runs are reused. This posterior is left as it is. Options are those of `fit`.
+        Simulator runs are reused if no condition is new. This posterior is left as it is. Options are those of `fit`.
         """
         return _fit(
             with_more_data(self.result.setup, data, block), self._like_before(options), out, report, self.folder
@@ -196,7 +196,7 @@ class Posterior:
         Each count costs a fit. By default every row is a step or, past 30 rows, 30 steps at most.
         """
         if counts is None:
-            counts = history.default_counts(history.num_rows(self.result.setup), 30)
+            counts = history.default_counts(self.result.setup, 30)
         return frame(history.history(self.result, counts, self._like_before(options), self.folder))
 
     def plot(self, kind: str = "corner", **options: Any) -> Any:

@@ -37,6 +37,30 @@ def test_a_total_that_is_conserved_can_be_stated():
     assert solution([*equations, "A + B = 6 at t = 0"], ["A", "B"]) == pytest.approx(2)
 
 
+@pytest.mark.parametrize("states", ["SX", "XS"])
+@pytest.mark.parametrize("growth", [0.2, 0.4, 2])
+def test_a_chemostat_rests_with_its_cells_unless_they_wash_out(states, growth):
+    equations = ["d(S, t) = 0.3*(10 - S) - 2*g*S/(1 + S)*X", "d(X, t) = (g*S/(1 + S) - 0.3)*X"]
+    found = solution([*equations, "d(S, t) = 0 at t = 0", "d(X, t) = 0 at t = 0"], states, what="X", g=growth)
+    assert found == pytest.approx((10 - 0.3 / (growth - 0.3)) / 2 if growth > 0.33 else 0)
+
+
+def test_a_neuron_rests_below_zero():
+    assert solution(["d(A, t) = (A + 65)*(A + 50)/10", "d(A, t) = 0 at t = 0"]) == pytest.approx(-65)
+
+
+def test_each_draw_of_a_fit_has_its_own_rest():
+    equations = ["d(S, t) = 1 - S - b*S*I", "d(I, t) = b*S*I - 2*I", "d(S, t) = 0 at t = 0", "d(I, t) = 0 at t = 0"]
+    problem = rd.Problem(
+        parameters={"b": "uniform(0, 10)"},
+        model={"domain": {"t": [0, 1]}, "states": ["I", "S"], "equations": equations},
+        data=rd.Data({"t": [0.5], "y": [0.25]}, observe="y ~ normal(I, 0.001)"),
+    )
+    posterior = rd.fit(problem, ess=200)
+    assert (posterior.converged, posterior.info["failed_runs"]) == (True, 0)
+    assert posterior["b"].mean() == pytest.approx(4, abs=0.005)
+
+
 def test_a_second_order_state_rests_where_the_force_vanishes():
     equations = ["d(A, t, t) = 10 - A - A^3", "d(A, t) = 0 at t = 0", "d(A, t, t) = 0 at t = 0"]
     assert solution(equations) == pytest.approx(2)
@@ -50,6 +74,7 @@ def test_an_implicit_start_with_one_solution_is_solved():
     ("equations", "states", "method", "message"),
     [
         (["d(A, t) = -A*(A - 1)*(A - 3)", "d(A, t) = 0 at t = 0"], "A", "auto", "several steady states"),
+        (["d(A, t) = -(A + 70)*(A + 40)*(A - 2)", "d(A, t) = 0 at t = 0"], "A", "auto", "several steady states"),
         (["d(A, t) = 2 + A*(1 - A)", "2 + A*(1 - A) = 0 at t = 0"], "A", "auto", "several solutions"),
         (["d(A, t) = 2 + A*(1 - A)", "d(A, t) = 0 at t = 0"], "A", "pinn", "cannot tell which is stable"),
         (

@@ -193,3 +193,9 @@ def test_each_experiment_has_its_derived_quantities_and_its_own_conditions():
     assert posterior.predict(t=2, run="q")["curve_mean"][0] == pytest.approx(posterior["end[q]"].mean(), rel=0.01)
     from_table = posterior.predict({"t": [2, 2], "run": ["q", "p"]})
     assert list(from_table["curve_mean"]) == pytest.approx(posterior["end"].mean(0)[::-1], rel=0.01)
+
+
+def test_a_history_starts_at_the_first_reading():
+    data = rd.Data({"x": [1, 2, 3], "y": [np.nan, 2.1, 2.9]}, observe="y ~ normal(a*x, 0.1)")
+    posterior = rd.fit(rd.Problem(parameters={"a": "normal(0, 2)"}, data=data))
+    assert list(posterior.history(ess=100)["rows"]) == [0, 2, 3]

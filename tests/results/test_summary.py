@@ -44,6 +44,11 @@ def test_a_likelihood_without_a_maximum_has_no_best_fit():
     assert info["best_log_likelihood"] is None
 
 
+def test_a_likelihood_that_only_levels_off_has_no_best_fit():
+    info = fit({"top": "lognormal(3, 2)", "half": "lognormal(3, 2)"}, "y ~ normal(top*x/(half + x) - 0.05*x^2, 2)")
+    assert info["parameters"]["top"]["best_fit"] is None
+
+
 def line_of(draws):
     return summarise(draws, 2000, None, {}, "")
 

@@ -22,8 +22,7 @@ from simulator_kit import (
 
 import retrodict as rd
 from retrodict.core.checkpoint import Checkpoint
-from retrodict.models.simulation import store
-from retrodict.models.simulation.loan import NUM_CHECKS
+from retrodict.models.simulation import reuse, store
 
 MANY = np.random.default_rng(2).standard_normal((40, 2))
 
@@ -235,14 +234,7 @@ def test_fewer_conditions_are_served_from_the_store(tmp_path):
     with target_of(problem(line, x=X[[4, 1]]), tmp_path) as target:
         assert len(target.stored_runs().predictions) == len(MANY)
         np.testing.assert_array_equal(target.predict(MANY), line_at(MANY, X[[4, 1]]))
-    assert len(seen) == len(MANY) + NUM_CHECKS
-
-
-def test_only_new_conditions_are_run(tmp_path):
-    line, seen = counted()
-    predict(problem(line, x=X[:4]), MANY, tmp_path)
-    np.testing.assert_array_equal(predict(problem(line), MANY, tmp_path), line_at(MANY))
-    assert seen[len(MANY) :] == [X.tolist()] * NUM_CHECKS + [X[4:].tolist()] * len(MANY)
+    assert len(seen) == len(MANY) + reuse.FEWEST
 
 
 @pytest.mark.parametrize(("before", "after"), [(X, X[2:]), (X[:4], X)])

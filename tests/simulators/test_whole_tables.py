@@ -133,6 +133,46 @@ def test_each_block_is_a_series_unless_it_continues_one():
     check(problem(timed_tank, [block(where="t < 10"), block(where="t >= 10")]), expected(tank, FLOW))
 
 
+def test_the_order_of_blocks_does_not_matter():
+    spots = [3, 9, 17]
+    reference = expected(tank, FLOW)
+    check(problem(timed_tank, [block(spots), block()]), np.hstack([reference[:, spots], reference]))
+    check(
+        problem(fussy, [block(slice(0, 9, 2)), block(slice(0, 9, 3))]), expected(decay, T)[:, [0, 2, 4, 6, 8, 0, 3, 6]]
+    )
+    with pytest.raises(rd.ProblemError, match="between those of another block"):
+        predict(problem(timed_tank, [block(), block(spots, t=T + 0.5)]), Z)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda t, gain, keep: 1e9 + np.cumsum(gain + 0 * t), lambda t, gain, keep: gain * (t - t.mean())],
+)
+def test_dependence_is_seen_beside_an_offset_and_despite_symmetry(function):
+    read = (T % 2 == 0) & (T < 15)
+    found = predict(problem(function, block(y=np.where(read, 1, np.nan))), Z)
+    np.testing.assert_allclose(found, expected(function, T)[:, read], rtol=0, atol=1e-5)
+
+
+def test_a_definition_asks_within_the_table():
+    check(problem(adaptive, define={"late": "u(t=7.5)"}), expected(decay, np.append(T, 7.5)))
+
+
+def test_a_load_that_turns_back_is_a_path():
+    def plastic(strain, gain, keep):
+        stress = [0.0]
+        for step in np.diff(strain):
+            stress.append(np.clip(stress[-1] + gain * step, -keep, keep))
+        return np.array(stress)
+
+    strain = np.linspace(0, 1, 11)
+    data = rd.Data({"strain": strain, "y": plastic(strain, 1.2, 0.8)}, observe="y ~ normal(u, 0.02)")
+    posterior, path = rd.fit(problem(plastic, data), workers=1, ess=200), np.array([0, 1, 0.6, 0.2])
+    check_prediction(posterior, plastic, [path], slice(None), strain=path)
+    with pytest.raises(rd.ProblemError, match="depends on the other rows"):
+        posterior.predict(strain=path[1:])
+
+
 def test_each_group_gets_its_own_rows_whole():
     data = block(np.tile(np.arange(24), 2))
     data = rd.Data({**data.file, "site": np.repeat(["a", "b"], 24)}, observe=data.observe)
@@ -199,6 +239,7 @@ def test_fitted_rows_are_predicted_within_their_table(fits):
 def test_a_forecast_continues_the_table_and_a_scenario_starts_anew(fits):
     more = np.array([1.0, 2, 3])
     check_prediction(fits[timed_tank], tank, [np.append(FLOW, more)], slice(24, None), t=[24, 25, 26], flow=more)
+    check_prediction(fits[tank], tank, [np.append(FLOW, more)], slice(24, None), t=[24, 25, 26], flow=more)
     check_prediction(fits[timed_tank], tank, [more], slice(None), t=[0, 1, 2], flow=more)
     check_prediction(fits[tank], tank, [np.tile(more, 2)], slice(None), flow=np.tile(more, 2))
 
@@ -234,5 +275,7 @@ def test_an_update_continues_the_table(fits, tmp_path):
     check_prediction(joint, tank, [FLOW], [12], t=[12], flow=FLOW[12])
     with pytest.raises(rd.ProblemError, match="continue it from t = 9"):
         early.update(block(slice(15, None)).file)
+    fits[tank].update({"t": [24, 25], "flow": [1, 2], "y": tank(np.append(FLOW, [1, 2]), 1.2, 0.8)[24:]}).save(tmp_path)
+    assert abs(rd.load(tmp_path)["gain"].mean() - 1.2) < 0.02
     with pytest.raises(rd.ProblemError, match="whether the new rows continue"):
         fits[tank].update({"flow": [1, 2, 1.5, 1, 3], "y": np.ones(5)})

@@ -254,3 +254,8 @@ def test_a_label_that_could_mean_missing_is_kept_and_reported(read, label):
     assert f"holds {label!r}, which counts as a label" in table.cautions[0]
     assert read(f"group,y\n{label},1\n{label},2\n", ["group"]).groups("group").tolist() == [label, label]
     assert_array_equal(read(f"group,y\n{label},1\n7,2\n", ["group"]).groups("group"), [NAN, 7])
+
+
+def test_counts_and_ratios_below_the_totals_are_no_readings(tmp_path):
+    (tmp_path / "t.csv").write_text("id,t,y\nA,1,2\nB,2,4\nC,3,6\n,,\nAverage,2,4\nStDev,1,2\nn,3,3\nCV%,50,50\n")
+    assert read_table(tmp_path / "t.csv", ["t", "y"]).numbers("y").tolist() == [2, 4, 6]

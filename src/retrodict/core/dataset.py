@@ -42,6 +42,8 @@ class Dataset:
     """For a simulator, its conditions at those rows too ("columns"), and where ours lie among them ("kept")."""
     updates: Sequence[int] = ()
     """Where each stretch of rows starts that `update` added."""
+    clock: str = ""
+    """For a simulator, the first column, if nothing else uses it and it rises from row to row."""
 
 
 def is_missing(column: np.ndarray) -> np.ndarray:
@@ -124,10 +126,14 @@ def read_dataset(
     taken = {*headers.values(), *(header_of(name, source) for name in source.columns)}
     columns = {name: column(table, name, texts) for name in names}
     unused = [header for header in table.headers if header not in taken]
+    clock = table.headers[0] if unfiltered and table.headers[0] in unused and NAME.fullmatch(table.headers[0]) else ""
+    places = table.labels(clock) if clock and clock not in declared else np.zeros(2)
+    clock = clock if not is_text(places) and (np.diff(places) > 0).all() and len(places) == len(table) else ""
+    columns |= {clock: places} if clock else {}
     if wide and any(is_text(x) != is_text(columns[name]) for name, x in wide["columns"].items()):
         wide = None
     notes, cautions = table.notes + notes, table.cautions + cautions
-    return Dataset(table.label, columns, table.rows, notes, unused, cautions, num_rows - len(table), wide)
+    return Dataset(table.label, columns, table.rows, notes, unused, cautions, num_rows - len(table), wide, clock=clock)
 
 
 def _same_series(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -40,6 +40,8 @@ class Probe:
     """Who asks, for messages."""
     rows: np.ndarray | None = None
     """The row of the user's table that each point comes from, for messages."""
+    beside: Columns = field(default_factory=dict)
+    """The other columns of the table that asks, if it asks at its own rows."""
 
     def locate(self, index: int) -> str:
         return self.place if self.rows is None else f"{self.place}, row {self.rows[index]}"

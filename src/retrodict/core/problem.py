@@ -128,6 +128,15 @@ class Problem:
             check_keys(stated, [key.name for key in fields(cls) if key.name != "folder"], "The problem")
             return cls(**stated, folder=path.parent)
 
+    def reaching(self, texts: Sequence[Any]) -> "Problem":
+        """With only the definitions that the texts use. Others may take an output at a place, as in u(run=2)."""
+        pending, reached = list(texts), dict[str, str | float]()
+        while pending:
+            for name in set(NAME.findall(str(pending.pop()))) & set(self.define) - set(reached):
+                reached[name] = self.define[name]
+                pending.append(reached[name])
+        return self.replace(define=dict(sorted(reached.items())))
+
     def replace(self, **changes: Any) -> "Problem":
         """A copy with whole sections swapped."""
         return replace(self, **changes)

@@ -10,7 +10,7 @@ from retrodict.core.prior import Prior
 from retrodict.errors import ProblemError, located
 from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
-from retrodict.language.tree import Apply, Node, applications, symbols_in
+from retrodict.language.tree import Apply, Name, Node, applications, symbols_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,5 +38,6 @@ class Site:
             with located(self.place):  # Coordinates come first among the conditions.
                 refuse_text(use.args[: len(model.domain)], places[: len(model.domain)])
             points = {name: np.broadcast_to(x, self.size) for name, x in zip(model.conditions, places, strict=True)}
-            found[use] = Probe(use.name, use.orders, points, self.size, self.place, self.rows)
+            beside = self.columns if use.args == tuple(map(Name, model.conditions)) else {}
+            found[use] = Probe(use.name, use.orders, points, self.size, self.place, self.rows, beside)
         return found

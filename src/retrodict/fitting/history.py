@@ -19,9 +19,15 @@ def num_rows(setup: Setup) -> int:
     return sum(len(dataset.rows) for dataset in setup.datasets)
 
 
-def default_counts(total: int, most: int) -> list[int]:
-    """Every count of rows if there are few; otherwise more at the start, where each tells most."""
-    return list(range(1, total + 1)) if total <= most else sorted({round(n) for n in np.geomspace(1, total, most)})
+def default_counts(setup: Setup, most: int) -> list[int]:
+    """From the first reading, every count of rows if there are few; else more at the start, where each tells most."""
+    first, total = setup.likelihood.observations[0], num_rows(setup)
+    skipped = sum(len(dataset.rows) for dataset in setup.datasets[: first.block])
+    skipped += min(
+        int(np.min(np.asarray(o.site.index))) for o in setup.likelihood.observations if o.block == first.block
+    )
+    steps = range(1, total - skipped + 1) if total - skipped <= most else np.geomspace(1, total - skipped, most)
+    return sorted({skipped + round(step) for step in steps})
 
 
 def after(result: Result, count: int, options: Options, runs: Path | None = None) -> Result:

@@ -74,6 +74,6 @@ def _which_block(setup: Setup, block: int | None) -> int:
 
 
 def _joined(old: Dataset, new: Dataset) -> Dataset:
-    columns = {name: np.concatenate([column, new.columns[name]]) for name, column in old.columns.items()}
+    columns = {name: np.append(column, new.columns[name]) for name, column in old.columns.items() if name != old.clock}
     label, rows, updates = f"{old.label} and {new.label}", np.append(old.rows, new.rows), [*old.updates, len(old.rows)]
     return Dataset(label, columns, rows, old.notes + new.notes, unfiltered=old.unfiltered, updates=updates)

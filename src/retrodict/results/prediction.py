@@ -61,6 +61,7 @@ def prepare(result: Result, question: Question, context: Context) -> tuple[Resul
     setup, wanted = result.setup, quantities(result.setup, question.what)
     extra = columns_of_groups(setup.prior) if question.new_groups else []
     extra += [name for q in wanted if q.follows and q.follows.lags for name in q.follows.lags.columns]
+    extra += [dataset.clock for dataset in setup.datasets[:1] if dataset.clock]
     columns = conditions_for(setup, wanted, question.table, question.conditions, extra)
     wanted = possible(wanted, columns, every=question.what is not None)
     return with_groups(result, columns, question.new_groups, context.rng("new groups")), wanted, columns

@@ -91,6 +91,12 @@ def from_excel(request: Request, path: str | os.PathLike[str], sheet: str | int 
             )
         body = Body(request, header, below[:SAMPLE_ROWS], anchored=True)
         merged, hidden = book.merged_and_hidden(name)
+        for columns, numbers in merged:
+            if body.header_row in numbers and len(columns) > 1 and columns[0] in body.wanted:
+                title = body.headers[columns[0]]
+                body.refuse(
+                    body.header_row, f"{title!r} is merged over {len(columns)} columns. Give each its own name."
+                )
         for row in _unmerged(chain(below, rows[name]), merged, body.wanted):
             body.add(*row)
         table = body.table([f"The sheet is {name!r}."])

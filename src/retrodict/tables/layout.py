@@ -24,7 +24,8 @@ BATCH_ROWS = 4000  # Few enough to stay in the processor's cache.
 _SPREADSHEET_ERROR = re.compile(r"\s*#(N/?A|NV|NAME\?|[A-Z/0]+!|#+)\s*", re.IGNORECASE)
 _TOTAL = re.compile(
     r"(grand |sub-?)?(totals?|sum|summe|gesamt|mean|average|avg|mittelwert|median|sd|sem|std\.? ?(dev\.?)?|stdev"
-    r"|standard deviation|count|min|max|minimum|maximum)( of .*| \(.*\))?\s*:?",
+    r"|standard deviation|count|min|max|minimum|maximum|n|%? ?(cv|rsd) ?%?|se|var(iance)?|range|(95 ?% ?)?ci)"
+    r"( of .*| \(.*\))?\s*:?",
     re.IGNORECASE,
 )
 _NO_READING = re.compile(r"(n\.?d|bdl|blq|blo[dq]|lo[dq]|err(or)?|fail(ed)?)\b|#\w", re.IGNORECASE)

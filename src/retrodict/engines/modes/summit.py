@@ -33,7 +33,21 @@ def best_fit(target: Target, z: Floats) -> tuple[Floats, float] | None:
     is_saturated = target.likelihood.num_readings <= len(surface.signal)
     if max(beyond, default=height) > height + 0.1 or (is_saturated and np.abs(top[surface.scatter]).max(initial=0) > 5):
         return None
+    if _runs_away(surface, top, z, height):
+        return None
     return top, float(height + target.prior.log_allowed_mass)
+
+
+def _runs_away(surface: Surface, top: Floats, draws: Floats, height: float) -> bool:
+    """Whether the likelihood only levels off as values grow without bound, as along a ridge that the priors end."""
+    prior, offset = surface.target.prior, top - draws.mean(0)
+    if not (np.abs(offset) > 5 * draws.std(0))[surface.signal].any():
+        return False
+    with np.errstate(all="ignore"):
+        points = np.vstack([draws.mean(0) + 0.8 * offset, top, draws[:: len(draws) // 100 + 1]])
+        values = np.array(list(prior.reported(prior.values(points)).values()))
+        is_moving = (np.abs(values[:, 1] - values[:, 0]) > 100 * np.ptp(values[:, 2:], axis=1)).any()
+        return bool(is_moving and np.abs(top).max() > 8 and surface.height_at(draws[:32]).max() > height - 3)
 
 
 def _climb(surface: Surface, z: Floats) -> Floats | None:

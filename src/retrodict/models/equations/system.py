@@ -223,12 +223,5 @@ def _number(node: Node) -> float:
 
 
 def _resolver(problem: Problem, keys: _Keys, states: Sequence[str]) -> Resolver:
-    """Only the definitions that `[model]` reaches: others may take a state in a given experiment, as in u(run=2)."""
     texts = [*as_tuple(keys.equations), *keys.shapes.values(), *itertools.chain(*keys.domain.values())]
-    texts += map(str, problem.pinn.values())
-    reached: dict[str, str | float] = {}
-    while texts:
-        for name in set(NAME.findall(str(texts.pop()))) & set(problem.define) - set(reached):
-            reached[name] = problem.define[name]
-            texts.append(reached[name])
-    return problem.replace(define=dict(sorted(reached.items()))).resolver(states, tuple(keys.domain))
+    return problem.reaching([*texts, *problem.pinn.values()]).resolver(states, tuple(keys.domain))

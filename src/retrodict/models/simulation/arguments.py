@@ -32,7 +32,7 @@ class Arguments:
         self.numbers: dict[str, Node] = {}
         self.constants: dict[str, Node] = {}
         self.columns: dict[str, Node] = {}
-        resolver = problem.resolver(outputs)
+        resolver = problem.reaching([*columns, *single]).resolver(outputs)
         unknowns = set(problem.parameters)
         groups = {parameter.per for parameter in problem.parameters.values() if parameter.per}
         for name in dict.fromkeys([*columns, *single]):

@@ -12,7 +12,6 @@ from retrodict.errors import ProblemError
 from retrodict.models.simulation.arguments import Group, Plan
 from retrodict.models.simulation.failures import Failures
 from retrodict.models.simulation.job import Outcomes, Request
-from retrodict.models.simulation.loan import Loan
 from retrodict.models.simulation.outages import Outages
 from retrodict.models.simulation.pool import Pool
 from retrodict.models.simulation.shelf import Shelf, row_keys
@@ -32,10 +31,7 @@ class Order:
     """(run, output, condition), filled in as runs finish."""
     missing: np.ndarray
     """Which of the rows are to be run."""
-    group: Group | None = None
-    """Whose failures they are. None for runs that only check a loan."""
-    loan: Loan | None = None
-    """If given, only the conditions that it lacks are run."""
+    group: Group
 
 
 class Bench:
@@ -43,7 +39,6 @@ class Bench:
 
     def __init__(self, plan: Plan, shelves: Mapping[Group, Shelf], pool: Pool, lock: threading.RLock) -> None:
         self.plan, self.shelves, self.pool, self.lock = plan, shelves, pool, lock
-        self.loans = {group: Loan.find(shelf) for group, shelf in shelves.items() if not pool.context.fresh}
         self.failures = Failures(plan)
         self.failures.succeeded |= {group for group, shelf in shelves.items() if shelf}
         self.outages = Outages(shelves, pool)
@@ -53,8 +48,7 @@ class Bench:
     @property
     def num_reused(self) -> int:
         """How many runs from earlier fits have been served."""
-        lent = {group: len(loan.lender.reused) for group, loan in self.loans.items() if loan}
-        return max(max(len(shelf.reused), lent.get(group, 0)) for group, shelf in self.shelves.items())
+        return max(len(shelf.reused) for shelf in self.shelves.values())
 
     def run(self, values: Values) -> list[np.ndarray]:
         """Each probe's (draw, point)."""
@@ -62,11 +56,10 @@ class Bench:
             orders, outputs, seconds = [], [], 0.0
             for group, shelf in self.shelves.items():
                 rows, index = _distinct(self.plan.rows(values, group))
-                found, partly, stored = self._fetch(group, rows, None, whole_only=False)
+                found, stored = shelf.fetch(rows)
                 self.failures.count(group, rows, stored, found)
                 seconds += stored.seconds * found.sum()
-                order = Order(shelf, rows, stored.values, np.flatnonzero(~found & ~partly), group)
-                orders += [order, replace(order, missing=np.flatnonzero(partly), loan=self.loans.get(group))]
+                orders.append(Order(shelf, rows, stored.values, np.flatnonzero(~found), group))
                 outputs.append((stored.values, index))
             self.seconds = seconds + self._fill(orders)
             self._retry_failures(orders)
@@ -76,13 +69,13 @@ class Bench:
     def stored(self, values: Values, horizon: int | None) -> tuple[np.ndarray, list[np.ndarray]]:
         """Which draws have all their runs in the store, and each probe's (draw, point)."""
         with self.lock:
-            parts = [self._fetch(g, self.plan.rows(values, g), horizon, whole_only=True) for g in self.plan.groups]
-        return np.all([part[0] for part in parts], axis=0), self.plan.answers([part[2].values for part in parts])
+            parts = [shelf.fetch(self.plan.rows(values, group), horizon) for group, shelf in self.shelves.items()]
+        return np.all([part[0] for part in parts], axis=0), self.plan.answers([part[1].values for part in parts])
 
     def usual_seconds(self) -> float:
         """The time of one draw's runs, as far as the store knows."""
         with self.lock:
-            return sum(self._usual_seconds(group) for group in self.plan.groups)
+            return sum(shelf.seconds() or self.pool.seconds or 0.0 for shelf in self.shelves.values())
 
     def recall_failures(self, since: int) -> None:
         """Those from before an interruption are known only to the store."""
@@ -104,35 +97,6 @@ class Bench:
             self.outages.learn(notes, recovered=num_left < len(notes))
             idle = idle + 1 if num_left == len(notes) else 0
 
-    def _usual_seconds(self, group: Group) -> float:
-        loan = self.loans.get(group)
-        return self.shelves[group].seconds() or (loan.lender.seconds() if loan else None) or self.pool.seconds or 0.0
-
-    def _fetch(
-        self, group: Group, rows: np.ndarray, horizon: int | None, *, whole_only: bool
-    ) -> tuple[np.ndarray, np.ndarray, Outcomes]:
-        """The rows that are stored whole, those that are stored at some conditions, and what is known of both."""
-        found, stored = self.shelves[group].fetch(rows, horizon)
-        loan, none = self.loans.get(group), np.zeros(len(rows), bool)
-        if not loan or found.all() or (whole_only and len(loan.rest)):
-            return found, none, stored
-        lent, theirs = loan.fetch(rows, horizon)
-        if not (lent & ~found).any():
-            return found, none, stored
-        if not loan.is_sound(self._make):
-            self.loans[group] = None
-            return self._fetch(group, rows, horizon, whole_only=whole_only)
-        found, stored = self.shelves[group].fetch(rows, horizon)  # The check may have made some of them.
-        lent &= ~found
-        stored.values[lent] = theirs.values[lent]
-        stored = replace(stored, seconds=stored.seconds or theirs.seconds)
-        return (found, lent, stored) if len(loan.rest) else (found | lent, none, stored)
-
-    def _make(self, shelf: Shelf, rows: np.ndarray) -> np.ndarray:
-        found, stored = shelf.fetch(rows)
-        self._fill([Order(shelf, rows, stored.values, np.flatnonzero(~found))])
-        return stored.values
-
     def _fill(self, orders: Sequence[Order]) -> float:
         """Returns the time that the runs took, summed."""
         done, total, seconds = 0, sum(len(order.missing) for order in orders), 0.0
@@ -150,20 +114,15 @@ class Bench:
         return seconds
 
     def _keep(self, order: Order, chosen: np.ndarray, outcomes: Outcomes) -> Outcomes:
-        if order.loan:
-            whole = order.values[chosen]
-            whole[..., order.loan.rest] = outcomes.values
-            outcomes = Outcomes(whole, outcomes.notes, outcomes.seconds + (order.loan.lender.seconds() or 0))
         order.shelf.add(order.rows[chosen], outcomes)
         order.values[chosen] = outcomes.values
-        if order.group:
-            self.failures.count(order.group, order.rows[chosen], outcomes)
-            self._stop_if_hopeless(batch_done=False)
+        self.failures.count(order.group, order.rows[chosen], outcomes)
+        self._stop_if_hopeless(batch_done=False)
         return outcomes
 
     def _chunks(self, orders: Sequence[Order]) -> Iterator[tuple[tuple[Order, np.ndarray], Request, np.ndarray]]:
         for order in orders:
-            waiting, request = order.missing, order.loan.rest_request if order.loan else order.shelf.request
+            waiting, request = order.missing, order.shelf.request
             if order.group not in self.failures.succeeded:
                 # Spread out, so that a failing corner of a grid is not taken for a model that always fails.
                 waiting = waiting[np.argsort((np.arange(len(waiting)) * GOLDEN_RATIO + 0.5) % 1)]

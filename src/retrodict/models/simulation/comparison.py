@@ -10,8 +10,8 @@ from retrodict.core.prior import Prior, Values, take
 from retrodict.language.arrays import Floats
 from retrodict.models.simulation.arguments import Arguments
 from retrodict.models.simulation.pool import Pool
-from retrodict.models.simulation.repeats import KnownRun, allowance, differs, is_chance, run_each, scatter
-from retrodict.models.simulation.sequence import distinct, first_matches, rows_of, size_of
+from retrodict.models.simulation.repeats import KnownRun, allowance, differs, extent_of, is_chance, run_each, scatter
+from retrodict.models.simulation.sequence import distinct, first_matches, joined, rows_of, size_of
 
 EXACT = 1e-7
 """Rows are merged or dropped only for a model that shows no more dependence than this."""
@@ -31,6 +31,7 @@ class Comparison:
         self.values, self.draws = values, list(range(max(map(len, values.values()), default=1)))
         self.is_posterior = is_posterior and len(self.draws) >= NUM_DRAWS
         self._runs: dict[tuple[str, int], KnownRun] = {}
+        self._scatters: dict[KnownRun, Floats] = {}
 
     @property
     def num_runs(self) -> int:
@@ -58,34 +59,36 @@ class Comparison:
             self.draws = [*self.draws[1:], self.draws[0]]
         return False
 
-    def is_pointwise(self, table: Columns) -> bool:
+    def is_pointwise(self, tables: Sequence[Columns]) -> bool:
         """Whether each output depends on its own row alone: some inner rows give the same by themselves, backwards."""
-        whole = self.outputs(table)
-        if not np.isfinite(whole).any():
+        table = joined(*tables)
+        whole, rows = self.outputs(table), distinct(table)
+        allowed = allowance(whole, EXACT)
+        if not np.isfinite(whole).any() or not self._same(whole[:, first_matches(table, table)], whole, allowed, table):
             return False
-        rows = distinct(table)
-        first = first_matches(table, rows)
-        largest = np.argmax(np.nan_to_num(np.abs(whole[0, first])))  # By which an output may be normalised.
-        inner = np.setdiff1d(np.arange(1, size_of(rows) - 1), largest)[::-2]
-        some = rows_of(rows, inner if len(inner) else [-1])
-        found = first_matches(some, table)
-        expected = np.hstack([whole, whole[:, found >= 0]])
-        again = np.hstack([whole[:, first_matches(table, table)], self.outputs(some)[:, found[found >= 0]]])
-        return self._same(again, expected, allowance(expected, EXACT), table)
+        largest = np.argmax(np.nan_to_num(np.abs(whole[0, first_matches(table, rows)])))  # It may be a normaliser.
+        inner = np.setdiff1d(np.arange(1, size_of(rows) - 1), largest)
+        inner = inner[inner * 0.618 % 1 < 0.4][::-1]  # Unevenly, so that their mean is not the table's.
+        # The last row of several tables may be the only one with its setting.
+        for chosen in [inner, [-1]] if len(inner) and len(tables) > 1 else [inner if len(inner) else [-1]]:
+            found = first_matches(some := rows_of(rows, chosen), table)
+            if not self._same(self.outputs(some)[:, found], np.where(found >= 0, whole, np.nan), allowed, table):
+                return False
+        return True
 
     def agree(
         self, table: Columns, index: np.ndarray, other: Columns, other_index: np.ndarray, floor: float = 10 * EXACT
     ) -> bool:
         """Whether those rows of the other table give what these rows of the table give, as far as it matters."""
         expected, found = self.outputs(table)[:, index], self.outputs(other)[:, other_index]
-        allowed = allowance(expected, floor)
+        allowed = allowance(self.outputs(table), floor)[:, index]
         if not differs(found, expected, allowed).any():
             return True
         if self.is_posterior:
             draws = [self.outputs(table, draw)[:, index] for draw in range(NUM_DRAWS)]
             allowed = allowed + SHARE_OF_RANGE * np.nan_to_num(np.ptp(draws, axis=0))
         else:
-            allowed = allowed + ROUGH * np.nan_to_num(np.abs(expected)).max(1, keepdims=True)
+            allowed = allowed + ROUGH * extent_of(self.outputs(table))
         return self._same(found, expected, allowed, table)
 
     def is_thinnable(self, table: Columns) -> bool:
@@ -93,6 +96,11 @@ class Comparison:
         size = size_of(table)
         kept = np.union1d(np.arange(0, size, 2), size - 1)
         return size < 3 or self.agree(table, kept, rows_of(table, kept), np.arange(len(kept)))
+
+    def is_causal(self, table: Columns) -> bool:
+        """Whether outputs depend on no later row, unlike those that are centred, normalised or smoothed."""
+        early = np.arange(size_of(table) * 2 // 3 or 1)
+        return self.agree(table, early, rows_of(table, early), early)
 
     def heeds_steps(self, table: Columns, axis: str) -> bool:
         """Whether it steps along the axis, not once for each row: then a row just after another changes nothing."""
@@ -103,7 +111,13 @@ class Comparison:
         crowded = {**rows_of(table, index), axis: places}
         return self.agree(table, np.arange(size), crowded, np.flatnonzero(~is_added), floor=ROUGH)
 
+    def _scatter(self, table: Columns) -> Floats:
+        run = self.run(table)
+        if run not in self._scatters:
+            self._scatters[run] = scatter(self.pool, run)
+        return self._scatters[run]
+
     def _same(self, found: Floats, expected: Floats, allowed: Floats, table: Columns) -> bool:
         if not differs(found, expected, allowed).any():
             return True
-        return is_chance(found, expected, scatter(self.pool, self.run(table))[self.used])
+        return is_chance(found, expected, self._scatter(table)[self.used])

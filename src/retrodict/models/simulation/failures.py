@@ -41,7 +41,7 @@ class Failures:
             if len(seen) > 2 * MAX_REMEMBERED:
                 self.seen[group] = dict(list(seen.items())[-MAX_REMEMBERED:])
 
-    def note_of(self, group: Group | None, row: np.ndarray) -> str:
+    def note_of(self, group: Group, row: np.ndarray) -> str:
         return self.seen[group].get(tuple(row.tolist()), "") if group in self.seen else ""
 
     def _note(self, group: Group, outcomes: Outcomes, index: int) -> str:

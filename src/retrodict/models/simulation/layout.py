@@ -20,10 +20,11 @@ from retrodict.models.simulation.arguments import Arguments, Layout
 from retrodict.models.simulation.comparison import Comparison
 from retrodict.models.simulation.input_points import InputPoints
 from retrodict.models.simulation.placement import Placement, Source
-from retrodict.models.simulation.sequence import is_same, joined, rows_of, size_of
+from retrodict.models.simulation.sequence import axis_of, distinct, in_order, is_same, joined, rows_of, size_of
 
 Rows: TypeAlias = Literal["auto", "kept", "all", "distinct"]
 """`[model] rows`."""
+CLOCK = ":clock"
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,7 @@ class Arrangement:
         self._claims: list[_Claim] = []
         if arguments.columns and rows != "distinct":
             self._gather(setup)
+            self._add_clock()
 
     def compact(self) -> Layout:
         """Each distinct point once, in order of first appearance."""
@@ -69,7 +71,7 @@ class Arrangement:
         """Whether the compact tables are the user's own, so that there is nothing to check."""
         compact = self.compact().tables if self.sources else []
         return len(compact) == len(self._groups) and all(
-            len(parts) == 1 and self._is_whole(parts[0].source) and is_same(parts[0].source.table, table)
+            len(parts) == 1 and self._is_whole(parts[0].source) and is_same(table, parts[0].source.table)
             for parts, table in zip(self._groups, compact, strict=True)
         )
 
@@ -81,10 +83,10 @@ class Arrangement:
         """Raises ProblemError where no table gives the right answer."""
         wanted = {claim.source for claim in self._claims}
         groups = [parts for parts in self._groups if any(part.number in wanted for part in parts)]
-        widest = [joined(*(self._widest(part.source) for part in parts)) for parts in groups]
-        if not groups or not comparison.choose_draw([widest[0], self.compact().tables[0]]):
-            return self.compact()
-        if all(map(comparison.is_pointwise, widest)):
+        widest = [[self._widest(part.source) for part in parts] for parts in groups]
+        # Tables end to end, or with replicates, are out of order for a solver that would take one as it should be.
+        candidates = [joined(*widest[0]), self.compact().tables[0], in_order(distinct(widest[0][0]))] if groups else []
+        if not comparison.choose_draw(candidates) or all(map(comparison.is_pointwise, widest)):
             return self.compact()
         tables: list[Columns] = []
         found, num_rows = [np.zeros(size_of(source.table), int) for source in self.sources], 0
@@ -139,7 +141,19 @@ class Arrangement:
             if number not in claimed and probe.size:
                 every, table = np.arange(probe.size), {name: probe.points[name] for name in self.arguments.conditions}
                 self._claims.append(_Claim(number, every, len(self.sources), every))
-                self.sources.append(Source(probe.place, table, np.ones(probe.size, bool), is_asked=True))
+                clock = next((probe.beside[d.clock] for d in setup.datasets[:1] if d.clock in probe.beside), None)
+                self.sources.append(Source(probe.place, table, np.ones(probe.size, bool), is_asked=True, clock=clock))
+
+    def _add_clock(self) -> None:
+        """Where the model takes no column that the rows advance along, one that it does not take can place them."""
+        if not self.sources or axis_of(self.sources[0].table) or self.inputs.names:
+            return
+        clocks = [source.clock for source in self.sources]
+        if all(clock is not None for clock in clocks) and not any(source.around for source in self.sources):
+            pairs = zip(self.sources, clocks, strict=True)
+            self.sources = [
+                replace(source, table={**source.table, CLOCK: np.asarray(clock)}) for source, clock in pairs
+            ]
 
     def _parts(self, dataset: Dataset, block: int, read: Sequence[np.ndarray]) -> Iterator[tuple[Source, np.ndarray]]:
         """The dataset's first table and each that `update` added, with the positions of their rows in the dataset."""
@@ -166,6 +180,7 @@ class Arrangement:
                     if lacking[name][i]
                 ],
                 is_update=start in dataset.updates,
+                clock=dataset.columns[dataset.clock][positions] if dataset.clock else None,
             )
             if dataset.unfiltered and not start and self.rows != "kept":
                 wide, kept = dataset.unfiltered["columns"], dataset.unfiltered["kept"][positions]

@@ -20,7 +20,7 @@ from retrodict.models.simulation.comparison import Comparison
 from retrodict.models.simulation.job import Call, Code, Request
 from retrodict.models.simulation.layout import Arrangement, Rows
 from retrodict.models.simulation.pool import Pool, RunMany
-from retrodict.models.simulation.reuse import adopt_runs_of_format_1, confirm_stored_runs
+from retrodict.models.simulation.reuse import adopt_runs, confirm_stored_runs
 from retrodict.models.simulation.shelf import Shelf
 from retrodict.models.simulation.store import Store
 from retrodict.models.simulation.witness import check_witness
@@ -102,13 +102,14 @@ class Simulator(Model):
         some = take(values, np.unique(np.linspace(0, count - 1, TRIAL_DRAWS).astype(int)))
         return Comparison(self.arguments, prior, pool, some, sorted(used), is_posterior)
 
-    def bench(self, plan: Plan, pool: Pool) -> Bench:
+    def bench(self, plan: Plan, pool: Pool, *, is_for_fit: bool = False) -> Bench:
         """With the stored runs that still hold."""
         with self._lock:
             store, digest, fresh = self.store(pool.context), self.digest(), pool.context.fresh
             shelves = {group: Shelf(store, digest, group.request, group.needed, fresh=fresh) for group in plan.groups}
-            if not confirm_stored_runs(shelves.values(), pool) and self.is_callable and not fresh:
-                adopt_runs_of_format_1(shelves.values(), pool)
+            confirm_stored_runs(shelves.values(), pool)
+            if is_for_fit and not fresh:
+                adopt_runs(shelves.values(), pool, of_format_1=self.is_callable)
             return Bench(plan, shelves, pool, self._lock)
 
     def at(self, probes: Sequence[Probe], setup: Setup, context: Context) -> Forward:

@@ -51,7 +51,7 @@ class Outages:
 
     def await_model(self) -> None:
         """Return once a run that has worked works again."""
-        (control,) = next(shelf for shelf in self.shelves.values() if shelf).first_run()
+        (control,) = next(shelf for shelf in self.shelves.values() if shelf).samples(1)
         for seconds in WAITS:
             (again,) = run_each(self.pool, [(control.request, control.row)])
             if np.isfinite(again.values).any():

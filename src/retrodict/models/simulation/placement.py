@@ -15,6 +15,7 @@ from retrodict.models.simulation.sequence import (
     axis_of,
     distinct,
     first_matches,
+    in_order,
     is_even,
     is_same,
     is_time,
@@ -44,6 +45,8 @@ class Source:
     """Where the table's rows lie in `around`."""
     is_update: bool = False
     is_asked: bool = False
+    clock: np.ndarray | None = None
+    """A column that rises along the rows, though the model does not take it."""
 
     def part(self, rows: np.ndarray, rows_around: np.ndarray) -> "Source":
         part = replace(self, table=rows_of(self.table, rows), is_read=self.is_read[rows], around=None, within=None)
@@ -66,12 +69,14 @@ class Placement:
         self.tables: list[Columns] = []
         self.owners: list[int] = []
         self.indices: list[np.ndarray] = []
-        num_fitted = 0
-        for source in sources:  # The data's come first.
+        order, num_fitted = _order_of(sources), 0
+        for source in map(sources.__getitem__, order):
             owner, index = self._place(source, range(num_fitted))
             num_fitted = num_fitted if source.is_asked else len(self.tables)
             self.owners.append(owner)
             self.indices.append(index)
+        self.owners = [self.owners[turn] for turn in np.argsort(order)]
+        self.indices = [self.indices[turn] for turn in np.argsort(order)]
         for source, owner, index in zip(sources, self.owners, self.indices, strict=True):
             if is_cautious and source.around is not None:
                 self._check_filter(source, self.tables[owner], index)
@@ -80,19 +85,37 @@ class Placement:
         """`known` are the tables of the data so far."""
         is_data = not source.is_asked and not source.is_update
         is_widened = source.around is not None and not self.is_cautious
-        if found := None if is_widened else self._among(source, known, is_data):
+        hosts = range(0) if is_widened or (known and self._is_path(source, self.tables[known[-1]])) else known
+        if found := self._among(source, hosts, is_data):
             return found
-        for number in reversed(range(0) if is_widened else known):
+        for number in reversed(hosts):
             if (index := self._extend(number, source, is_data)) is not None:
                 return number, index
         table, index = self._own_table(source)
         if known and not is_data and not any(self._starts_like(table, self.tables[i], source) for i in known):
             raise _no_place(source, self.tables[known[-1]])
+        if is_data and self.is_cautious and any(_lies_amid(table, self.tables[number]) for number in hosts):
+            raise ProblemError(
+                f"{source.place}: {_DEPENDS}, and these rows lie between those of another block. Put them in one "
+                'table, with the missing readings left empty, or if they are a series of their own add rows = "kept".'
+            )
         for number, other in enumerate(self.tables):
             if is_same(other, table):
                 return number, index
         self.tables.append(table)
         return len(self.tables) - 1, index
+
+    def _is_path(self, source: Source, fitted: Columns) -> bool:
+        """Whether rows that turn back along an axis, as a load does and time does not, differ for that reason."""
+        if not (found := axis_of(fitted)) or is_time(found[0]) or not source.is_asked:
+            return False
+        table, comparison = source.table, self.comparison
+        if not (np.diff(table[found[0]]) * found[1] < 0).any() or not comparison.is_thinnable(fitted):
+            return False
+        path = joined(rows_of(fitted, [0]), table)
+        order = np.append(0, 1 + np.argsort(table[found[0]] * found[1], kind="stable"))
+        every = np.arange(len(order))
+        return comparison.works(path) and not comparison.agree(rows_of(path, order), every, path, order, ROUGH)
 
     def _among(self, source: Source, known: range, is_data: bool) -> tuple[int, np.ndarray] | None:
         """Where the source's rows are rows of a table. A block of data that has no axis is a series of its own."""
@@ -155,13 +178,15 @@ class Placement:
     def _starts_like(self, table: Columns, fitted: Columns, source: Source) -> bool:
         """Whether a table can stand by itself as another series of the fitted kind."""
         if not (found := axis_of(fitted)):
-            return not source.is_update  # Nothing tells more rows of the old series from a new one.
+            # Nothing tells an update of the old series from a new one.
+            return not source.is_update and self.comparison.is_causal(fitted)
         axis, way = found
         old, new = fitted[axis] * way, snapped(table[axis], fitted[axis]) * way
         starts = old[np.append(True, np.diff(old) < 0)]
-        if not np.isin(new[np.append(True, np.diff(new) < 0)], starts).all():
+        if not np.isin(new[np.append(True, (np.diff(new) < 0) & is_time(axis))], starts).all():
             return False
-        steps, more = (np.diff(x)[np.diff(x) > 0] for x in (old, new))
+        steps, more = np.diff(old)[np.diff(old) > 0], np.diff(new)[np.diff(new) > 0]
+        more = more if is_time(axis) else np.abs(np.diff(new))
         if np.array_equal(new, old[: len(new)]) or is_even(np.append(steps, more)):
             return True
         if self.comparison.is_thinnable(fitted):
@@ -213,7 +238,7 @@ class Placement:
         comparison, own = self.comparison, rows_of(table, index)
         if not comparison.works(table, index[source.is_read]):
             # Many solvers refuse a time that repeats or goes back, and some models a row that nobody measured.
-            for fewer in (distinct(table), _in_order(distinct(table)), distinct(rows_of(own, source.is_read))):
+            for fewer in (distinct(table), in_order(distinct(table)), distinct(rows_of(own, source.is_read))):
                 found = np.maximum(first_matches(fewer, own), 0)
                 if comparison.works(fewer, found[source.is_read]):
                     return fewer, found
@@ -243,14 +268,31 @@ class Placement:
             )
 
 
+def _order_of(sources: Sequence[Source]) -> list[int]:
+    """Blocks of data by where they start, the fuller first, so that their order in the file does not matter."""
+    blocks = [number for number, source in enumerate(sources) if not source.is_asked and not source.is_update]
+    fullest = max((sources[number].table for number in blocks), key=size_of, default={})
+    if found := axis_of(fullest):
+        tables = [source.table for source in sources]
+        blocks.sort(key=lambda number: (np.min(tables[number][found[0]] * found[1]), -size_of(tables[number])))
+    return [*blocks, *(number for number in range(len(sources)) if number not in blocks)]
+
+
+def _lies_amid(table: Columns, other: Columns) -> bool:
+    """Whether it starts part of the way through the other, with nothing to mark it as another series."""
+    if not (found := axis_of(other)):
+        return False
+    axis = found[0]
+    is_within = other[axis].min() < table[axis][0] < other[axis].max()
+    shared = rows_of(table, np.isin(snapped(table[axis], other[axis]), other[axis]))
+    conflicts = len(shared[axis]) and first_matches(other, shared).min() < 0
+    constant = [name for name, column in other.items() if (column == column[0]).all()]
+    return bool(is_within and not conflicts and not _varies(other, table, constant))
+
+
 def _varies(table: Columns, other: Columns, names: Sequence[str]) -> bool:
     """Whether the other table holds a value that the table does not."""
     return any(not np.isin(snapped(other[name], table[name]), table[name]).all() for name in names)
-
-
-def _in_order(table: Columns) -> Columns:
-    times = [column for name, column in table.items() if is_time(name)]
-    return rows_of(table, np.argsort(times[0], kind="stable")) if times else table
 
 
 def _replicated_axis(table: Columns, once: Columns) -> str | None:
@@ -265,10 +307,10 @@ def _replicated_axis(table: Columns, once: Columns) -> str | None:
 def _no_place(source: Source, fitted: Columns) -> ProblemError:
     if not (found := axis_of(fitted)):
         return ProblemError(
-            f"{source.place}: {_DEPENDS}, and nothing shows whether the new rows continue "
-            "the old ones. Add them to the data's file, or as another [[data]] block, and fit again."
+            f"{source.place}: {_DEPENDS}, and nothing shows whether the new rows continue the old ones. Add them to "
+            "the data's file, with or without readings, or as another [[data]] block, and fit again."
         )
-    axis, places = found[0], fitted[found[0]]
+    axis, places = found[0].replace(":clock", "the data's first column"), fitted[found[0]]
     return ProblemError(
         f"{source.place}: {_DEPENDS}, and these rows do not fit into the data's table. Give "
         f"rows of that table, rows that continue it from {axis} = {places[-1]:g} with the same steps, or a whole "

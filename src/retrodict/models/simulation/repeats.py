@@ -32,9 +32,17 @@ def run_each(pool: Pool, runs: Sequence[tuple[Request, Floats]]) -> list[Outcome
 
 
 def allowance(expected: Floats, relative: float) -> Floats:
-    """What should be zero may be off by the rounding of its output's largest value."""
+    """A share of each value or, so that a large offset hides nothing, of its output's range; and room for rounding."""
     sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
-    return relative * sizes + 1e-12 * sizes.max(-1, keepdims=True, initial=0)
+    extent = extent_of(expected)
+    return relative * np.where(extent > 0, np.minimum(sizes, extent), sizes) + 1e-14 * sizes.max(-1, keepdims=True)
+
+
+def extent_of(outputs: Floats) -> Floats:
+    """(output, 1): the range of each over the conditions."""
+    known = np.isfinite(outputs)
+    highest, lowest = (np.max(way * outputs, -1, keepdims=True, where=known, initial=-np.inf) for way in (1, -1))
+    return np.maximum(highest + lowest, 0)
 
 
 def differs(found: Floats, expected: Floats, allowed: Floats) -> np.ndarray:

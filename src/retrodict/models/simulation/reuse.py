@@ -1,23 +1,23 @@
 """Before stored runs are served, a few are made again, since anything that the model reads may have changed."""
 
+import itertools
 from collections.abc import Collection
 
 from retrodict.errors import ProblemError
 from retrodict.models.simulation.pool import Pool
-from retrodict.models.simulation.repeats import Change, first_change
+from retrodict.models.simulation.repeats import Change, KnownRun, first_change
 from retrodict.models.simulation.shelf import Shelf
 
 TOLERANCE = 1e-7
 """Tight, since a false alarm costs only runs."""
 FEWEST, MOST, SECONDS = 3, 32, 0.1
 """How many runs to repeat: as many as take that long, within limits."""
+MOST_DONORS = 3
 
 
-def confirm_stored_runs(shelves: Collection[Shelf], pool: Pool) -> bool:
-    """Whether there are stored runs, and they hold. Those that do not are set aside, and stay in the store."""
-    while any(shelves):
-        if not (change := _change(shelves, pool)):
-            return True
+def confirm_stored_runs(shelves: Collection[Shelf], pool: Pool) -> None:
+    """Runs that no longer hold are set aside, and stay in the store."""
+    while any(shelves) and (change := _change(shelves, pool)):
         if change.fails:
             raise ProblemError(
                 f"[model] fails at a stored run that once worked: {change.message}. If the cause lies outside the "
@@ -25,15 +25,15 @@ def confirm_stored_runs(shelves: Collection[Shelf], pool: Pool) -> bool:
             )
         for shelf in shelves:
             shelf.retire()
-    return False
 
 
-def adopt_runs_of_format_1(shelves: Collection[Shelf], pool: Pool) -> None:
-    """Format 1 filed a callable's runs under a digest of its bytecode, so they are known only by what they give."""
+def adopt_runs(shelves: Collection[Shelf], pool: Pool, *, of_format_1: bool) -> None:
+    """Fill each empty shelf from one with more conditions, if runs at ours alone give the same there."""
     for shelf in shelves:
-        for candidate in [] if shelf else shelf.unclaimed():
-            if candidate and not _change([candidate], pool):
-                shelf.take_over(candidate)
+        for donor, index in [] if shelf else itertools.islice(shelf.donors(of_format_1=of_format_1), MOST_DONORS):
+            runs = [KnownRun(shelf.request, run.row, run.outputs[:, index]) for run in donor.samples(FEWEST)]
+            if len(donor) > FEWEST and not first_change(pool, runs, TOLERANCE):
+                shelf.copy_from(donor, index)
                 break
 
 

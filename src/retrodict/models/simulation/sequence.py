@@ -41,6 +41,12 @@ def is_time(name: str) -> bool:
     return name.casefold() in ("t", "time")
 
 
+def in_order(table: Columns) -> Columns:
+    """By time, if it has that."""
+    times = [column for name, column in table.items() if is_time(name)]
+    return rows_of(table, np.argsort(times[0], kind="stable")) if times else table
+
+
 def snapped(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     """With each value that differs from a known one only by rounding replaced by it."""
     if is_text(values) or is_text(known):
@@ -79,11 +85,11 @@ def placings(table: Columns, asked: Columns) -> list[np.ndarray]:
     if len(starts):
         chosen = starts[:1] if starts[0] == 0 and len(theirs) > 1 else np.unique(starts[[0, -1]])
         return [start + np.arange(len(theirs)) for start in chosen]
-    earliest, latest = _in_order(own, theirs), _in_order(own[::-1], theirs[::-1])
+    earliest, latest = _subsequence(own, theirs), _subsequence(own[::-1], theirs[::-1])
     return [] if earliest is None or latest is None else [earliest, len(own) - 1 - latest[::-1]]
 
 
-def _in_order(own: np.ndarray, theirs: np.ndarray) -> np.ndarray | None:
+def _subsequence(own: np.ndarray, theirs: np.ndarray) -> np.ndarray | None:
     rest = enumerate(own.tolist())
     found = [next((index for index, code in rest if code == wanted), -1) for wanted in theirs.tolist()]
     return None if found[-1] < 0 else np.array(found)

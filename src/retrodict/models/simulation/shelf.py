@@ -14,9 +14,10 @@ from retrodict.core import plain
 from retrodict.core.points import spread_out
 from retrodict.models.simulation.job import Outcomes, Request
 from retrodict.models.simulation.repeats import KnownRun
+from retrodict.models.simulation.sequence import first_matches, is_same
 from retrodict.models.simulation.store import Store, as_array, as_blob
 
-MAX_SIBLINGS = 64
+MAX_DONORS = 64
 TIMED_BLOCKS = 9
 MAX_SAMPLED = 2000
 
@@ -32,8 +33,7 @@ class Shelf:
         self.model = plain.fingerprint([digest, request.names, sorted(request.constants.items()), request.outputs])
         self.key = plain.fingerprint([self.model, request.columns])
         plain.pack(request.columns, columns := io.BytesIO())
-        self._columns = columns.getvalue()
-        store.execute("INSERT OR IGNORE INTO shelves VALUES (NULL, ?, ?, ?)", self.key, self.model, self._columns)
+        store.execute("INSERT OR IGNORE INTO shelves VALUES (NULL, ?, ?, ?)", self.key, self.model, columns.getvalue())
         ((self.id,),) = store.execute("SELECT id FROM shelves WHERE key = ?", self.key)
         self._last_old = store.last_block()
         self.reused: set[int] = set()
@@ -112,13 +112,6 @@ class Shelf:
         outputs = self._outcomes(np.array([self._places[keys[index]] for index in chosen])).values
         return [KnownRun(self.request, row, each) for row, each in zip(rows[chosen], outputs, strict=True)]
 
-    def first_run(self) -> list[KnownRun]:
-        """The earliest run that worked, if any has."""
-        key = next((key for key in self._places if key not in self._failed), None)
-        if key is None:
-            return []
-        return [KnownRun(self.request, as_array(key, -1), self._outcomes(np.array([self._places[key]])).values[0])]
-
     def failures_since(self, block: int) -> Iterator[tuple[np.ndarray, Outcomes]]:
         """The rows and outcomes of stored runs that failed, and have not been made again."""
         for first, count, parameters in self._blocks("id, count, parameters", f"notes IS NOT NULL AND id > {block}"):
@@ -143,36 +136,36 @@ class Shelf:
         times = self._blocks("seconds", "worked > 0", TIMED_BLOCKS)
         return float(np.quantile(times, 0.5, method="lower")) if times else None
 
-    def siblings(self) -> list[Request]:
-        """The other conditions at which this model had runs before these were first asked for, oldest first."""
+    def donors(self, *, of_format_1: bool) -> Iterator[tuple["Shelf", np.ndarray]]:
+        """Shelves whose conditions include ours, newest first, and where ours lie among them.
+
+        Format 1 filed a callable's runs under a digest of its bytecode, so they are known only by what they give.
+        """
         found = self.store.execute(
-            "SELECT columns FROM shelves WHERE model = ? AND id < ? "
-            "AND EXISTS (SELECT 1 FROM runs WHERE shelf = shelves.id) ORDER BY id DESC LIMIT ?",
-            *(self.model, self.id, MAX_SIBLINGS),
+            "SELECT id, key, columns, (SELECT length(outputs) / count FROM runs WHERE shelf = shelves.id) "
+            "FROM shelves WHERE id != ? AND (model = ? OR (? AND NOT EXISTS "
+            "(SELECT 1 FROM facts WHERE key IN ('retired ' || shelves.key, 'fresh ' || shelves.key)))) "
+            "AND EXISTS (SELECT 1 FROM runs WHERE shelf = shelves.id AND length(parameters) = count * ?) "
+            "ORDER BY id DESC LIMIT ?",
+            *(self.id, self.model, of_format_1, 8 * len(self.request.names), MAX_DONORS),
         )
-        return [replace(self.request, columns=plain.unpack(io.BytesIO(blob))) for (blob,) in reversed(found)]
+        for number, key, blob, size in found:
+            donor, ours, theirs = copy.copy(self), self.request.columns, plain.unpack(io.BytesIO(blob))
+            kinds = [{name: x.dtype.kind for name, x in columns.items()} for columns in (ours, theirs)]
+            if kinds[0] == kinds[1] and (index := first_matches(theirs, ours)).min() >= 0:
+                donor.id, donor.request = number, replace(self.request, columns=theirs)
+                donor.needed = np.zeros(donor.request.shape, bool)
+                donor.needed[:, index] = self.needed
+                if size == 8 * donor.needed.size:
+                    donor._read(self.store.fact(f"retired {key}") or 0)
+                    yield donor, np.arange(len(index)) if is_same(ours, theirs) else index
 
-    def sibling(self, request: Request) -> "Shelf":
-        return Shelf(self.store, self.digest, request, np.zeros(request.shape, bool))
-
-    def unclaimed(self) -> Iterator["Shelf"]:
-        """The shelves of format 1 with our conditions and our shape of run, newest first."""
-        found = self.store.execute(
-            "SELECT id FROM shelves WHERE columns = ? AND id != ? "
-            "AND NOT EXISTS (SELECT 1 FROM facts WHERE key IN ('retired ' || shelves.key, 'fresh ' || shelves.key)) "
-            "AND EXISTS (SELECT 1 FROM runs WHERE shelf = shelves.id "
-            "AND length(parameters) = count * ? AND length(outputs) = count * ?) ORDER BY id DESC",
-            *(self._columns, self.id, 8 * len(self.request.names), 8 * self.needed.size),
-        )
-        for (number,) in found:
-            other = copy.copy(self)
-            other.id = number
-            other._read(self.floor)
-            yield other
-
-    def take_over(self, other: "Shelf") -> None:
-        self.store.execute("UPDATE runs SET shelf = ? WHERE shelf = ?", self.id, other.id)
-        self._read(self.floor)
+    def copy_from(self, donor: "Shelf", index: np.ndarray) -> None:
+        for count, seconds, parameters, outputs in donor._blocks("count, seconds, parameters, outputs", "worked > 0"):
+            values = as_array(outputs, count, *donor.request.shape)[..., index]
+            self.add(as_array(parameters, count, len(self.request.names)), Outcomes(values, {}, seconds))
+        self._last_old = self.store.last_block()
+        self.forget_failures()
 
     def _blocks(self, fields: str, condition: str = "1", most: int = -1) -> list[Any]:
         return self.store.execute(

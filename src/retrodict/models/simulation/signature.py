@@ -52,7 +52,9 @@ def _headers(problem: Problem, required: list[str]) -> set[str]:
         observed = [text.partition("~")[0].strip() for text in as_tuple(data.observe)]
         for wanted in (required or observed, []):
             with suppress(ProblemError):
-                headers |= set(read_dataset(data, problem, problem.resolver(), wanted, labels=wanted).unused)
+                headers |= set(
+                    read_dataset(data, problem, problem.reaching([data.where]).resolver(), wanted, labels=wanted).unused
+                )
                 break
         headers -= set(observed)
     return headers

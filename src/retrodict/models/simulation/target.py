@@ -47,10 +47,10 @@ class SimulatorTarget(Target):
         self._arrangement = model.arrangement(self.likelihood.probes, setup)
         self._unknowns = [self.prior.unknowns[name] for name in sorted(model.parameters)]
         self._width = sum(len(unknown.labels) for unknown in self._unknowns)
-        self._horizon = self._store.horizon(context.checkpoint.key, fresh=context.fresh)
         self._num_noted = self._num_refits = 0
         self._timed = np.empty((0, self.dimension))
         self._use(self._first_layout())
+        self._horizon = self._store.horizon(context.checkpoint.key, fresh=context.fresh)
         if context.checkpoint.resumed and not any(self.bench.shelves.values()):
             # What the checkpoint holds rests on runs that the model no longer gives.
             context.checkpoint.stages.clear()
@@ -61,7 +61,7 @@ class SimulatorTarget(Target):
 
     def _use(self, layout: Layout) -> None:
         self.plan = Plan(self.model.arguments, self.likelihood.probes, self.prior, layout)
-        self.bench = self.model.bench(self.plan, self._pool)
+        self.bench = self.model.bench(self.plan, self._pool, is_for_fit=True)
 
     def _central_draws(self) -> Floats:
         """Near the middle of the prior, where a run is most likely to work and to be of use later."""

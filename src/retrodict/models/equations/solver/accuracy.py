@@ -64,7 +64,7 @@ def refine_for_prediction(
     def error(allowance: Allowance) -> float:
         return estimate_error(plan, fineness, lambda *pair: max(x.max() for x in excesses(allowance, *pair)))
 
-    aim = AIM if plan.meshed else replace(AIM, range=AIM.range**2)  # A tighter tolerance costs little.
+    aim = AIM if plan.meshed else replace(AIM, range=AIM.range**3)  # A tighter tolerance costs little.
     while (excess := error(aim)) > 1 and (wanted := finer(plan, fineness, excess)):
         if plan.seconds(wanted) * request.num_solves * num_solved > _PATIENCE_SECONDS and error(LIMIT) <= 1:
             break
