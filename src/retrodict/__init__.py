@@ -7,8 +7,8 @@ from retrodict.errors import ProblemError
 from retrodict.version import __version__
 
 if TYPE_CHECKING:
-    from retrodict.core.problem import Data, Input, Parameter, Problem
     from retrodict.posterior import Posterior, fit, load
+    from retrodict.problem.problem import Data, Input, Parameter, Problem
     from retrodict.studies.calibration import calibrate
     from retrodict.studies.comparison import compare
     from retrodict.studies.design import suggest
@@ -34,7 +34,7 @@ __all__ = [
 
 # Imported on first use, so that `retrodict --help` and worker processes start at once.
 _HOMES = {
-    **dict.fromkeys(["Data", "Input", "Parameter", "Problem"], "core.problem"),
+    **dict.fromkeys(["Data", "Input", "Parameter", "Problem"], "problem.problem"),
     **dict.fromkeys(["Posterior", "fit", "load"], "posterior"),
     "calibrate": "studies.calibration",
     "compare": "studies.comparison",

@@ -8,19 +8,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from retrodict.core.checkpoint import Checkpoint
-from retrodict.core.context import Context
-from retrodict.core.finding import Finding
-from retrodict.core.plain import replacing
-from retrodict.core.problem import Problem
-from retrodict.core.settings import check_keys
-from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError
 from retrodict.fitting import history
 from retrodict.fitting.choice import ASKED
 from retrodict.fitting.run import Options, run_fit, set_up
 from retrodict.fitting.updating import with_more_data
-from retrodict.models.simulation.database import copy_database
+from retrodict.inference.setup import Setup
+from retrodict.models.simulator.cache.database import copy_database
+from retrodict.problem.finding import Finding
+from retrodict.problem.problem import Problem
+from retrodict.problem.settings import check_keys
 from retrodict.results import prediction
 from retrodict.results.claim import claimed
 from retrodict.results.folder import (
@@ -36,6 +33,10 @@ from retrodict.results.prediction import Question
 from retrodict.results.result import Result
 from retrodict.results.storage import read_result
 from retrodict.results.text import as_text
+from retrodict.runtime.checkpoint import Checkpoint
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State, replacing
+from retrodict.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -60,7 +61,7 @@ def fit(
     >>> print(round(posterior["level"].mean(), 1))
     1.0
     """
-    return _fit(set_up(as_problem(problem)), as_options(options), out, report)
+    return _fit(set_up(as_problem(problem)), as_options(options), out, report, Workspace(), {})
 
 
 def load(folder: Location, model: Callable[..., Any] | Problem | Location | None = None) -> "Posterior":
@@ -70,14 +71,15 @@ def load(folder: Location, model: Callable[..., Any] | Problem | Location | None
     """
     path = Path(folder)
     result = read_result(path, model if model is None or callable(model) else as_problem(model))
-    return Posterior(result, path if path.is_dir() else None)
+    return Posterior(result, Workspace(path if path.is_dir() else None))
 
 
 class Posterior:
     """The unknowns given the data. Check `converged` and read `findings` before quoting it."""
 
-    def __init__(self, result: Result, folder: Path | None = None) -> None:
-        self.result, self.folder = result, folder
+    def __init__(self, result: Result, workspace: Workspace | None = None) -> None:
+        self.result, self._workspace = result, workspace or Workspace()
+        self.folder = self._workspace.folder
 
     @property
     def converged(self) -> bool:
@@ -166,14 +168,15 @@ class Posterior:
         with self.running() as context:
             result, wanted, columns = prediction.prepare(self.result, question, context)
             count = prediction.num_prediction_draws(result, num_draws)
-            values = result.some_values(count)
-            return prediction.predict_draws(result.setup, values, count, wanted, columns, context, is_joint=True)
+            return prediction.predict_draws(
+                result, result.some_values(count), count, wanted, columns, context, is_joint=True
+            )
 
     @contextmanager
     def running(self, **options: Any) -> Iterator[Context]:
         """A context in which to run the model again, with the fit's seed and stored runs. Workers stop at its end."""
-        with closing(self.result.setup.model):
-            yield Options(seed=self.info["seed"], **options).context(self.folder)
+        with closing(self._workspace):
+            yield Options(seed=self.info["seed"], **options).context(self._workspace)
 
     def update(
         self, data: Any, *, block: int | None = None, out: Location | None = None, report: bool = True, **options: Any
@@ -182,13 +185,13 @@ class Posterior:
 
         Simulator runs are reused if no condition is new. This posterior is left as it is. Options are those of `fit`.
         """
-        return _fit(
-            with_more_data(self.result.setup, data, block), self._like_before(options), out, report, self.folder
-        )
+        setup = with_more_data(self.result.setup, data, block)
+        return _fit(setup, self._like_before(options), out, report, self._workspace, self.result.state)
 
     def after(self, num_rows: int, **options: Any) -> "Posterior":
         """The posterior given only the first rows of the data."""
-        return Posterior(history.after(self.result, num_rows, self._like_before(options), self.folder), self.folder)
+        result = history.after(self.result, num_rows, self._like_before(options), self._workspace)
+        return Posterior(result, self._workspace)
 
     def history(self, counts: Sequence[int] | None = None, **options: Any) -> "DataFrame":
         """The summary after each count of rows, with the information gained over the prior in bits.
@@ -197,7 +200,7 @@ class Posterior:
         """
         if counts is None:
             counts = history.default_counts(self.result.setup, 30)
-        return frame(history.history(self.result, counts, self._like_before(options), self.folder))
+        return frame(history.history(self.result, counts, self._like_before(options), self._workspace))
 
     def plot(self, kind: str = "corner", **options: Any) -> Any:
         """Draw one of the report's plots and return its Matplotlib axes. `truth` overlays known values."""
@@ -257,18 +260,20 @@ def as_options(given: Mapping[str, Any]) -> Options:
     return Options(**given)
 
 
-def _fit(setup: Setup, options: Options, out: Location | None, report: bool, earlier: Path | None = None) -> Posterior:
+def _fit(
+    setup: Setup, options: Options, out: Location | None, report: bool, earlier: Workspace, state: State
+) -> Posterior:
     if out is None:
-        return Posterior(run_fit(setup, options, runs=earlier), earlier)
+        return Posterior(run_fit(setup, options, earlier, state), earlier)
     check_folder(folder := Path(out), with_report=report)
     with claimed(folder):
-        if earlier and (earlier / RUNS_FILE).exists() and not (folder / RUNS_FILE).exists():
-            copy_database(earlier / RUNS_FILE, folder / RUNS_FILE)
-        result = run_fit(setup, options, folder)
+        if earlier.folder and (earlier.folder / RUNS_FILE).exists() and not (folder / RUNS_FILE).exists():
+            copy_database(earlier.folder / RUNS_FILE, folder / RUNS_FILE)
+        result = run_fit(setup, options, workspace := Workspace(folder), state, folder)
         # The numbers are safe before the slower page is drawn.
         write_result(result, folder)
         Checkpoint(folder / CHECKPOINT_FILE, fresh=True).remove()
-        posterior = Posterior(result, folder)
+        posterior = Posterior(result, workspace)
         if report:
             options.progress("Writing the report", 0, None)
             posterior.report(folder / REPORT_FILE)

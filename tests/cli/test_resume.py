@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import retrodict as rd
-from retrodict.core.checkpoint import Checkpoint
+from retrodict.runtime.checkpoint import Checkpoint
 
 # The real command, but it writes a checkpoint at every step and sends itself a signal after a given step.
 DOOMED = """
 import os, signal, sys
 from retrodict.cli.main import main
-from retrodict.core.checkpoint import Checkpoint
+from retrodict.runtime.checkpoint import Checkpoint
 
 step, number, record, steps = int(sys.argv[1]), int(sys.argv[2]), Checkpoint.record, []
 

@@ -12,12 +12,13 @@ import warnings
 import numpy as np
 
 import retrodict as rd
-from retrodict.core.context import Context
-from retrodict.core.distributions.law import FAMILIES, NOISE_OPTIONS
 from retrodict.fitting.choice import asked_engine
 from retrodict.fitting.run import set_up
 from retrodict.fitting.trial import check_model_answers
+from retrodict.inference.target import reported
 from retrodict.language.functions import FUNCTIONS
+from retrodict.priors.distributions.law import FAMILIES, NOISE_OPTIONS
+from retrodict.runtime.context import Context
 
 TABLE = {"x": [0.0, 1.0, 2.0, 3.0], "y": [1.0, 2.0, 2.0, 4.0], "g": ["p", "p", "q", "q"], "s": [0.1, 0.2, 0.1, 0.3]}
 NAMES = ["a", "b", "c", "k", "f", "h", "x", "y", "g", "s", "u", "pi", "'p'", "0", "1", "2.5", "1e308", "-1"]
@@ -94,12 +95,13 @@ def attempt(rng):
     try:
         setup = set_up(rd.Problem(**stated))
         asked_engine(setup.problem.engine, None)
-        if setup.model.method != "pinn" and setup.prior.dimension:
-            target = setup.model.target(setup, Context(workers=1))
-            check_model_answers(target)
+        if not setup.model.traits.is_trained and setup.prior.dimension:
+            prepared = setup.model.prepare(setup, {}, context := Context(workers=1))
+            check_model_answers(setup, prepared, context)
+            target = prepared.target
             z = setup.prior.sample(np.random.default_rng(0), 2)
             assert not np.isnan(target.log_likelihood(z)).any()
-            target.reported(z, setup.prior.values(z))
+            reported(target, z, setup.prior.values(z))
     except rd.ProblemError:
         return False
     except Exception as error:

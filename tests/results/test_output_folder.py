@@ -46,7 +46,7 @@ def test_a_fit_is_refused_before_any_work(tmp_path, straight, monkeypatch, name)
 
 
 def test_files_whose_names_are_not_needed_are_left_alone(tmp_path, straight, monkeypatch):
-    monkeypatch.setattr("retrodict.core.checkpoint.SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr("retrodict.runtime.checkpoint.SECONDS_BETWEEN_WRITES", 0)
     mine = {name: MINE[name] for name in MINE if name not in ("summary.json", "posterior.nc")}
     for name, content in mine.items():
         (tmp_path / name).write_bytes(content)

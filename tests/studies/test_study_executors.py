@@ -10,8 +10,8 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import retrodict as rd
-from retrodict.core.context import Context
-from retrodict.core.threads import one_blas_thread
+from retrodict.runtime.context import Context
+from retrodict.runtime.threads import one_blas_thread
 from retrodict.studies.parallel import each
 
 

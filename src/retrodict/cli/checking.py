@@ -8,16 +8,17 @@ import numpy as np
 
 from retrodict.cli.main import CONVERGED
 from retrodict.cli.progress import working
-from retrodict.core.context import Context
-from retrodict.core.dataset import Dataset, is_missing, label_of
-from retrodict.core.problem import Problem
-from retrodict.core.setup import Setup
 from retrodict.errors import listing, printable
 from retrodict.fitting.choice import asked_engine, automatic, run_budget
 from retrodict.fitting.run import Options, set_up
 from retrodict.fitting.trial import check_model_answers
+from retrodict.inference.setup import Setup
 from retrodict.language.functions import is_text
+from retrodict.problem.dataset import Dataset, is_missing, label_of
+from retrodict.problem.problem import Problem
 from retrodict.results.text import aligned, bullets
+from retrodict.runtime.context import Context
+from retrodict.runtime.workspace import Workspace
 
 _NUM_TRIALS = 3
 
@@ -32,8 +33,8 @@ def check(arguments: Namespace) -> int:
     for place, dataset in (tables | {f"[inputs.{name}]": table for name, table in setup.input_tables.items()}).items():
         print(_table(place, dataset), end="\n\n")
     print(_priors(setup), end="\n\n", flush=True)
-    with working(arguments) as options, closing(setup.model):
-        trials = _trials(setup, Options(**options).context())
+    with working(arguments) as options, closing(Workspace()) as workspace:
+        trials = _trials(setup, Options(**options).context(workspace))
     print(trials)
     if setup.findings:
         print(f"\n{bullets([finding.message for finding in setup.findings])}")
@@ -61,7 +62,7 @@ def _priors(setup: Setup) -> str:
     for name, unknown in prior.unknowns.items():
         low, high = np.quantile(drawn[name], [0.05, 0.95])
         extent = f"{len(unknown.labels)} terms" if unknown.basis else f"{low:.2g} to {high:.2g} {unknown.unit}"
-        in_model = unknown.axes.start in prior.axes(setup.model_parameters)
+        in_model = unknown.axes.start in prior.axes(setup.likelihood.model_parameters)
         label = name if unknown.groups is None else f"{name}[{len(unknown.groups)} groups]"
         rows.append(
             [label, setup.problem.parameters[name].prior, extent.strip(), "the model" if in_model else "after it"]
@@ -72,14 +73,16 @@ def _priors(setup: Setup) -> str:
 def _trials(setup: Setup, context: Context) -> str:
     asked = asked_engine(setup.problem.engine, None)
     run_budget(setup.problem.engine)  # Refuses a bad one.
-    if setup.model.method == "pinn":
+    if setup.model.traits.is_trained:
         setup.model.check(setup.likelihood.probes)
         return "The equations go to a B-PINN, which is trained by `retrodict fit`; they and the data are usable."
-    target = setup.model.target(setup, context)
-    check_model_answers(target)
+    prepared = setup.model.prepare(setup, {}, context)
+    check_model_answers(setup, prepared, context)
     z = setup.prior.sample(context.rng("check"), _NUM_TRIALS)
     start, values = time.perf_counter(), setup.prior.values(z)
-    predictions = target.run(values, len(z))
+    if not prepared.can_predict:
+        setup.model.bind(setup.likelihood.probes, setup, {}, context)  # Says what it lacks.
+    predictions = prepared.target.predictor.function(z)
     seconds = (time.perf_counter() - start) / len(z)
     shown = dict(list(setup.prior.reported(values).items())[:8])
     rows = [[name, *(f"{x:.4g}" for x in draws)] for name, draws in shown.items()]
@@ -93,7 +96,7 @@ def _trials(setup: Setup, context: Context) -> str:
             ]
         )
     header = ["prior draw", *(str(i + 1) for i in range(len(z)))]
-    choice = asked or (next(automatic(target)) if target.dimension else None)
+    choice = asked or (next(automatic(prepared.target)) if prepared.target.dimension else None)
     engine = f" A fit will start with {choice.name}, as {choice.reason}." if choice else ""
-    remarks = f"A run takes about {seconds:.2g} s.{engine} {printable(target.failure_example())}"
+    remarks = f"A run takes about {seconds:.2g} s.{engine} {printable(prepared.failures.example())}"
     return f"{aligned([header, *rows])}\n\n{remarks.rstrip()}"

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
-from retrodict.core.plain import replacing
 from retrodict.posterior import Posterior
 from retrodict.results.folder import check_replaceable
+from retrodict.runtime.serialisation import replacing
 from retrodict.tables import write_csv
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
 from retrodict.cli.output import refuse_to_overwrite, status_of, write_table
 from retrodict.cli.progress import working
-from retrodict.core.problem import Problem
 from retrodict.errors import ProblemError, printable
 from retrodict.posterior import load
+from retrodict.problem.problem import Problem
 from retrodict.results.folder import check_replaceable
 from retrodict.results.prediction import Question
 from retrodict.results.text import aligned

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from retrodict.core.finding import Finding
-from retrodict.core.problem import Problem
 from retrodict.errors import ProblemError
 from retrodict.fitting.conclusion import with_findings
+from retrodict.inference.setup import Setup, assemble
+from retrodict.models.kinds import build_model
+from retrodict.problem.finding import Finding
 from retrodict.results.result import Result
 from retrodict.results.summary import half_width
 
@@ -13,12 +14,10 @@ _NOTABLE = 0.3
 """In posterior sds. Two right answers at an effective size of 2,000 differ by about 0.07 in a tail quantile."""
 
 
-def by_other_method(problem: Problem, method: str | None) -> Problem:
-    if method is None:
+def by_other_method(setup: Setup) -> Setup:
+    if not (problem := setup.model.by_other_method(setup.problem)):
         raise ProblemError("An audit compares the solver with the B-PINN, so it needs a [model] with equations.")
-    if method == "pinn":
-        return problem.replace(model={**problem.model, "method": "solver"}, pinn={}, engine={})
-    return problem.replace(model={**problem.model, "method": "pinn"}, engine={})
+    return assemble(problem, build_model(problem), setup.datasets, setup.input_tables)
 
 
 def audited(result: Result, other: Result) -> Result:

@@ -1,17 +1,22 @@
 """Which engine to run, and which to try next."""
 
-import importlib
+import pkgutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from retrodict.core.engine import Engine
-from retrodict.core.settings import check_keys, check_type, from_mapping
-from retrodict.core.target import Target
 from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.inference.engine import Engine
+from retrodict.inference.target import Target
+from retrodict.problem.settings import check_keys, check_type, from_mapping
 
 # Imported only when chosen, so that a grid fit never waits for JAX.
-ENGINES = {"grid": "Grid", "smc": "Smc", "nuts": "Nuts", "emulator": "Emulator"}
+ENGINES = {
+    "grid": "retrodict.engines.grid.engine:Grid",
+    "smc": "retrodict.engines.importance.engine:Smc",
+    "nuts": "retrodict.engines.nuts.engine:Nuts",
+    "emulator": "retrodict.engines.emulator.engine:Emulator",
+}
 ASKED = "it was asked for"
 
 
@@ -22,8 +27,7 @@ class Choice:
     options: Mapping[str, Any]
 
     def build(self) -> Engine:
-        kind = getattr(importlib.import_module(f"retrodict.engines.{self.name}.engine"), ENGINES[self.name])
-        return from_mapping(kind, self.options, f"[engine] ({self.name})")
+        return from_mapping(pkgutil.resolve_name(ENGINES[self.name]), self.options, f"[engine] ({self.name})")
 
 
 def asked_engine(stated: Mapping[str, Any], override: str | None) -> Choice | None:
@@ -53,19 +57,19 @@ def run_budget(stated: Mapping[str, Any]) -> int | None:
 
 
 def automatic(target: Target) -> Iterator[Choice]:
-    """The engines to try, in order. Whether there are gradients is asked last, since finding out may import JAX."""
+    """The engines to try, in order."""
     pooled = any(unknown.groups is not None and unknown.needs for unknown in target.prior.unknowns.values())
     count = f"{target.dimension} unknown{'s' * (target.dimension > 1)}"
-    if target.num_latent:
+    if target.latent:
         yield Choice("nuts", "the network's weights are unknowns too", {})
-    elif target.slow:
+    elif target.predictor.is_slow:
         yield Choice("emulator", "model runs are costly", {})
-    elif target.dimension > _most_for_smc(target, pooled) and target.traceable:
+    elif target.dimension > _most_for_smc(target, pooled) and target.gradient:
         yield Choice("nuts", f"the model has gradients and {count}{', pooled over groups' * pooled}", {})
         yield Choice("smc", "nuts did not converge", {})
     else:
         yield Choice("smc", f"the model is cheap and has {count}", {})
-        if target.traceable:
+        if target.gradient:
             yield Choice("nuts", "smc did not converge", {})
 
 
@@ -74,6 +78,6 @@ def _most_for_smc(target: Target, pooled: bool) -> int:
     unknowns = target.prior.unknowns.values()
     if any(unknown.law and unknown.law.name in ("gamma", "beta", "student_t") for unknown in unknowns):
         return 60  # JAX lacks their quantiles.
-    if target.setup.model.method == "solver":
+    if target.gradient and target.gradient.is_costly:
         return 12 if pooled else 60
     return 0 if pooled else 25 if any(unknown.needs for unknown in unknowns) else 60

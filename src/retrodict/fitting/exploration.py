@@ -1,59 +1,68 @@
 """Run engines until one converges, and again for as long as the model refines itself."""
 
 import itertools
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
-from retrodict.core.context import Context
-from retrodict.core.engine import Draws
-from retrodict.core.finding import Finding
-from retrodict.core.target import Review, Target
 from retrodict.errors import ProblemError
 from retrodict.fitting.choice import Choice, automatic
+from retrodict.inference.engine import Draws
+from retrodict.inference.model import Prepared, Review
+from retrodict.inference.target import Target
+from retrodict.problem.finding import Finding
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
 
 
 @dataclass(frozen=True)
 class Exploration:
-    target: Target
+    prepared: Prepared
     choice: Choice | None
     draws: Draws
     review: Review
 
+    @property
+    def state(self) -> State:
+        return self.prepared.state | self.review.state
 
-def explore(target: Target, asked: Choice | None, context: Context) -> Exploration:
+
+def explore(prepared: Prepared, asked: Choice | None, context: Context) -> Exploration:
     for number in itertools.count():
-        stage = context.within(f"round {number}")
-        choice, draws = _first_to_converge(target, asked, stage)
-        review = target.review(draws, stage.within("review"))
-        if (refined := review.refined) is None:
+        stage, target = context.within(f"round {number}"), prepared.target
+        if target.dimension and prepared.can_predict:
+            choice, draws = _first_to_converge(target, asked, stage)
+        else:
+            choice, draws = None, _from_prior(target, stage)
+        outcome = prepared.review(draws, stage.within("review"))
+        if isinstance(outcome, Review):
             break
         if not context.runs_left:
             message = "The model must be solved more finely, but max_runs is spent. Raise it, or remove it."
-            review = replace(review, converged=False, findings=[*review.findings, Finding("not_converged", message)])
+            outcome = Review(findings=[Finding("not_converged", message)])
             break
-        target = refined
-    return Exploration(target, choice, draws, review)
+        prepared = outcome
+    assert isinstance(outcome, Review)
+    return Exploration(prepared, choice, draws, outcome)
 
 
-def _first_to_converge(target: Target, asked: Choice | None, context: Context) -> tuple[Choice | None, Draws]:
+def _from_prior(target: Target, context: Context) -> Draws:
+    z = target.prior.sample(context.rng("prior"), context.ess) if target.dimension else np.zeros((context.ess, 0))
+    return Draws(z=z[None], ess=context.ess, converged=True)
+
+
+def _first_to_converge(target: Target, asked: Choice | None, context: Context) -> tuple[Choice, Draws]:
     """If none converges, the first is reported, as it suits the problem best."""
-    if not target.dimension:  # A forward problem: nothing to explore.
-        return None, Draws(z=np.zeros((1, context.ess, 0)), ess=context.ess, converged=True)
-    if target.num_latent and asked and asked.name != "nuts":
-        raise ProblemError(
-            f'Only nuts can sample all weights of a network, not {asked.name}. Leave the engine to "auto".'
-        )
-    choices = iter([asked]) if asked else automatic(target)
-    first = next(choices)
-    draws = first.build().run(target, context.within(first.name))
-    # Chains cannot see modes that they have missed, so they are no remedy for a posterior that has too many.
-    settled = draws.converged or context.max_runs or draws.details.get("unresolved_modes")
-    for choice in [] if settled else choices:
-        try:
-            second = choice.build().run(target, context.within(choice.name))
-        except ProblemError:  # It cannot serve this problem, which is no fault of the user's.
-            continue
-        if second.converged:
-            return choice, second
+    first, *others = [asked] if asked else automatic(target)
+    if reason := (engine := first.build()).refuses(target):
+        raise ProblemError(reason)
+    draws = engine.run(target, context.within(first.name))
+    if draws.converged or context.max_runs or draws.has_unresolved_modes:
+        return first, draws
+    for choice in others:
+        with suppress(ProblemError):  # It cannot serve this problem, which is no fault of the user's.
+            engine = choice.build()
+            if not engine.refuses(target) and (second := engine.run(target, context.within(choice.name))).converged:
+                return choice, second
     return first, draws

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from retrodict.core.context import silent
-from retrodict.core.setup import Setup, assemble
 from retrodict.errors import ProblemError
 from retrodict.fitting.run import Options, run_fit
 from retrodict.fitting.updating import model_for_refit
+from retrodict.inference.setup import Setup, assemble
 from retrodict.results.result import Result
 from retrodict.results.summary import describe
+from retrodict.runtime.context import silent
+from retrodict.runtime.workspace import Workspace
 
 
 def num_rows(setup: Setup) -> int:
@@ -30,7 +30,7 @@ def default_counts(setup: Setup, most: int) -> list[int]:
     return sorted({skipped + round(step) for step in steps})
 
 
-def after(result: Result, count: int, options: Options, runs: Path | None = None) -> Result:
+def after(result: Result, count: int, options: Options, workspace: Workspace | None = None) -> Result:
     """The fit to the first `count` rows, through the `[[data]]` blocks in order."""
     setup, total = result.setup, num_rows(result.setup)
     if not 1 <= count <= total:
@@ -39,7 +39,7 @@ def after(result: Result, count: int, options: Options, runs: Path | None = None
         return result
     datasets = []
     for block, dataset in enumerate(setup.datasets):
-        if count > 0 and setup.model.runs_user_code:  # It may need the later rows' conditions.
+        if count > 0 and setup.model.traits.runs_user_code:  # It may need the later rows' conditions.
             observed = {o.name for o in setup.likelihood.observations if o.block == block}
             is_early = np.arange(len(dataset.rows)) < count
             unread = {name: np.where(is_early, dataset.columns[name], np.nan) for name in observed}
@@ -51,13 +51,13 @@ def after(result: Result, count: int, options: Options, runs: Path | None = None
     problem = setup.problem.replace(data=setup.problem.data[: len(datasets)])
     early = assemble(problem, model_for_refit(setup), datasets, setup.input_tables, prior=setup.prior)
     early = replace(early, findings=[finding for finding in early.findings if finding.kind != "missing"])
-    return run_fit(early, options, runs=runs)
+    return run_fit(early, options, workspace, result.state)
 
 
 def information_bits(result: Result) -> float:
     """The Kullback-Leibler divergence from prior to posterior: the mean log likelihood less the log evidence."""
     values, predictions = result.fitted_draws()
-    if result.summary["log_evidence"] is None or not len(predictions) or result.summary["method"] == "pinn":
+    if result.summary["log_evidence"] is None or not len(predictions) or result.setup.model.traits.is_trained:
         return _information_if_normal(result)
     mean = result.setup.likelihood.log_total(values, predictions).mean()
     return max(0.0, float(mean - result.summary["log_evidence"]) / np.log(2))
@@ -69,7 +69,9 @@ def _information_if_normal(result: Result) -> float:
     return float((z**2).mean(0).sum() - z.shape[1] - np.linalg.slogdet(covariance)[1]) / (2 * np.log(2))
 
 
-def history(result: Result, counts: Sequence[int], options: Options, runs: Path | None = None) -> dict[str, np.ndarray]:
+def history(
+    result: Result, counts: Sequence[int], options: Options, workspace: Workspace | None = None
+) -> dict[str, np.ndarray]:
     """A row for each count of rows and each reported quantity, starting with the prior at count 0."""
     prior = result.setup.prior
     values, likelihood = prior.values(prior.sample(options.context().rng("history"), 4000)), result.setup.likelihood
@@ -77,7 +79,7 @@ def history(result: Result, counts: Sequence[int], options: Options, runs: Path 
     stages = [(0, drawn, 0.0, True)]
     for done, count in enumerate(counts):
         options.progress("Posterior after each row", done, len(counts))
-        fit = after(result, count, replace(options, progress=silent), runs)
+        fit = after(result, count, replace(options, progress=silent), workspace)
         stages.append((count, dict(fit.reported), information_bits(fit), fit.summary["converged"]))
     rows = [
         {"rows": count, "parameter": name, **describe(np.ravel(x)), "information_bits": bits, "converged": converged}

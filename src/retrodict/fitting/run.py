@@ -7,23 +7,24 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from retrodict.core.checkpoint import Checkpoint
-from retrodict.core.context import Context, Progress, num_cores, silent
-from retrodict.core.devices import gpu_for
-from retrodict.core.plain import fingerprint
-from retrodict.core.problem import Problem
-from retrodict.core.setup import Setup, assemble
-from retrodict.core.threads import one_blas_thread
 from retrodict.errors import ProblemError, located
 from retrodict.fitting.audit import audited, by_other_method
 from retrodict.fitting.choice import Choice, asked_engine, run_budget
 from retrodict.fitting.conclusion import conclude
 from retrodict.fitting.exploration import explore
 from retrodict.fitting.trial import check_model_answers
+from retrodict.inference.setup import Setup, assemble
 from retrodict.models.kinds import build_model
+from retrodict.problem.problem import Problem
 from retrodict.results.folder import CHECKPOINT_FILE
 from retrodict.results.result import Result
-from retrodict.results.storage import problem_contents
+from retrodict.results.schema import problem_contents
+from retrodict.runtime.checkpoint import Checkpoint
+from retrodict.runtime.context import Context, Progress, num_cores, silent
+from retrodict.runtime.devices import gpu_for
+from retrodict.runtime.serialisation import State, fingerprint
+from retrodict.runtime.threads import one_blas_thread
+from retrodict.runtime.workspace import Workspace
 from retrodict.version import __version__
 
 MAX_ESS, MAX_WORKERS = 1_000_000, 1024
@@ -51,12 +52,11 @@ class Options:
             ):
                 raise ProblemError(f"{name} is {value!r}. Give a whole number from {least:,} to {most:,}.")
 
-    def context(self, folder: Path | None = None) -> Context:
+    def context(self, workspace: Workspace | None = None) -> Context:
         """For work that needs no checkpoint."""
         shared = {name: getattr(self, name) for name in ("executor", "scheduler", "fresh", "progress")}
-        return Context(
-            seed=int(self.seed), ess=int(self.ess), workers=int(self.workers or num_cores()), folder=folder, **shared
-        )
+        workers, workspace = int(self.workers or num_cores()), workspace or Workspace()
+        return Context(seed=int(self.seed), ess=int(self.ess), workers=workers, workspace=workspace, **shared)
 
 
 def set_up(problem: Problem) -> Setup:
@@ -67,24 +67,29 @@ def set_up(problem: Problem) -> Setup:
     return assemble(problem, build_model(problem))
 
 
-def run_fit(setup: Setup, options: Options, out: Path | None = None, runs: Path | None = None) -> Result:
-    """`out` keeps the checkpoint, which the caller removes once the result is safe, and the runs unless `runs` does."""
+def run_fit(
+    setup: Setup,
+    options: Options,
+    workspace: Workspace | None = None,
+    state: State | None = None,
+    out: Path | None = None,
+) -> Result:
+    """`state` is that of the fit which this one updates. The caller removes the checkpoint from `out` afterwards."""
     start, problem = time.perf_counter(), setup.problem
     gpu_for(is_large=False)  # Refuses a wrong RETRODICT_DEVICE before any work.
     asked, second = asked_engine(problem.engine, options.engine), None
     if options.audit:
         with located("The audit cannot run"):
-            other = by_other_method(problem, setup.model.method)
-            second = assemble(other, build_model(other), setup.datasets, setup.input_tables)
+            second = by_other_method(setup)
     checkpoint = Checkpoint(out / CHECKPOINT_FILE, _key(setup, options), options.fresh) if out else Checkpoint()
     if checkpoint.resumed:
         options.progress("Resuming from the checkpoint", 0, None)
-    context = replace(options.context(runs or out), checkpoint=checkpoint, max_runs=run_budget(problem.engine))
+    context = replace(options.context(workspace), checkpoint=checkpoint, max_runs=run_budget(problem.engine))
     try:
-        result = _fit(setup, asked, context)
+        result = _fit(setup, state or {}, asked, context)
         if second:
             result = audited(
-                result, _fit(second, None, replace(options.context(), checkpoint=checkpoint, path="audit/"))
+                result, _fit(second, {}, None, replace(options.context(), checkpoint=checkpoint, path="audit/"))
             )
     except KeyboardInterrupt:
         with suppress(OSError):
@@ -93,11 +98,11 @@ def run_fit(setup: Setup, options: Options, out: Path | None = None, runs: Path 
     return replace(result, summary=result.summary | {"seconds": round(time.perf_counter() - start, 3)})
 
 
-def _fit(setup: Setup, asked: Choice | None, context: Context) -> Result:
-    with closing(setup.model) as model, one_blas_thread(with_scipy=bool(model.method)):
-        target = model.target(setup, context)
-        check_model_answers(target)
-        return conclude(explore(target, asked, context), context)
+def _fit(setup: Setup, state: State, asked: Choice | None, context: Context) -> Result:
+    with closing(context.workspace), one_blas_thread(with_scipy=bool(setup.model.traits.method)):
+        prepared = setup.model.prepare(setup, state, context)
+        check_model_answers(setup, prepared, context)
+        return conclude(explore(prepared, asked, context), setup, context)
 
 
 def _key(setup: Setup, options: Options) -> str:

@@ -2,27 +2,30 @@
 
 import numpy as np
 
-from retrodict.core.observation import Observation
-from retrodict.core.prior import Values, take
-from retrodict.core.target import Target
 from retrodict.errors import ProblemError
+from retrodict.inference.model import Prepared
+from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Array
 from retrodict.language.printer import show
 from retrodict.language.program import Program
 from retrodict.language.tree import Call, Node, applications, walk
+from retrodict.likelihood.observation import Observation
+from retrodict.priors.prior import Values, take
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
 
 
-def check_model_answers(target: Target) -> None:
+def check_model_answers(setup: Setup, prepared: Prepared, context: Context) -> None:
     """Raises ProblemError if no draw from the prior gives the readings a distribution."""
-    prior, likelihood, model = target.prior, target.likelihood, target.setup.model
+    prior, likelihood, traits, predictor = setup.prior, setup.likelihood, setup.model.traits, prepared.target.predictor
     # Programs, tables and networks cost too much to try for nothing, and explain their own failures.
-    if not likelihood.observations or (model.outputs and model.method != "solver") or target.slow:
+    if not likelihood.observations or not traits.answers_anywhere or traits.is_trained or predictor.is_slow:
         return
-    most = 64 if target.setup.model.outputs else int(np.clip(2**24 // max(likelihood.num_terms, 1), 16, 4096))
+    most = 64 if setup.signature.outputs else int(np.clip(2**24 // max(likelihood.num_terms, 1), 16, 4096))
     for count in (2, 16, most):
-        z = prior.sample(target.context.rng("trial"), count)
+        z = prior.sample(context.rng("trial"), count)
         values = prior.values(z)
-        predictions = target.run(values, count)
+        predictions = predictor.function(z)
         usable = [
             _usable(noise, count, o)
             for o, noise in zip(likelihood.observations, likelihood.noise(values, predictions), strict=True)
@@ -37,7 +40,7 @@ def check_model_answers(target: Target) -> None:
             fault = (
                 f"{o.law.name} noise is impossible, since {broken[0]}"
                 if finite and broken
-                else _culprit(o, target, take(values, slice(1)), index)
+                else _culprit(o, setup, prepared.state, take(values, slice(1)), index)
             )
             raise ProblemError(
                 f"{o.site.place}: the model gives no answer at any of {count} draws from the priors. In row "
@@ -54,16 +57,15 @@ def _usable(noise: Array, count: int, o: Observation) -> np.ndarray:
     return usable
 
 
-def _culprit(o: Observation, target: Target, values: Values, index: int) -> str:
+def _culprit(o: Observation, setup: Setup, state: State, values: Values, index: int) -> str:
     """The innermost part of the expression that makes it NaN or infinite."""
-    answers = dict(zip(target.likelihood.probes, target.forward(values, np), strict=True))
+    forward = setup.model.bind(setup.likelihood.probes, setup, state, Context(is_for_plot=True))
+    answers = dict(zip(setup.likelihood.probes, forward(values, np), strict=True))
     nodes = walk(*o.law.arguments.values(), stop=o.probes.__contains__)
     program = Program(nodes, given=o.probes)
     row = {name: column[index : index + 1] for name, column in o.site.columns.items()}
     given = [answers[probe][:, index : index + 1] for probe in o.probes.values()]
-    results = dict(
-        zip(nodes, (np.ravel(x)[0] for x in target.prior.evaluate(program, values, row, given)), strict=True)
-    )
+    results = dict(zip(nodes, (np.ravel(x)[0] for x in setup.prior.evaluate(program, values, row, given)), strict=True))
 
     def faulty(candidates: Array) -> Node | None:
         return next((n for n in candidates if isinstance(results.get(n), float) and not np.isfinite(results[n])), None)
@@ -71,7 +73,7 @@ def _culprit(o: Observation, target: Target, values: Values, index: int) -> str:
     node = faulty(o.law.arguments.values())
     while node and (inner := faulty(node.children)):
         node = inner
-    if node is None or applications([node], target.setup.model.outputs)[-1:] == [node]:
+    if node is None or applications([node], setup.signature.outputs)[-1:] == [node]:
         return "the equations cannot be solved"
     inputs = ", ".join(f"{results[arg]:.4g}" for arg in node.children) if isinstance(node, Call) else ""
     return f"{show(node)} is {results[node]}" + (f" (from {inputs})" if inputs else "")

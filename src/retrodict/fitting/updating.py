@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.core.dataset import Dataset
-from retrodict.core.model import Model
-from retrodict.core.problem import Data
-from retrodict.core.remarks import caution_about
-from retrodict.core.setup import Setup, assemble
 from retrodict.errors import ProblemError
+from retrodict.inference.input_warnings import caution_about
+from retrodict.inference.model import Model
+from retrodict.inference.setup import Setup, assemble
 from retrodict.models.kinds import build_model
+from retrodict.problem.dataset import Dataset
+from retrodict.problem.problem import Data
 
 
 def model_for_refit(setup: Setup) -> Model:
-    """A program keeps its runs. Any other model is built anew, as a fit settles its mesh or network."""
-    return setup.model if setup.model.runs_user_code else build_model(setup.problem)
+    """Built anew, since a table may have gained runs. A program is not, as that would run it."""
+    return setup.model if setup.model.traits.runs_user_code else build_model(setup.problem)
 
 
 def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.language.arrays import Array, Namespace, special
+from retrodict.language.arrays import Array, Namespace
+from retrodict.language.special import special
 
 
 @dataclass(frozen=True)

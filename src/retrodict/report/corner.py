@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtr
 
-from retrodict.core.settings import as_tuple, check_type
 from retrodict.language.arrays import Floats
+from retrodict.problem.settings import as_tuple, check_type
 from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, plain, wants_log
 from retrodict.results.result import Result, spread
 

@@ -1,7 +1,7 @@
 """Data against the model: the credible band of the curve, the band of a new reading, and the residuals."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,24 +10,24 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
-from retrodict.core.context import Context
-from retrodict.core.dataset import label_of
-from retrodict.core.observation import Observation
-from retrodict.core.prior import Values, take
-from retrodict.core.rows import number_rows
-from retrodict.core.settings import check_type
-from retrodict.core.setup import Setup, assemble
 from retrodict.errors import ProblemError
 from retrodict.fitting.audit import by_other_method
+from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.tree import names_in
-from retrodict.models.kinds import build_model
+from retrodict.likelihood.observation import Observation
+from retrodict.numerics.rows import Columns, number_rows
+from retrodict.priors.prior import Values, num_draws, take
+from retrodict.problem.dataset import label_of
+from retrodict.problem.settings import check_type
 from retrodict.report.canvas import COLOURS, GREY, RED, Panel, label_axes, legend_above, plain, wants_log
 from retrodict.results.findings.residuals import residuals
-from retrodict.results.prediction import predict_draws
+from retrodict.results.prediction import Predicted, predict_draws
 from retrodict.results.quantities import Quantity
 from retrodict.results.result import Result, spread
+from retrodict.runtime.context import Context
+from retrodict.runtime.workspace import Workspace
 
 _MOST_POINTS, _MOST_PANELS, _NUM_DRAWS, _CURVE_POINTS = 2000, 6, 200, 150
 BAND = [0.025, 0.5, 0.975]
@@ -58,7 +58,7 @@ class Layout:
 def layout(o: Observation, setup: Setup) -> Layout:
     shown = spread(o.size, _MOST_POINTS)
     columns = {name: o.site.columns[name][shown] for name in names_in(*o.law.signal) if name in o.site.columns}
-    per = {setup.model.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
+    per = {setup.signature.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
     groups = [name for name in columns if name in per]
 
     def num_settings(names: list[str]) -> int:
@@ -82,8 +82,15 @@ def layout(o: Observation, setup: Setup) -> Layout:
 
 def can_run(result: Result) -> bool:
     """Whether a plot may run the model at points of its own choosing."""
-    model = result.setup.model
-    return not model.outputs or bool(model.method == "pinn" or (model.method and not result.summary["slow_model"]))
+    traits = result.setup.model.traits
+    return traits.answers_anywhere and (traits.is_trained or not result.summary["slow_model"])
+
+
+def draws_to_plot(result: Result, values: Values, wanted: Sequence[Quantity], points: Columns) -> dict[str, Predicted]:
+    with closing(Workspace()) as workspace:
+        return predict_draws(
+            result, values, num_draws(values), wanted, points, Context(workspace=workspace, is_for_plot=True)
+        )
 
 
 def fit_panels(result: Result, truth: Mapping[str, Any] | None = None, fan: int = 0) -> list[Panel]:
@@ -126,7 +133,7 @@ def _between_readings(
     """For each group, a fine line of points and the noise's arguments on it. An uncertainty column is interpolated."""
     o, x, parts = where.observation, where.x, []
     for members in where.groups.values():
-        low, high = result.setup.model.domain.get(where.along, (x[members][0], x[members][-1]))
+        low, high = result.setup.signature.domain.get(where.along, (x[members][0], x[members][-1]))
         size = max(60, _CURVE_POINTS * 3 // max(3, len(where.groups)), min(600, 10 * len(members) // len(where.groups)))
         line = np.geomspace(x[members][0], x[members][-1], size) if wants_log(x) else np.linspace(low, high, size)
         columns = take(dict(o.site.columns), where.shown[members])
@@ -135,7 +142,7 @@ def _between_readings(
     law = replace(o.law, correlation=None)
     points = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     wanted = Quantity(o.name, law.nodes, (), {}, law)
-    predicted = predict_draws(result.setup, values, count, [wanted], points, Context(is_for_plot=True))[o.name]
+    predicted = draws_to_plot(result, values, [wanted], points)[o.name]
     start = 0
     for part in parts:
         line = part[where.along]
@@ -194,20 +201,19 @@ def _true_curves(result: Result, where: Layout, truth: Mapping[str, Any]) -> lis
     """From a function of the horizontal axis under the observed name, or else from the parameters' true values."""
     o, setup = where.observation, result.setup
     if callable(known := truth.get(o.name)):
-        low, high = setup.model.domain.get(where.along, (where.x[0], where.x[-1]))
+        low, high = setup.signature.domain.get(where.along, (where.x[0], where.x[-1]))
         line = np.linspace(low, high, _CURVE_POINTS)
         return [(line, known(line))]
     values = result.some_values(1)
     for name, unknown in setup.prior.unknowns.items():
         if None not in (given := [truth.get(label, truth.get(name)) for label in unknown.labels]):
             values[name] = np.array(given, float).reshape(values[name].shape)
-        elif name in setup.model_parameters:
+        elif name in setup.likelihood.model_parameters:
             raise ProblemError(
                 f"The true curve needs a value for {name}, or a function under {o.name!r}. Add one to truth."
             )
-    if setup.model.method == "pinn":  # A network's curve follows its weights, not the parameters.
-        solved = by_other_method(setup.problem, "pinn")
-        result = replace(result, setup=assemble(solved, build_model(solved), setup.datasets, setup.input_tables))
+    if setup.model.traits.is_trained:  # A network's curve follows its weights, not the parameters.
+        result = replace(result, setup=by_other_method(setup), state={})
     lines = _between_readings(result, where, values, 1)
     return [(line, np.ravel(o.law.bind(arguments, np).curve)) for line, arguments in lines]
 

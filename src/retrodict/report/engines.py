@@ -35,7 +35,7 @@ def history_panels(result: Result, counts: Sequence[int] = ()) -> list[Panel]:
     """Each count of rows costs a short fit."""
     counts = list(counts) or history.default_counts(result.setup, 5)
     names = most_telling(result, list(result.setup.prior.reported(result.values)), _MOST_PANELS)
-    engine = None if result.setup.model.outputs else "smc"  # Few rows leave thin ridges, which cost a grid most.
+    engine = None if result.setup.signature.outputs else "smc"  # Few rows leave thin ridges, which cost a grid most.
     table = history.history(result, counts, Options(seed=result.summary["seed"], ess=100, engine=engine))
     bits = table["information_bits"][-1]
     return [

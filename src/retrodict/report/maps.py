@@ -7,14 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from retrodict.core.context import Context
-from retrodict.core.dataset import label_of
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Apply, Name, Node, names_in, transform
+from retrodict.problem.dataset import label_of
 from retrodict.report.canvas import BLUE, Panel, label_axes, plain
-from retrodict.report.curves import BAND, can_run
+from retrodict.report.curves import BAND, can_run, draws_to_plot
 from retrodict.results.grids import Grid, box_grid, domain_grid
-from retrodict.results.prediction import predict_draws
 from retrodict.results.quantities import Quantity
 from retrodict.results.result import Result
 
@@ -24,13 +22,13 @@ _MOST_STATES, _NUM_DRAWS, _NUM_SLOW_DRAWS, _NUM_RESIDUAL_DRAWS = 4, 100, 10, 10
 def state_panels(result: Result, hidden_only: bool = False) -> list[Panel]:
     """On a line, `hidden_only` leaves out the states that the fit plot shows."""
     setup = result.setup
-    if not setup.model.method:
+    if not setup.signature.domain:
         return []
-    states = {name: setup.resolver.resolve(Name(name)) for name in setup.model.outputs}
-    if hidden_only and len(setup.model.domain) == 1:
+    states = {name: setup.resolver.resolve(Name(name)) for name in setup.signature.outputs}
+    if hidden_only and len(setup.signature.domain) == 1:
         seen = {use for o in setup.likelihood.observations if len(o.probes) == 1 for use in o.probes}
         states = {name: node for name, node in states.items() if node not in seen}
-    shown = dict(list(states.items())[: _MOST_STATES if len(setup.model.domain) == 1 else 2])
+    shown = dict(list(states.items())[: _MOST_STATES if len(setup.signature.domain) == 1 else 2])
     count = _NUM_DRAWS if can_run(result) else _NUM_SLOW_DRAWS
     return _panels(result, shown, domain_grid(setup.model, 2), count)
 
@@ -47,13 +45,13 @@ def field_panels(result: Result) -> list[Panel]:
 def equation_panels(result: Result) -> list[Panel]:
     """A solver meets its equations on its mesh by construction, so only a network has a residual to show."""
     model = result.setup.model
-    if model.method != "pinn" or not model.residuals():
+    if not model.residuals():
         return []
 
     def with_every_condition(node: Node) -> Node:
-        if not isinstance(node, Apply) or node.name not in model.outputs:
+        if not isinstance(node, Apply) or node.name not in model.signature.outputs:
             return node
-        more = model.conditions[len(node.args) :]
+        more = model.signature.conditions[len(node.args) :]
         return Apply(node.name, (*node.args, *map(Name, more)), (*node.orders, *[0] * len(more)))
 
     nodes = {text: transform(node, with_every_condition) for text, node in list(model.residuals().items())[:2]}
@@ -77,7 +75,7 @@ def _draws(result: Result, nodes: Mapping[str, Node], grid: Grid, count: int) ->
     points |= {name: np.full(int(grid.mask.sum()), x) for name, x in held.items()}
     held |= {name: axis[0] for name, axis in grid.axes.items() if len(axis) == 1}
     wanted = [Quantity(name, [node], (), {}) for name, node in nodes.items()]
-    predicted = predict_draws(setup, result.some_values(count), count, wanted, points, Context(is_for_plot=True))
+    predicted = draws_to_plot(result, result.some_values(count), wanted, points)
     note = f" At {', '.join(f'{name} = {label_of(x)}' for name, x in held.items())}." if held else ""
     return {name: found.curve for name, found in predicted.items()}, note
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from retrodict.core.settings import as_tuple
 from retrodict.errors import listing
+from retrodict.problem.settings import as_tuple
 from retrodict.results.result import Result
 
 _ENGINES = {
@@ -26,26 +26,12 @@ def methods_paragraph(result: Result) -> str:
         f"{summary['versions']['retrodict']} (seed {summary['seed']}).",
         f"The priors were {priors}." if priors else "",
         f"The readings were modelled as {observed}." if observed else "",
-        _equations(summary["method"], problem.pinn),
+        result.setup.model.traits.description,
         f"The posterior was computed {_ENGINES[summary['engine']]}." if summary["engine"] else "",
         _checks(summary),
         "Intervals are central credible intervals.",
     ]
     return " ".join(filter(None, sentences))
-
-
-def _equations(method: str | None, settings: Mapping[str, Any]) -> str:
-    if method != "pinn":
-        return (
-            "The equations were solved numerically, with the solver's error checked against the noise."
-            if method
-            else ""
-        )
-    conditioned = ", normalised so that the equations leave the parameters' priors unchanged"
-    return (
-        "The state was represented by a Bayesian physics-informed neural network (Yang, Meng and Karniadakis 2021)"
-        f"{'' if settings.get('physics') == 'penalty' else conditioned}."
-    )
 
 
 def _checks(summary: Mapping[str, Any]) -> str:

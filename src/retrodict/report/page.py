@@ -3,7 +3,6 @@
 import base64
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from html import escape
 from importlib import resources
 from typing import Any
@@ -32,7 +31,7 @@ _MOST_ROWS_FOR_HISTORY = 2000
 def page(result: Result) -> str:
     summary = result.summary
     title = escape(summary["title"] or "retrodict fit")
-    with closing(result.setup.model), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A label in a script that the font lacks is still in the caption.
         plots = [_section(heading, kinds, result) for heading, kinds in _SECTIONS.items()]
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
@@ -77,7 +76,7 @@ def _section(heading: str, kinds: Sequence[str], result: Result) -> str:
 def _history_is_cheap(result: Result) -> bool:
     """It needs several fits, so the page has it only where a grid was fitted to a formula."""
     by_grid = result.summary["engine"] == "grid" and result.summary["converged"]
-    return by_grid and not result.setup.model.outputs and num_rows(result.setup) <= _MOST_ROWS_FOR_HISTORY
+    return by_grid and not result.setup.signature.outputs and num_rows(result.setup) <= _MOST_ROWS_FOR_HISTORY
 
 
 def _figure(panel: Panel) -> str:

@@ -2,11 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
-from retrodict.core.settings import check_keys
 from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.problem.settings import check_keys
 from retrodict.report import corner, curves, engines, maps
 from retrodict.report.canvas import Panel, draw
 from retrodict.results.result import Result
@@ -32,5 +31,4 @@ def plot(result: Result, kind: str, ax: Any = None, **options: Any) -> Any:
             f"There is no plot {kind!r}.{did_you_mean(kind, PLOTS) or f' Choose from {listing(PLOTS)}.'}"
         )
     check_keys(options, list(inspect.signature(PLOTS[kind]).parameters)[1:], f"The {kind} plot")
-    with closing(result.setup.model):
-        return draw(PLOTS[kind](result, **options), ax)
+    return draw(PLOTS[kind](result, **options), ax)

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.core.dataset import Dataset, compared_with_text, header_of, is_missing, read_dataset
-from retrodict.core.model import Columns
-from retrodict.core.prior_builder import group_columns
-from retrodict.core.problem import Source
-from retrodict.core.series import find_labels
-from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.inference.setup import Setup
 from retrodict.language.functions import is_text
+from retrodict.numerics.rows import Columns
+from retrodict.priors.builder import group_columns
+from retrodict.problem.dataset import Dataset, compared_with_text, header_of, is_missing, read_dataset
+from retrodict.problem.problem import Source
+from retrodict.problem.series import find_labels
 from retrodict.results.quantities import Quantity, conditions_of
 from retrodict.tables import MissingColumn, read_table
 from retrodict.tables.headers import Request
@@ -45,7 +45,9 @@ def _from_table(setup: Setup, table: Any, wanted: Sequence[Quantity], names: Seq
     renames = {name: data.columns[name] for name, data in spellings if sought.positions(header_of(name, data), headers)}
     texts = compared_with_text(*(node for quantity in wanted for node in quantity.nodes))
     texts |= {name for dataset in setup.datasets for name, column in dataset.columns.items() if is_text(column)}
-    groups = {parameter.per or "" for parameter in setup.problem.parameters.values()} | {setup.model.experiments or ""}
+    groups = {parameter.per or "" for parameter in setup.problem.parameters.values()} | {
+        setup.signature.experiments or ""
+    }
 
     def read(columns: Mapping[str, Any]) -> Dataset:
         held = [name for name in names if name in columns or sought.positions(name, headers)]
@@ -108,10 +110,10 @@ def _check_labels(setup: Setup, columns: Columns) -> None:
 
 def _of_experiments(setup: Setup, columns: Columns) -> dict[str, np.ndarray]:
     """For experiments that are named, the conditions that they had in the data, unless others are given."""
-    model = setup.model
-    lacking = [name for name in model.conditions if name not in (*model.domain, *columns)]
-    if not lacking or model.experiments not in columns:
+    signature = setup.signature
+    lacking = [name for name in signature.conditions if name not in (*signature.domain, *columns)]
+    if not lacking or signature.experiments not in columns:
         return {}
-    known = group_columns(setup.datasets, name := str(model.experiments), lacking)
+    known = group_columns(setup.datasets, name := str(signature.experiments), lacking)
     index = find_labels(known[name], columns[name], f"The data, which would supply {listing(lacking)},")
     return {name: known[name][index] for name in lacking}

@@ -9,10 +9,10 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from retrodict.core.plain import replacing
 from retrodict.errors import ProblemError
 from retrodict.results.result import Result
 from retrodict.results.storage import POSTERIOR_FILE, encode
+from retrodict.runtime.serialisation import replacing
 from retrodict.tables import write_csv
 
 SUMMARY_FILE, REPORT_FILE, NEXT_RUNS_FILE = "summary.json", "report.html", "next_runs.csv"

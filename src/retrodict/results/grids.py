@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retrodict.core.model import Model
+from retrodict.inference.model import Model
 from retrodict.language.arrays import Floats
 
 _POINTS_ALONG = {1: 201, 2: 45, 3: 13, 4: 7}
@@ -40,5 +40,5 @@ def box_grid(box: Mapping[str, tuple[float, float]], most_varied: int = 4) -> Gr
 
 
 def domain_grid(model: Model, most_varied: int = 4) -> Grid:
-    grid = box_grid(model.domain, most_varied)
+    grid = box_grid(model.signature.domain, most_varied)
     return Grid(grid.axes, model.contains(np.column_stack(list(grid.inside.values()))).reshape(grid.mask.shape))

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.dataset import Dataset, as_text
-from retrodict.core.model import Columns
-from retrodict.core.prior import Prior, Unknown, take
-from retrodict.core.prior_builder import group_columns
-from retrodict.core.series import find_labels
 from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.numerics.rows import Columns
+from retrodict.priors.builder import group_columns
+from retrodict.priors.prior import Prior, Unknown, take
+from retrodict.problem.dataset import Dataset, as_text
+from retrodict.problem.series import find_labels
 from retrodict.results.result import Result
 
 MAX_NEW_GROUPS = 1000
@@ -28,18 +28,17 @@ def with_groups(result: Result, columns: Columns, allow_new: bool, rng: Generato
     fitted, prior = result.setup.prior, copy.copy(result.setup.prior)
     prior.unknowns, known = {}, {}
     for name, unknown in fitted.unknowns.items():
-        per = result.setup.problem.parameters[name].per
-        if per and per in columns:
-            unknown = _widened(unknown, per, columns, allow_new)
+        if unknown.per and unknown.per in columns:
+            unknown = _widened(unknown, unknown.per, columns, allow_new)
         size = len(unknown.labels)
         prior.unknowns[name] = replace(unknown, axes=slice(prior.dimension, prior.dimension + size))
         if size > len(fitted.unknowns[name].labels):
             known[name] = find_labels(np.asarray(unknown.groups), fitted.unknowns[name].groups, name)
     if not known:
         return result
-    if result.setup.model.method == "pinn":  # Its stored draws are tied to the axes of the fitted prior.
+    if result.setup.model.traits.is_trained:  # Its stored draws are tied to the axes of the fitted prior.
         raise ProblemError('A B-PINN holds only the groups that it was fitted to. Fit with method = "solver".')
-    widened = {result.setup.problem.parameters[name].per: prior.unknowns[name].groups for name in known}
+    widened = {prior.unknowns[name].per: prior.unknowns[name].groups for name in known}
     prior.requirements = [
         (test, {per: np.asarray(widened.get(per, groups)) for per, groups in at.items()})
         for test, at in fitted.requirements

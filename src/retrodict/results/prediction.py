@@ -7,24 +7,25 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.context import Context
-from retrodict.core.kriging import Kriging
-from retrodict.core.model import Columns, Probe
-from retrodict.core.observation import Observation
-from retrodict.core.prior import Values, take
-from retrodict.core.settings import check_type
-from retrodict.core.setup import Setup
-from retrodict.core.sites import Site
 from retrodict.errors import ProblemError
+from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.program import Program
 from retrodict.language.tree import Apply, Node, applications, names_in
+from retrodict.likelihood.kriging import Kriging
+from retrodict.likelihood.observation import Observation
+from retrodict.likelihood.signature import Probe
+from retrodict.likelihood.sites import Site
+from retrodict.numerics.rows import Columns
+from retrodict.priors.prior import Values, take
+from retrodict.problem.settings import check_type
 from retrodict.results.conditions import conditions_for
 from retrodict.results.groups import columns_of_groups, with_groups
 from retrodict.results.quantities import Quantity, possible, quantities
 from retrodict.results.result import Result
 from retrodict.results.summary import describe
+from retrodict.runtime.context import Context
 
 _NUMBERS_AT_ONCE = 2**23
 
@@ -73,7 +74,7 @@ def num_rows(columns: Columns) -> int:
 
 
 def predict_draws(
-    setup: Setup,
+    result: Result,
     values: Values,
     count: int,
     wanted: Sequence[Quantity],
@@ -86,13 +87,13 @@ def predict_draws(
 
     Under correlated noise, `is_joint` draws the new readings together. Otherwise each is right only by itself.
     """
-    size = num_rows(columns)
+    setup, size = result.setup, num_rows(columns)
     sites = {quantity: _site(quantity, columns, size, setup) for quantity in wanted}
-    probes = {q: site.probes(q.nodes, setup.model, setup.prior) for q, site in sites.items()}
+    probes = {q: site.probes(q.nodes, setup.signature, setup.prior) for q, site in sites.items()}
     earlier = {q: readings for q in wanted if (readings := _earlier(q, columns, size, setup, is_joint))}
     asked = [*probes.values(), *(old.probes for old in earlier.values())]
     every_probe = [probe for some in asked for probe in some.values()]
-    answers = setup.model.at(every_probe, setup, context)(values, np) if every_probe else []
+    answers = setup.model.bind(every_probe, setup, result.state, context)(values, np) if every_probe else []
     answer_to = dict(zip(every_probe, answers, strict=True))
 
     def arguments(quantity: Quantity, site: Site, asked: Mapping[Apply, Probe]) -> list[Any]:
@@ -136,15 +137,15 @@ def _earlier(quantity: Quantity, columns: Columns, size: int, setup: Setup, is_j
     if not o or not o.lags or not set(o.lags.columns) <= set(known):
         return None
     kriging = Kriging(o.lags, {name: np.broadcast_to(known[name], size) for name in o.lags.columns}, size, is_joint)
-    if setup.model.runs_user_code:  # It knows the data's own probes by their rows.
+    if setup.model.traits.runs_user_code:  # It knows the data's own probes by their rows.
         return _Earlier(o, kriging, o.site, o.probes)
     site = Site(o.site.place, take(dict(o.site.columns), kriging.needed), len(kriging.needed))
-    return _Earlier(o, kriging, site, site.probes(quantity.nodes, setup.model, setup.prior))
+    return _Earlier(o, kriging, site, site.probes(quantity.nodes, setup.signature, setup.prior))
 
 
 def num_prediction_draws(result: Result, asked: int | None) -> int:
     """Each draw costs a run, so a slow program gets few unless more are asked for."""
-    slow = result.setup.model.runs_user_code and result.summary["slow_model"]
+    slow = result.setup.model.traits.runs_user_code and result.summary["slow_model"]
     return min(result.num_draws, asked or (100 if slow else 4000))
 
 
@@ -152,7 +153,7 @@ def predict_table(result: Result, question: Question, context: Context) -> dict[
     """A row for each quantity and point: the conditions, `quantity`, then `curve_*` and `reading_*` summaries."""
     result, wanted, columns = prepare(result, question, context)
     count, size = num_prediction_draws(result, question.num_draws), num_rows(columns)
-    in_one_piece = result.setup.model.runs_user_code  # Its rows may depend on each other.
+    in_one_piece = result.setup.model.traits.runs_user_code  # Its rows may depend on each other.
     if question.num_draws is None:  # Very many points get fewer draws, as far as the quantiles can bear.
         count = min(count, max(100 if in_one_piece else 500, 2**26 // size))
     values, step = result.some_values(count), size if in_one_piece else max(1, _NUMBERS_AT_ONCE // count)
@@ -161,7 +162,7 @@ def predict_table(result: Result, question: Question, context: Context) -> dict[
     for start in range(0, size, step):
         context.progress("Predicting", start, size)
         some = take(dict(columns), slice(start, start + step))
-        for name, draws in predict_draws(result.setup, values, count, wanted, some, context.within(f"{start}")).items():
+        for name, draws in predict_draws(result, values, count, wanted, some, context.within(f"{start}")).items():
             reading = np.full((1, draws.curve.shape[1]), np.nan) if draws.reading is None else draws.reading
             figures = {f"curve_{key}": x for key, x in describe(draws.curve).items()}
             figures |= {f"reading_{key}": x for key, x in describe(reading).items()}

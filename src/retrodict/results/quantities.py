@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.core.distributions.law import Law
-from retrodict.core.model import Columns
-from retrodict.core.observation import Observation
-from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.inference.setup import Setup
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.parser import parse
 from retrodict.language.tree import Node, names_in
+from retrodict.likelihood.observation import Observation
+from retrodict.numerics.rows import Columns
+from retrodict.priors.distributions.law import Law
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ def quantities(setup: Setup, what: str | Sequence[str] | None = None) -> list[Qu
                 name, law.nodes, _columns_in(shaping, setup), defaults, law, o if o.lags else None
             )
     if what is None:
-        what = list(observed) or setup.model.outputs
+        what = list(observed) or setup.signature.outputs
     return [_named(text, observed, setup) for text in ([what] if isinstance(what, str) else what)]
 
 

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.core.finding import Finding
-from retrodict.core.plain import State
-from retrodict.core.prior import Values, take
-from retrodict.core.setup import Setup
 from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
+from retrodict.priors.prior import Values, take
+from retrodict.problem.finding import Finding
+from retrodict.runtime.serialisation import State
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
     setup: Setup
+    state: State
+    """What the fit settled of the model, such as a mesh or a network."""
     summary: dict[str, Any]
     """The contents of summary.json."""
     values: Values

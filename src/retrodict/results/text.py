@@ -8,6 +8,7 @@ from retrodict.errors import listing, printable
 from retrodict.results.summary import quoted
 
 _WIDTH = 100
+_METHODS = {"solver": "the solver", "pinn": "a B-PINN"}
 
 
 def verdict(summary: Mapping[str, Any]) -> str:
@@ -15,7 +16,7 @@ def verdict(summary: Mapping[str, Any]) -> str:
 
 
 def how_fitted(summary: Mapping[str, Any]) -> str:
-    method = {"solver": " Equations by the solver.", "pinn": " Equations by a B-PINN."}.get(summary["method"], "")
+    method = f" Equations by {_METHODS.get(summary['method'], summary['method'])}." if summary["method"] else ""
     engine = f"Engine {summary['engine']}, as" if summary["engine"] else "No engine, as"
     runs = f" {summary['model_runs']:,} model runs in" if summary["model_runs"] else " Took"
     reused = f" {summary['reused_runs']:,} stored runs were reused." if summary.get("reused_runs") else ""

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
-from retrodict.core.context import silent
-from retrodict.core.dataset import Dataset
-from retrodict.core.problem import Problem
-from retrodict.core.setup import Setup, assemble
 from retrodict.errors import ProblemError, listing
 from retrodict.fitting.run import Options, run_fit
+from retrodict.inference.setup import Setup, assemble
 from retrodict.language.arrays import Floats
 from retrodict.models.kinds import build_model
 from retrodict.posterior import Location, as_options, as_problem, frame
+from retrodict.problem.dataset import Dataset
+from retrodict.problem.problem import Problem
 from retrodict.results.result import spread
+from retrodict.runtime.context import silent
 from retrodict.studies.parallel import each
 from retrodict.studies.simulation import design_of, make_data
 

@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from retrodict.core.context import Context
-from retrodict.core.distributions.limits import Censored
-from retrodict.core.settings import as_tuple
-from retrodict.core.target import Target
-from retrodict.engines.weights import log_sum_exp, pareto_smooth
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
+from retrodict.numerics.weights import log_sum_exp, pareto_smooth
 from retrodict.posterior import Location, Posterior, as_posterior, frame
+from retrodict.priors.distributions.limits import Censored
+from retrodict.problem.settings import as_tuple
 from retrodict.results.result import Result
+from retrodict.runtime.context import Context
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -99,10 +98,10 @@ def _num_probabilities(result: Result) -> int:
 def _leave_one_out(result: Result) -> tuple[Floats, Floats]:
     """Each reading's score and Pareto k, in order of the readings' size so that fits line up; NaN if not available."""
     likelihood, (values, predictions) = result.setup.likelihood, result.fitted_draws()
-    if not result.setup.model.outputs:  # A formula can be run afresh, on more draws than were stored.
+    if not result.setup.signature.outputs:  # A formula can be run afresh, on more draws than were stored.
         count = min(result.num_draws, 4000, _MOST_NUMBERS // likelihood.num_readings)
         values = result.some_values(count)
-        predictions = Target(result.setup, Context()).run(values, count)
+        predictions = likelihood.run(result.setup.model.bind([], result.setup, result.state, Context()), values)
     scores, shapes = np.full((2, likelihood.num_readings), np.nan)
     # With correlated noise the densities are each given the earlier readings, not given all the others.
     if len(predictions) >= _LEAST_DRAWS and not any(o.lags for o in likelihood.observations):

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
-from retrodict.core.context import Context
-from retrodict.core.distributions.law import Law
-from retrodict.engines.weights import log_sum_exp
 from retrodict.errors import ProblemError, listing
 from retrodict.language.arrays import Floats
+from retrodict.numerics.weights import log_sum_exp
 from retrodict.posterior import Location, Posterior, as_posterior, frame
+from retrodict.priors.distributions.law import Law
 from retrodict.results import prediction
 from retrodict.results.prediction import Question
 from retrodict.results.result import Result, spread
+from retrodict.runtime.context import Context
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -56,7 +56,7 @@ def ranking(result: Result, question: Question, on: Sequence[str], context: Cont
     if not question.num_draws:
         count = min(count, int(np.clip((_MOST_PAIRS / size / len(wanted)) ** 0.5, 400, 2000)))
     explainer = _explainer(result, on, count) if on else None
-    predicted = prediction.predict_draws(result.setup, result.some_values(count), count, wanted, columns, context)
+    predicted = prediction.predict_draws(result, result.some_values(count), count, wanted, columns, context)
     # The same evenly spread noise for every candidate, so that chance does not reorder them.
     noise = special.ndtri((context.rng("noise").permutation(count) + 0.5) / count)
     rows: list[dict[str, Any]] = []

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from retrodict.core.context import Context
-from retrodict.core.devices import SHARING_A_GPU
 from retrodict.errors import ProblemError
-from retrodict.models.simulation.losses import is_killed_worker, is_lost, workers_lost
-from retrodict.models.simulation.pool import connect, disconnect
+from retrodict.models.simulator.workers.losses import is_killed_worker, is_lost, workers_lost
+from retrodict.models.simulator.workers.pool import connect, disconnect
+from retrodict.runtime.context import Context
+from retrodict.runtime.devices import SHARING_A_GPU
 
 Outcome = TypeVar("Outcome")
 

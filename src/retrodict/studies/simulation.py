@@ -8,22 +8,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.context import Context
-from retrodict.core.dataset import Dataset, header_of
-from retrodict.core.prior import Prior, Values
-from retrodict.core.problem import Problem
-from retrodict.core.settings import as_tuple, check_type
-from retrodict.core.setup import Setup, assemble
-from retrodict.core.target import Target
 from retrodict.errors import ProblemError, did_you_mean, listing, located
-from retrodict.fitting.audit import by_other_method
 from retrodict.fitting.run import Options, run_fit
+from retrodict.inference.setup import Setup, assemble
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.parser import parse_observation
 from retrodict.language.tree import names_in
 from retrodict.models.kinds import build_model
 from retrodict.posterior import Location, as_problem, frame
+from retrodict.priors.prior import Prior, Values
+from retrodict.problem.dataset import Dataset, header_of
+from retrodict.problem.problem import Problem
+from retrodict.problem.settings import as_tuple, check_type
+from retrodict.runtime.context import Context
 from retrodict.tables import read_table
 
 if TYPE_CHECKING:
@@ -66,9 +64,9 @@ def design_of(problem: Problem, datasets: Sequence[Dataset] = (), inputs: Mappin
     if not problem.data:
         raise ProblemError("There is nothing to simulate. Add a [[data]] block with a table of the conditions.")
     model = build_model(problem)
-    if model.method == "pinn":
+    if model.traits.is_trained and (other := model.by_other_method(problem)):
         with suppress(ProblemError):
-            model = build_model(by_other_method(problem, model.method))
+            model = build_model(other)
     design = assemble(problem, model, datasets, inputs, with_readings=False)
     observed = {(o.block, o.name) for o in design.likelihood.observations}
     for o in design.likelihood.observations:
@@ -83,7 +81,7 @@ def design_of(problem: Problem, datasets: Sequence[Dataset] = (), inputs: Mappin
 def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tuple[dict[str, float], list[Dataset]]:
     """A fit gives no probability to values at which the model fails, so such draws from the prior are made again."""
     likelihood, rng = design.likelihood, context.rng("truth")
-    with closing(design.model):
+    with closing(context.workspace):
         for _ in range(1 if set(truth) >= set(design.prior.labels) else _ATTEMPTS):
             values = _allowed_values(design.prior, truth, rng)
             predictions = _predictions(design, values, context)
@@ -133,8 +131,9 @@ def _true_values(prior: Prior, truth: Mapping[str, float], z: Floats) -> Values:
 
 
 def _predictions(design: Setup, values: Values, context: Context) -> Floats:
-    if design.model.method != "pinn":
-        return Target(design, context).run(values, 1)
+    probes = design.likelihood.probes
+    if not design.model.traits.is_trained:
+        return design.likelihood.run(design.model.bind(probes, design, {}, context), values)
     # Only a B-PINN can solve these equations: fit it to them alone, with the unknowns fixed.
     problem = design.problem
     if not all(unknown.is_number for unknown in design.prior.unknowns.values()):
@@ -152,7 +151,7 @@ def _predictions(design: Setup, values: Values, context: Context) -> Floats:
             "The equations could not be solved without data, so nothing can be simulated. Give every condition."
         )
     # One draw: where the equations leave the state open, it comes from the network's prior.
-    answers = solved.setup.model.at(design.likelihood.probes, solved.setup, context)(solved.some_values(1), np)
+    answers = solved.setup.model.bind(probes, solved.setup, solved.state, context)(solved.some_values(1), np)
     return design.likelihood.predictions(values, answers, 1)
 
 

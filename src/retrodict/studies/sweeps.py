@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from retrodict.core.distributions.law import FAMILIES
-from retrodict.core.problem import Problem
-from retrodict.core.settings import as_tuple, check_type
 from retrodict.errors import ProblemError, did_you_mean, listing, located
 from retrodict.language.parser import MAX_LENGTH, parse_observation
 from retrodict.language.printer import show
 from retrodict.language.tree import Call, Name, Number
 from retrodict.posterior import Location, Posterior, as_options, as_problem, fit, frame
+from retrodict.priors.distributions.law import FAMILIES
+from retrodict.problem.problem import Problem
+from retrodict.problem.settings import as_tuple, check_type
 from retrodict.results import quantities
 from retrodict.results.grids import domain_grid
 from retrodict.studies.simulation import simulate
@@ -189,7 +189,7 @@ def _relative_error(posterior: Posterior, fitted: str, exact: str) -> float:
     setup = posterior.result.setup
     needed = {name for quantity in quantities.quantities(setup, [fitted, exact]) for name in quantity.needs}
     rows = next((o.site.columns for o in setup.likelihood.observations if needed <= set(o.site.columns)), {})
-    points = domain_grid(setup.model).inside if setup.model.domain else rows
+    points = domain_grid(setup.model).inside if setup.signature.domain else rows
     at: dict[str, Any] = {name: points[name] for name in needed if name in points}
     draws = posterior.predict_draws(what=[fitted, exact], num_draws=1000, **at)
     mean, truth = draws[fitted].curve.mean(0), draws[exact].curve.mean(0)

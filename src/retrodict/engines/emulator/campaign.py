@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.checkpoint import Checkpoint
-from retrodict.core.context import Context
-from retrodict.core.engine import Draws
-from retrodict.core.plain import State
-from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, expected_error, share_for
-from retrodict.core.surrogate.crowd import SIZE
-from retrodict.core.surrogate.design import first_runs
-from retrodict.core.surrogate.emulation import Emulation
-from retrodict.core.surrogate.planning import MAX_SURPRISE, Planner
-from retrodict.core.target import Target
 from retrodict.engines.emulator.ledger import ADOPTED, Ledger
-from retrodict.engines.smc.engine import Smc
+from retrodict.engines.importance.engine import Smc
+from retrodict.inference.engine import Draws
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.runtime.checkpoint import Checkpoint
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+from retrodict.surrogate.accuracy import TOLERANCE, border_error, expected_error, share_for
+from retrodict.surrogate.crowd import SIZE
+from retrodict.surrogate.design import first_runs
+from retrodict.surrogate.emulation import Emulation
+from retrodict.surrogate.planning import MAX_SURPRISE, Planner
 
 BATCH = 8
 """Fixed, so that the answer does not depend on the number of workers."""
@@ -76,7 +76,7 @@ class Campaign:
             return "emulator"
         if any(lead.is_likely for lead in planner.open_rivals):
             return "rival"
-        if self.target.located():
+        if self.target.start:
             return ""
         ledger = Ledger(**state["ledger"])
         allowed = len(ledger.z) < EXPLORE_UNTIL or state["explored"] < ledger.num_made // EXPLORE_UNTIL

@@ -4,19 +4,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from retrodict.core.context import Context
-from retrodict.core.engine import Draws
-from retrodict.core.finding import Finding
-from retrodict.core.plain import State
-from retrodict.core.runs import StoresRuns, Tabulated
-from retrodict.core.surrogate.interpolant import succeeded
-from retrodict.core.surrogate.selection import MAX_PARAMETERS
-from retrodict.core.target import Target
-from retrodict.core.threads import one_blas_thread
 from retrodict.engines.emulator.campaign import Campaign
 from retrodict.engines.emulator.ledger import Ledger
-from retrodict.engines.smc.engine import Smc
+from retrodict.engines.importance.engine import Smc
 from retrodict.errors import ProblemError
+from retrodict.inference.engine import Draws, only_nuts
+from retrodict.inference.target import Target
+from retrodict.problem.finding import Finding
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+from retrodict.runtime.threads import one_blas_thread
+from retrodict.surrogate.interpolant import succeeded
+from retrodict.surrogate.selection import MAX_PARAMETERS
 
 RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 256, 640
 
@@ -39,15 +38,18 @@ class Emulator:
     For smooth models of up to 15 parameters that take more than a moment to run. Parameters of the noise cost no runs.
     """
 
+    def refuses(self, target: Target) -> str | None:
+        if len(target.model_axes) > MAX_PARAMETERS:
+            return (
+                f"The emulator serves up to {MAX_PARAMETERS} unknowns of the model, but this one has "
+                f'{len(target.model_axes)}. Fix some in [define], or use the engine "smc" or "nuts".'
+            )
+        return only_nuts("emulator") if target.latent else None
+
     def run(self, target: Target, context: Context) -> Draws:
         size = len(target.model_axes)
-        if isinstance(target, Tabulated):  # It is an emulator already, and judges itself.
+        if target.runs and target.runs.is_closed:  # It is an emulator already, and judges itself.
             return Smc().run(target, context)
-        if size > MAX_PARAMETERS or target.num_latent:
-            raise ProblemError(
-                f"The emulator serves up to {MAX_PARAMETERS} unknowns of the model, but this one has "
-                f'{size + target.num_latent}. Fix some in [define], or use the engine "smc" or "nuts".'
-            )
         if not size:
             return _with_one_run(target, context)
         usual = int(np.clip(RUNS_PER_PARAMETER * (size + 1), LEAST_BUDGET, MOST_BUDGET))
@@ -71,12 +73,6 @@ def _posterior(target: Target, state: State, ledger: Ledger) -> Draws:
             "best so far, widened by its error. Raise max_runs in [engine] and fit again: stored runs are reused."
         )
         findings.append(Finding("not_converged", message))
-    if state["errors"]["border"] and not isinstance(target, StoresRuns):  # A simulator reports its own.
-        message = (
-            "Failed runs border the posterior, which is cut off where the model is expected to fail. Mend the model "
-            "there, or state the limit with `require`."
-        )
-        findings.append(Finding("failed_runs", message))
     has_evidence = not fault and draws.log_evidence_error is not None
     return replace(
         draws,

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
-from retrodict.core.plain import State
-from retrodict.core.runs import StoresRuns
-from retrodict.core.surrogate.emulation import Chart, Emulation, emulate
-from retrodict.core.target import Target
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.runtime.serialisation import State
+from retrodict.surrogate.emulation import Chart, Emulation, emulate
 
 ADOPTED = -1
 """The batch number of runs from an earlier fit."""
@@ -24,13 +23,13 @@ class Ledger:
     @classmethod
     def stored(cls, target: Target) -> "Ledger":
         """The runs in the target's store that lie inside the prior."""
-        if not isinstance(target, StoresRuns) or not len((runs := target.stored_runs()).predictions):
+        values, predictions = target.runs.stored() if target.runs and target.runs.stored else ({}, np.empty((0, 0)))
+        if not len(predictions):
             return cls(np.empty((0, target.dimension)), np.empty((0, 0)), np.empty(0, int))
-        medians = target.prior.values(np.zeros((len(runs.predictions), target.dimension)))
-        z = target.prior.to_z(medians | runs.values)
+        z = target.prior.to_z(target.prior.values(np.zeros((len(predictions), target.dimension))) | values)
         inside = np.abs(z).max(1) < np.inf
         inside[inside] = target.allowed(z[inside])
-        return cls(z[inside], runs.predictions[inside], np.full(inside.sum(), ADOPTED))
+        return cls(z[inside], predictions[inside], np.full(inside.sum(), ADOPTED))
 
     @property
     def num_made(self) -> int:
@@ -47,7 +46,7 @@ class Ledger:
     def record(self, target: Target) -> State:
         """For plots."""
         reported = target.prior.reported(target.prior.values(self.z))
-        names = [name for name in reported if name.partition("[")[0] in target.setup.model_parameters]
+        names = [name for name in reported if name.partition("[")[0] in target.likelihood.model_parameters]
         values = np.array([reported[name] for name in names]).reshape(len(names), len(self.z)).T
         return {"runs": {"names": names, "values": values, "batch": self.batch}}
 

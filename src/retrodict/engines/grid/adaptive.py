@@ -4,16 +4,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from retrodict.core.context import Context
-from retrodict.core.engine import Draws
-from retrodict.core.finding import Finding
 from retrodict.engines.grid.axes import Axes
 from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
 from retrodict.engines.grid.refine import Refinement
 from retrodict.engines.grid.runs import KeptRuns
 from retrodict.engines.grid.sampling import Sampler
 from retrodict.engines.grid.survey import Surveyor
-from retrodict.engines.weights import (
+from retrodict.errors import ProblemError
+from retrodict.inference.engine import Draws
+from retrodict.language.arrays import Floats
+from retrodict.numerics.weights import (
     PARETO_K_LIMIT,
     effective_size,
     least_effective_size,
@@ -22,8 +22,8 @@ from retrodict.engines.weights import (
     pareto_k,
     resample,
 )
-from retrodict.errors import ProblemError
-from retrodict.language.arrays import Floats
+from retrodict.problem.finding import Finding
+from retrodict.runtime.context import Context
 
 DIVISIONS = {1: 243, 2: 9, 3: 7, 4: 5}
 DIVISIONS_IF_SLOW = {1: 9, 2: 3, 3: 3, 4: 2}
@@ -61,9 +61,9 @@ def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min
         z=draws.z[None, chosen],
         ess=ess,
         converged=not fault,
-        log_evidence=float(log_sum_exp(draws.log_weight) - np.log(len(weights))) if target.has_evidence else None,
-        log_evidence_error=float(np.sqrt(abs(1 / size - 1 / len(weights)))) if target.has_evidence else None,
-        target=target.emulated(sampler.predict) if target.slow or context.max_runs else None,
+        log_evidence=float(log_sum_exp(draws.log_weight) - np.log(len(weights))),
+        log_evidence_error=float(np.sqrt(abs(1 / size - 1 / len(weights)))),
+        target=target.emulated(sampler.predict) if target.predictor.is_slow or context.max_runs else None,
         findings=[Finding("not_converged", fault)] if fault else [],
         details={"cells": len(held), "interpolation_error": interpolation_error, "pareto_k": tail},
         record=record(axes.names, *axes.bounds(cells.centre[held], cells.half[held]), probability[held]),
@@ -80,7 +80,7 @@ def _first_divisions(surveyor: Surveyor, given: Mapping[str, int]) -> np.ndarray
     """The user's where given, and otherwise no more than leave most of `max_runs` for refinement."""
     axes, budget = surveyor.axes, surveyor.runs.context.max_runs or np.inf
     affordable = budget / len(surveyor.stencil.offsets)
-    usual = (DIVISIONS_IF_SLOW if axes.target.slow else DIVISIONS)[len(axes)]
+    usual = (DIVISIONS_IF_SLOW if axes.target.predictor.is_slow else DIVISIONS)[len(axes)]
     usual = max(1, int(min(usual, (affordable / 3) ** (1 / len(axes)))))
     divisions = np.array([given.get(name, usual) for name in axes.names])
     if (count := divisions.prod(dtype=float)) > MAX_CELLS:

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from retrodict.core.points import lattice
-from retrodict.core.target import Target
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.points import lattice
 
 REACH = 5.0
 """How many prior sds the first cells cover on an open axis."""
@@ -46,9 +46,9 @@ class Axes:
 
     def first_box(self) -> tuple[Floats, Floats]:
         """Where the grid starts: the whole prior, unless the model has found its mode and is unsure far from it."""
-        if (located := self.target.located()) is None:
+        if not (start := self.target.start):
             return self.low, self.high
-        mode, reach = located[0], REACH * np.sqrt(np.diag(located[1]))
+        mode, reach = start.z, REACH * np.sqrt(np.diag(start.covariance))
         return self.x(mode - reach), self.x(mode + reach)
 
     def log_prior(self, x: Floats, noise: Floats) -> Floats:

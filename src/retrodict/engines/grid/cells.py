@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from retrodict.core.plain import State
 from retrodict.engines.grid.axes import Axes
 from retrodict.engines.grid.runs import NOT_KEPT
 from retrodict.engines.grid.stencil import NEIGHBOUR, Stencil
 from retrodict.language.arrays import Floats
+from retrodict.runtime.serialisation import State
 
 MAX_CELLS = 200_000
 MAX_RECORDED = 20_000

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from retrodict.core.distributions.correlated import Correlated
 from retrodict.engines.grid.axes import Axes
 from retrodict.language.arrays import Floats
+from retrodict.priors.distributions.correlated import Correlated
 
 LADDER = np.array([0, *(sign * 4 / 3.0**power for power in range(7) for sign in (-1, 1))])
 """Moves in `z` that are tried all at once for a noise parameter."""

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from retrodict.core.context import Context
-from retrodict.core.engine import Draws
-from retrodict.core.target import Target
 from retrodict.engines.grid.adaptive import fit_adaptive
 from retrodict.engines.grid.axes import Axes
 from retrodict.engines.grid.fixed import FixedGrid
 from retrodict.engines.grid.rule import check_noise
 from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.inference.engine import Draws, only_nuts
+from retrodict.inference.target import Target
+from retrodict.runtime.context import Context
 
 MAX_MODEL_PARAMETERS = 4
 
@@ -33,8 +33,17 @@ class Grid:
     min_width: Mapping[str, float] = field(default_factory=dict)
     """No split makes a cell narrower than this, in the parameter's own units."""
 
+    def refuses(self, target: Target) -> str | None:
+        names = [target.prior.labels[axis] for axis in target.model_axes]
+        if not 1 <= len(names) <= MAX_MODEL_PARAMETERS and not target.latent:
+            return (
+                f"The grid engine serves 1 to {MAX_MODEL_PARAMETERS} model parameters, plus any that only the noise "
+                f"uses, but this model has {len(names)}{f' ({listing(names)})' if names else ''}. "
+                'Set name = "auto" in [engine] to have another engine chosen.'
+            )
+        return only_nuts("grid") if target.latent else None
+
     def run(self, target: Target, context: Context) -> Draws:
-        _check_target(target)
         axes, context = Axes(target), context.within("grid")
         divisions = self.divisions if isinstance(self.divisions, Mapping) else dict.fromkeys(axes.names, self.divisions)
         _check_option("divisions", divisions, axes)
@@ -46,18 +55,6 @@ class Grid:
         if self.model_error == "table":
             raise ProblemError('[engine] model_error = "table" belongs to a fixed grid. Add refine = false.')
         return fit_adaptive(axes, context, divisions, self.min_width)
-
-
-def _check_target(target: Target) -> None:
-    names = [target.prior.labels[axis] for axis in target.model_axes if axis < target.prior.dimension]
-    if target.num_latent:
-        raise ProblemError('The grid engine cannot explore a network\'s weights. Set name = "nuts" in [engine].')
-    if not 1 <= len(names) <= MAX_MODEL_PARAMETERS:
-        raise ProblemError(
-            f"The grid engine serves 1 to {MAX_MODEL_PARAMETERS} model parameters, plus any that only the noise uses, "
-            f"but this model has {len(names)}{f' ({listing(names)})' if names else ''}. "
-            'Set name = "auto" in [engine] to have another engine chosen.'
-        )
 
 
 def _check_option(option: str, given: Mapping[str, float], axes: Axes) -> None:

@@ -5,19 +5,18 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import ndtr
 
-from retrodict.core.context import Context
-from retrodict.core.engine import Draws
-from retrodict.core.finding import Finding
-from retrodict.core.points import lattice
-from retrodict.core.runs import Tabulated
 from retrodict.engines.grid.axes import REACH, Axes, divide
 from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
 from retrodict.engines.grid.rule import largest_changes, widened_score
 from retrodict.engines.grid.runs import MAX_KEPT, KeptRuns
 from retrodict.engines.grid.survey import NUMBERS_AT_ONCE
-from retrodict.engines.weights import log_sum_exp, normalised
 from retrodict.errors import ProblemError, listing
+from retrodict.inference.engine import Draws
 from retrodict.language.arrays import Floats
+from retrodict.numerics.points import lattice
+from retrodict.numerics.weights import log_sum_exp, normalised
+from retrodict.problem.finding import Finding
+from retrodict.runtime.context import Context
 
 DIVISIONS = {1: 200, 2: 50, 3: 20, 4: 12}
 NOISE_DIVISIONS = {0: 1, 1: 60, 2: 24, 3: 12}
@@ -62,8 +61,10 @@ class FixedGrid:
             z=z[None],
             ess=float(count),
             converged=not faults,
-            log_evidence=float(log_sum_exp(log_mass.ravel())) if self.target.has_evidence else None,
-            target=self.target.emulated(self._nearest) if self.target.slow or self.context.max_runs else None,
+            log_evidence=float(log_sum_exp(log_mass.ravel())),
+            target=self.target.emulated(self._nearest)
+            if self.target.predictor.is_slow or self.context.max_runs
+            else None,
             findings=[Finding("not_converged", " ".join(faults) + advice)] if faults else [],
             details={"cells": len(self.x)},
             record=record(self.axes.names, *bounds, joint.sum(1)),
@@ -83,13 +84,12 @@ class FixedGrid:
             raise ProblemError(f"The grid takes {count:,.0f} runs. Lower [engine] divisions, or raise max_runs.")
 
     def _table_errors(self) -> Floats:
-        errors = self.target.uncertainty(self.axes.z(self.x)) if isinstance(self.target, Tabulated) else None
-        if errors is None:
+        if not self.target.runs or not self.target.runs.uncertainty:
             raise ProblemError(
                 '[engine] model_error is "table", but the model is not a table with an uncertainty column. '
                 'Add that column, or use "neighbours".'
             )
-        return errors
+        return self.target.runs.uncertainty(self.axes.z(self.x))
 
     def _posterior(self, errors: Floats | None) -> tuple[Floats, Floats, Floats]:
         """Log masses (cell, noise cell), and the noise cells' centres and half-widths, which close in on the mass."""
@@ -184,7 +184,7 @@ def _normal_mass(low: Floats, high: Floats) -> Floats:
 def _tabled_levels(axes: Axes) -> dict[str, Floats]:
     """The `x` of a gridded table's own levels, where they lie inside a prior that depends on no other parameter."""
     target, prior = axes.target, axes.target.prior
-    levels = (target.levels() if isinstance(target, Tabulated) else None) or {}
+    levels = (target.runs.levels if target.runs else None) or {}
     found = {}
     for name, closed in zip(axes.names, axes.closed, strict=True):
         if name in levels and not prior.unknowns[name].needs:

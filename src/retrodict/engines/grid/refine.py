@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from retrodict.core.context import Context
-from retrodict.core.plain import State
 from retrodict.engines.grid.axes import divide
 from retrodict.engines.grid.cells import MAX_CELLS, Boxes, Cells, divisible, fresh, join, split, take
 from retrodict.engines.grid.survey import Surveyor
 from retrodict.language.arrays import Floats
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
 
 CROWDED = 0.1
 """A cell with this share of the posterior is split however simple the model is in it."""
@@ -62,7 +62,7 @@ class Refinement:
 
     def _wanted(self, cells: Cells, share: Floats) -> np.ndarray:
         """The cells to split, the likeliest first."""
-        crowded = share > (0.5 if self.axes.target.slow else CROWDED)
+        crowded = share > (0.5 if self.axes.target.predictor.is_slow else CROWDED)
         wanted = crowded | (~(cells.plain & cells.trusted) & (share > self.worth_a_split))
         # Many small doubts add up, and every one of them would waste draws. Interpolated draws cost little.
         waste = np.where(cells.plain | wanted, 0.0, share * np.where(cells.trusted, 0.03, 1.0))

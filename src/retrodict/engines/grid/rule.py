@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from retrodict.core.distributions.continuous import LogNormal, Symmetric
-from retrodict.core.target import Target
 from retrodict.errors import ProblemError
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.priors.distributions.continuous import LogNormal, Symmetric
 
 
 def check_noise(target: Target) -> None:

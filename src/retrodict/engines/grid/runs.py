@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from retrodict.core.context import Context
 from retrodict.engines.grid.axes import Axes
 from retrodict.language.arrays import Floats
+from retrodict.runtime.context import Context
 
 MAX_KEPT = 2**25
 """How many predicted numbers are kept in memory. Later runs are made again when they are next needed."""

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.context import Context
-from retrodict.core.plain import State
 from retrodict.engines.grid.cells import Cells, take
 from retrodict.engines.grid.proposal import propose
 from retrodict.engines.grid.survey import NUMBERS_AT_ONCE, Surveyor
-from retrodict.engines.weights import PARETO_K_LIMIT, least_effective_size, normalised, pareto_k, resample
 from retrodict.language.arrays import Floats
+from retrodict.numerics.weights import PARETO_K_LIMIT, least_effective_size, normalised, pareto_k, resample
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
 
 WANTED = 2.2
 """The weighted draws' effective size, as a multiple of the one asked for."""
@@ -136,7 +136,7 @@ class Sampler:
         weights = (
             normalised(draws.log_weight) * draws.interpolated if np.isfinite(draws.log_weight).any() else np.zeros(1)
         )
-        count = int(np.ceil((48 if self.target.slow else 200) * weights.sum()))
+        count = int(np.ceil((48 if self.target.predictor.is_slow else 200) * weights.sum()))
         if not count or count > self.context.runs_left:
             return {"error": None if count else 0.0}
         chosen = resample(weights, count, rng)

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from retrodict.core.points import lattice
 from retrodict.language.arrays import Floats
+from retrodict.numerics.points import lattice
 
 NEIGHBOUR = 2 / 3
 """The centre of the next cell after a split in three, in half-widths."""

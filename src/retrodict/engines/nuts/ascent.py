@@ -6,12 +6,11 @@ from typing import TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.context import Context
-from retrodict.core.devices import gpu_for
-from retrodict.core.plain import State
-from retrodict.core.points import spread_out
-from retrodict.core.target import Target
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.points import spread_out
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
 
 CLIMBS_PER_CHAIN = 3
 MAX_STEPS = 300
@@ -47,12 +46,12 @@ def ascend(target: Target, count: int, context: Context, rng: Generator) -> Stat
 
 
 def _compiled_slope(target: Target, context: Context) -> Slope:
-    import jax
+    from retrodict.runtime.xla.compiled import Compiled
 
-    from retrodict.core.compiling.compiled import Compiled
-
-    of_likelihood = jax.value_and_grad(target.traced_log_likelihood)
-    program = Compiled(of_likelihood, np.zeros(target.dimension), gpu=gpu_for(target.is_large))
+    supplied = target.gradient
+    assert supplied
+    function = supplied.function
+    program = Compiled(function, np.zeros(target.dimension), gpu=supplied.gpu) if supplied.is_traceable else function
 
     def slope(z: Floats) -> tuple[float, Floats]:
         context.tally["runs"] += 1

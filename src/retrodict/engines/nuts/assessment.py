@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.guided import Guided
-from retrodict.core.prior import Values
-from retrodict.core.target import Target
 from retrodict.engines.nuts.branches import branched
 from retrodict.engines.nuts.diagnostics import Mixing, mixing
+from retrodict.inference.target import Target, completed, reported
 from retrodict.language.arrays import Floats
+from retrodict.priors.prior import Values
 
 MAX_R_HAT = 1.01
 WATCHED_ESS = 400
@@ -57,23 +56,23 @@ def assess(
 ) -> Assessment:
     """Of draws (chain, draw, axis). Once a guided target's chains have mixed, branches make up the effective size."""
     flat = z.reshape(-1, target.dimension)
-    values = target.complete(flat, rng)
-    watched = target.watched(flat, values) if isinstance(target, Guided) else _field_terms(target, flat)
-    reported = _mixings(target.reported(flat, values), z)
-    trunk = Assessment(z, values, reported, _mixings(watched | also_watched(flat), z), ess)
-    if not isinstance(target, Guided) or not trunk.growth:
+    values = completed(target, flat, rng)
+    watched = target.latent.watched(flat, values) if target.latent else _field_terms(target, flat)
+    mixings = _mixings(reported(target, flat, values), z)
+    trunk = Assessment(z, values, mixings, _mixings(watched | also_watched(flat), z), ess)
+    if not target.latent or not trunk.growth:
         return trunk
     if (early := replace(trunk, ess=min(ess, WATCHED_ESS))).growth:
         return early
     # About two branch draws in three are new, and the tails need a little more than the bulk.
-    least = min(ess for ess, _ in reported.values())
+    least = min(ess for ess, _ in mixings.values())
     count = min(2 + int(1.6 * (ess - least) / len(flat)), MAX_BRANCH, MAX_BRANCHED_ENTRIES // z.size)
     if count < 2:
         return trunk
-    z = branched(target, z, target.num_quick, count, rng)
+    z = branched(target, z, target.latent.num_whitened, count, rng)
     flat = z.reshape(-1, target.dimension)
-    values = target.complete(flat, rng)
-    return replace(trunk, z=z, values=values, reported=_mixings(target.reported(flat, values), z))
+    values = completed(target, flat, rng)
+    return replace(trunk, z=z, values=values, reported=_mixings(reported(target, flat, values), z))
 
 
 def _mixings(quantities: dict[str, Floats], z: Floats) -> dict[str, Mixing]:

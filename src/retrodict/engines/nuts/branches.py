@@ -7,7 +7,7 @@ Every step is a draw from the posterior, since its starting point is. All branch
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.target import Target
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 
 _DEGREES = 8

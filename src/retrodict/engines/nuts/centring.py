@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retrodict.core.prior import Prior, Unknown
 from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.priors.prior import Prior, Unknown
 
 _ON_LOGS = ("lognormal", "loguniform", "halfnormal", "halfcauchy", "exponential", "gamma")
 

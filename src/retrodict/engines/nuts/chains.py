@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.context import Context
-from retrodict.core.devices import gpu_for
-from retrodict.core.guided import Guided
-from retrodict.core.target import Target
 from retrodict.engines.nuts.centring import Centring, Pull
-from retrodict.engines.nuts.kernel import RUN_LENGTH, Kernel, Path, Tuning
+from retrodict.engines.nuts.kernel import RUN_LENGTH, Kernel, Path, Tuning, differentiable
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats
+from retrodict.runtime.context import Context
 
 
 class Stretch(NamedTuple):
@@ -31,8 +29,13 @@ class Chains:
     def __init__(self, target: Target, context: Context, pool: Executor) -> None:
         self.target, self.context, self.pool = target, context, pool
         self.centring = Centring(target.prior)
-        self.move = target.move if isinstance(target, Guided) else None
-        self.by_differences, self.gpu = False, gpu_for(target.is_large)
+        self.move = target.latent.gibbs_move if target.latent else None
+        assert target.gradient
+        self.by_differences, self.gpu, self._log_likelihood = (
+            False,
+            target.gradient.gpu,
+            differentiable(target.gradient),
+        )
         self._kernels: dict[bool, Kernel] = {}
 
     def advance(self, positions: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> Stretch:
@@ -75,7 +78,7 @@ class Chains:
 
     def _log_density(self, y: Array, pull: Pull) -> Array:
         z, log_jacobian = self.centring.to_z(y, pull, jnp)
-        return self.target.traced_log_likelihood(z) - jnp.sum(z * z) / 2 + log_jacobian
+        return self._log_likelihood(z) - jnp.sum(z * z) / 2 + log_jacobian
 
     def _num_divergences(self, ends: Floats, pull: Pull) -> int:
         """A trajectory that stops at the edge of `require` has not lost its way: there is nothing beyond to explore."""

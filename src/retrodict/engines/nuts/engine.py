@@ -7,22 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.context import Context
-from retrodict.core.engine import Draws
-from retrodict.core.finding import Finding
-from retrodict.core.guided import Guided
-from retrodict.core.plain import State
-from retrodict.core.target import Target
-from retrodict.core.threads import one_blas_thread
 from retrodict.engines.nuts.assessment import WATCHED_ESS, Assessment, assess
 from retrodict.engines.nuts.centring import Pull
 from retrodict.engines.nuts.chains import Chains
 from retrodict.engines.nuts.starts import Start, find_start
 from retrodict.engines.nuts.warm_up import schedule, tuning_of, warm_up
 from retrodict.errors import ProblemError
+from retrodict.inference.engine import Draws
+from retrodict.inference.target import Target
+from retrodict.problem.finding import Finding
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+from retrodict.runtime.threads import one_blas_thread
 
 MAX_CHAINS = 64
-MAX_DIVERGENT, MAX_DIVERGENT_GUIDED = 0.001, 0.004
+MAX_DIVERGENT, MAX_DIVERGENT_LATENT = 0.001, 0.004
 """The share of transitions that may diverge in a converged fit. Among weights each takes far more steps."""
 MAX_KEPT_ENTRIES = 50_000_000
 NUM_ATTEMPTS = 3
@@ -44,37 +43,32 @@ class Nuts:
         if self.max_draws is not None and self.max_draws < 10 * self.num_chains:
             raise ProblemError(f"[engine] max_draws is {self.max_draws}. Allow at least 10 for each chain.")
 
+    def refuses(self, target: Target) -> str | None:
+        other = 'Use engine = "smc", which needs none, or "auto".'
+        if target.prior.discrete:
+            return f"The nuts engine needs gradients, and a whole-number parameter has none. {other}"
+        return None if target.gradient else f"The nuts engine needs gradients, and this model gives none. {other}"
+
     def run(self, target: Target, context: Context) -> Draws:
-        _check(target)
         start = find_start(target, self.num_chains, context)
         with one_blas_thread(), ThreadPoolExecutor(min(self.num_chains, context.workers)) as pool:
             sampler = _Sampler(self, Chains(target, context, pool), start)
             return sampler.result(context.iterate("chains", sampler.begin, sampler.step))
 
 
-def _check(target: Target) -> None:
-    other = 'Use engine = "smc", which needs none, or "auto".'
-    if target.prior.discrete:
-        raise ProblemError(f"The nuts engine needs gradients, and a whole-number parameter has none. {other}")
-    if not target.traceable:
-        raise ProblemError(f"The nuts engine needs gradients, and JAX cannot differentiate this model. {other}")
-    if not target.dimension:
-        raise ProblemError("The nuts engine has nothing to sample. Declare an unknown in [parameters].")
-
-
 class _Sampler:
     def __init__(self, options: Nuts, chains: Chains, start: Start) -> None:
         self.chains, self.start, self.target, self.context = chains, start, chains.target, chains.context
-        self.guided = isinstance(self.target, Guided)
-        needed = min(self.context.ess, WATCHED_ESS) if self.guided else self.context.ess
+        self.latent = self.target.latent
+        needed = min(self.context.ess, WATCHED_ESS) if self.latent else self.context.ess
         most = options.max_draws or 50 * max(needed, WATCHED_ESS)
         self.longest = max(10, min(most, MAX_KEPT_ENTRIES // self.target.dimension) // options.num_chains)
-        first = (3 if self.guided and not chains.move else 2) * needed
+        first = (3 if self.latent and not chains.move else 2) * needed
         self.first_length = min(max(100, math.ceil(first / options.num_chains)), self.longest)
         self._assessed: dict[tuple[int, int], Assessment] = {}
 
     def begin(self, rng: Generator) -> State:
-        return self._attempt(0, self.target.acceptance if isinstance(self.target, Guided) else 0.85) | {
+        return self._attempt(0, self.latent.acceptance if self.latent else 0.85) | {
             "positions": self.start.positions,
             "metric": list(self.start.metric),
             "pull": list(self.chains.centring.blank()),
@@ -90,7 +84,7 @@ class _Sampler:
         windows, self.chains.by_differences = schedule(self.chains, state["attempt"]), state["by_differences"]
         if state["window"] < len(windows) and self.context.runs_left:
             changes = warm_up(state, windows[state["window"]], self.chains, rng)
-            if not (changes["has_gradients"] or state["by_differences"] or self.guided):
+            if not (changes["has_gradients"] or state["by_differences"] or self.latent):
                 return self.begin(rng) | {"by_differences": True}
             self.context.progress("Warming up", state["window"] + 1, len(windows))
             return state | changes | {"window": state["window"] + 1}
@@ -127,7 +121,7 @@ class _Sampler:
         return {"goal": min(math.ceil(state["length"] * min(1.08 * growth, 3)), self.longest)}
 
     def _diverges(self, state: State, length: int) -> bool:
-        share = MAX_DIVERGENT_GUIDED if self.guided else MAX_DIVERGENT
+        share = MAX_DIVERGENT_LATENT if self.latent else MAX_DIVERGENT
         return bool(state["num_divergences"] > share * length * len(state["positions"]))
 
     def _assessment(self, state: State) -> Assessment:
@@ -149,7 +143,7 @@ class _Sampler:
             ess={name: each.ess for name, each in found.reported.items()},
             r_hat={name: each.r_hat for name, each in found.reported.items()},
             converged=not faults,
-            on_gpu=bool(self.chains.gpu),
+            gradient=self.target.gradient,
             findings=[Finding("not_converged", fault) for fault in faults],
             details={
                 "num_chains": len(state["positions"]),
@@ -163,7 +157,7 @@ class _Sampler:
         )
 
     def _faults(self, state: State, found: Assessment) -> list[str]:
-        other = 'leave weights = "all" out of [pinn]' if self.guided else 'try engine = "smc"'
+        other = self.latent.remedy if self.latent else 'try engine = "smc"'
         if not state.get("has_gradients", True):
             return [
                 "The model's gradient is not a number where the posterior lies, as happens for sqrt(0), or in the "

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.random import Generator
 from numpyro.infer.hmc_util import IntegratorState, build_tree
 
-from retrodict.core.compiling.cache import compile_cached
-from retrodict.core.compiling.tracing import Traced
-from retrodict.core.devices import Gpu, jax_on
 from retrodict.engines.nuts.metric import Metric
+from retrodict.inference.parts import Gradient
 from retrodict.language.arrays import Array, Floats
+from retrodict.runtime.devices import Gpu, jax_on
+from retrodict.runtime.xla.cache import compile_cached
+from retrodict.runtime.xla.tracing import Traced
 
 MAX_DEPTH = 10
 RUN_LENGTH = 25
@@ -75,6 +76,20 @@ class Kernel:
             gradients=tuning.metric.unround_gradients(path.gradients),
             ends=position + tuning.metric.stretch(path.ends[path.diverged]),
         )
+
+
+def differentiable(gradient: Gradient) -> Callable[[Array], Array]:
+    """The log likelihood as JAX can differentiate it, whoever supplies the gradient."""
+
+    def both(z: Array) -> tuple[Array, Array]:
+        if gradient.is_traceable:
+            return gradient.function(z)
+        shapes = jax.ShapeDtypeStruct((), z.dtype), jax.ShapeDtypeStruct(z.shape, z.dtype)
+        return jax.pure_callback(lambda z: gradient.function(np.asarray(z)), shapes, z, vmap_method="sequential")
+
+    function = jax.custom_vjp(lambda z: both(z)[0])
+    function.defvjp(both, lambda gradient, cotangent: (cotangent * gradient,))
+    return function
 
 
 def _potential(log_density: Callable[[Array, Any], Array]) -> Callable[..., Array]:

@@ -7,15 +7,14 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.context import Context
-from retrodict.core.guided import Guided
-from retrodict.core.plain import State
-from retrodict.core.target import Target
-from retrodict.engines.modes import Mode, find_modes
 from retrodict.engines.nuts.ascent import ascend
 from retrodict.engines.nuts.metric import MAX_DENSE, Metric
-from retrodict.engines.weights import normalised
+from retrodict.engines.optimise import Mode, find_modes
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.weights import normalised
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
 
 MANY_GROUPS = 100
 """Per-group unknowns."""
@@ -50,15 +49,14 @@ class Start:
 
 def find_start(target: Target, count: int, context: Context) -> Start:
     num_dense = min(target.prior.dimension, MAX_DENSE)
-    if isinstance(target, Guided):
-        guide = target
+    if latent := target.latent:
 
         def ask(rng: Generator) -> State:
-            return dict(zip(("positions", "covariance"), guide.starts(count, rng), strict=True))
+            return dict(zip(("positions", "covariance"), latent.starts(count, rng), strict=True))
 
         found = context.once("starts", ask)
         factor, scales = Metric.of(found["covariance"], num_dense)
-        return Start(found["positions"], Metric(factor, np.concatenate([scales, np.ones(target.num_latent)])))
+        return Start(found["positions"], Metric(factor, np.concatenate([scales, np.ones(len(latent.groups))])))
     grouped = [unknown.axes for unknown in target.prior.unknowns.values() if unknown.groups is not None]
     if sum(axes.stop - axes.start for axes in grouped) > MANY_GROUPS and not context.max_runs:
         found = context.once("ascent", partial(ascend, target, count, context))

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.guided import Guided
-from retrodict.core.plain import State
 from retrodict.engines.nuts.centring import Pull
 from retrodict.engines.nuts.chains import Chains, Stretch
 from retrodict.engines.nuts.kernel import MAX_DEPTH, Tuning
 from retrodict.engines.nuts.metric import Metric
+from retrodict.inference.parts import Latent
 from retrodict.language.arrays import Floats
+from retrodict.runtime.serialisation import State
 
 _QUICK_PATH = 3.3
 """How many sds the longest trajectory should carry a guided target's parameters. Twice this only mirrors them."""
@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
 def schedule(chains: Chains, attempt: int) -> list[Window]:
     """Guided targets pool their estimates over many axes, and so need fewer draws. A retry takes more care."""
-    if isinstance(chains.target, Guided):
+    if chains.target.latent:
         windows = [Window(10, "metric", 5), Window(10, "metric", 6), Window(20, "metric", 6), Window(20, "step", 7)]
     else:
         windows = [Window(20, "metric", 6), Window(30, "metric", 8), Window(75, "metric"), Window(40, "step")]
@@ -37,7 +37,7 @@ def schedule(chains: Chains, attempt: int) -> list[Window]:
 
 
 def tuning_of(state: State, chains: Chains, depth: int = MAX_DEPTH) -> Tuning:
-    depth = min(depth, chains.target.depth if isinstance(chains.target, Guided) else MAX_DEPTH)
+    depth = min(depth, chains.target.latent.tree_depth if chains.target.latent else MAX_DEPTH)
     return Tuning(Metric(*state["metric"]), Pull(*state["pull"]), float(state["acceptance"]), depth)
 
 
@@ -58,22 +58,22 @@ def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> Sta
     if window.learns == "centring":
         return changes | _recentred(stretch, tuning, chains)
     metric = tuning.metric.updated(stretch.positions, stretch.gradients)
-    if isinstance(chains.target, Guided):
-        metric = _guided(metric, stretch.gradients, chains.target, np.exp(settled))
+    if chains.target.latent:
+        metric = _guided(metric, stretch.gradients, chains.target.latent, np.exp(settled))
     return changes | {"metric": list(metric), "log_step": max(settled, np.log(0.01))}
 
 
-def _guided(metric: Metric, gradients: Floats, target: Guided, step: float) -> Metric:
+def _guided(metric: Metric, gradients: Floats, latent: Latent, step: float) -> Metric:
     """Latent axes move too slowly to show their spread, so the prior's stands in for it."""
-    groups, num_own = target.groups, len(metric.scales) - len(target.groups)
+    groups, num_own = latent.groups, len(metric.scales) - len(latent.groups)
     squares = np.mean(gradients[..., -len(groups) :] ** 2, axis=(0, 1))
     scales = np.append(
         metric.scales[:num_own],
-        target.paces * (np.bincount(groups, squares)[groups] / np.bincount(groups)[groups]) ** -0.25,
+        latent.inverse_mass_scales * (np.bincount(groups, squares)[groups] / np.bincount(groups)[groups]) ** -0.25,
     )
     # Stiff latent axes set the step. The parameters and the quick axes can take longer ones, and so still mix.
-    speed = float(np.clip(_QUICK_PATH / 2**target.depth / step, 1, 30))
-    scales[: num_own + target.num_quick] *= speed
+    speed = float(np.clip(_QUICK_PATH / 2**latent.tree_depth / step, 1, 30))
+    scales[: num_own + latent.num_whitened] *= speed
     return Metric(speed * metric.factor, scales)
 
 

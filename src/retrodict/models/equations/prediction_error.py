@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from retrodict.core.model import Probe
-from retrodict.core.points import lattice
-from retrodict.core.prior import Values, take
 from retrodict.language.arrays import Floats
+from retrodict.likelihood.signature import Probe
 from retrodict.models.equations.geometry import Geometry
+from retrodict.numerics.points import lattice
+from retrodict.priors.prior import Values, num_draws, take
 
 NUM_DRAWS = 8
 
@@ -37,7 +37,7 @@ LIMIT = Allowance(0.15, 0.0, 2e-3)
 
 
 def few_draws(values: Values) -> Values:
-    count = max(map(len, values.values()), default=1)
+    count = num_draws(values)
     return take(values, np.unique(np.linspace(0, count - 1, NUM_DRAWS).astype(int)))
 
 

@@ -2,19 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from retrodict.core.dataset import compared_with_text
-from retrodict.core.problem import Problem
-from retrodict.core.settings import as_tuple, from_mapping
+import numpy as np
+
 from retrodict.errors import ProblemError, did_you_mean, located
 from retrodict.language.algebra import call, differentiate, expand_derivatives
+from retrodict.language.arrays import Floats
 from retrodict.language.parser import NAME, parse, parse_equation
 from retrodict.language.printer import show
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import Apply, Call, Name, Node, Number, applications, names_in, symbols_in, walk
+from retrodict.likelihood.signature import Probe, Signature
 from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
 from retrodict.models.equations.shapes import read_region, read_shape
 from retrodict.models.equations.statements import (
@@ -27,6 +28,9 @@ from retrodict.models.equations.statements import (
     read_line,
     solved_for,
 )
+from retrodict.problem.dataset import compared_with_text
+from retrodict.problem.problem import Problem
+from retrodict.problem.settings import as_tuple, from_mapping
 
 MAX_STATES = 500
 
@@ -79,6 +83,21 @@ class System:
     def uses(self, *roots: Node) -> list[Apply]:
         """The states and derivatives of states in the trees."""
         return applications(roots, self.states)
+
+    def signature(self, other_parameters: Collection[str] = ()) -> Signature:
+        """The outputs are the states, and the conditions are the coordinates and then the columns."""
+        return Signature(
+            outputs=self.states,
+            conditions=(*self.coordinates, *self.columns),
+            parameters=self.parameters.union(other_parameters),
+            text_conditions=self.text_columns,
+            domain=self.geometry.domain,
+            experiments=self.experiments,
+        )
+
+    def points(self, probe: Probe) -> Floats:
+        """(point, coordinate)."""
+        return np.column_stack([np.asarray(probe.points[name], float) for name in self.coordinates])
 
     def steps(self, roots: Sequence[Node], coordinate: str) -> list[Node]:
         """The parts of the trees whose value may jump along the coordinate."""

@@ -5,19 +5,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retrodict.core.dataset import label_of
-from retrodict.core.model import Probe, distinct_points
-from retrodict.core.prior import Values, take
-from retrodict.core.surrogate.interpolant import Interpolant, learn, succeeded
-from retrodict.core.surrogate.process import Process, squared_distances
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
+from retrodict.likelihood.signature import Probe, distinct_points
 from retrodict.models.table.rows import Rows
 from retrodict.models.table.scales import Scales, outside
+from retrodict.priors.prior import Values, take
+from retrodict.problem.dataset import label_of
+from retrodict.runtime.serialisation import Schema, State
+from retrodict.surrogate.interpolant import Interpolant, learn, succeeded
+from retrodict.surrogate.process import Process, squared_distances
 
 NUM_NEIGHBOURS = 150
 MOST_ERROR = 0.2
 """Of a prediction, in its own sds."""
+_ROWS = Schema(Rows, "values", "conditions", "run", "setting", "outputs")
+_SCALES = Schema(Scales, "names", "in_logs", "widths")
+_PROCESS = Schema(Process, "x", "centre", "metric", "nuggets")
 
 
 class Query:
@@ -68,6 +72,17 @@ class Fitted:
     rows: Rows
     scales: Scales
     process: Process
+
+    @classmethod
+    def load(cls, state: State) -> "Fitted":
+        return cls(_ROWS.load(state["rows"]), _SCALES.load(state["scales"]), _PROCESS.load(state["process"]))
+
+    def dump(self) -> State:
+        return {
+            "rows": _ROWS.dump(self.rows),
+            "scales": _SCALES.dump(self.scales),
+            "process": _PROCESS.dump(self.process),
+        }
 
     def answer(self, query: Query, values: Values, is_checked: bool) -> list[Floats]:
         outputs, x = np.concatenate(query.gather(np.arange(self.rows.num_runs)), axis=1), self.scales(values)

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from retrodict.core.prior import Values
-from retrodict.core.surrogate.emulation import Chart, Emulation, emulate
-from retrodict.core.surrogate.selection import MAX_KEPT
-from retrodict.core.target import Target
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.models.table.rounding import nearest
 from retrodict.models.table.scales import Scales, choices_of_scales, outside
+from retrodict.priors.prior import Values
+from retrodict.surrogate.emulation import Chart, Emulation, emulate
+from retrodict.surrogate.selection import MAX_KEPT
 
 ON_EDGE, OFF_PRIOR = 3.0, 30.0
 """The `z` that stands for a run on the edge of a prior, and for one beyond it."""

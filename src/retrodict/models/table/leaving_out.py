@@ -5,11 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.surrogate.accuracy import LEVELS, discrepancies, expected_error, spreads_of, typical
-from retrodict.core.surrogate.emulation import Emulation
-from retrodict.core.surrogate.interpolant import Interpolant
-from retrodict.core.surrogate.process import squared_distances
+from retrodict.inference.error import Discrepancy
 from retrodict.language.arrays import Floats
+from retrodict.surrogate.accuracy import LEVELS, expected_error, spreads_of, typical
+from retrodict.surrogate.emulation import Emulation
+from retrodict.surrogate.interpolant import Interpolant
+from retrodict.surrogate.process import squared_distances
 
 NUM_NEAREST = 6
 AT_FULL_SPACING = 0.5
@@ -24,7 +25,12 @@ def largest_error(emulation: Emulation, runs: Mapping[str, Floats], z: Floats, r
     for words, omitted, factor in _omissions(emulation, runs, z):
         if not omitted.all():
             rest = Interpolant(whole.process.of_runs(~omitted), whole.outputs[~omitted], whole.in_logs)
-            errors.append((factor * typical(discrepancies(emulation.target, z, predictions, rest(x), spreads)), words))
+            errors.append(
+                (
+                    factor * typical(Discrepancy.between(emulation.target, z, predictions, rest(x), spreads).each()),
+                    words,
+                )
+            )
     return max(errors)
 
 

@@ -4,9 +4,9 @@ from decimal import Decimal
 
 import numpy as np
 
-from retrodict.core.dataset import as_text
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
+from retrodict.problem.dataset import as_text
 
 LEAST_DIGITS, MOST_DIGITS = 4, 9
 """A column with fewer digits is taken to be exact, as 0.1 and 300 are. With more, rounding is too small to matter."""

@@ -5,16 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from retrodict.core.model import Columns
-from retrodict.core.rows import number_rows
 from retrodict.language.arrays import Floats
 from retrodict.models.table.rounding import match
+from retrodict.numerics.rows import Columns, number_rows
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Its fields are plain data."""
-
     values: Mapping[str, Floats]
     """Each parameter, (run,)."""
     conditions: Columns

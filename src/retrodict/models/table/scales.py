@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retrodict.core.prior import Prior, Values
 from retrodict.language.arrays import Floats
+from retrodict.priors.prior import Prior, Values
 
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """Its fields are plain data."""
-
     names: list[str]
     in_logs: np.ndarray
     widths: Floats

@@ -1,25 +1,21 @@
 """Whether a table settles the posterior, in words for the user."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.core.finding import Finding
-from retrodict.core.plain import State
-from retrodict.core.points import spread_out
-from retrodict.core.surrogate.accuracy import TOLERANCE, border_error, share_for
-from retrodict.core.surrogate.crowd import SIZE
-from retrodict.core.surrogate.emulation import Emulation
-from retrodict.core.surrogate.planning import MAX_SURPRISE, WIDENED, Planner
-from retrodict.core.target import Review
 from retrodict.errors import listing
+from retrodict.inference.model import Review
 from retrodict.language.arrays import Floats
+from retrodict.models.table.matching import MatchedRuns
 from retrodict.models.table.orders import first_order, next_order
 from retrodict.models.table.scales import outside
-
-if TYPE_CHECKING:
-    from retrodict.models.table.target import TableTarget
+from retrodict.numerics.points import spread_out
+from retrodict.problem.finding import Finding
+from retrodict.runtime.serialisation import State
+from retrodict.surrogate.accuracy import TOLERANCE, border_error, share_for
+from retrodict.surrogate.crowd import SIZE
+from retrodict.surrogate.emulation import Emulation
+from retrodict.surrogate.planning import MAX_SURPRISE, WIDENED, Planner
 
 MAX_OUTSIDE = 0.02
 MAX_UNTESTED = 0.2
@@ -28,10 +24,10 @@ MAX_RECORDED = 2000
 NEXT = "Make the runs in next_runs.csv, add them to the table, and repeat the command."
 
 
-def review_empty(target: "TableTarget", rng: Generator) -> Review:
-    finding = Finding("not_converged", f"{_why_empty(target)} These draws are the prior's. {NEXT}")
-    findings = [finding, *target.model.contents.findings]
-    return Review(converged=False, findings=findings, record={"next_runs": first_order(target, rng)})
+def review_empty(matched: MatchedRuns, rng: Generator) -> Review:
+    finding = Finding("not_converged", f"{_why_empty(matched)} These draws are the prior's. {NEXT}")
+    findings = [finding, *matched.contents.findings]
+    return Review(findings=findings, next_runs=first_order(matched, rng))
 
 
 def weight_of_readings(emulation: Emulation, z: Floats, error: float) -> float:
@@ -43,14 +39,14 @@ def weight_of_readings(emulation: Emulation, z: Floats, error: float) -> float:
 
 
 def review_table(
-    target: "TableTarget", emulation: Emulation, draws: Floats, found: tuple[float, str, float], rng: Generator
+    matched: MatchedRuns, emulation: Emulation, draws: Floats, found: tuple[float, str, float], rng: Generator
 ) -> Review:
     """`found` is the largest error, what was left out to show it, and the weight that it leaves the readings."""
-    assert target.table.survey
+    assert matched.table.survey
     (error, omitted, share), z = found, draws[:: len(draws) // SIZE + 1]
-    planner = Planner(target.table.survey, rng)
+    planner = Planner(matched.table.survey, rng)
     border = border_error(planner.emulation, planner.crowd(z)) if planner.emulation.fence else 0.0
-    beyond = outside(target.good_values(), target.prior.values(draws))
+    beyond = outside(matched.good_values(), matched.prior.values(draws))
     extrapolated = [name for name, which in beyond.items() if which.mean() > MAX_OUTSIDE]
     unexplored = _unexplored(planner)
     faults = {
@@ -61,12 +57,12 @@ def review_table(
         "Another region may fit as well.": any(lead.is_likely for lead in planner.open_rivals),
         "The best fit is poor, and the runs are too far apart to rule out a better one.": unexplored,
     }
-    findings, record = _notes(target, border, rng), _record(target, emulation)
+    findings, record, next_runs = _notes(matched, rng), _record(matched, emulation), None
     if reasons := " ".join(sentence for sentence, holds in faults.items() if holds):
-        record["next_runs"] = next_order(target, planner, z, planner.crowd(z, WIDENED * share), unexplored)
+        next_runs = next_order(matched, planner, z, planner.crowd(z, WIDENED * share), unexplored)
         findings.insert(0, Finding("not_converged", f"The table cannot settle the posterior. {reasons} {NEXT}"))
-    details = {"table_runs": len(target.complete_runs), "table_error": error}
-    return Review(converged=not reasons, findings=findings, details=details, record=record, log_evidence_error=error)
+    details = {"table_runs": len(matched.complete_runs), "table_error": error}
+    return Review(findings=findings, next_runs=next_runs, details=details, record=record, log_evidence_error=error)
 
 
 def _unexplored(planner: Planner) -> bool:
@@ -77,8 +73,8 @@ def _unexplored(planner: Planner) -> bool:
     )
 
 
-def _why_empty(target: "TableTarget") -> str:
-    contents, query = target.model.contents, target.query
+def _why_empty(matched: MatchedRuns) -> str:
+    contents, query = matched.contents, matched.query
     if not contents.rows.num_runs:
         return f"There are no runs in {listing([*contents.labels, *contents.unwritten])} yet."
     if len(absent := query.lookup.absent()):
@@ -87,27 +83,18 @@ def _why_empty(target: "TableTarget") -> str:
             f"{query.describe(absent[0])}. Conditions are never interpolated; `where` can leave such readings out."
         )
     return (
-        f"Of the table's {contents.rows.num_runs:,} runs, {len(target.complete_runs):,} have a row for each condition "
+        f"Of the table's {contents.rows.num_runs:,} runs, {len(matched.complete_runs):,} have a row for each condition "
         "of the data, and too few of those give usable numbers."
     )
 
 
-def _notes(target: "TableTarget", border: float, rng: Generator) -> list[Finding]:
+def _notes(matched: MatchedRuns, rng: Generator) -> list[Finding]:
     """What the user should know even of a table that suffices."""
-    contents, good = target.model.contents, target.good_values()
-    num_complete = len(target.complete_runs)
-    num_failed, num_partial = num_complete - len(next(iter(good.values()))), contents.rows.num_runs - num_complete
-    beyond = outside(good, target.prior.values(target.prior.sample(rng, 2000)))
+    contents, good = matched.contents, matched.good_values()
+    num_partial = contents.rows.num_runs - len(matched.complete_runs)
+    beyond = outside(good, matched.prior.values(matched.prior.sample(rng, 2000)))
     untested = [name for name, which in beyond.items() if which.mean() > MAX_UNTESTED]
-    place = (
-        "They border the posterior and cut it off: repeat them if you can." if border else "They lie off the posterior."
-    )
     notes = [
-        (
-            num_failed,
-            "failed_runs",
-            f"{num_failed:,} of the table's runs failed and were given no probability. {place}",
-        ),
         (
             num_partial,
             "missing",
@@ -124,8 +111,8 @@ def _notes(target: "TableTarget", border: float, rng: Generator) -> list[Finding
     return [Finding(kind, message) for applies, kind, message in notes if applies] + contents.findings
 
 
-def _record(target: "TableTarget", emulation: Emulation) -> State:
+def _record(matched: MatchedRuns, emulation: Emulation) -> State:
     """For plots: the runs, or of a large table those that were used."""
-    values = np.column_stack(list(target.values.values()))
+    values = np.column_stack(list(matched.values.values()))
     values = values if len(values) <= MAX_RECORDED else values[emulation.runs]
-    return {"runs": {"names": list(target.values), "values": values, "batch": np.zeros(len(values), int)}}
+    return {"runs": {"names": list(matched.values), "values": values, "batch": np.zeros(len(values), int)}}

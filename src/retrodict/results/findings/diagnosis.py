@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from retrodict.core.finding import Finding
+from retrodict.problem.finding import Finding
 from retrodict.results.findings.priors import check_fields, check_priors
 from retrodict.results.findings.residuals import check_residuals
 from retrodict.results.findings.tradeoffs import check_tradeoffs

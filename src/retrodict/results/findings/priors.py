@@ -3,10 +3,10 @@
 import numpy as np
 from scipy import special
 
-from retrodict.core.finding import Finding
-from retrodict.core.prior import Prior, Unknown
 from retrodict.errors import listing
 from retrodict.language.arrays import Floats
+from retrodict.priors.prior import Prior, Unknown
+from retrodict.problem.finding import Finding
 from retrodict.results.result import Result
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from retrodict.core.finding import Finding
 from retrodict.language.arrays import Floats
+from retrodict.problem.finding import Finding
 
 _THIN = 0.01
 """An eigenvalue of the correlation matrix. For two parameters it means a correlation beyond 0.99."""

@@ -1,0 +1,60 @@
+"""Recognise posteriors that no sampler can serve: a peak too narrow to find, or one of no width at all."""
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.engines.optimise.search import Survey
+from retrodict.engines.optimise.surface import Surface
+from retrodict.inference.target import Target
+from retrodict.language.arrays import Floats
+from retrodict.numerics.laplace import Mode
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+
+NUM_TRIED = 32
+
+
+def fits_exactly(target: Target, z: Floats) -> bool:
+    """Whether, at the mode `z`, some unknown noise has shrunk to the rounding error of its readings."""
+    surface = Surface(target)
+    if not surface.scatter.size:
+        return False
+    noises = target.likelihood.noise(target.prior.values(z[None]), surface.predict(z[None]))
+    return any(np.max(noise.scale) < 1e-13 * np.max(np.abs(noise.centre)) for noise in noises)
+
+
+def has_readings_to_spare(target: Target) -> bool:
+    """If not, an exact fit is no surprise, and its peak, though infinitely high, holds next to no mass."""
+    return target.likelihood.num_readings > len(Surface(target).signal)
+
+
+def without_peaks(target: Target, context: Context) -> Survey:
+    """The prior stands in for a mode. Every axis counts as flat, so that tempering does the searching."""
+
+    def highest_draw(rng: Generator) -> State:
+        z = target.prior.sample(rng, NUM_TRIED)
+        heights = Surface(target).height_at(z)
+        return {"z": z[heights.argmax()], "log_density": float(heights.max())}
+
+    mode = Mode(**context.once("highest draw", highest_draw), root=np.eye(target.dimension))
+    return Survey(modes=[mode], num_starts=0, unseen=0.0, flat_axes=list(range(target.dimension)))
+
+
+def ignored_parameters(target: Target, axes: list[int], z: Floats, rng: Generator) -> list[str]:
+    """Those among `axes` that change nothing anywhere in their prior, if the fit shows that some should.
+
+    It does when the model misses the data badly, or when no parameter at all changes the predictions.
+    """
+    surface, z, ignored = Surface(target), z[:NUM_TRIED], []
+    before = target.log_likelihood(z)
+    for axis in axes:
+        changed = z.copy()
+        changed[:, axis] = rng.standard_normal(len(z))
+        change = target.log_likelihood(changed) - before
+        if (np.abs(change[np.isfinite(change)]) < 1e-3).all():
+            ignored.append(axis)
+    residuals = target.residuals(z[:1], surface.predict(z[:1]))
+    misses = np.nansum(residuals**2) > residuals.size + 10 * (2 * residuals.size) ** 0.5 + 30
+    if not residuals.size or not (misses or len(ignored) == len(surface.signal)):
+        return []
+    return [target.prior.labels[axis] for axis in ignored]

@@ -1,0 +1,155 @@
+"""The engine for any model that is cheap to run."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from retrodict.engines.importance.chains import run_chains
+from retrodict.engines.importance.degenerate import (
+    fits_exactly,
+    has_readings_to_spare,
+    ignored_parameters,
+    without_peaks,
+)
+from retrodict.engines.importance.landmarks import landmarks_of
+from retrodict.engines.importance.mixture import Mixture
+from retrodict.engines.importance.outcome import Outcome
+from retrodict.engines.importance.sampler import ImportanceSampler
+from retrodict.engines.importance.shape import draws_needed
+from retrodict.engines.importance.tempering import temper
+from retrodict.engines.optimise.effort import affordable
+from retrodict.engines.optimise.search import UNSEEN_LIMIT, Survey, survey
+from retrodict.engines.optimise.separation import separate_modes
+from retrodict.engines.optimise.surface import log_standard_normal
+from retrodict.errors import ProblemError, listing
+from retrodict.inference.engine import Draws, only_nuts
+from retrodict.inference.target import Target
+from retrodict.problem.finding import Finding
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+
+MAX_DIMENSION = 200
+MIN_PARTICLES, MAX_PARTICLES = 200, 200_000
+_EXACT_FIT = (
+    "The model fits the readings exactly, so the noise tends to zero and there is no posterior to sample. "
+    "Fix the noise in [define], or give it a prior with a lower bound, such as loguniform."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Smc:
+    """Find the modes, then weigh draws from a mixture fitted to them; temper where that fails. Needs no gradients."""
+
+    num_particles: int = 2000
+    """The least number for tempering. More find smaller modes; more are taken anyway in many dimensions."""
+
+    def __post_init__(self) -> None:
+        if not MIN_PARTICLES <= self.num_particles <= MAX_PARTICLES:
+            raise ProblemError(
+                f"num_particles is {self.num_particles}. Give {MIN_PARTICLES} to {MAX_PARTICLES:,}, or remove it."
+            )
+
+    def refuses(self, target: Target) -> str | None:
+        if target.latent:
+            return only_nuts("smc")
+        if target.dimension > MAX_DIMENSION and not target.start:
+            return (
+                f"smc serves up to {MAX_DIMENSION} unknowns, and this problem has {target.dimension}. "
+                "Use nuts, with a model that has gradients."
+            )
+        return None
+
+    def run(self, target: Target, context: Context) -> Draws:
+        found = survey(target, context)
+        if context.once("exact", lambda rng: {"exact": fits_exactly(target, found.modes[0].z)})["exact"]:
+            if has_readings_to_spare(target):
+                findings = [Finding("not_converged", _EXACT_FIT)]
+                return Draws(
+                    z=found.modes[0].z[None, None], ess=1, converged=False, findings=findings, has_unresolved_modes=True
+                )
+            found = without_peaks(target, context)
+        outcome = self._sample(target, context, found)
+        if not len(outcome.z):
+            outcome = replace(outcome, z=np.array([mode.z for mode in found.modes]))
+        unresolved = _unresolved(target, context, found, outcome)
+        fault = unresolved or (outcome.fault and _advice(outcome.fault, target, context))
+        modes, findings = separate_modes(target.prior, found.modes, outcome.z) if not outcome.fault else ([], [])
+        return Draws(
+            z=outcome.z[None],
+            ess=outcome.ess,
+            converged=not fault,
+            has_unresolved_modes=bool(unresolved),
+            log_evidence=outcome.log_evidence,
+            log_evidence_error=outcome.log_evidence_error,
+            findings=[Finding("not_converged", fault), *findings] if fault else findings,
+            details=outcome.details
+            | {"starts": found.num_starts, "modes": modes, "unresolved_modes": bool(unresolved)},
+        )
+
+    def _sample(self, target: Target, context: Context, found: Survey) -> Outcome:
+        # Beyond the size asked for, more draws make the quantiles steadier; they are taken where they are cheap.
+        goal = affordable(target, 2.0, int(1.25 * context.ess), int(2.3 * context.ess))
+        budget = max(affordable(target, 30.0, 60_000, 250_000), 30 * goal)
+        sampler = ImportanceSampler(target=target, context=context, modes=found.modes, goal=goal, budget=budget)
+        mixture = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in found.modes])
+        outcome, mixture, landmarks = sampler.run(mixture, landmarks_of(found.modes))
+        # Climbers are blind along counts and steps, so there tempering looks for what they missed.
+        sighted = not (target.prior.discrete or found.flat_axes)
+        if (sighted and not outcome.fault) or target.start or _unseen(target, found):
+            return outcome
+
+        count = max(self.num_particles, context.ess, 2 * draws_needed(target.dimension))
+        most = count * affordable(target, 60.0 / count, 100, 1600)
+        if not (tempered := temper(target, context, count, _allowance(context, "tempering", most))):
+            return outcome
+        swarm, fitted = tempered
+        sampler = replace(sampler, context=context.within("tempered"), modes=(), budget=budget // 2)
+        outcome, _, _ = sampler.run(Mixture.of_parts([(0.0, fitted), (-1.0, mixture)]), landmarks)
+        if not outcome.fault:
+            return outcome
+
+        highest = (swarm["log_likelihood"] + log_standard_normal(swarm["z"])).max()
+        if highest < found.modes[0].log_density - 30 - 2 * target.dimension:
+            return outcome  # Tempering never found the heaviest mode, and its chains would not either.
+        return run_chains(target, context, swarm, fitted, landmarks, _allowance(context, "chains", most)) or outcome
+
+
+def _allowance(context: Context, stage: str, most: int) -> int:
+    """Recorded, so that a resumed stage plans with the runs that were left when it began."""
+    return int(context.once(f"runs for {stage}", lambda rng: {"runs": min(most, context.runs_left)})["runs"])
+
+
+def _unseen(target: Target, found: Survey) -> bool:
+    return found.unseen > UNSEEN_LIMIT and not target.prior.discrete
+
+
+def _unresolved(target: Target, context: Context, found: Survey, outcome: Outcome) -> str | None:
+    """Why modes may have been missed, however well those found were sampled."""
+    if _unseen(target, found):
+        return (
+            f"The search from {found.num_starts:,} starts reached some of the highest peaks only once, so it has "
+            "probably missed others. Narrow the priors, above all of frequencies, periods and positions; give a "
+            f"`start`; or cut symmetric copies with `require`.{' A larger max_runs may help.' * bool(context.max_runs)}"
+        )
+
+    def check(rng: np.random.Generator) -> State:
+        return {"names": ignored_parameters(target, found.flat_axes, outcome.z, rng)}
+
+    # Interpolated runs are flat where there are none, and their model gives its own verdict.
+    suspect = found.flat_axes and not outcome.fault and not (target.runs and target.runs.is_closed)
+    if suspect and (names := context.once("needle", check)["names"]):
+        return (
+            f"No value tried for {listing(names)} changes the fit, so a narrow range that explains the data may have "
+            "been missed. Narrow the priors to where the data lie, or give a `start` there. If the data really say "
+            "nothing about it, move it to [define]."
+        )
+    return None
+
+
+def _advice(fault: str, target: Target, context: Context) -> str:
+    if context.max_runs and context.runs_left < context.max_runs / 2:
+        return f"The budget of {context.max_runs:,} model runs was too small: {fault}. Raise max_runs, or remove it."
+    return (
+        f"Sampling did not settle: {fault}. Narrow the priors, fix parameters that the data cannot tell apart, or "
+        f"fit the combinations that they do determine.{' The nuts engine may also serve.' if target.gradient else ''}"
+    )

@@ -1,0 +1,104 @@
+"""The proposal: a mixture of heavy-tailed shapes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.engines.importance.shape import Shape
+from retrodict.engines.optimise import Mode
+from retrodict.language.arrays import Array, Floats
+from retrodict.numerics.linalg import inverse
+from retrodict.numerics.weights import log_sum_exp, normalised, resample
+from retrodict.runtime.serialisation import State
+
+LAYER_SHARES = np.array([0.9, 0.1])
+"""In standard coordinates each shape is two Student's t: a core, and a wide halo that finds what the core misses."""
+LAYER_SCALES = np.array([1.0, 1.6])
+_CACHED_DRAWS = 4096
+
+
+def _degrees(size: int) -> Floats:
+    return np.array([12.0 + 2 * size, 4.0])
+
+
+def _log_layers(v: Floats) -> Floats:
+    """(layer, draw): each layer's share times its density."""
+    size, degrees = v.shape[1], _degrees(v.shape[1])
+    gammas = [math.lgamma((df + size) / 2) - math.lgamma(df / 2) for df in degrees]
+    widths = degrees * LAYER_SCALES**2
+    heights = np.log(LAYER_SHARES) + gammas - size / 2 * np.log(np.pi * widths)
+    return heights[:, None] - (degrees[:, None] + size) / 2 * np.log1p(np.einsum("ij,ij->i", v, v) / widths[:, None])
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    shapes: Sequence[Shape]
+    shares: Floats
+
+    @classmethod
+    def of_prior(cls, size: int) -> "Mixture":
+        return cls([Shape(centre=np.zeros(size), whiten=np.eye(size))], np.ones(1))
+
+    @classmethod
+    def of_mode(cls, mode: Mode) -> "Mixture":
+        return cls([Shape(centre=mode.z, whiten=inverse(mode.root).T)], np.ones(1))
+
+    @classmethod
+    def of_parts(cls, parts: Sequence[tuple[Array, "Mixture"]]) -> "Mixture":
+        """From mixtures and their log masses. The light get more than their due, as the estimates may be far off."""
+        log_mass = np.array([log_mass for log_mass, _ in parts])
+        totals = 0.8 * normalised(log_mass) + 0.2 * normalised(log_mass / 8)
+        shares = [total * part.shares for total, (_, part) in zip(totals, parts, strict=True)]
+        return cls([shape for _, part in parts for shape in part.shapes], np.concatenate(shares))
+
+    @classmethod
+    def from_plain(cls, state: State) -> "Mixture":
+        return cls([Shape(**shape) for shape in state["shapes"]], state["shares"])
+
+    def plain(self) -> State:
+        return {"shapes": [dict(vars(shape)) for shape in self.shapes], "shares": self.shares}
+
+    def log_parts(self, z: Floats) -> Floats:
+        """(shape, draw): each shape's share times its density."""
+        parts = np.empty((len(self.shapes), len(z)))
+        for start in range(0, len(z), _CACHED_DRAWS):
+            some = slice(start, start + _CACHED_DRAWS)
+            points = np.asfortranarray(z[some])
+            for part, shape, share in zip(parts, self.shapes, self.shares, strict=True):
+                v, log_volume = shape.standard(points)
+                core, halo = _log_layers(v)
+                part[some] = halo + np.log1p(np.exp(core - halo)) + log_volume + np.log(share)
+        return parts
+
+    def log_density(self, z: Floats) -> Floats:
+        return log_sum_exp(self.log_parts(z), 0)
+
+    def sample(self, rng: Generator, count: int) -> Floats:
+        """Each shape and layer gets its share of the draws exactly, which steadies the weights of modes."""
+        size = len(self.shapes[0].centre)
+        owners, layers = np.divmod(resample(np.outer(self.shares, LAYER_SHARES).ravel(), count, rng), 2)
+        degrees = _degrees(size)[layers]
+        scales = LAYER_SCALES[layers] * np.sqrt(degrees / rng.chisquare(degrees))
+        z = rng.standard_normal((count, size)) * scales[:, None]
+        for index, shape in enumerate(self.shapes):
+            z[owners == index] = shape.point(z[owners == index])
+        return z
+
+    def nudge(self, z: Floats, log_parts: Floats, steps: Floats, rng: Generator) -> Floats:
+        """A move that is reversible for this mixture: Crank-Nicolson (Cotter et al. 2013) within one shape.
+
+        The shape, layer and normal scale are drawn given `z`. A step of 1 forgets `z` but for those.
+        """
+        owners, moved = (log_parts + rng.gumbel(size=log_parts.shape)).argmax(0), z.copy()
+        for index, shape in enumerate(self.shapes):
+            own = owners == index
+            v, step = shape.standard(z[own])[0], steps[own, None]
+            layers = (_log_layers(v) + rng.gumbel(size=(2, len(v)))).argmax(0)
+            degrees = _degrees(z.shape[1])[layers]
+            variances = (degrees * LAYER_SCALES[layers] ** 2 + (v**2).sum(1)) / rng.chisquare(degrees + z.shape[1])
+            noise = np.sqrt(variances)[:, None] * rng.standard_normal(v.shape)
+            moved[own] = shape.point(np.sqrt(1 - step**2) * v + step * noise)
+        return moved

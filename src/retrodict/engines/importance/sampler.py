@@ -1,0 +1,181 @@
+"""Importance sampling from a proposal that is refitted until it serves, and then held fixed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.engines.importance.landmarks import landmarks_of, unreached_fault, with_lost_restored
+from retrodict.engines.importance.learning import FITTED_SHARE, refit
+from retrodict.engines.importance.mixture import Mixture
+from retrodict.engines.importance.outcome import Outcome
+from retrodict.engines.importance.ridges import follow_ridges, most_runs, segments
+from retrodict.engines.importance.shape import draws_needed
+from retrodict.engines.optimise import Mode
+from retrodict.engines.optimise.effort import affordable
+from retrodict.engines.optimise.surface import log_standard_normal
+from retrodict.inference.target import Target
+from retrodict.language.arrays import Floats
+from retrodict.numerics.weights import (
+    PARETO_K_LIMIT,
+    effective_size,
+    least_effective_size,
+    log_sum_exp,
+    normalised,
+    pareto_k,
+    resample,
+)
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+
+MAX_REFITS = 30
+MAX_SHAPES = 24
+MAX_BATCH = 24_000
+MAX_RIDGE_DIMENSION = 16
+"""Beyond this, a batch is too small to refit the many shapes along a ridge."""
+GOOD_COVER = 0.36
+"""A proposal is kept once this share of its draws is effective for the flattened posterior."""
+LEAST_EFFICIENCY = 0.02
+"""Below this share of effective draws, the weights are too wild to judge their own error."""
+
+
+def log_posterior(target: Target, z: Floats, mixture: Mixture) -> Floats:
+    """Far out in the halo a model is slow or fails. Draws that the prior alone rules out are not run."""
+    total = log_standard_normal(z)
+    lowest = min(log_standard_normal(shape.centre) for shape in mixture.shapes)
+    worth = total > 2 * lowest - 40 - z.shape[1]
+    total[~worth] = -np.inf
+    total[worth] += target.log_likelihood(z[worth])
+    return total
+
+
+def flattened(log_weights: Floats, log_density: Floats, size: int) -> Floats:
+    """The log weights that a proposal is fitted to: half the posterior, and half a flatter one with longer tails.
+
+    Raising the density to a power lengthens the tails along any ridge. The gain is capped, because a funnel's
+    mouth has so much room that it would otherwise take all the weight.
+    """
+    flattening = min((1 - 0.6 ** (2 / size)) ** 0.5, 0.5)
+    typical = normalised(log_weights) @ np.where(np.isfinite(log_weights), log_density, 0)
+    longer = log_weights + np.minimum(flattening * (typical - log_density), 4.0)
+    return np.logaddexp(log_weights - log_sum_exp(log_weights), longer - log_sum_exp(longer))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportanceSampler:
+    target: Target
+    context: Context
+    modes: Sequence[Mode]
+    goal: int
+    """The effective size to aim for."""
+    budget: int
+    """The most draws to weigh."""
+
+    def run(self, mixture: Mixture, landmarks: State) -> tuple[Outcome, Mixture, State]:
+        """Also gives the last proposal, and the landmarks with those of any ridge added."""
+        start: State = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "landmarks": landmarks}
+        start["original"] = start["mixture"]
+        start["next"] = min(start["next"], 2 * self.goal, affordable(self.target, 2.0, self.goal, MAX_BATCH))
+        state = self.context.iterate("importance", lambda rng: start, self._step)
+        return Outcome(**state["outcome"]), Mixture.from_plain(state["mixture"]), state["landmarks"]
+
+    def _afresh(self, mixture: Mixture, cover: float) -> State:
+        """Only the last proposal's draws count, since a proposal flatters the draws that it was fitted to."""
+        needed = 2 * draws_needed(self.target.dimension) * len(mixture.shapes) / np.clip(cover, FITTED_SHARE, 0.8)
+        return {
+            "mixture": mixture.plain(),
+            "z": np.empty((0, self.target.dimension)),
+            "log_posterior": np.empty(0),
+            "log_proposal": np.empty(0),
+            "next": int(np.clip(needed, affordable(self.target, 0.1, 800, 2000), MAX_BATCH)),
+        }
+
+    def _step(self, state: State, rng: Generator) -> State:
+        mixture = Mixture.from_plain(state["mixture"])
+        room = min(self.budget - state["spent"], self.context.runs_left)
+        state, room = state | self._draw(state, mixture, rng, max(min(state["next"], room), 1)), room - state["next"]
+        z, log_weights, history = state["z"], state["log_posterior"] - state["log_proposal"], state["history"]
+        if room <= 0 or not np.isfinite(log_weights).any():
+            return self._finish(state, mixture, rng)
+        size = least_effective_size(z, normalised(log_weights))
+        self.context.progress("Sampling", min(size, self.goal), self.goal)
+        flat = flattened(log_weights, state["log_posterior"], z.shape[1])
+        efficiency, cover, lacking = size / len(z), effective_size(flat) / len(z), (self.goal / size - 1) * len(z)
+        sound = efficiency > LEAST_EFFICIENCY and not _fault(state, mixture)
+        cheap = efficiency > 0.45 or lacking < 2 * max(self.goal, len(z)) or min(3 * efficiency, cover) > 0.6
+        good = cheap and cover > (GOOD_COVER if len(history) < 6 else GOOD_COVER / 3)
+        stalled = len(history) >= MAX_REFITS or (len(history) >= 12 and max(history[-6:]) < 1.2 * max(history[:-6]))
+        if sound and (good or stalled) and size >= max(0.9 * self.goal, 1.1 * self.context.ess):
+            return self._finish(state, mixture, rng)
+        if (sound and (good or stalled)) or (room < 2 * self.goal and efficiency > room / (4 * self.goal)):
+            return state | {"next": int(np.clip(lacking, len(z) / 8, max(3 * len(z), 3 * self.goal)))}
+        if len(history) >= MAX_REFITS or (stalled and max(history[-6:]) < FITTED_SHARE):
+            return self._finish(state, mixture, rng)
+        state = state | {"history": [*history, cover]}
+        if not history and (changes := self._along_ridges(cover, rng)):
+            return state | changes
+        return state | self._refitted(state, mixture, flat)
+
+    def _refitted(self, state: State, mixture: Mixture, flat: Floats) -> State:
+        *earlier, cover = state["history"]
+        max_shapes = min(MAX_SHAPES, MAX_BATCH // (7 * draws_needed(self.target.dimension))) if earlier else 0
+        mixture, original = refit(mixture, state["z"], flat, max_shapes), Mixture.from_plain(state["original"])
+        if earlier:  # The first batch may say little about the evidence.
+            mixture = with_lost_restored(state["landmarks"], mixture, original, _log_evidence(state))
+        # While the cover is rising fast, the next batch need not be as large as this one suggests.
+        return self._afresh(mixture, 1.0 if not earlier else 3 * cover if cover > 1.5 * earlier[-1] else cover)
+
+    def _draw(self, state: State, mixture: Mixture, rng: Generator, count: int) -> State:
+        z = mixture.sample(rng, count)
+        new = {"z": z, "log_posterior": log_posterior(self.target, z, mixture), "log_proposal": mixture.log_density(z)}
+        return {name: np.concatenate([state[name], x]) for name, x in new.items()} | {"spent": state["spent"] + count}
+
+    def _along_ridges(self, cover: float, rng: Generator) -> State | None:
+        if self.target.dimension > MAX_RIDGE_DIMENSION or self.target.start:
+            return None
+        if self.context.runs_left < 2 * most_runs(self.target):
+            return None
+        if not (ridges := follow_ridges(self.target, self.modes, cover < 0.02)):
+            return None
+        apart = [mode for mode in self.modes if not any(ridge.passes(mode.z) for ridge in ridges)]
+        most = MAX_BATCH // (3 * draws_needed(self.target.dimension))
+        parts = [(log_sum_exp(ridge.log_mass), segments(ridge, most, rng)) for ridge in ridges]
+        mixture = Mixture.of_parts(parts + [(mode.log_mass, Mixture.of_mode(mode)) for mode in apart])
+        return self._afresh(mixture, 1.0) | {"landmarks": landmarks_of(self.modes, ridges), "original": mixture.plain()}
+
+    def _finish(self, state: State, mixture: Mixture, rng: Generator) -> State:
+        outcome = _weigh(state["z"], state["log_posterior"] - state["log_proposal"], self.context.ess, rng)
+        outcome.details.update(refits=len(state["history"]), proposal_parts=len(mixture.shapes))
+        plain = vars(outcome) | {"fault": _fault(state, mixture) or outcome.fault}
+        return {"done": True, "mixture": state["mixture"], "landmarks": state["landmarks"], "outcome": plain}
+
+
+def _fault(state: State, mixture: Mixture) -> str | None:
+    log_weights = state["log_posterior"] - state["log_proposal"]
+    if (k := pareto_k(log_weights)) >= PARETO_K_LIMIT:
+        return f"a few draws carry most of the weight (Pareto k is {k:.2f}, not under {PARETO_K_LIMIT})"
+    return unreached_fault(state["landmarks"], mixture, _log_evidence(state))
+
+
+def _log_evidence(state: State) -> float:
+    return float(log_sum_exp(state["log_posterior"] - state["log_proposal"]) - np.log(len(state["z"])))
+
+
+def _weigh(z: Floats, log_weights: Floats, wanted: int, rng: Generator) -> Outcome:
+    if not np.isfinite(log_weights).any():
+        return Outcome(z=z[:0], ess=0.0, fault="no draw had any weight", details={})
+    weights, k = normalised(log_weights), pareto_k(log_weights)
+    kish = effective_size(log_weights)
+    # With this many, rounding the weights to whole counts loses little.
+    index = resample(weights, int(max(min(2.5 * kish, 8 * wanted), min(wanted, 1000))), rng)
+    ess = least_effective_size(z, np.bincount(index, minlength=len(z)) / len(index))
+    short = ess < max(wanted, LEAST_EFFICIENCY * len(z) / 2)
+    return Outcome(
+        z=z[index],
+        ess=ess,
+        fault=f"{len(z):,} weighted draws are worth only {ess:,.0f} independent ones" if short else None,
+        log_evidence=float(log_sum_exp(log_weights) - np.log(len(z))),
+        log_evidence_error=float(np.sqrt(max(1 / kish - 1 / len(z), 0.0))),
+        details={"sampler": "importance", "pareto_k": k if np.isfinite(k) else None},
+    )

@@ -1,0 +1,57 @@
+"""Whether failed runs border the posterior, for every kind of model."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from retrodict.fitting.exploration import Exploration
+from retrodict.inference.target import Target
+from retrodict.language.arrays import Floats
+from retrodict.problem.finding import Finding
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+
+NUM_PROBES, NUM_SLOW_PROBES = 200, 24
+REACH, REACH_IF_UNSOLVED = 0.3, 0.5
+"""A probe is a draw, moved away from another by this share of their distance, which widens the sd by 1.3 or 1.6."""
+COMMON = 0.02
+"""Failures far from the posterior are worth a word if they are this share of the runs."""
+
+
+def failure_findings(
+    found: Exploration, target: Target, tally: Mapping[str, int], context: Context
+) -> tuple[list[Finding], State]:
+    """With figures for the summary. `target` is that of the draws, so an emulator is probed and not its model."""
+    failures, is_slow = found.prepared.failures, target.predictor.is_slow
+    num_failed, num_runs = failures.counts or (tally.get("failed_runs", 0), tally.get("runs", 0))
+    if not num_failed or not target.dimension:
+        return [], {}
+    example, is_costly = failures.example(), found.prepared.target.predictor.is_slow
+    counted = f"{num_failed:,} of {num_runs:,} model runs failed and were given no probability."
+    if failures.gives_up and found.draws.converged:
+        probes = _probes(target, found.draws.some(NUM_SLOW_PROBES if is_costly else NUM_PROBES), REACH_IF_UNSOLVED)
+        if failures.gives_up(probes).sum() > COMMON * len(probes):
+            advice = (
+                "The solver gives up on draws that border the posterior, which may cut it short. Smooth any switch "
+                "that depends on a state, or state with `require` where the equations have a solution."
+            )
+            return [Finding("not_converged", f"{counted} {advice}")], {}
+    probes = failed = _probes(target, found.draws.some(NUM_SLOW_PROBES if is_slow else NUM_PROBES), REACH)
+    if len(probes) and not (is_slow and context.max_runs):  # Unprobed, they may border it.
+        failed = probes[target.in_batches(lambda part: np.isnan(target.predict(part)).any(1), probes)]
+    details = {"failed_runs": num_failed, "failures_border_posterior": bool(len(failed))}
+    if len(failed):
+        effect = (
+            "Failed runs border the posterior, so it may be cut short there. Make the model work in that region, or "
+            "rule the region out with the priors or `require` if it is impossible."
+        )
+    elif example or failures.counts or is_costly or num_failed >= COMMON * num_runs:
+        effect = "They lie far from the posterior; narrower priors would avoid them."
+    else:
+        return [], details
+    return [Finding("failed_runs", f"{counted} {effect} {example}".rstrip())], details
+
+
+def _probes(target: Target, z: Floats, reach: float) -> Floats:
+    probes = z + reach * (z - np.roll(z, 1, axis=0))
+    return probes[target.allowed(probes)]

@@ -1,0 +1,63 @@
+"""What an engine is, and what it returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from retrodict.inference.parts import Gradient
+from retrodict.inference.target import Target
+from retrodict.language.arrays import Floats
+from retrodict.priors.prior import Values
+from retrodict.problem.finding import Finding
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draws:
+    z: Floats
+    """Equally weighted draws, (chain, draw, axis). Engines without chains give one chain, in random order."""
+    ess: float | Mapping[str, float]
+    """The effective size of these draws: one figure for all, or one for each reported quantity."""
+    converged: bool
+    """When false, a finding of kind "not_converged" says why and what to do."""
+    has_unresolved_modes: bool = False
+    """Chains cannot see modes that they have missed, so a second engine is then no remedy."""
+    gradient: Gradient | None = None
+    """The target's, if the engine used it."""
+    r_hat: Mapping[str, float] = field(default_factory=dict)
+    log_evidence: float | None = None
+    log_evidence_error: float | None = None
+    values: Values | None = None
+    """The completed values of `flat`, if the engine has already drawn them."""
+    target: Target | None = None
+    """The emulated target that the draws are from, if it is not the one that the engine was given."""
+    findings: Sequence[Finding] = ()
+    details: State = field(default_factory=dict)
+    """A few figures for summary.json, such as Pareto k or the number of divergences. No arrays."""
+    record: State = field(default_factory=dict)
+    """Plain data for plots, stored with the posterior: cells, runs."""
+
+    @property
+    def flat(self) -> Floats:
+        """(draw, axis), chain after chain."""
+        return self.z.reshape(self.z.shape[0] * self.z.shape[1], self.z.shape[2])
+
+    def some(self, count: int) -> Floats:
+        """(draw, axis), evenly spaced. With no unknowns all draws are alike, and one is given."""
+        return self.flat[np.linspace(0, len(self.flat) - 1, count if self.z.shape[2] else 1).astype(int)]
+
+
+class Engine(Protocol):
+    """A frozen dataclass whose fields are its options in `[engine]`."""
+
+    def refuses(self, target: Target) -> str | None:
+        """Why it cannot serve the target, with a remedy."""
+
+    def run(self, target: Target, context: Context) -> Draws: ...
+
+
+def only_nuts(engine: str) -> str:
+    return f'Only nuts can sample all weights of a network, not {engine}. Leave the engine to "auto".'

@@ -1,0 +1,77 @@
+"""What is allowed in a problem, but is more often a slip than meant."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from retrodict.errors import did_you_mean
+from retrodict.language.functions import is_text
+from retrodict.language.program import Program
+from retrodict.language.resolver import Resolver
+from retrodict.language.tree import applications, names_in, symbols_in
+from retrodict.likelihood.observation import Observation
+from retrodict.likelihood.signature import Signature
+from retrodict.priors.prior import Prior
+from retrodict.problem.dataset import Dataset, absent_labels
+from retrodict.problem.finding import Finding
+from retrodict.problem.problem import Problem
+
+
+def unused_parameters(problem: Problem, prior: Prior, used: set[str]) -> Iterator[Finding]:
+    reached = used.union(*(prior.unknowns[name].needs for name in used & set(prior.unknowns)))
+    for name in problem.parameters:
+        if name not in reached and problem.data:
+            message = f"Neither the model nor the noise uses {name}, so the data say nothing about it."
+            yield Finding("unused", f"{message} Use it or remove it.")
+
+
+def unusable_definitions(resolver: Resolver, datasets: Sequence[Dataset]) -> Iterator[Finding]:
+    """A definition that something used would have been refused already, so these would only go unreported."""
+    known = {*resolver.parameters, "normal", *(name for names in resolver.functions.values() for name in names)}
+    known |= {name for dataset in datasets for name in (*dataset.columns, *dataset.unused)}
+    for name, node in resolver.definitions.items():
+        if unknown := [word for word in names_in(node) if word not in known]:
+            hint = did_you_mean(unknown[0], [*known, *resolver.written]) or " Declare it."
+            yield Finding("unused", f"{name} is not reported, as it uses {unknown[0]!r}, which nothing declares.{hint}")
+
+
+def hidden_columns(problem: Problem, datasets: Sequence[Dataset]) -> Iterator[Finding]:
+    for dataset, data in zip(datasets, problem.data, strict=True):
+        for kind, names in (("parameter", problem.parameters), ("definition", problem.define)):
+            for name in [name for name in names if name in dataset.unused or name in data.columns]:
+                yield Finding(
+                    "hidden_column",
+                    f"{dataset.label} has a column {name}, but in expressions {name} is the {kind} of that name. "
+                    f'To use the column, rename it: columns = {{ {name}_column = "{name}" }}.',
+                )
+
+
+def cautions(tables: Sequence[Dataset], observations: Sequence[Observation]) -> Iterator[Finding]:
+    found = [(table.label, caution) for table in tables for caution in table.cautions]
+    found += [(o.site.place, caution) for o in observations for caution in absent_labels(o.law.nodes, o.site.columns)]
+    return (caution_about(place, caution) for place, caution in found)
+
+
+def caution_about(place: str, caution: str) -> Finding:
+    return Finding("reading", f"{place}: {caution} Check that this is what you meant.")
+
+
+def inputs_overrun(prior: Prior, signature: Signature, observations: Sequence[Observation]) -> Iterator[Finding]:
+    """A linear input that is needed well beyond its readings, where it is merely held level."""
+    for name, series in prior.inputs.items():
+        needed: list[Mapping[str, np.ndarray]] = [{key: np.array(ends) for key, ends in signature.domain.items()}]
+        for o in observations:
+            for use in applications(o.law.nodes, [name]):
+                if symbols_in(*use.args) <= set(o.site.columns):
+                    needed.append(
+                        dict(zip(series.over, prior.evaluate(Program(use.args), {}, o.site.columns), strict=True))
+                    )
+        for column, knots in zip(series.over, series.knots, strict=True):
+            asked = np.concatenate([knots, *(np.ravel(places[column]) for places in needed if column in places)])
+            if not series.step and not is_text(asked) and np.ptp(asked) > 1.25 * np.ptp(knots) > 0:
+                yield Finding(
+                    "reading",
+                    f"The input {name} is measured for {column} from {knots[0]:g} to {knots[-1]:g}, but needed from "
+                    f"{asked.min():g} to {asked.max():g}, so it is held level beyond its ends. "
+                    "Check the units, or extend it.",
+                )

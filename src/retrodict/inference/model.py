@@ -1,0 +1,126 @@
+"""What a model is. It never changes: whatever a fit settles, such as a mesh or a network, is returned as state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from retrodict.inference.engine import Draws
+from retrodict.inference.target import Target
+from retrodict.language.arrays import Floats
+from retrodict.language.tree import Node
+from retrodict.likelihood.likelihood import Likelihood
+from retrodict.likelihood.signature import Forward, Probe, Signature
+from retrodict.numerics.rows import Columns
+from retrodict.priors.prior import Prior
+from retrodict.problem.dataset import Dataset
+from retrodict.problem.finding import Finding
+from retrodict.problem.problem import Problem
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """What a model is fitted within."""
+
+    prior: Prior
+    likelihood: Likelihood
+    datasets: Sequence[Dataset]
+    """One for each `[[data]]` block."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    runs_user_code: bool = False
+    """Then it gets whole tables, and a stored posterior does not rebuild it by itself."""
+    answers_anywhere: bool = True
+    """Whether checks and plots may run it at points and draws of their own."""
+    is_trained: bool = False
+    """Whether its state follows the readings, as a network's does, and is known only after a fit."""
+    method: str | None = None
+    """For the summary, where there are several ways to solve the same problem."""
+    description: str = ""
+    """A sentence for the methods paragraph."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failures:
+    """What a model knows of its failed runs, beyond their count."""
+
+    example: Callable[[], str] = lambda: ""
+    """What a run that failed had to say, if any did."""
+    counts: tuple[int, int] | None = None
+    """How many failed, of how many, if the runs were not made in this fit."""
+    gives_up: Callable[[Floats], np.ndarray] | None = None
+    """Which points `z` fail only for being too hard to solve, and so may deserve probability."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Review:
+    """A model's verdict on draws. A finding of the kind "not_converged" rejects them."""
+
+    findings: Sequence[Finding] = ()
+    state: State = field(default_factory=dict)
+    """What the review adds to the prepared state."""
+    details: State = field(default_factory=dict)
+    """A few figures for summary.json, such as the settings chosen. No arrays."""
+    record: State = field(default_factory=dict)
+    """Plain data for plots, stored with the posterior, such as a training loss."""
+    log_evidence_error: float = 0.0
+    """What the model's own error adds to that of the engine's estimate."""
+    num_reused_runs: int = 0
+    next_runs: Columns | None = None
+    """The runs that the user should make next."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model made ready for one fit."""
+
+    target: Target
+    state: State = field(default_factory=dict)
+    """Plain data that `Model.bind` needs afterwards. Its keys are part of the stored format."""
+    review: Callable[[Draws, Context], "Review | Prepared"] = lambda draws, context: Review()
+    """Checks the model's own error where the draws lie, and gives a verdict or a finer target to fit instead."""
+    has_evidence: bool = True
+    """Whether the likelihood is that of the stated parameters alone, and normalised."""
+    can_predict: bool = True
+    """If not, as for a table with no runs yet, no engine runs and the review gets draws from the prior."""
+    failures: Failures = Failures()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Model(ABC):
+    signature: Signature
+    traits: Traits = Traits()
+    findings: Sequence[Finding] = ()
+    """About the model as stated, such as why it needs a B-PINN."""
+
+    @abstractmethod
+    def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
+        """The probes as a function of values. `state` is a fit's, or empty. Raises ProblemError for what it lacks."""
+
+    @abstractmethod
+    def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
+        """`state` is that of the fit which this one updates, or empty."""
+
+    def check(self, probes: Sequence[Probe]) -> None:  # noqa: B027
+        """Raise ProblemError for probes that the model can never answer, without solving or running anything."""
+
+    def identity(self) -> State:
+        """What changes the outputs but is not in the problem's text, such as a digest of the model's files."""
+        return {}
+
+    def contains(self, points: Floats) -> np.ndarray:
+        """Which points (point, coordinate) of the box `domain` belong to the model's region."""
+        return np.ones(len(points), bool)
+
+    def residuals(self) -> Mapping[str, Node]:
+        """The equations that it meets only approximately: each one's text, and its left side less its right."""
+        return {}
+
+    def by_other_method(self, problem: Problem) -> Problem | None:
+        """The same problem, to be solved in another way as a check."""
+        return None

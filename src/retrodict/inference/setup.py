@@ -1,0 +1,207 @@
+"""A problem with its names resolved, its tables read and its input checked."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from retrodict.errors import ProblemError, listing, located
+from retrodict.inference import input_warnings
+from retrodict.inference.model import Model, Scope
+from retrodict.language.parser import parse_observation
+from retrodict.language.resolver import Resolver
+from retrodict.language.tree import Call, Name, names_in, symbols_in, walk
+from retrodict.likelihood.correlation import lags_in
+from retrodict.likelihood.derived import derived_quantities
+from retrodict.likelihood.likelihood import Likelihood
+from retrodict.likelihood.observation import Observation
+from retrodict.likelihood.signature import Signature
+from retrodict.likelihood.sites import Site
+from retrodict.numerics.rows import distinct_rows
+from retrodict.priors.builder import StatedPriors
+from retrodict.priors.distributions.law import NOISE_OPTIONS, Law
+from retrodict.priors.prior import Prior
+from retrodict.problem.dataset import Dataset, compared_with_text, is_missing, label_of, read_dataset
+from retrodict.problem.finding import Finding
+from retrodict.problem.problem import Data, Problem
+from retrodict.problem.series import Series
+from retrodict.problem.settings import as_tuple
+
+
+@dataclass(frozen=True, eq=False)
+class Setup(Scope):
+    problem: Problem
+    model: Model
+    resolver: Resolver
+    input_tables: Mapping[str, Dataset]
+    findings: Sequence[Finding]
+    """About the problem as stated: missing readings, unused parameters, hidden columns."""
+
+    @property
+    def signature(self) -> Signature:
+        return self.model.signature
+
+
+def assemble(
+    problem: Problem,
+    model: Model,
+    datasets: Sequence[Dataset | None] = (),
+    input_tables: Mapping[str, Dataset] | None = None,
+    *,
+    with_readings: bool = True,
+    prior: Prior | None = None,
+) -> Setup:
+    """Tables that are given, as from a stored posterior, are not read again.
+
+    Without readings, as for simulating them, the observed columns need not exist and are NaN.
+    A `prior` that is given keeps its groups and extents, though the tables may now hold fewer rows.
+    """
+    signature = model.signature
+    resolver = problem.resolver(signature.outputs, signature.conditions)
+    priors = StatedPriors(problem, resolver, signature.outputs)
+    laws = [_laws(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
+    read = [
+        (datasets[i] if i < len(datasets) else None) or _read(i, laws[i], priors, model, with_readings)
+        for i in range(len(laws))
+    ]
+    if signature.experiments and not (len(datasets) >= len(read) and all(datasets)):
+        _check_constant(read, signature)
+    input_tables, inputs = dict(input_tables or {}), {}
+    for name, stated in problem.inputs.items():
+        with located(f"[inputs.{name}]"):
+            over = as_tuple(stated.over)
+            labels = [column for column in over if len(over) > 1]
+            if name not in input_tables:
+                input_tables[name] = read_dataset(stated, problem, resolver, [*over, stated.value], labels=labels)
+            inputs[name] = Series(name, stated, input_tables[name])
+    prior = prior or priors.build(read, inputs, signature.domain)
+
+    every_law = [law for block in laws for _, law in block]
+    signals = symbols_in(*(node for law in every_law for node in law.signal))
+    costly = frozenset(signature.parameters if signature.outputs else signals & set(problem.parameters))
+    observations, findings = [], []
+    for block, dataset in enumerate(read):
+        for name, law in laws[block]:
+            place = f"[[data]] {block + 1} ({dataset.label}), {name}"
+            site, dropped = _complete_rows(place, name, law, dataset, with_readings)
+            findings += dropped
+            if site.size:
+                observations.append(_observation(name, law, site, block, signature, prior, costly, with_readings))
+    if problem.data and not observations:
+        raise ProblemError(f"There is nothing to fit: {findings[0].message}")
+    likelihood = Likelihood(
+        observations, derived_quantities(resolver, prior, signature, read), signature, prior, costly
+    )
+    used = symbols_in(*(node for law in every_law for node in law.nodes)) | signature.parameters
+    findings += [
+        *model.findings,
+        *input_warnings.unused_parameters(problem, prior, used),
+        *input_warnings.unusable_definitions(resolver, read),
+        *input_warnings.hidden_columns(problem, read),
+        *input_warnings.cautions([*read, *input_tables.values()], observations),
+        *input_warnings.inputs_overrun(prior, signature, observations),
+    ]
+    return Setup(prior, likelihood, read, problem, model, resolver, input_tables, findings)
+
+
+def _laws(data: Data, resolver: Resolver, place: str) -> list[tuple[str, Law]]:
+    laws: list[tuple[str, Law]] = []
+    for text in as_tuple(data.observe):
+        with located(f"{place} observe"):
+            name, noise = parse_observation(text)
+            if (line := (name, Law.read(noise, resolver, NOISE_OPTIONS))) in laws:
+                raise ProblemError(f"{text!r} stands twice, which would count each reading twice. Keep one.")
+            laws.append(line)
+    if not laws:
+        raise ProblemError(f"{place} observes nothing. Add a line such as 'y ~ normal(model, sd)' to observe.")
+    return laws
+
+
+def _read(block: int, laws: list[tuple[str, Law]], priors: StatedPriors, model: Model, with_readings: bool) -> Dataset:
+    problem, signature = priors.problem, model.signature
+    nodes = [node for _, law in laws for node in law.nodes]
+    names = [name for name in names_in(*nodes) if name not in problem.parameters]
+    groups = priors.group_names() | {signature.experiments or ""}
+    for name in sorted((symbols_in(*nodes) | signature.parameters) & set(problem.parameters)):
+        names += priors.columns_of(name) if problem.parameters[name].per in names else []
+    # A column that is only handed to the model, or only compared, may hold text.
+    computed = {arg.name for n in walk(*nodes) if isinstance(n, Call) for arg in n.args if isinstance(arg, Name)}
+    computed |= {node.name for node in nodes if isinstance(node, Name)}
+    labels = set(names_in(*lags_in(*nodes)))
+    observed = [name for name, _ in laws if with_readings]
+    if model.traits.runs_user_code:
+        labels |= set(signature.conditions) - computed
+    labels -= set(observed)
+    with located(f"[[data]] {block + 1}"):
+        wanted = list(dict.fromkeys([*observed, *names]))
+        texts = compared_with_text(*nodes) | signature.text_conditions
+        texts -= set(observed)
+        return read_dataset(
+            problem.data[block],
+            problem,
+            priors.resolver,
+            wanted,
+            labels=labels,
+            groups=groups - set(observed),
+            texts=texts,
+            unfiltered=signature.conditions if model.traits.runs_user_code else (),
+        )
+
+
+def _check_constant(datasets: Sequence[Dataset], signature: Signature) -> None:
+    """The columns that equations use have one value in each experiment, on rows without a reading too."""
+    experiments = str(signature.experiments)
+    for name in [name for name in signature.conditions if name not in (*signature.domain, experiments)]:
+        tables = [dataset.columns for dataset in datasets if {experiments, name} <= set(dataset.columns)]
+        found = distinct_rows([(table, len(table[name])) for table in tables], [experiments, name])[0]
+        present = ~is_missing(found[experiments]) & ~is_missing(found[name])
+        labels, counts = np.unique(found[experiments][present], return_counts=True)
+        if (counts > 1).any():
+            raise ProblemError(
+                f"The equations use the column {name!r}, which varies within {experiments} = "
+                f"{label_of(labels[counts.argmax()])}. Give each experiment one value, on all its rows, or make it an "
+                "input."
+            )
+
+
+def _complete_rows(
+    place: str, name: str, law: Law, dataset: Dataset, with_readings: bool
+) -> tuple[Site, list[Finding]]:
+    """A missing cell drops the readings that need it, and no others."""
+    needed = [
+        word for word in dict.fromkeys([*[name] * with_readings, *names_in(*law.nodes)]) if word in dataset.columns
+    ]
+    gaps = {word: is_missing(dataset.columns[word]) for word in needed}
+    dropped = np.any([np.zeros(len(dataset.rows), bool), *gaps.values()], axis=0)
+    kept = ~dropped if dropped.any() else slice(None)
+    columns = {word: column[kept] for word, column in dataset.columns.items()}
+    rows = dataset.rows[kept]
+    if not with_readings:
+        columns[name] = np.full(len(rows), np.nan)
+    message = (
+        f"{dropped.sum():,} of {len(dropped):,} readings of {name} in {dataset.label} are left out, because "
+        f"{' or '.join(word for word, gap in gaps.items() if gap.any())} is empty in "
+        f"row{'s' * int(dropped.sum() > 1)} {listing(map(str, dataset.rows[dropped]), 6)}. "
+        "Fill them in if they were measured."
+    )
+    return Site(place, columns, len(rows), rows, np.flatnonzero(~dropped)), [
+        Finding("missing", message)
+    ] if dropped.any() else []
+
+
+def _observation(
+    name: str,
+    law: Law,
+    site: Site,
+    block: int,
+    signature: Signature,
+    prior: Prior,
+    costly: Collection[str],
+    checked: bool,
+) -> Observation:
+    probes = site.probes(law.nodes, signature, prior)
+    with located(site.place):
+        observation = Observation(name, law, site, block, probes, signature, prior, costly)
+        if checked:
+            observation.check_readings(signature.outputs)
+    return observation

@@ -1,0 +1,124 @@
+"""The posterior as engines see it: a standard normal prior on `z`, times a likelihood."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from retrodict.inference.parts import Gradient, HiddenState, Latent, Predictor, RunSource, Widening
+from retrodict.language.arrays import Array, Floats
+from retrodict.likelihood.likelihood import Likelihood
+from retrodict.numerics.laplace import Mode
+from retrodict.priors.prior import Prior, Values, take
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """`z` is (draw, axis): the prior's axes, then any latent ones. A part that is None is something it cannot do.
+
+    The log likelihood comes in two stages. `predict` runs the model and depends on `model_axes` alone; `score` is
+    cheap. A failed run predicts NaN and scores minus infinity.
+    """
+
+    prior: Prior
+    likelihood: Likelihood
+    predictor: Predictor
+    gradient: Gradient | None = None
+    start: Mode | None = None
+    """The only mode, if the model has already searched for them."""
+    latent: Latent | None = None
+    hidden: HiddenState | None = None
+    runs: RunSource | None = None
+    widening: Widening | None = None
+
+    @property
+    def dimension(self) -> int:
+        return self.prior.dimension + (len(self.latent.groups) if self.latent else 0)
+
+    @property
+    def model_axes(self) -> np.ndarray:
+        return np.arange(self.prior.dimension) if self.predictor.has_correction else self.likelihood.model_axes
+
+    def predict(self, z: Floats) -> Floats:
+        """(draw, term). Each row counts as one model run."""
+        predictions = self.predictor.function(z)
+        self.predictor.count(np.asarray(np.isnan(predictions).any(-1)))
+        return predictions
+
+    def score(self, z: Array, predictions: Array) -> Floats:
+        """The log likelihood. The leading axes of `z` and `predictions` may be any that broadcast."""
+        total = self._score(z, predictions)
+        if not (widening := self.widening):
+            return total
+        at_best = z.copy()
+        at_best[..., self.model_axes] = widening.z[self.model_axes]
+        return widening.share * total + (1 - widening.share) * self._score(at_best, widening.predictions)
+
+    def _score(self, z: Array, predictions: Array) -> Floats:
+        values = self.prior.values(z)
+        total = self.likelihood.log_total(values, predictions) - self.prior.log_allowed_mass
+        if self.predictor.has_correction:
+            total = np.fmax(total + predictions[..., -1], -np.inf)
+        return np.where(self.prior.allowed(values), total, -np.inf) + np.zeros(z.shape[:-1])
+
+    def residuals(self, z: Array, predictions: Array) -> Floats:
+        """(..., reading), in units of the noise at `z`. With normal noise, least squares of these is exact."""
+        residuals = self.likelihood.each("residual", self.prior.values(z), predictions)
+        return residuals * self.widening.share**0.5 if self.widening else residuals
+
+    def allowed(self, z: Floats) -> np.ndarray:
+        """(draw,): where `require` holds. The model is not to be run elsewhere."""
+        holds = self.prior.allowed(self.prior.values(z)) if self.prior.requirements else True
+        return np.broadcast_to(holds, len(z))
+
+    def log_likelihood(self, z: Floats) -> Floats:
+        """(draw,), for any number of draws, in bounded memory."""
+        result, allowed = np.full(len(z), -np.inf), self.allowed(z)
+        if allowed.any():
+            staged = lambda z: self.in_batches(lambda part: self.score(part, self.predict(part)), z)  # noqa: E731
+            result[allowed] = (self.predictor.log_likelihood or staged)(z[allowed])
+        return result
+
+    def in_batches(self, compute: Callable[[Array], Array], z: Array) -> Array:
+        """Apply `compute` to so few draws at a time that their predictions fit in memory, and join the results."""
+        width = self.likelihood.num_terms + sum(o.lags.size for o in self.likelihood.observations if o.lags)
+        step = max(1, self.predictor.batch_size // max(width, 1))
+        parts = [z[start : start + step] for start in range(0, len(z), step)] or [z]
+        if self.predictor.num_threads == 1 or len(parts) < 4:
+            return np.concatenate([compute(part) for part in parts])
+        with ThreadPoolExecutor(self.predictor.num_threads) as pool:
+            return np.concatenate(list(pool.map(compute, parts)))
+
+    def emulated(self, function: Callable[[Floats], Floats], batch_size: int | None = None) -> "Target":
+        """With a cheap stand-in for the model, whose calls are not counted as runs."""
+        size, has_correction = batch_size or self.predictor.batch_size, self.predictor.has_correction
+        stand_in = Predictor(function, batch_size=size, has_correction=has_correction, is_local=True)
+        return replace(self, predictor=stand_in, gradient=None)
+
+
+def completed(target: Target, z: Floats, rng: np.random.Generator) -> Values:
+    """The values of posterior draws, with any hidden state drawn given `z`."""
+    return target.prior.values(z) | (target.hidden.draw(z, rng) if target.hidden else {})
+
+
+def fitted(target: Target, z: Floats, values: Values) -> Floats:
+    """The likelihood's predictions (draw, term) at completed draws."""
+    predict = target.hidden.predict if target.hidden else None
+    return target.in_batches(
+        lambda index: predict(take(values, index)) if predict else target.predict(z[index]), np.arange(len(z))
+    )
+
+
+def reported(target: Target, z: Floats, values: Values) -> dict[str, Floats]:
+    """Each quantity in the summary, (draw,), at completed draws: parameters, then derived quantities."""
+    likelihood = target.likelihood
+    if not likelihood.derived_needs_model:
+        return target.prior.reported(values) | likelihood.derived(values, None, len(z))
+
+    def derive(index: np.ndarray) -> Floats:
+        some = take(values, index)
+        return np.column_stack(list(likelihood.derived(some, fitted(target, z[index], some), len(index)).values()))
+
+    table = target.in_batches(derive, np.arange(len(z)))
+    return target.prior.reported(values) | dict(zip(likelihood.derived_names, table.T, strict=True))

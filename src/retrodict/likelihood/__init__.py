@@ -1,0 +1,1 @@
+"""From a model's outputs to the density of the readings."""

@@ -1,0 +1,98 @@
+"""The one likelihood that serves every model and engine."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from retrodict.language.arrays import Array, Namespace
+from retrodict.language.program import Program, refuse_text
+from retrodict.language.tree import Apply, Node, applications
+from retrodict.likelihood.observation import Observation
+from retrodict.likelihood.signature import Forward, Probe, Signature
+from retrodict.likelihood.sites import Site
+from retrodict.priors.distributions.base import Distribution
+from retrodict.priors.prior import Prior, Values, num_draws
+
+
+class Likelihood:
+    """Scores `predictions`: every observation's terms end to end, then the outputs that derived quantities need.
+
+    Predictions are (..., term), and their leading axes broadcast against those of `values`. So one model run can
+    be scored against many values of the noise parameters.
+    """
+
+    def __init__(
+        self,
+        observations: Sequence[Observation],
+        derived: Mapping[str, Node],
+        signature: Signature,
+        prior: Prior,
+        costly: Collection[str] = (),
+    ):
+        self.observations, self.prior = observations, prior
+        self.model_parameters, self.model_axes = frozenset(costly), prior.axes(costly)
+        """The unknowns that predictions depend on, and the axes of `z` that those do. The rest only enter the noise."""
+        self.derived_names = list(derived)
+        """The `[define]` entries that are one number per draw."""
+        extra: dict[Apply, Probe] = {}
+        for name, node in derived.items():
+            extra |= Site(f"[define] {name}", {}, 1).probes([node], signature, prior)
+        self._derived_program = Program(list(derived.values()), given=extra)
+        self.derived_needs_model = bool(applications(derived.values(), signature.outputs))
+        self.probes = [probe for part in (*(o.probes for o in observations), extra) for probe in part.values()]
+        """All that the model is asked for: each observation's probes in turn, then those of derived quantities."""
+        starts = itertools.accumulate((o.size for o in observations for _ in o.terms), initial=0)
+        bounds = itertools.starmap(slice, itertools.pairwise(starts))
+        self.term_slices = [[next(bounds) for _ in o.terms] for o in observations]
+        """For each observation, where its terms lie in the predictions."""
+        self._num_scored = sum(o.size * len(o.terms) for o in observations)
+        self.num_terms = self._num_scored + len(extra)
+        self.num_readings = sum(o.size for o in observations)
+
+    def run(self, forward: Forward, values: Values, xp: Namespace = np, count: int = 0) -> Array:
+        """The predictions (draw, term), from a model that is bound to `probes`. With no unknowns, give a `count`."""
+        with np.errstate(all="ignore"):
+            return self.predictions(values, forward(values, xp), count or num_draws(values), xp)
+
+    def predictions(self, values: Values, probed: Sequence[Array], count: int, xp: Namespace = np) -> Array:
+        """(draw, term), for `count` draws, from the model's answer to `probes`."""
+        answers, parts = iter(probed), []
+        for o in self.observations:
+            terms = self.prior.evaluate(o.term_program, values, o.site.columns, [next(answers) for _ in o.probes], xp)
+            refuse_text(o.terms, terms)
+            parts += [xp.broadcast_to(term, (count, o.size)) for term in terms]
+        parts += [xp.broadcast_to(answer, (count, 1)) for answer in answers]
+        return parts[0] if len(parts) == 1 else xp.concatenate([*parts, xp.zeros((count, 0))], axis=-1)
+
+    def noise(self, values: Values, predictions: Array, xp: Namespace = np) -> list[Distribution]:
+        """The distribution of each observation's readings."""
+        return [
+            o.noise(values, [predictions[..., part] for part in parts], xp)
+            for o, parts in zip(self.observations, self.term_slices, strict=True)
+        ]
+
+    def log_total(self, values: Values, predictions: Array, xp: Namespace = np) -> Array:
+        """The log likelihood (...). Minus infinity for a failed run or an impossible noise level, never NaN."""
+        total = xp.zeros(predictions.shape[:-1])
+        with np.errstate(all="ignore"):
+            for o, noise in zip(self.observations, self.noise(values, predictions, xp), strict=True):
+                total = total + noise.log_total(o.observed)
+        return xp.where(total < np.inf, total, -np.inf)
+
+    def each(self, quantity: str, values: Values, predictions: Array, xp: Namespace = np) -> Array:
+        """(..., reading) of a `Distribution` method at the readings: "log_density", "residual" or "to_normal"."""
+        with np.errstate(all="ignore"):
+            pairs = zip(self.observations, self.noise(values, predictions, xp), strict=True)
+            parts = [getattr(noise, quantity)(o.observed) for o, noise in pairs]
+        lead = np.broadcast_shapes(predictions.shape[:-1], *(part.shape[:-1] for part in parts))
+        parts = [xp.broadcast_to(part, (*lead, part.shape[-1])) for part in parts]
+        return parts[0] if len(parts) == 1 else xp.concatenate([*parts, xp.zeros((*lead, 0))], axis=-1)
+
+    def derived(self, values: Values, predictions: Array | None, count: int) -> dict[str, Array]:
+        """Each derived quantity, (draw,). `predictions` may be None unless `derived_needs_model`."""
+        given = (
+            [] if predictions is None else [predictions[:, i : i + 1] for i in range(self._num_scored, self.num_terms)]
+        )
+        results = self.prior.evaluate(self._derived_program, values, {}, given)
+        return {name: np.broadcast_to(x, (count, 1))[:, 0] for name, x in zip(self.derived_names, results, strict=True)}

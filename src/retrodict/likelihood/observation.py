@@ -1,0 +1,119 @@
+"""One `column ~ distribution(...)` line, with its readings."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Array, Namespace
+from retrodict.language.printer import show
+from retrodict.language.program import Program, refuse_text
+from retrodict.language.tree import Apply, Name, Node, names_in, symbols_in, walk
+from retrodict.likelihood.correlation import Lags
+from retrodict.likelihood.signature import Probe, Signature
+from retrodict.likelihood.sites import Site
+from retrodict.numerics.rows import Columns
+from retrodict.priors.distributions.base import Distribution
+from retrodict.priors.distributions.correlated import Correlated
+from retrodict.priors.distributions.law import Law
+from retrodict.priors.prior import Prior, Values
+
+
+class Observation:
+    """The arguments of the noise are computed in two stages.
+
+    `terms` are the costly part, which depends on model parameters alone: the formula, or `log(u)`. The rest is
+    computed from them, so that a parameter which only the noise uses never costs a model run.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        law: Law,
+        site: Site,
+        block: int,
+        probes: Mapping[Apply, Probe],
+        signature: Signature,
+        prior: Prior,
+        costly: Collection[str],
+    ) -> None:
+        self.name, self.law, self.site, self.prior = name, law, site, prior
+        self.block = block
+        """Which `[[data]]` block it comes from."""
+        self.probes = probes
+        self.terms = _terms(law, signature.outputs, set(prior.unknowns) - set(costly))
+        self.term_program = Program(self.terms, given=self.probes)
+        self._argument_program = Program(list(law.arguments.values()), given=self.terms)
+        self.lags = Lags(law.correlation, site, prior, signature.experiments) if law.correlation else None
+
+    @property
+    def observed(self) -> np.ndarray:
+        return self.site.columns[self.name]
+
+    @property
+    def size(self) -> int:
+        return self.site.size
+
+    def arguments(self, values: Values, terms: Sequence[Array], columns: Columns, xp: Namespace = np) -> list[Array]:
+        """Those of the noise, at any of the rows."""
+        return self.prior.evaluate(self._argument_program, values, columns, terms, xp)
+
+    def noise(self, values: Values, terms: Sequence[Array], xp: Namespace = np) -> Distribution:
+        """The distribution of the readings, with arguments that broadcast to (..., reading)."""
+        with np.errstate(all="ignore"):
+            noise = self.law.bind(self.arguments(values, terms, self.site.columns, xp), xp)
+            return Correlated(noise, self.lags.correlation(values, xp)) if self.lags else noise
+
+    def check_readings(self, outputs: Collection[str]) -> None:
+        """Refuse uncertainties and readings that no value of the unknowns could make possible."""
+        unknown = {*self.prior.unknowns, *outputs}
+        fixed = {key: node for key, node in self.law.arguments.items() if not symbols_in(node) & unknown}
+        known = dict(zip(fixed, self.prior.evaluate(Program(list(fixed.values())), {}, self.site.columns), strict=True))
+        refuse_text(fixed.values(), known.values())
+        for key, value in known.items():
+            positive = key in self.law.family.positive
+            if (index := self._first(np.isnan(value) | (positive & (value <= 0)))) is not None:
+                row = f" in row {self._row(index)}" if names_in(fixed[key]) else ""
+                raise ProblemError(
+                    f"The {key}, {show(fixed[key])}, is {np.broadcast_to(value, self.size)[index]:g}{row}, "
+                    f"but it must be {'positive' if positive else 'a number'}. "
+                    "Correct it, or give the noise a prior to have it estimated."
+                )
+        # An argument that is not yet known is NaN, and so rules nothing out.
+        with np.errstate(all="ignore"):
+            noise = self.law.bind([known.get(key, np.nan) for key in self.law.arguments], np)
+            y, (low, high) = self.observed, noise.support
+            ruled_out = (
+                (y < low) | (y > high) | (self.law.name == "lognormal") & (y <= 0) | noise.discrete & (y % 1 != 0)
+            )
+            for key, beyond in (("censored_below", np.greater), ("censored_above", np.less)):
+                ruled_out &= beyond(y, known.get(key, np.nan)) if key in self.law.arguments else True
+        if (index := self._first(ruled_out)) is not None:
+            raise ProblemError(
+                f"{self.name} is {y[index]:g} in row {self._row(index)}, which {self.law.name} noise cannot give. "
+                "Correct that row, leave it out with `where`, or choose other noise."
+            )
+
+    def _first(self, faulty: Array) -> int | None:
+        found = np.flatnonzero(np.broadcast_to(faulty, self.size))
+        return int(found[0]) if found.size else None
+
+    def _row(self, index: int) -> int:
+        return index + 1 if self.site.rows is None else int(self.site.rows[index])
+
+
+def _terms(law: Law, outputs: Collection[str], cheap: set[str]) -> list[Node]:
+    """The largest parts that use the model's outputs and no cheap parameter; for a formula, the formula."""
+    if not outputs:
+        return list(dict.fromkeys(law.signal))
+    terms: dict[Node, None] = {}
+    for roots in (law.signal, law.nodes):
+        uses_model: dict[Node, bool] = {}
+        blocked: dict[Node, bool] = {}
+        for node in walk(*roots):
+            name = node.name if isinstance(node, Name | Apply) else None
+            uses_model[node] = name in outputs or any(uses_model[child] for child in node.children)
+            blocked[node] = name in cheap or any(blocked[child] or child in terms for child in node.children)
+        whole = {node for node in uses_model if uses_model[node] and not blocked[node]}
+        terms |= dict.fromkeys(node for node in walk(*roots, stop=whole.__contains__) if node in whole)
+    return list(terms)

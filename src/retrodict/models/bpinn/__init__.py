@@ -1,0 +1,1 @@
+"""Bayesian physics-informed neural networks."""

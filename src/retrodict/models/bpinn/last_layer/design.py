@@ -1,0 +1,135 @@
+"""The linear map from output weights to the states and their derivatives at a set of points."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from retrodict.language.arrays import Floats
+from retrodict.models.bpinn.last_layer.layer import Indices
+from retrodict.models.bpinn.last_layer.network import Channel, Network
+
+LARGE_BLOCK = 100
+
+
+class Design:
+    """Arrays called `values`, `slopes` and `pulls` have the shape (draw, channel, point)."""
+
+    def __init__(self, network: Network, channels: Sequence[Channel], points: Floats, experiments: Indices) -> None:
+        layer = network.layer
+        self.network, self.channels, self.num_points = network, list(channels), len(points)
+        self._activations = np.array(layer.activations(points, [channel.orders for channel in channels]))
+        self._first = (layer.units_at(points) + experiments[:, None] * layer.num_units) * len(network.scales)
+        self.cells = np.unique(layer.cell_of(points) * network.num_experiments + experiments, return_inverse=True)[1]
+        self._offsets = np.array([[0.0 if any(orders) else network.offsets[state]] for state, orders in channels])
+        columns = np.array([self._first + channel.state for channel in channels], np.int32)
+        starts = np.arange(0, columns.size + 1, columns.shape[2], dtype=np.int32)
+        shape = (len(starts) - 1, network.size)
+        self._matrix = sparse.csr_array((self._activations.ravel(), columns.ravel(), starts), shape)
+
+    @property
+    def num_entries(self) -> int:
+        num_cells, num_units = self.cells.max() + 1, self._activations.shape[2] * len(self._by_state)
+        return int(self._activations.size + num_cells * num_units**2)
+
+    def change(self, steps: Floats) -> Floats:
+        """What steps in the weights do to the values."""
+        return (self._matrix @ steps.T).T.reshape(len(steps), len(self.channels), self.num_points)
+
+    def values(self, weights: Floats) -> Floats:
+        return self.change(weights) + self._offsets
+
+    def gradient(self, pulls: Floats) -> Floats:
+        """From a gradient in the values to the gradient in the weights."""
+        return (self._matrix.T @ pulls.reshape(len(pulls), -1).T).T
+
+    def sensitivity(self, slopes: Floats) -> Floats:
+        """For one draw: how much each point's residual moves when one unit moves by its state's scale, squared."""
+        scaled = slopes * self.network.scales[[channel.state for channel in self.channels]][:, None]
+        return np.sum(np.square(self.rows(scaled)), axis=1)
+
+    def rows(self, slopes: Floats) -> Floats:
+        """For one draw: the slope of each point's residual in the weights that `columns` lists, (point, entry)."""
+        return np.hstack(
+            [np.einsum("cp,cpu->pu", slopes[own], self._activations[own]) for own in self._by_state.values()]
+        )
+
+    @property
+    def columns(self) -> Indices:
+        return np.hstack([self._first + state for state in self._by_state])
+
+    def add_curvature(self, slopes: Floats, bands: Floats) -> None:
+        """Add J'J to `bands`, with J the Jacobian of residuals that have these slopes in the design's values."""
+        members, activations, numbers = self._groups
+        grouped = slopes[:, :, members]
+        rows = np.concatenate(
+            [
+                np.einsum("dcgp,cgpu->dgpu", grouped[:, own], activations[state])
+                for state, own in self._by_state.items()
+            ],
+            axis=3,
+        )
+        if numbers.shape[1] >= LARGE_BLOCK:
+            _add_one_by_one(rows, numbers, bands)
+            return
+        # A copy, since NumPy's path for a matrix times its own transpose is slow on small ones.
+        blocks = np.ascontiguousarray(rows.swapaxes(2, 3)) @ rows
+        # Draw by draw, which is faster than transposing all the blocks and back.
+        for band, block in zip(bands, blocks, strict=True):
+            band += (self._scatter @ block.ravel()).reshape(band.shape)
+
+    @cached_property
+    def _by_state(self) -> dict[int, list[int]]:
+        states = [channel.state for channel in self.channels]
+        return {state: [i for i, other in enumerate(states) if other == state] for state in sorted(set(states))}
+
+    @cached_property
+    def _groups(self) -> tuple[Indices, dict[int, Floats], Indices]:
+        """Points of one cell share a dense block: who is in each, their activations, and which weights it is about."""
+        members, present = _equal_groups(self.cells)
+        activations = {
+            state: np.ascontiguousarray(self._activations[own][:, members] * present[:, :, None])
+            for state, own in self._by_state.items()
+        }
+        return members, activations, self.columns[members[:, 0]]
+
+    @cached_property
+    def _scatter(self) -> sparse.csc_array:
+        """From all the blocks' entries to the band."""
+        width = self.network.band_width
+        lower, places = _band_places(self._groups[2].astype(np.int32), width)
+        starts = np.zeros(lower.size + 1, np.int32)
+        np.cumsum(lower, out=starts[1:])
+        return sparse.csc_array((np.ones(len(places)), places, starts), (self.network.size * width, lower.size))
+
+
+def _band_places(numbers: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """For blocks about these weights: which entries lie in the lower triangle, and where in the flattened band."""
+    below = numbers[..., :, None] - numbers[..., None, :]
+    return below >= 0, (numbers[..., None, :] * width + below)[below >= 0]
+
+
+def _add_one_by_one(rows: Floats, numbers: Indices, bands: Floats) -> None:
+    """Large blocks would not all fit in memory. Most are alike but for a shift."""
+    width, pattern = bands.shape[2], np.empty(0, int)
+    for group, own in enumerate(numbers):
+        if not np.array_equal(pattern, own - own.min()):
+            pattern = own - own.min()
+            lower, places = _band_places(pattern, width)
+        for band, row in zip(bands, rows[:, group], strict=True):
+            band.reshape(-1)[own.min() * width :][places] += (row.T @ row)[lower]
+
+
+def _equal_groups(cells: Indices) -> tuple[Indices, np.ndarray]:
+    """Points as (group, member), each group within one cell, and which places are taken rather than padding."""
+    counts = np.bincount(cells)
+    size = int(np.quantile(counts, 0.75, method="higher"))
+    num_groups = -(-counts // size)
+    order = np.argsort(cells, kind="stable")
+    places = (
+        np.arange(len(cells)) + ((np.cumsum(num_groups) - num_groups) * size - np.cumsum(counts) + counts)[cells[order]]
+    )
+    members = np.full((num_groups.sum(), size), -1)
+    members.ravel()[places] = order
+    return np.where(members < 0, members[:, :1], members), members >= 0

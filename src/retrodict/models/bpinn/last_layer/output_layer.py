@@ -1,0 +1,170 @@
+"""The posterior of the output weights a at given parameters, and the likelihood with the weights integrated out.
+
+With r the residuals and y the readings, the conditioned likelihood is
+
+    integral of p(a) N(r) p(y | a)  /  integral of p(a) N(r),
+
+both taken as Gaussian integrals about the mode of the first. That is exact where r is affine in a and the noise normal.
+Where the equations pin the state down, it tends to p(y | the a that solves them), which is much cheaper.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from retrodict.language.arrays import Floats
+from retrodict.models.bpinn.last_layer.band import BandCholesky, to_band
+from retrodict.models.bpinn.last_layer.collocation import Collocation
+from retrodict.models.bpinn.last_layer.layer import Smoothness
+from retrodict.models.bpinn.last_layer.network import Network
+from retrodict.models.bpinn.last_layer.readings import Misfit, Readings
+from retrodict.models.bpinn.last_layer.task import Task
+from retrodict.priors.prior import Values, take
+
+MAX_STEPS = 40
+BATCH_ENTRIES = 2_000_000
+SMALL_STEP = 3e-4
+"""Of the state's scale. The error left after a Gauss-Newton step is near the square of that step."""
+SMALL_DECREMENT = 2e-3
+"""The squared length of a step, in posterior sds of the weights."""
+
+
+class Solution(NamedTuple):
+    """A row for each draw, NaN where the solve failed."""
+
+    weights: Floats
+    log_occam: Floats
+    """What the integral over the weights adds to the log likelihood at their mode."""
+
+    def take(self, draws: slice | np.ndarray) -> "Solution":
+        return Solution(self.weights[draws], self.log_occam[draws])
+
+
+@dataclass(frozen=True, eq=False)
+class OutputLayer:
+    collocation: Collocation
+    readings: Readings
+    rule: Literal["pinned", "conditioned", "penalty"]
+    residual_sd: float
+    """In units of the state's scale: each residual is divided by its sensitivity to the units."""
+    lengths: Floats
+    tuned_cells: Floats
+    amplitude: float
+    """The size of the state's prior, in units of its scale. The two fields before are its `Smoothness`."""
+    trust: float = 1.0
+    """The power of the likelihood. Below one only while the network is too coarse to follow the readings."""
+
+    @property
+    def network(self) -> Network:
+        return self.collocation.network
+
+    @property
+    def task(self) -> Task:
+        return self.collocation.task
+
+    @property
+    def num_entries(self) -> int:
+        return self.collocation.num_entries + self.readings.num_entries * (self.rule != "pinned")
+
+    @property
+    def batch_size(self) -> int:
+        return max(1, BATCH_ENTRIES // self.num_entries)
+
+    def solve(self, z: Floats, start: Floats) -> Solution:
+        parts = [
+            self._solve(self.task.prior.values(z[i : i + self.batch_size]), start[i : i + self.batch_size])
+            for i in range(0, len(z), self.batch_size)
+        ]
+        return Solution(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def log_likelihood(self, z: Floats, solution: Solution) -> Floats:
+        total = (
+            self.trust * self.readings.log_likelihood(self.task.prior.values(z), solution.weights) + solution.log_occam
+        )
+        return np.where(np.isnan(total), -np.inf, total)
+
+    def physics(self, values: Values, weights: Floats) -> tuple[Floats, Floats]:
+        """The gradient and Gauss-Newton curvature of -log p(a) N(r)."""
+        gradient, curvature = (self._precision @ weights.T).T, np.repeat(self._prior_bands, len(weights), axis=0)
+        for term in self.collocation.terms:
+            residuals, slopes = term.linearise(values, weights, self.residual_sd)
+            gradient += term.design.gradient(residuals[:, None] * slopes)
+            term.design.add_curvature(slopes, curvature)
+        return gradient, curvature
+
+    def spread(self, values: Values, weights: Floats) -> BandCholesky:
+        """The factor of the weights' posterior precision."""
+        return _factor(self.physics(values, weights)[1], self._misfits(values, weights))
+
+    def _misfits(self, values: Values, weights: Floats) -> list[Misfit]:
+        return [] if self.rule == "pinned" else self.readings.linearise(values, weights, self.trust)
+
+    def _solve(self, values: Values, start: Floats) -> Solution:
+        """Gauss-Newton, damped by the length of its steps. A line search would crawl along the physics' thin valley."""
+        found = Solution(np.full(start.shape, np.nan), np.full(len(start), np.nan))
+        active, weights = np.arange(len(start)), start.copy()
+        taken, damping, previous = np.zeros_like(start), np.ones(len(start)), np.full(len(start), np.inf)
+        for _ in range(MAX_STEPS):
+            steps, log_occam, lengths = self._step(take(values, active), weights[active])
+            done, lost = np.isfinite(log_occam), np.isnan(lengths)
+            found.weights[active[done]] = (weights[active] + steps)[done]
+            found.log_occam[active[done]] = log_occam[done]
+            shrinking = lengths < 0.9 * previous[active]
+            damping[active] = np.clip(damping[active] * np.where(shrinking, 2, 0.6), 0.2, 1)
+            previous[active] = np.where(lost, np.inf, lengths)
+            longest = 1 + self.collocation.length(weights[active]) / 2
+            moves = steps * np.minimum(damping[active], longest / lengths)[:, None]
+            # Where the expressions have no value, go half of the last move back.
+            taken[active] = np.where(lost[:, None], taken[active] / 2, moves)
+            weights[active] += np.where(lost[:, None], -taken[active], moves)
+            active = active[~done & taken[active].any(axis=1)]
+            if not len(active):
+                break
+        return found
+
+    def _step(self, values: Values, weights: Floats) -> tuple[Floats, Floats, Floats]:
+        """The Gauss-Newton step, the log Occam factor for draws where it is the last one (else NaN), and its length."""
+        gradient, curvature = self.physics(values, weights)
+        misfits = self._misfits(values, weights)
+        gradient = sum((misfit.gradient() for misfit in misfits), gradient)
+        factor = _factor(curvature, misfits)
+        steps = -factor.solve(gradient)
+        lengths = self.collocation.length(steps)
+        if self.rule == "pinned":
+            done = (lengths < SMALL_STEP) | (self.task.formulation.is_affine & np.isfinite(lengths))
+            return steps, np.where(done, 0.0, np.nan), lengths
+        done = (-np.sum(gradient * steps, axis=1) < SMALL_DECREMENT) | (lengths < SMALL_STEP**2)
+        if not done.any():
+            return steps, np.full(len(weights), np.nan), lengths
+        if self.rule == "penalty":
+            log_occam = -(self._energy(values, weights + steps) + factor.log_determinant) / 2
+        else:
+            # The readings pull the weights from the mode of the physics alone, and this is what that costs.
+            alone = BandCholesky(curvature)
+            pull = sum((each.gradient() + each.pull_back(each.change(steps)) for each in misfits), np.zeros_like(steps))
+            log_occam = -(np.sum(pull * alone.solve(pull), axis=1) + factor.log_determinant - alone.log_determinant) / 2
+        return steps, np.where(done, log_occam, np.nan), lengths
+
+    def _energy(self, values: Values, weights: Floats) -> Floats:
+        squares = [
+            np.sum(term.residuals(values, weights, self.residual_sd) ** 2, axis=1) for term in self.collocation.terms
+        ]
+        return sum(squares, np.sum(weights * (self._precision @ weights.T).T, axis=1))
+
+    @cached_property
+    def _precision(self) -> sparse.csr_array:
+        return self.network.precision(Smoothness(self.lengths, self.tuned_cells)) / self.amplitude**2
+
+    @cached_property
+    def _prior_bands(self) -> Floats:
+        return to_band(self._precision, self.network.band_width)[None]
+
+
+def _factor(physics: Floats, misfits: list[Misfit]) -> BandCholesky:
+    total = physics.copy() if misfits else physics
+    for misfit in misfits:
+        misfit.add_to(total)
+    return BandCholesky(total)

@@ -1,0 +1,1 @@
+"""The front end that both kinds of B-PINN use."""

@@ -1,0 +1,63 @@
+"""Which method serves a problem's equations."""
+
+import pkgutil
+from dataclasses import replace
+
+from retrodict.errors import ProblemError, listing
+from retrodict.inference.model import Model
+from retrodict.likelihood.signature import Signature
+from retrodict.models.bpinn.shared.settings import PinnSettings
+from retrodict.models.equations.system import System
+from retrodict.models.solver.isolation import Unsolvable
+from retrodict.models.solver.model import Solver
+from retrodict.problem.finding import Finding
+from retrodict.problem.problem import Problem
+
+_NETWORKS = {
+    "last": "retrodict.models.bpinn.last_layer.model:LastLayer",
+    "all": "retrodict.models.bpinn.all_weights.model:AllWeights",
+}
+
+
+def equation_model(problem: Problem, stored: Signature | None) -> Model:
+    """Unless told which, the solver where it applies; the B-PINN where it does not, or where `[pinn]` is given."""
+    method = problem.model.get("method", "auto")
+    if method == "solver" and problem.pinn:
+        raise ProblemError('[pinn] has no effect with method = "solver". Remove one of them.')
+    system = System(problem)
+    if method == "pinn" or problem.pinn:
+        return _network(system, problem)
+    try:
+        return Solver.of(system)
+    except Unsolvable as error:
+        reason = str(error)
+    _check_each_state_governed(system)
+    if method == "solver":
+        raise ProblemError(f'[model] method = "solver" does not apply: {reason}. Change that, or set method = "pinn".')
+    model = _network(system, problem)
+    if system.equations and "shapes" not in problem.model:  # Nobody draws a shape by mistake.
+        advice = 'If that is a slip, correct the equations. If not, set method = "pinn".'
+        finding = Finding("method", f"A B-PINN is used, since the solver does not apply: {reason}. {advice}")
+        return replace(model, findings=[finding])
+    return model
+
+
+def _network(system: System, problem: Problem) -> Model:
+    settings = PinnSettings.of(problem)
+    return pkgutil.resolve_name(_NETWORKS[settings.weights]).of(system, settings)
+
+
+def _check_each_state_governed(system: System) -> None:
+    """A forgotten equation would otherwise leave a state free without a word."""
+    if 0 < len(system.equations) < len(system.states):
+        uses = system.uses(*(equation.residual for equation in system.equations))
+        changing = {use.name for use in uses if any(use.orders)}
+        free = [state for state in system.states if state not in changing] or list(system.states)
+        lines = [
+            s.line for s in (*system.equations, *system.conditions) if system.state(free[0]) in system.uses(s.residual)
+        ]
+        raise ProblemError(
+            f"{lines[0] if lines else '[model] states'}: there are {len(system.states)} states but "
+            f"{len(system.equations)} equation{'s' * (len(system.equations) > 1)}. Add one for {listing(free)}, or "
+            'set method = "pinn" to let the data alone determine the rest.'
+        )

@@ -1,0 +1,1 @@
+"""Which table of conditions a simulator is given."""

@@ -1,0 +1,99 @@
+"""Solves that run side by side, one for each draw and experiment, and expressions prepared for them."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.program import Program
+from retrodict.language.tree import Apply, Node, walk
+from retrodict.numerics.rows import Columns
+from retrodict.priors.prior import Prior, Values, take
+
+Bound: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Ask:
+    """A state, or a derivative of it, wanted at some points (point, coordinate) of every lane."""
+
+    use: Apply
+    points: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes:
+    """Lane i solves for draw `draws[i]` of `values`, in row `solves[i]` of `columns`."""
+
+    prior: Prior
+    values: Values
+    columns: Columns
+    draws: np.ndarray
+    solves: np.ndarray
+    xp: Namespace = np
+    _computed: dict[Program, list[Array]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+    def select(self, index: Array) -> "Lanes":
+        return replace(self, draws=self.draws[index], solves=self.solves[index])
+
+    def pair(self, draws: np.ndarray, solves: np.ndarray) -> "Lanes":
+        """Each of the draws in each of the solves."""
+        return replace(self, draws=np.repeat(draws, len(solves)), solves=np.tile(solves, len(draws)))
+
+    def constants(self, program: Program) -> list[Array]:
+        """The results of a program in parameters and columns alone, each (lane or 1, 1) or a plain number."""
+        if program not in self._computed:
+            self._computed[program] = self.prior.evaluate(program, self.values, self.columns, xp=self.xp)
+        return [self._spread(result) if np.ndim(result) else result for result in self._computed[program]]
+
+    def _spread(self, result: Array) -> Array:
+        table, first = result.reshape(-1, result.shape[-1]), np.zeros(1, int)
+        return table[self.draws if len(table) > 1 else first, self.solves if table.shape[1] > 1 else first][:, None]
+
+
+class Staged:
+    """Trees computed in three stages, so that the solver's inner loop repeats only what it must.
+
+    First come the parts in parameters and columns alone, then those that also use the `fixed` nodes, such as the
+    places of a mesh, and at each call the parts that use the `varying` ones. Arrays broadcast to (lane, point).
+    """
+
+    def __init__(self, roots: Sequence[Node], varying: Sequence[Node] = (), fixed: Sequence[Node] = ()) -> None:
+        self.roots = roots
+        placed = _largest_without(roots, varying)
+        constants = _largest_without(placed, fixed)
+        self._constants = Program(constants)
+        self._placed = Program(placed, given=[*constants, *fixed])
+        self._varying = Program(roots, given=[*placed, *varying])
+        self._calls_declared = self._placed.calls_declared or self._varying.calls_declared
+
+    def bind(self, lanes: Lanes, fixed: Sequence[Array] = ()) -> Bound:
+        """A function from the arrays of the varying nodes to those of the roots."""
+        xp = lanes.xp
+        declared = lanes.prior.declared(take(lanes.values, lanes.draws), xp) if self._calls_declared else None
+        placed = self._placed({}, [*lanes.constants(self._constants), *fixed], declared, xp)
+        return lambda varying: self._varying({}, [*placed, *varying], declared, xp)
+
+
+def interleave(parts: Sequence[Array], num_lanes: int, num_points: int, xp: Namespace = np) -> Array:
+    """(lane, point * part), with the parts of each point side by side."""
+    if xp is not np:
+        return xp.stack([xp.broadcast_to(part, (num_lanes, num_points)) for part in parts], -1).reshape(num_lanes, -1)
+    joined = np.empty((num_lanes, num_points, len(parts)))
+    for index, part in enumerate(parts):
+        joined[..., index] = part
+    return joined.reshape(num_lanes, -1)
+
+
+def _largest_without(roots: Sequence[Node], excluded: Collection[Node]) -> list[Node]:
+    excluded = set(excluded)
+    free: set[Node] = set()
+    for node in walk(*roots, stop=excluded.__contains__):
+        if node not in excluded and free.issuperset(node.children):
+            free.add(node)
+    return [node for node in walk(*roots, stop=lambda node: node in free or node in excluded) if node in free]

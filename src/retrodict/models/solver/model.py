@@ -1,0 +1,69 @@
+"""Equations as a model, solved for each draw and experiment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from retrodict.inference.model import Prepared, Scope, Traits
+from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.likelihood.signature import Forward, Probe
+from retrodict.models.equations.base import EquationModel
+from retrodict.models.equations.prediction_error import few_draws, survey
+from retrodict.models.equations.system import System
+from retrodict.models.solver.accuracy import refine_for_prediction, refine_for_values
+from retrodict.models.solver.fit import SolverFit
+from retrodict.models.solver.kinds import Planner, planner
+from retrodict.models.solver.request import Request
+from retrodict.models.solver.shortcut import answer_many, num_solved
+from retrodict.priors.prior import Values, take
+from retrodict.problem.problem import Problem
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+
+_TRAITS = Traits(
+    method="solver",
+    description="The equations were solved numerically, with the solver's error checked against the noise.",
+)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Solver(EquationModel):
+    """Its state is the refinement level that a fit settled on, from which predictions start."""
+
+    planner: Planner
+
+    @classmethod
+    def of(cls, system: System) -> "Solver":
+        """Raises Unsolvable where no solver applies."""
+        return cls(signature=system.signature(), traits=_TRAITS, system=system, planner=planner(system))
+
+    def request(self, probes: Sequence[Probe], scope: Scope) -> Request:
+        self.check(probes)
+        return Request(self.system, probes, scope, self.planner)
+
+    def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
+        request = self.request(probes, scope)
+
+        def forward(values: Values, xp: Namespace) -> list[Array]:
+            fineness = state.get("fineness") or refine_for_values(request, take(values, slice(2)))[0]
+            if not context.is_for_plot:
+                fineness = self.refined(probes, scope, values, fineness)[0]
+            return answer_many(request, values, fineness)
+
+        return forward
+
+    def refined(
+        self, probes: Sequence[Probe], scope: Scope, values: Values, least: float
+    ) -> tuple[float, list[Floats], list[Floats]]:
+        """The fineness that the probes need, their answers at `few_draws`, and the error that each point can bear."""
+        request = self.request([*probes, *survey(probes, self.system.geometry)], scope)
+        with np.errstate(all="ignore"):
+            return refine_for_prediction(request, probes, few_draws(values), least, num_solved(request, values))
+
+    def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
+        request = self.request(scope.likelihood.probes, scope)
+        return SolverFit(self.system, self.planner, scope, context, request).for_noise().prepared()
+
+    def by_other_method(self, problem: Problem) -> Problem:
+        return problem.replace(model={**problem.model, "method": "pinn"}, engine={})

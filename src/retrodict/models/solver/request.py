@@ -1,0 +1,135 @@
+"""Dividing draws and experiments into batches of lanes, and putting their answers together."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from retrodict.inference.model import Scope
+from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.tree import Name, applications
+from retrodict.likelihood.signature import Probe, distinct_points
+from retrodict.models.equations.system import System
+from retrodict.models.solver.kinds import Planner
+from retrodict.models.solver.lanes import Ask, Lanes
+from retrodict.priors.prior import Unknown, Values, num_draws
+from retrodict.problem.series import find_labels
+
+_SOLVES_AT_ONCE = 16
+"""Experiments in one batch stop at each other's times, so there should not be many."""
+_FEW_DIRECTIONS = 32
+"""Up to so many, slopes carried forward compile and run faster than those carried back."""
+
+
+class Request:
+    """Some probes, ready to be answered for any draws at any fineness."""
+
+    def __init__(self, system: System, probes: Sequence[Probe], scope: Scope, planner: Planner) -> None:
+        self.prior, unknowns = scope.prior, scope.prior.unknowns
+        fields = [unknowns[name] for name in system.parameters if unknowns[name].basis]
+        self.parameters = sorted(system.parameters.union(*(field.needs for field in fields)))
+        self.columns, self._solves = distinct_points(probes, system.columns)
+        self.num_solves = 1 + max((int(solves.max(initial=0)) for solves in self._solves), default=0)
+        self.asks = [Ask(system.state(p.output, p.orders[: len(system.coordinates)]), system.points(p)) for p in probes]
+        self.middle = self.prior.start()
+        solves = np.unique(np.linspace(0, self.num_solves - 1, _SOLVES_AT_ONCE).astype(int))
+        typical = Lanes(self.prior, self.prior.values(self.middle[None]), self.columns, np.zeros_like(solves), solves)
+        self.plan = planner(scope, typical)
+        self._per = {name: per for name in self.parameters if (per := _own_group(system, unknowns[name]))}
+        self.directions = {name: 1 if name in self._per else len(unknowns[name].labels) for name in self.parameters}
+        """How many moves of each unknown give all the slopes in it."""
+        self.plan.carries_slopes = sum(self.directions.values()) <= _FEW_DIRECTIONS
+        self._lanes_at_once = cache(self.plan.lanes_at_once)
+
+    def table(self, values: Values) -> Floats:
+        """(draw, number): the values that the equations use."""
+        count = num_draws(values)
+        return np.column_stack([np.empty((count, 0)), *(values[name] for name in self.parameters)])
+
+    def groups_at(self, name: str, probe: int) -> np.ndarray | None:
+        """The one group of an unknown that each of a probe's points depends on, if that is so."""
+        if name not in self._per:
+            return None
+        groups = np.asarray(self.prior.unknowns[name].groups)
+        return find_labels(groups, self.columns[self._per[name]], name)[self._solves[probe]]
+
+    def answer(self, values: Values, fineness: float, xp: Namespace = np) -> list[Array]:
+        """(draw, point) for each probe. A draw that fails in any experiment is NaN throughout."""
+        if xp is np:
+            return self.solve(values, fineness)[0]
+        with np.errstate(all="ignore"):
+            return self._traced(values, fineness, xp) if self.asks else []
+
+    def solve(self, values: Values, fineness: float) -> tuple[list[Floats], np.ndarray]:
+        """The answers, and which draws the solver gave up on, as opposed to finding them impossible."""
+        count = num_draws(values)
+        if not any(len(ask.points) for ask in self.asks) or not count:
+            return [np.empty((count, len(ask.points))) for ask in self.asks], np.zeros(count, bool)
+        with np.errstate(all="ignore"):
+            lanes = Lanes(self.prior, values, self.columns, np.arange(count), np.zeros(count, int))
+            answers = [np.empty((count, len(ask.points))) for ask in self.asks]
+            gave_up = np.zeros(count, bool)
+            for draws, solves in self._batches(values, count, self._lanes_at_once(fineness)):
+                parts, stopped = self._batch(lanes, draws, solves, fineness)
+                gave_up[draws] |= stopped
+                for answer, part, owner in zip(answers, parts, self._solves, strict=True):
+                    answer[np.ix_(draws, np.isin(owner, solves))] = part
+        failed = ~np.all([np.isfinite(answer).all(1) for answer in answers], axis=0)
+        for answer in answers:
+            answer[failed] = np.nan
+        return answers, gave_up
+
+    def _traced(self, values: Values, fineness: float, xp: Namespace) -> list[Array]:
+        from retrodict.models.solver.slopes import with_forward_slopes
+
+        def solve(values: Values) -> list[Array]:
+            first = np.zeros(1, int)
+            lanes = Lanes(self.prior, values, self.columns, first, first, xp)
+            return self._batch(lanes, first, np.arange(self.num_solves), fineness)[0]
+
+        return (
+            with_forward_slopes(solve, values, self.directions, self.groups_at)
+            if self.plan.carries_slopes
+            else solve(values)
+        )
+
+    def _batches(self, values: Values, count: int, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Unusual draws go together, since each lane of a batch takes the steps that the hardest needs."""
+        order = np.arange(count)
+        if count > most and self.parameters:
+            table = self.table(values)
+            distance = np.abs(table - np.median(table, axis=0))
+            order = np.argsort((distance / (np.median(distance, axis=0) + 1e-300)).max(1), kind="stable")
+        num_draws = min(count, most)
+        num_solves = int(np.clip(most // num_draws, 1, _SOLVES_AT_ONCE))
+        draws = np.array_split(order, -(-count // num_draws))
+        solves = np.array_split(np.arange(self.num_solves), -(-self.num_solves // num_solves))
+        return list(itertools.product(draws, solves))
+
+    def _batch(
+        self, every: Lanes, draws: np.ndarray, solves: np.ndarray, fineness: float
+    ) -> tuple[list[Array], np.ndarray]:
+        """The answers at the points of some consecutive solves, and which draws were given up."""
+        lanes = every.pair(draws, solves)
+        owned = [np.flatnonzero(np.isin(owner, solves)) for owner in self._solves]
+        asks = [Ask(ask.use, ask.points[index]) for ask, index in zip(self.asks, owned, strict=True)]
+        parts, gave_up = self.plan.solve(lanes, asks, fineness)
+        if self.plan.extrapolated:
+            coarse, stopped = self.plan.solve(lanes, asks, fineness / 2)
+            parts = [part + (part - rough) / 3 for part, rough in zip(parts, coarse, strict=True)]
+            gave_up = gave_up | stopped
+        picked = [
+            part.reshape(len(draws), len(solves), len(index))[:, owner[index] - solves[0], np.arange(len(index))]
+            for part, owner, index in zip(parts, self._solves, owned, strict=True)
+        ]
+        return picked, np.any(gave_up.reshape(len(draws), -1), axis=1)
+
+
+def _own_group(system: System, unknown: Unknown) -> str | None:
+    """The column of a per-group unknown, unless the equations also name some group outright."""
+    name, per = unknown.name, unknown.per
+    roots = [statement.residual for statement in (*system.equations, *system.conditions)]
+    roots += [node for jump in system.jumps for node in (jump.amount, jump.when)]
+    is_own = per in system.columns and all(use.args == (Name(per),) for use in applications(roots, [name]))
+    return per if is_own else None

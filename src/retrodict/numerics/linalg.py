@@ -1,0 +1,59 @@
+"""Cholesky factors of many matrices at once, in NumPy or JAX."""
+
+import numpy as np
+
+from retrodict.language.arrays import Array, Floats, Namespace
+
+
+def cholesky(matrices: Array, xp: Namespace = np) -> Array:
+    """From their lower triangles. NaN for each that is not positive definite, or holds anything but numbers."""
+    if xp is not np:
+        return xp.linalg.cholesky(matrices, symmetrize_input=False)
+    usable = np.isfinite(matrices).all(axis=(-1, -2), keepdims=True)
+    try:
+        return np.where(usable, np.linalg.cholesky(np.where(usable, matrices, np.eye(matrices.shape[-1]))), np.nan)
+    except np.linalg.LinAlgError:  # NumPy does not say which it was.
+        return np.array([cholesky(one) for one in matrices]) if matrices.ndim > 2 else np.nan * matrices
+
+
+def substitute(lower: Array, vectors: Array, xp: Namespace = np, transposed: bool = False) -> Array:
+    """Solve `lower` x = `vectors`, or the same with its transpose. Leading axes broadcast."""
+    shape = np.broadcast_shapes(vectors.shape, lower.shape[:-1])
+    if xp is not np:
+        from jax.lax.linalg import triangular_solve
+
+        lower, columns = xp.broadcast_to(lower, (*shape, shape[-1])), xp.broadcast_to(vectors, shape)[..., None]
+        return triangular_solve(lower, columns, left_side=True, lower=True, transpose_a=transposed)[..., 0]
+    if transposed:  # Read backwards, the transpose is lower triangular too.
+        return substitute(lower.mT[..., ::-1, ::-1], vectors[..., ::-1])[..., ::-1]
+    x = np.empty(shape)
+    for i in range(shape[-1]):  # SciPy would loop over the matrices instead, and there are far more of those.
+        x[..., i] = (vectors[..., i] - np.vecdot(lower[..., i, :i], x[..., :i])) / lower[..., i, i]
+    return x
+
+
+def finite(x: Floats) -> Floats:
+    """Zero in place of whatever is not a number or would overflow when squared."""
+    return np.where(np.abs(x) < 1e140, x, 0.0)
+
+
+def equilibrated(matrix: Floats) -> tuple[Floats, Floats]:
+    """A positive definite matrix scaled to a unit diagonal and kept clear of singular, and the scales."""
+    scales = np.sqrt(np.diagonal(matrix, axis1=-2, axis2=-1))
+    return matrix / scales[..., None] / scales[..., None, :] + 1e-14 * np.eye(matrix.shape[-1]), scales
+
+
+def solve(matrix: Floats, vector: Floats) -> Floats:
+    scaled, scales = equilibrated(matrix)
+    return finite(np.linalg.solve(scaled, (vector / scales)[..., None])[..., 0] / scales)
+
+
+def inverse_root(precision: Floats) -> Floats:
+    """R with R Rᵀ the inverse of `precision`."""
+    scaled, scales = equilibrated(precision)
+    values, vectors = np.linalg.eigh(scaled)
+    return vectors / np.sqrt(np.maximum(values, 1e-14))[..., None, :] / scales[..., None]
+
+
+def inverse(matrix: Floats) -> Floats:
+    return np.asarray(np.linalg.inv(matrix), np.float64)

@@ -1,0 +1,1 @@
+"""Distributions, and the prior over all unknowns."""

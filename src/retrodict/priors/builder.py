@@ -1,0 +1,174 @@
+"""Checks each stated prior, and puts them together."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from retrodict.errors import ProblemError, did_you_mean, located
+from retrodict.language.algebra import expand_derivatives
+from retrodict.language.functions import is_text
+from retrodict.language.parser import parse
+from retrodict.language.program import Program
+from retrodict.language.resolver import Resolver, in_order
+from retrodict.language.tree import ZERO, Call, Node, names_in, symbols_in
+from retrodict.numerics.rows import Columns
+from retrodict.priors.distributions.law import PRIOR_OPTIONS, Law, bind_arguments
+from retrodict.priors.field import FieldBasis
+from retrodict.priors.prior import Prior, Unknown
+from retrodict.problem.dataset import Dataset, as_text, is_missing, label_of
+from retrodict.problem.problem import Problem
+from retrodict.problem.series import Series
+
+MAX_UNKNOWNS = 20_000
+_FIELD_ARGUMENTS = ("mean", "sd", "length")
+
+
+class StatedPriors:
+    """The priors as resolved expressions. They come before the data, which supply groups and extents."""
+
+    def __init__(self, problem: Problem, resolver: Resolver, outputs: Sequence[str]) -> None:
+        self.problem, self.resolver, self.outputs = problem, resolver, outputs
+        self.laws: dict[str, Law] = {}
+        self.nodes: dict[str, list[Node]] = {}
+        for name, parameter in problem.parameters.items():
+            written = problem.prior_of(name)
+            with located(f"[parameters] {name}"):
+                if isinstance(written, Call) and written.function == "field":
+                    self.nodes[name] = self._field_arguments(name, written)
+                else:
+                    self.laws[name] = Law.read(written, resolver, PRIOR_OPTIONS)
+                    self.nodes[name] = self.laws[name].nodes
+                self._check_symbols(self.nodes[name], allows_columns=bool(parameter.per))
+        self.requirements: list[Node] = []
+        for text in problem.require:
+            with located(f"require {text!r}"):
+                self.requirements.append(expand_derivatives(resolver.resolve_test(parse(text))))
+                self._check_symbols(self.requirements[-1:], allows_columns=False, also=self.group_names())
+
+    def group_names(self) -> set[str]:
+        return {parameter.per for parameter in self.problem.parameters.values() if parameter.per}
+
+    def columns_of(self, name: str) -> list[str]:
+        """The columns that a per-group prior uses, such as each subject's weight."""
+        return [word for word in names_in(*self.nodes[name]) if word not in self.problem.parameters]
+
+    def build(
+        self, datasets: Sequence[Dataset], inputs: Mapping[str, Series], domain: Mapping[str, tuple[float, float]]
+    ) -> Prior:
+        prior, parameters = Prior(inputs), self.problem.parameters
+        needs = {name: sorted(symbols_in(*nodes) & set(parameters)) for name, nodes in self.nodes.items()}
+        depth: dict[str, int] = {}
+        for name in in_order(needs, "[parameters]"):
+            depth[name] = 1 + max((depth[needed] for needed in needs[name]), default=0)
+        for name in sorted(parameters, key=depth.__getitem__):
+            with located(f"[parameters] {name}"):
+                prior.unknowns[name] = self._unknown(name, needs[name], prior, datasets, domain)
+                self._check_possible(name, prior)
+        prior.requirements = [
+            (Program([node]), group_columns(datasets, min(groups), []) if groups else {})
+            for node in self.requirements
+            for groups in [set(names_in(node)) - set(parameters)]
+        ]
+        if prior.log_allowed_mass == -np.inf:
+            raise ProblemError("No draw from the priors meets `require`. Loosen it, or move the priors to meet it.")
+        return prior
+
+    def _field_arguments(self, name: str, written: Call) -> list[Node]:
+        num_plain = len(written.args) - len(written.keywords)
+        if not num_plain or len(self.resolver.functions[name]) < num_plain or self.problem.parameters[name].per:
+            raise ProblemError(
+                "Write a field as field(x, mean=0, sd=1, length=0.25), coordinates first, without `per`."
+            )
+        named = Call("field", written.args[num_plain:], written.keywords)
+        given = {"mean": ZERO} | bind_arguments(named, _FIELD_ARGUMENTS[1:], ["mean"], self.resolver)
+        return [given[key] for key in _FIELD_ARGUMENTS]
+
+    def _check_symbols(self, nodes: Sequence[Node], allows_columns: bool, also: set[str] | None = None) -> None:
+        if outputs := sorted(symbols_in(*nodes) & set(self.outputs)):
+            raise ProblemError(f"{outputs[0]} comes from the model, so it cannot shape a prior. State it as [[data]].")
+        for word in [] if allows_columns else names_in(*nodes):
+            if word not in self.problem.parameters and word not in (also or ()):
+                hint = did_you_mean(word, [*self.problem.parameters, *self.problem.define]) or " Declare it."
+                raise ProblemError(f"{word!r} is not a parameter or a constant.{hint}")
+
+    def _unknown(
+        self, name: str, needs: list[str], prior: Prior, datasets: Sequence[Dataset], domain: Mapping[str, Any]
+    ) -> Unknown:
+        parameter, program = self.problem.parameters[name], Program(self.nodes[name])
+        size, extra = 1, dict[str, Any]()
+        if name not in self.laws:
+            box = [domain.get(word) or _extent(datasets, word) for word in self.resolver.functions[name]]
+            _, sd, length = prior.evaluate(program, prior.values(_trial_draws(prior, 4000)), {})
+            if not (np.all(sd > 0) and np.all(length > 0)):
+                raise ProblemError("A field's sd and length must be positive. Give them priors that are.")
+            basis = FieldBasis(box, *np.quantile(length, [0.002, 0.998]).tolist())
+            size, extra = len(basis), {"basis": basis}
+        elif parameter.per:
+            columns = group_columns(datasets, parameter.per, self.columns_of(name))
+            size, extra = (
+                len(columns[parameter.per]),
+                {"per": parameter.per, "groups": columns[parameter.per], "group_columns": columns},
+            )
+        if prior.dimension + size > MAX_UNKNOWNS:
+            raise ProblemError(f"This makes more than the limit of {MAX_UNKNOWNS:,} unknowns. Use fewer groups.")
+        return Unknown(
+            name=name,
+            unit=parameter.unit,
+            axes=slice(prior.dimension, prior.dimension + size),
+            program=program,
+            needs=frozenset(needs).union(*(prior.unknowns[needed].needs for needed in needs)),
+            law=self.laws.get(name),
+            **extra,
+        )
+
+    def _check_possible(self, name: str, prior: Prior) -> None:
+        if name not in self.laws:
+            return
+        parameter, unknown = self.problem.parameters[name], prior.unknowns[name]
+        values = prior.values(_trial_draws(prior, 200)) if unknown.needs else {}
+        with np.errstate(all="ignore"):
+            distribution = prior.distribution(name, values)
+            finite = np.all([np.isfinite(arg).all() for arg in distribution.args])
+            for holds, rule in [(finite, "its arguments must be finite numbers"), *distribution.rules()]:
+                if not np.all(holds):
+                    remedy = "Give the parameters it uses priors that keep it so." if unknown.needs else "Correct it."
+                    raise ProblemError(f"{parameter.prior} is impossible: {rule}. {remedy}")
+            if parameter.start is not None:
+                if not np.any(distribution.contains(parameter.start)):
+                    raise ProblemError(f"start = {parameter.start} lies outside {parameter.prior}. Change one of them.")
+                prior.starts[name] = parameter.start
+
+
+def _trial_draws(prior: Prior, count: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((count, prior.dimension))
+
+
+def _extent(datasets: Sequence[Dataset], name: str) -> tuple[float, float]:
+    seen = np.concatenate([dataset.columns[name] for dataset in datasets if name in dataset.columns] or [np.zeros(0)])
+    if is_text(seen) or np.isnan(seen).all():
+        raise ProblemError(f"The field's coordinate {name!r} is in neither the domain nor the data. Use one that is.")
+    return float(np.nanmin(seen)), float(np.nanmax(seen))
+
+
+def group_columns(datasets: Sequence[Dataset], per: str, others: Sequence[str]) -> Columns:
+    """The distinct groups, and for each the one value of the other columns."""
+    names = list(dict.fromkeys([per, *others]))
+    holders = [dataset for dataset in datasets if set(names) <= set(dataset.columns)]
+    if not holders:
+        raise ProblemError(f"No [[data]] uses it, so there are no groups of {per!r}. Use it, or remove it.")
+    columns = {}
+    for name in names:
+        parts = [dataset.columns[name] for dataset in holders]
+        columns[name] = np.concatenate([as_text(part) for part in parts] if any(map(is_text, parts)) else parts)
+    complete = ~np.any([is_missing(column) for column in columns.values()], axis=0)
+    groups, first, index = np.unique(columns[per][complete], return_index=True, return_inverse=True)
+    for name in names:
+        column = columns[name][complete]
+        if (varies := column != column[first][index]).any():
+            group = label_of(groups[index[varies][0]])
+            raise ProblemError(
+                f"Its prior uses {name!r}, which varies within {per} = {group}. Give each group one value."
+            )
+        columns[name] = column[first]
+    return columns

@@ -1,0 +1,118 @@
+"""What every distribution can do. Tails are kept in logs, so that a posterior far out in its prior stays exact."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+
+from retrodict.language.arrays import Array, Namespace
+from retrodict.language.special import special
+
+LOG_HALF = float(np.log(0.5))
+
+
+def log_complement(xp: Namespace, log_p: Array) -> Array:
+    """log(1 - p), accurate at both ends (Maechler 2012)."""
+    near_one = log_p > LOG_HALF
+    small = xp.log1p(-xp.exp(xp.where(near_one, LOG_HALF, log_p)))
+    return xp.where(near_one, xp.log(-xp.expm1(xp.where(near_one, log_p, LOG_HALF))), small)
+
+
+class Distribution(ABC):
+    """A distribution with its arguments given as arrays, which broadcast with the point asked about."""
+
+    arguments: ClassVar[tuple[str, ...]] = ()
+    positive: ClassVar[tuple[str, ...]] = ()
+    """The arguments that must be above zero."""
+    signal: ClassVar[tuple[str, ...]] = ()
+    """The arguments through which a model predicts a reading; the rest only describe the scatter."""
+    discrete = False
+
+    def __init__(self, xp: Namespace, *args: Array) -> None:
+        self.xp, self.args = xp, args
+
+    @abstractmethod
+    def _log_density(self, x: Array) -> Array:
+        """Only needs to be right inside the support, for valid arguments."""
+
+    @abstractmethod
+    def log_cdf(self, x: Array) -> Array:
+        """log P(X <= x), for x inside the support."""
+
+    @abstractmethod
+    def log_sf(self, x: Array) -> Array:
+        """log P(X > x), for x inside the support."""
+
+    @abstractmethod
+    def below(self, log_p: Array) -> Array:
+        """The point with probability p <= 1/2 below it."""
+
+    @abstractmethod
+    def above(self, log_q: Array) -> Array:
+        """The point with probability q <= 1/2 above it."""
+
+    @property
+    @abstractmethod
+    def centre(self) -> Array:
+        """The typical value, on the scale on which the noise acts (logs for a lognormal)."""
+
+    @property
+    @abstractmethod
+    def scale(self) -> Array:
+        """The typical distance from `centre`, on the same scale."""
+
+    @property
+    def curve(self) -> Array:
+        """`centre` in the reading's own units: the model's curve, without noise."""
+        return self.centre
+
+    @property
+    def support(self) -> tuple[Array, Array]:
+        return -np.inf, np.inf
+
+    def rules(self) -> list[tuple[Array, str]]:
+        """Where each requirement on the arguments holds, and the requirement in words."""
+        named = dict(zip(self.arguments, self.args, strict=True))
+        return [(named[name] > 0, f"its {name} must be positive") for name in self.positive]
+
+    def contains(self, x: Array) -> Array:
+        low, high = self.support
+        return (x >= low) & (x <= high)
+
+    def log_density(self, x: Array) -> Array:
+        """Minus infinity outside the support and for impossible arguments."""
+        possible = self.contains(x)
+        for holds, _ in self.rules():
+            possible = possible & holds
+        return self.xp.where(possible, self._log_density(x), -np.inf)
+
+    def log_total(self, x: Array) -> Array:
+        """The log density summed over the last axis."""
+        return self.log_density(x).sum(-1)
+
+    def residual(self, x: Array) -> Array:
+        """The miss in units of `scale`: what least squares should minimise."""
+        return (x - self.centre) / self.scale
+
+    def quantile(self, log_p: Array, log_q: Array) -> Array:
+        """The point with probability p below it and q = 1 - p above, from whichever is the more accurate."""
+        xp, lower = self.xp, log_p < log_q
+        return xp.where(lower, self.below(xp.where(lower, log_p, -1.0)), self.above(xp.where(lower, -1.0, log_q)))
+
+    def from_normal(self, z: Array) -> Array:
+        """The value at the same quantile as the standard normal z."""
+        log_ndtr = special(self.xp).log_ndtr
+        return self.quantile(log_ndtr(z), log_ndtr(-z))
+
+    def to_normal(self, x: Array) -> Array:
+        """The inverse of `from_normal`; for a count, the middle of its step."""
+        xp, (low, high) = self.xp, self.support
+        x = xp.clip(x, low, high)
+        log_p, log_q = self.log_cdf(x), self.log_sf(x)
+        if self.discrete:
+            half = self.log_density(x) + LOG_HALF
+            log_p, log_q = log_p + log_complement(xp, half - log_p), xp.logaddexp(log_q, half)
+        return xp.where(log_p < log_q, 1.0, -1.0) * special(xp).ndtri_exp(xp.minimum(log_p, log_q))
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        return self.from_normal(rng.standard_normal(shape))

@@ -1,0 +1,132 @@
+"""The families on whole numbers."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from retrodict.language.arrays import Array
+from retrodict.language.special import special
+from retrodict.priors.distributions.base import Distribution
+
+
+class Count(Distribution):
+    discrete = True
+
+    @property
+    def support(self) -> tuple[Array, Array]:
+        return 0.0, np.inf
+
+    def contains(self, x: Array) -> Array:
+        return super().contains(x) & (x == self.xp.floor(x))
+
+    def residual(self, x: Array) -> Array:
+        # Where almost nothing is expected, the variance alone would make one count look infinitely far off.
+        return (x - self.centre) / self.xp.sqrt(self.scale**2 + 0.1)
+
+    def below(self, log_p: Array) -> Array:
+        return self._first(lambda count: self.log_cdf(count) >= log_p)
+
+    def above(self, log_q: Array) -> Array:
+        return self._first(lambda count: self.log_sf(count) <= log_q)
+
+    def _first(self, reached: Callable[[Array], Array]) -> Array:
+        """The least count that passes the test, by bisection; in NumPy only."""
+        high = np.minimum(np.ceil(self.centre + 60 * self.scale + 200), self.support[1])
+        low = np.full(np.shape(reached(high)), -1.0)
+        for _ in range(64):
+            if not np.any(high - low > 1):
+                break
+            middle = np.ceil((low + high) / 2)
+            passed = reached(middle)
+            low, high = np.where(passed, low, middle), np.where(passed, middle, high)
+        return high + np.zeros_like(low)
+
+
+class Poisson(Count):
+    arguments = signal = ("mean",)
+
+    @property
+    def centre(self) -> Array:
+        return self.args[0]
+
+    @property
+    def scale(self) -> Array:
+        return self.xp.sqrt(self.centre)
+
+    def rules(self) -> list[tuple[Array, str]]:
+        return [(self.centre >= 0, "its mean must not be negative")]
+
+    def _log_density(self, x: Array) -> Array:
+        return special(self.xp).xlogy(x, self.centre) - self.centre - special(self.xp).gammaln(x + 1)
+
+    def log_cdf(self, x: Array) -> Array:
+        return self.xp.log(special(self.xp).gammaincc(self.xp.floor(x) + 1, self.centre))
+
+    def log_sf(self, x: Array) -> Array:
+        return self.xp.log(special(self.xp).gammainc(self.xp.floor(x) + 1, self.centre))
+
+
+class Binomial(Count):
+    arguments, signal = ("n", "p"), ("p",)
+
+    @property
+    def support(self) -> tuple[Array, Array]:
+        return 0.0, self.args[0]
+
+    @property
+    def centre(self) -> Array:
+        return self.args[0] * self.args[1]
+
+    @property
+    def scale(self) -> Array:
+        return self.xp.sqrt(self.centre * (1 - self.args[1]))
+
+    def rules(self) -> list[tuple[Array, str]]:
+        n, p = self.args
+        return [(n >= 0, "its n must not be negative"), ((p >= 0) & (p <= 1), "its p must be from 0 to 1")]
+
+    def _log_density(self, x: Array) -> Array:
+        f, (n, p) = special(self.xp), self.args
+        return f.gammaln(n + 1) - f.gammaln(x + 1) - f.gammaln(n - x + 1) + f.xlogy(x, p) + f.xlog1py(n - x, -p)
+
+    def log_cdf(self, x: Array) -> Array:
+        return self._log_tail(special(self.xp).betaincc, x, 0.0)
+
+    def log_sf(self, x: Array) -> Array:
+        return self._log_tail(special(self.xp).betainc, x, -np.inf)
+
+    def _log_tail(self, integral: Callable[..., Array], x: Array, at_end: float) -> Array:
+        xp, (n, p), k = self.xp, self.args, self.xp.floor(x)
+        return xp.where(k >= n, at_end, xp.log(integral(k + 1, xp.where(k >= n, 1.0, n - k), p)))
+
+
+class NegativeBinomial(Poisson):
+    """Counts with variance mean + mean²/phi."""
+
+    arguments, positive = ("mean", "phi"), ("phi",)  # type: ignore[assignment]
+
+    @property
+    def scale(self) -> Array:
+        return self.xp.sqrt(self.centre + self.centre**2 / self.args[1])
+
+    def rules(self) -> list[tuple[Array, str]]:
+        return super().rules() + Distribution.rules(self)
+
+    def _log_density(self, x: Array) -> Array:
+        xp, f, mean = self.xp, special(self.xp), self.centre
+        phi = xp.minimum(self.args[1], 1e10)  # Beyond this it is Poisson, and the gammas only add rounding error.
+        ways = f.gammaln(x + phi) - f.gammaln(phi) - f.gammaln(x + 1)
+        return ways - phi * xp.log1p(mean / phi) + f.xlogy(x, mean / (mean + phi))
+
+    def log_cdf(self, x: Array) -> Array:
+        mean, phi = self.args
+        return self.xp.log(special(self.xp).betaincc(self.xp.floor(x) + 1, phi, mean / (mean + phi)))
+
+    def log_sf(self, x: Array) -> Array:
+        mean, phi = self.args
+        return self.xp.log(special(self.xp).betainc(self.xp.floor(x) + 1, phi, mean / (mean + phi)))
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        # The tail can be far longer than the bisection's bracket.
+        mean, phi = self.args
+        return Poisson(np, mean * rng.standard_gamma(np.broadcast_to(np.abs(phi), shape)) / phi).sample(rng, shape)

@@ -1,0 +1,238 @@
+"""The unknowns, as a map from independent standard normals `z` to `values` in the user's units."""
+
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.program import Declared, Program
+from retrodict.numerics.rows import Columns
+from retrodict.priors.distributions.base import Distribution
+from retrodict.priors.distributions.continuous import Logarithmic
+from retrodict.priors.distributions.law import Law
+from retrodict.priors.field import FieldBasis
+from retrodict.problem.dataset import label_of
+from retrodict.problem.series import Series, find_labels
+
+Values: TypeAlias = dict[str, Array]
+"""Named unknowns with leading axes of draws: (...) for a number, (..., group) per group, (..., term) for a field.
+
+A model may add arrays of its own, such as weights, under keys with a colon in them.
+"""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unknown:
+    name: str
+    unit: str
+    axes: slice
+    """Its place in `z`."""
+    program: Program
+    """Computes the arguments of `law`, or a field's mean, sd and length."""
+    needs: frozenset[str]
+    """The unknowns that its prior uses, directly or not."""
+    law: Law | None = None
+    basis: FieldBasis | None = None
+    per: str | None = None
+    """The column whose labels are its `groups`."""
+    groups: np.ndarray | None = None
+    group_columns: Columns | None = None
+
+    @property
+    def is_number(self) -> bool:
+        return self.basis is None and self.groups is None
+
+    @property
+    def labels(self) -> list[str]:
+        """A name for each of its axes."""
+        if self.basis:
+            return [f"{self.name}:{term}" for term in range(len(self.basis))]
+        return [self.name] if self.groups is None else [f"{self.name}[{label_of(group)}]" for group in self.groups]
+
+
+_DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7
+"""The estimate of the mass that `require` leaves ends at whichever comes first."""
+_FIXED: MutableMapping[Unknown, Distribution] = WeakKeyDictionary()
+"""The priors that use no other unknown, since building one again costs more than a small batch of draws."""
+
+
+class Prior:
+    """Every method takes any number of leading axes of draws."""
+
+    def __init__(self, inputs: Mapping[str, Series]) -> None:
+        self.inputs = inputs
+        self.unknowns: dict[str, Unknown] = {}
+        """Each after those that its prior uses."""
+        self.requirements: Sequence[tuple[Program, Columns]] = ()
+        self.starts: dict[str, float] = {}
+
+    @property
+    def dimension(self) -> int:
+        return max((unknown.axes.stop for unknown in self.unknowns.values()), default=0)
+
+    @property
+    def labels(self) -> list[str]:
+        """A name for each axis of `z`."""
+        return [label for unknown in self.unknowns.values() for label in unknown.labels]
+
+    @property
+    def discrete(self) -> bool:
+        return any(unknown.law and unknown.law.family.discrete for unknown in self.unknowns.values())
+
+    def axes(self, names: Collection[str]) -> np.ndarray:
+        """The axes of `z` that the named unknowns depend on, in order. Other names are ignored."""
+        chosen = np.zeros(self.dimension, bool)
+        for name in set(names) & set(self.unknowns):
+            for needed in (name, *self.unknowns[name].needs):
+                chosen[self.unknowns[needed].axes] = True
+        return np.flatnonzero(chosen)
+
+    def values(self, z: Array, xp: Namespace = np) -> Values:
+        """Axes of `z` past `dimension` are ignored."""
+        values: Values = {}
+        with np.errstate(all="ignore"):
+            for name, unknown in self.unknowns.items():
+                value = z[..., unknown.axes]
+                if unknown.law:
+                    value = self.distribution(name, values, xp).from_normal(value)
+                values[name] = value[..., 0] if unknown.is_number else value
+        return values
+
+    def distribution(self, name: str, values: Values, xp: Namespace = np) -> Distribution:
+        """The prior of one unknown given those before it, with arguments that broadcast to (..., group or 1)."""
+        unknown = self.unknowns[name]
+        assert unknown.law, "a field has no single distribution"
+        known = _FIXED if xp is np and not unknown.needs else {}
+        if unknown not in known:
+            arguments = self.evaluate(unknown.program, values, unknown.group_columns or {}, xp=xp)
+            known[unknown] = unknown.law.bind(arguments, xp)
+        return known[unknown]
+
+    def to_z(self, values: Values) -> Floats:
+        """The inverse of `values`; infinite at or beyond the edge of a prior."""
+        with np.errstate(all="ignore"):
+            parts = [
+                self.distribution(name, values).to_normal(x) if unknown.law else x
+                for name, unknown, x in self._with_last_axis(values)
+            ]
+        return np.concatenate(parts, axis=-1)
+
+    def log_density(self, values: Values) -> Floats:
+        """The prior density in the user's units, before `require`."""
+        total: Array = 0.0
+        with np.errstate(all="ignore"):
+            for name, unknown, x in self._with_last_axis(values):
+                each = (
+                    self.distribution(name, values).log_density(x) if unknown.law else -(x**2 + np.log(2 * np.pi)) / 2
+                )
+                total = total + (each + np.zeros_like(x)).sum(-1)
+        return total
+
+    def log_stated_density(self, values: Values) -> Floats:
+        """As `log_density`, but on the scale that each prior is stated on: logs for loguniform and lognormal."""
+        total = self.log_density(values)
+        with np.errstate(all="ignore"):
+            for _, unknown, x in self._with_last_axis(values):
+                if unknown.law and issubclass(unknown.law.family, Logarithmic):
+                    total = total + np.log(x).sum(-1)
+        return total
+
+    def _with_last_axis(self, values: Values) -> list[tuple[str, Unknown, Array]]:
+        return [
+            (name, unknown, np.asarray(values[name], float)[..., None] if unknown.is_number else values[name])
+            for name, unknown in self.unknowns.items()
+        ]
+
+    def reported(self, values: Values) -> dict[str, Array]:
+        """One array (...) for each number that the summary lists; fields are left out."""
+        return {
+            label: values[name] if unknown.is_number else values[name][..., index]
+            for name, unknown in self.unknowns.items()
+            if unknown.law
+            for index, label in enumerate(unknown.labels)
+        }
+
+    def start(self) -> Floats:
+        """The user's `start` hints as a point in `z`, with the prior's median where none is given."""
+        z = np.zeros(self.dimension)
+        for name, start in self.starts.items():
+            with np.errstate(all="ignore"):
+                hinted = self.distribution(name, self.values(z)).to_normal(np.array([start], float))
+            z[self.unknowns[name].axes] = np.nan_to_num(hinted, posinf=6.0, neginf=-6.0)
+        return z
+
+    def allowed(self, values: Values, xp: Namespace = np) -> Array:
+        """Where every `require` holds. A plain True if there are none."""
+        holds: Array = True
+        for program, columns in self.requirements:
+            holds = holds & xp.all(xp.atleast_1d(self.evaluate(program, values, columns, xp=xp)[0]) != 0, axis=-1)
+        return holds
+
+    @cached_property
+    def log_allowed_mass(self) -> float:
+        """How much of the prior `require` leaves, by Monte Carlo, so that the evidence is of the cut prior."""
+        if not self.requirements:
+            return 0.0
+        rng, kept, tried = np.random.default_rng(0), 0, 0
+        while kept < _DRAWS_KEPT and tried * self.dimension < _NUMBERS_TRIED:
+            z = rng.standard_normal((max(1000, 200_000 // self.dimension), self.dimension))
+            kept, tried = kept + int(np.broadcast_to(self.allowed(self.values(z)), len(z)).sum()), tried + len(z)
+        return float(np.log(kept / tried)) if kept else -np.inf
+
+    @property
+    def log_allowed_mass_error(self) -> float:
+        share = np.exp(self.log_allowed_mass)
+        return float(np.sqrt((1 - share) / min(_DRAWS_KEPT, share * _NUMBERS_TRIED / max(self.dimension, 1))))
+
+    def sample(self, rng: np.random.Generator, count: int) -> Floats:
+        """Draws of `z` that meet `require`."""
+        z = np.empty((0, self.dimension))
+        while len(z) < count:
+            batch = rng.standard_normal((min(int(count / np.exp(self.log_allowed_mass)), 200_000), self.dimension))
+            z = np.concatenate([z, batch[np.broadcast_to(self.allowed(self.values(batch)), len(batch))]])
+        return z[:count]
+
+    def declared(self, values: Values, xp: Namespace = np) -> Declared:
+        """The inputs, fields and per-group parameters as functions, for a `Program`."""
+        functions: dict[str, Any] = {name: partial(series, xp=xp) for name, series in self.inputs.items()}
+        for name, unknown in self.unknowns.items():
+            if not unknown.is_number:
+                functions[name] = partial(self._field if unknown.basis else self._group, unknown, values, xp)
+        return functions
+
+    def evaluate(
+        self, program: Program, values: Values, columns: Columns, given: Sequence[Array] = (), xp: Namespace = np
+    ) -> list[Array]:
+        """Run a program over draws and rows. Each result broadcasts to (..., row), but may have fewer axes."""
+        scope = {name: values[name][..., None] if name in values else columns[name] for name in program.names}
+        with np.errstate(all="ignore"):
+            return program(scope, given, self.declared(values, xp) if program.calls_declared else None, xp)
+
+    def _group(self, unknown: Unknown, values: Values, xp: Namespace, args: Sequence[Array], orders: Any) -> Array:
+        assert unknown.groups is not None
+        return values[unknown.name][..., find_labels(unknown.groups, np.ravel(args[0]), unknown.name)]
+
+    def _field(self, unknown: Unknown, values: Values, xp: Namespace, args: Sequence[Array], orders: Any) -> Array:
+        assert unknown.basis
+        mean, sd, length = self.evaluate(unknown.program, values, {}, xp=xp)
+        coefficients = values[unknown.name] * unknown.basis.amplitudes(sd, length, xp)
+        return unknown.basis.evaluate(coefficients, args, orders, xp) + (0.0 if any(orders) else mean)
+
+
+def take(values: Values, index: Any) -> Values:
+    """Some of the draws."""
+    return {name: value[index] for name, value in values.items()}
+
+
+def num_draws(values: Values) -> int:
+    """With no unknowns there is one."""
+    return max(map(len, values.values()), default=1)
+
+
+def thinned(values: Values, count: int) -> Values:
+    """Up to that many of the draws, evenly spaced."""
+    return take(values, np.unique(np.linspace(0, num_draws(values) - 1, count).astype(int)))

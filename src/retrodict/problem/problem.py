@@ -1,0 +1,255 @@
+"""What the user states: unknowns, definitions, a model and data. Nothing is read or run here."""
+
+import datetime
+import numbers
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from retrodict.errors import ProblemError, located
+from retrodict.language.parser import NAME, parse
+from retrodict.language.resolver import Resolver
+from retrodict.language.tree import Call, Name, Node, Number
+from retrodict.problem.settings import as_tuple, check_keys, check_type, from_mapping
+from retrodict.tables import read_text
+
+MAX_FILE_BYTES = 2_000_000
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An unknown. `unit` is only a label, `start` a hint for the search, and `per` a column of groups."""
+
+    prior: str
+    _: KW_ONLY
+    unit: str = ""
+    start: float | None = None
+    per: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A table, as a path, a DataFrame or a mapping of arrays, and how to read it."""
+
+    file: Any
+    _: KW_ONLY
+    columns: Mapping[str, str | Mapping[str, Any]] = field(default_factory=dict)
+    where: str | None = None
+    sheet: str | int | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Data(Source):
+    """Measurements, and how they scatter about the model: `Data(frame, observe="y ~ normal(a*x, 0.1)")`."""
+
+    observe: str | Sequence[str]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Input(Source):
+    """A measured series that expressions can call like a function."""
+
+    over: str | Sequence[str]
+    value: str
+    interpolate: Literal["linear", "step"] = "linear"
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Problem:
+    """An inverse problem, in the words of the problem file. Relative paths start from `folder`."""
+
+    parameters: Mapping[str, Parameter]
+    data: tuple[Data, ...]
+    define: Mapping[str, str | float]
+    model: Mapping[str, Any]
+    inputs: Mapping[str, Input]
+    require: tuple[str, ...]
+    pinn: Mapping[str, Any]
+    engine: Mapping[str, Any]
+    title: str
+    folder: Path
+
+    def __init__(
+        self,
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        data: Data | Mapping[str, Any] | Sequence[Data | Mapping[str, Any]] = (),
+        define: Mapping[str, str | float] | None = None,
+        model: Mapping[str, Any] | Callable[..., Any] | None = None,
+        inputs: Mapping[str, Input | Mapping[str, Any]] | None = None,
+        require: str | Sequence[str] = (),
+        pinn: Mapping[str, Any] | None = None,
+        engine: Mapping[str, Any] | str | None = None,
+        title: str = "",
+        folder: str | os.PathLike[str] = ".",
+    ) -> None:
+        check_type(title, str, "title")
+        check_type(require, str | Sequence[str], "require")
+        vars(self).update(
+            parameters={name: _parameter(name, entry) for name, entry in _table(parameters, "[parameters]").items()},
+            data=tuple(_entry(Data, entry, f"[[data]] {i + 1}") for i, entry in enumerate(as_tuple(data))),
+            define=_table(define, "[define]"),
+            model=_table({"function": model} if callable(model) else model, "[model]"),
+            inputs={
+                name: _entry(Input, entry, f"[inputs.{name}]") for name, entry in _table(inputs, "[inputs]").items()
+            },
+            require=as_tuple(require),
+            pinn=_table(pinn, "[pinn]"),
+            engine=_table({"name": engine} if isinstance(engine, str) else engine, "[engine]"),
+            title=title,
+            folder=Path(folder).absolute(),
+        )
+        self._check_names()
+        self.definitions()
+        self.functions()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Problem":
+        """Read a problem file. No text in it is run as code."""
+        path = Path(path)
+        if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
+            raise ProblemError(f"{path} is past the limit of 2 MB for a problem file. Is it the data, not the problem?")
+        # Old line ends, and the no-break spaces that come with text pasted from a web page.
+        text = re.sub("\r\n?", "\n", read_text(path)).replace("\xa0", " ")
+        with located(str(path)):
+            try:
+                stated = tomllib.loads(text)
+            except (tomllib.TOMLDecodeError, RecursionError) as error:
+                raise ProblemError(
+                    f"This is not valid TOML: {error}{_line_at_fault(text, str(error))}. Text needs straight quotes, "
+                    "decimals a point, and paths forward slashes."
+                ) from None
+            check_keys(stated, [key.name for key in fields(cls) if key.name != "folder"], "The problem")
+            return cls(**stated, folder=path.parent)
+
+    def reaching(self, texts: Sequence[Any]) -> "Problem":
+        """With only the definitions that the texts use. Others may take an output at a place, as in u(run=2)."""
+        pending, reached = list(texts), dict[str, str | float]()
+        while pending:
+            for name in set(NAME.findall(str(pending.pop()))) & set(self.define) - set(reached):
+                reached[name] = self.define[name]
+                pending.append(reached[name])
+        return self.replace(define=dict(sorted(reached.items())))
+
+    def replace(self, **changes: Any) -> "Problem":
+        """A copy with whole sections swapped."""
+        return replace(self, **changes)
+
+    def stated(self) -> dict[str, Any]:
+        """The problem as plain data, in the shape of its file. Functions and tables in memory become their names."""
+        sections = {key.name: getattr(self, key.name) for key in fields(self) if key.name != "folder"}
+        return {key: _plain(section) for key, section in sections.items() if section}
+
+    def path(self, file: Any) -> Any:
+        """Where a file that the problem names lies. A table in memory is returned as it is."""
+        if not isinstance(file, str | os.PathLike):
+            return file
+        return self.folder / Path(file.replace("\\", "/") if isinstance(file, str) else file).expanduser()
+
+    def definitions(self) -> dict[str, Node]:
+        trees: dict[str, Node] = {}
+        for name, entry in self.define.items():
+            check_type(entry, str | float, f"[define] {name}")
+            with located(f"[define] {name}"):
+                trees[name] = parse(entry) if isinstance(entry, str) else Number(float(entry))
+        return trees
+
+    def prior_of(self, name: str) -> Node:
+        with located(f"[parameters] {name}"):
+            return parse(self.parameters[name].prior)
+
+    def functions(self) -> dict[str, tuple[str, ...]]:
+        """The argument names of each input, field and per-group parameter."""
+        found = {name: as_tuple(series.over) for name, series in self.inputs.items()}
+        for name, parameter in self.parameters.items():
+            prior = self.prior_of(name)
+            if isinstance(prior, Call) and prior.function == "field":
+                plain = prior.args[: len(prior.args) - len(prior.keywords)]
+                found[name] = tuple(arg.name for arg in plain if isinstance(arg, Name))
+            elif parameter.per:
+                found[name] = (parameter.per,)
+        return found
+
+    def resolver(self, outputs: Sequence[str] = (), conditions: Sequence[str] = ()) -> Resolver:
+        """The meaning of every name, given the model's outputs (or states) and what they are functions of."""
+        self._check_names(outputs)
+        functions = self.functions() | dict.fromkeys(outputs, tuple(conditions))
+        return Resolver(self.definitions(), functions, self.parameters)
+
+    def _check_names(self, outputs: Sequence[str] = ()) -> None:
+        sections = {
+            "[parameters]": self.parameters,
+            "[define]": self.define,
+            "[inputs]": self.inputs,
+            "[model]": outputs,
+        }
+        homes: dict[str, str] = {}
+        for section, names in sections.items():
+            for name in names:
+                if not NAME.fullmatch(name) or name in ("and", "or", "not"):
+                    raise ProblemError(f"{section} {name!r} cannot be used in expressions. Use letters, digits and _.")
+                if name in homes:
+                    raise ProblemError(f"{name!r} is declared in {homes[name]} and again in {section}. Keep one.")
+                homes[name] = section
+
+
+def _line_at_fault(text: str, complaint: str) -> str:
+    found = re.search(r"at line (\d+)", complaint)
+    return ", in {!r:.100}".format(text.split("\n")[int(found[1]) - 1]) if found else ""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Source | Parameter):
+        given = {key: entry for key, entry in vars(value).items() if entry is not None and key != "file"}
+        file = {} if isinstance(value, Parameter) else {"file": _plain(_name_of_table(value.file))}
+        return file | {key: _plain(entry) for key, entry in given.items() if entry not in ("", {})}
+    if isinstance(value, Mapping):
+        return {key: _plain(_name_of_table(entry) if key == "table" else entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str | bool | None):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return str(value) if isinstance(value, os.PathLike | datetime.date | datetime.time) else _name_of_object(value)
+
+
+def _name_of_table(table: Any) -> Any:
+    return _name_of_object(table) if isinstance(table, Mapping) else table
+
+
+def _name_of_object(value: Any) -> str:
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def _table(given: Any, place: str) -> dict[str, Any]:
+    check_type(given, Mapping[str, Any] | None, place)
+    return {key: _without_arrays(entry) if key != "table" else entry for key, entry in (given or {}).items()}
+
+
+def _without_arrays(setting: Any) -> Any:
+    """Settings that were computed with NumPy, such as a domain's ends, as Python's own numbers and lists."""
+    if isinstance(setting, dict) and "file" not in setting:
+        return {key: _without_arrays(entry) for key, entry in setting.items()}
+    return setting.tolist() if isinstance(setting, np.ndarray | np.generic) else setting
+
+
+def _entry(kind: Any, entry: Any, place: str) -> Any:
+    return from_mapping(kind, vars(entry) if isinstance(entry, kind) else entry, place)
+
+
+def _parameter(name: str, entry: Any) -> Parameter:
+    if isinstance(entry, int | float):
+        raise ProblemError(
+            f'[parameters] {name} is a number, not a prior. Give a prior such as "normal({entry}, 1)", '
+            "or move it to [define] to fix it."
+        )
+    if not isinstance(entry, str | Mapping | Parameter):
+        raise ProblemError(f'[parameters] {name} is not a prior. Write it as text, such as "normal(0, 1)".')
+    return _entry(Parameter, {"prior": entry} if isinstance(entry, str) else entry, f"[parameters] {name}")

@@ -1,0 +1,1 @@
+"""What every fit runs in: its context, checkpoints, stored data, devices and compilation."""

@@ -1,0 +1,129 @@
+"""A vector of outputs between runs, most accurate where they come closest to the readings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from retrodict.language.arrays import Floats
+from retrodict.surrogate.process import Process, fit_process
+
+Residuals = Callable[[Floats], Floats]
+"""From outputs (run, output) to misses (run, reading) in units of the noise."""
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolant:
+    process: Process
+    outputs: Floats
+    """(run, output), the best run first."""
+    in_logs: bool
+    """Whether outputs that keep one sign are interpolated as logarithms."""
+
+    def __call__(self, x: Floats) -> Floats:
+        weights, patterns = self._factors
+        deviations = self.process.basis(x) @ weights
+        return self.restore(deviations if patterns is None else deviations @ patterns)
+
+    @cached_property
+    def logged(self) -> np.ndarray:
+        return self.in_logs & _keeps_sign(self.outputs)
+
+    @cached_property
+    def deviations(self) -> Floats:
+        """(run, output): from the best run, on the scale that is interpolated."""
+        deviations, sizes = self.outputs - self.outputs[0], np.log(np.abs(self.outputs[:, self.logged]))
+        deviations[:, self.logged] = sizes - sizes[0]
+        return deviations
+
+    def restore(self, deviations: Floats) -> Floats:
+        if not self.logged.any():
+            return self.outputs[0] + deviations
+        with np.errstate(over="ignore", invalid="ignore"):
+            scaled = self.outputs[0] * np.exp(deviations)
+        return scaled if self.logged.all() else np.where(self.logged, scaled, self.outputs[0] + deviations)
+
+    def left_out(self) -> Floats:
+        """(run, output): each run as the others predict it."""
+        return self.restore(self.deviations - self.process.misses(self.deviations))
+
+    @cached_property
+    def _factors(self) -> tuple[Floats, Floats | None]:
+        """Long vectors of outputs are sums of a few patterns, which makes them cheap to predict."""
+        if self.outputs.shape[1] <= 2 * len(self.outputs):
+            return self.process.coefficients(self.deviations), None
+        heed = 1 / np.sqrt(1e-6 + self.process.nuggets)[:, None]
+        sizes = np.abs(self.deviations * heed).max(0) + 1e-300
+        left, strengths, patterns = np.linalg.svd(self.deviations * heed / sizes, full_matrices=False)
+        kept = strengths > 1e-9 * strengths[0]
+        return self.process.coefficients((left * strengths)[:, kept] / heed), patterns[kept] * sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Learnt:
+    interpolant: Interpolant
+    chart: int
+    """Which of the offered coordinates it takes."""
+    amplitude: float
+    """The length of its error in units of the noise, where the process has variance one."""
+    num_near: int
+    """So many of the best runs stand for the neighbourhood of the posterior."""
+    loss: float
+
+
+def learn(charts: Sequence[Floats], outputs: Floats, residuals: Residuals) -> Learnt:
+    """Interpolate runs, given best first, in whichever coordinates and on whichever scale predicts them best.
+
+    Each chart is (run, coordinate), with the prior about one unit wide.
+    """
+    misses = residuals(outputs)
+    distances = lengths(misses - misses[0])
+    num_near = min(len(outputs), max(8, 2 * charts[0].shape[1] + 2, len(outputs) // 3))
+    signed = _keeps_sign(outputs).any()
+    trials = []
+    for in_logs in (False, True)[: 1 + signed]:
+        for chart, x in enumerate(charts):
+            rough = Interpolant(Process(x, x[0], np.eye(x.shape[1]), distances), outputs, in_logs)
+            y = _in_noise_units(rough, residuals, distances)
+            remoteness = np.maximum(distances, lengths(y))
+            remoteness /= np.median(remoteness[:num_near]) + 1
+            process = fit_process(x, y, x[0], _directions(x, y, remoteness), remoteness)
+            interpolant = Interpolant(process, outputs, in_logs)
+            errors = lengths(residuals(interpolant.left_out()[:num_near]) - misses[:num_near])
+            amplitude = np.sqrt(np.mean((lengths(process.misses(y)) ** 2 * np.diag(process.precision))[:num_near]))
+            loss = float(np.log(errors + 1e-4).mean())
+            trials.append(Learnt(interpolant, chart, float(amplitude), num_near, loss))
+    return min(trials, key=lambda trial: trial.loss)
+
+
+def succeeded(outputs: Floats) -> np.ndarray:
+    """(run,)"""
+    return np.asarray(np.isfinite(outputs).all(1))
+
+
+def lengths(vectors: Floats) -> Floats:
+    """Along the last axis. What is not a number counts as very long."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.fmin(np.linalg.norm(vectors, axis=-1), 1e100)
+
+
+def _keeps_sign(outputs: Floats) -> np.ndarray:
+    return (outputs.min(0) > 0) | (outputs.max(0) < 0)
+
+
+def _in_noise_units(interpolant: Interpolant, residuals: Residuals, distances: Floats) -> Floats:
+    """The deviations as residuals would show them if they were small: linear, and free of the outputs' units."""
+    shrink = 1e-3 / (1 + distances[:, None])
+    moved = residuals(interpolant.restore(interpolant.deviations * shrink))
+    return np.nan_to_num((moved - moved[0]) / shrink, posinf=0, neginf=0)
+
+
+def _directions(x: Floats, y: Floats, remoteness: Floats) -> Floats:
+    """The axes, and the combinations of them that the outputs respond to, since a model may bend along either."""
+    axes = np.eye(x.shape[1])
+    if len(x) < 2 * x.shape[1] + 4 or x.shape[1] == 1:
+        return axes
+    heed = 1 / (1 + remoteness[:, None] ** 2)
+    slopes = np.linalg.lstsq((x - x[0]) * heed, y * heed)[0]
+    return np.concatenate([axes, np.linalg.eigh(slopes @ slopes.T)[1]], axis=1)
