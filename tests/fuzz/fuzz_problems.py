@@ -17,7 +17,7 @@ from retrodict.fitting.run import set_up
 from retrodict.fitting.trial import check_model_answers
 from retrodict.inference.target import reported
 from retrodict.language.functions import FUNCTIONS
-from retrodict.priors.distributions.law import FAMILIES, NOISE_OPTIONS
+from retrodict.priors.distributions.spec import FAMILIES, NOISE_OPTIONS
 from retrodict.runtime.context import Context
 
 TABLE = {"x": [0.0, 1.0, 2.0, 3.0], "y": [1.0, 2.0, 2.0, 4.0], "g": ["p", "p", "q", "q"], "s": [0.1, 0.2, 0.1, 0.3]}

@@ -28,8 +28,8 @@ class Case:
 
     def _law(self, k):
         u = self.solution(k, **self.columns)
-        laws = {"normal": lambda: stats.norm(u, self.sd), "poisson": lambda: stats.poisson(u)}
-        return laws.get(self.noise, lambda: stats.t(4, u, self.sd))()
+        specs = {"normal": lambda: stats.norm(u, self.sd), "poisson": lambda: stats.poisson(u)}
+        return specs.get(self.noise, lambda: stats.t(4, u, self.sd))()
 
     @property
     def readings(self):
@@ -49,8 +49,8 @@ class Case:
         """The 5%, 50% and 95% quantiles of k, and its sd."""
         z = np.linspace(-5, 5, 20_001)
         k = self.median * np.exp(z / 2)
-        law = self._law(k[:, None])
-        log_density = (law.logpmf if self.noise == "poisson" else law.logpdf)(self.readings).sum(1) - z**2 / 2
+        spec = self._law(k[:, None])
+        log_density = (spec.logpmf if self.noise == "poisson" else spec.logpdf)(self.readings).sum(1) - z**2 / 2
         mass = np.exp(log_density - log_density.max())
         mass /= mass.sum()
         return np.interp([0.05, 0.5, 0.95], np.cumsum(mass) - mass / 2, k), np.sqrt(mass @ (k - mass @ k) ** 2)

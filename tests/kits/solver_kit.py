@@ -15,7 +15,7 @@ class Solved:
         self.model = build_model(self.problem)
         self.setup = assemble(self.problem, self.model)
 
-    def __call__(self, state, d="", values=None, fineness=None, extrapolated=False, **points):
+    def __call__(self, state, d="", values=None, refinement=None, extrapolated=False, **points):
         columns = dict(zip(points, np.broadcast_arrays(*map(np.atleast_1d, points.values())), strict=True))
         orders = tuple(d.split().count(name) for name in self.model.signature.conditions)
         probe = Probe(state, orders, columns, len(next(iter(columns.values()))), "test")
@@ -23,5 +23,7 @@ class Solved:
         self.request.plan.extrapolated &= extrapolated
         values = {name: np.asarray(x, float) for name, x in (values or {}).items()}
         # The first mesh or, for an ODE, a relative tolerance of 1e-6.
-        (answer,), self.gave_up = self.request.solve(values, fineness or (1.0 if self.request.plan.meshed else 10**0.5))
+        (answer,), self.gave_up = self.request.solve(
+            values, refinement or (1.0 if self.request.plan.meshed else 10**0.5)
+        )
         return answer

@@ -33,7 +33,7 @@ def test_correlated_noise_is_the_multivariate_normal(written, kernel, chained):
         {"a": "normal(0, 3)", "tau": "uniform(0, 1)"}, f"y ~ normal(a*t, 0.5 + t, correlation={written})"
     )
     covariance = kernel(np.abs(T[:, None] - T)) * np.outer(0.5 + T, 0.5 + T)
-    assert target.likelihood.observations[0].lags.chained == chained
+    assert target.likelihood.observations[0].correlation.chained == chained
     assert log_likelihood(target, a=1.5, tau=0.8) == pytest.approx(
         stats.multivariate_normal.logpdf(Y, 1.5 * T, covariance)
     )

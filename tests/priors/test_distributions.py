@@ -7,7 +7,7 @@ from scipy import stats
 from retrodict.language.parser import parse
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver
-from retrodict.priors.distributions.law import FAMILIES, NOISE_OPTIONS, Law
+from retrodict.priors.distributions.spec import FAMILIES, NOISE_OPTIONS, DistributionSpec
 
 CONTINUOUS = {
     "normal(1, 2)": stats.norm(1, 2),
@@ -34,8 +34,8 @@ Z = np.linspace(-4, 4, 17)
 
 
 def bound(text, xp=np, **scope):
-    law = Law.read(parse(text), Resolver({}, {}, scope), NOISE_OPTIONS)
-    return law.bind(Program(list(law.arguments.values()))(scope, xp=xp), xp)
+    spec = DistributionSpec.read(parse(text), Resolver({}, {}, scope), NOISE_OPTIONS)
+    return spec.bind(Program(list(spec.arguments.values()))(scope, xp=xp), xp)
 
 
 @pytest.fixture(autouse=True)

@@ -94,8 +94,8 @@ NEW = np.array([-1, 3.4, 3.6, 7.9, 8.2, 8.3, 60])
         ("0.8*exp(-lag(t)^2/9)", lambda lag: 0.8 * np.exp(-(lag**2) / 9)),
     ],
 )
-def test_a_new_reading_is_conditioned_on_the_old_ones(correlation, kernel, law, scale):
-    data = rd.Data({"t": TIMES, "y": DRIFTING}, observe=f"y ~ {law}(m, 0.5, correlation={correlation})")
+def test_a_new_reading_is_conditioned_on_the_old_ones(correlation, kernel, spec, scale):
+    data = rd.Data({"t": TIMES, "y": DRIFTING}, observe=f"y ~ {spec}(m, 0.5, correlation={correlation})")
     posterior = rd.fit(rd.Problem(parameters={"m": "normal(0, 2)"}, data=data), ess=8000)
     every = np.append(TIMES, NEW)
     joint = 4 + 0.25 * np.where(np.eye(14, dtype=bool), 1, kernel(np.abs(every[:, None] - every)))

@@ -76,7 +76,7 @@ def automatic(target: Target) -> Iterator[Choice]:
 def _most_for_smc(target: Target, pooled: bool) -> int:
     """Priors that use other unknowns make funnels, where nuts wins sooner unless its gradients are costly."""
     unknowns = target.prior.unknowns.values()
-    if any(unknown.law and unknown.law.name in ("gamma", "beta", "student_t") for unknown in unknowns):
+    if any(unknown.spec and unknown.spec.name in ("gamma", "beta", "student_t") for unknown in unknowns):
         return 60  # JAX lacks their quantiles.
     if target.gradient and target.gradient.is_costly:
         return 12 if pooled else 60

@@ -26,7 +26,7 @@ def best_fit_of(target: Target, z: Floats, setup: Setup) -> tuple[dict[str, floa
         is_within = ((top >= z.min(0)) & (top <= z.max(0)))[axes].all()
         if not is_within and log_likelihood > scored.max() + 1:
             return {}, None
-    scoring = likelihood.model_parameters | symbols_in(*(n for o in likelihood.observations for n in o.law.nodes))
+    scoring = likelihood.model_parameters | symbols_in(*(n for o in likelihood.observations for n in o.spec.nodes))
     idle = set(prior.unknowns) - scoring
     named = _named(target, top)
     definitions = setup.resolver.definitions

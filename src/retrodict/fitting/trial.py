@@ -38,13 +38,13 @@ def check_model_answers(setup: Setup, prepared: Prepared, context: Context) -> N
             broken = [rule for holds, rule in noise.rules() if not np.broadcast_to(holds, each.shape)[0, index]]
             finite = all(np.isfinite(np.broadcast_to(arg, each.shape)[0, index]) for arg in noise.args)
             fault = (
-                f"{o.law.name} noise is impossible, since {broken[0]}"
+                f"{o.spec.name} noise is impossible, since {broken[0]}"
                 if finite and broken
                 else _culprit(o, setup, prepared.state, take(values, slice(1)), index)
             )
             raise ProblemError(
-                f"{o.site.place}: the model gives no answer at any of {count} draws from the priors. In row "
-                f"{index + 1 if o.site.rows is None else o.site.rows[index]}, {fault}. Correct the model or the "
+                f"{o.row_set.place}: the model gives no answer at any of {count} draws from the priors. In row "
+                f"{index + 1 if o.row_set.rows is None else o.row_set.rows[index]}, {fault}. Correct the model or the "
                 "priors, or leave such rows out with `where`."
             )
 
@@ -61,16 +61,16 @@ def _culprit(o: Observation, setup: Setup, state: State, values: Values, index: 
     """The innermost part of the expression that makes it NaN or infinite."""
     forward = setup.model.bind(setup.likelihood.probes, setup, state, Context(is_for_plot=True))
     answers = dict(zip(setup.likelihood.probes, forward(values, np), strict=True))
-    nodes = walk(*o.law.arguments.values(), stop=o.probes.__contains__)
+    nodes = walk(*o.spec.arguments.values(), stop=o.probes.__contains__)
     program = Program(nodes, given=o.probes)
-    row = {name: column[index : index + 1] for name, column in o.site.columns.items()}
+    row = {name: column[index : index + 1] for name, column in o.row_set.columns.items()}
     given = [answers[probe][:, index : index + 1] for probe in o.probes.values()]
     results = dict(zip(nodes, (np.ravel(x)[0] for x in setup.prior.evaluate(program, values, row, given)), strict=True))
 
     def faulty(candidates: Array) -> Node | None:
         return next((n for n in candidates if isinstance(results.get(n), float) and not np.isfinite(results[n])), None)
 
-    node = faulty(o.law.arguments.values())
+    node = faulty(o.spec.arguments.values())
     while node and (inner := faulty(node.children)):
         node = inner
     if node is None or applications([node], setup.signature.outputs)[-1:] == [node]:

@@ -37,7 +37,7 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
     cautions = [caution for dataset in setup.datasets for caution in _repeats(dataset, added)]
     if added.num_filtered and like is not None:
         cautions.append(f"The block's where = {more.where!r} leaves out {added.num_filtered:,} of the new rows.")
-    if like is not None and any(o.lags for o in setup.likelihood.observations if o.block == like):
+    if like is not None and any(o.correlation for o in setup.likelihood.observations if o.block == like):
         # Separate blocks are independent, so readings whose noise is correlated must share one.
         datasets = [_joined(dataset, added) if i == like else dataset for i, dataset in enumerate(setup.datasets)]
         joint = assemble(setup.problem, model, datasets, setup.input_tables)

@@ -48,7 +48,9 @@ def hidden_columns(problem: Problem, datasets: Sequence[Dataset]) -> Iterator[Fi
 
 def cautions(tables: Sequence[Dataset], observations: Sequence[Observation]) -> Iterator[Finding]:
     found = [(table.label, caution) for table in tables for caution in table.cautions]
-    found += [(o.site.place, caution) for o in observations for caution in absent_labels(o.law.nodes, o.site.columns)]
+    found += [
+        (o.row_set.place, caution) for o in observations for caution in absent_labels(o.spec.nodes, o.row_set.columns)
+    ]
     return (caution_about(place, caution) for place, caution in found)
 
 
@@ -61,10 +63,10 @@ def inputs_overrun(prior: Prior, signature: Signature, observations: Sequence[Ob
     for name, series in prior.inputs.items():
         needed: list[Mapping[str, np.ndarray]] = [{key: np.array(ends) for key, ends in signature.domain.items()}]
         for o in observations:
-            for use in applications(o.law.nodes, [name]):
-                if symbols_in(*use.args) <= set(o.site.columns):
+            for use in applications(o.spec.nodes, [name]):
+                if symbols_in(*use.args) <= set(o.row_set.columns):
                     needed.append(
-                        dict(zip(series.over, prior.evaluate(Program(use.args), {}, o.site.columns), strict=True))
+                        dict(zip(series.over, prior.evaluate(Program(use.args), {}, o.row_set.columns), strict=True))
                     )
         for column, knots in zip(series.over, series.knots, strict=True):
             asked = np.concatenate([knots, *(np.ravel(places[column]) for places in needed if column in places)])

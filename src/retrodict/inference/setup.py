@@ -15,11 +15,11 @@ from retrodict.likelihood.correlation import lags_in
 from retrodict.likelihood.derived import derived_quantities
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.observation import Observation
+from retrodict.likelihood.row_set import RowSet
 from retrodict.likelihood.signature import Signature
-from retrodict.likelihood.sites import Site
 from retrodict.numerics.rows import distinct_rows
 from retrodict.priors.builder import StatedPriors
-from retrodict.priors.distributions.law import NOISE_OPTIONS, Law
+from retrodict.priors.distributions.spec import NOISE_OPTIONS, DistributionSpec
 from retrodict.priors.prior import Prior
 from retrodict.problem.dataset import Dataset, compared_with_text, is_missing, label_of, read_dataset
 from retrodict.problem.finding import Finding
@@ -59,10 +59,10 @@ def assemble(
     signature = model.signature
     resolver = problem.resolver(signature.outputs, signature.conditions)
     priors = StatedPriors(problem, resolver, signature.outputs)
-    laws = [_laws(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
+    specs = [_specs(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
     read = [
-        (datasets[i] if i < len(datasets) else None) or _read(i, laws[i], priors, model, with_readings)
-        for i in range(len(laws))
+        (datasets[i] if i < len(datasets) else None) or _read(i, specs[i], priors, model, with_readings)
+        for i in range(len(specs))
     ]
     if signature.experiments and not (len(datasets) >= len(read) and all(datasets)):
         _check_constant(read, signature)
@@ -76,23 +76,23 @@ def assemble(
             inputs[name] = Series(name, stated, input_tables[name])
     prior = prior or priors.build(read, inputs, signature.domain)
 
-    every_law = [law for block in laws for _, law in block]
-    signals = symbols_in(*(node for law in every_law for node in law.signal))
+    every_spec = [spec for block in specs for _, spec in block]
+    signals = symbols_in(*(node for spec in every_spec for node in spec.signal))
     costly = frozenset(signature.parameters if signature.outputs else signals & set(problem.parameters))
     observations, findings = [], []
     for block, dataset in enumerate(read):
-        for name, law in laws[block]:
+        for name, spec in specs[block]:
             place = f"[[data]] {block + 1} ({dataset.label}), {name}"
-            site, dropped = _complete_rows(place, name, law, dataset, with_readings)
+            row_set, dropped = _complete_rows(place, name, spec, dataset, with_readings)
             findings += dropped
-            if site.size:
-                observations.append(_observation(name, law, site, block, signature, prior, costly, with_readings))
+            if row_set.size:
+                observations.append(_observation(name, spec, row_set, block, signature, prior, costly, with_readings))
     if problem.data and not observations:
         raise ProblemError(f"There is nothing to fit: {findings[0].message}")
     likelihood = Likelihood(
         observations, derived_quantities(resolver, prior, signature, read), signature, prior, costly
     )
-    used = symbols_in(*(node for law in every_law for node in law.nodes)) | signature.parameters
+    used = symbols_in(*(node for spec in every_spec for node in spec.nodes)) | signature.parameters
     findings += [
         *model.findings,
         *input_warnings.unused_parameters(problem, prior, used),
@@ -104,22 +104,24 @@ def assemble(
     return Setup(prior, likelihood, read, problem, model, resolver, input_tables, findings)
 
 
-def _laws(data: Data, resolver: Resolver, place: str) -> list[tuple[str, Law]]:
-    laws: list[tuple[str, Law]] = []
+def _specs(data: Data, resolver: Resolver, place: str) -> list[tuple[str, DistributionSpec]]:
+    specs: list[tuple[str, DistributionSpec]] = []
     for text in as_tuple(data.observe):
         with located(f"{place} observe"):
             name, noise = parse_observation(text)
-            if (line := (name, Law.read(noise, resolver, NOISE_OPTIONS))) in laws:
+            if (line := (name, DistributionSpec.read(noise, resolver, NOISE_OPTIONS))) in specs:
                 raise ProblemError(f"{text!r} stands twice, which would count each reading twice. Keep one.")
-            laws.append(line)
-    if not laws:
+            specs.append(line)
+    if not specs:
         raise ProblemError(f"{place} observes nothing. Add a line such as 'y ~ normal(model, sd)' to observe.")
-    return laws
+    return specs
 
 
-def _read(block: int, laws: list[tuple[str, Law]], priors: StatedPriors, model: Model, with_readings: bool) -> Dataset:
+def _read(
+    block: int, specs: list[tuple[str, DistributionSpec]], priors: StatedPriors, model: Model, with_readings: bool
+) -> Dataset:
     problem, signature = priors.problem, model.signature
-    nodes = [node for _, law in laws for node in law.nodes]
+    nodes = [node for _, spec in specs for node in spec.nodes]
     names = [name for name in names_in(*nodes) if name not in problem.parameters]
     groups = priors.group_names() | {signature.experiments or ""}
     for name in sorted((symbols_in(*nodes) | signature.parameters) & set(problem.parameters)):
@@ -128,7 +130,7 @@ def _read(block: int, laws: list[tuple[str, Law]], priors: StatedPriors, model: 
     computed = {arg.name for n in walk(*nodes) if isinstance(n, Call) for arg in n.args if isinstance(arg, Name)}
     computed |= {node.name for node in nodes if isinstance(node, Name)}
     labels = set(names_in(*lags_in(*nodes)))
-    observed = [name for name, _ in laws if with_readings]
+    observed = [name for name, _ in specs if with_readings]
     if model.traits.runs_user_code:
         labels |= set(signature.conditions) - computed
     labels -= set(observed)
@@ -165,11 +167,11 @@ def _check_constant(datasets: Sequence[Dataset], signature: Signature) -> None:
 
 
 def _complete_rows(
-    place: str, name: str, law: Law, dataset: Dataset, with_readings: bool
-) -> tuple[Site, list[Finding]]:
+    place: str, name: str, spec: DistributionSpec, dataset: Dataset, with_readings: bool
+) -> tuple[RowSet, list[Finding]]:
     """A missing cell drops the readings that need it, and no others."""
     needed = [
-        word for word in dict.fromkeys([*[name] * with_readings, *names_in(*law.nodes)]) if word in dataset.columns
+        word for word in dict.fromkeys([*[name] * with_readings, *names_in(*spec.nodes)]) if word in dataset.columns
     ]
     gaps = {word: is_missing(dataset.columns[word]) for word in needed}
     dropped = np.any([np.zeros(len(dataset.rows), bool), *gaps.values()], axis=0)
@@ -184,24 +186,24 @@ def _complete_rows(
         f"row{'s' * int(dropped.sum() > 1)} {listing(map(str, dataset.rows[dropped]), 6)}. "
         "Fill them in if they were measured."
     )
-    return Site(place, columns, len(rows), rows, np.flatnonzero(~dropped)), [
+    return RowSet(place, columns, len(rows), rows, np.flatnonzero(~dropped)), [
         Finding("missing", message)
     ] if dropped.any() else []
 
 
 def _observation(
     name: str,
-    law: Law,
-    site: Site,
+    spec: DistributionSpec,
+    row_set: RowSet,
     block: int,
     signature: Signature,
     prior: Prior,
     costly: Collection[str],
     checked: bool,
 ) -> Observation:
-    probes = site.probes(law.nodes, signature, prior)
-    with located(site.place):
-        observation = Observation(name, law, site, block, probes, signature, prior, costly)
+    probes = row_set.probes(spec.nodes, signature, prior)
+    with located(row_set.place):
+        observation = Observation(name, spec, row_set, block, probes, signature, prior, costly)
         if checked:
             observation.check_readings(signature.outputs)
     return observation

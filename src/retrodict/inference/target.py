@@ -82,7 +82,9 @@ class Target:
 
     def in_batches(self, compute: Callable[[Array], Array], z: Array) -> Array:
         """Apply `compute` to so few draws at a time that their predictions fit in memory, and join the results."""
-        width = self.likelihood.num_terms + sum(o.lags.size for o in self.likelihood.observations if o.lags)
+        width = self.likelihood.num_terms + sum(
+            o.correlation.size for o in self.likelihood.observations if o.correlation
+        )
         step = max(1, self.predictor.batch_size // max(width, 1))
         parts = [z[start : start + step] for start in range(0, len(z), step)] or [z]
         if self.predictor.num_threads == 1 or len(parts) < 4:

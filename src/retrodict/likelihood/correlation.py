@@ -9,7 +9,7 @@ from retrodict.language.functions import is_text
 from retrodict.language.printer import show
 from retrodict.language.program import Program
 from retrodict.language.tree import ZERO, Call, Node, names_in, substitute, symbols_in, walk
-from retrodict.likelihood.sites import Site
+from retrodict.likelihood.row_set import RowSet
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.correlated import Chain, Correlation, Matrix
 from retrodict.priors.prior import Prior, Values
@@ -21,23 +21,25 @@ def lags_in(*roots: Node) -> list[Node]:
     return [node for node in walk(*roots) if isinstance(node, Call) and node.function == "lag"]
 
 
-class Lags:
+class NoiseCorrelation:
     """`lag(t)` is the distance in t between two readings. Readings of different experiments are independent."""
 
-    def __init__(self, node: Node, site: Site, prior: Prior, experiments: str | None) -> None:
+    def __init__(self, node: Node, row_set: RowSet, prior: Prior, experiments: str | None) -> None:
         lags = lags_in(node)
-        self.site, self.prior, self.program = site, prior, Program([node], given=lags)
+        self.row_set, self.prior, self.program = row_set, prior, Program([node], given=lags)
         outside = symbols_in(substitute(node, dict.fromkeys(lags, ZERO)))
         numbers = {name for name, unknown in prior.unknowns.items() if unknown.is_number}
-        if not lags or not outside <= numbers or not symbols_in(*lags) <= set(site.columns):
+        if not lags or not outside <= numbers or not symbols_in(*lags) <= set(row_set.columns):
             raise ProblemError(
                 f"correlation={show(node)} must be a function of lag(column) and of single parameters, "
                 "such as exp(-lag(t)/tau)."
             )
         self._arguments, self._experiments = Program([lag.children[0] for lag in lags]), experiments or ""
-        self.columns = [name for name in dict.fromkeys([*names_in(*lags), self._experiments]) if name in site.columns]
+        self.columns = [
+            name for name in dict.fromkeys([*names_in(*lags), self._experiments]) if name in row_set.columns
+        ]
         """Those that say where a reading lies."""
-        places, runs = self.places(site.columns, site.size)
+        places, runs = self.places(row_set.columns, row_set.size)
         if not all(np.all(np.abs(place) < 1e300) for place in places):
             raise ProblemError(f"In correlation={show(node)}, a lag is not a finite number. Take it of a plain column.")
         self.chained = len(lags) == 1 and _decays_exponentially(node, lags[0])
@@ -47,14 +49,15 @@ class Lags:
             self.linked = runs == runs[self.previous]
             self.linked[self.order[0]] = False
             self.gaps = [np.where(self.linked, places[0] - places[0][self.previous], 1.0)]
-            if (ties := np.flatnonzero(self.gaps[0] == 0)).size and site.rows is not None:
+            if (ties := np.flatnonzero(self.gaps[0] == 0)).size and row_set.rows is not None:
+                first, second = row_set.rows[[self.previous[ties[0]], ties[0]]]
                 raise ProblemError(
-                    f"Rows {site.rows[self.previous[ties[0]]]} and {site.rows[ties[0]]} have {show(lags[0])} = 0, so "
+                    f"Rows {first} and {second} have {show(lags[0])} = 0, so "
                     f"their noise would be identical. Let replicates differ, as in correlation=0.9*{show(node)}."
                 )
-        elif site.size > MAX_DENSE_READINGS:
+        elif row_set.size > MAX_DENSE_READINGS:
             raise ProblemError(
-                f"{site.size:,} readings are past the limit of {MAX_DENSE_READINGS:,} for this correlation. "
+                f"{row_set.size:,} readings are past the limit of {MAX_DENSE_READINGS:,} for this correlation. "
                 "Use exp(-lag(t)/tau), which has no limit, or split the table into independent [[data]] blocks."
             )
         else:
@@ -71,7 +74,7 @@ class Lags:
         """How many numbers one draw needs."""
         return self.linked.size
 
-    def correlation(self, values: Values, xp: Namespace) -> Correlation:
+    def factor(self, values: Values, xp: Namespace) -> Correlation:
         (between,) = self.prior.evaluate(self.program, values, {}, self.gaps, xp)
         if self.chained:
             return Chain(xp, between * self.linked, self.previous, self.order)

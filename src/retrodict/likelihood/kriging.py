@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.likelihood.correlation import Lags
+from retrodict.likelihood.correlation import NoiseCorrelation
 from retrodict.numerics.rows import Columns
 from retrodict.priors.prior import Values, take
 
@@ -28,12 +28,14 @@ class Conditional:
 class Kriging:
     """`needed` are the old readings whose scores matter. `is_joint` also ties the samples of new readings together."""
 
-    def __init__(self, lags: Lags, columns: Columns, size: int, is_joint: bool) -> None:
-        self.lags, self.is_joint, count = lags, is_joint, lags.site.size
-        both = {name: np.concatenate([lags.site.columns[name], columns[name]]) for name in lags.columns}
-        self._places, self._runs = lags.places(both, count + size)
+    def __init__(self, correlation: NoiseCorrelation, columns: Columns, size: int, is_joint: bool) -> None:
+        self.correlation, self.is_joint, count = correlation, is_joint, correlation.row_set.size
+        both = {
+            name: np.concatenate([correlation.row_set.columns[name], columns[name]]) for name in correlation.columns
+        }
+        self._places, self._runs = correlation.places(both, count + size)
         self._new, self.needed = np.arange(count, count + size), np.arange(count)
-        if lags.chained:
+        if correlation.chained:
             # An exponential correlation is Markov, so only the nearest reading on either side counts.
             self._order = np.lexsort((self._places[0], self._runs))
             turns, is_old = np.arange(count + size), self._order < count
@@ -46,12 +48,12 @@ class Kriging:
 
     def given(self, values: Values, scores: Floats, normals: Floats) -> Conditional:
         """From the scores (draw, needed reading) and independent normals (draw, new reading)."""
-        return (self._chained if self.lags.chained else self._dense)(values, scores, normals)
+        return (self._chained if self.correlation.chained else self._dense)(values, scores, normals)
 
     def _between(self, values: Values, first: np.ndarray, second: np.ndarray) -> Floats:
         """(draw or 1, pair)"""
         gaps = [np.abs(place[first] - place[second]) for place in self._places]
-        (found,) = self.lags.prior.evaluate(self.lags.program, values, {}, gaps)
+        (found,) = self.correlation.prior.evaluate(self.correlation.program, values, {}, gaps)
         return np.atleast_2d(found * (self._runs[first] == self._runs[second]))
 
     def _chained(self, values: Values, scores: Floats, normals: Floats) -> Conditional:
@@ -81,7 +83,7 @@ class Kriging:
         mean, sd, sample = np.empty((3, *normals.shape))
         old, new = self.needed, self._new
         for draw in range(len(scores)):
-            if not draw or self.lags.program.names:
+            if not draw or self.correlation.program.names:
                 factor = cholesky(matrix(draw, old, old), lower=True)
                 weights = solve_triangular(factor, matrix(draw, old, new), lower=True)
                 spread = np.sqrt(np.maximum(1 - (weights**2).sum(0), LEAST_SD**2))

@@ -9,8 +9,8 @@ from retrodict.language.arrays import Array, Namespace
 from retrodict.language.program import Program, refuse_text
 from retrodict.language.tree import Apply, Node, applications
 from retrodict.likelihood.observation import Observation
+from retrodict.likelihood.row_set import RowSet
 from retrodict.likelihood.signature import Forward, Probe, Signature
-from retrodict.likelihood.sites import Site
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.prior import Prior, Values, num_draws
 
@@ -37,7 +37,7 @@ class Likelihood:
         """The `[define]` entries that are one number per draw."""
         extra: dict[Apply, Probe] = {}
         for name, node in derived.items():
-            extra |= Site(f"[define] {name}", {}, 1).probes([node], signature, prior)
+            extra |= RowSet(f"[define] {name}", {}, 1).probes([node], signature, prior)
         self._derived_program = Program(list(derived.values()), given=extra)
         self.derived_needs_model = bool(applications(derived.values(), signature.outputs))
         self.probes = [probe for part in (*(o.probes for o in observations), extra) for probe in part.values()]
@@ -59,7 +59,9 @@ class Likelihood:
         """(draw, term), for `count` draws, from the model's answer to `probes`."""
         answers, parts = iter(probed), []
         for o in self.observations:
-            terms = self.prior.evaluate(o.term_program, values, o.site.columns, [next(answers) for _ in o.probes], xp)
+            terms = self.prior.evaluate(
+                o.term_program, values, o.row_set.columns, [next(answers) for _ in o.probes], xp
+            )
             refuse_text(o.terms, terms)
             parts += [xp.broadcast_to(term, (count, o.size)) for term in terms]
         parts += [xp.broadcast_to(answer, (count, 1)) for answer in answers]

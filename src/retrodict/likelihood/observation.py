@@ -9,13 +9,13 @@ from retrodict.language.arrays import Array, Namespace
 from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
 from retrodict.language.tree import Apply, Name, Node, names_in, symbols_in, walk
-from retrodict.likelihood.correlation import Lags
+from retrodict.likelihood.correlation import NoiseCorrelation
+from retrodict.likelihood.row_set import RowSet
 from retrodict.likelihood.signature import Probe, Signature
-from retrodict.likelihood.sites import Site
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.correlated import Correlated
-from retrodict.priors.distributions.law import Law
+from retrodict.priors.distributions.spec import DistributionSpec
 from retrodict.priors.prior import Prior, Values
 
 
@@ -29,30 +29,32 @@ class Observation:
     def __init__(
         self,
         name: str,
-        law: Law,
-        site: Site,
+        spec: DistributionSpec,
+        row_set: RowSet,
         block: int,
         probes: Mapping[Apply, Probe],
         signature: Signature,
         prior: Prior,
         costly: Collection[str],
     ) -> None:
-        self.name, self.law, self.site, self.prior = name, law, site, prior
+        self.name, self.spec, self.row_set, self.prior = name, spec, row_set, prior
         self.block = block
         """Which `[[data]]` block it comes from."""
         self.probes = probes
-        self.terms = _terms(law, signature.outputs, set(prior.unknowns) - set(costly))
+        self.terms = _terms(spec, signature.outputs, set(prior.unknowns) - set(costly))
         self.term_program = Program(self.terms, given=self.probes)
-        self._argument_program = Program(list(law.arguments.values()), given=self.terms)
-        self.lags = Lags(law.correlation, site, prior, signature.experiments) if law.correlation else None
+        self._argument_program = Program(list(spec.arguments.values()), given=self.terms)
+        self.correlation = (
+            NoiseCorrelation(spec.correlation, row_set, prior, signature.experiments) if spec.correlation else None
+        )
 
     @property
     def observed(self) -> np.ndarray:
-        return self.site.columns[self.name]
+        return self.row_set.columns[self.name]
 
     @property
     def size(self) -> int:
-        return self.site.size
+        return self.row_set.size
 
     def arguments(self, values: Values, terms: Sequence[Array], columns: Columns, xp: Namespace = np) -> list[Array]:
         """Those of the noise, at any of the rows."""
@@ -61,17 +63,19 @@ class Observation:
     def noise(self, values: Values, terms: Sequence[Array], xp: Namespace = np) -> Distribution:
         """The distribution of the readings, with arguments that broadcast to (..., reading)."""
         with np.errstate(all="ignore"):
-            noise = self.law.bind(self.arguments(values, terms, self.site.columns, xp), xp)
-            return Correlated(noise, self.lags.correlation(values, xp)) if self.lags else noise
+            noise = self.spec.bind(self.arguments(values, terms, self.row_set.columns, xp), xp)
+            return Correlated(noise, self.correlation.factor(values, xp)) if self.correlation else noise
 
     def check_readings(self, outputs: Collection[str]) -> None:
         """Refuse uncertainties and readings that no value of the unknowns could make possible."""
         unknown = {*self.prior.unknowns, *outputs}
-        fixed = {key: node for key, node in self.law.arguments.items() if not symbols_in(node) & unknown}
-        known = dict(zip(fixed, self.prior.evaluate(Program(list(fixed.values())), {}, self.site.columns), strict=True))
+        fixed = {key: node for key, node in self.spec.arguments.items() if not symbols_in(node) & unknown}
+        known = dict(
+            zip(fixed, self.prior.evaluate(Program(list(fixed.values())), {}, self.row_set.columns), strict=True)
+        )
         refuse_text(fixed.values(), known.values())
         for key, value in known.items():
-            positive = key in self.law.family.positive
+            positive = key in self.spec.family.positive
             if (index := self._first(np.isnan(value) | (positive & (value <= 0)))) is not None:
                 row = f" in row {self._row(index)}" if names_in(fixed[key]) else ""
                 raise ProblemError(
@@ -81,16 +85,16 @@ class Observation:
                 )
         # An argument that is not yet known is NaN, and so rules nothing out.
         with np.errstate(all="ignore"):
-            noise = self.law.bind([known.get(key, np.nan) for key in self.law.arguments], np)
+            noise = self.spec.bind([known.get(key, np.nan) for key in self.spec.arguments], np)
             y, (low, high) = self.observed, noise.support
             ruled_out = (
-                (y < low) | (y > high) | (self.law.name == "lognormal") & (y <= 0) | noise.discrete & (y % 1 != 0)
+                (y < low) | (y > high) | (self.spec.name == "lognormal") & (y <= 0) | noise.discrete & (y % 1 != 0)
             )
             for key, beyond in (("censored_below", np.greater), ("censored_above", np.less)):
-                ruled_out &= beyond(y, known.get(key, np.nan)) if key in self.law.arguments else True
+                ruled_out &= beyond(y, known.get(key, np.nan)) if key in self.spec.arguments else True
         if (index := self._first(ruled_out)) is not None:
             raise ProblemError(
-                f"{self.name} is {y[index]:g} in row {self._row(index)}, which {self.law.name} noise cannot give. "
+                f"{self.name} is {y[index]:g} in row {self._row(index)}, which {self.spec.name} noise cannot give. "
                 "Correct that row, leave it out with `where`, or choose other noise."
             )
 
@@ -99,15 +103,15 @@ class Observation:
         return int(found[0]) if found.size else None
 
     def _row(self, index: int) -> int:
-        return index + 1 if self.site.rows is None else int(self.site.rows[index])
+        return index + 1 if self.row_set.rows is None else int(self.row_set.rows[index])
 
 
-def _terms(law: Law, outputs: Collection[str], cheap: set[str]) -> list[Node]:
+def _terms(spec: DistributionSpec, outputs: Collection[str], cheap: set[str]) -> list[Node]:
     """The largest parts that use the model's outputs and no cheap parameter; for a formula, the formula."""
     if not outputs:
-        return list(dict.fromkeys(law.signal))
+        return list(dict.fromkeys(spec.signal))
     terms: dict[Node, None] = {}
-    for roots in (law.signal, law.nodes):
+    for roots in (spec.signal, spec.nodes):
         uses_model: dict[Node, bool] = {}
         blocked: dict[Node, bool] = {}
         for node in walk(*roots):

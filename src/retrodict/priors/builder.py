@@ -13,7 +13,7 @@ from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver, in_order
 from retrodict.language.tree import ZERO, Call, Node, names_in, symbols_in
 from retrodict.numerics.rows import Columns
-from retrodict.priors.distributions.law import PRIOR_OPTIONS, Law, bind_arguments
+from retrodict.priors.distributions.spec import PRIOR_OPTIONS, DistributionSpec, bind_arguments
 from retrodict.priors.field import FieldBasis
 from retrodict.priors.prior import Prior, Unknown
 from retrodict.problem.dataset import Dataset, as_text, is_missing, label_of
@@ -29,7 +29,7 @@ class StatedPriors:
 
     def __init__(self, problem: Problem, resolver: Resolver, outputs: Sequence[str]) -> None:
         self.problem, self.resolver, self.outputs = problem, resolver, outputs
-        self.laws: dict[str, Law] = {}
+        self.specs: dict[str, DistributionSpec] = {}
         self.nodes: dict[str, list[Node]] = {}
         for name, parameter in problem.parameters.items():
             written = problem.prior_of(name)
@@ -37,8 +37,8 @@ class StatedPriors:
                 if isinstance(written, Call) and written.function == "field":
                     self.nodes[name] = self._field_arguments(name, written)
                 else:
-                    self.laws[name] = Law.read(written, resolver, PRIOR_OPTIONS)
-                    self.nodes[name] = self.laws[name].nodes
+                    self.specs[name] = DistributionSpec.read(written, resolver, PRIOR_OPTIONS)
+                    self.nodes[name] = self.specs[name].nodes
                 self._check_symbols(self.nodes[name], allows_columns=bool(parameter.per))
         self.requirements: list[Node] = []
         for text in problem.require:
@@ -97,7 +97,7 @@ class StatedPriors:
     ) -> Unknown:
         parameter, program = self.problem.parameters[name], Program(self.nodes[name])
         size, extra = 1, dict[str, Any]()
-        if name not in self.laws:
+        if name not in self.specs:
             box = [domain.get(word) or _extent(datasets, word) for word in self.resolver.functions[name]]
             _, sd, length = prior.evaluate(program, prior.values(_trial_draws(prior, 4000)), {})
             if not (np.all(sd > 0) and np.all(length > 0)):
@@ -118,12 +118,12 @@ class StatedPriors:
             axes=slice(prior.dimension, prior.dimension + size),
             program=program,
             needs=frozenset(needs).union(*(prior.unknowns[needed].needs for needed in needs)),
-            law=self.laws.get(name),
+            spec=self.specs.get(name),
             **extra,
         )
 
     def _check_possible(self, name: str, prior: Prior) -> None:
-        if name not in self.laws:
+        if name not in self.specs:
             return
         parameter, unknown = self.problem.parameters[name], prior.unknowns[name]
         values = prior.values(_trial_draws(prior, 200)) if unknown.needs else {}

@@ -13,7 +13,7 @@ from retrodict.language.program import Declared, Program
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.continuous import Logarithmic
-from retrodict.priors.distributions.law import Law
+from retrodict.priors.distributions.spec import DistributionSpec
 from retrodict.priors.field import FieldBasis
 from retrodict.problem.dataset import label_of
 from retrodict.problem.series import Series, find_labels
@@ -32,10 +32,10 @@ class Unknown:
     axes: slice
     """Its place in `z`."""
     program: Program
-    """Computes the arguments of `law`, or a field's mean, sd and length."""
+    """Computes the arguments of `spec`, or a field's mean, sd and length."""
     needs: frozenset[str]
     """The unknowns that its prior uses, directly or not."""
-    law: Law | None = None
+    spec: DistributionSpec | None = None
     basis: FieldBasis | None = None
     per: str | None = None
     """The column whose labels are its `groups`."""
@@ -81,7 +81,7 @@ class Prior:
 
     @property
     def discrete(self) -> bool:
-        return any(unknown.law and unknown.law.family.discrete for unknown in self.unknowns.values())
+        return any(unknown.spec and unknown.spec.family.discrete for unknown in self.unknowns.values())
 
     def axes(self, names: Collection[str]) -> np.ndarray:
         """The axes of `z` that the named unknowns depend on, in order. Other names are ignored."""
@@ -97,7 +97,7 @@ class Prior:
         with np.errstate(all="ignore"):
             for name, unknown in self.unknowns.items():
                 value = z[..., unknown.axes]
-                if unknown.law:
+                if unknown.spec:
                     value = self.distribution(name, values, xp).from_normal(value)
                 values[name] = value[..., 0] if unknown.is_number else value
         return values
@@ -105,18 +105,18 @@ class Prior:
     def distribution(self, name: str, values: Values, xp: Namespace = np) -> Distribution:
         """The prior of one unknown given those before it, with arguments that broadcast to (..., group or 1)."""
         unknown = self.unknowns[name]
-        assert unknown.law, "a field has no single distribution"
+        assert unknown.spec, "a field has no single distribution"
         known = _FIXED if xp is np and not unknown.needs else {}
         if unknown not in known:
             arguments = self.evaluate(unknown.program, values, unknown.group_columns or {}, xp=xp)
-            known[unknown] = unknown.law.bind(arguments, xp)
+            known[unknown] = unknown.spec.bind(arguments, xp)
         return known[unknown]
 
     def to_z(self, values: Values) -> Floats:
         """The inverse of `values`; infinite at or beyond the edge of a prior."""
         with np.errstate(all="ignore"):
             parts = [
-                self.distribution(name, values).to_normal(x) if unknown.law else x
+                self.distribution(name, values).to_normal(x) if unknown.spec else x
                 for name, unknown, x in self._with_last_axis(values)
             ]
         return np.concatenate(parts, axis=-1)
@@ -127,7 +127,7 @@ class Prior:
         with np.errstate(all="ignore"):
             for name, unknown, x in self._with_last_axis(values):
                 each = (
-                    self.distribution(name, values).log_density(x) if unknown.law else -(x**2 + np.log(2 * np.pi)) / 2
+                    self.distribution(name, values).log_density(x) if unknown.spec else -(x**2 + np.log(2 * np.pi)) / 2
                 )
                 total = total + (each + np.zeros_like(x)).sum(-1)
         return total
@@ -137,7 +137,7 @@ class Prior:
         total = self.log_density(values)
         with np.errstate(all="ignore"):
             for _, unknown, x in self._with_last_axis(values):
-                if unknown.law and issubclass(unknown.law.family, Logarithmic):
+                if unknown.spec and issubclass(unknown.spec.family, Logarithmic):
                     total = total + np.log(x).sum(-1)
         return total
 
@@ -152,7 +152,7 @@ class Prior:
         return {
             label: values[name] if unknown.is_number else values[name][..., index]
             for name, unknown in self.unknowns.items()
-            if unknown.law
+            if unknown.spec
             for index, label in enumerate(unknown.labels)
         }
 

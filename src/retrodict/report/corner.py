@@ -82,7 +82,7 @@ def _prior_density(result: Result, name: str, edges: Floats, in_logs: bool) -> F
     """Where a prior uses other parameters, it is averaged over their priors."""
     prior = result.setup.prior
     unknown = prior.unknowns.get(name.partition("[")[0])
-    if unknown is None or unknown.law is None:
+    if unknown is None or unknown.spec is None:
         return None
     values = prior.values(np.random.default_rng(0).standard_normal((200 if unknown.needs else 1, prior.dimension)))
     at = (10**edges if in_logs else edges)[:, None, None]

@@ -47,7 +47,7 @@ class Layout:
 
     @property
     def x(self) -> Floats:
-        return self.observation.site.columns[self.along][self.shown]
+        return self.observation.row_set.columns[self.along][self.shown]
 
     @property
     def note(self) -> str:
@@ -57,7 +57,7 @@ class Layout:
 
 def layout(o: Observation, setup: Setup) -> Layout:
     shown = spread(o.size, _MOST_POINTS)
-    columns = {name: o.site.columns[name][shown] for name in names_in(*o.law.signal) if name in o.site.columns}
+    columns = {name: o.row_set.columns[name][shown] for name in names_in(*o.spec.signal) if name in o.row_set.columns}
     per = {setup.signature.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
     groups = [name for name in columns if name in per]
 
@@ -123,7 +123,7 @@ def _at_readings(result: Result, index: int, shown: np.ndarray) -> list[Floats]:
     likelihood, (values, predictions) = result.setup.likelihood, result.fitted_draws(_NUM_DRAWS)
     o = likelihood.observations[index]
     terms = [predictions[:, part][:, shown] for part in likelihood.term_slices[index]]
-    arguments = o.arguments(values, terms, take(dict(o.site.columns), shown))
+    arguments = o.arguments(values, terms, take(dict(o.row_set.columns), shown))
     return [np.broadcast_to(x, (len(predictions), len(shown))) for x in arguments]
 
 
@@ -136,12 +136,12 @@ def _between_readings(
         low, high = result.setup.signature.domain.get(where.along, (x[members][0], x[members][-1]))
         size = max(60, _CURVE_POINTS * 3 // max(3, len(where.groups)), min(600, 10 * len(members) // len(where.groups)))
         line = np.geomspace(x[members][0], x[members][-1], size) if wants_log(x) else np.linspace(low, high, size)
-        columns = take(dict(o.site.columns), where.shown[members])
+        columns = take(dict(o.row_set.columns), where.shown[members])
         nearest = np.minimum(np.searchsorted(x[members], line), len(members) - 1)
         parts.append({name: column[nearest] for name, column in columns.items()} | {where.along: line})
-    law = replace(o.law, correlation=None)
+    spec = replace(o.spec, correlation=None)
     points = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    wanted = Quantity(o.name, law.nodes, (), {}, law)
+    wanted = Quantity(o.name, spec.nodes, (), {}, spec)
     predicted = draws_to_plot(result, values, [wanted], points)[o.name]
     start = 0
     for part in parts:
@@ -152,7 +152,7 @@ def _between_readings(
 
 def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Floats]:
     """Draws of the curve, its band, and that of a reading. Every point gets the same noise, so the band is smooth."""
-    noise, (count, size) = o.law.bind(arguments, np), arguments[0].shape
+    noise, (count, size) = o.spec.bind(arguments, np), arguments[0].shape
     repeats = max(1, (200 if noise.discrete else 1000) // count)
     scores = ndtri((np.random.default_rng(0).permutation(repeats * count) + 0.5) / (repeats * count))
     readings = noise.from_normal(scores.reshape(repeats, count, 1)).reshape(-1, size)
@@ -191,7 +191,7 @@ def _draw_curves(result: Result, index: int, where: Layout, truth: Any, fan: int
             ax.plot(line, curve, "--", color=RED, linewidth=1, label=None if i else "truth")
     ax.set(
         xscale="log" if wants_log(x) else "linear",
-        yscale="log" if o.law.name == "lognormal" and wants_log(y) else "linear",
+        yscale="log" if o.spec.name == "lognormal" and wants_log(y) else "linear",
     )
     label_axes(ax, where.along, o.name)
     legend_above(ax)
@@ -215,7 +215,7 @@ def _true_curves(result: Result, where: Layout, truth: Mapping[str, Any]) -> lis
     if setup.model.traits.is_trained:  # A network's curve follows its weights, not the parameters.
         result = replace(result, setup=by_other_method(setup), state={})
     lines = _between_readings(result, where, values, 1)
-    return [(line, np.ravel(o.law.bind(arguments, np).curve)) for line, arguments in lines]
+    return [(line, np.ravel(o.spec.bind(arguments, np).curve)) for line, arguments in lines]
 
 
 def _draw_against_model(result: Result, index: int, where: Layout, ax: Axes) -> None:
@@ -230,7 +230,7 @@ def _draw_against_model(result: Result, index: int, where: Layout, ax: Axes) -> 
 
 
 def _draw_residuals(where: Layout, scores: Floats, ax: Axes) -> None:
-    rows = where.observation.site.rows
+    rows = where.observation.row_set.rows
     x = where.x if where.along else (where.shown if rows is None else rows[where.shown])
     ax.axhspan(-1.96, 1.96, color=GREY, alpha=0.13, linewidth=0)
     ax.axhline(0, color=GREY, linewidth=0.8)

@@ -70,7 +70,7 @@ def equation_panels(result: Result) -> list[Panel]:
 def _draws(result: Result, nodes: Mapping[str, Node], grid: Grid, count: int) -> tuple[dict[str, Floats], str]:
     """Conditions that the grid does not vary are those of the first reading."""
     setup, points, count = result.setup, grid.inside, min(count, result.num_draws)
-    firsts = {name: c[0] for o in reversed(setup.likelihood.observations) for name, c in o.site.columns.items()}
+    firsts = {name: c[0] for o in reversed(setup.likelihood.observations) for name, c in o.row_set.columns.items()}
     held = {name: firsts[name] for name in names_in(*nodes.values()) if name in firsts and name not in points}
     points |= {name: np.full(int(grid.mask.sum()), x) for name, x in held.items()}
     held |= {name: axis[0] for name, axis in grid.axes.items() if len(axis) == 1}

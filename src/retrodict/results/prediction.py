@@ -15,8 +15,8 @@ from retrodict.language.program import Program
 from retrodict.language.tree import Apply, Node, applications, names_in
 from retrodict.likelihood.kriging import Kriging
 from retrodict.likelihood.observation import Observation
+from retrodict.likelihood.row_set import RowSet
 from retrodict.likelihood.signature import Probe
-from retrodict.likelihood.sites import Site
 from retrodict.numerics.rows import Columns
 from retrodict.priors.prior import Values, take
 from retrodict.problem.settings import check_type
@@ -61,7 +61,7 @@ def prepare(result: Result, question: Question, context: Context) -> tuple[Resul
     """The result with any new groups, the quantities to predict, and the conditions to predict them at."""
     setup, wanted = result.setup, quantities(result.setup, question.what)
     extra = columns_of_groups(setup.prior) if question.new_groups else []
-    extra += [name for q in wanted if q.follows and q.follows.lags for name in q.follows.lags.columns]
+    extra += [name for q in wanted if q.follows and q.follows.correlation for name in q.follows.correlation.columns]
     extra += [dataset.clock for dataset in setup.datasets[:1] if dataset.clock]
     columns = conditions_for(setup, wanted, question.table, question.conditions, extra)
     wanted = possible(wanted, columns, every=question.what is not None)
@@ -88,25 +88,25 @@ def predict_draws(
     Under correlated noise, `is_joint` draws the new readings together. Otherwise each is right only by itself.
     """
     setup, size = result.setup, num_rows(columns)
-    sites = {quantity: _site(quantity, columns, size, setup) for quantity in wanted}
-    probes = {q: site.probes(q.nodes, setup.signature, setup.prior) for q, site in sites.items()}
+    row_sets = {quantity: _row_set(quantity, columns, size, setup) for quantity in wanted}
+    probes = {q: row_set.probes(q.nodes, setup.signature, setup.prior) for q, row_set in row_sets.items()}
     earlier = {q: readings for q in wanted if (readings := _earlier(q, columns, size, setup, is_joint))}
     asked = [*probes.values(), *(old.probes for old in earlier.values())]
     every_probe = [probe for some in asked for probe in some.values()]
     answers = setup.model.bind(every_probe, setup, result.state, context)(values, np) if every_probe else []
     answer_to = dict(zip(every_probe, answers, strict=True))
 
-    def arguments(quantity: Quantity, site: Site, asked: Mapping[Apply, Probe]) -> list[Any]:
+    def arguments(quantity: Quantity, row_set: RowSet, asked: Mapping[Apply, Probe]) -> list[Any]:
         program = Program(quantity.nodes, given=asked)
-        return setup.prior.evaluate(program, values, site.columns, [answer_to[probe] for probe in asked.values()])
+        return setup.prior.evaluate(program, values, row_set.columns, [answer_to[probe] for probe in asked.values()])
 
     predicted = {}
-    for quantity, site in sites.items():
-        arrays, rng = arguments(quantity, site, probes[quantity]), context.rng(quantity.name)
+    for quantity, row_set in row_sets.items():
+        arrays, rng = arguments(quantity, row_set, probes[quantity]), context.rng(quantity.name)
         complete = all(name in columns or name in quantity.defaults for name in quantity.columns(setup))
         found = _predicted(quantity, arrays, (count, size), complete, rng)
         if complete and (old := earlier.get(quantity)):
-            found = old.conditioned(found, values, arguments(quantity, old.site, old.probes), rng)
+            found = old.conditioned(found, values, arguments(quantity, old.row_set, old.probes), rng)
         predicted[quantity.name] = found
     return predicted
 
@@ -117,30 +117,32 @@ class _Earlier:
 
     observation: Observation
     kriging: Kriging
-    site: Site
+    row_set: RowSet
     probes: Mapping[Apply, Probe]
 
     def conditioned(self, alone: Predicted, values: Values, at_old: list[Any], rng: Generator) -> Predicted:
-        law, (centre, sd) = self.observation.law, alone.arguments
+        spec, (centre, sd) = self.observation.spec, alone.arguments
         with np.errstate(all="ignore"):
-            scores = law.bind(at_old, np).residual(self.site.columns[self.observation.name])
-            scores = np.broadcast_to(scores, (len(centre), self.site.size))
-            scores = scores if self.site.size == len(self.kriging.needed) else scores[:, self.kriging.needed]
+            scores = spec.bind(at_old, np).residual(self.row_set.columns[self.observation.name])
+            scores = np.broadcast_to(scores, (len(centre), self.row_set.size))
+            scores = scores if self.row_set.size == len(self.kriging.needed) else scores[:, self.kriging.needed]
             noise = self.kriging.given(values, scores, rng.standard_normal(centre.shape))
-            reading = law.bind([centre, sd], np).from_normal(noise.sample)
+            reading = spec.bind([centre, sd], np).from_normal(noise.sample)
         return Predicted(alone.curve, reading, [centre + sd * noise.mean, sd * noise.sd])
 
 
 def _earlier(quantity: Quantity, columns: Columns, size: int, setup: Setup, is_joint: bool) -> _Earlier | None:
     """None also where the new readings are not placed, and so count as far from the old."""
     o, known = quantity.follows, {**quantity.defaults, **columns}
-    if not o or not o.lags or not set(o.lags.columns) <= set(known):
+    if not o or not o.correlation or not set(o.correlation.columns) <= set(known):
         return None
-    kriging = Kriging(o.lags, {name: np.broadcast_to(known[name], size) for name in o.lags.columns}, size, is_joint)
+    kriging = Kriging(
+        o.correlation, {name: np.broadcast_to(known[name], size) for name in o.correlation.columns}, size, is_joint
+    )
     if setup.model.traits.runs_user_code:  # It knows the data's own probes by their rows.
-        return _Earlier(o, kriging, o.site, o.probes)
-    site = Site(o.site.place, take(dict(o.site.columns), kriging.needed), len(kriging.needed))
-    return _Earlier(o, kriging, site, site.probes(quantity.nodes, setup.signature, setup.prior))
+        return _Earlier(o, kriging, o.row_set, o.probes)
+    row_set = RowSet(o.row_set.place, take(dict(o.row_set.columns), kriging.needed), len(kriging.needed))
+    return _Earlier(o, kriging, row_set, row_set.probes(quantity.nodes, setup.signature, setup.prior))
 
 
 def num_prediction_draws(result: Result, asked: int | None) -> int:
@@ -188,10 +190,10 @@ def assumptions(wanted: Sequence[Quantity], columns: Columns) -> dict[str, dict[
 def _predicted(
     quantity: Quantity, arrays: list[Any], shape: tuple[int, int], complete: bool, rng: Generator
 ) -> Predicted:
-    if quantity.law is None:
+    if quantity.spec is None:
         return Predicted(np.broadcast_to(arrays[0], shape), None)
     with np.errstate(all="ignore"):
-        noise = quantity.law.bind(arrays, np)
+        noise = quantity.spec.bind(arrays, np)
         curve = np.broadcast_to(noise.curve, shape)
         return (
             Predicted(curve, noise.sample(rng, shape), [np.broadcast_to(x, shape) for x in arrays])
@@ -200,17 +202,17 @@ def _predicted(
         )
 
 
-def _site(quantity: Quantity, columns: Columns, size: int, setup: Setup) -> Site:
+def _row_set(quantity: Quantity, columns: Columns, size: int, setup: Setup) -> RowSet:
     filled = {name: np.full(size, quantity.defaults.get(name, np.nan)) for name in quantity.columns(setup)}
-    site = Site(f"The prediction of {quantity.name}", filled | dict(columns), size)
+    row_set = RowSet(f"The prediction of {quantity.name}", filled | dict(columns), size)
     for name, unknown in setup.prior.unknowns.items():
         for use in applications(quantity.nodes, [name]) if unknown.basis else []:
-            places = setup.prior.evaluate(Program(use.args), {}, site.columns) if _on_columns(use, site) else []
+            places = setup.prior.evaluate(Program(use.args), {}, row_set.columns) if _on_columns(use, row_set) else []
             for x, (low, high) in zip(places, unknown.basis.box, strict=False):  # type: ignore[union-attr]
                 if np.any((x < low - 1e-9 * (high - low)) | (x > high + 1e-9 * (high - low))):
                     raise ProblemError(f"The field {name} was fitted from {low:g} to {high:g}. Predict within that.")
-    return site
+    return row_set
 
 
-def _on_columns(node: Node, site: Site) -> bool:
-    return set(names_in(node)) <= set(site.columns) and all(not child.children for child in node.children)
+def _on_columns(node: Node, row_set: RowSet) -> bool:
+    return set(names_in(node)) <= set(row_set.columns) and all(not child.children for child in node.children)

@@ -13,7 +13,7 @@ from retrodict.language.parser import parse
 from retrodict.language.tree import Node, names_in
 from retrodict.likelihood.observation import Observation
 from retrodict.numerics.rows import Columns
-from retrodict.priors.distributions.law import Law
+from retrodict.priors.distributions.spec import DistributionSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,12 +22,12 @@ class Quantity:
 
     name: str
     nodes: Sequence[Node]
-    """The expression, or the arguments of `law`."""
+    """The expression, or the arguments of `spec`."""
     needs: Sequence[str]
     """The columns without which there is no curve."""
     defaults: Mapping[str, Any]
     """The columns that were the same in every row of the data."""
-    law: Law | None = None
+    spec: DistributionSpec | None = None
     follows: Observation | None = None
     """The readings whose noise is correlated with that of a new one."""
 
@@ -39,15 +39,15 @@ def quantities(setup: Setup, what: str | Sequence[str] | None = None) -> list[Qu
     """By default the observed columns or, where there are none, the model's outputs."""
     observed: dict[str, Quantity] = {}
     for o in setup.likelihood.observations:
-        law = replace(o.law, correlation=None)
-        shaping = law.nodes[:2] if law.name == "binomial" else law.signal
-        same = [other for other in setup.likelihood.observations if (other.name, other.law) == (o.name, o.law)]
-        same = [o] if o.lags else same  # Blocks are independent, so each has a forecast of its own.
-        defaults = _constants([other.site.columns for other in same])
+        spec = replace(o.spec, correlation=None)
+        shaping = spec.nodes[:2] if spec.name == "binomial" else spec.signal
+        same = [other for other in setup.likelihood.observations if (other.name, other.spec) == (o.name, o.spec)]
+        same = [o] if o.correlation else same  # Blocks are independent, so each has a forecast of its own.
+        defaults = _constants([other.row_set.columns for other in same])
         name = o.name if o is same[0] and o.name not in observed else f"{o.name} ({o.block + 1})"
         if o is same[0]:
             observed[name] = Quantity(
-                name, law.nodes, _columns_in(shaping, setup), defaults, law, o if o.lags else None
+                name, spec.nodes, _columns_in(shaping, setup), defaults, spec, o if o.correlation else None
             )
     if what is None:
         what = list(observed) or setup.signature.outputs

@@ -11,7 +11,7 @@ from retrodict.errors import ProblemError, listing
 from retrodict.language.arrays import Floats
 from retrodict.numerics.weights import log_sum_exp
 from retrodict.posterior import Location, Posterior, as_posterior, frame
-from retrodict.priors.distributions.law import Law
+from retrodict.priors.distributions.spec import DistributionSpec
 from retrodict.results import prediction
 from retrodict.results.prediction import Question
 from retrodict.results.result import Result, spread
@@ -63,7 +63,7 @@ def ranking(result: Result, question: Question, on: Sequence[str], context: Cont
     assumed = prediction.assumptions(wanted, columns)
     for quantity in wanted:
         arguments = predicted[quantity.name].arguments
-        if quantity.law is None or not arguments:
+        if quantity.spec is None or not arguments:
             lacking = [name for name in quantity.columns(result.setup) if name not in (*columns, *quantity.defaults)]
             raise ProblemError(
                 f"What a reading of {quantity.name} tells depends on its noise. "
@@ -71,45 +71,47 @@ def ranking(result: Result, question: Question, on: Sequence[str], context: Cont
             )
         for i in range(size):
             context.progress("Weighing candidates", len(rows), size * len(wanted))
-            bits, error = _information(quantity.law, [x[:, i] for x in arguments], noise, explainer)
+            bits, error = _information(quantity.spec, [x[:, i] for x in arguments], noise, explainer)
             where = {name: column[i] for name, column in columns.items()}
             rows.append(where | assumed[quantity.name] | {"information_bits": bits, "error_bits": error})
     rows.sort(key=lambda row: -np.nan_to_num(row["information_bits"], nan=-1))
     return {key: np.array([row[key] for row in rows]) for key in rows[0]}
 
 
-def _information(law: Law, arguments: list[Floats], noise: Floats, explainer: Floats | None) -> tuple[float, float]:
+def _information(
+    spec: DistributionSpec, arguments: list[Floats], noise: Floats, explainer: Floats | None
+) -> tuple[float, float]:
     """The mean, over simulated readings, of log p(reading | what is to be learnt) - log p(reading)."""
     with np.errstate(all="ignore"):
-        readings = law.bind(arguments, np).from_normal(noise)
+        readings = spec.bind(arguments, np).from_normal(noise)
         if not np.isfinite(readings).all():
             return np.nan, np.nan
-        overall = _log_mean_density(law, lambda rows: arguments, readings)
+        overall = _log_mean_density(spec, lambda rows: arguments, readings)
         if explainer is None:
-            given = law.bind(arguments, np).log_density(readings)
+            given = spec.bind(arguments, np).log_density(readings)
         else:
-            parts = [_split(law, key, x, explainer) for key, x in zip(law.arguments, arguments, strict=True)]
+            parts = [_split(spec, key, x, explainer) for key, x in zip(spec.arguments, arguments, strict=True)]
             given = _log_mean_density(
-                law, lambda rows: [undo(part[rows, None] + rest) for undo, part, rest in parts], readings
+                spec, lambda rows: [undo(part[rows, None] + rest) for undo, part, rest in parts], readings
             )
     gains = (given - overall) / np.log(2)
     return max(0.0, float(gains.mean())), float(gains.std() / np.sqrt(len(gains)))
 
 
-def _log_mean_density(law: Law, arguments_for: Any, readings: Floats) -> Floats:
+def _log_mean_density(spec: DistributionSpec, arguments_for: Any, readings: Floats) -> Floats:
     blocks = [slice(start, start + 50) for start in range(0, len(readings), 50)]
-    densities = (law.bind(arguments_for(rows), np).log_density(readings[rows, None]) for rows in blocks)
+    densities = (spec.bind(arguments_for(rows), np).log_density(readings[rows, None]) for rows in blocks)
     return np.concatenate([log_sum_exp(each + np.zeros(len(readings))) for each in densities]) - np.log(len(readings))
 
 
-def _split(law: Law, key: str, x: Floats, explainer: Floats) -> tuple[Any, Floats, Floats]:
+def _split(spec: DistributionSpec, key: str, x: Floats, explainer: Floats) -> tuple[Any, Floats, Floats]:
     """An argument as the part that the chosen quantities explain plus the rest, on a scale where the two add."""
     if np.ptp(x) == 0:
         return np.positive, x, np.zeros(1)
     do, undo = np.positive, np.positive
     if key == "p":
         do, undo = (lambda p: special.logit(np.clip(p, 1e-15, 1 - 1e-15))), special.expit  # type: ignore[assignment]
-    elif key in law.family.positive or law.family.discrete:
+    elif key in spec.family.positive or spec.family.discrete:
         do, undo = (lambda x: np.log(x + 1e-300)), np.exp  # type: ignore[assignment]
     explained = explainer @ (explainer.T @ do(x))
     return undo, explained, do(x) - explained

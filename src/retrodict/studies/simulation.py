@@ -70,9 +70,9 @@ def design_of(problem: Problem, datasets: Sequence[Dataset] = (), inputs: Mappin
     design = assemble(problem, model, datasets, inputs, with_readings=False)
     observed = {(o.block, o.name) for o in design.likelihood.observations}
     for o in design.likelihood.observations:
-        if used := [name for name in names_in(*o.law.nodes) if (o.block, name) in observed]:
+        if used := [name for name in names_in(*o.spec.nodes) if (o.block, name) in observed]:
             raise ProblemError(
-                f"{o.site.place} depends on the readings of {used[0]}, which are themselves to be simulated. "
+                f"{o.row_set.place} depends on the readings of {used[0]}, which are themselves to be simulated. "
                 f"Right of the ~, write the model of {used[0]} in their place."
             )
     return design
@@ -97,7 +97,7 @@ def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tu
     for o, readings in zip(likelihood.observations, made, strict=True):
         rows = design.datasets[o.block].rows
         columns[o.block][o.name] = np.full(len(rows), np.nan)
-        columns[o.block][o.name][np.isin(rows, o.site.rows)] = readings  # type: ignore[arg-type]
+        columns[o.block][o.name][np.isin(rows, o.row_set.rows)] = readings  # type: ignore[arg-type]
     known = design.prior.reported(values) | likelihood.derived(values, predictions, 1)
     datasets = [replace(dataset, columns=new) for dataset, new in zip(design.datasets, columns, strict=True)]
     return {name: float(x[0]) for name, x in known.items()}, datasets
@@ -105,7 +105,7 @@ def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tu
 
 def _allowed_values(prior: Prior, truth: Mapping[str, float], rng: Generator) -> Values:
     """One draw of the unknowns that are not given, such that all together meet `require`."""
-    settable = {*prior.labels, *(name for name, unknown in prior.unknowns.items() if unknown.law)}
+    settable = {*prior.labels, *(name for name, unknown in prior.unknowns.items() if unknown.spec)}
     for name in set(truth) - settable:
         hint = did_you_mean(name, settable) or f" Use {listing(sorted(settable))}."
         raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{hint}")
@@ -121,7 +121,7 @@ def _true_values(prior: Prior, truth: Mapping[str, float], z: Floats) -> Values:
     for name, unknown in prior.unknowns.items():
         with np.errstate(all="ignore"):
             drawn = (
-                prior.distribution(name, values).from_normal(z[:, unknown.axes]) if unknown.law else z[:, unknown.axes]
+                prior.distribution(name, values).from_normal(z[:, unknown.axes]) if unknown.spec else z[:, unknown.axes]
             )
         given = np.array(
             [[truth.get(label, truth.get(name, x)) for label, x in zip(unknown.labels, drawn[0], strict=True)]], float

@@ -12,7 +12,7 @@ from retrodict.language.parser import MAX_LENGTH, parse_observation
 from retrodict.language.printer import show
 from retrodict.language.tree import Call, Name, Number
 from retrodict.posterior import Location, Posterior, as_options, as_problem, fit, frame
-from retrodict.priors.distributions.law import FAMILIES
+from retrodict.priors.distributions.spec import FAMILIES
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, check_type
 from retrodict.results import quantities
@@ -188,7 +188,7 @@ def _relative_error(posterior: Posterior, fitted: str, exact: str) -> float:
     """Over the model's domain or, where there is none, over the rows of the data."""
     setup = posterior.result.setup
     needed = {name for quantity in quantities.quantities(setup, [fitted, exact]) for name in quantity.needs}
-    rows = next((o.site.columns for o in setup.likelihood.observations if needed <= set(o.site.columns)), {})
+    rows = next((o.row_set.columns for o in setup.likelihood.observations if needed <= set(o.row_set.columns)), {})
     points = domain_grid(setup.model).inside if setup.signature.domain else rows
     at: dict[str, Any] = {name: points[name] for name in needed if name in points}
     draws = posterior.predict_draws(what=[fitted, exact], num_draws=1000, **at)

@@ -92,7 +92,7 @@ def test_many_predictions_are_interpolated_only_where_that_is_right(monkeypatch,
     t, k = np.linspace(0, 9, 10), 1 + spread * np.random.default_rng(0).standard_normal(500)
     ode("u", values={"k": k[:1]}, t=t)
     counts, plan_solve = [], ode.request.plan.solve
-    monkeypatch.setattr(ode.request.plan, "seconds", lambda fineness: 1.0)
+    monkeypatch.setattr(ode.request.plan, "seconds", lambda refinement: 1.0)
     monkeypatch.setattr(
         ode.request.plan, "solve", lambda lanes, *rest: counts.append(len(lanes)) or plan_solve(lanes, *rest)
     )

@@ -74,11 +74,11 @@ MANUFACTURED = {
 }
 
 
-def error_of(pde, exact, fineness, d="", **options):
+def error_of(pde, exact, refinement, d="", **options):
     system = pde.model.system
     points = dict(zip(system.coordinates, system.geometry.interior(200).T, strict=True))
     tree = expand_derivatives(system.resolver.resolve(parse(f"d({exact}, {', '.join(d.split())})" if d else exact)))
-    return np.sqrt(np.mean((pde("u", d, fineness=fineness, **options, **points) - Program([tree])(points)[0]) ** 2))
+    return np.sqrt(np.mean((pde("u", d, refinement=refinement, **options, **points) - Program([tree])(points)[0]) ** 2))
 
 
 def manufactured(name):
@@ -93,7 +93,7 @@ def manufactured(name):
 @pytest.mark.parametrize("name", MANUFACTURED)
 def test_halving_the_cells_quarters_the_error(name):
     pde, exact = manufactured(name)
-    coarse, fine = (error_of(pde, exact, fineness) for fineness in (0.5, 1))
+    coarse, fine = (error_of(pde, exact, refinement) for refinement in (0.5, 1))
     assert fine < 5e-3
     # Advection alone is of third order away from the sides.
     assert 1.7 < np.log2(coarse / fine) < (3.1 if name == "advection" else 2.3)
@@ -111,14 +111,14 @@ def test_halving_the_cells_quarters_the_error(name):
 )
 def test_derivatives_converge_too(name, d):
     pde, exact = manufactured(name)
-    coarse, fine = (error_of(pde, exact, fineness, d) for fineness in (1, 2))
+    coarse, fine = (error_of(pde, exact, refinement, d) for refinement in (1, 2))
     assert np.log2(coarse / fine) > 1.4
 
 
 @pytest.mark.parametrize("name", ["steady, 2D, mixed derivative", "2D in time"])
 def test_extrapolation_cancels_the_leading_error(name):
     pde, exact = manufactured(name)
-    coarse, fine = (error_of(pde, exact, fineness, extrapolated=True) for fineness in (0.5, 1))
+    coarse, fine = (error_of(pde, exact, refinement, extrapolated=True) for refinement in (0.5, 1))
     assert fine < error_of(pde, exact, 1)
     assert np.log2(coarse / fine) == pytest.approx(3, abs=0.3)
 
@@ -136,7 +136,7 @@ def test_layers_in_time_and_in_two_dimensions_settle_to_the_series_resistance():
     flow = "d(u, t) = d(where(y < 0.7, 0.2, 1)*d(u, y), y) + d(u, x, x)"
     sides = ["d(u, normal) = 0 at x = 0", "d(u, normal) = 0 at x = 1", "u = 0 at y = 0", "u = 4.8 at y = 2"]
     pde = Solved(SQUARE | {"t": [0, 60]}, ["u"], [flow, "u = 0 at t = 0", *sides])
-    assert_allclose(pde("u", fineness=0.5, x=[0, 0.3, 1], y=[0.2, 0.7, 2], t=60)[0], [1, 3.5, 4.8], rtol=1e-4)
+    assert_allclose(pde("u", refinement=0.5, x=[0, 0.3, 1], y=[0.2, 0.7, 2], t=60)[0], [1, 3.5, 4.8], rtol=1e-4)
 
 
 def test_a_heater_narrower_than_a_cell():

@@ -197,6 +197,6 @@ def test_traced_solve_has_the_right_gradient(fast):
 def test_the_spikes_of_a_relaxation_oscillator_are_not_taken_for_a_stall():
     lines = ["d(u, t, t) = m*(1 - u^2)*d(u, t) - u", "u(0) = 2", "d(u, t) = 0 at t = 0"]
     ode, m = Solved({"t": [0, 4e4]}, ["u"], lines, parameters={"m": "uniform(0, 1)"}), np.array([1.2e4, 1.7e4])
-    u = ode("u", values={"m": m}, fineness=100, t=4e4)[:, 0]
+    u = ode("u", values={"m": m}, refinement=100, t=4e4)[:, 0]
     # Between spikes, log|u| - u^2/2 rises by t/m, from |u| = 2 to 1.
     assert_allclose(np.log(abs(u) / 2) - u**2 / 2 + 2, np.mod(4e4 / m, 1.5 - np.log(2)), atol=1e-3)

@@ -56,7 +56,7 @@ def _charts(target: Target, z: Floats) -> list[Chart]:
     prior, axes = target.prior, target.model_axes
     bounded, medians = np.zeros(target.dimension, bool), prior.values(np.zeros((1, target.dimension)))
     for name, unknown in prior.unknowns.items():
-        if unknown.law:
+        if unknown.spec:
             bounded[unknown.axes] = all(np.isfinite(end).all() for end in prior.distribution(name, medians).support)
 
     def stretched(points: Floats) -> Floats:

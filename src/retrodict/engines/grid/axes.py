@@ -26,7 +26,7 @@ class Axes:
         self.names = [prior.labels[axis] for axis in self.model]
         flat = np.zeros(prior.dimension, bool)
         for unknown in prior.unknowns.values():
-            flat[unknown.axes] = unknown.law is not None and unknown.law.name in ("uniform", "loguniform")
+            flat[unknown.axes] = unknown.spec is not None and unknown.spec.name in ("uniform", "loguniform")
         self.closed = flat[self.model]
         self.low, self.high = np.where(self.closed, 0.0, -REACH), np.where(self.closed, 1.0, REACH)
         self.limits = np.where(self.closed, [[0.0], [1.0]], [[-np.inf], [np.inf]])

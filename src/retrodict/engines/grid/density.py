@@ -58,9 +58,9 @@ class Density:
         values = self.prior.values(self.axes.z(x, noise))
         trials = np.stack([predictions, predictions + nudge])
         steps = []
-        for observation, law in zip(self.likelihood.observations, self.likelihood.noise(values, trials), strict=True):
-            miss = (law.inner if isinstance(law, Correlated) else law).residual(observation.observed) * law.scale
-            miss, centre = (np.broadcast_to(a, (2, len(x), observation.size)) for a in (miss, law.centre))
+        for observation, spec in zip(self.likelihood.observations, self.likelihood.noise(values, trials), strict=True):
+            miss = (spec.inner if isinstance(spec, Correlated) else spec).residual(observation.observed) * spec.scale
+            miss, centre = (np.broadcast_to(a, (2, len(x), observation.size)) for a in (miss, spec.centre))
             steps.append(miss[0] / (centre[1] - centre[0]))
         reading = np.pad(self._reading_of_term, (0, nudge.shape[1] - len(self._reading_of_term)))
         move = np.concatenate(steps, axis=-1)[:, reading] * nudge

@@ -188,8 +188,8 @@ def _tabled_levels(axes: Axes) -> dict[str, Floats]:
     found = {}
     for name, closed in zip(axes.names, axes.closed, strict=True):
         if name in levels and not prior.unknowns[name].needs:
-            law, values = prior.distribution(name, {}), levels[name]
+            spec, values = prior.distribution(name, {}), levels[name]
             with np.errstate(all="ignore"):
-                z = law.to_normal(values[law.contains(values * (1 + 1e-9)) | law.contains(values * (1 - 1e-9))])
+                z = spec.to_normal(values[spec.contains(values * (1 + 1e-9)) | spec.contains(values * (1 - 1e-9))])
             found[name] = np.unique(ndtr(z) if closed else np.clip(z, -4 * REACH, 4 * REACH))
     return {name: x for name, x in found.items() if len(x) > 1}

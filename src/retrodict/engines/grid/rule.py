@@ -12,8 +12,8 @@ from retrodict.priors.distributions.continuous import LogNormal, Symmetric
 
 def check_noise(target: Target) -> None:
     for observation in target.likelihood.observations:
-        law = observation.law
-        if not issubclass(law.family, Symmetric | LogNormal) or len(law.nodes) > len(law.family.arguments):
+        spec = observation.spec
+        if not issubclass(spec.family, Symmetric | LogNormal) or len(spec.nodes) > len(spec.family.arguments):
             raise ProblemError(
                 f"[engine] model_error widens an sd, which the noise of {observation.name} does not allow. Remove it, "
                 "or use normal, lognormal, student_t or laplace noise without limits or correlation."
@@ -37,8 +37,8 @@ def widened_score(target: Target, z: Floats, predictions: Floats, errors: Floats
     likelihood, values = target.likelihood, target.prior.values(z)
     total = np.zeros(z.shape[:-1]) - target.prior.log_allowed_mass
     with np.errstate(all="ignore"):
-        laws, shifted = likelihood.noise(values, predictions), likelihood.noise(values, predictions + errors)
-        for observation, law, moved in zip(likelihood.observations, laws, shifted, strict=True):
-            wider = type(law)(np, *law.args[:-1], law.args[-1] + np.abs(moved.centre - law.centre))
+        specs, shifted = likelihood.noise(values, predictions), likelihood.noise(values, predictions + errors)
+        for observation, spec, moved in zip(likelihood.observations, specs, shifted, strict=True):
+            wider = type(spec)(np, *spec.args[:-1], spec.args[-1] + np.abs(moved.centre - spec.centre))
             total = total + wider.log_total(observation.observed)
     return np.where(target.prior.allowed(values) & (total < np.inf), total, -np.inf)

@@ -76,11 +76,11 @@ class Centring:
         if member.basis:
             _, sd, length = self.prior.evaluate(member.program, values, {}, xp=xp)
             return 0.0, member.basis.amplitudes(sd, length, xp)
-        assert member.law
+        assert member.spec
         distribution = self.prior.distribution(member.name, values, xp)
         with np.errstate(all="ignore"):
             low, high = (
-                _straightened(member.law.name, distribution.from_normal(np.array([q])), xp) for q in (-1.0, 1.0)
+                _straightened(member.spec.name, distribution.from_normal(np.array([q])), xp) for q in (-1.0, 1.0)
             )
             return (high + low) / 2, (high - low) / 2
 

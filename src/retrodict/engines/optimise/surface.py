@@ -29,11 +29,11 @@ class Surface:
         self.stiffness = np.ones(target.dimension)
         """How sharply the log prior curves along each axis."""
         costly = np.isin(every, target.model_axes)
-        signals = [node for observation in target.likelihood.observations for node in observation.law.signal]
+        signals = [node for observation in target.likelihood.observations for node in observation.spec.signal]
         moves_signal = costly | np.isin(every, prior.axes(symbols_in(*signals)))
         smooth = every != held
         for unknown in prior.unknowns.values():
-            smooth[unknown.axes] &= not (unknown.law and unknown.law.family.discrete)
+            smooth[unknown.axes] &= not (unknown.spec and unknown.spec.family.discrete)
         self.signal, self.scatter = every[smooth & moves_signal], every[smooth & ~moves_signal]
         self.costly = costly[self.signal]
         """Which of the signal axes need a model run."""

@@ -51,16 +51,16 @@ class BoundaryValue(Plan):
         self._conditions = Staged([residual for _, residual in conditions], self._varying)
         self._steps = Switches(form.rates, str(form.time), form, scope.prior.inputs, kinks=False)
 
-    def seconds(self, fineness: float) -> float:
+    def seconds(self, refinement: float) -> float:
         return 0.01
 
-    def describe(self, fineness: float) -> dict[str, Array]:
-        return {"tolerance": self._tolerance(fineness)}
+    def describe(self, refinement: float) -> dict[str, Array]:
+        return {"tolerance": self._tolerance(refinement)}
 
-    def _tolerance(self, fineness: float) -> float:
-        return max(1e-4 / fineness**2, 1e-9)
+    def _tolerance(self, refinement: float) -> float:
+        return max(1e-4 / refinement**2, 1e-9)
 
-    def solve(self, lanes: Lanes, asks: Sequence[Ask], fineness: float) -> tuple[list[Array], np.ndarray]:
+    def solve(self, lanes: Lanes, asks: Sequence[Ask], refinement: float) -> tuple[list[Array], np.ndarray]:
         low, high, steps = self._steps.low, self._steps.high, self._steps.places(lanes)[0]
         cuts = np.unique([low, high, *self.places, *steps[(steps > low) & (steps < high)]])
         count, mesh = len(self.form.components), np.linspace(0, 1, 17)
@@ -71,7 +71,7 @@ class BoundaryValue(Plan):
             sizes = np.abs(first.y).reshape(-1, count, len(mesh)).max((0, 2))
             sizes = np.where(sizes > 0, sizes, 1.0)
             guess = first.y / np.tile(sizes, len(cuts) - 1)[:, None]
-            solution = self._collocate(lanes, cuts, sizes, mesh, guess, self._tolerance(fineness), MAX_NODES)
+            solution = self._collocate(lanes, cuts, sizes, mesh, guess, self._tolerance(refinement), MAX_NODES)
             if solution.success and np.isfinite(solution.y).all():
                 return [self._read(lanes, ask, cuts, sizes, solution.sol) for ask in asks], np.zeros(1, bool)
         return [np.full((1, len(ask.points)), np.nan) for ask in asks], np.isfinite(first.y).all()[None]

@@ -32,14 +32,14 @@ class Evolution(MeshPlan):
         self.traceable = not self.meshed and switches.traceable and initial.is_algebraic
         self.floor = (1e-6 if self.in_logs else 1e-1) if self.meshed else (1e-12 if self.in_logs else 1e-3)
 
-    def tolerance(self, fineness: float) -> float:
-        return 1e-5 / fineness if self.meshed else max(1e-5 / fineness**2, 1e-13)
+    def tolerance(self, refinement: float) -> float:
+        return 1e-5 / refinement if self.meshed else max(1e-5 / refinement**2, 1e-13)
 
-    def describe(self, fineness: float) -> dict[str, Array]:
-        return super().describe(fineness) | {"tolerance": self.tolerance(fineness)}
+    def describe(self, refinement: float) -> dict[str, Array]:
+        return super().describe(refinement) | {"tolerance": self.tolerance(refinement)}
 
-    def seconds(self, fineness: float) -> float:
-        size, band = self.extent(fineness)
+    def seconds(self, refinement: float) -> float:
+        size, band = self.extent(refinement)
         steps = 200 + 100 * self.meshed + 20 * self._num_events
         # Each restart also costs a millisecond, however few lanes share it.
         return size * (steps * (1e-7 + 5e-9 * band) + 2e-8 * band**2) + 1.5e-5 * self._num_events
@@ -52,15 +52,15 @@ class Evolution(MeshPlan):
     def times(self, asks: Sequence[Ask]) -> list[Floats]:
         return [np.clip(ask.points[:, self._column], self.start, self.end) for ask in asks]
 
-    def solve(self, lanes: Lanes, asks: Sequence[Ask], fineness: float) -> tuple[list[Array], np.ndarray]:
-        volumes = self.volumes(lanes, fineness)
+    def solve(self, lanes: Lanes, asks: Sequence[Ask], refinement: float) -> tuple[list[Array], np.ndarray]:
+        volumes = self.volumes(lanes, refinement)
         if lanes.xp is not np:
             from retrodict.models.solver.traced import traced_solve
 
-            return traced_solve(self, volumes, asks, fineness), np.zeros(len(lanes), bool)
+            return traced_solve(self, volumes, asks, refinement), np.zeros(len(lanes), bool)
         times = np.concatenate(self.times(asks))
         looks = np.linspace(self.start, times.max(), _LOOKS + 1)
-        answers, gave_up, _ = self._rescaling(volumes, asks, np.union1d(times, looks), fineness, self.sizes(volumes))
+        answers, gave_up, _ = self._rescaling(volumes, asks, np.union1d(times, looks), refinement, self.sizes(volumes))
         return answers, gave_up
 
     def sizes(self, volumes: Volumes) -> Array:
@@ -74,8 +74,8 @@ class Evolution(MeshPlan):
         reach = xp.where(pace > 0, xp.maximum(pace * (self.end - self.start), 1e-20 * typical), typical)
         return xp.minimum(xp.where(first > 0, first, reach), typical)
 
-    def absolute(self, sizes: Array, fineness: float) -> Array:
-        return sizes * (self.floor * self.tolerance(fineness) / (1 if self.meshed else fineness**2))
+    def absolute(self, sizes: Array, refinement: float) -> Array:
+        return sizes * (self.floor * self.tolerance(refinement) / (1 if self.meshed else refinement**2))
 
     @cached_property
     def _typical_sizes(self) -> Floats:
@@ -89,30 +89,30 @@ class Evolution(MeshPlan):
         return np.where(peaks > 0, peaks, peaks[peaks > 0].min(initial=1.0))
 
     def _rescaling(
-        self, volumes: Volumes, asks: Sequence[Ask], times: Floats, fineness: float, sizes: Floats
+        self, volumes: Volumes, asks: Sequence[Ask], times: Floats, refinement: float, sizes: Floats
     ) -> tuple[list[Floats], np.ndarray, Floats]:
         """Solve, and solve again the lanes in which a state turned out far smaller than was guessed."""
         answers = [np.empty((len(sizes), len(ask.points))) for ask in asks]
         gave_up, peaks, index = np.zeros(len(sizes), bool), np.zeros(sizes.shape), np.arange(len(sizes))
         for _ in range(_MOST_RESCALINGS):
             some = volumes if len(index) == len(gave_up) else volumes.select(index)
-            parts, gave_up[index], found = self._march(some, asks, times, fineness, sizes)
+            parts, gave_up[index], found = self._march(some, asks, times, refinement, sizes)
             peaks[index] = found
             for answer, part in zip(answers, parts, strict=True):
                 answer[index] = part
             small = (found > 0) & (found < sizes * self.floor * (0.1 if self.meshed else 1))
             # What is left when the equations cancel to rounding has no size of its own.
-            small &= (found > 1e-13 * found.max(1, keepdims=True)) | (found > 1e-3 * self.absolute(sizes, fineness))
+            small &= (found > 1e-13 * found.max(1, keepdims=True)) | (found > 1e-3 * self.absolute(sizes, refinement))
             if not (again := small.any(1)).any():
                 break
             index, sizes = index[again], np.where(small, found, sizes)[again]
         return answers, gave_up, peaks
 
     def _march(
-        self, volumes: Volumes, asks: Sequence[Ask], times: Floats, fineness: float, sizes: Floats
+        self, volumes: Volumes, asks: Sequence[Ask], times: Floats, refinement: float, sizes: Floats
     ) -> tuple[list[Floats], np.ndarray, Floats]:
-        absolute = np.tile(np.maximum(self.absolute(sizes, fineness), 1e-200), volumes.num_cells)
-        march = March(self.course, volumes, Tolerance(self.tolerance(fineness), absolute))
+        absolute = np.tile(np.maximum(self.absolute(sizes, refinement), 1e-200), volumes.num_cells)
+        march = March(self.course, volumes, Tolerance(self.tolerance(refinement), absolute))
         answers = [np.empty((len(sizes), len(ask.points))) for ask in asks]
         peaks, asked = np.zeros(sizes.shape), self.times(asks)
         for block, states in march.through(times):

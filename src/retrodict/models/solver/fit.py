@@ -35,7 +35,7 @@ class SolverFit:
     context: Context
     request: Request
     """For the likelihood's probes."""
-    fineness: float = 1.0
+    refinement: float = 1.0
 
     @cached_property
     def target(self) -> Target:
@@ -49,9 +49,9 @@ class SolverFit:
         return Target(self.scope.prior, likelihood, predictor, gradient)
 
     def prepared(self) -> Prepared:
-        failures = Failures(gives_up=lambda z: self.request.solve(self.scope.prior.values(z), self.fineness)[1])
+        failures = Failures(gives_up=lambda z: self.request.solve(self.scope.prior.values(z), self.refinement)[1])
         if self.scope.likelihood.num_readings and self.scope.prior.dimension:
-            return Prepared(self.target, {"fineness": self.fineness}, self._review, failures=failures)
+            return Prepared(self.target, {"fineness": self.refinement}, self._review, failures=failures)
         return Prepared(self.target, review=self._review_values)
 
     def for_noise(self) -> "SolverFit":
@@ -64,22 +64,22 @@ class SolverFit:
             return self
         z = self.request.middle[None]
         with np.errstate(all="ignore"):
-            first, second = (self.target.residuals(z, self._predictions(z, f * self.fineness)) for f in (1, 6))
+            first, second = (self.target.residuals(z, self._predictions(z, f * self.refinement)) for f in (1, 6))
             excess = np.linalg.norm(np.nan_to_num(first - second, posinf=0, neginf=0)) / LARGEST_SHIFT
-        if excess > 1 and (wanted := finer(plan, self.fineness, 10 * excess)):
-            return replace(self, fineness=wanted).for_noise()
+        if excess > 1 and (wanted := finer(plan, self.refinement, 10 * excess)):
+            return replace(self, refinement=wanted).for_noise()
         return self
 
     @cached_property
     def _seconds(self) -> float:
-        return self.request.plan.seconds(self.fineness) * self.request.num_solves if self.request.asks else 0.0
+        return self.request.plan.seconds(self.refinement) * self.request.num_solves if self.request.asks else 0.0
 
     def _forward(self, values: Values, xp: Namespace) -> list[Array]:
-        return self.request.answer(values, self.fineness, xp)
+        return self.request.answer(values, self.refinement, xp)
 
-    def _predictions(self, z: Floats, fineness: float) -> Floats:
+    def _predictions(self, z: Floats, refinement: float) -> Floats:
         values = self.scope.prior.values(z)
-        return self.scope.likelihood.predictions(values, self.request.answer(values, fineness), len(z))
+        return self.scope.likelihood.predictions(values, self.request.answer(values, refinement), len(z))
 
     def _some(self, draws: Draws, context: Context) -> Floats:
         context.progress("Checking the solver's error", 0, None)
@@ -88,10 +88,10 @@ class SolverFit:
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
         plan = self.request.plan
         shift, bias = self._errors(self._some(draws, context))
-        details = plan.describe(self.fineness) | {"error_in_sds": shift if np.isfinite(shift) else None}
+        details = plan.describe(self.refinement) | {"error_in_sds": shift if np.isfinite(shift) else None}
         excess = max(shift / LARGEST_SHIFT, bias / LARGEST_EVIDENCE_ERROR)
-        if excess > 1 and context.runs_left and (wanted := finer(plan, self.fineness, excess)):
-            return replace(self, fineness=wanted).prepared()
+        if excess > 1 and context.runs_left and (wanted := finer(plan, self.refinement, excess)):
+            return replace(self, refinement=wanted).prepared()
         if shift <= LARGEST_SHIFT:
             return Review(details=details, log_evidence_error=bias)
         limit = "at its finest" if context.runs_left else "within max_runs"
@@ -100,13 +100,13 @@ class SolverFit:
     def _errors(self, z: Floats) -> tuple[float, float]:
         """How far the solver's error moves any quantile, in posterior sds; and how far it moves the log evidence."""
         target, plan = self.target, self.request.plan
-        predictions = cache(lambda fineness: self._predictions(z, fineness))
+        predictions = cache(lambda refinement: self._predictions(z, refinement))
 
-        def compared(fineness: float, other: float) -> tuple[float, float]:
-            kept = np.isfinite(target.score(z, predictions(fineness)) - target.score(z, predictions(other)))
+        def compared(refinement: float, other: float) -> tuple[float, float]:
+            kept = np.isfinite(target.score(z, predictions(refinement)) - target.score(z, predictions(other)))
             if kept.mean() < 0.9:
                 return np.inf, np.inf
-            at, first, second = z[kept], predictions(fineness)[kept], predictions(other)[kept]
+            at, first, second = z[kept], predictions(refinement)[kept], predictions(other)[kept]
             quantities = derived(target, at, first)
             sds = np.maximum(quantities.std(0), RELATIVE_ERROR * np.abs(quantities).max(0) + 1e-300)
             discrepancy = Discrepancy.between(target, at, first, second, sds)
@@ -116,8 +116,8 @@ class SolverFit:
 
         with np.errstate(all="ignore"):
             # The log likelihood is quadratic in the error, so its change is taken whole, with no order assumed.
-            bias = compared(self.fineness, self.fineness / 2 if plan.meshed else 6 * self.fineness)[1]
-            return estimate_error(plan, self.fineness, lambda one, other: compared(one, other)[0]), bias
+            bias = compared(self.refinement, self.refinement / 2 if plan.meshed else 6 * self.refinement)[1]
+            return estimate_error(plan, self.refinement, lambda one, other: compared(one, other)[0]), bias
 
     def _review_values(self, draws: Draws, context: Context) -> Review | Prepared:
         """With nothing to infer, the states themselves must be accurate, all over the domain."""
@@ -130,16 +130,16 @@ class SolverFit:
             return Review()
         request = Request(system, probes, self.scope, self.planner)
         values = self.scope.prior.values(self._some(draws, context)[:4])
-        fineness, error = refine_for_values(request, values)
-        review = Review(details=request.plan.describe(fineness) | {"relative_error": error})
-        if np.isnan(request.answer(values, fineness)[-1]).all():
+        refinement, error = refine_for_values(request, values)
+        review = Review(details=request.plan.describe(refinement) | {"relative_error": error})
+        if np.isnan(request.answer(values, refinement)[-1]).all():
             message = "The equations could not be solved over the whole domain. Check that their solution stays finite."
             review = replace(review, findings=[Finding("not_converged", message)])
         elif error > _LARGEST_RELATIVE_ERROR:
             review = _too_coarse(f"The solver's error at its finest is about {error:.2g} of the state.", review.details)
-        if fineness == self.fineness or not self.request.asks:
+        if refinement == self.refinement or not self.request.asks:
             return review
-        return Prepared(replace(self, fineness=fineness).target, review=lambda draws, context: review)
+        return Prepared(replace(self, refinement=refinement).target, review=lambda draws, context: review)
 
 
 def _too_coarse(message: str, details: dict) -> Review:

@@ -46,10 +46,10 @@ class Solver(EquationModel):
         request = self.request(probes, scope)
 
         def forward(values: Values, xp: Namespace) -> list[Array]:
-            fineness = state.get("fineness") or refine_for_values(request, take(values, slice(2)))[0]
+            refinement = state.get("fineness") or refine_for_values(request, take(values, slice(2)))[0]
             if not context.is_for_plot:
-                fineness = self.refined(probes, scope, values, fineness)[0]
-            return answer_many(request, values, fineness)
+                refinement = self.refined(probes, scope, values, refinement)[0]
+            return answer_many(request, values, refinement)
 
         return forward
 

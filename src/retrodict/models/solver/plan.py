@@ -19,7 +19,7 @@ MAX_CELLS_ALONG, _LARGEST_BAND_MATRIX = 16_384, 30_000_000
 
 
 class Plan(ABC):
-    """A solver made ready for one scope. Doubling `fineness`, which starts at 1, divides its error by about four."""
+    """A solver made ready for one scope. Doubling `refinement`, which starts at 1, divides its error by about four."""
 
     traceable = False
     carries_slopes = False
@@ -32,21 +32,21 @@ class Plan(ABC):
     """Whether the error comes from a mesh, so that finer costs much more and coarser is still a fair guess."""
 
     @abstractmethod
-    def solve(self, lanes: Lanes, asks: Sequence[Ask], fineness: float) -> tuple[list[Array], np.ndarray]:
+    def solve(self, lanes: Lanes, asks: Sequence[Ask], refinement: float) -> tuple[list[Array], np.ndarray]:
         """Each ask as (lane, point), NaN for a failed lane; and the lanes that were given up, not found impossible."""
 
     @abstractmethod
-    def seconds(self, fineness: float) -> float:
+    def seconds(self, refinement: float) -> float:
         """A rough guess at the time that one lane of many takes. Nothing is timed, so that seeds repeat."""
 
-    def fits(self, fineness: float) -> bool:
+    def fits(self, refinement: float) -> bool:
         """Whether that is within the limits."""
-        return fineness <= 512
+        return refinement <= 512
 
-    def lanes_at_once(self, fineness: float) -> int:
+    def lanes_at_once(self, refinement: float) -> int:
         return 1
 
-    def describe(self, fineness: float) -> dict[str, Array]:
+    def describe(self, refinement: float) -> dict[str, Array]:
         """The settings, for the summary."""
         return {}
 
@@ -56,8 +56,8 @@ class MeshPlan(Plan):
 
     def __init__(self, scheme: Scheme, scope: Scope, typical: Lanes) -> None:
         self.scheme, self.form, self.typical = scheme, scheme.form, typical
-        laws = [node for observation in scope.likelihood.observations for node in observation.law.nodes]
-        logs = [node for node in walk(*laws) if isinstance(node, Call) and node.function in ("log", "log2", "log10")]
+        specs = [node for observation in scope.likelihood.observations for node in observation.spec.nodes]
+        logs = [node for node in walk(*specs) if isinstance(node, Call) and node.function in ("log", "log2", "log10")]
         self.in_logs = bool(self.form.uses(*logs))
         self.meshed = bool(self.form.axes)
         # In 1D cells are cheap, and a tiny value seen in logs must stay positive.
@@ -66,7 +66,7 @@ class MeshPlan(Plan):
             Switches(scheme.roots, axis, self.form, scope.prior.inputs, kinks=False) for axis in self.form.axes
         ]
 
-    def volumes(self, lanes: Lanes, fineness: float) -> Volumes:
+    def volumes(self, lanes: Lanes, refinement: float) -> Volumes:
         system, axes = self.form.system, []
         for steps in self._steps:
             places = steps.places(lanes)
@@ -74,25 +74,25 @@ class MeshPlan(Plan):
                 shares = np.unique(np.round((places[0] - steps.low) / (steps.high - steps.low), 13))
                 places = (steps.low + shares[(shares > 1e-7) & (shares < 1 - 1e-7)] * (steps.high - steps.low))[None]
             first = max(_FEWEST_IN_LAYER, _FIRST_CELLS[len(self._steps)] // (places.shape[1] + 1) // 8 * 8)
-            axes.append(Axis.cut_at(steps.low, steps.high, places, max(3, round(first * fineness))))
+            axes.append(Axis.cut_at(steps.low, steps.high, places, max(3, round(first * refinement))))
         return Volumes(self.scheme, lanes, axes)
 
-    def extent(self, fineness: float) -> tuple[int, int]:
+    def extent(self, refinement: float) -> tuple[int, int]:
         """How many numbers make a lane's state, and the half-width of their Jacobian."""
-        volumes = self.volumes(self.typical, fineness)
+        volumes = self.volumes(self.typical, refinement)
         return volumes.num_cells * volumes.num_components, volumes.band
 
-    def fits(self, fineness: float) -> bool:
-        size, band = self.extent(fineness)
-        along = max(self.volumes(self.typical, fineness).shape, default=0)
+    def fits(self, refinement: float) -> bool:
+        size, band = self.extent(refinement)
+        along = max(self.volumes(self.typical, refinement).shape, default=0)
         small = along <= MAX_CELLS_ALONG and size * (3 * band + 1) <= _LARGEST_BAND_MATRIX
-        return small and super().fits(fineness) and (not self.meshed or self.seconds(fineness) < 5)
+        return small and super().fits(refinement) and (not self.meshed or self.seconds(refinement) < 5)
 
-    def lanes_at_once(self, fineness: float) -> int:
+    def lanes_at_once(self, refinement: float) -> int:
         """Enough to spread the interpreter's overhead, and few enough to stay in the processor's cache."""
-        size, band = self.extent(fineness)
+        size, band = self.extent(refinement)
         return int(np.clip(100_000 // (size * (band + 8)), 1, 1024))
 
-    def describe(self, fineness: float) -> dict[str, Array]:
-        shape = self.volumes(self.typical, fineness).shape
+    def describe(self, refinement: float) -> dict[str, Array]:
+        shape = self.volumes(self.typical, refinement).shape
         return {"cells": dict(zip(self.form.axes, shape, strict=True))} if shape else {}

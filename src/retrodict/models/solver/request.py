@@ -54,14 +54,14 @@ class Request:
         groups = np.asarray(self.prior.unknowns[name].groups)
         return find_labels(groups, self.columns[self._per[name]], name)[self._solves[probe]]
 
-    def answer(self, values: Values, fineness: float, xp: Namespace = np) -> list[Array]:
+    def answer(self, values: Values, refinement: float, xp: Namespace = np) -> list[Array]:
         """(draw, point) for each probe. A draw that fails in any experiment is NaN throughout."""
         if xp is np:
-            return self.solve(values, fineness)[0]
+            return self.solve(values, refinement)[0]
         with np.errstate(all="ignore"):
-            return self._traced(values, fineness, xp) if self.asks else []
+            return self._traced(values, refinement, xp) if self.asks else []
 
-    def solve(self, values: Values, fineness: float) -> tuple[list[Floats], np.ndarray]:
+    def solve(self, values: Values, refinement: float) -> tuple[list[Floats], np.ndarray]:
         """The answers, and which draws the solver gave up on, as opposed to finding them impossible."""
         count = num_draws(values)
         if not any(len(ask.points) for ask in self.asks) or not count:
@@ -70,8 +70,8 @@ class Request:
             lanes = Lanes(self.prior, values, self.columns, np.arange(count), np.zeros(count, int))
             answers = [np.empty((count, len(ask.points))) for ask in self.asks]
             gave_up = np.zeros(count, bool)
-            for draws, solves in self._batches(values, count, self._lanes_at_once(fineness)):
-                parts, stopped = self._batch(lanes, draws, solves, fineness)
+            for draws, solves in self._batches(values, count, self._lanes_at_once(refinement)):
+                parts, stopped = self._batch(lanes, draws, solves, refinement)
                 gave_up[draws] |= stopped
                 for answer, part, owner in zip(answers, parts, self._solves, strict=True):
                     answer[np.ix_(draws, np.isin(owner, solves))] = part
@@ -80,13 +80,13 @@ class Request:
             answer[failed] = np.nan
         return answers, gave_up
 
-    def _traced(self, values: Values, fineness: float, xp: Namespace) -> list[Array]:
+    def _traced(self, values: Values, refinement: float, xp: Namespace) -> list[Array]:
         from retrodict.models.solver.slopes import with_forward_slopes
 
         def solve(values: Values) -> list[Array]:
             first = np.zeros(1, int)
             lanes = Lanes(self.prior, values, self.columns, first, first, xp)
-            return self._batch(lanes, first, np.arange(self.num_solves), fineness)[0]
+            return self._batch(lanes, first, np.arange(self.num_solves), refinement)[0]
 
         return (
             with_forward_slopes(solve, values, self.directions, self.groups_at)
@@ -108,15 +108,15 @@ class Request:
         return list(itertools.product(draws, solves))
 
     def _batch(
-        self, every: Lanes, draws: np.ndarray, solves: np.ndarray, fineness: float
+        self, every: Lanes, draws: np.ndarray, solves: np.ndarray, refinement: float
     ) -> tuple[list[Array], np.ndarray]:
         """The answers at the points of some consecutive solves, and which draws were given up."""
         lanes = every.pair(draws, solves)
         owned = [np.flatnonzero(np.isin(owner, solves)) for owner in self._solves]
         asks = [Ask(ask.use, ask.points[index]) for ask, index in zip(self.asks, owned, strict=True)]
-        parts, gave_up = self.plan.solve(lanes, asks, fineness)
+        parts, gave_up = self.plan.solve(lanes, asks, refinement)
         if self.plan.extrapolated:
-            coarse, stopped = self.plan.solve(lanes, asks, fineness / 2)
+            coarse, stopped = self.plan.solve(lanes, asks, refinement / 2)
             parts = [part + (part - rough) / 3 for part, rough in zip(parts, coarse, strict=True)]
             gave_up = gave_up | stopped
         picked = [

@@ -12,21 +12,21 @@ from retrodict.priors.prior import Values, take
 _NUM_CHECKS, _SHARE_OF_SD = 12, 0.02
 
 
-def answer_many(request: Request, values: Values, fineness: float) -> list[Floats]:
+def answer_many(request: Request, values: Values, refinement: float) -> list[Floats]:
     """As `request.answer`, to which it falls back unless the polynomial is right at draws that it has not seen."""
     table = request.table(values)
     count, size = table.shape
     if not size and count > 1:
-        return [np.repeat(answer, count, axis=0) for answer in request.answer(take(values, [0]), fineness)]
-    if count * request.num_solves * request.plan.seconds(fineness) < 2:
-        return request.answer(values, fineness)
+        return [np.repeat(answer, count, axis=0) for answer in request.answer(take(values, [0]), refinement)]
+    if count * request.num_solves * request.plan.seconds(refinement) < 2:
+        return request.answer(values, refinement)
     table = np.where((table > 0).all(0), np.log(np.maximum(table, 1e-300)), table)
     table = (table - table.mean(0)) / np.maximum(table.std(0), 1e-300)
     checks, solved = np.linspace(0, count - 1, _NUM_CHECKS).astype(int), dict[int, Floats]()
 
     def exact(index: np.ndarray) -> Floats:
         if new := [i for i in index.tolist() if i not in solved]:
-            solved.update(zip(new, np.hstack(request.answer(take(values, new), fineness)), strict=True))
+            solved.update(zip(new, np.hstack(request.answer(take(values, new), refinement)), strict=True))
         return np.array([solved[i] for i in index.tolist()])
 
     for degree in (2, 3, 5):
@@ -46,7 +46,7 @@ def answer_many(request: Request, values: Values, fineness: float) -> list[Float
         allowed = _SHARE_OF_SD * fitted.std(0) + _negligible(request, known)
         if (np.abs(fitted[checks] - exact(checks)) <= allowed).all():
             return np.split(fitted, np.cumsum([len(ask.points) for ask in request.asks])[:-1], axis=1)
-    return request.answer(values, fineness)
+    return request.answer(values, refinement)
 
 
 def num_solved(request: Request, values: Values) -> int:

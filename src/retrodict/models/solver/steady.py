@@ -26,16 +26,16 @@ class Steady(MeshPlan):
         roots = [*self.form.rates, *fluxes, *(condition.residual for condition in system.conditions)]
         return all(is_affine(root, [*self.form.uses(root), *self.scheme.slopes]) for root in roots)
 
-    def seconds(self, fineness: float) -> float:
-        size, band = self.extent(fineness)
+    def seconds(self, refinement: float) -> float:
+        size, band = self.extent(refinement)
         return size * (3e-7 * len(self.form.axes) + 3e-10 * band**2) * (1 if self._affine else 6)
 
-    def lanes_at_once(self, fineness: float) -> int:
-        size, band = self.extent(fineness)
+    def lanes_at_once(self, refinement: float) -> int:
+        size, band = self.extent(refinement)
         return int(np.clip(1_500_000 // (size * (3 * band + 32)), 1, 1024))
 
-    def solve(self, lanes: Lanes, asks: Sequence[Ask], fineness: float) -> tuple[list[Array], np.ndarray]:
-        volumes = self.volumes(lanes, fineness)
+    def solve(self, lanes: Lanes, asks: Sequence[Ask], refinement: float) -> tuple[list[Array], np.ndarray]:
+        volumes = self.volumes(lanes, refinement)
         state = np.zeros((len(lanes), volumes.num_cells * volumes.num_components))
         pattern, gave_up = _Pattern(volumes), np.zeros(len(lanes), bool)
         if self._affine:

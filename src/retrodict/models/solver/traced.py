@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 MAX_STEPS = 4096
 
 
-def traced_solve(plan: "Evolution", volumes: Volumes, asks: Sequence[Ask], fineness: float) -> list[Array]:
+def traced_solve(plan: "Evolution", volumes: Volumes, asks: Sequence[Ask], refinement: float) -> list[Array]:
     """Each ask, (lane, point). All are NaN if the solve fails."""
     asked = plan.times(asks)
     times = np.unique(np.concatenate(asked))
-    absolute = jax.lax.stop_gradient(plan.absolute(plan.sizes(volumes), fineness))
-    controller = diffrax.PIDController(rtol=plan.tolerance(fineness) / 3, atol=absolute, norm=lambda x: xp.abs(x).max())
+    absolute = jax.lax.stop_gradient(plan.absolute(plan.sizes(volumes), refinement))
+    controller = diffrax.PIDController(
+        rtol=plan.tolerance(refinement) / 3, atol=absolute, norm=lambda x: xp.abs(x).max()
+    )
     method = diffrax.Kvaerno5() if plan.stiff else diffrax.Tsit5()
 
     rates_in_time = volumes.rates

@@ -14,7 +14,7 @@ def check_priors(result: Result, z: Floats, excused: set[str]) -> list[Finding]:
     """`z` are the draws as standard normals. The `excused` parameters are wide for a reason already reported."""
     prior, findings, unmoved = result.setup.prior, [], []
     for name, unknown in prior.unknowns.items():
-        if unknown.law is None or unknown.needs or unknown.law.family.discrete:
+        if unknown.spec is None or unknown.needs or unknown.spec.family.discrete:
             continue
         for label, draws in zip(unknown.labels, z[:, unknown.axes].T, strict=True):
             stated = result.setup.problem.parameters[name].prior
@@ -25,7 +25,9 @@ def check_priors(result: Result, z: Floats, excused: set[str]) -> list[Finding]:
             elif (edge := _cut_at(unknown, draws, prior)) is not None:
                 message = f"The posterior of {label} runs into the edge of its prior at {edge:g}."
                 findings.append(Finding("prior_cuts", f"{message} Widen {stated}, unless that is a physical limit."))
-            elif abs(draws.mean()) > 3 and unknown.law.name not in ("uniform", "loguniform") and _pulls(unknown, draws):
+            elif (
+                abs(draws.mean()) > 3 and unknown.spec.name not in ("uniform", "loguniform") and _pulls(unknown, draws)
+            ):
                 message = (
                     f"The posterior of {label} lies {abs(draws.mean()):.1f} sd out in its prior, {stated}, which pulls "
                     "against the data. Check the units, and widen the prior."
@@ -47,20 +49,20 @@ def _widest_gap(z: Floats) -> float:
 
 def _cut_at(unknown: Unknown, z: Floats, prior: Prior) -> float | None:
     """The bound that the user set, if the posterior is still dense there."""
-    assert unknown.law
-    boxed = unknown.law.name in ("uniform", "loguniform")
+    assert unknown.spec
+    boxed = unknown.spec.name in ("uniform", "loguniform")
     bounds = prior.distribution(unknown.name, {}).support
     for key, side, bound in zip(("lower", "upper"), (1, -1), bounds, strict=True):
         inset = special.ndtr(side * z)
-        if (boxed or key in unknown.law.arguments) and np.mean(inset < 0.25 * inset.std()) > 0.04:
+        if (boxed or key in unknown.spec.arguments) and np.mean(inset < 0.25 * inset.std()) > 0.04:
             return float(np.ravel(bound)[0])
     return None
 
 
 def _pulls(unknown: Unknown, z: Floats) -> bool:
     """A prior that is flat near zero does not push on a small value, however rare it makes it."""
-    assert unknown.law
-    return z.mean() > 0 or unknown.law.name not in ("halfnormal", "halfcauchy", "exponential")
+    assert unknown.spec
+    return z.mean() > 0 or unknown.spec.name not in ("halfnormal", "halfcauchy", "exponential")
 
 
 def check_fields(result: Result) -> list[Finding]:

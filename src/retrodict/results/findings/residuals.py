@@ -57,7 +57,7 @@ def check_residuals(result: Result) -> list[Finding]:
 
 def _check(found: Residuals, level: float, unknowns: set[str]) -> list[Finding]:
     o, findings = found.observation, []
-    coarse = o.law.family.discrete or any(key.startswith("censored") for key in o.law.arguments)
+    coarse = o.spec.family.discrete or any(key.startswith("censored") for key in o.spec.arguments)
     outlying = _outliers(found.scores, level, coarse)
     scores, play = found.scores[~outlying], found.play[:, ~outlying]
     if (freedom := _freedom(play)) < 0.5:
@@ -65,13 +65,13 @@ def _check(found: Residuals, level: float, unknowns: set[str]) -> list[Finding]:
     size = np.sqrt(scores @ scores / freedom)
     too_big = special.chdtrc(freedom, scores @ scores) < level / 2 and size > 1.1
     too_small = special.chdtr(freedom, scores @ scores) < level / 2 and size < 0.9 and freedom > 3 and not coarse
-    columns = {name: o.site.columns[name][~outlying] for name in names_in(*o.law.signal) if name not in unknowns}
+    columns = {name: o.row_set.columns[name][~outlying] for name in names_in(*o.spec.signal) if name not in unknowns}
     # Where the noise hardly shows, what pattern is left comes from rounding, censoring or the draws themselves.
     pattern = _pattern(o.name, scores, play, columns, level, too_big) if size > (0.7 if coarse else 0.25) else []
-    if outlying.any() and o.site.rows is not None and not any(finding.kind == "misfit" for finding in pattern):
+    if outlying.any() and o.row_set.rows is not None and not any(finding.kind == "misfit" for finding in pattern):
         worst = np.flatnonzero(outlying)[np.argsort(-np.abs(found.scores[outlying]))]
-        rows = listing((f"{o.site.rows[i]} ({found.scores[i]:+.1f} sd)" for i in worst[:1000]), 5)
-        message = f"{o.site.place} lies far from the model in row{'s' * (len(worst) > 1)} {rows}."
+        rows = listing((f"{o.row_set.rows[i]} ({found.scores[i]:+.1f} sd)" for i in worst[:1000]), 5)
+        message = f"{o.row_set.place} lies far from the model in row{'s' * (len(worst) > 1)} {rows}."
         findings.append(Finding("outlier", f"{message} Check the reading; if it is real, use student_t noise."))
     if too_small or (too_big and not pattern):
         findings.append(_wrong_size(o, size, unknowns))
@@ -168,8 +168,8 @@ def _trend(scores: Floats, play: Floats, code: np.ndarray, series: np.ndarray) -
 
 
 def _wrong_size(o: Observation, size: float, unknowns: set[str]) -> Finding:
-    spread = [node for key, node in o.law.arguments.items() if key in ("sd", "sd_of_log", "scale")]
-    if o.law.name in ("poisson", "binomial"):
+    spread = [node for key, node in o.spec.arguments.items() if key in ("sd", "sd_of_log", "scale")]
+    if o.spec.name in ("poisson", "binomial"):
         remedy = "Use negative_binomial noise, or add what the model lacks."
     elif spread and not symbols_in(*spread) & unknowns:
         remedy = f"Have their scale estimated: write s*({show(spread[0])}) with a prior on s."

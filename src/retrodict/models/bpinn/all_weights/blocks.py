@@ -16,8 +16,8 @@ from retrodict.language.parser import parse
 from retrodict.language.program import Program
 from retrodict.language.tree import ONE, Apply, Name, Node, Number, applications, substitute
 from retrodict.likelihood.observation import Observation
+from retrodict.likelihood.row_set import RowSet
 from retrodict.likelihood.signature import Probe
-from retrodict.likelihood.sites import Site
 from retrodict.models.bpinn.shared.jets import Axes, axes_of
 from retrodict.models.bpinn.shared.model import NetworkModel
 from retrodict.models.equations.geometry import Face
@@ -61,7 +61,7 @@ class Use(NamedTuple):
 class Block:
     """Rows whose `miss` should be zero to within `sd`."""
 
-    site: Site
+    row_set: RowSet
     uses: Mapping[Node, Use]
     miss: Node
     sd: Node = ONE
@@ -120,18 +120,20 @@ class Builder:
             raise ProblemError(f"{probe.place}: the network was not trained for {asked}. Ask for a fitted experiment.")
         return matches.argmax(axis=1)
 
-    def of_output(self, state: str, orders: tuple[int, ...], site: Site) -> Block:
+    def of_output(self, state: str, orders: tuple[int, ...], row_set: RowSet) -> Block:
         """Its miss is the state itself, ansatz and all."""
-        return self._block(site, Apply(state, self.names, orders))
+        return self._block(row_set, Apply(state, self.names, orders))
 
     def of_readings(self, observation: Observation) -> Block:
-        law = observation.law
+        spec = observation.spec
         # The likelihood's own name for the readings could be hidden by a parameter's.
-        site = Site(observation.site.place, {**observation.site.columns, ":y": observation.observed}, observation.size)
-        known: dict[Node, Node] = {Name(key): node for key, node in law.arguments.items()} | {Name("y"): Name(":y")}
-        miss, sd = (substitute(parse(text), known) for text in _AS_NORMAL[law.name])
-        plain = law.name == "normal" and len(law.arguments) == 2 and not law.correlation
-        return self._block(site, miss, sd, list(observation.probes), plain)
+        row_set = RowSet(
+            observation.row_set.place, {**observation.row_set.columns, ":y": observation.observed}, observation.size
+        )
+        known: dict[Node, Node] = {Name(key): node for key, node in spec.arguments.items()} | {Name("y"): Name(":y")}
+        miss, sd = (substitute(parse(text), known) for text in _AS_NORMAL[spec.name])
+        plain = spec.name == "normal" and len(spec.arguments) == 2 and not spec.correlation
+        return self._block(row_set, miss, sd, list(observation.probes), plain)
 
     def of_physics(self, count: int, rng: Generator | None = None) -> Iterator[Block]:
         """`count` interior points for each equation. With `rng`, points that a fit has not seen."""
@@ -142,10 +144,10 @@ class Builder:
         if dimension == 1 and rng is None:
             inside = np.linspace(geometry.low, geometry.high, count + 2)[1:-1]
         for equation in self.system.equations:
-            yield self._block(self._site(equation.line, inside), equation.residual)
+            yield self._block(self._row_set(equation.line, inside), equation.residual)
         for condition in self.system.conditions:
             points, normals = geometry.on(condition.faces, on_a_side * len(condition.faces), rng)
-            block = self._block(self._site(condition.line, points, normals), condition.residual)
+            block = self._block(self._row_set(condition.line, points, normals), condition.residual)
             if not self._is_built_in(condition, block, normals):
                 yield block
         for name in geometry.periodic:
@@ -155,14 +157,14 @@ class Builder:
         """Each state meets itself across the seam, in every derivative below the highest that is used."""
         geometry, axis = self.system.geometry, self.system.coordinates.index(name)
         low, high = geometry.domain[name]
-        site = self._site(f"[model] periodic {name}", geometry.on([Face(((name, low),))], count, rng)[0])
+        row_set = self._row_set(f"[model] periodic {name}", geometry.on([Face(((name, low),))], count, rng)[0])
         far = (*self.names[:axis], Number(high), *self.names[axis + 1 :])
         uses = self.system.uses(*(equation.residual for equation in self.system.equations))
         for state in self.system.states:
             for order in range(max([2 * (not uses), 1, *(use.orders[axis] for use in uses if use.name == state)])):
                 orders = tuple(order * (i == axis) for i in range(len(self.names)))
                 miss = call("-", Apply(state, self.names, orders), Apply(state, far, orders))
-                yield self._block(site, miss)
+                yield self._block(row_set, miss)
 
     def _is_built_in(self, condition: Statement, block: Block, normals: Floats) -> bool:
         """Whether an ansatz leaves the network no say at the condition's place, where it has a say inside."""
@@ -173,8 +175,8 @@ class Builder:
         values = self.prior.values(rng.standard_normal((1, self.prior.dimension)))
         raw = list(rng.uniform(0.5, 1, (len(block.uses), 1, 1)))
         (miss, *slopes), (usual_miss, *usual_slopes) = (
-            [np.abs(x).max() for x in self.prior.evaluate(block.slope_program, values, site.columns, raw)]
-            for site in (block.site, self._site("", inside, normals))
+            [np.abs(x).max() for x in self.prior.evaluate(block.slope_program, values, row_set.columns, raw)]
+            for row_set in (block.row_set, self._row_set("", inside, normals))
         )
         if not max(slopes) <= _ROUNDING * max(usual_slopes):
             return False
@@ -182,7 +184,7 @@ class Builder:
             raise ProblemError(f"{condition.line} contradicts [pinn] ansatz, which fixes another value. Correct one.")
         return True
 
-    def _site(self, place: str, points: Floats, normals: Floats | None = None) -> Site:
+    def _row_set(self, place: str, points: Floats, normals: Floats | None = None) -> RowSet:
         """The points, once for each solve."""
         columns = dict(zip(self.system.coordinates, points.T, strict=True))
         if normals is not None:
@@ -190,18 +192,20 @@ class Builder:
         count = self.num_solves
         columns = {name: np.tile(column, count) for name, column in columns.items()}
         columns |= {name: np.repeat(column, len(points)) for name, column in self.solve_columns.items()}
-        return Site(place, columns, count * len(points))
+        return RowSet(place, columns, count * len(points))
 
-    def _block(self, site: Site, miss: Node, sd: Node = ONE, probed: Sequence[Node] = (), normal: bool = True) -> Block:
+    def _block(
+        self, row_set: RowSet, miss: Node, sd: Node = ONE, probed: Sequence[Node] = (), normal: bool = True
+    ) -> Block:
         states = self.system.states
         raw: dict[Node, Node] = {use: self._in_raw_outputs(use) for use in applications([miss, sd, *probed], states)}
         miss, sd, *probed = (substitute(node, raw) for node in (miss, sd, *probed))
         uses: dict[Node, Use] = {}
-        for node, probe in site.probes([miss, sd, *probed], self.model.signature, self.prior).items():
+        for node, probe in row_set.probes([miss, sd, *probed], self.model.signature, self.prior).items():
             state = states.index(probe.output)
             outputs = self.solve_of(probe) * len(states) + state
             uses[node] = Use(axes_of(probe.orders), state, self.system.points(probe), outputs)
-        return Block(site=site, uses=uses, miss=miss, sd=sd, probed=probed, is_normal=normal)
+        return Block(row_set=row_set, uses=uses, miss=miss, sd=sd, probed=probed, is_normal=normal)
 
     def _in_raw_outputs(self, use: Apply) -> Node:
         """Write the ansatz out. From here on, a state's name stands for the network's output."""

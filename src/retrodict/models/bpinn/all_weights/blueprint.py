@@ -101,7 +101,7 @@ class _Chooser:
         network = self._network(layers, np.zeros(states), np.ones(states))
         num_weights = network.num_hidden + network.num_output_weights
         num_rows = count * self.builder.num_solves * len(self.system.equations)
-        num_rows += sum(block.site.size for block in self.readings)
+        num_rows += sum(block.row_set.size for block in self.readings)
         for size, limit, what in (
             (num_weights, MAX_WEIGHTS, "weights"),
             (network.num_output_weights, MAX_OUTPUT_WEIGHTS, "output weights"),

@@ -13,8 +13,8 @@ from retrodict.inference.parts import LARGE_DRAW, Gradient, HiddenState, Latent,
 from retrodict.inference.target import Target, completed, reported
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.likelihood import Likelihood
+from retrodict.likelihood.row_set import RowSet
 from retrodict.likelihood.signature import Forward, Probe
-from retrodict.likelihood.sites import Site
 from retrodict.models.bpinn.all_weights.blocks import Builder
 from retrodict.models.bpinn.all_weights.blueprint import MOST_UNSEEN, Blueprint, choose, residual_size
 from retrodict.models.bpinn.all_weights.density import Density
@@ -38,7 +38,7 @@ NETWORK = Schema(Network, "widths", "activation", "centre", "half_span", "weight
 
 def bound(builder: Builder, network: Network, probes: Sequence[Probe]) -> Forward:
     """For values that hold the weights."""
-    blocks = [builder.of_output(p.output, p.orders, Site(p.place, p.points, p.size, p.rows)) for p in probes]
+    blocks = [builder.of_output(p.output, p.orders, RowSet(p.place, p.points, p.size, p.rows)) for p in probes]
     rows = Rows(network, builder.prior, [], blocks, np.empty(0))
 
     def forward(values: Values, xp: Namespace) -> list[Array]:

@@ -42,7 +42,7 @@ class Rows:
 
     @property
     def num_physics_rows(self) -> int:
-        return sum(block.site.size for block in self.physics)
+        return sum(block.row_set.size for block in self.physics)
 
     @property
     def batch_size(self) -> int:
@@ -93,9 +93,9 @@ class Rows:
 
     def evaluate(self, program: Program, index: int, values: Values, raw: Raw, xp: Namespace = np) -> list[Array]:
         """A program of one block. Each result is (draw or 1, row)."""
-        site = self.blocks[index].site
-        results = self.prior.evaluate(program, values, site.columns, raw[index], xp)
-        return [xp.broadcast_to(x, np.broadcast_shapes(np.shape(x), (1, site.size))) for x in results]
+        row_set = self.blocks[index].row_set
+        results = self.prior.evaluate(program, values, row_set.columns, raw[index], xp)
+        return [xp.broadcast_to(x, np.broadcast_shapes(np.shape(x), (1, row_set.size))) for x in results]
 
     def residuals(self, values: Values, raw: Raw, xp: Namespace = np) -> list[Array]:
         return [
@@ -131,7 +131,7 @@ class Rows:
                 weight = slope[..., None] * np.diag(self.network.scales)[use.outputs]
                 of_units.append(units[use.axes][:, place, :, None] * weight[:, :, None])
                 of_biases += [] if use.axes else [weight]
-            lead = (count, block.site.size)
+            lead = (count, block.row_set.size)
             first, second = (reduce(operator.add, terms[1:] or terms) for terms in (of_units, of_biases))
             parts = [first.reshape(*first.shape[:2], -1), second, constant[..., None]]
             found.append(xp.concatenate([xp.broadcast_to(part, (*lead, part.shape[-1])) for part in parts], axis=-1))

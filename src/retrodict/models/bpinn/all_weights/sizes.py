@@ -44,8 +44,8 @@ def _roots(block: Block, prior: Prior, values: Values) -> Floats:
 
 
 def _some_rows(block: Block) -> tuple[Columns, int]:
-    step = -(-block.site.size // _MOST_ROWS)
-    return {name: column[::step] for name, column in block.site.columns.items()}, -(-block.site.size // step)
+    step = -(-block.row_set.size // _MOST_ROWS)
+    return {name: column[::step] for name, column in block.row_set.columns.items()}, -(-block.row_set.size // step)
 
 
 def _balance(

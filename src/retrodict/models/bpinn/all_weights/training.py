@@ -67,7 +67,7 @@ class Fit:
             for slope, (use, place) in zip(linear.slopes, pairs, strict=True):
                 pulls[use.axes][place] += slope[0, :, None] * outputs[use.outputs]
         slopes = network.slopes(rows.inputs, self.hidden[None], pulls)
-        of_hidden = [np.zeros((block.site.size, network.num_hidden)) for block in rows.blocks]
+        of_hidden = [np.zeros((block.row_set.size, network.num_hidden)) for block in rows.blocks]
         for total, pairs in zip(of_hidden, rows.places, strict=True):
             for place in {place.start: place for _, place in pairs}.values():
                 total += slopes[place]

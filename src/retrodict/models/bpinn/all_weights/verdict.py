@@ -34,5 +34,7 @@ def described(blueprint: Blueprint, settings: PinnSettings) -> State:
         "activation": network.activation,
         "num_weights": network.num_hidden + network.num_output_weights,
         "points": blueprint.num_points if rows.physics else 0,
-        "residual_sd": {block.site.place: float(sd) for block, sd in zip(rows.physics, rows.residual_sds, strict=True)},
+        "residual_sd": {
+            block.row_set.place: float(sd) for block, sd in zip(rows.physics, rows.residual_sds, strict=True)
+        },
     }

@@ -53,11 +53,11 @@ def same_points(probes: Sequence[Probe]) -> list[list[int]]:
 
 def ties_distant_points(task: Task) -> bool:
     """Whether some reading's miss depends on the state at several places, so that no matrix with it is banded."""
-    return any(o.lags or len(same_points(list(o.probes.values()))) > 1 for o in task.likelihood.observations)
+    return any(o.correlation or len(same_points(list(o.probes.values()))) > 1 for o in task.likelihood.observations)
 
 
 def noise_of(observation: Observation, values: Values, answers: Sequence[Floats]) -> Distribution:
-    terms = observation.prior.evaluate(observation.term_program, values, observation.site.columns, answers)
+    terms = observation.prior.evaluate(observation.term_program, values, observation.row_set.columns, answers)
     return observation.noise(values, terms)
 
 
@@ -160,13 +160,13 @@ class Readings:
                 nudge = 1e-5 * np.abs(channels[group][:, channel]) + 1e-9 * typical
                 around = nudged(group, channel, nudge)
                 slopes[group][:, channel] = slope = np.subtract(*around.residual(observed)) / (2 * nudge)
-                if observation.law.name == "laplace":
+                if observation.spec.name == "laplace":
                     # Its density has a corner, which is rounded over the noise's own scale.
                     nudge = np.where(slope == 0, nudge, 1 / np.abs(slope))
                     around = nudged(group, channel, nudge)
                 pulls[group][:, channel] = -np.subtract(*around.log_density(observed)) / (2 * nudge)
         residuals, factors = noise.residual(observed), np.sqrt(trust)
-        if observation.law.name in HEAVY_TAILED:
+        if observation.spec.name in HEAVY_TAILED:
             factors = factors * np.sqrt(_outlier_weights(residuals, slopes, pulls))
         designs = [evaluator.design for evaluator in probed.evaluators]
         slopes = [np.broadcast_to(factors, residuals.shape)[:, None] * own for own in slopes]

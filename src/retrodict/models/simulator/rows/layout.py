@@ -125,10 +125,10 @@ class Arrangement:
         numbers = {id(probe): number for number, probe in enumerate(self.probes)}
         for block, dataset in enumerate(scope.datasets):
             at_rows = {
-                id(probe): np.asarray(o.site.index)
+                id(probe): np.asarray(o.row_set.index)
                 for o in scope.likelihood.observations
                 for probe in o.probes.values()
-                if o.block == block and _is_at(probe, o.site.columns)
+                if o.block == block and _is_at(probe, o.row_set.columns)
             }
             for source, positions in self._parts(dataset, block, list(at_rows.values())) if at_rows else ():
                 for key in at_rows.keys() & numbers.keys():

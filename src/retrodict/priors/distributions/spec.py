@@ -35,14 +35,14 @@ NOISE_OPTIONS = (*PRIOR_OPTIONS, "censored_below", "censored_above", "correlatio
 
 
 @dataclass(frozen=True)
-class Law:
+class DistributionSpec:
     name: str
     arguments: Mapping[str, Node]
     """The family's own arguments and any limits, resolved, with derivatives expanded."""
     correlation: Node | None = None
 
     @classmethod
-    def read(cls, written: Node, resolver: Resolver, options: Collection[str]) -> "Law":
+    def read(cls, written: Node, resolver: Resolver, options: Collection[str]) -> "DistributionSpec":
         if not isinstance(written, Call) or written.function not in FAMILIES:
             word = written.function if isinstance(written, Call) else show(written)
             hint = did_you_mean(word, FAMILIES) or f" Use one of {listing(FAMILIES, 20)}, as in normal(0, 1)."

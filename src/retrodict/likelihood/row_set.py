@@ -15,7 +15,7 @@ from retrodict.priors.prior import Prior
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class RowSet:
     """Rows at which expressions are computed."""
 
     place: str
