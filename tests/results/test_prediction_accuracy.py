@@ -86,7 +86,7 @@ DRIFTING = np.array([1.2, 1.5, 0.9, 0.4, 1.8, 2.1, 0.6])
 NEW = np.array([-1, 3.4, 3.6, 7.9, 8.2, 8.3, 60])
 
 
-@pytest.mark.parametrize(("law", "scale"), [("normal", np.positive), ("lognormal", np.log)])
+@pytest.mark.parametrize(("spec", "scale"), [("normal", np.positive), ("lognormal", np.log)])
 @pytest.mark.parametrize(
     ("correlation", "kernel"),
     [
