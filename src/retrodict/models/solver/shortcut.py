@@ -1,70 +1,70 @@
-"""Answers for thousands of draws from a costly solver: solve at some, and pass a checked polynomial through them."""
-
-import math
+"""Polynomial surrogate of a costly solver, for thousands of draws: fitted at some, and checked at others."""
 
 import numpy as np
 
 from retrodict.language.arrays import Floats
 from retrodict.models.solver.request import Request
-from retrodict.numerics.points import monomials
+from retrodict.numerics.polynomial import Polynomial, fekete_points, num_terms
 from retrodict.priors.prior import Values, take
 
-_NUM_CHECKS, _SHARE_OF_SD = 12, 0.02
+_DEGREES = (2, 3, 5)
+"""Tried in turn, until one passes the check."""
+_NUM_HELD_OUT = 12
+_TOLERANCE = 0.02
+"""At each held-out draw, in posterior sds of the answer."""
+_LEAST_SAVING = 4
+"""A degree is tried only if it solves so many times fewer draws than there are."""
+_NEGLIGIBLE_SECONDS = 2
+"""Below this, every draw is solved."""
 
 
 def answer_many(request: Request, values: Values, refinement: float) -> list[Floats]:
     """As `request.answer`, to which it falls back unless the polynomial is right at draws that it has not seen."""
-    table = request.table(values)
-    count, size = table.shape
-    if not size and count > 1:
+    x = request.table(values)
+    count, num_axes = x.shape
+    if not num_axes and count > 1:
         return [np.repeat(answer, count, axis=0) for answer in request.answer(take(values, [0]), refinement)]
-    if count * request.num_solves * request.plan.seconds(refinement) < 2:
+    if count * request.num_solves * request.plan.seconds(refinement) < _NEGLIGIBLE_SECONDS:
         return request.answer(values, refinement)
-    table = np.where((table > 0).all(0), np.log(np.maximum(table, 1e-300)), table)
-    table = (table - table.mean(0)) / np.maximum(table.std(0), 1e-300)
-    checks, solved = np.linspace(0, count - 1, _NUM_CHECKS).astype(int), dict[int, Floats]()
+    x = np.where((x > 0).all(0), np.log(np.maximum(x, 1e-300)), x)
+    held_out, solved = np.linspace(0, count - 1, _NUM_HELD_OUT).astype(int), dict[int, Floats]()
 
     def exact(index: np.ndarray) -> Floats:
         if new := [i for i in index.tolist() if i not in solved]:
             solved.update(zip(new, np.hstack(request.answer(take(values, new), refinement)), strict=True))
         return np.array([solved[i] for i in index.tolist()])
 
-    for degree in (2, 3, 5):
-        if 8 * math.comb(size + degree, degree) + 4 * _NUM_CHECKS > count:
+    for degree in _DEGREES:
+        if _LEAST_SAVING * _num_needed(num_axes, degree) > count:
             break
-        basis = monomials(table, degree)
-        nodes = _spanning(basis, excluded=checks)
+        nodes = fekete_points(x, degree, held_out)
         if not np.isfinite(known := exact(nodes)).all():
             break
-        fitted = basis @ np.linalg.lstsq(basis[nodes], known)[0]
-        # Ahead of a front, a value spans decades, and its log is the smoother.
-        positive = (known > 0).all(0)
-        in_logs = np.exp(basis @ np.linalg.lstsq(basis[nodes], np.log(np.where(positive, known, 1)))[0])
-        misses = [np.abs(each[nodes] - known).max(0) for each in (in_logs, fitted)]
-        fitted = np.where(positive, np.maximum(fitted, known.min(0) / 2), fitted)
-        fitted = np.where(positive & (misses[0] < misses[1] / 2), in_logs, fitted)
-        allowed = _SHARE_OF_SD * fitted.std(0) + _negligible(request, known)
-        if (np.abs(fitted[checks] - exact(checks)) <= allowed).all():
+        fitted = _interpolated(x, nodes, known, degree)
+        allowed = _TOLERANCE * fitted.std(0) + _negligible(request, known)
+        if (np.abs(fitted[held_out] - exact(held_out)) <= allowed).all():
             return np.split(fitted, np.cumsum([len(ask.points) for ask in request.asks])[:-1], axis=1)
     return request.answer(values, refinement)
 
 
 def num_solved(request: Request, values: Values) -> int:
     """How many draws `answer_many` is likely to solve."""
-    count, size = request.table(values).shape
-    return min(count, 2 * math.comb(size + 3, 3) + _NUM_CHECKS)
+    count, num_axes = request.table(values).shape
+    return min(count, _num_needed(num_axes, _DEGREES[1]))
 
 
-def _spanning(basis: Floats, excluded: np.ndarray) -> np.ndarray:
-    """Twice as many rows as columns, by pivoted QR, which takes the outermost draws and so avoids extrapolating."""
-    from scipy.linalg import qr
+def _num_needed(num_axes: int, degree: int) -> int:
+    return 2 * num_terms(num_axes, degree) + _NUM_HELD_OUT
 
-    free, chosen = np.setdiff1d(np.arange(len(basis)), excluded), []
-    for _ in range(2):
-        order = free[qr(basis[free].T, mode="r", pivoting=True)[1]]
-        chosen.append(order[: basis.shape[1]])
-        free = order[basis.shape[1] :]
-    return np.concatenate(chosen)
+
+def _interpolated(x: Floats, nodes: np.ndarray, known: Floats, degree: int) -> Floats:
+    """At all of `x`. Ahead of a front a value spans decades, so its log is fitted where that halves the residual."""
+    positive = (known > 0).all(0)
+    plain = Polynomial.fit(x[nodes], known, degree)(x)
+    in_logs = np.exp(Polynomial.fit(x[nodes], np.log(np.where(positive, known, 1)), degree)(x))
+    log_residual, residual = (np.abs(each[nodes] - known).max(0) for each in (in_logs, plain))
+    plain = np.where(positive, np.maximum(plain, known.min(0) / 2), plain)
+    return np.where(positive & (log_residual < residual / 2), in_logs, plain)
 
 
 def _negligible(request: Request, known: Floats) -> Floats:
