@@ -20,9 +20,12 @@ class Discrepancy:
     """(draw, quantity): the change in each, over its posterior sd."""
 
     @classmethod
-    def between(cls, target: Target, z: Floats, predictions: Floats, others: Floats, sds: Floats) -> "Discrepancy":
-        """`sds` are those of the derived quantities."""
+    def between(
+        cls, target: Target, z: Floats, predictions: Floats, others: Floats, sds: Floats | None = None
+    ) -> "Discrepancy":
+        """`sds` are those of the derived quantities; by default, over these draws."""
         with np.errstate(all="ignore"):
+            sds = derived(target, z, predictions).std(0) if sds is None else sds
             first, second = target.score(z, predictions), target.score(z, others)
             changes = (derived(target, z, others) - derived(target, z, predictions)) / sds
             return cls(np.where(first == second, 0, second - first), np.nan_to_num(changes, posinf=0, neginf=0))
