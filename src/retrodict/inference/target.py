@@ -9,7 +9,7 @@ import numpy as np
 from retrodict.inference.parts import Gradient, HiddenState, Latent, Predictor, RunSource, Widening
 from retrodict.language.arrays import Array, Floats
 from retrodict.likelihood.likelihood import Likelihood
-from retrodict.numerics.laplace import Mode
+from retrodict.numerics.modes import Mode
 from retrodict.priors.prior import Prior, Values, take
 
 

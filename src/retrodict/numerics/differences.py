@@ -1,29 +1,54 @@
-"""Slopes and second derivatives by differences."""
+"""Finite differences. Functions are evaluated at all points in one batch, and Jacobians are (..., axis, output)."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from retrodict.language.arrays import Floats
+from retrodict.language.arrays import Array, Floats
+
+FORWARD_STEP = 1e-6
+"""For a scale of one. It balances truncation against the error of a function that is good to 12 digits."""
+
+
+def forward_points(x: Floats, step: Floats | float = FORWARD_STEP, axes: np.ndarray | None = None) -> Floats:
+    """(..., point, axis): `x`, then `x` moved along each of `axes` in turn. `step` may differ from axis to axis."""
+    axes = np.arange(x.shape[-1]) if axes is None else axes
+    points = np.repeat(x[..., None, :], len(axes) + 1, -2)
+    points[..., np.arange(len(axes)) + 1, axes] += step
+    return points
+
+
+def forward_jacobian(
+    function: Callable[[Floats], Floats], x: Floats, step: Floats | float = FORWARD_STEP, axes: np.ndarray | None = None
+) -> tuple[Floats, Floats]:
+    """f(x), and (f(x + step) - f(x)) / step. `function` takes (..., point, axis) to (..., point, output)."""
+    values = function(forward_points(x, step, axes))
+    return values[..., 0, :], (values[..., 1:, :] - values[..., :1, :]) / np.expand_dims(step, -1)
 
 
 @cache
 def stencil(size: int, crossed: bool = True) -> Floats:
-    """(point, axis): the centre, a step along each axis and (if `crossed`) each pair, then those steps reversed."""
+    """(point, axis): the centre, a unit step along each axis and (if `crossed`) each pair, then those reversed."""
     unit = np.eye(size)
     first, second = np.triu_indices(size if crossed else 0, 1)
     steps = np.concatenate([unit, unit[first] + unit[second]])
     return np.concatenate([np.zeros((1, size)), steps, -steps])
 
 
-def differences(heights: Floats, size: int) -> tuple[Floats, Floats]:
-    """The slope and minus the second derivatives, per step, from heights (..., point) on a stencil."""
-    ahead, behind = np.split(heights[..., 1:] - heights[..., :1], 2, axis=-1)
-    drops = -(ahead + behind)
-    curvature = np.zeros((*heights.shape[:-1], size, size))
-    curvature[..., range(size), range(size)] = drops[..., :size]
-    if drops.shape[-1] > size:
-        first, second = np.triu_indices(size, 1)
-        crossed = (drops[..., size:] - drops[..., first] - drops[..., second]) / 2
-        curvature[..., first, second] = curvature[..., second, first] = crossed
-    return (ahead - behind)[..., :size] / 2, curvature
+def central_jacobian(values: Array, step: float) -> Array:
+    """(f(x + step) - f(x - step)) / 2 step, from NumPy or JAX `values` (..., point, output) on an uncrossed stencil."""
+    size = values.shape[-2] // 2
+    return (values[..., 1 : size + 1, :] - values[..., size + 1 :, :]) / (2 * step)
+
+
+def gradient_and_hessian(values: Floats, size: int, step: float) -> tuple[Floats, Floats]:
+    """By central differences, from `values` (..., point) on a stencil. An uncrossed one gives a diagonal Hessian."""
+    ahead, behind = np.split(values[..., 1:] - values[..., :1], 2, axis=-1)
+    second = ahead + behind
+    hessian = np.zeros((*values.shape[:-1], size, size))
+    hessian[..., range(size), range(size)] = second[..., :size]
+    if second.shape[-1] > size:
+        i, j = np.triu_indices(size, 1)
+        hessian[..., i, j] = hessian[..., j, i] = (second[..., size:] - second[..., i] - second[..., j]) / 2
+    return (ahead - behind)[..., :size] / 2 / step, hessian / step**2

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.language.arrays import Floats
-from retrodict.numerics.laplace import lowest_between
+from retrodict.numerics.modes import valley_between
 from retrodict.numerics.points import spread_out
 from retrodict.surrogate.emulation import Emulation
 from retrodict.surrogate.interpolant import lengths
@@ -114,7 +114,7 @@ def _parted(emulation: Emulation, a: Floats, b: Floats) -> bool:
     def log_density(z: Floats) -> Floats:
         return -(lengths(emulation.target.residuals(z, emulation.mean(z))) ** 2 + (z**2).sum(1)) / 2
 
-    return bool(lowest_between(log_density, a, b, np.arange(1, 8) / 8)[0] < log_density(np.stack([a, b])).min() - 2)
+    return bool(valley_between(log_density, a, b, log_density(np.stack([a, b])).min(), np.arange(1, 8) / 8)[0])
 
 
 def around(emulation: Emulation, lead: Lead, radius: float, count: int, rng: Generator) -> Floats:

@@ -11,7 +11,7 @@ from retrodict.engines.grid import refine, runs
 from retrodict.engines.grid.engine import Grid
 from retrodict.engines.grid.quadratic import best_step
 from retrodict.errors import ProblemError
-from retrodict.numerics.laplace import Mode
+from retrodict.numerics.modes import Mode
 from retrodict.problem.problem import Data, Problem
 from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context

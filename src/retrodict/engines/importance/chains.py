@@ -8,9 +8,9 @@ from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.moves import move
 from retrodict.engines.importance.outcome import Outcome
 from retrodict.engines.importance.sampler import log_posterior
-from retrodict.engines.optimise.surface import log_standard_normal
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.modes import log_standard_normal
 from retrodict.numerics.weights import log_sum_exp
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State

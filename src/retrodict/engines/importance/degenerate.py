@@ -7,7 +7,7 @@ from retrodict.engines.optimise.search import Survey
 from retrodict.engines.optimise.surface import Surface
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.laplace import Mode
+from retrodict.numerics.modes import Mode
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 

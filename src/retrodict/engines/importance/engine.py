@@ -20,10 +20,10 @@ from retrodict.engines.importance.tempering import temper
 from retrodict.engines.optimise.effort import affordable
 from retrodict.engines.optimise.search import UNSEEN_LIMIT, Survey, survey
 from retrodict.engines.optimise.separation import separate_modes
-from retrodict.engines.optimise.surface import log_standard_normal
 from retrodict.errors import ProblemError, listing
 from retrodict.inference.engine import Draws, only_nuts
 from retrodict.inference.target import Target
+from retrodict.numerics.modes import log_standard_normal
 from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State

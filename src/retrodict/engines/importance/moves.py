@@ -4,9 +4,9 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.importance.mixture import Mixture
-from retrodict.engines.optimise.surface import log_standard_normal
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.modes import log_standard_normal
 from retrodict.numerics.weights import log_sum_exp
 from retrodict.runtime.serialisation import State
 

@@ -14,9 +14,9 @@ from retrodict.engines.importance.ridges import follow_ridges, most_runs, segmen
 from retrodict.engines.importance.shape import draws_needed
 from retrodict.engines.optimise import Mode
 from retrodict.engines.optimise.effort import affordable
-from retrodict.engines.optimise.surface import log_standard_normal
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.modes import log_standard_normal
 from retrodict.numerics.weights import (
     PARETO_K_LIMIT,
     effective_size,

@@ -6,7 +6,7 @@ import numpy as np
 
 from retrodict.engines.optimise.surface import Surface
 from retrodict.language.arrays import Floats
-from retrodict.numerics.differences import differences, stencil
+from retrodict.numerics.differences import gradient_and_hessian, stencil
 from retrodict.numerics.linalg import finite, solve
 from retrodict.runtime.serialisation import State
 
@@ -173,9 +173,9 @@ def _step_scatter(surface: Surface, some: State, predictions: Floats) -> None:
         return points, surface.height(points, predictions[:, None])
 
     difference = 10 * WIDEST_DIFFERENCE
-    slope, curvature = differences(moved(difference * _scatter_stencil(surface))[1], len(axes))
-    slope = finite(slope / difference)
-    values, vectors = np.linalg.eigh(finite(curvature / difference**2))
+    slope, curvature = gradient_and_hessian(moved(difference * _scatter_stencil(surface))[1], len(axes), difference)
+    slope = finite(slope)
+    values, vectors = np.linalg.eigh(finite(-curvature))
     precision = vectors * np.maximum(np.abs(values), surface.stiffness[axes].min())[:, None] @ vectors.mT
     step = solve(precision, slope)
     points, heights = moved(_limited(SCATTER_LENGTHS[:, None] * _limited(step, z[:, axes])[:, None], z[:, None, axes]))

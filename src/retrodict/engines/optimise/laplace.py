@@ -4,7 +4,7 @@ import numpy as np
 
 from retrodict.engines.optimise.surface import Surface
 from retrodict.language.arrays import Floats
-from retrodict.numerics.differences import differences, stencil
+from retrodict.numerics.differences import gradient_and_hessian, stencil
 from retrodict.numerics.linalg import inverse_root
 
 STEP = 0.2
@@ -35,7 +35,7 @@ def full_root(surface: Surface, z: Floats, precision: Floats) -> Floats:
 
     with np.errstate(all="ignore"):
         heights = np.concatenate([unexplained(index) for index in surface.groups(np.arange(len(steps)), 1)])
-        curvature = np.eye(size) + differences(heights, size)[1] / STEP**2
+        curvature = np.eye(size) - gradient_and_hessian(heights, size, STEP)[1]
     if np.isfinite(curvature).all():
         values, vectors = np.linalg.eigh(curvature)
         root[:, axes] = root[:, axes] @ (vectors / np.sqrt(np.where(values > 0, np.maximum(values, 0.25), 1.0)))

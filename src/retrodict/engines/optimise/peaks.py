@@ -3,8 +3,8 @@
 import numpy as np
 
 from retrodict.engines.optimise.surface import Surface
-from retrodict.numerics.laplace import lowest_between
 from retrodict.numerics.linalg import inverse_root
+from retrodict.numerics.modes import valley_between
 from retrodict.numerics.weights import normalised
 from retrodict.runtime.serialisation import State
 
@@ -64,8 +64,9 @@ class Peaks:
         """Whether no valley parts each of these peaks from its nearest neighbour, as on a plateau."""
         distances = np.array([((self.z - self.z[own]) ** 2).sum(1) for own in index])
         distances[(distances == 0) | (self.height < self.height[index, None] - 1)] = np.inf
-        lowest = lowest_between(self.surface.height_at, self.z[index], self.z[distances.argmin(1)], (0.23, 0.5, 0.71))
-        return np.isfinite(distances.min(1)) & (lowest > self.height[index] - 1.5)
+        ends = self.z[index], self.z[distances.argmin(1)]
+        parted = valley_between(self.surface.height_at, *ends, self.height[index], (0.23, 0.5, 0.71))
+        return np.isfinite(distances.min(1)) & ~parted
 
     def _on_ridge(self, index: int) -> bool:
         """Whether a peak as high lies along a direction that the data leave free, so that both are one ridge."""

@@ -15,8 +15,8 @@ from retrodict.engines.optimise.surface import Surface
 from retrodict.errors import ProblemError
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.laplace import Mode
 from retrodict.numerics.linalg import inverse_root
+from retrodict.numerics.modes import Mode
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 

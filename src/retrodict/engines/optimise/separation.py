@@ -8,7 +8,7 @@ import numpy as np
 from retrodict.errors import listing
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.laplace import Mode
+from retrodict.numerics.modes import Mode
 from retrodict.priors.prior import Prior
 from retrodict.problem.finding import Finding
 from retrodict.runtime.serialisation import State

@@ -9,7 +9,7 @@ from retrodict.engines.optimise.effort import affordable
 from retrodict.engines.optimise.surface import Surface
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.differences import differences, stencil
+from retrodict.numerics.differences import gradient_and_hessian, stencil
 from retrodict.numerics.linalg import finite
 
 TOLERANCE = 1e-7
@@ -58,8 +58,9 @@ def _climb(surface: Surface, z: Floats) -> Floats | None:
         starts = z[np.argsort(-heights, kind="stable")[: affordable(target, 2e-3, 2, 6)]]
         if not np.isfinite(heights).any() or _unbounded(surface, starts[0]):
             return None
-        curvature = differences(surface.log_prior(starts[0] + 0.01 * stencil(z.shape[1], False)), z.shape[1])[1]
-    surface.stiffness = np.maximum(finite(np.diagonal(curvature)) / 0.01**2, 1e-8)
+        around = surface.log_prior(starts[0] + 0.01 * stencil(z.shape[1], False))
+        hessian = gradient_and_hessian(around, z.shape[1], 0.01)[1]
+    surface.stiffness = np.maximum(finite(-np.diagonal(hessian)), 1e-8)
     state = climbers(starts)
     state["damping"][:] = 0.1
     for step in range(MAX_STEPS):

@@ -7,12 +7,9 @@ import numpy as np
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import symbols_in
+from retrodict.numerics.modes import log_standard_normal
 
 NUMBERS_IN_MEMORY = 2**21
-
-
-def log_standard_normal(z: Floats) -> Floats:
-    return -(np.einsum("...i,...i->...", z, z) + z.shape[-1] * np.log(2 * np.pi)) / 2
 
 
 class Surface:

@@ -18,7 +18,7 @@ from retrodict.models.bpinn.last_layer.shortcut import fit_interpolant, num_draw
 from retrodict.models.bpinn.last_layer.task import Task
 from retrodict.models.bpinn.last_layer.trainer import Trainer
 from retrodict.models.bpinn.last_layer.training import as_plain
-from retrodict.numerics.laplace import Mode
+from retrodict.numerics.modes import Mode
 from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
