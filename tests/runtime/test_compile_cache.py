@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from retrodict.runtime.xla.cache import compile_cached
+from retrodict.runtime.compilation import compile_cached
 
 
 @pytest.mark.parametrize("share", [0, 0.5])

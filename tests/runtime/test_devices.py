@@ -76,7 +76,7 @@ def test_a_device_that_cannot_be_had_is_refused(monkeypatch, straight, choice, m
 def test_a_program_runs_on_the_device_that_it_was_compiled_for():
     script = """
 import json, jax, numpy as np
-from retrodict.runtime.xla.compiled import Compiled
+from retrodict.runtime.compilation import Compiled
 table, (first, second) = np.arange(50.0), jax.devices()
 with jax.default_device(second):
     programs = [Compiled(lambda x: (x * table).sum(), np.zeros(50), gpu=gpu) for gpu in (None, second)]

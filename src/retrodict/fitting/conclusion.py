@@ -19,7 +19,7 @@ from retrodict.language.arrays import Floats
 from retrodict.priors.prior import take
 from retrodict.problem.finding import Finding
 from retrodict.results.findings.diagnosis import diagnose
-from retrodict.results.result import Result, spread
+from retrodict.results.result import Result, thinning_indices
 from retrodict.results.schema import FORMAT_VERSION
 from retrodict.results.summary import as_json, summarise
 from retrodict.runtime.context import Context
@@ -34,7 +34,7 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
     context.progress("Summing up", 0, None)
     values = draws.values or completed(target, z, context.rng("complete"))
     quantities = {name: np.reshape(x, draws.z.shape[:2]) for name, x in reported(target, z, values).items()}
-    index = spread(len(z), _num_fitted(target, setup, context))
+    index = thinning_indices(len(z), _num_fitted(target, setup, context))
     predictions = np.empty((0, target.likelihood.num_terms))
     if len(index):
         predictions = fitted(target, z[index], take(values, index))

@@ -50,7 +50,7 @@ def _compiled_predictor(likelihood: Likelihood, gpu: Gpu, context: Context) -> P
     def compiled(of_one_draw: Callable[[Values, Namespace], Any]) -> Callable[[Values], list[Array]]:
         import jax.numpy as xp
 
-        from retrodict.runtime.xla.compiled import Compiled
+        from retrodict.runtime.compilation import Compiled
 
         return Compiled(lambda values: of_one_draw(values, xp), prior.values(np.zeros((1, prior.dimension))), gpu=gpu)
 

@@ -15,7 +15,7 @@ from retrodict.language.parser import COMPARISONS, NAME, parse
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import Call, Name, Node, Text, names_in, symbols_in, walk
-from retrodict.problem.problem import Problem, Source
+from retrodict.problem.problem import Problem, TableSource
 from retrodict.problem.settings import check_keys
 from retrodict.tables import MissingColumn, Table, read_table
 
@@ -75,7 +75,7 @@ def _text_comparisons(roots: Sequence[Node]) -> list[tuple[str, str]]:
 
 
 def read_dataset(
-    source: Source,
+    source: TableSource,
     problem: Problem,
     resolver: Resolver,
     names: Collection[str],
@@ -168,13 +168,13 @@ def as_text(column: np.ndarray) -> np.ndarray:
     return column if is_text(column) else np.array(["" if np.isnan(v) else label_of(v) for v in column], str)
 
 
-def _location(source: Source, problem: Problem) -> Any:
+def _location(source: TableSource, problem: Problem) -> Any:
     """The shorter way to write the path, for messages."""
     path = problem.path(source.file)
     return path.relative_to(Path.cwd()) if isinstance(path, Path) and path.is_relative_to(Path.cwd()) else path
 
 
-def _filter(source: Source, problem: Problem, resolver: Resolver) -> Node | None:
+def _filter(source: TableSource, problem: Problem, resolver: Resolver) -> Node | None:
     if source.where is None:
         return None
     with located("where"):
@@ -184,7 +184,7 @@ def _filter(source: Source, problem: Problem, resolver: Resolver) -> Node | None
     return expand_derivatives(keep)
 
 
-def header_of(name: str, source: Source) -> str:
+def header_of(name: str, source: TableSource) -> str:
     entry = source.columns.get(name)
     if isinstance(entry, Mapping):
         check_keys(entry, ("from", "since", "unit", "format"), f"columns {name}", required=["from", "since", "unit"])
@@ -194,7 +194,7 @@ def header_of(name: str, source: Source) -> str:
     return entry or name
 
 
-def _undeclared(error: MissingColumn, source: Source, declared: list[str]) -> ProblemError:
+def _undeclared(error: MissingColumn, source: TableSource, declared: list[str]) -> ProblemError:
     """Any name that nothing declares is looked for among the columns, so a misspelt parameter ends up here."""
     if error.name in [header_of(name, source) for name in source.columns]:
         return error

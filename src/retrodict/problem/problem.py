@@ -34,7 +34,7 @@ class Parameter:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class TableSource:
     """A table, as a path, a DataFrame or a mapping of arrays, and how to read it."""
 
     file: Any
@@ -45,14 +45,14 @@ class Source:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Data(Source):
+class Data(TableSource):
     """Measurements, and how they scatter about the model: `Data(frame, observe="y ~ normal(a*x, 0.1)")`."""
 
     observe: str | Sequence[str]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Input(Source):
+class Input(TableSource):
     """A measured series that expressions can call like a function."""
 
     over: str | Sequence[str]
@@ -205,7 +205,7 @@ def _line_at_fault(text: str, complaint: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Source | Parameter):
+    if isinstance(value, TableSource | Parameter):
         given = {key: entry for key, entry in vars(value).items() if entry is not None and key != "file"}
         file = {} if isinstance(value, Parameter) else {"file": _plain(_name_of_table(value.file))}
         return file | {key: _plain(entry) for key, entry in given.items() if entry not in ("", {})}

@@ -13,7 +13,7 @@ from scipy.special import ndtr
 from retrodict.language.arrays import Floats
 from retrodict.problem.settings import as_tuple, check_type
 from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, plain, wants_log
-from retrodict.results.result import Result, spread
+from retrodict.results.result import Result, thinning_indices
 
 _MOST_SHOWN, _NUM_BINS, _MOST_DOTS = 6, 36, 3000
 
@@ -140,7 +140,7 @@ def _histogram(ax: Axes, marginal: Marginal) -> None:
 
 
 def _pair(ax: Axes, across: Marginal, down: Marginal) -> None:
-    some = spread(len(across.draws), _MOST_DOTS)
+    some = thinning_indices(len(across.draws), _MOST_DOTS)
     ax.plot(across.draws[some], down.draws[some], ".", color=BLUE, markersize=2.5, alpha=0.25, markeredgewidth=0)
     for colour in across.marks.keys() & down.marks.keys():
         ax.plot(across.marks[colour], down.marks[colour], "+", color=colour, markersize=11, markeredgewidth=1.6)

@@ -25,7 +25,7 @@ from retrodict.report.canvas import COLOURS, GREY, RED, Panel, label_axes, legen
 from retrodict.results.findings.residuals import residuals
 from retrodict.results.prediction import Predicted, predict_draws
 from retrodict.results.quantities import Quantity
-from retrodict.results.result import Result, spread
+from retrodict.results.result import Result, thinning_indices
 from retrodict.runtime.context import Context
 from retrodict.runtime.workspace import Workspace
 
@@ -34,7 +34,7 @@ BAND = [0.025, 0.5, 0.975]
 
 
 @dataclass(frozen=True)
-class Layout:
+class PlotLayout:
     """How one observation's readings are spread over a plot."""
 
     observation: Observation
@@ -55,8 +55,8 @@ class Layout:
         return f" {len(self.shown):,} of {size:,} readings are shown." if len(self.shown) < size else ""
 
 
-def layout(o: Observation, setup: Setup) -> Layout:
-    shown = spread(o.size, _MOST_POINTS)
+def plot_layout(o: Observation, setup: Setup) -> PlotLayout:
+    shown = thinning_indices(o.size, _MOST_POINTS)
     columns = {name: o.row_set.columns[name][shown] for name in names_in(*o.spec.signal) if name in o.row_set.columns}
     per = {setup.signature.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
     groups = [name for name in columns if name in per]
@@ -68,7 +68,7 @@ def layout(o: Observation, setup: Setup) -> Layout:
     counts = {name: (num_settings([*groups, name]), num_settings([name])) for name in columns}
     along = max((name for name in columns if not is_text(columns[name])), key=counts.__getitem__, default=None)
     if along is None or counts[along][1] < 2:
-        return Layout(o, shown, "", {"": np.arange(len(shown))})
+        return PlotLayout(o, shown, "", {"": np.arange(len(shown))})
     others: list[str] = []
     for name in [name for name in [*groups, *columns] if name != along]:
         others += [name] * (num_settings([*others, name]) > num_settings(others))
@@ -76,8 +76,8 @@ def layout(o: Observation, setup: Setup) -> Layout:
     keys = np.array([", ".join(f"{name} = {label_of(columns[name][i])}" for name in others) for i in order])
     labels = list(dict.fromkeys(keys[np.lexsort([columns[name][order] for name in others])] if others else keys))
     if len(labels) > 12 or (others and len(labels) > len(shown) / 3):
-        return Layout(o, shown, "", {"": np.arange(len(shown))})
-    return Layout(o, shown[order], along, {label: np.flatnonzero(keys == label) for label in labels})
+        return PlotLayout(o, shown, "", {"": np.arange(len(shown))})
+    return PlotLayout(o, shown[order], along, {label: np.flatnonzero(keys == label) for label in labels})
 
 
 def can_run(result: Result) -> bool:
@@ -98,13 +98,13 @@ def fit_panels(result: Result, truth: Mapping[str, Any] | None = None, fan: int 
     check_type(truth, Mapping[str, Any] | None, "truth")
     panels = []
     for index, o in enumerate(result.setup.likelihood.observations[:_MOST_PANELS] if len(result.fitted) else []):
-        where = layout(o, result.setup)
-        if where.along:
+        layout = plot_layout(o, result.setup)
+        if layout.along:
             caption = f"{o.name}. The dark band holds the model's curve, the pale band a new reading, each at 95%."
-            panels.append(Panel(caption + where.note, partial(_draw_curves, result, index, where, truth, fan)))
+            panels.append(Panel(caption + layout.note, partial(_draw_curves, result, index, layout, truth, fan)))
         else:
             caption = f"{o.name} against the model. Thick bars hold the model, thin bars a new reading, each at 95%."
-            panels.append(Panel(caption + where.note, partial(_draw_against_model, result, index, where)))
+            panels.append(Panel(caption + layout.note, partial(_draw_against_model, result, index, layout)))
     return panels
 
 
@@ -112,7 +112,7 @@ def residual_panels(result: Result) -> list[Panel]:
     return [
         Panel(
             f"Residuals of {found.observation.name}, in noise sds. About 95% should lie in the band, with no pattern.",
-            partial(_draw_residuals, layout(found.observation, result.setup), found.scores),
+            partial(_draw_residuals, plot_layout(found.observation, result.setup), found.scores),
         )
         for found in residuals(result)[:_MOST_PANELS]
     ]
@@ -128,24 +128,26 @@ def _at_readings(result: Result, index: int, shown: np.ndarray) -> list[Floats]:
 
 
 def _between_readings(
-    result: Result, where: Layout, values: Values, count: int
+    result: Result, layout: PlotLayout, values: Values, count: int
 ) -> Iterator[tuple[Floats, list[Floats]]]:
     """For each group, a fine line of points and the noise's arguments on it. An uncertainty column is interpolated."""
-    o, x, parts = where.observation, where.x, []
-    for members in where.groups.values():
-        low, high = result.setup.signature.domain.get(where.along, (x[members][0], x[members][-1]))
-        size = max(60, _CURVE_POINTS * 3 // max(3, len(where.groups)), min(600, 10 * len(members) // len(where.groups)))
+    o, x, parts = layout.observation, layout.x, []
+    for members in layout.groups.values():
+        low, high = result.setup.signature.domain.get(layout.along, (x[members][0], x[members][-1]))
+        size = max(
+            60, _CURVE_POINTS * 3 // max(3, len(layout.groups)), min(600, 10 * len(members) // len(layout.groups))
+        )
         line = np.geomspace(x[members][0], x[members][-1], size) if wants_log(x) else np.linspace(low, high, size)
-        columns = take(dict(o.row_set.columns), where.shown[members])
+        columns = take(dict(o.row_set.columns), layout.shown[members])
         nearest = np.minimum(np.searchsorted(x[members], line), len(members) - 1)
-        parts.append({name: column[nearest] for name, column in columns.items()} | {where.along: line})
+        parts.append({name: column[nearest] for name, column in columns.items()} | {layout.along: line})
     spec = replace(o.spec, correlation=None)
     points = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     wanted = Quantity(o.name, spec.nodes, (), {}, spec)
     predicted = draws_to_plot(result, values, [wanted], points)[o.name]
     start = 0
     for part in parts:
-        line = part[where.along]
+        line = part[layout.along]
         yield line, [argument[:, start : start + len(line)] for argument in predicted.arguments]
         start += len(line)
 
@@ -160,17 +162,17 @@ def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Flo
     return curves, np.quantile(curves, BAND, axis=0), np.quantile(readings, BAND, axis=0)
 
 
-def _draw_curves(result: Result, index: int, where: Layout, truth: Any, fan: int, ax: Axes) -> None:
-    o, x, several = where.observation, where.x, len(where.groups) > 1
-    y, count = o.observed[where.shown], min(_NUM_DRAWS, result.num_draws)
+def _draw_curves(result: Result, index: int, layout: PlotLayout, truth: Any, fan: int, ax: Axes) -> None:
+    o, x, several = layout.observation, layout.x, len(layout.groups) > 1
+    y, count = o.observed[layout.shown], min(_NUM_DRAWS, result.num_draws)
     lines = None
     if can_run(result):
         with suppress(ProblemError):  # The line may cross a hole in the domain.
-            lines = list(_between_readings(result, where, result.some_values(count), count))
+            lines = list(_between_readings(result, layout, result.some_values(count), count))
     if lines is None:
-        arguments = _at_readings(result, index, where.shown)
-        lines = [(x[members], [argument[:, members] for argument in arguments]) for members in where.groups.values()]
-    for i, ((label, members), (line, arguments)) in enumerate(zip(where.groups.items(), lines, strict=True)):
+        arguments = _at_readings(result, index, layout.shown)
+        lines = [(x[members], [argument[:, members] for argument in arguments]) for members in layout.groups.values()]
+    for i, ((label, members), (line, arguments)) in enumerate(zip(layout.groups.items(), lines, strict=True)):
         colour, (curves, curve, reading) = COLOURS[i % len(COLOURS)], _bands(o, arguments)
         if fan:
             ax.plot(line, curves[:fan].T, color=colour, linewidth=0.5, alpha=0.4)
@@ -184,24 +186,24 @@ def _draw_curves(result: Result, index: int, where: Layout, truth: Any, fan: int
                 }
                 ax.fill_between(line, band[0], band[2], **style)
             ax.plot(line, curve[1], color=colour, linewidth=1)
-        name = (plain(label) if len(where.groups) <= 6 and len(label) <= 20 else None) if several else "measured"
+        name = (plain(label) if len(layout.groups) <= 6 and len(label) <= 20 else None) if several else "measured"
         ax.plot(x[members], y[members], **_dots(len(x), colour if several else "black"), label=name)
     if truth:
-        for i, (line, curve) in enumerate(_true_curves(result, where, truth)):
+        for i, (line, curve) in enumerate(_true_curves(result, layout, truth)):
             ax.plot(line, curve, "--", color=RED, linewidth=1, label=None if i else "truth")
     ax.set(
         xscale="log" if wants_log(x) else "linear",
         yscale="log" if o.spec.name == "lognormal" and wants_log(y) else "linear",
     )
-    label_axes(ax, where.along, o.name)
+    label_axes(ax, layout.along, o.name)
     legend_above(ax)
 
 
-def _true_curves(result: Result, where: Layout, truth: Mapping[str, Any]) -> list[tuple[Floats, Floats]]:
+def _true_curves(result: Result, layout: PlotLayout, truth: Mapping[str, Any]) -> list[tuple[Floats, Floats]]:
     """From a function of the horizontal axis under the observed name, or else from the parameters' true values."""
-    o, setup = where.observation, result.setup
+    o, setup = layout.observation, result.setup
     if callable(known := truth.get(o.name)):
-        low, high = setup.signature.domain.get(where.along, (where.x[0], where.x[-1]))
+        low, high = setup.signature.domain.get(layout.along, (layout.x[0], layout.x[-1]))
         line = np.linspace(low, high, _CURVE_POINTS)
         return [(line, known(line))]
     values = result.some_values(1)
@@ -214,13 +216,13 @@ def _true_curves(result: Result, where: Layout, truth: Mapping[str, Any]) -> lis
             )
     if setup.model.traits.is_trained:  # A network's curve follows its weights, not the parameters.
         result = replace(result, setup=by_other_method(setup), state={})
-    lines = _between_readings(result, where, values, 1)
+    lines = _between_readings(result, layout, values, 1)
     return [(line, np.ravel(o.spec.bind(arguments, np).curve)) for line, arguments in lines]
 
 
-def _draw_against_model(result: Result, index: int, where: Layout, ax: Axes) -> None:
-    o, y = where.observation, where.observation.observed[where.shown]
-    _, curve, reading = _bands(o, _at_readings(result, index, where.shown))
+def _draw_against_model(result: Result, index: int, layout: PlotLayout, ax: Axes) -> None:
+    o, y = layout.observation, layout.observation.observed[layout.shown]
+    _, curve, reading = _bands(o, _at_readings(result, index, layout.shown))
     ax.vlines(y, reading[0], reading[2], color=COLOURS[0], alpha=0.3, linewidth=0.8, label="new reading")
     ax.vlines(y, curve[0], curve[2], color=COLOURS[0], linewidth=2.5, label="model")
     ax.plot(y, curve[1], **_dots(len(y), "black"))
@@ -229,15 +231,15 @@ def _draw_against_model(result: Result, index: int, where: Layout, ax: Axes) -> 
     legend_above(ax)
 
 
-def _draw_residuals(where: Layout, scores: Floats, ax: Axes) -> None:
-    rows = where.observation.row_set.rows
-    x = where.x if where.along else (where.shown if rows is None else rows[where.shown])
+def _draw_residuals(layout: PlotLayout, scores: Floats, ax: Axes) -> None:
+    rows = layout.observation.row_set.rows
+    x = layout.x if layout.along else (layout.shown if rows is None else rows[layout.shown])
     ax.axhspan(-1.96, 1.96, color=GREY, alpha=0.13, linewidth=0)
     ax.axhline(0, color=GREY, linewidth=0.8)
-    for i, members in enumerate(where.groups.values()):
-        ax.plot(x[members], scores[where.shown[members]], **_dots(len(x), COLOURS[i % len(COLOURS)]))
+    for i, members in enumerate(layout.groups.values()):
+        ax.plot(x[members], scores[layout.shown[members]], **_dots(len(x), COLOURS[i % len(COLOURS)]))
     ax.set_xscale("log" if wants_log(x) else "linear")
-    label_axes(ax, where.along or "row", f"residual of {where.observation.name}")
+    label_axes(ax, layout.along or "row", f"residual of {layout.observation.name}")
 
 
 def _dots(count: int, colour: str) -> dict[str, Any]:

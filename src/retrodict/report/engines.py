@@ -13,7 +13,7 @@ from retrodict.fitting import history
 from retrodict.fitting.run import Options
 from retrodict.report.canvas import BLUE, COLOURS, GREY, ORANGE, Panel, label_axes, legend_above, wants_log
 from retrodict.report.corner import most_telling, with_unit
-from retrodict.results.result import Result, spread
+from retrodict.results.result import Result, thinning_indices
 
 _MOST_PANELS, _MOST_CELLS = 4, 5000
 
@@ -127,7 +127,7 @@ def _draw_history(label: str, table: Mapping[str, np.ndarray], ax: Axes) -> None
 
 def _draw_trace(result: Result, name: str, ax: Axes) -> None:
     chains = result.reported[name]
-    shown = spread(chains.shape[1], 400)
+    shown = thinning_indices(chains.shape[1], 400)
     for chain, colour in zip(chains, COLOURS, strict=False):
         ax.plot(shown, chain[shown], color=colour, linewidth=0.5, alpha=0.7)
     label_axes(ax, "draw", with_unit(result, name))
@@ -145,7 +145,7 @@ def _draw_loss(loss: np.ndarray, ax: Axes) -> None:
 
 def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
     shown, names = (
-        spread(len(runs["values"]), _MOST_CELLS),
+        thinning_indices(len(runs["values"]), _MOST_CELLS),
         [name for name in runs["names"] if name in result.reported][:2],
     )
     if not names:

@@ -12,7 +12,7 @@ from retrodict.language.tree import Apply, Name, Node, names_in, transform
 from retrodict.problem.dataset import label_of
 from retrodict.report.canvas import BLUE, Panel, label_axes, plain
 from retrodict.report.curves import BAND, can_run, draws_to_plot
-from retrodict.results.grids import Grid, box_grid, domain_grid
+from retrodict.results.grids import EvaluationGrid, box_grid, domain_grid
 from retrodict.results.quantities import Quantity
 from retrodict.results.result import Result
 
@@ -67,7 +67,9 @@ def equation_panels(result: Result) -> list[Panel]:
     ]
 
 
-def _draws(result: Result, nodes: Mapping[str, Node], grid: Grid, count: int) -> tuple[dict[str, Floats], str]:
+def _draws(
+    result: Result, nodes: Mapping[str, Node], grid: EvaluationGrid, count: int
+) -> tuple[dict[str, Floats], str]:
     """Conditions that the grid does not vary are those of the first reading."""
     setup, points, count = result.setup, grid.inside, min(count, result.num_draws)
     firsts = {name: c[0] for o in reversed(setup.likelihood.observations) for name, c in o.row_set.columns.items()}
@@ -80,7 +82,7 @@ def _draws(result: Result, nodes: Mapping[str, Node], grid: Grid, count: int) ->
     return {name: found.curve for name, found in predicted.items()}, note
 
 
-def _panels(result: Result, nodes: Mapping[str, Node], grid: Grid, count: int) -> list[Panel]:
+def _panels(result: Result, nodes: Mapping[str, Node], grid: EvaluationGrid, count: int) -> list[Panel]:
     draws, note = _draws(result, nodes, grid, count)
     panels = []
     for name, x in draws.items():
@@ -104,7 +106,7 @@ def _panels(result: Result, nodes: Mapping[str, Node], grid: Grid, count: int) -
     return panels
 
 
-def _draw(grid: Grid, label: str, rows: Floats, colours: str, ax: Axes) -> None:
+def _draw(grid: EvaluationGrid, label: str, rows: Floats, colours: str, ax: Axes) -> None:
     """`rows` is one row of values at the grid's points or, on a line, may be the three of a band."""
     (across, x), *others = grid.axes.items()
     if not others:

@@ -11,11 +11,11 @@ from retrodict.language.functions import is_text
 from retrodict.numerics.rows import Columns
 from retrodict.priors.builder import group_columns
 from retrodict.problem.dataset import Dataset, compared_with_text, header_of, is_missing, read_dataset
-from retrodict.problem.problem import Source
+from retrodict.problem.problem import TableSource
 from retrodict.problem.series import find_labels
 from retrodict.results.quantities import Quantity, conditions_of
 from retrodict.tables import MissingColumn, read_table
-from retrodict.tables.headers import Request
+from retrodict.tables.headers import ColumnQuery
 
 
 def conditions_for(
@@ -37,7 +37,7 @@ def conditions_for(
 def _from_table(setup: Setup, table: Any, wanted: Sequence[Quantity], names: Sequence[str]) -> Columns:
     """Each column may go by the problem's name for it, or by its header in the data."""
     spellings = [(name, data) for data in reversed(setup.problem.data) for name in names if name in data.columns]
-    sought = Request((*names, *(header_of(name, data) for name, data in spellings)), (), "")
+    sought = ColumnQuery((*names, *(header_of(name, data) for name, data in spellings)), (), "")
     try:
         headers = list(read_table(table, sought.wanted).headers)
     except MissingColumn as error:
@@ -52,7 +52,9 @@ def _from_table(setup: Setup, table: Any, wanted: Sequence[Quantity], names: Seq
     def read(columns: Mapping[str, Any]) -> Dataset:
         held = [name for name in names if name in columns or sought.positions(name, headers)]
         problem = setup.problem.replace(folder=".")
-        return read_dataset(Source(table, columns=columns), problem, setup.resolver, held, texts=texts, groups=groups)
+        return read_dataset(
+            TableSource(table, columns=columns), problem, setup.resolver, held, texts=texts, groups=groups
+        )
 
     try:
         found = read(renames)

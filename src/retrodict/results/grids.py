@@ -12,7 +12,7 @@ _POINTS_ALONG = {1: 201, 2: 45, 3: 13, 4: 7}
 
 
 @dataclass(frozen=True)
-class Grid:
+class EvaluationGrid:
     axes: Mapping[str, Floats]
     mask: np.ndarray
     """Which points are in the domain, and not in a hole."""
@@ -29,16 +29,18 @@ class Grid:
         return image.squeeze()
 
 
-def box_grid(box: Mapping[str, tuple[float, float]], most_varied: int = 4) -> Grid:
+def box_grid(box: Mapping[str, tuple[float, float]], most_varied: int = 4) -> EvaluationGrid:
     """Coordinates past the first `most_varied` are held at their middle."""
     count = _POINTS_ALONG[min(len(box), most_varied)]
     axes = {
         name: np.linspace(*ends, count) if i < most_varied else np.array([np.mean(ends)])
         for i, (name, ends) in enumerate(box.items())
     }
-    return Grid(axes, np.ones([len(axis) for axis in axes.values()], bool))
+    return EvaluationGrid(axes, np.ones([len(axis) for axis in axes.values()], bool))
 
 
-def domain_grid(model: Model, most_varied: int = 4) -> Grid:
+def domain_grid(model: Model, most_varied: int = 4) -> EvaluationGrid:
     grid = box_grid(model.signature.domain, most_varied)
-    return Grid(grid.axes, model.contains(np.column_stack(list(grid.inside.values()))).reshape(grid.mask.shape))
+    return EvaluationGrid(
+        grid.axes, model.contains(np.column_stack(list(grid.inside.values()))).reshape(grid.mask.shape)
+    )

@@ -52,15 +52,15 @@ class Result:
 
     def some_values(self, count: int) -> Values:
         """That many draws, spread evenly over all of them."""
-        return take(self.values, spread(self.num_draws, count))
+        return take(self.values, thinning_indices(self.num_draws, count))
 
     def fitted_draws(self, most: int | None = None) -> tuple[Values, Floats]:
         """The values that `fitted` belongs to, and `fitted`."""
-        index = spread(len(self.fitted), most or len(self.fitted))
+        index = thinning_indices(len(self.fitted), most or len(self.fitted))
         return take(self.some_values(len(self.fitted)), index), self.fitted[index]
 
 
-def spread(total: int, count: int) -> np.ndarray:
+def thinning_indices(total: int, count: int) -> np.ndarray:
     """Up to `count` evenly spaced indices below `total`."""
     count = min(count, total)
     return np.arange(count) * total // max(count, 1)

@@ -20,7 +20,7 @@ from retrodict.models.kinds import build_model
 from retrodict.posterior import Location, as_options, as_problem, frame
 from retrodict.problem.dataset import Dataset
 from retrodict.problem.problem import Problem
-from retrodict.results.result import spread
+from retrodict.results.result import thinning_indices
 from retrodict.runtime.context import silent
 from retrodict.studies.parallel import each
 from retrodict.studies.simulation import design_of, make_data
@@ -154,7 +154,7 @@ def _trial(
     ranks = {}
     for name in [name for name in result.reported if name in truth]:
         # Thinned until they are as good as independent; with ties and a uniform jitter the rank is exactly uniform.
-        draws = result.reported[name].ravel()[spread(result.num_draws, min(_DRAWS_RANKED, options.ess // 4))]
+        draws = result.reported[name].ravel()[thinning_indices(result.num_draws, min(_DRAWS_RANKED, options.ess // 4))]
         below, tied = np.sum(draws < truth[name]), np.sum(draws == truth[name])
         ranks[name] = float((below + rng.uniform() * (tied + 1)) / (len(draws) + 1))
     return ranks, result.summary["converged"]

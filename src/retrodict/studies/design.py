@@ -14,7 +14,7 @@ from retrodict.posterior import Location, Posterior, as_posterior, frame
 from retrodict.priors.distributions.spec import DistributionSpec
 from retrodict.results import prediction
 from retrodict.results.prediction import Question
-from retrodict.results.result import Result, spread
+from retrodict.results.result import Result, thinning_indices
 from retrodict.runtime.context import Context
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ def _explainer(result: Result, on: Sequence[str], count: int) -> Floats | None:
     names = result.labels(on)
     if set(names) >= set(result.setup.prior.labels):
         return None
-    draws = np.array([result.reported[name].ravel()[spread(result.num_draws, count)] for name in names])
+    draws = np.array([result.reported[name].ravel()[thinning_indices(result.num_draws, count)] for name in names])
     for name in np.array(names)[~np.isfinite(draws).all(1)]:
         raise ProblemError(f"{name} is not a finite number at every draw. Ask about another quantity.")
     draws = (draws - draws.mean(1, keepdims=True)) / (draws.std(1, keepdims=True) + 1e-300)

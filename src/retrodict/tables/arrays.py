@@ -8,7 +8,7 @@ import numpy as np
 
 from retrodict.errors import ProblemError
 from retrodict.tables.cells import TextColumn
-from retrodict.tables.headers import Request, tidy
+from retrodict.tables.headers import ColumnQuery, tidy
 from retrodict.tables.table import Column, Table, check_rows
 
 
@@ -66,35 +66,35 @@ def _column(values: Any, name: str, num_rows: int, label: str) -> Column:
 
 
 def from_arrays(
-    request: Request, names: Sequence[object], num_rows: int, fetch: Callable[[int], Any], notes: Sequence[str] = ()
+    query: ColumnQuery, names: Sequence[object], num_rows: int, fetch: Callable[[int], Any], notes: Sequence[str] = ()
 ) -> Table:
     """A table that calls `fetch` with the position of each column it needs. Rows count from 1."""
-    check_rows(num_rows, request.label)
+    check_rows(num_rows, query.label)
     headers = [tidy(cell_text(name)) for name in names]
 
     def load(position: int) -> Column:
-        return _column(fetch(position), headers[position], num_rows, request.label)
+        return _column(fetch(position), headers[position], num_rows, query.label)
 
-    return Table(request, headers, np.arange(1, num_rows + 1), load, notes)
+    return Table(query, headers, np.arange(1, num_rows + 1), load, notes)
 
 
-def from_frame(request: Request, frame: Any) -> Table:
+def from_frame(query: ColumnQuery, frame: Any) -> Table:
     """A pandas DataFrame. The named levels of its index count as columns."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     columns = [frame.index.get_level_values(name) for name in levels] + [series for _, series in frame.items()]
-    return from_arrays(request, [*levels, *frame.columns], len(frame), columns.__getitem__)
+    return from_arrays(query, [*levels, *frame.columns], len(frame), columns.__getitem__)
 
 
-def from_mapping(request: Request, mapping: Mapping[Any, Any]) -> Table:
+def from_mapping(query: ColumnQuery, mapping: Mapping[Any, Any]) -> Table:
     """Columns by name. A single value is repeated in every row."""
     names, columns = list(mapping), list(mapping.values())
     indexes = [column.index for column in columns if hasattr(column, "iloc")]
     if any(len(index) == len(indexes[0]) and not index.equals(indexes[0]) for index in indexes):
-        raise ProblemError(f"The Series in {request.label} have different indexes. Join them in one DataFrame first.")
+        raise ProblemError(f"The Series in {query.label} have different indexes. Join them in one DataFrame first.")
     lengths = {i: len(column) for i, column in enumerate(columns) if _is_sequence(column)}
-    wanted = request.locate([tidy(cell_text(name)) for name in names]).values()
+    wanted = query.locate([tidy(cell_text(name)) for name in names]).values()
     num_rows = next((lengths[i] for i in (*wanted, *lengths) if i in lengths), 1)
-    return from_arrays(request, names, num_rows, lambda i: columns[i] if i in lengths else [columns[i]] * num_rows)
+    return from_arrays(query, names, num_rows, lambda i: columns[i] if i in lengths else [columns[i]] * num_rows)
 
 
 def _is_sequence(column: object) -> bool:

@@ -9,21 +9,21 @@ from retrodict.errors import ProblemError, did_you_mean, listing
 from retrodict.tables.alignment import check_alignment
 from retrodict.tables.cells import MERGED, RECALCULATE, UNCOMPUTED, is_value, is_words
 from retrodict.tables.files import reading_as
-from retrodict.tables.headers import Request
+from retrodict.tables.headers import ColumnQuery
 from retrodict.tables.layout import HEADER_ROWS, SAMPLE_ROWS, Body, Row, header_score, is_data
 from retrodict.tables.table import Table
 from retrodict.tables.workbook import Span, Workbook
 
 
-def _find_header(request: Request, head: list[Row]) -> tuple[tuple[int, ...], int]:
+def _find_header(query: ColumnQuery, head: list[Row]) -> tuple[tuple[int, ...], int]:
     """The score and the index of the first row that holds the wanted names and heads values, or else the closest."""
     best: tuple[tuple[int, ...], int] = ((0, 0, -1), 0)
     for index, (_, cells) in enumerate(head):
-        if best[0][0] == len(request.wanted) and best[0][1] and is_data(cells):
+        if best[0][0] == len(query.wanted) and best[0][1] and is_data(cells):
             break
-        if any(map(is_words, cells)) or request.count(cells):
+        if any(map(is_words, cells)) or query.count(cells):
             below = ((row + [""] * len(cells))[: len(cells)] for _, row in head[index + 1 : index + 61])
-            score = header_score(request, cells, below)
+            score = header_score(query, cells, below)
             best = (score, index) if score > best[0] else best
     return best
 
@@ -63,33 +63,33 @@ def _formula_cautions(book: Workbook, sheet: str, body: Body) -> Iterator[str]:
             yield f"The stored results of the formulas in column {body.headers[i]!r} may be stale. {RECALCULATE}."
 
 
-def from_excel(request: Request, path: str | os.PathLike[str], sheet: str | int | None) -> Table:
-    with reading_as("an xlsx workbook", request.label), warnings.catch_warnings():
+def from_excel(query: ColumnQuery, path: str | os.PathLike[str], sheet: str | int | None) -> Table:
+    with reading_as("an xlsx workbook", query.label), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # It warns of styles and extensions that it drops.
-        book = Workbook(path, request.label)
+        book = Workbook(path, query.label)
         sheets = book.formulas.worksheets
         if sheet is None:
             names = [each.title for each in sheets if each.sheet_state == "visible"]
         else:
-            names = [_sheet_named(sheet, [each.title for each in sheets], request.label)]
+            names = [_sheet_named(sheet, [each.title for each in sheets], query.label)]
         rows = {name: book.rows(name) for name in names}
         heads = {name: list(islice(rows[name], HEADER_ROWS + SAMPLE_ROWS)) or [(1, [])] for name in names}
-        found = {name: _find_header(request, head) for name, head in heads.items()}
+        found = {name: _find_header(query, head) for name, head in heads.items()}
         name = max(found, key=lambda name: found[name][0])
         # A sheet that only mentions the names, with no values under them, is no rival.
-        best = (len(request.wanted), min(found[name][0][1], 1))
+        best = (len(query.wanted), min(found[name][0][1], 1))
         matching = [name for name, (score, _) in found.items() if score >= best]
         if len(matching) > 1:
             raise ProblemError(
-                f"In {request.label}, sheets {listing(map(repr, matching))} each hold the columns that are needed. "
+                f"In {query.label}, sheets {listing(map(repr, matching))} each hold the columns that are needed. "
                 f'Choose one, as in sheet = "{matching[0]}".'
             )
         header, *below = heads[name][found[name][1] :]
-        if UNCOMPUTED in header[1] and found[name][0][0] < len(request.wanted):
+        if UNCOMPUTED in header[1] and found[name][0][0] < len(query.wanted):
             raise ProblemError(
-                f"{request.label}, row {header[0]}: a name is a formula with no stored result. {RECALCULATE}."
+                f"{query.label}, row {header[0]}: a name is a formula with no stored result. {RECALCULATE}."
             )
-        body = Body(request, header, below[:SAMPLE_ROWS], anchored=True)
+        body = Body(query, header, below[:SAMPLE_ROWS], anchored=True)
         merged, hidden = book.merged_and_hidden(name)
         for columns, numbers in merged:
             if body.header_row in numbers and len(columns) > 1 and columns[0] in body.wanted:

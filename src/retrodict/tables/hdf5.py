@@ -9,7 +9,7 @@ from retrodict.tables.arrays import from_arrays
 from retrodict.tables.datasets import Loaders, read_part
 from retrodict.tables.files import reading_as
 from retrodict.tables.hdfstore import Frame, is_frame
-from retrodict.tables.headers import Request, tidy
+from retrodict.tables.headers import ColumnQuery, tidy
 from retrodict.tables.netcdf import check_one_table, dimension, is_column, is_variable, read_variable
 from retrodict.tables.table import Table
 
@@ -42,37 +42,37 @@ def _tables(file: Any, label: str) -> tuple[dict[str, Loaders], dict[str, dict[s
     return {path: loaders for path, loaders in tables.items() if loaders}, variables
 
 
-def _choose(request: Request, tables: dict[str, Loaders], sheet: str | int | None) -> str:
+def _choose(query: ColumnQuery, tables: dict[str, Loaders], sheet: str | int | None) -> str:
     if not tables:
-        raise ProblemError(f"{request.label} holds no table. Store each column as a 1D dataset, or use CSV.")
-    counts = {key: request.count([tidy(name) for name in loaders]) for key, loaders in tables.items()}
-    matching = [key for key, count in counts.items() if count == len(request.wanted)]
+        raise ProblemError(f"{query.label} holds no table. Store each column as a 1D dataset, or use CSV.")
+    counts = {key: query.count([tidy(name) for name in loaders]) for key, loaders in tables.items()}
+    matching = [key for key, count in counts.items() if count == len(query.wanted)]
     key = max(counts, key=counts.__getitem__) if sheet is None else str(sheet).strip("/")
     if key not in tables or (sheet is None and len(matching) > 1):
         raise ProblemError(
-            f"{request.label} holds the tables {listing(repr('/' + key) for key in tables)}. "
+            f"{query.label} holds the tables {listing(repr('/' + key) for key in tables)}. "
             f'Choose one, as in sheet = "/{(matching or list(tables))[0]}".'
         )
     return key
 
 
-def from_hdf5(request: Request, path: str | os.PathLike[str], sheet: str | int | None) -> Table:
+def from_hdf5(query: ColumnQuery, path: str | os.PathLike[str], sheet: str | int | None) -> Table:
     import h5py
 
     # Given a path, HDF5 would lock the file, which some network file systems refuse.
-    with reading_as("HDF5", request.label), open(path, "rb") as stream, h5py.File(stream, "r") as file:
-        tables, variables = _tables(file, request.label)
-        key = _choose(request, tables, sheet)
+    with reading_as("HDF5", query.label), open(path, "rb") as stream, h5py.File(stream, "r") as file:
+        tables, variables = _tables(file, query.label)
+        key = _choose(query, tables, sheet)
         names = list(tables[key])
-        wanted = [names[i] for i in request.locate([tidy(name) for name in names]).values()] or names[:1]
+        wanted = [names[i] for i in query.locate([tidy(name) for name in names]).values()] or names[:1]
         if group := variables.get(key):
-            check_one_table({name: group[name] for name in wanted}, request.label)
+            check_one_table({name: group[name] for name in wanted}, query.label)
             along = dimension(group[wanted[0]])
             names = [name for name in names if is_column(group[name]) and dimension(group[name]) == along]
         num_rows = len(tables[key][wanted[0]]())
 
     def fetch(position: int) -> Any:
-        with reading_as("HDF5", request.label), open(path, "rb") as stream, h5py.File(stream, "r") as file:
-            return _tables(file, request.label)[0][key][names[position]]()
+        with reading_as("HDF5", query.label), open(path, "rb") as stream, h5py.File(stream, "r") as file:
+            return _tables(file, query.label)[0][key][names[position]]()
 
-    return from_arrays(request, names, num_rows, fetch, [f"The format is HDF5, and the table is {'/' + key!r}."])
+    return from_arrays(query, names, num_rows, fetch, [f"The format is HDF5, and the table is {'/' + key!r}."])

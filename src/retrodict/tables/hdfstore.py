@@ -13,7 +13,7 @@ import numpy as np
 from retrodict.errors import ProblemError
 from retrodict.tables.arrays import cell_text
 from retrodict.tables.datasets import Loaders, attribute, read_part
-from retrodict.tables.literals import Call, literal
+from retrodict.tables.literals import Reduce, literal
 
 _PLAIN = re.compile(r"|bool(ean)?|u?int(eger|\d+)|float\d*|string\d*|bytes\d+")
 
@@ -46,13 +46,13 @@ def _name(name: object) -> str:
 
 def _zone(stored: Any) -> dt.tzinfo:
     match stored:
-        case str(key) | Call(Call(_, ("zoneinfo ZoneInfo", _)) | "pytz _p", (str(key), *_)):
+        case str(key) | Reduce(Reduce(_, ("zoneinfo ZoneInfo", _)) | "pytz _p", (str(key), *_)):
             return ZoneInfo(re.sub("^dateutil/(.*zoneinfo/)?", "", key))
-        case Call("datetime timezone", (Call("datetime timedelta", (days, seconds, _)), *_)):
+        case Reduce("datetime timezone", (Reduce("datetime timedelta", (days, seconds, _)), *_)):
             return dt.timezone(dt.timedelta(days, seconds))
-        case Call("pytz FixedOffset", (minutes,)):
+        case Reduce("pytz FixedOffset", (minutes,)):
             return dt.timezone(dt.timedelta(minutes=minutes))
-        case Call("pytz _UTC" | "dateutil.tz.tz tzutc", _) | Call(_, ("dateutil.tz.tz tzutc", *_)):
+        case Reduce("pytz _UTC" | "dateutil.tz.tz tzutc", _) | Reduce(_, ("dateutil.tz.tz tzutc", *_)):
             return dt.UTC
     raise _Unreadable("times in a pickled zone, which is never opened")
 

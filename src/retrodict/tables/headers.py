@@ -46,7 +46,7 @@ def spelling(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Request:
+class ColumnQuery:
     """What is asked of a table, and what messages call it."""
 
     wanted: tuple[str, ...]

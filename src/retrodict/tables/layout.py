@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from retrodict.errors import ProblemError, listing
 from retrodict.tables.cells import TextColumn, is_missing, is_value, is_words
-from retrodict.tables.headers import COMMENT_MARK, Request, tidy, unmarked
+from retrodict.tables.headers import COMMENT_MARK, ColumnQuery, tidy, unmarked
 from retrodict.tables.numbers import Style, proven_mark
 from retrodict.tables.table import Table, check_rows
 
@@ -45,14 +45,14 @@ def is_data(cells: Sequence[str]) -> bool:
     return not is_comment(cells) and any(map(is_value, cells))
 
 
-def header_score(request: Request, cells: Sequence[str], below: Iterable[Sequence[str]]) -> tuple[int, int, int]:
+def header_score(query: ColumnQuery, cells: Sequence[str], below: Iterable[Sequence[str]]) -> tuple[int, int, int]:
     """Rank rows as the header: by the wanted names held, by heading values, and by the number of names."""
     headers = headers_of(cells)
     num_names = sum(map(is_words, headers))
     first = next((row for row in islice(filter(is_data, below), 5) if num_names <= len(row) <= len(cells) + 1), ())
     headed = [cell for header, cell in zip(headers, first, strict=False) if is_words(header) and cell.strip()]
     num_values = sum(not is_words(cell) for cell in headed) if any(map(is_value, headed)) else 0
-    return request.count(headers), num_values, num_names
+    return query.count(headers), num_values, num_names
 
 
 class Body:
@@ -61,11 +61,11 @@ class Body:
     `anchored` says that a cell cannot have slipped into another column, as in a spreadsheet.
     """
 
-    def __init__(self, request: Request, header: Row, sample: Sequence[Row], *, anchored: bool) -> None:
-        self.request, self.anchored = request, anchored
+    def __init__(self, query: ColumnQuery, header: Row, sample: Sequence[Row], *, anchored: bool) -> None:
+        self.query, self.anchored = query, anchored
         self.header_row, self.headers = header[0], headers_of(header[1])
         self.width = len(self.headers)
-        self.wanted = sorted(request.locate(self.headers).values())
+        self.wanted = sorted(query.locate(self.headers).values())
         self.num_named = max((i + 1 for i, name in enumerate(self.headers) if name), default=0)
         self.columns = [TextColumn() for _ in range(self.num_named)]
         self.ended_at: int | None = None
@@ -138,10 +138,10 @@ class Body:
         if self.ended_at is not None:
             cautions.append(f"The table ends above row {self.ended_at}; the rest is not read.")
         style, headers = Style(self.marks, separator), self.headers[: self.num_named]
-        return Table(self.request, headers, rows, self.columns.__getitem__, notes, style, cautions)
+        return Table(self.query, headers, rows, self.columns.__getitem__, notes, style, cautions)
 
     def refuse(self, number: int, fault: str) -> NoReturn:
-        raise ProblemError(f"{self.request.label}, row {number}: {fault}")
+        raise ProblemError(f"{self.query.label}, row {number}: {fault}")
 
     def _flush(self) -> None:
         if self._pending:
@@ -152,7 +152,7 @@ class Body:
     def _store(self, numbers: NDArray[np.int64], columns: Sequence[Sequence[str]]) -> None:
         self._numbers.append(numbers)
         self._num_rows += len(numbers)
-        check_rows(self._num_rows, self.request.label)
+        check_rows(self._num_rows, self.query.label)
         for column, cells in zip(self.columns, columns, strict=False):
             column.extend(cells)
 

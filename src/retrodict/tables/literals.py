@@ -4,7 +4,7 @@ import pickletools
 from typing import Any, NamedTuple
 
 
-class Call(NamedTuple):
+class Reduce(NamedTuple):
     """A call that the pickle asks for, as inert data."""
 
     function: Any
@@ -37,7 +37,7 @@ def literal(text: bytes) -> Any:
                 case "GET":
                     stack.append(memo[argument])
                 case "REDUCE":
-                    stack[-2:] = [Call(*stack[-2:])]
+                    stack[-2:] = [Reduce(*stack[-2:])]
                 case "BUILD":
                     stack.pop()
                 case "STOP":

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from retrodict.errors import ProblemError
 from retrodict.tables.cells import UNKNOWN, TextColumn, as_label, is_missing
-from retrodict.tables.headers import Request, spelling
+from retrodict.tables.headers import ColumnQuery, spelling
 from retrodict.tables.numbers import Numbers, Style, fault, to_numbers
 from retrodict.tables.times import UnreadableTime, elapsed
 
@@ -42,7 +42,7 @@ class Table:
 
     def __init__(
         self,
-        request: Request,
+        query: ColumnQuery,
         headers: Sequence[str],
         rows: NDArray[np.int64],
         load: Callable[[int], Column],
@@ -50,23 +50,23 @@ class Table:
         style: Style | None = None,
         cautions: Sequence[str] = (),
     ) -> None:
-        self.label, self.rows = request.label, rows
+        self.label, self.rows = query.label, rows
         self.notes, self.cautions = [*notes, *cautions], list(cautions)
         self.headers = [header for header in headers if header]
         self.refuse_as_text: dict[int, str] = {}  # By position, why a column may not serve as labels.
-        self._request, self._headers = request, list(headers)
+        self._query, self._headers = query, list(headers)
         self._kept: NDArray[np.intp] | slice = slice(None)
         self._load = cache(load)
         self._convert = cache(partial(_convert, self._load, style or Style()))
-        request.locate(headers)
-        for name in request.wanted:
+        query.locate(headers)
+        for name in query.wanted:
             self._position(name)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def has(self, name: str) -> bool:
-        return bool(self._request.positions(name, self._headers))
+        return bool(self._query.positions(name, self._headers))
 
     def take(self, which: ArrayLike) -> "Table":
         """The rows chosen by a mask or by indices."""
@@ -164,7 +164,7 @@ class Table:
         return first.lower() in ("true", "false")
 
     def _position(self, name: str) -> int:
-        position = self._request.position(name, self._headers)
+        position = self._query.position(name, self._headers)
         if spelling(self._headers[position]) != spelling(name):
             self.note(f"Column {self._headers[position]!r} serves as {name!r}, which differs only in case.", True)
         return position
@@ -175,7 +175,7 @@ class Table:
             return [repr(value).removesuffix(".0") for value in column[self._kept].tolist()]
         cells = np.array(list(column), dtype=object)[self._kept].tolist()
         # Other columns are only ever copied, as into a simulated table.
-        if name in self._request.wanted and (unknown := UNKNOWN.keys() & cells):
+        if name in self._query.wanted and (unknown := UNKNOWN.keys() & cells):
             self._refuse(name, min(map(cells.index, unknown)), fault)
         return cells
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from retrodict.errors import ProblemError
 from retrodict.tables.alignment import check_alignment, has_row_names
-from retrodict.tables.headers import MissingColumn, Request, spelling
+from retrodict.tables.headers import ColumnQuery, MissingColumn, spelling
 from retrodict.tables.layout import (
     BATCH_ROWS,
     HEADER_ROWS,
@@ -35,46 +35,46 @@ class Candidate(NamedTuple):
     separator: str
 
 
-def _candidate(request: Request, lines: list[str], index: int) -> Candidate:
+def _candidate(query: ColumnQuery, lines: list[str], index: int) -> Candidate:
     """A line with the separator that best makes it the header."""
     options = []
     for separator in SEPARATORS:
         if separator in lines[index] or separator in "\t " or '"' in lines[index]:
-            splitter = Splitter(separator, request.label)
+            splitter = Splitter(separator, query.label)
             cells, num_lines = splitter.header(lines, index)
             # Each line alone, so that a stray quote is reported when the rows are read, not here.
             below = (splitter.cells(line) for line in lines[index + num_lines : index + num_lines + 60])
-            num_held, num_values, num_names = header_score(request, cells, below)
+            num_held, num_values, num_names = header_score(query, cells, below)
             delimited = len(cells) > 1 and not splitter.spaced
             options.append(Candidate(num_held, num_values > 0, delimited, num_values, num_names, index, separator))
     return max(options, key=lambda option: option[:5])
 
 
-def _first_holding(request: Request, lines: list[str]) -> Candidate | None:
+def _first_holding(query: ColumnQuery, lines: list[str]) -> Candidate | None:
     """The first line that holds the wanted names. A title may hold them too, so a later, better fit displaces it."""
-    words = [word for name in request.wanted for word in re.findall(r"\w+", spelling(name).casefold())]
+    words = [word for name in query.wanted for word in re.findall(r"\w+", spelling(name).casefold())]
     found, num_data = None, 0
     for index, line in enumerate(lines):
-        if found and found.heads_values and is_data(Splitter(found.separator, request.label).cells(line)):
+        if found and found.heads_values and is_data(Splitter(found.separator, query.label).cells(line)):
             num_data += 1
             if found.delimited or num_data > 3:  # A title has numbers below it only by chance, and so few.
                 break
         text = spelling(" ".join(lines[index : index + 20]) if line.count('"') % 2 else line).casefold()
         if all(word in text for word in words):
-            new = _candidate(request, lines, index)
+            new = _candidate(query, lines, index)
             better = not found or (new.heads_values and (new[:4] > found[:4] if num_data else new[:4] >= found[:4]))
-            if better and new.num_held == len(request.wanted):
+            if better and new.num_held == len(query.wanted):
                 found, num_data = new, 0
     return found
 
 
-def _find_header(request: Request, lines: list[str]) -> Candidate:
+def _find_header(query: ColumnQuery, lines: list[str]) -> Candidate:
     """The header, or else the line that comes closest, for the message."""
-    found = _first_holding(request, lines) if request.wanted else None
+    found = _first_holding(query, lines) if query.wanted else None
     if found and (found.heads_values or " " not in found.separator):
         return found
     worded = [index for index, line in enumerate(lines[:500]) if re.search(r"[^\W\deE]", line)] or [0]
-    candidates = [_candidate(request, lines, index) for index in worded[:150]]
+    candidates = [_candidate(query, lines, index) for index in worded[:150]]
     closest = max(candidates, key=lambda c: (c.heads_values, c.num_held, c.num_values, c.delimited, c.num_names))
     return found if found and not (closest.heads_values and closest.delimited) else closest
 
@@ -106,22 +106,22 @@ def _regular_columns(batch: list[str], separator: str, body: Body) -> list[list[
     return columns
 
 
-def from_text(request: Request, text: str) -> Table:
-    check_rows(text.count("\n") - HEADER_ROWS, request.label)
+def from_text(query: ColumnQuery, text: str) -> Table:
+    check_rows(text.count("\n") - HEADER_ROWS, query.label)
     lines = split_lines(text)
     head = list(islice(lines, HEADER_ROWS + SAMPLE_ROWS))
     if not any(map(str.strip, head)):
-        if request.wanted:
-            raise MissingColumn(request.wanted[0], [], request.label)
-        raise ProblemError(f"{request.label} is empty. It needs a row of names, and rows of data below it.")
-    *_, index, separator = _find_header(request, head)
-    splitter = Splitter(separator, request.label)
+        if query.wanted:
+            raise MissingColumn(query.wanted[0], [], query.label)
+        raise ProblemError(f"{query.label} is empty. It needs a row of names, and rows of data below it.")
+    *_, index, separator = _find_header(query, head)
+    splitter = Splitter(separator, query.label)
     cells, num_lines = splitter.header(head, index)
     start = index + num_lines
     sample = list(islice(splitter.rows(head[start:], start + 1), SAMPLE_ROWS))
     if has_row_names(cells, sample, head, head[index]):
         cells = ["", *cells]
-    body = Body(request, (index + 1, cells), sample, anchored=False)
+    body = Body(query, (index + 1, cells), sample, anchored=False)
     if splitter.spaced and any(re.fullmatch(r"[-/|,;]+", name) for name in headers_of(cells)):
         body.refuse(index + 1, "the names do not line up with the columns. Write one name above each column.")
 

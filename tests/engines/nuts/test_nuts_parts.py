@@ -9,7 +9,7 @@ from retrodict.engines.nuts.centring import Centring, Pull
 from retrodict.engines.nuts.diagnostics import mixing
 from retrodict.engines.nuts.metric import Metric
 from retrodict.fitting.run import set_up
-from retrodict.runtime.xla.tracing import Traced
+from retrodict.runtime.compilation import Traced
 
 
 def autoregressive(correlation):

@@ -46,7 +46,7 @@ def ascend(target: Target, count: int, context: Context, rng: Generator) -> Stat
 
 
 def _compiled_slope(target: Target, context: Context) -> Slope:
-    from retrodict.runtime.xla.compiled import Compiled
+    from retrodict.runtime.compilation import Compiled
 
     supplied = target.gradient
     assert supplied

@@ -12,9 +12,8 @@ from numpyro.infer.hmc_util import IntegratorState, build_tree
 from retrodict.engines.nuts.metric import Metric
 from retrodict.inference.parts import Gradient
 from retrodict.language.arrays import Array, Floats
+from retrodict.runtime.compilation import Traced, compile_cached
 from retrodict.runtime.devices import Gpu, jax_on
-from retrodict.runtime.xla.cache import compile_cached
-from retrodict.runtime.xla.tracing import Traced
 
 MAX_DEPTH = 10
 RUN_LENGTH = 25

@@ -14,8 +14,8 @@ from retrodict.language.arrays import Array
 from retrodict.models.simulator.callables import PythonFunction, by_output, jax_settings
 from retrodict.models.simulator.workers.job import SLOW_SECONDS, Outcomes, Request
 from retrodict.models.simulator.workers.pool import CHUNK_NUMBERS
+from retrodict.runtime.compilation import Compiled
 from retrodict.runtime.devices import gpu_for
-from retrodict.runtime.xla.compiled import Compiled
 
 WIDTH = 32
 """Runs in one call. It is fixed, since another width would be compiled anew and might round differently."""

@@ -1,1 +1,0 @@
-"""Running functions through JAX. Import these modules only where JAX is needed."""
