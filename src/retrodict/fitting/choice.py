@@ -18,6 +18,8 @@ ENGINES = {
     "emulator": "retrodict.engines.emulator.engine:Emulator",
 }
 ASKED = "it was asked for"
+MOST_FOR_SMC, MOST_IF_NESTED, MOST_IF_POOLED_AND_COSTLY = 60, 25, 12
+"""Unknowns. Priors that use other unknowns make funnels, where nuts wins sooner unless its gradients are costly."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,13 @@ def run_budget(stated: Mapping[str, Any]) -> int | None:
 def automatic(target: Target) -> Iterator[Choice]:
     """The engines to try, in order."""
     pooled = any(unknown.groups is not None and unknown.needs for unknown in target.prior.unknowns.values())
-    count = f"{target.dimension} unknown{'s' * (target.dimension > 1)}"
+    count = "1 unknown" if target.dimension == 1 else f"{target.dimension} unknowns"
     if target.latent:
         yield Choice("nuts", "the network's weights are unknowns too", {})
     elif target.predictor.is_slow:
         yield Choice("emulator", "model runs are costly", {})
     elif target.dimension > _most_for_smc(target, pooled) and target.gradient:
-        yield Choice("nuts", f"the model has gradients and {count}{', pooled over groups' * pooled}", {})
+        yield Choice("nuts", f"the model has gradients and {count}{', pooled over groups' if pooled else ''}", {})
         yield Choice("smc", "nuts did not converge", {})
     else:
         yield Choice("smc", f"the model is cheap and has {count}", {})
@@ -74,10 +76,11 @@ def automatic(target: Target) -> Iterator[Choice]:
 
 
 def _most_for_smc(target: Target, pooled: bool) -> int:
-    """Priors that use other unknowns make funnels, where nuts wins sooner unless its gradients are costly."""
     unknowns = target.prior.unknowns.values()
     if any(unknown.spec and unknown.spec.name in ("gamma", "beta", "student_t") for unknown in unknowns):
-        return 60  # JAX lacks their quantiles.
+        return MOST_FOR_SMC  # JAX lacks their quantiles.
     if target.gradient and target.gradient.is_costly:
-        return 12 if pooled else 60
-    return 0 if pooled else 25 if any(unknown.needs for unknown in unknowns) else 60
+        return MOST_IF_POOLED_AND_COSTLY if pooled else MOST_FOR_SMC
+    if pooled:
+        return 0
+    return MOST_IF_NESTED if any(unknown.needs for unknown in unknowns) else MOST_FOR_SMC

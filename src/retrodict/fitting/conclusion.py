@@ -1,6 +1,5 @@
 """From an engine's draws to a result with its summary and findings."""
 
-import math
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -26,6 +25,7 @@ from retrodict.runtime.context import Context
 from retrodict.version import __version__
 
 _FITTED_DRAWS, _FITTED_NUMBERS, _SLOW_FITTED_DRAWS = 1000, 2_000_000, 16
+"""How many predictions at the readings are stored for checks and plots: bounded in size, and few if each is a run."""
 
 
 def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
@@ -47,17 +47,13 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
         unknown = setup.prior.unknowns.get(name.partition("[")[0])
         peaks = {"mode": mode.get(name), "best_fit": best.get(name)}
         lines[name] = summarise(x, ess, draws.r_hat.get(name), peaks, unknown.unit if unknown else "")
-    evidence = (None, None) if draws.log_evidence is None or not found.prepared.has_evidence else _evidence(found)
+    log_evidence, log_evidence_error = found.evidence()
     summary = {
         "format_version": FORMAT_VERSION,
         "title": setup.problem.title,
         "converged": bool(draws.converged),
         "engine": found.choice.name if found.choice else None,
-        "engine_reason": found.choice.reason
-        if found.choice
-        else "the model cannot predict yet"
-        if target.dimension
-        else "there are no unknowns",
+        "engine_reason": found.reason,
         "method": setup.model.traits.method,
         "device": "gpu" if stated.predictor.gpu or (draws.gradient and draws.gradient.gpu) else "cpu",
         "seconds": None,
@@ -65,8 +61,8 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
         "failed_runs": runs.get("failed_runs", 0),
         "reused_runs": review.num_reused_runs,
         "slow_model": stated.predictor.is_slow,
-        "log_evidence": evidence[0],
-        "log_evidence_error": evidence[1],
+        "log_evidence": log_evidence,
+        "log_evidence_error": log_evidence_error,
         "best_log_likelihood": best_log_likelihood,
         "parameters": lines,
         "findings": [],
@@ -122,16 +118,6 @@ def _num_fitted(target: Target, setup: Setup, context: Context) -> int:
     if target.predictor.is_slow and setup.model.traits.runs_user_code:
         return 0 if context.max_runs else _SLOW_FITTED_DRAWS
     return int(np.clip(_FITTED_NUMBERS // max(target.likelihood.num_terms, 1), 4, _FITTED_DRAWS))
-
-
-def _evidence(found: Exploration) -> tuple[float | None, float | None]:
-    """With the errors of the sampling, of the model's mesh or network, and of the mass that `require` leaves."""
-    errors = (
-        found.draws.log_evidence_error,
-        found.review.log_evidence_error,
-        found.prepared.target.prior.log_allowed_mass_error,
-    )
-    return found.draws.log_evidence, None if errors[0] is None else math.hypot(errors[0], *errors[1:])
 
 
 def _undefined(reported: Mapping[str, Floats]) -> list[Finding]:

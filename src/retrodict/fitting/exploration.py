@@ -1,6 +1,6 @@
 """Run engines until one converges, and again for as long as the model refines itself."""
 
-import itertools
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -27,24 +27,39 @@ class Exploration:
     def state(self) -> State:
         return self.prepared.state | self.review.state
 
+    @property
+    def reason(self) -> str:
+        """Why this engine ran, or none."""
+        if self.choice:
+            return self.choice.reason
+        return "there are no unknowns" if self.prepared.can_predict else "the model cannot predict yet"
+
+    def evidence(self) -> tuple[float | None, float | None]:
+        """In logs, with the errors of the sampling, of the model itself, and of the mass that `require` leaves."""
+        draws, prior = self.draws, self.prepared.target.prior
+        if not self.prepared.has_evidence or draws.log_evidence is None:
+            return None, None
+        if draws.log_evidence_error is None:
+            return draws.log_evidence, None
+        errors = draws.log_evidence_error, self.review.log_evidence_error, prior.log_allowed_mass_error
+        return draws.log_evidence, math.hypot(*errors)
+
 
 def explore(prepared: Prepared, asked: Choice | None, context: Context) -> Exploration:
-    for number in itertools.count():
+    number = 0
+    while True:
         stage, target = context.within(f"round {number}"), prepared.target
         if target.dimension and prepared.can_predict:
             choice, draws = _first_to_converge(target, asked, stage)
         else:
             choice, draws = None, _from_prior(target, stage)
         outcome = prepared.review(draws, stage.within("review"))
-        if isinstance(outcome, Review):
-            break
-        if not context.runs_left:
+        if isinstance(outcome, Prepared) and not context.runs_left:
             message = "The model must be solved more finely, but max_runs is spent. Raise it, or remove it."
             outcome = Review(findings=[Finding("not_converged", message)])
-            break
-        prepared = outcome
-    assert isinstance(outcome, Review)
-    return Exploration(prepared, choice, draws, outcome)
+        if isinstance(outcome, Review):
+            return Exploration(prepared, choice, draws, outcome)
+        prepared, number = outcome, number + 1
 
 
 def _from_prior(target: Target, context: Context) -> Draws:

@@ -21,7 +21,7 @@ def best_fit_of(target: Target, z: Floats, setup: Setup) -> tuple[dict[str, floa
     if is_free or not likelihood.num_readings or not _can_climb(target) or not (found := best_fit(target, z)):
         return {}, None
     top, log_likelihood = found
-    if target.predictor.is_local:
+    if target.predictor.is_local:  # It is not to be trusted beyond the draws.
         axes, scored = target.model_axes, target.log_likelihood(z[:: len(z) // 32 + 1]) + prior.log_allowed_mass
         is_within = ((top >= z.min(0)) & (top <= z.max(0)))[axes].all()
         if not is_within and log_likelihood > scored.max() + 1:

@@ -170,9 +170,8 @@ def _complete_rows(
     place: str, name: str, spec: DistributionSpec, dataset: Dataset, with_readings: bool
 ) -> tuple[RowSet, list[Finding]]:
     """A missing cell drops the readings that need it, and no others."""
-    needed = [
-        word for word in dict.fromkeys([*[name] * with_readings, *names_in(*spec.nodes)]) if word in dataset.columns
-    ]
+    used = [name, *names_in(*spec.nodes)] if with_readings else names_in(*spec.nodes)
+    needed = [word for word in dict.fromkeys(used) if word in dataset.columns]
     gaps = {word: is_missing(dataset.columns[word]) for word in needed}
     dropped = np.any([np.zeros(len(dataset.rows), bool), *gaps.values()], axis=0)
     kept = ~dropped if dropped.any() else slice(None)
@@ -183,7 +182,7 @@ def _complete_rows(
     message = (
         f"{dropped.sum():,} of {len(dropped):,} readings of {name} in {dataset.label} are left out, because "
         f"{' or '.join(word for word, gap in gaps.items() if gap.any())} is empty in "
-        f"row{'s' * int(dropped.sum() > 1)} {listing(map(str, dataset.rows[dropped]), 6)}. "
+        f"{'rows' if dropped.sum() > 1 else 'row'} {listing(map(str, dataset.rows[dropped]), 6)}. "
         "Fill them in if they were measured."
     )
     return RowSet(place, columns, len(rows), rows, np.flatnonzero(~dropped)), [
