@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from retrodict.fitting.exploration import Exploration
+from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.problem.finding import Finding
@@ -21,37 +22,40 @@ COMMON = 0.02
 def failure_findings(
     found: Exploration, target: Target, tally: Mapping[str, int], context: Context
 ) -> tuple[list[Finding], State]:
-    """With figures for the summary. `target` is that of the draws, so an emulator is probed and not its model."""
-    failures, is_slow = found.prepared.failures, target.predictor.is_slow
+    """With figures for the summary. `target` is that of the draws, which is probed if it shows failures."""
+    failures, stated = found.prepared.failures, found.prepared.target
     num_failed, num_runs = failures.counts or (tally.get("failed_runs", 0), tally.get("runs", 0))
     if not num_failed or not target.dimension:
         return [], {}
-    example, is_costly = failures.example(), found.prepared.target.predictor.is_slow
+    example, target = failures.example(), target if target.predictor.shows_failures else stated
     counted = f"{num_failed:,} of {num_runs:,} model runs failed and were given no probability."
     if failures.gives_up and found.draws.converged:
-        probes = _probes(target, found.draws.some(NUM_SLOW_PROBES if is_costly else NUM_PROBES), REACH_IF_UNSOLVED)
+        probes = _probes(stated, found.draws, REACH_IF_UNSOLVED)
         if failures.gives_up(probes).sum() > COMMON * len(probes):
             advice = (
                 "The solver gives up on draws that border the posterior, which may cut it short. Smooth any switch "
                 "that depends on a state, or state with `require` where the equations have a solution."
             )
             return [Finding("not_converged", f"{counted} {advice}")], {}
-    probes = failed = _probes(target, found.draws.some(NUM_SLOW_PROBES if is_slow else NUM_PROBES), REACH)
-    if len(probes) and not (is_slow and context.max_runs):  # Unprobed, they may border it.
-        failed = probes[target.in_batches(lambda part: np.isnan(target.predict(part)).any(1), probes)]
-    details = {"failed_runs": num_failed, "failures_border_posterior": bool(len(failed))}
-    if len(failed):
+    probes = _probes(target, found.draws, REACH)
+    if len(probes) > context.runs_left and not target.predictor.is_local:
+        message = f"{counted} No runs are left to see whether they border the posterior. {example}"
+        return [Finding("failed_runs", message.rstrip())], {}
+    borders = bool(len(probes) and target.in_batches(lambda part: np.isnan(target.predict(part)).any(1), probes).any())
+    details = {"failed_runs": num_failed, "failures_border_posterior": borders}
+    if borders:
         effect = (
             "Failed runs border the posterior, so it may be cut short there. Make the model work in that region, or "
             "rule the region out with the priors or `require` if it is impossible."
         )
-    elif example or failures.counts or is_costly or num_failed >= COMMON * num_runs:
+    elif example or failures.counts or stated.predictor.is_slow or num_failed >= COMMON * num_runs:
         effect = "They lie far from the posterior; narrower priors would avoid them."
     else:
         return [], details
     return [Finding("failed_runs", f"{counted} {effect} {example}".rstrip())], details
 
 
-def _probes(target: Target, z: Floats, reach: float) -> Floats:
+def _probes(target: Target, draws: Draws, reach: float) -> Floats:
+    z = draws.some(NUM_SLOW_PROBES if target.predictor.is_slow else NUM_PROBES)
     probes = z + reach * (z - np.roll(z, 1, axis=0))
     return probes[target.allowed(probes)]

@@ -37,6 +37,8 @@ class Predictor:
     """Whether a last column, which may depend on any axis, is added to the log likelihood."""
     is_local: bool = False
     """Whether it is an approximation that is checked only where the posterior lies."""
+    shows_failures: bool = True
+    """Whether it gives NaN where the model would fail, which a mere interpolation does not."""
     log_likelihood: Callable[[Floats], Floats] | None = None
     """Both stages in one, where that is quicker or the only way."""
     gpu: Gpu = None

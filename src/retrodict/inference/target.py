@@ -92,10 +92,17 @@ class Target:
         with ThreadPoolExecutor(self.predictor.num_threads) as pool:
             return np.concatenate(list(pool.map(compute, parts)))
 
-    def emulated(self, function: Callable[[Floats], Floats], batch_size: int | None = None) -> "Target":
+    def emulated(
+        self, function: Callable[[Floats], Floats], batch_size: int | None = None, *, shows_failures: bool = False
+    ) -> "Target":
         """With a cheap stand-in for the model, whose calls are not counted as runs."""
-        size, has_correction = batch_size or self.predictor.batch_size, self.predictor.has_correction
-        stand_in = Predictor(function, batch_size=size, has_correction=has_correction, is_local=True)
+        stand_in = Predictor(
+            function,
+            batch_size=batch_size or self.predictor.batch_size,
+            has_correction=self.predictor.has_correction,
+            is_local=True,
+            shows_failures=shows_failures,
+        )
         return replace(self, predictor=stand_in, gradient=None)
 
 

@@ -73,7 +73,9 @@ class Emulation:
     def stand_in(self, share: float = 1.0, hopeful: bool = False) -> Target:
         """The emulated target, with only a `share` of the readings' weight, as if their noise were wider."""
         best = self.interpolant.outputs[0]
-        target = self.target.emulated(lambda z: self.predict(z, hopeful), max(2**20 * len(best) // self._width, 1))
+        target = self.target.emulated(
+            lambda z: self.predict(z, hopeful), max(2**20 * len(best) // self._width, 1), shows_failures=True
+        )
         return replace(target, widening=Widening(share, self.z[0], best)) if share < 1 else target
 
     def perturbed(self, z: Floats, rng: Generator) -> Floats:
