@@ -13,14 +13,14 @@ SAFETY = 2.0
 """Leaving runs out can understate the error about this much."""
 
 
-def spreads_of(emulation: Emulation, z: Floats) -> Floats:
+def derived_sds(emulation: Emulation, z: Floats) -> Floats:
     """The sd of each derived quantity; infinite for one that varies only by rounding."""
     quantities = derived(emulation.target, z, emulation.mean(z))
     spreads = quantities.std(0)
     return np.where(spreads > 1e-9 * np.abs(quantities.mean(0)), spreads, np.inf)
 
 
-def typical(sizes: Floats) -> float:
+def robust_rms(sizes: Floats) -> float:
     """The root mean square, but for the largest half per cent, which can move no quantile that is reported."""
     return float(np.sqrt(np.mean(np.minimum(sizes, np.quantile(sizes, 0.995)) ** 2)))
 
@@ -28,15 +28,17 @@ def typical(sizes: Floats) -> float:
 def expected_error(emulation: Emulation, z: Floats, rng: Generator) -> float:
     """At posterior draws `z`, from leaving each of the near runs out; or as seen at the runs in the posterior."""
     target, whole, predictions = emulation.target, emulation.interpolant, emulation.mean(z)
-    spreads = spreads_of(emulation, z)
-    error = SAFETY * typical(Discrepancy.between(target, z, predictions, emulation.perturbed(z, rng), spreads).each())
+    spreads = derived_sds(emulation, z)
+    error = SAFETY * robust_rms(
+        Discrepancy.between(target, z, predictions, emulation.perturbed(z, rng), spreads).each()
+    )
     inside = np.flatnonzero(target.score(emulation.z, whole.outputs) >= np.median(target.score(z, predictions)) - 2)
     if not len(inside):
         return error
     missed = Discrepancy.between(
         target, emulation.z[inside], whole.outputs[inside], whole(whole.process.x[inside]), spreads
     ).each()
-    return max(error, typical(missed))
+    return max(error, robust_rms(missed))
 
 
 def border_error(emulation: Emulation, z: Floats) -> float:

@@ -7,12 +7,12 @@ from scipy.special import ndtri
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.surrogate.emulation import Emulation
-from retrodict.surrogate.process import most_informative
+from retrodict.surrogate.gaussian_process import most_informative
 
 NUM_CANDIDATES = 300
 
 
-def first_runs(target: Target, count: int, rng: Generator) -> Floats:
+def initial_design(target: Target, count: int, rng: Generator) -> Floats:
     """The user's start or the median, and a Latin hypercube: over the prior, or about a mode that is known."""
     size, axes = target.dimension, target.model_axes
     slots = rng.permuted(np.broadcast_to(np.arange(count - 1)[:, None], (40, count - 1, size)), axis=1)
@@ -28,12 +28,12 @@ def first_runs(target: Target, count: int, rng: Generator) -> Floats:
 def informative(emulation: Emulation, fixed: Floats, candidates: Floats, count: int) -> Floats:
     """`fixed`, then the candidates that leave the least error over all of them, `count` in all."""
     pool = np.concatenate([fixed[:count], candidates[:NUM_CANDIDATES]])
-    process, x, num_fixed = emulation.interpolant.process, emulation.chart.of_z(pool), len(fixed[:count])
+    process, x, num_fixed = emulation.interpolant.process, emulation.transform.of_z(pool), len(fixed[:count])
     chosen = most_informative(process, x, count - num_fixed, num_fixed)
     return pool[[*range(num_fixed), *chosen]]
 
 
-def disputed(emulation: Emulation, z: Floats, count: int, rng: Generator) -> Floats:
+def query_by_committee(emulation: Emulation, z: Floats, count: int, rng: Generator) -> Floats:
     """Up to `count` of the points, where the guesses of whether the model fails differ most."""
     votes = emulation.failures(z).mean(0)
     weights = votes * (1 - votes)

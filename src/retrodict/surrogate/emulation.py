@@ -11,13 +11,12 @@ from retrodict.inference.parts import Widening
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.points import spread_out
-from retrodict.surrogate.fence import Fence, build_fence
-from retrodict.surrogate.interpolant import Interpolant, Learnt, learn, lengths, succeeded
-from retrodict.surrogate.selection import rank, thin
+from retrodict.surrogate.feasibility import FeasibilityClassifier, fit_classifier
+from retrodict.surrogate.interpolant import Interpolant, TrainedInterpolant, lengths, succeeded, train_interpolant
 
 
 @dataclass(frozen=True, eq=False)
-class Chart:
+class InputTransform:
     """Coordinates to interpolate in, in which the prior is about one unit wide."""
 
     of_runs: Floats
@@ -31,68 +30,63 @@ class Emulation:
     """Which runs it rests on, best first."""
     z: Floats
     """(run, axis): those runs, with the noise that suits the best."""
-    chart: Chart
-    learnt: Learnt
-    fence: Fence | None
+    transform: InputTransform
+    trained: TrainedInterpolant
+    feasibility: FeasibilityClassifier | None
 
     @property
     def interpolant(self) -> Interpolant:
-        return self.learnt.interpolant
+        return self.trained.interpolant
 
     @cached_property
-    def misses(self) -> Floats:
+    def residuals(self) -> Floats:
         """(run, reading): the residuals of its runs."""
         return self.target.residuals(self.z[:1], self.interpolant.outputs)
 
     @cached_property
-    def reach(self) -> float:
+    def output_range(self) -> float:
         """How far the outputs lie from the best run's elsewhere in the prior, in units of the noise."""
         far = spread_out(self.interpolant.process.x, [0], 9)[1:]
-        return float(np.median(lengths(self.misses[far] - self.misses[0])))
+        return float(np.median(lengths(self.residuals[far] - self.residuals[0])))
 
     def mean(self, z: Floats) -> Floats:
         """(draw, term), whether or not the model is expected to fail."""
-        return self.interpolant(self.chart.of_z(z))
+        return self.interpolant(self.transform.of_z(z))
 
     def failures(self, z: Floats) -> np.ndarray:
         """(guess, draw)"""
-        return self.fence.guesses(self.chart.of_z(z)) if self.fence else np.zeros((1, len(z)), bool)
+        return self.feasibility.guesses(self.transform.of_z(z)) if self.feasibility else np.zeros((1, len(z)), bool)
 
-    def predict(self, z: Floats, hopeful: bool = False) -> Floats:
-        """NaN where the model may fail; if `hopeful`, only where it surely does."""
+    def predict(self, z: Floats, optimistic: bool = False) -> Floats:
+        """NaN where the model may fail; if `optimistic`, only where it surely does."""
         predictions = self.mean(z)
-        if self.fence:
+        if self.feasibility:
             failures = self.failures(z)
-            predictions[failures.all(0) if hopeful else failures.any(0)] = np.nan
+            predictions[failures.all(0) if optimistic else failures.any(0)] = np.nan
         return predictions
 
-    def doubt(self, z: Floats) -> Floats:
+    def predictive_sd(self, z: Floats) -> Floats:
         """(draw,): the likely length of the error, in units of the noise."""
-        return self.learnt.amplitude * np.sqrt(self.interpolant.process.variance(self.chart.of_z(z)))
+        return self.trained.amplitude * np.sqrt(self.interpolant.process.variance(self.transform.of_z(z)))
 
-    def stand_in(self, share: float = 1.0, hopeful: bool = False) -> Target:
+    def as_target(self, share: float = 1.0, optimistic: bool = False) -> Target:
         """The emulated target, with only a `share` of the readings' weight, as if their noise were wider."""
         best = self.interpolant.outputs[0]
-        target = self.target.emulated(
-            lambda z: self.predict(z, hopeful), max(2**20 * len(best) // self._width, 1), shows_failures=True
-        )
+        batch_size = max(2**20 * len(best) // sum(self.interpolant.outputs.shape), 1)
+        target = self.target.emulated(lambda z: self.predict(z, optimistic), batch_size, shows_failures=True)
         return replace(target, widening=Widening(share, self.z[0], best)) if share < 1 else target
 
     def perturbed(self, z: Floats, rng: Generator) -> Floats:
         """(draw, term): predictions with errors like those of leaving a near run out, scaled to where each lies."""
-        interpolant, x = self.interpolant, self.chart.of_z(z)
+        interpolant, x = self.interpolant, self.transform.of_z(z)
         process = interpolant.process
-        typical = process.misses(interpolant.deviations) * np.sqrt(np.diag(process.precision))[:, None]
+        standardised = process.loo_residuals(interpolant.deviations) * np.sqrt(np.diag(process.precision))[:, None]
         sizes = np.sqrt(process.variance(x)) * rng.choice([-1, 1], len(z))
-        errors = typical[rng.integers(self.learnt.num_near, size=len(z))] * sizes[:, None]
+        errors = standardised[rng.integers(self.trained.num_near, size=len(z))] * sizes[:, None]
         return interpolant.restore(process.basis(x) @ process.coefficients(interpolant.deviations) + errors)
 
-    @cached_property
-    def _width(self) -> int:
-        return sum(self.interpolant.outputs.shape)
 
-
-def emulate(target: Target, z: Floats, predictions: Floats, charts: Sequence[Chart]) -> Emulation | None:
+def emulate(target: Target, z: Floats, predictions: Floats, transforms: Sequence[InputTransform]) -> Emulation | None:
     """Learn from runs at `z`, of which only the model's axes count. None if no run could have given the readings."""
     z, log_densities = rank(target, z, predictions)
     failed = ~succeeded(predictions)
@@ -104,17 +98,17 @@ def emulate(target: Target, z: Floats, predictions: Floats, charts: Sequence[Cha
     def residuals(outputs: Floats) -> Floats:
         return target.residuals(z[order[:1]], outputs)
 
-    runs = order[thin(charts[0].of_runs[order], log_densities[order])]
+    runs = order[thin(transforms[0].of_runs[order], log_densities[order])]
     with np.errstate(all="ignore"):
         distances = lengths(residuals(predictions[runs]) - residuals(predictions[runs[:1]]))
         runs = runs[distances <= min(1e8 * (1 + np.median(distances)), 1e60)]
         if len(runs) < 2:
             return None
-        learnt = learn([chart.of_runs[runs] for chart in charts], predictions[runs], residuals)
-        learnt = replace(learnt, interpolant=_heeding(learnt.interpolant, residuals))
-    x = charts[learnt.chart].of_runs
-    fence = build_fence(x[runs], x[failed], learnt.num_near) if failed.any() else None
-    return Emulation(target, runs, z[runs], charts[learnt.chart], learnt, fence)
+        trained = train_interpolant([transform.of_runs[runs] for transform in transforms], predictions[runs], residuals)
+        trained = replace(trained, interpolant=_heeding(trained.interpolant, residuals))
+    x = transforms[trained.transform].of_runs
+    feasibility = fit_classifier(x[runs], x[failed], trained.num_near) if failed.any() else None
+    return Emulation(target, runs, z[runs], transforms[trained.transform], trained, feasibility)
 
 
 def _heeding(interpolant: Interpolant, residuals: Callable[[Floats], Floats]) -> Interpolant:
@@ -129,3 +123,38 @@ def _heeding(interpolant: Interpolant, residuals: Callable[[Floats], Floats]) ->
         nuggets = np.where(flattered, process.nuggets / 10, process.nuggets)
         interpolant = replace(interpolant, process=replace(process, nuggets=nuggets))
     return interpolant
+
+
+MAX_PARAMETERS = 15
+MAX_KEPT = 400
+
+
+def rank(target: Target, z: Floats, predictions: Floats) -> tuple[Floats, Floats]:
+    """The runs with the noise that suits the best of them, and their log posterior densities."""
+    z, others = z.copy(), np.setdiff1d(np.arange(target.dimension), target.model_axes)
+    z[:, others] = 0
+
+    def log_densities(points: Floats, predicted: Floats) -> Floats:
+        return np.fmax(target.score(points, predicted) - (points**2).sum(-1) / 2, -np.inf)
+
+    rng = np.random.default_rng(0)
+    for _ in range(2 if len(others) else 0):
+        best = int(log_densities(z, predictions).argmax())
+        for step in np.geomspace(2, 0.01, 10 + 2 * min(len(others), 15)):
+            trials = np.tile(z[best], (32, 1))
+            trials[1:, others] += step * rng.standard_normal((31, len(others)))
+            z[best] = trials[log_densities(trials, predictions[best]).argmax()]
+        z[:, others] = z[best, others]
+    return z, log_densities(z, predictions)
+
+
+def thin(x: Floats, log_densities: Floats) -> np.ndarray:
+    """Indices, in order, into runs that come best first: the best, and others spread over ever wider shells."""
+    if len(x) <= MAX_KEPT:
+        return np.arange(len(x))
+    num_plausible = int((log_densities > log_densities[0] - 12 - x.shape[1]).sum())
+    shells = np.geomspace(max(num_plausible, MAX_KEPT // 4), len(x), 4).astype(int)
+    kept = [0]
+    for size, share in zip(shells, (0.5, 0.7, 0.85, 1.0), strict=True):
+        kept = spread_out(x[:size] / (x[:size].std(0) + 1e-12), kept, int(share * MAX_KEPT * 0.75))
+    return np.sort(kept)

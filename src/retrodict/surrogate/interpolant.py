@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.surrogate.process import Process, fit_process
+from retrodict.surrogate.gaussian_process import GaussianProcess, fit_process
 
 Residuals = Callable[[Floats], Floats]
 """From outputs (run, output) to misses (run, reading) in units of the noise."""
@@ -15,7 +15,7 @@ Residuals = Callable[[Floats], Floats]
 
 @dataclass(frozen=True, eq=False)
 class Interpolant:
-    process: Process
+    process: GaussianProcess
     outputs: Floats
     """(run, output), the best run first."""
     in_logs: bool
@@ -46,7 +46,7 @@ class Interpolant:
 
     def left_out(self) -> Floats:
         """(run, output): each run as the others predict it."""
-        return self.restore(self.deviations - self.process.misses(self.deviations))
+        return self.restore(self.deviations - self.process.loo_residuals(self.deviations))
 
     @cached_property
     def _factors(self) -> tuple[Floats, Floats | None]:
@@ -61,9 +61,9 @@ class Interpolant:
 
 
 @dataclass(frozen=True, eq=False)
-class Learnt:
+class TrainedInterpolant:
     interpolant: Interpolant
-    chart: int
+    transform: int
     """Which of the offered coordinates it takes."""
     amplitude: float
     """The length of its error in units of the noise, where the process has variance one."""
@@ -72,28 +72,30 @@ class Learnt:
     loss: float
 
 
-def learn(charts: Sequence[Floats], outputs: Floats, residuals: Residuals) -> Learnt:
+def train_interpolant(transforms: Sequence[Floats], outputs: Floats, residuals: Residuals) -> TrainedInterpolant:
     """Interpolate runs, given best first, in whichever coordinates and on whichever scale predicts them best.
 
     Each chart is (run, coordinate), with the prior about one unit wide.
     """
     misses = residuals(outputs)
     distances = lengths(misses - misses[0])
-    num_near = min(len(outputs), max(8, 2 * charts[0].shape[1] + 2, len(outputs) // 3))
+    num_near = min(len(outputs), max(8, 2 * transforms[0].shape[1] + 2, len(outputs) // 3))
     signed = _keeps_sign(outputs).any()
     trials = []
     for in_logs in (False, True)[: 1 + signed]:
-        for chart, x in enumerate(charts):
-            rough = Interpolant(Process(x, x[0], np.eye(x.shape[1]), distances), outputs, in_logs)
+        for transform, x in enumerate(transforms):
+            rough = Interpolant(GaussianProcess(x, x[0], np.eye(x.shape[1]), distances), outputs, in_logs)
             y = _in_noise_units(rough, residuals, distances)
             remoteness = np.maximum(distances, lengths(y))
             remoteness /= np.median(remoteness[:num_near]) + 1
             process = fit_process(x, y, x[0], _directions(x, y, remoteness), remoteness)
             interpolant = Interpolant(process, outputs, in_logs)
             errors = lengths(residuals(interpolant.left_out()[:num_near]) - misses[:num_near])
-            amplitude = np.sqrt(np.mean((lengths(process.misses(y)) ** 2 * np.diag(process.precision))[:num_near]))
+            amplitude = np.sqrt(
+                np.mean((lengths(process.loo_residuals(y)) ** 2 * np.diag(process.precision))[:num_near])
+            )
             loss = float(np.log(errors + 1e-4).mean())
-            trials.append(Learnt(interpolant, chart, float(amplitude), num_near, loss))
+            trials.append(TrainedInterpolant(interpolant, transform, float(amplitude), num_near, loss))
     return min(trials, key=lambda trial: trial.loss)
 
 

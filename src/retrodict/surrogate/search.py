@@ -18,13 +18,13 @@ NEGLIGIBLE = 14
 
 
 @dataclass(frozen=True, eq=False)
-class Lead:
+class Candidate:
     """A place where the emulation expects a good fit."""
 
     z: Floats
     curvature: Floats
     """Of the log likelihood, over the model's axes."""
-    doubt: float
+    predictive_sd: float
     gain: float
     """The fall in chi-squared that it promises, against the best run."""
     is_possible: bool
@@ -33,14 +33,14 @@ class Lead:
     """Whether a small part of that error would do."""
 
 
-def follow(emulation: Emulation, starts: Floats, caution: Floats) -> list[Lead]:
+def follow(emulation: Emulation, starts: Floats, caution: Floats) -> list[Candidate]:
     """Levenberg-Marquardt from each start. The emulation's doubt, times `caution`, counts as one more residual."""
     target, axes = emulation.target, emulation.target.model_axes
     nudges = STEP * np.eye(target.dimension)[axes]
 
     def misses(z: Floats, weights: Floats) -> Floats:
         fit = target.residuals(z, emulation.mean(z))
-        return np.column_stack([fit, z[:, axes], weights * emulation.doubt(z) if weights.any() else weights])
+        return np.column_stack([fit, z[:, axes], weights * emulation.predictive_sd(z) if weights.any() else weights])
 
     def linearised(z: Floats, weights: Floats, here: Floats) -> Floats:
         nudged = misses((z[:, None] + nudges).reshape(-1, z.shape[1]), np.repeat(weights, len(axes)))
@@ -62,7 +62,7 @@ def follow(emulation: Emulation, starts: Floats, caution: Floats) -> list[Lead]:
         live = live[np.where(fall > 0, fall > 0.01 + 1e-4 * before, reach[live] < 1)]
         if not len(live):
             break
-    return _leads(emulation, z, current, linearised(z, caution, current))
+    return _candidates(emulation, z, current, linearised(z, caution, current))
 
 
 _DAMPINGS = np.array([1e-3, 0.05, 1, 20, 1e3])
@@ -78,12 +78,12 @@ def _steps(slopes: Floats, misses: Floats, damping: Floats) -> Floats:
     return steps / np.maximum(lengths(steps) / 2, 1)[..., None]
 
 
-def _leads(emulation: Emulation, z: Floats, misses: Floats, slopes: Floats) -> list[Lead]:
+def _candidates(emulation: Emulation, z: Floats, misses: Floats, slopes: Floats) -> list[Candidate]:
     axes = emulation.target.model_axes
     num_readings = misses.shape[1] - len(axes) - 1
-    best = lengths(emulation.misses[0])
+    best = lengths(emulation.residuals[0])
     to_beat = best**2 + (emulation.z[0, axes] ** 2).sum() - (z[:, axes] ** 2).sum(1)
-    misfits, doubts = lengths(misses[:, :num_readings]), emulation.doubt(z)
+    misfits, predictive_sds = lengths(misses[:, :num_readings]), emulation.predictive_sd(z)
 
     def within(errors: Floats) -> np.ndarray:
         # No error of the emulation takes the noise out of the readings.
@@ -91,20 +91,20 @@ def _leads(emulation: Emulation, z: Floats, misses: Floats, slopes: Floats) -> l
         return to_beat - least**2 > -NEGLIGIBLE
 
     slopes = np.clip(slopes[..., :num_readings], -1e100, 1e100)
-    possible, likely = within(2 * doubts), within(np.minimum(doubts / 2, emulation.reach / 10))
-    rows = zip(z, slopes @ slopes.mT, doubts, to_beat - misfits**2, possible, likely, strict=True)
-    return [Lead(*row) for row in rows]
+    possible, likely = within(2 * predictive_sds), within(np.minimum(predictive_sds / 2, emulation.output_range / 10))
+    rows = zip(z, slopes @ slopes.mT, predictive_sds, to_beat - misfits**2, possible, likely, strict=True)
+    return [Candidate(*row) for row in rows]
 
 
-def rivals(emulation: Emulation, main: Floats) -> list[Lead]:
+def secondary_modes(emulation: Emulation, main: Floats) -> list[Candidate]:
     """Other dips of the emulated misfit that may hold mass, best first."""
     axes = emulation.target.model_axes
     starts = emulation.z[spread_out(emulation.z[:, axes], [0], NUM_STARTS + 1)[1:]]
     found, seen = [], [main]
-    for lead in sorted(follow(emulation, starts, np.zeros(len(starts))), key=lambda lead: -lead.gain):
-        if lead.is_possible and all(_parted(emulation, lead.z, other) for other in seen):
-            found.append(lead)
-            seen.append(lead.z)
+    for candidate in sorted(follow(emulation, starts, np.zeros(len(starts))), key=lambda candidate: -candidate.gain):
+        if candidate.is_possible and all(_parted(emulation, candidate.z, other) for other in seen):
+            found.append(candidate)
+            seen.append(candidate.z)
     return found
 
 
@@ -117,11 +117,11 @@ def _parted(emulation: Emulation, a: Floats, b: Floats) -> bool:
     return bool(valley_between(log_density, a, b, log_density(np.stack([a, b])).min(), np.arange(1, 8) / 8)[0])
 
 
-def around(emulation: Emulation, lead: Lead, radius: float, count: int, rng: Generator) -> Floats:
+def around(emulation: Emulation, candidate: Candidate, radius: float, count: int, rng: Generator) -> Floats:
     """Points where the mode may be, given the doubt at a lead, but within about `radius` of it."""
     axes = emulation.target.model_axes
-    strengths, directions = np.linalg.eigh(lead.curvature / (1 + lead.doubt**2))
-    z = np.tile(lead.z, (count, 1))
+    strengths, directions = np.linalg.eigh(candidate.curvature / (1 + candidate.predictive_sd**2))
+    z = np.tile(candidate.z, (count, 1))
     widths = 1 / np.sqrt(np.maximum(strengths, 0) + 1 + len(axes) / radius**2)
     z[:, axes] += (rng.standard_normal((count, len(axes))) * widths) @ directions.T
     return z[emulation.target.allowed(z) & ~emulation.failures(z).all(0)]

@@ -15,10 +15,9 @@ from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, expected_error, share_for
-from retrodict.surrogate.crowd import SIZE
-from retrodict.surrogate.design import first_runs
+from retrodict.surrogate.acquisition import MAX_RELATIVE_ERROR, POPULATION_SIZE, Planner
+from retrodict.surrogate.design import initial_design
 from retrodict.surrogate.emulation import Emulation
-from retrodict.surrogate.planning import MAX_SURPRISE, Planner
 
 BATCH = 8
 """Fixed, so that the answer does not depend on the number of workers."""
@@ -47,7 +46,7 @@ class Campaign:
         self.context.progress("Running the model", ledger.num_made, self.context.max_runs)
         count, spent = self._batch_size(ledger), ledger.num_made >= self.budget
         if not (spent or ledger.num_made or len(ledger.z) >= count):
-            return self._run(state, first_runs(self.target, count, rng))[0]
+            return self._run(state, initial_design(self.target, count, rng))[0]
         emulation = ledger.emulation(self.target)
         if emulation is None:
             if spent or ledger.num_made >= MAX_BARREN * count:
@@ -61,10 +60,10 @@ class Campaign:
                 return state
         if need == "search":
             return self._run(state, planner.search(count))[0] | {"confirmed": np.inf}
-        if need in ("rival", "unexplored") or not len(crowd := planner.crowd(state["crowd"])):
+        if need in ("rival", "unexplored") or not len(population := planner.population(state["crowd"])):
             return self._explore(state, planner, count)
-        state, z, predictions = self._run(state, planner.refine(crowd, count))
-        return state | {"crowd": crowd, "confirmed": planner.confirmed_error(crowd, z, predictions)}
+        state, z, predictions = self._run(state, planner.refine(population, count))
+        return state | {"crowd": population, "confirmed": planner.confirmed_error(population, z, predictions)}
 
     def _need(self, state: State, planner: Planner, exploring: bool) -> str:
         """What stands in the way of a verdict, if anything."""
@@ -74,26 +73,26 @@ class Campaign:
             return "emulator"
         if expected_error(planner.emulation, planner.narrowed(state["crowd"]), planner.rng) > TOLERANCE:
             return "emulator"
-        if any(lead.is_likely for lead in planner.open_rivals):
+        if any(candidate.is_likely for candidate in planner.unresolved_modes):
             return "rival"
         if self.target.start:
             return ""
         ledger = Ledger(**state["ledger"])
         allowed = len(ledger.z) < EXPLORE_UNTIL or state["explored"] < ledger.num_made // EXPLORE_UNTIL
         spare = not state["explored"] or (exploring and allowed)
-        if spare and planner.open_rivals:
+        if spare and planner.unresolved_modes:
             return "rival"
-        return "unexplored" if state["surprise"] > MAX_SURPRISE and (spare or planner.fits_poorly) else ""
+        return "unexplored" if state["surprise"] > MAX_RELATIVE_ERROR and (spare or planner.fits_poorly) else ""
 
     def _explore(self, state: State, planner: Planner, count: int) -> State:
         """Look for other modes: at the rivals that the emulation shows, or else over the prior."""
         state, z, predictions = self._run(
-            state, planner.challenge(count) if planner.open_rivals else planner.scout(count)
+            state, planner.challenge(count) if planner.unresolved_modes else planner.explore(count)
         )
         if planner.has_contender(z, predictions):
             state = state | {"confirmed": np.inf}
-        if not planner.open_rivals:
-            state = state | {"surprise": planner.surprise(planner.emulation.mean(z), predictions)}
+        if not planner.unresolved_modes:
+            state = state | {"surprise": planner.relative_error(planner.emulation.mean(z), predictions)}
         return state | {"explored": state["explored"] + 1}
 
     def _run(self, state: State, z: Floats) -> tuple[State, Floats, Floats]:
@@ -106,9 +105,11 @@ class Campaign:
     def _conclude(self, state: State, planner: Planner, need: str, spent: bool) -> State:
         """Draw in earnest, and check the emulation again where those draws lie."""
         emulation, rng = planner.emulation, planner.rng
-        crowd = planner.crowd(state["crowd"])
-        errors = {"border": border_error(emulation, crowd)}
-        errors["emulator"] = expected_error(emulation, planner.narrowed(crowd) if len(crowd) else emulation.z[:1], rng)
+        population = planner.population(state["crowd"])
+        errors = {"border": border_error(emulation, population)}
+        errors["emulator"] = expected_error(
+            emulation, planner.narrowed(population) if len(population) else emulation.z[:1], rng
+        )
         if not spent and math.hypot(*errors.values()) > TOLERANCE:
             return {"done": False}
         share = share_for(errors["emulator"])
@@ -118,7 +119,7 @@ class Campaign:
             errors["emulator"] = expected_error(emulation, z, rng)
         accurate = math.hypot(*errors.values()) <= TOLERANCE
         if not (spent or accurate):
-            return {"done": False, "crowd": z[:SIZE]}
+            return {"done": False, "crowd": z[:POPULATION_SIZE]}
         fault = need if accurate or need == "search" else max(errors, key=errors.__getitem__)
         kept = {key: getattr(draws, key) for key in ("z", "ess", "converged", "log_evidence", "log_evidence_error")}
         findings = [vars(finding) for finding in draws.findings]
@@ -127,7 +128,7 @@ class Campaign:
     def _sample(self, emulation: Emulation, share: float, num_runs: int) -> Draws:
         # Sampling is cheap to repeat, and is no charge on the budget of runs.
         context = replace(self.context, checkpoint=Checkpoint(), max_runs=None).within(f"after {num_runs}")
-        return Smc().run(emulation.stand_in(share), context)
+        return Smc().run(emulation.as_target(share), context)
 
     def _batch_size(self, ledger: Ledger) -> int:
         """Enough to learn a slope from, and more as the campaign grows long."""

@@ -14,8 +14,8 @@ from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 from retrodict.runtime.threads import one_blas_thread
+from retrodict.surrogate.emulation import MAX_PARAMETERS
 from retrodict.surrogate.interpolant import succeeded
-from retrodict.surrogate.selection import MAX_PARAMETERS
 
 RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 256, 640
 
@@ -79,7 +79,7 @@ def _posterior(target: Target, state: State, ledger: Ledger) -> Draws:
         converged=draws.converged and not fault,
         log_evidence=draws.log_evidence if has_evidence else None,
         log_evidence_error=float(np.hypot(draws.log_evidence_error or 0, error)) if has_evidence else None,
-        target=emulation.stand_in(state["share"]),
+        target=emulation.as_target(state["share"]),
         findings=findings,
         details={
             "emulator_error": error,

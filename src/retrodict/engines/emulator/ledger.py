@@ -8,7 +8,7 @@ from scipy.special import ndtr
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.runtime.serialisation import State
-from retrodict.surrogate.emulation import Chart, Emulation, emulate
+from retrodict.surrogate.emulation import Emulation, InputTransform, emulate
 
 ADOPTED = -1
 """The batch number of runs from an earlier fit."""
@@ -41,7 +41,7 @@ class Ledger:
         return Ledger(np.concatenate([self.z, z]), np.concatenate([earlier, predictions]), batches)
 
     def emulation(self, target: Target) -> Emulation | None:
-        return emulate(target, self.z, self.predictions, _charts(target, self.z)) if len(self.z) else None
+        return emulate(target, self.z, self.predictions, _transforms(target, self.z)) if len(self.z) else None
 
     def record(self, target: Target) -> State:
         """For plots."""
@@ -51,7 +51,7 @@ class Ledger:
         return {"runs": {"names": names, "values": values, "batch": self.batch}}
 
 
-def _charts(target: Target, z: Floats) -> list[Chart]:
+def _transforms(target: Target, z: Floats) -> list[InputTransform]:
     """`z` itself, which stretches the ends of a bounded prior as logarithms do; and `z` with that stretch undone."""
     prior, axes = target.prior, target.model_axes
     bounded, medians = np.zeros(target.dimension, bool), prior.values(np.zeros((1, target.dimension)))
@@ -67,4 +67,4 @@ def _charts(target: Target, z: Floats) -> list[Chart]:
         x = stretched(points)
         return np.where(bounded[axes], 12**0.5 * (ndtr(x) - 0.5), x)
 
-    return [Chart(of_z(z), of_z) for of_z in ([even, stretched] if bounded[axes].any() else [stretched])]
+    return [InputTransform(of_z(z), of_z) for of_z in ([even, stretched] if bounded[axes].any() else [stretched])]

@@ -13,15 +13,15 @@ from retrodict.models.table.scales import Scales, outside
 from retrodict.priors.prior import Values, take
 from retrodict.problem.dataset import label_of
 from retrodict.runtime.serialisation import Schema, State
-from retrodict.surrogate.interpolant import Interpolant, learn, succeeded
-from retrodict.surrogate.process import Process, squared_distances
+from retrodict.surrogate.gaussian_process import GaussianProcess, squared_distances
+from retrodict.surrogate.interpolant import Interpolant, succeeded, train_interpolant
 
 NUM_NEIGHBOURS = 150
 MOST_ERROR = 0.2
 """Of a prediction, in its own sds."""
 _ROWS = Schema(Rows, "values", "conditions", "run", "setting", "outputs")
 _SCALES = Schema(Scales, "names", "in_logs", "widths")
-_PROCESS = Schema(Process, "x", "centre", "metric", "nuggets")
+_PROCESS = Schema(GaussianProcess, "x", "centre", "metric", "nuggets")
 
 
 class Query:
@@ -71,7 +71,7 @@ class Fitted:
 
     rows: Rows
     scales: Scales
-    process: Process
+    process: GaussianProcess
 
     @classmethod
     def load(cls, state: State) -> "Fitted":
@@ -115,7 +115,7 @@ class Fitted:
 def _likely_error(interpolant: Interpolant, x: Floats) -> Floats:
     """(output,): the error of leaving a near run out, scaled to the process's variance at `x`."""
     process, near = interpolant.process, slice(max(8, len(interpolant.outputs) // 4))
-    misses = (process.misses(interpolant.deviations) * np.sqrt(np.diag(process.precision))[:, None])[near]
+    misses = (process.loo_residuals(interpolant.deviations) * np.sqrt(np.diag(process.precision))[:, None])[near]
     error = np.sqrt(np.median(misses**2, axis=0) * process.variance(x).mean())
     return np.where(interpolant.logged, error * np.abs(interpolant(x)).mean(0), error)
 
@@ -128,13 +128,13 @@ def answer_unfitted(query: Query, choices: list[Scales], values: Values) -> list
     answers = np.full((len(choices[0](values)), outputs.shape[1]), np.nan)
     if good.sum() < 2:
         return query.split(answers)
-    charts = [scales(tabled) for scales in choices]
+    inputs = [scales(tabled) for scales in choices]
     for draw in np.flatnonzero(~np.any(list(outside(tabled, values).values()), axis=0)):
         x = [scales(take(values, [draw])) for scales in choices]
-        order = np.argsort(squared_distances(x[0], charts[0])[0], kind="stable")
+        order = np.argsort(squared_distances(x[0], inputs[0])[0], kind="stable")
         if good[order[0]]:
             near = order[good[order]][:NUM_NEIGHBOURS]
             sizes = 1e-3 * np.abs(outputs[near[:8]]).mean(0) + 1e-300
-            learnt = learn([chart[near] for chart in charts], outputs[near], lambda y, sizes=sizes: y / sizes)  # type: ignore[misc]
-            answers[draw] = learnt.interpolant(x[learnt.chart])[0]
+            trained = train_interpolant([each[near] for each in inputs], outputs[near], lambda y, s=sizes: y / s)  # type: ignore[misc]
+            answers[draw] = trained.interpolant(x[trained.transform])[0]
     return query.split(answers)

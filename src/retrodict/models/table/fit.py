@@ -11,10 +11,9 @@ from retrodict.models.table.matching import MatchedRuns
 from retrodict.models.table.verdict import review_empty, review_table, weight_of_readings
 from retrodict.runtime.context import Context
 from retrodict.surrogate.accuracy import TOLERANCE
-from retrodict.surrogate.crowd import SIZE
-from retrodict.surrogate.emulation import Emulation
+from retrodict.surrogate.acquisition import POPULATION_SIZE
+from retrodict.surrogate.emulation import MAX_KEPT, Emulation
 from retrodict.surrogate.interpolant import succeeded
-from retrodict.surrogate.selection import MAX_KEPT
 
 
 def prepared(runs: MatchedRuns, close_up: Emulation | None = None) -> Prepared:
@@ -31,11 +30,11 @@ def prepared(runs: MatchedRuns, close_up: Emulation | None = None) -> Prepared:
     predictor = Predictor(lambda z: table.predict(z, close_up), batch_size=batch_size, is_local=True)
     target = replace(runs.scorer, predictor=predictor, runs=runs.source())
     rows = runs.query.rows.of_runs(runs.complete_runs[emulation.runs])
-    state = Fitted(rows, table.scales[emulation.learnt.chart], emulation.interpolant.process).dump()
+    state = Fitted(rows, table.scales[emulation.trained.transform], emulation.interpolant.process).dump()
     failures = Failures(counts=(int((~succeeded(table.predictions)).sum()), len(table.predictions)))
 
     def review(draws: Draws, context: Context) -> Review | Prepared:
-        rng, z = context.rng("table"), draws.flat[:: len(draws.flat) // SIZE + 1]
+        rng, z = context.rng("table"), draws.flat[:: len(draws.flat) // POPULATION_SIZE + 1]
         error, omitted = largest_error(emulation, runs.values, z, rng)
         refit = error > TOLERANCE and draws.converged
         for nearer in table.close_ups(z) if refit and not close_up else ():
@@ -45,7 +44,7 @@ def prepared(runs: MatchedRuns, close_up: Emulation | None = None) -> Prepared:
         verdict = review_table(runs, emulation, draws.flat, (error, omitted, share), rng)
         if not refit:
             return verdict
-        widened = replace(target, widening=emulation.stand_in(share).widening)
+        widened = replace(target, widening=emulation.as_target(share).widening)
         return Prepared(widened, state, lambda draws, context: verdict, has_evidence=False, failures=failures)
 
     return Prepared(target, state, review, failures=failures)

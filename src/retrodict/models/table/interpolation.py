@@ -11,8 +11,7 @@ from retrodict.language.arrays import Floats
 from retrodict.models.table.rounding import nearest
 from retrodict.models.table.scales import Scales, choices_of_scales, outside
 from retrodict.priors.prior import Values
-from retrodict.surrogate.emulation import Chart, Emulation, emulate
-from retrodict.surrogate.selection import MAX_KEPT
+from retrodict.surrogate.emulation import MAX_KEPT, Emulation, InputTransform, emulate
 
 ON_EDGE, OFF_PRIOR = 3.0, 30.0
 """The `z` that stands for a run on the edge of a prior, and for one beyond it."""
@@ -74,10 +73,10 @@ class Interpolation:
         return levels if min(counts) > 1 and np.prod(counts, dtype=float) == len(self.predictions) else None
 
     def _emulate(self, runs: np.ndarray) -> Emulation | None:
-        def chart(scales: Scales) -> Chart:
-            return Chart(scales(self.values)[runs], lambda z: scales(self.target.prior.values(z)))
+        def transform(scales: Scales) -> InputTransform:
+            return InputTransform(scales(self.values)[runs], lambda z: scales(self.target.prior.values(z)))
 
-        emulation = emulate(self.target, self._z[runs], self.predictions[runs], list(map(chart, self.scales)))
+        emulation = emulate(self.target, self._z[runs], self.predictions[runs], list(map(transform, self.scales)))
         return emulation and replace(emulation, runs=runs[emulation.runs])
 
     @cached_property

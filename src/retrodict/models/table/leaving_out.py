@@ -7,10 +7,10 @@ from numpy.random import Generator
 
 from retrodict.inference.error import Discrepancy
 from retrodict.language.arrays import Floats
-from retrodict.surrogate.accuracy import LEVELS, expected_error, spreads_of, typical
+from retrodict.surrogate.accuracy import LEVELS, derived_sds, expected_error, robust_rms
 from retrodict.surrogate.emulation import Emulation
+from retrodict.surrogate.gaussian_process import squared_distances
 from retrodict.surrogate.interpolant import Interpolant
-from retrodict.surrogate.process import squared_distances
 
 NUM_NEAREST = 6
 AT_FULL_SPACING = 0.5
@@ -19,25 +19,21 @@ AT_FULL_SPACING = 0.5
 
 def largest_error(emulation: Emulation, runs: Mapping[str, Floats], z: Floats, rng: Generator) -> tuple[float, str]:
     """The error in the log likelihood over the draws `z`, and what was left out to show it."""
-    whole, x = emulation.interpolant, emulation.chart.of_z(z)
-    predictions, spreads = whole(x), spreads_of(emulation, z)
+    whole, x = emulation.interpolant, emulation.transform.of_z(z)
+    predictions, spreads = whole(x), derived_sds(emulation, z)
     errors = [(expected_error(emulation, z, rng), "runs one at a time")]
     for words, omitted, factor in _omissions(emulation, runs, z):
         if not omitted.all():
             rest = Interpolant(whole.process.of_runs(~omitted), whole.outputs[~omitted], whole.in_logs)
-            errors.append(
-                (
-                    factor * typical(Discrepancy.between(emulation.target, z, predictions, rest(x), spreads).each()),
-                    words,
-                )
-            )
+            changes = Discrepancy.between(emulation.target, z, predictions, rest(x), spreads).each()
+            errors.append((factor * robust_rms(changes), words))
     return max(errors)
 
 
 def _omissions(emulation: Emulation, runs: Mapping[str, Floats], z: Floats) -> list[tuple[str, np.ndarray, float]]:
     """Near runs, and whole levels next to the posterior: on a grid, its neighbours at a level give a run away."""
     process, values = emulation.interpolant.process, emulation.target.prior.values(z)
-    nearest = squared_distances(process.scaled(emulation.chart.of_z(z)), process.scaled(process.x)).argmin(1)
+    nearest = squared_distances(process.scaled(emulation.transform.of_z(z)), process.scaled(process.x)).argmin(1)
     omissions = [
         ("the nearest run", np.arange(len(process.x)) == run, 1.0)
         for run in np.argsort(-np.bincount(nearest), kind="stable")[: min(NUM_NEAREST, len(set(nearest)))]

@@ -43,10 +43,11 @@ class MatchedRuns:
 
     def _uncertainty(self, z: Floats) -> Floats:
         assert self.table.survey
-        columns, chart = [uncertainty_of(probe.output) for probe in self.likelihood.probes], self.table.survey.chart
+        columns = [uncertainty_of(probe.output) for probe in self.likelihood.probes]
+        transform = self.table.survey.transform
         outputs, errors = self.query.gather(self.complete_runs), self.query.gather(self.complete_runs, columns)
         changes = np.abs(self._terms(list(map(np.add, outputs, errors))) - self.table.predictions)
-        return changes[KDTree(chart.of_runs).query(chart.of_z(z))[1]]
+        return changes[KDTree(transform.of_runs).query(transform.of_z(z))[1]]
 
     def _terms(self, probed: list[Floats]) -> Floats:
         others = self.prior.values(np.zeros((1, self.prior.dimension)))

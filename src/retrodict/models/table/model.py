@@ -19,7 +19,7 @@ from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, check_keys, from_mapping
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State, fingerprint
-from retrodict.surrogate.selection import MAX_PARAMETERS
+from retrodict.surrogate.emulation import MAX_PARAMETERS
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

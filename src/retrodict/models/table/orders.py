@@ -9,8 +9,8 @@ from retrodict.models.table.rounding import shortened
 from retrodict.numerics.points import spread_out
 from retrodict.priors.prior import Values, take
 from retrodict.problem.settings import as_tuple
-from retrodict.surrogate.design import disputed, first_runs, informative
-from retrodict.surrogate.planning import Planner
+from retrodict.surrogate.acquisition import Planner
+from retrodict.surrogate.design import informative, initial_design, query_by_committee
 
 
 def order_size(matched: MatchedRuns) -> int:
@@ -24,7 +24,7 @@ def first_order(matched: MatchedRuns, rng: Generator) -> dict[str, np.ndarray]:
     partial = np.setdiff1d(np.arange(rows.num_runs), matched.complete_runs)
     if len(partial) < 2:
         return _new_runs(
-            matched, matched.prior.sample(rng, count) if rows.num_runs else first_runs(matched.scorer, count, rng)
+            matched, matched.prior.sample(rng, count) if rows.num_runs else initial_design(matched.scorer, count, rng)
         )
     ranks = np.column_stack([np.unique(column[partial], return_inverse=True)[1] for column in rows.values.values()])
     runs = partial[spread_out(ranks / (ranks.max(0) + 1), [len(partial) // 2], 2 * count)]
@@ -33,17 +33,18 @@ def first_order(matched: MatchedRuns, rng: Generator) -> dict[str, np.ndarray]:
 
 
 def next_order(
-    matched: MatchedRuns, planner: Planner, z: Floats, crowd: Floats, unexplored: bool
+    matched: MatchedRuns, planner: Planner, z: Floats, population: Floats, unexplored: bool
 ) -> dict[str, np.ndarray]:
-    """At the best fit and its rivals, over the posterior `z`, and over the wider `crowd` where it may yet move."""
+    """At the best fit and its rivals, over the posterior `z`, and over the wider `population` where it may yet move."""
     emulation, count, values = planner.emulation, order_size(matched), matched.prior.values(z)
-    fixed = [lead.z[None] for lead in (planner.leads[0], *planner.open_rivals[:2])]
+    fixed = [candidate.z[None] for candidate in (planner.candidates[0], *planner.unresolved_modes[:2])]
     for name, column in matched.good_values().items():
         ends = [values[name].argmin(), values[name].argmax()]
         fixed.append(z[ends][(values[name][ends] < column.min()) | (values[name][ends] > column.max())])
-    fixed += [disputed(emulation, crowd, count // 2, planner.rng), planner.scout(count // 3 * unexplored)]
+    fixed.append(query_by_committee(emulation, population, count // 2, planner.rng))
+    fixed.append(planner.explore(count // 3 * unexplored))
     near = informative(emulation, np.concatenate(fixed), z, max(count // 3, sum(map(len, fixed))))
-    return _new_runs(matched, informative(emulation, near, np.concatenate([crowd, z]), count))
+    return _new_runs(matched, informative(emulation, near, np.concatenate([population, z]), count))
 
 
 def _new_runs(matched: MatchedRuns, z: Floats) -> dict[str, np.ndarray]:

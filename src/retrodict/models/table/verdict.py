@@ -13,9 +13,8 @@ from retrodict.numerics.points import spread_out
 from retrodict.problem.finding import Finding
 from retrodict.runtime.serialisation import State
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, share_for
-from retrodict.surrogate.crowd import SIZE
+from retrodict.surrogate.acquisition import DESIGN_SHARE, MAX_RELATIVE_ERROR, POPULATION_SIZE, Planner
 from retrodict.surrogate.emulation import Emulation
-from retrodict.surrogate.planning import MAX_SURPRISE, WIDENED, Planner
 
 MAX_OUTSIDE = 0.02
 MAX_UNTESTED = 0.2
@@ -43,9 +42,9 @@ def review_table(
 ) -> Review:
     """`found` is the largest error, what was left out to show it, and the weight that it leaves the readings."""
     assert matched.table.survey
-    (error, omitted, share), z = found, draws[:: len(draws) // SIZE + 1]
+    (error, omitted, share), z = found, draws[:: len(draws) // POPULATION_SIZE + 1]
     planner = Planner(matched.table.survey, rng)
-    border = border_error(planner.emulation, planner.crowd(z)) if planner.emulation.fence else 0.0
+    border = border_error(planner.emulation, planner.population(z)) if planner.emulation.feasibility else 0.0
     beyond = outside(matched.good_values(), matched.prior.values(draws))
     extrapolated = [name for name, which in beyond.items() if which.mean() > MAX_OUTSIDE]
     unexplored = _unexplored(planner)
@@ -54,12 +53,12 @@ def review_table(
         "allowed.": error > TOLERANCE,
         f"The posterior reaches beyond its runs in {listing(extrapolated)}.": bool(extrapolated),
         "Failed runs border the posterior, and it is not clear where.": border > TOLERANCE,
-        "Another region may fit as well.": any(lead.is_likely for lead in planner.open_rivals),
+        "Another region may fit as well.": any(candidate.is_likely for candidate in planner.unresolved_modes),
         "The best fit is poor, and the runs are too far apart to rule out a better one.": unexplored,
     }
     findings, record, next_runs = _notes(matched, rng), _record(matched, emulation), None
     if reasons := " ".join(sentence for sentence, holds in faults.items() if holds):
-        next_runs = next_order(matched, planner, z, planner.crowd(z, WIDENED * share), unexplored)
+        next_runs = next_order(matched, planner, z, planner.population(z, DESIGN_SHARE * share), unexplored)
         findings.insert(0, Finding("not_converged", f"The table cannot settle the posterior. {reasons} {NEXT}"))
     details = {"table_runs": len(matched.complete_runs), "table_error": error}
     return Review(findings=findings, next_runs=next_runs, details=details, record=record, log_evidence_error=error)
@@ -69,7 +68,8 @@ def _unexplored(planner: Planner) -> bool:
     interpolant = planner.emulation.interpolant
     far = spread_out(interpolant.process.x, [0], 16)[1:]
     return (
-        planner.fits_poorly and planner.surprise(interpolant.left_out()[far], interpolant.outputs[far]) > MAX_SURPRISE
+        planner.fits_poorly
+        and planner.relative_error(interpolant.left_out()[far], interpolant.outputs[far]) > MAX_RELATIVE_ERROR
     )
 
 

@@ -30,7 +30,7 @@ def _kernel(squares: Floats) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Process:
+class GaussianProcess:
     """Variances are in units of the process's own, which differs from output to output."""
 
     x: Floats
@@ -73,11 +73,11 @@ class Process:
         trend_prior = solve_triangular(self._factors[2], q.T @ whiten) / TREND_SD
         return projected.T @ projected + trend_prior.T @ trend_prior
 
-    def misses(self, y: Floats) -> Floats:
+    def loo_residuals(self, y: Floats) -> Floats:
         """(run, output): each run, less its prediction from all the others."""
         return self.coefficients(y)[: len(y)] / np.diag(self.precision)[:, None]
 
-    def of_runs(self, runs: np.ndarray) -> "Process":
+    def of_runs(self, runs: np.ndarray) -> "GaussianProcess":
         return replace(self, x=self.x[runs], nuggets=self.nuggets[runs])
 
     @property
@@ -106,7 +106,7 @@ class Process:
         return known, solve_triangular(r, basis[:, len(self.x) :].T, trans="T", check_finite=False).T - known @ q
 
 
-def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remoteness: Floats) -> Process:
+def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remoteness: Floats) -> GaussianProcess:
     """Choose a length along each of `directions` (coordinate, direction), and the nuggets, by restricted likelihood.
 
     `y` is in units of the noise. `remoteness` (run,) says how little each run matters, so that the process is free
@@ -122,9 +122,11 @@ def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remote
     leeway = np.concatenate([np.full(count, 1.0), [8.0, 8.0, 1.0]]) * 2
     bounds = [(-7.0, 5.0)] * count + [(-16.0, 0.0), (-16.0, 2.0), (1.0, 3.0)]
 
-    def build(settings: Floats) -> tuple[Process, Floats]:
+    def build(settings: Floats) -> tuple[GaussianProcess, Floats]:
         remote = np.exp(2 * (settings[-2] + settings[-1] * log_remoteness))
-        return Process(x, centre, directions * np.exp(settings[:count]), np.exp(2 * settings[-3]) + remote), remote
+        return GaussianProcess(
+            x, centre, directions * np.exp(settings[:count]), np.exp(2 * settings[-3]) + remote
+        ), remote
 
     def loss(settings: Floats) -> tuple[float, Floats]:
         process, remote = build(settings)
@@ -146,7 +148,7 @@ def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remote
     return build(found.x)[0]
 
 
-def most_informative(process: Process, x: Floats, count: int, num_fixed: int = 0) -> list[int]:
+def most_informative(process: GaussianProcess, x: Floats, count: int, num_fixed: int = 0) -> list[int]:
     """Which of the points `x` to run, so as to leave the least variance over them all (Cohn 1996).
 
     The first `num_fixed` points will be run in any case, and are not returned.

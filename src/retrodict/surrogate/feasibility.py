@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from retrodict.language.arrays import Floats
-from retrodict.surrogate.process import squared_distances
+from retrodict.surrogate.gaussian_process import squared_distances
 
 NUM_GUESSES = 24
 MAX_FAILED = 300
@@ -18,7 +18,7 @@ MAX_FAILED = 300
 
 
 @dataclass(frozen=True, eq=False)
-class Fence:
+class FeasibilityClassifier:
     centre: Floats
     planes: Floats
     """(guess, plane, 1 + coordinate), in offsets from the centre: positive on the side that fails."""
@@ -36,7 +36,7 @@ class Fence:
         return beyond | (squares.min(1) <= self.radii[:, squares.argmin(1)] ** 2)
 
 
-def build_fence(good: Floats, failed: Floats, num_near: int) -> Fence:
+def fit_classifier(good: Floats, failed: Floats, num_near: int) -> FeasibilityClassifier:
     """The good runs come best first, and the first `num_near` of them set the scale."""
     centre, good, failed = good[0], good - good[0], failed - good[0]
     spread = np.atleast_2d(np.cov(good[:num_near].T, bias=True)) + 1e-12 * np.eye(good.shape[1])
@@ -54,7 +54,7 @@ def build_fence(good: Floats, failed: Floats, num_near: int) -> Fence:
             if len(group) > doubted:
                 planes[guesses, index] = _planes(good / unit, failed[group[doubted:]] / unit, len(planes[guesses]), rng)
     planes[..., 1:] /= unit
-    return Fence(centre, planes, failed, metric, np.linspace(0.1, 1, NUM_GUESSES)[:, None] * reach)
+    return FeasibilityClassifier(centre, planes, failed, metric, np.linspace(0.1, 1, NUM_GUESSES)[:, None] * reach)
 
 
 def _planes(good: Floats, failed: Floats, count: int, rng: np.random.Generator) -> Floats:
