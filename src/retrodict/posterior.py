@@ -14,7 +14,7 @@ from retrodict.fitting.choice import ASKED
 from retrodict.fitting.run import Options, run_fit, set_up
 from retrodict.fitting.updating import with_more_data
 from retrodict.inference.setup import Setup
-from retrodict.models.simulator.cache.database import copy_database
+from retrodict.models.simulator.cache.store import copy_database
 from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import check_keys

@@ -33,3 +33,8 @@ def distinct_rows(
     codes, first = number_rows(list(columns.values()), ends[-1] if tables else 0)
     position = np.argsort(np.argsort(first))[codes]
     return {name: column[np.sort(first)] for name, column in columns.items()}, np.split(position, ends[:-1])
+
+
+def nearest(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The index of the nearest of the sorted levels to each value."""
+    return np.searchsorted((levels[1:] + levels[:-1]) / 2, values)

@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from retrodict.errors import ProblemError
-from retrodict.models.simulator.workers.losses import is_killed_worker, is_lost, workers_lost
-from retrodict.models.simulator.workers.pool import connect, disconnect
+from retrodict.models.simulator.workers.cluster import connect, disconnect, is_killed_worker, is_lost, workers_lost
 from retrodict.runtime.context import Context
 from retrodict.runtime.devices import SHARING_A_GPU
 

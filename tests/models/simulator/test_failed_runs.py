@@ -16,7 +16,7 @@ from simulator_kit import (
 )
 
 import retrodict as rd
-from retrodict.models.simulator.cache import outages
+from retrodict.models.simulator.cache import evaluator
 
 SAYS = "print('mesh tangled', file=sys.stderr, flush=True)"
 
@@ -79,9 +79,9 @@ def test_a_chunk_that_turns_out_slow_is_stored_as_it_goes(tmp_path):
     z = np.column_stack([np.arange(1.0, 6.0), np.zeros(5)])
     with target_of(problem(function_file(tmp_path, "time.sleep(0.2 * (a > 0))"), tmp_path)) as target:
         target.predict(-np.abs(np.random.default_rng(0).standard_normal((200, 2))))
-        before = target.fit._store.last_block()
+        before = target.fit.evaluator.store.last_block()
         np.testing.assert_array_equal(target.predict(z), line_at(z))
-        assert target.fit._store.last_block() - before >= 3
+        assert target.fit.evaluator.store.last_block() - before >= 3
     assert len(calls(tmp_path)) == 205
 
 
@@ -124,7 +124,7 @@ def with_outage(is_down):
 
 @pytest.mark.parametrize("engine", ["emulator", "smc"])
 def test_a_lasting_outage_stops_the_fit_and_leaves_no_trace(tmp_path, monkeypatch, engine):
-    monkeypatch.setattr(outages, "WAITS", (0, 0))
+    monkeypatch.setattr(evaluator, "OUTAGE_WAITS", (0, 0))
     is_down, options = [True], {"engine": engine, "out": tmp_path, "report": False, "workers": 1}
     line = with_outage(lambda number: is_down[0] and number > 12)
     with pytest.raises(rd.ProblemError, match=r"stopped working.*no licence"):

@@ -12,9 +12,9 @@ from simulator_kit import assert_exact, calls, function_file, problem, program_f
 from test_parallel_runs import problem_file
 
 import retrodict as rd
-from retrodict.models.simulator.cache import reuse
+from retrodict.models.simulator.cache import validation
 
-MOST_REPEATED = reuse.MOST + 2
+MOST_REPEATED = validation.MAX_REPEATS + 2
 
 SHIM = r"""
 #define _GNU_SOURCE

@@ -33,8 +33,8 @@ from simulator_kit import (
 
 import retrodict as rd
 from retrodict.cli.main import main
-from retrodict.models.simulator.cache import reuse
-from retrodict.models.simulator.workers import pool
+from retrodict.models.simulator.cache import validation
+from retrodict.models.simulator.workers import cluster as dask_cluster
 
 
 def test_runs_are_made_side_by_side(tmp_path):
@@ -60,7 +60,7 @@ def test_runs_that_write_their_own_files_do_not_wait(tmp_path):
     def meeting(x, a, b):
         time.sleep(0.01)  # Quicker runs would go to one worker in a chunk.
         with open(os.devnull, "w"), open(tmp_path / str(a), "w"):
-            while 1 < len(os.listdir(tmp_path)) < 4:  # The first run is watched, and so is alone.
+            while 1 < len(os.listdir(tmp_path)) < 4:  # The first run is tracked, and so is alone.
                 time.sleep(0.02)
         return a * x + b
 
@@ -174,7 +174,9 @@ def test_a_stopped_fit_leaves_no_process_and_repeats_only_a_few_runs(tmp_path, s
     (tmp_path / "stall").unlink()
     resumed = rd.fit(tmp_path / "line.toml", out=tmp_path / "out", report=False)
     assert set(calls(tmp_path)) == set(every_run)
-    assert len(calls(tmp_path)) - len(every_run) <= (reuse.FEWEST if pause >= 0.05 else reuse.MOST)
+    assert len(calls(tmp_path)) - len(every_run) <= (
+        validation.MIN_REPEATS if pause >= 0.05 else validation.MAX_REPEATS
+    )
     assert (resumed.info["model_runs"], resumed.info["failed_runs"]) == (whole.info["model_runs"], 0)
     np.testing.assert_array_equal(resumed["a"], whole["a"])
 
@@ -189,7 +191,7 @@ def cluster():
 
 def test_an_address_with_no_scheduler_is_refused(monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(pool, "CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(dask_cluster, "CONNECT_SECONDS", 0.3)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(rd.ProblemError, match="No Dask scheduler answers"):
@@ -202,7 +204,7 @@ def num_stored(folder):
 
 
 def held_results(cluster):
-    return sum(task.state == "memory" and "run_apart" in key for key, task in list(cluster.scheduler.tasks.items()))
+    return sum(task.state == "memory" and "run_in_worker" in key for key, task in list(cluster.scheduler.tasks.items()))
 
 
 def test_a_dask_worker_killed_mid_fit_loses_nothing(tmp_path, cluster):

@@ -21,7 +21,7 @@ from simulator_kit import (
 )
 
 import retrodict as rd
-from retrodict.models.simulator.cache import reuse, store
+from retrodict.models.simulator.cache import store, validation
 from retrodict.runtime.checkpoint import Checkpoint
 
 MANY = np.random.default_rng(2).standard_normal((40, 2))
@@ -109,7 +109,7 @@ def test_a_callable_that_is_defined_again_keeps_its_runs(tmp_path):
     predict(problem(notebook_function()), MANY, tmp_path)
     with target_of(problem(notebook_function(unrelated=2)), tmp_path) as target:
         target.predict(MANY)
-        assert target.fit.bench.num_reused == len(MANY)
+        assert target.fit.evaluator.num_reused == len(MANY)
 
 
 def test_a_value_behind_a_method_called_append_is_noticed(tmp_path):
@@ -183,7 +183,7 @@ def test_stored_runs_outlast_an_outage_at_the_start(tmp_path):
     is_down[0] = False
     with target_of(problem(line), tmp_path) as target:
         target.predict(MANY)
-        assert target.fit.bench.num_reused == len(MANY)
+        assert target.fit.evaluator.num_reused == len(MANY)
 
 
 @pytest.mark.parametrize(("gain", "num_reused"), [(1, 6), (2, 0)])
@@ -234,7 +234,7 @@ def test_fewer_conditions_are_served_from_the_store(tmp_path):
     with target_of(problem(line, x=X[[4, 1]]), tmp_path) as target:
         assert len(target.runs.stored()[1]) == len(MANY)
         np.testing.assert_array_equal(target.predict(MANY), line_at(MANY, X[[4, 1]]))
-    assert len(seen) == len(MANY) + reuse.FEWEST
+    assert len(seen) == len(MANY) + validation.MIN_REPEATS
 
 
 @pytest.mark.parametrize(("before", "after"), [(X, X[2:]), (X[:4], X)])
@@ -255,7 +255,7 @@ def test_a_full_disk_is_a_clear_error_that_spoils_no_run(tmp_path):
     line, seen = counted()
     with target_of(problem(line), tmp_path) as target:
         target.predict(Z)
-        target.fit._store.execute("PRAGMA max_page_count = 1")
+        target.fit.evaluator.store.execute("PRAGMA max_page_count = 1")
         with pytest.raises(OSError, match=r"disk is full.*Free some disk space"):
             target.predict(np.random.default_rng(0).standard_normal((3000, 2)))
     with target_of(problem(line), tmp_path) as target:

@@ -43,13 +43,13 @@ def test_a_timeout_ends_them(tmp_path, monkeypatch, has_subreaper):
     if not has_subreaper:
         start = workers._START.replace("main()", "main.__globals__['become_subreaper'] = bool; main()")
         monkeypatch.setattr(workers, "_START", start)
-    with target_of(hiding(tmp_path, "env -i" * has_subreaper, timeout=1.5)) as target:
+    with target_of(hiding(tmp_path, "env -i" if has_subreaper else "", timeout=1.5)) as target:
         assert np.isnan(target.predict(Z[:1])).all()
         assert len(strays(tmp_path)) == 4
         assert not any(map(alive, strays(tmp_path)))
 
 
-@pytest.mark.parametrize("victim", ["fit", "keeper", "study"])
+@pytest.mark.parametrize("victim", ["fit", "supervisor", "study"])
 def test_they_end_with_whatever_is_killed(tmp_path, victim):
     work = "rd.calibrate(stated, workers=2)" if victim == "study" else "rd.fit(stated, workers=1)"
     script = f"import sys; sys.path[:] = {sys.path!r}; import pathlib, retrodict as rd, test_stray_processes as t; "
@@ -57,8 +57,8 @@ def test_they_end_with_whatever_is_killed(tmp_path, victim):
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as fit:
         try:
             wait_until(lambda: len(strays(tmp_path)) >= 4)
-            first, (keeper, *_) = strays(tmp_path), psutil.Process(fit.pid).children()
-            (keeper if victim == "keeper" else fit).send_signal(signal.SIGKILL)
+            first, (supervisor, *_) = strays(tmp_path), psutil.Process(fit.pid).children()
+            (supervisor if victim == "supervisor" else fit).send_signal(signal.SIGKILL)
             wait_until(lambda: not any(map(alive, first)))
         finally:
             fit.kill()
@@ -79,6 +79,4 @@ def test_a_program_given_by_its_path_starts_behind_a_launcher(tmp_path, path):
 def test_runs_are_stored_under_the_bare_names_of_a_commands_files(tmp_path):
     write(tmp_path / "run", "")
     model = build_model(problem({"command": "./run {a} {b}"}, tmp_path))
-    assert model.simulator.digest == plain.fingerprint(
-        [["run", "{a}", "{b}"], [], model.simulator.code.files.digests, {}, ""]
-    )
+    assert model.code.digest == plain.fingerprint([["run", "{a}", "{b}"], [], model.code.files.digests, {}, ""])

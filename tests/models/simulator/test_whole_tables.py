@@ -115,7 +115,7 @@ def test_replicates_of_a_series_in_time_are_that_series(function, rows):
 
 def test_a_pointwise_model_computes_each_condition_once():
     with target_of(problem(lambda flow, gain, keep: gain * flow + keep)) as target:
-        assert target.fit.bench.plan.groups[0].request.shape == (1, 2)
+        assert target.fit.evaluator.plan.groups[0].spec.shape == (1, 2)
 
 
 def test_a_repeated_time_that_would_be_a_further_step_must_be_explained():
@@ -211,11 +211,11 @@ def test_dependence_that_only_the_posterior_shows_is_found():
     y = tank(FLOW, 1.2, 0.94)
     stated = problem(smoothed, block(y=y), parameters=PRIORS | {"keep": "uniform(0.5, 0.95)"})
     with target_of(stated) as target:
-        assert target.fit.bench.plan.layout.is_compact
+        assert target.fit.evaluator.plan.layout.is_compact
 
         draws = Draws(z=np.tile([0.6, 2.2], (1, 10, 1)) + 1e-3 * np.arange(10)[:, None], ess=10, converged=True)
         assert isinstance(target.prepared.review(draws, target.context.within("review")), Prepared)
-        assert not target.fit.bench.plan.layout.is_compact
+        assert not target.fit.evaluator.plan.layout.is_compact
 
 
 @pytest.fixture(scope="module")

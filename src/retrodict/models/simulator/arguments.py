@@ -12,7 +12,7 @@ from retrodict.language.program import Program
 from retrodict.language.tree import Name, Node, names_in, symbols_in
 from retrodict.likelihood.signature import Probe, Signature
 from retrodict.models.simulator.sequence import size_of
-from retrodict.models.simulator.workers.job import Request
+from retrodict.models.simulator.workers.job import RunSpec
 from retrodict.numerics.rows import Columns
 from retrodict.priors.prior import Prior, Values, num_draws
 from retrodict.problem.problem import Problem
@@ -59,7 +59,7 @@ class Arguments:
         self.signature = Signature(outputs=self.outputs, conditions=self.conditions, parameters=parameters)
         self._programs = [Program(list(nodes.values())) for nodes in (self.numbers, self.constants, self.columns)]
 
-    def request(self, table: Columns, prior: Prior) -> tuple[Request, Columns]:
+    def spec(self, table: Columns, prior: Prior) -> tuple[RunSpec, Columns]:
         """What a run at a table's rows is given besides its numbers, and the table's value of each splitting column."""
         labels = {name: table[name][:1] for name in self.splitting}
         fixed = zip(self.constants, prior.evaluate(self._programs[1], {}, labels), strict=True)
@@ -68,7 +68,7 @@ class Arguments:
         constants |= {name: x for name, x in self.problem.define.items() if name in constants and type(x) is int}
         varying = zip(self.columns, prior.evaluate(self._programs[2], {}, table), strict=True)
         columns = {name: np.array(np.broadcast_to(x, size_of(table))) for name, x in varying}
-        return Request(tuple(self.numbers), constants, columns, self.outputs), labels
+        return RunSpec(tuple(self.numbers), constants, columns, self.outputs), labels
 
     def rows(self, values: Values, labels: Columns, prior: Prior, xp: Namespace = np) -> Array:
         """(draw, number)."""
@@ -82,7 +82,7 @@ def _columns_in(nodes: Collection[Node], unknowns: Collection[str]) -> list[str]
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class RunLayout:
     """The tables of conditions that a simulator is given, each in a run of its own."""
 
     tables: Sequence[Columns]
@@ -93,20 +93,24 @@ class Layout:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class RunGroup:
     """The conditions that one run covers."""
 
-    request: Request
+    spec: RunSpec
     labels: Columns
     """Its one value of each splitting column."""
     needed: np.ndarray
     """(output, condition). A run is free to give NaN elsewhere."""
 
+    def failed(self, outputs: np.ndarray) -> np.ndarray:
+        """Whether runs (..., output, condition) lack a number that is needed."""
+        return ~(np.isfinite(outputs) | ~self.needed).all((-2, -1))
 
-class Plan:
+
+class RunPlan:
     """From values to rows of arguments for each group, and from the groups' outputs to the probes."""
 
-    def __init__(self, arguments: Arguments, probes: Sequence[Probe], prior: Prior, layout: Layout) -> None:
+    def __init__(self, arguments: Arguments, probes: Sequence[Probe], prior: Prior, layout: RunLayout) -> None:
         self.arguments, self.prior, self.layout = arguments, prior, layout
         ends = np.cumsum([size_of(table) for table in layout.tables])
         self._wanted = [(arguments.outputs.index(p.output), at) for p, at in zip(probes, layout.places, strict=True)]
@@ -114,9 +118,9 @@ class Plan:
         for output, place in self._wanted:
             self.needed[output, place] = True
         parts = zip(layout.tables, np.split(self.needed, ends[:-1], axis=1), strict=True)
-        self.groups = [Group(*arguments.request(table, prior), needed) for table, needed in parts]
+        self.groups = [RunGroup(*arguments.spec(table, prior), needed) for table, needed in parts]
 
-    def rows(self, values: Values, group: Group, xp: Namespace = np) -> Array:
+    def rows(self, values: Values, group: RunGroup, xp: Namespace = np) -> Array:
         return self.arguments.rows(values, group.labels, self.prior, xp)
 
     def answers(self, outputs: Sequence[Array], xp: Namespace = np) -> list[Array]:

@@ -14,9 +14,9 @@ import numpy as np
 
 from retrodict.errors import listing
 from retrodict.language.arrays import Array, Namespace
+from retrodict.models.simulator.files import SourceFile
 from retrodict.models.simulator.references import References
-from retrodict.models.simulator.sources import SourceFile
-from retrodict.models.simulator.workers.job import Call, Code, Request, RunFailure
+from retrodict.models.simulator.workers.job import Call, Code, RunFailure, RunSpec
 from retrodict.runtime.devices import gpu_for, jax_on
 
 
@@ -31,7 +31,9 @@ class PythonFunction(Code):
     positional: tuple[str, ...]
     """The arguments that cannot be passed by name."""
     uses_jax: bool
-    timeout: float | None = None
+
+    def in_process(self) -> Call | None:
+        return None if isinstance(self.function, SourceFile) else partial(self._call, self.function)
 
     def pickled(self) -> bytes:
         """The user's own modules travel with the function, as it is now, since a worker may not have them."""
@@ -55,7 +57,7 @@ class PythonFunction(Code):
         faulthandler.enable(all_threads=False)  # A crash then says where it happened.
         source = self.function
         if not isinstance(source, SourceFile):
-            return self.calling(source)
+            return partial(self._call, source)
         root = source.root
         if not source.snapshot.matches(root):  # Another machine, or the files were edited during the fit.
             source.snapshot.write(root := scratch)
@@ -63,26 +65,19 @@ class PythonFunction(Code):
         os.chdir(root / source.folder)
         sys.path.insert(0, str((root / source.file).parent))
         with self.scope():
-            return self.calling(source.load(root))
+            return partial(self._call, source.load(root))
 
-    def calling(self, function: Callable[..., Any]) -> Call:
-        return partial(self._call, function)
-
-    def _call(self, function: Callable[..., Any], numbers: dict[str, float], request: Request, out: np.ndarray) -> None:
-        returned = self.invoke(function, numbers, request)
-        if (
-            type(returned) is np.ndarray
-            and returned.shape == out.shape[1:]
-            and len(out) == 1
-            and returned.dtype == float
-        ):
+    def _call(self, function: Callable[..., Any], numbers: dict[str, float], spec: RunSpec, out: np.ndarray) -> None:
+        returned = self.invoke(function, numbers, spec)
+        is_floats = type(returned) is np.ndarray and returned.dtype == float
+        if is_floats and (1, *returned.shape) == out.shape:  # The usual case, which needs no checks.
             out[0] = returned
         else:
-            out[:] = by_output(returned, request.outputs, out.shape[1])
+            out[:] = by_output(returned, spec.outputs, out.shape[1])
 
-    def invoke(self, function: Callable[..., Any], numbers: dict[str, Any], request: Request) -> Any:
+    def invoke(self, function: Callable[..., Any], numbers: dict[str, Any], spec: RunSpec) -> Any:
         # Copies, so that a function which changes its inputs harms no later run.
-        given = {**numbers, **request.constants, **{name: column.copy() for name, column in request.columns.items()}}
+        given = {**numbers, **spec.constants, **{name: column.copy() for name, column in spec.columns.items()}}
         first = [given.pop(name) for name in self.positional]
         return function(*first, **given)
 

@@ -9,11 +9,9 @@ from retrodict.errors import ProblemError, did_you_mean
 from retrodict.inference.model import Model
 from retrodict.likelihood.signature import Signature
 from retrodict.models.simulator.arguments import Arguments
-from retrodict.models.simulator.files import Snapshot, relative_name
-from retrodict.models.simulator.model import SimulatorModel, check_settings
-from retrodict.models.simulator.program import PATHS, PLACEHOLDER, OutsideProgram, decode
-from retrodict.models.simulator.rows.layout import Rows
-from retrodict.models.simulator.simulator import Simulator
+from retrodict.models.simulator.files import FileSnapshot, relative_name
+from retrodict.models.simulator.model import SimulatorModel, SimulatorSettings
+from retrodict.models.simulator.program import PATHS, PLACEHOLDER, ExternalProgram, decode
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, from_mapping
 from retrodict.runtime.serialisation import fingerprint
@@ -22,27 +20,22 @@ _SHELL_WORDS = {"|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class CommandSettings:
+class CommandSettings(SimulatorSettings):
     command: str | Sequence[str]
     outputs: str | Sequence[str]
-    conditions: str | Sequence[str] = ()
-    files: str | Sequence[str | os.PathLike] = ()
     templates: str | Sequence[str | os.PathLike] = ()
-    rows: Rows = "auto"
-    timeout: float | None = None
-    version: str | float = ""
 
 
 def command_model(problem: Problem, stored: Signature | None) -> Model:
     """It is run without a shell, in a fresh folder that holds copies of its files."""
     settings = from_mapping(CommandSettings, problem.model, "[model]")
     outputs, conditions = as_tuple(settings.outputs), as_tuple(settings.conditions)
-    check_settings(outputs, settings.timeout)
+    settings.check(outputs)
     words = _words(settings.command)
-    templates = Snapshot.take(map(problem.path, as_tuple(settings.templates)), problem.folder, "[model] templates")
+    templates = FileSnapshot.take(map(problem.path, as_tuple(settings.templates)), problem.folder, "[model] templates")
     # A script beside the problem file is part of the model, listed or not.
     named = [word for word in words if not os.path.isabs(word) and os.path.isfile(problem.folder / word)]
-    files = Snapshot.take(map(problem.path, [*as_tuple(settings.files), *named]), problem.folder, "[model] files")
+    files = FileSnapshot.take(map(problem.path, [*as_tuple(settings.files), *named]), problem.folder, "[model] files")
     copies = {word: relative_name(problem.folder / word, problem.folder).as_posix() for word in named}
     # The digest is of the bare names, under which runs have always been stored.
     bare = [copies.get(word, word) for word in words]
@@ -56,9 +49,9 @@ def command_model(problem: Problem, stored: Signature | None) -> Model:
     arguments = Arguments(problem, outputs, conditions, single)
     if stray := [name for name in conditions if name in arguments.numbers]:
         raise ProblemError(f"[model] conditions lists the unknown {stray[0]}. Pass it as {{{stray[0]}}} instead.")
-    code = OutsideProgram(words, files, templates, "output" in used, settings.timeout)
     digest = fingerprint([bare, conditions, files.digests, templates.digests, str(settings.version)])
-    return SimulatorModel.of(Simulator(code=code, arguments=arguments, rows=settings.rows, digest=digest, is_slow=True))
+    code = ExternalProgram(words, files, templates, "output" in used, digest=digest, timeout=settings.timeout)
+    return SimulatorModel(signature=arguments.signature, code=code, arguments=arguments, rows=settings.rows)
 
 
 def _words(command: str | Sequence[str]) -> tuple[str, ...]:

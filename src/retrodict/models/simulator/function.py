@@ -1,40 +1,36 @@
 """A Python function as the model."""
 
-import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from retrodict.errors import ProblemError, did_you_mean
 from retrodict.inference.model import Model
+from retrodict.language.parser import NAME
 from retrodict.likelihood.signature import Signature
 from retrodict.models.simulator.arguments import Arguments
 from retrodict.models.simulator.callables import PythonFunction, jax_settings
-from retrodict.models.simulator.files import Snapshot
-from retrodict.models.simulator.model import SimulatorModel, check_settings
+from retrodict.models.simulator.files import FileSnapshot, SourceFile
+from retrodict.models.simulator.model import SimulatorModel, SimulatorSettings
 from retrodict.models.simulator.references import References
-from retrodict.models.simulator.rows.layout import Rows
-from retrodict.models.simulator.signature import argument_names, default_output
-from retrodict.models.simulator.simulator import Simulator
-from retrodict.models.simulator.sources import JAX_PACKAGES, SourceFile
-from retrodict.models.simulator.workers.job import Request, explain
-from retrodict.models.simulator.workers.pool import Batch
+from retrodict.models.simulator.workers.job import RunSpec, explain
+from retrodict.models.simulator.workers.pool import Vectorised
+from retrodict.problem.dataset import read_dataset
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, from_mapping
 from retrodict.runtime.serialisation import fingerprint
 
+DEFAULT_OUTPUT = "model"
+JAX_PACKAGES = frozenset({"jax", "jaxlib", "diffrax", "equinox", "flax"})
+
 
 @dataclass(frozen=True, kw_only=True)
-class FunctionSettings:
+class FunctionSettings(SimulatorSettings):
     function: str | Callable[..., Any]
     outputs: str | Sequence[str] | None = None
-    conditions: str | Sequence[str] = ()
-    files: str | Sequence[str | os.PathLike] = ()
-    rows: Rows = "auto"
-    timeout: float | None = None
-    version: str | float = ""
 
 
 def function_model(problem: Problem, stored: Signature | None) -> Model:
@@ -51,28 +47,25 @@ def function_model(problem: Problem, stored: Signature | None) -> Model:
         source = function = settings.function
         references = References(source)
         uses_jax = bool(references.packages & JAX_PACKAGES)
-        identity = [Snapshot.take(files, problem.folder, "[model] files").digests, references.sources()]
-    outputs = as_tuple(default_output(function, problem) if settings.outputs is None else settings.outputs)
-    check_settings(outputs, settings.timeout)
-    names, positional = argument_names(function, problem, as_tuple(settings.conditions), stored)
-    code = PythonFunction(source, positional, uses_jax, settings.timeout)
+        identity = [FileSnapshot.take(files, problem.folder, "[model] files").digests, references.sources()]
+    outputs = as_tuple(_default_output(function, problem) if settings.outputs is None else settings.outputs)
+    settings.check(outputs)
+    names, positional = _argument_names(function, problem, as_tuple(settings.conditions), stored)
+    digest = fingerprint([identity, str(settings.version), ""])  # As stores of format 1 have it.
+    code = PythonFunction(source, positional, uses_jax, digest=digest, timeout=settings.timeout)
 
-    def trace(request: Request) -> Batch | None:
+    def trace(spec: RunSpec) -> Vectorised | None:
         if not uses_jax:
             return None
-        from retrodict.models.simulator.traced import TracedFunction
+        from retrodict.models.simulator.traced import trace_function
 
-        return TracedFunction.trace(code, function, request, importing)
+        with jax_settings(uses_jax), importing():
+            return trace_function(code, function, spec)
 
-    simulator = Simulator(
-        code=code,
-        arguments=Arguments(problem, outputs, names),
-        rows=settings.rows,
-        digest=fingerprint([identity, str(settings.version), ""]),  # As stores of format 1 have it.
-        local=None if isinstance(source, SourceFile) else code.calling(source),
-        trace=trace,
+    arguments = Arguments(problem, outputs, names)
+    return SimulatorModel(
+        signature=arguments.signature, code=code, arguments=arguments, rows=settings.rows, trace=trace
     )
-    return SimulatorModel.of(simulator)
 
 
 def _source(problem: Problem, stated: str, files: Sequence[Path]) -> SourceFile:
@@ -96,3 +89,65 @@ def _load(source: SourceFile, uses_jax: bool) -> Callable[..., Any]:
     if not callable(function):
         raise ProblemError(f"[model] function: {source.name} in {source.file} is not a function. Name one that is.")
     return function
+
+
+def _argument_names(
+    function: Callable[..., Any], problem: Problem, conditions: Collection[str], stored: Signature | None
+) -> tuple[list[str], tuple[str, ...]]:
+    """The names to pass, and those of them that go by position. A default serves where nothing has its name."""
+    try:
+        # np.vectorize hides the signature of what it wraps.
+        every = list(inspect.signature(getattr(function, "pyfunc", function)).parameters.values())
+    except (TypeError, ValueError):
+        raise ProblemError(
+            "[model] function has no signature to read. Wrap it in a def that names its arguments."
+        ) from None
+    named = [p for p in every if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    known = {*problem.parameters, *problem.define, *problem.inputs, *conditions}
+    if stored:  # The data, which had these columns, may no longer be at hand.
+        known |= set(stored.conditions)
+    elif any(p.default is not p.empty and p.name not in known for p in named):
+        known |= _headers(problem, [p.name for p in named if p.default is p.empty and p.name not in known])
+    names = [p.name for p in named if p.default is p.empty or p.name in known]
+    if any(p.kind is p.VAR_KEYWORD for p in every):
+        constants = [name for name, entry in problem.define.items() if not isinstance(entry, str)]
+        names += [name for name in (*problem.parameters, *constants, *conditions) if name not in names]
+    elif unnamed := [name for name in conditions if name not in names]:
+        raise ProblemError(f"[model] conditions lists {unnamed[0]}, which the function does not take. Remove it.")
+    positional = [p.name for p in named if p.kind is p.POSITIONAL_ONLY]
+    passed = tuple(name for name in positional if name in names)
+    if passed != tuple(positional[: len(passed)]):
+        raise ProblemError(
+            f"[model] function: {passed[-1]} follows a default and cannot be named. Remove the / after it."
+        )
+    return names, passed
+
+
+def _headers(problem: Problem, required: list[str]) -> set[str]:
+    """The columns of the data. A table that cannot be read is reported later, when it is read for its readings."""
+    headers = set[str]()
+    for data in problem.data:
+        headers |= set(data.columns)
+        observed = [text.partition("~")[0].strip() for text in as_tuple(data.observe)]
+        for wanted in (required or observed, []):
+            with suppress(ProblemError):
+                headers |= set(
+                    read_dataset(data, problem, problem.reaching([data.where]).resolver(), wanted, labels=wanted).unused
+                )
+                break
+        headers -= set(observed)
+    return headers
+
+
+def _default_output(function: Callable[..., Any], problem: Problem) -> str:
+    """The function's own name or "model", whichever the problem uses."""
+    texts = [text.partition("~")[2] for data in problem.data for text in as_tuple(data.observe)]
+    used = {word for text in (*texts, *problem.define.values()) for word in NAME.findall(str(text))}
+    own = getattr(function, "__name__", "")
+    choices = [name for name in dict.fromkeys([own, DEFAULT_OUTPUT]) if NAME.fullmatch(name)]
+    if name := next((name for name in choices if name in used or not problem.data), None):
+        return name
+    raise ProblemError(
+        f"[model] has no outputs, so the function's result is called {' or '.join(choices)}, but `observe` uses no "
+        f"such name. Write, say, 'y ~ normal({choices[0]}, sd)', or add outputs = [\"...\"] to [model]."
+    )

@@ -14,9 +14,9 @@ import numpy as np
 
 from retrodict.errors import ProblemError
 from retrodict.language.functions import is_text
-from retrodict.models.simulator.files import Snapshot
-from retrodict.models.simulator.workers.job import STOP_SIGNALS, Call, Code, Request, RunFailure, Stopped, describe_exit
-from retrodict.numerics.rows import number_rows
+from retrodict.models.simulator.files import FileSnapshot
+from retrodict.models.simulator.workers.job import STOP_SIGNALS, Call, Code, RunFailure, RunSpec, Stopped, describe_exit
+from retrodict.numerics.rows import nearest, number_rows
 from retrodict.tables import Table, read_table
 
 PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)(?::([+ ]?\d{0,2}\.\d{1,2}[eEfgG]))?\}")
@@ -43,32 +43,32 @@ def decode(content: bytes) -> str:
 
 
 @dataclass(frozen=True)
-class OutsideProgram(Code):
+class ExternalProgram(Code):
     words: tuple[str, ...]
-    files: Snapshot
-    templates: Snapshot
+    files: FileSnapshot
+    templates: FileSnapshot
     writes_file: bool
     """If not, the table is its standard output."""
-    timeout: float | None = None
     shares_folder = False
+    is_always_slow = True
 
     def start(self, scratch: Path) -> Call:
         return partial(self._call, scratch)
 
-    def _call(self, scratch: Path, numbers: dict[str, float], request: Request, out: np.ndarray) -> None:
+    def _call(self, scratch: Path, numbers: dict[str, float], spec: RunSpec, out: np.ndarray) -> None:
         with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
             folder = Path(name)
             paths = {key: folder / file for key, file in PATHS.items()}
-            known = {**request.constants, **numbers, **{key: str(path) for key, path in paths.items()}}
+            known = {**spec.constants, **numbers, **{key: str(path) for key, path in paths.items()}}
             self.files.write(folder)
             decks = {
                 deck: (fill(decode(content), known).encode(errors="surrogateescape"), mode)
                 for deck, (content, mode) in self.templates.contents.items()
             }
-            Snapshot(decks).write(folder)
-            _write_conditions(paths["conditions"], request.columns)
+            FileSnapshot(decks).write(folder)
+            _write_conditions(paths["conditions"], spec.columns)
             self._execute([fill(word, known) for word in self.words], folder, paths["output"])
-            out[:] = _read(paths["output"], request)
+            out[:] = _read(paths["output"], spec)
 
     def _execute(self, words: list[str], folder: Path, output: Path) -> None:
         if (program := words[0].removeprefix("./")) in self.files.contents or program in self.templates.contents:
@@ -103,19 +103,17 @@ def _plain(column: np.ndarray) -> np.ndarray:
     return column.astype(int) if whole else column
 
 
-def _read(path: Path, request: Request) -> np.ndarray:
+def _read(path: Path, spec: RunSpec) -> np.ndarray:
     if not path.is_file() or not path.stat().st_size:
         raise RunFailure("it wrote no table. It must write one to the path that {output} gives")
     try:
-        table = read_table(path, request.outputs, reserved=list(request.columns), label="its output")
-        values = np.array([table.numbers(name, finite=False) for name in request.outputs])
+        table = read_table(path, spec.outputs, reserved=list(spec.columns), label="its output")
+        values = np.array([table.numbers(name, finite=False) for name in spec.outputs])
     except ProblemError as error:
         raise RunFailure(f"it wrote a table that cannot be read: {error}") from None
-    if len(table) != request.shape[1]:
-        raise RunFailure(
-            f"it wrote {len(table):,} rows for {request.shape[1]:,} conditions. It must write one for each"
-        )
-    return values[:, _order(table, request.columns)]
+    if len(table) != spec.shape[1]:
+        raise RunFailure(f"it wrote {len(table):,} rows for {spec.shape[1]:,} conditions. It must write one for each")
+    return values[:, _order(table, spec.columns)]
 
 
 def _order(table: Table, columns: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -142,7 +140,7 @@ def _meant(written: np.ndarray, column: np.ndarray) -> np.ndarray:
     if is_text(written):
         return written
     levels = np.unique(column)
-    closest = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, written)]
+    closest = levels[nearest(levels, written)]
     return closest if np.allclose(written, closest, rtol=ROUNDING, atol=ROUNDING * np.ptp(levels)) else written
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from retrodict.language.functions import is_text
-from retrodict.numerics.rows import Columns, distinct_rows
+from retrodict.numerics.rows import Columns, distinct_rows, nearest
 
 ROUNDING = 1e-9
 """Conditions closer than this, as a share of their size, were computed in different ways and are the same."""
@@ -40,7 +40,7 @@ def is_time(name: str) -> bool:
     return name.casefold() in ("t", "time")
 
 
-def in_order(table: Columns) -> Columns:
+def sorted_by_time(table: Columns) -> Columns:
     """By time, if it has that."""
     times = [column for name, column in table.items() if is_time(name)]
     return rows_of(table, np.argsort(times[0], kind="stable")) if times else table
@@ -51,7 +51,7 @@ def snapped(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     if is_text(values) or is_text(known):
         return values
     levels = np.unique(known)
-    closest = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, values)]
+    closest = levels[nearest(levels, values)]
     allowed = np.minimum(ROUNDING * np.abs(closest), 1e-3 * np.diff(levels).min(initial=np.inf))
     return np.where(np.abs(values - closest) <= allowed, closest, values)
 
@@ -71,7 +71,7 @@ def first_matches(table: Columns, asked: Columns) -> np.ndarray:
     return first[theirs]
 
 
-def placings(table: Columns, asked: Columns) -> list[np.ndarray]:
+def embeddings(table: Columns, asked: Columns) -> list[np.ndarray]:
     """Ways in which the asked rows are rows of the table. Where they are in doubt, the earliest and the latest."""
     own, theirs = codes_in(table, asked)
     if not np.isin(theirs, own).all():
@@ -104,6 +104,11 @@ def axis_of(table: Columns) -> tuple[str, int] | None:
         if len(steps) and (share := float(np.mean(steps == way))) >= (0.5 if is_time(name) else ADVANCING):
             found.append((is_time(name), share, -len(found), name, way))
     return max(found)[3:] if found else None
+
+
+def golden_sequence(count: int, start: float = 0.0) -> np.ndarray:
+    """The low-discrepancy sequence (start + i * golden ratio) mod 1, which fills the unit interval without a period."""
+    return (np.arange(count) * ((1 + 5**0.5) / 2) + start) % 1
 
 
 def is_even(steps: np.ndarray) -> bool:

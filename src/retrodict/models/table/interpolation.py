@@ -8,8 +8,8 @@ import numpy as np
 
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.models.table.rounding import nearest
 from retrodict.models.table.scales import Scales, choices_of_scales, outside
+from retrodict.numerics.rows import nearest
 from retrodict.priors.prior import Values
 from retrodict.surrogate.emulation import MAX_KEPT, Emulation, InputTransform, emulate
 

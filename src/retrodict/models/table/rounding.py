@@ -6,6 +6,7 @@ import numpy as np
 
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
+from retrodict.numerics.rows import nearest
 from retrodict.problem.dataset import as_text
 
 LEAST_DIGITS, MOST_DIGITS = 4, 9
@@ -38,11 +39,6 @@ def match(levels: np.ndarray, wanted: np.ndarray, *, aliases: bool = True) -> tu
     back = nearest(asked, levels)
     is_alias = aliases & same(levels, asked[back]) & ~np.isin(own, anchors[found])
     return np.where(is_alias, codes[back], own), codes[position]
-
-
-def nearest(levels: Floats, values: Floats) -> np.ndarray:
-    """The index of the nearest of the sorted levels to each value."""
-    return np.searchsorted((levels[1:] + levels[:-1]) / 2, values)
 
 
 def shortened(values: Floats) -> Floats:

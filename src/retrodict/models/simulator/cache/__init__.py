@@ -1,1 +1,1 @@
-"""Stored runs, and the repeats that show whether they and their failures still hold."""
+"""The run cache, and the repeats that show whether its runs and failures still hold."""

@@ -14,15 +14,17 @@ import numpy as np
 
 from retrodict.inference.model import Scope
 from retrodict.likelihood.signature import Probe, distinct_points
-from retrodict.models.simulator.arguments import Arguments, Layout
-from retrodict.models.simulator.rows.comparison import Comparison
+from retrodict.models.simulator.arguments import Arguments, RunLayout, RunPlan
 from retrodict.models.simulator.rows.input_points import InputPoints
-from retrodict.models.simulator.rows.placement import Placement, Source
-from retrodict.models.simulator.sequence import axis_of, distinct, in_order, is_same, joined, rows_of, size_of
+from retrodict.models.simulator.rows.placement import Placement, RowSource
+from retrodict.models.simulator.rows.trials import TrialRuns
+from retrodict.models.simulator.sequence import axis_of, distinct, is_same, joined, rows_of, size_of, sorted_by_time
+from retrodict.models.simulator.workers.pool import WorkerPool
 from retrodict.numerics.rows import Columns, distinct_rows
+from retrodict.priors.prior import Values
 from retrodict.problem.dataset import Dataset, is_missing
 
-Rows: TypeAlias = Literal["auto", "kept", "all", "distinct"]
+RowPolicy: TypeAlias = Literal["auto", "kept", "all", "distinct"]
 """`[model] rows`."""
 CLOCK = ":clock"
 
@@ -42,56 +44,71 @@ class _Part:
     """One group's rows of a source."""
 
     number: int
-    source: Source
+    source: RowSource
     members: np.ndarray
 
 
-class Arrangement:
+class LayoutPlanner:
     """For some probes, beside the tables that the scope was fitted to."""
 
-    def __init__(self, arguments: Arguments, rows: Rows, scope: Scope, probes: Sequence[Probe]) -> None:
-        self.arguments, self.rows, self.probes = arguments, rows, probes
+    def __init__(
+        self, arguments: Arguments, rows: RowPolicy, scope: Scope, probes: Sequence[Probe], pool: WorkerPool
+    ) -> None:
+        self.arguments, self.rows, self.probes, self.prior, self.pool = arguments, rows, probes, scope.prior, pool
         self.inputs = InputPoints(arguments.columns.values(), scope.prior.inputs)
-        self.sources: list[Source] = []
+        self.sources: list[RowSource] = []
         self._claims: list[_Claim] = []
         if arguments.columns and rows != "distinct":
             self._gather(scope)
             self._add_clock()
 
-    def compact(self) -> Layout:
+    def plan(self, layout: RunLayout) -> RunPlan:
+        return RunPlan(self.arguments, self.probes, self.prior, layout)
+
+    @cached_property
+    def compact(self) -> RunLayout:
         """Each distinct point once, in order of first appearance."""
         points, places = distinct_points(self.probes, self.arguments.conditions)
         _, (group_of,) = distinct_rows([(points, size_of(points))], self.arguments.splitting)
         order = np.argsort(group_of, kind="stable")
         tables = [rows_of(points, members) for members in np.split(order, np.cumsum(np.bincount(group_of))[:-1])]
-        return Layout(tables, [np.argsort(order)[place] for place in places], is_compact=True)
+        return RunLayout(tables, [np.argsort(order)[place] for place in places], is_compact=True)
 
     @cached_property
     def is_plain(self) -> bool:
         """Whether the compact tables are the user's own, so that there is nothing to check."""
-        compact = self.compact().tables if self.sources else []
+        compact = self.compact.tables if self.sources else []
         return len(compact) == len(self._groups) and all(
             len(parts) == 1 and self._is_whole(parts[0].source) and is_same(table, parts[0].source.table)
             for parts, table in zip(self._groups, compact, strict=True)
         )
 
-    def _is_whole(self, source: Source) -> bool:
+    def _is_whole(self, source: RowSource) -> bool:
         lacks_rows = source.around is not None or source.gaps or self.inputs.added_to(source.table) is not source.table
         return not (lacks_rows or source.is_asked)
 
-    def settle(self, comparison: Comparison) -> Layout:
-        """Raises ProblemError where no table gives the right answer."""
+    def layout(self, values: Values, *, is_posterior: bool) -> tuple[RunLayout, int]:
+        """From trial runs at some of the draws, and their cost in model runs. Raises ProblemError if none is right."""
+        if self.is_plain:
+            return self.compact, 0
+        used = sorted({self.arguments.outputs.index(probe.output) for probe in self.probes})
+        trials = TrialRuns(self.arguments, self.prior, self.pool, values, used, is_posterior)
+        return self._choose(trials), -(-trials.num_runs // len(self.compact.tables))
+
+    def _choose(self, trials: TrialRuns) -> RunLayout:
         wanted = {claim.source for claim in self._claims}
         groups = [parts for parts in self._groups if any(part.number in wanted for part in parts)]
         widest = [[self._widest(part.source) for part in parts] for parts in groups]
         # Tables end to end, or with replicates, are out of order for a solver that would take one as it should be.
-        candidates = [joined(*widest[0]), self.compact().tables[0], in_order(distinct(widest[0][0]))] if groups else []
-        if not comparison.choose_draw(candidates) or all(map(comparison.is_pointwise, widest)):
-            return self.compact()
+        candidates = (
+            [joined(*widest[0]), self.compact.tables[0], sorted_by_time(distinct(widest[0][0]))] if groups else []
+        )
+        if not trials.choose_draw(candidates) or all(map(trials.is_pointwise, widest)):
+            return self.compact
         tables: list[Columns] = []
         found, num_rows = [np.zeros(size_of(source.table), int) for source in self.sources], 0
         for parts in groups:
-            placement = Placement(comparison, self.inputs, self.rows == "auto", [part.source for part in parts])
+            placement = Placement(trials, self.inputs, self.rows == "auto", [part.source for part in parts])
             starts: dict[int, int] = {}
             for part, owner, index in zip(parts, placement.owners, placement.indices, strict=True):
                 if part.number in wanted:
@@ -102,9 +119,9 @@ class Arrangement:
         places = [np.zeros(probe.size, int) for probe in self.probes]
         for claim in self._claims:
             places[claim.probe][claim.points] = found[claim.source][claim.rows]
-        return Layout(tables, places, is_compact=False)
+        return RunLayout(tables, places, is_compact=False)
 
-    def _widest(self, source: Source) -> Columns:
+    def _widest(self, source: RowSource) -> Columns:
         table = source.around or source.table
         return self.inputs.added_to(table) or table
 
@@ -142,7 +159,9 @@ class Arrangement:
                 every, table = np.arange(probe.size), {name: probe.points[name] for name in self.arguments.conditions}
                 self._claims.append(_Claim(number, every, len(self.sources), every))
                 clock = next((probe.beside[d.clock] for d in scope.datasets[:1] if d.clock in probe.beside), None)
-                self.sources.append(Source(probe.place, table, np.ones(probe.size, bool), is_asked=True, clock=clock))
+                self.sources.append(
+                    RowSource(probe.place, table, np.ones(probe.size, bool), is_asked=True, clock=clock)
+                )
 
     def _add_clock(self) -> None:
         """Where the model takes no column that the rows advance along, one that it does not take can place them."""
@@ -155,7 +174,9 @@ class Arrangement:
                 replace(source, table={**source.table, CLOCK: np.asarray(clock)}) for source, clock in pairs
             ]
 
-    def _parts(self, dataset: Dataset, block: int, read: Sequence[np.ndarray]) -> Iterator[tuple[Source, np.ndarray]]:
+    def _parts(
+        self, dataset: Dataset, block: int, read: Sequence[np.ndarray]
+    ) -> Iterator[tuple[RowSource, np.ndarray]]:
         """The dataset's first table and each that `update` added, with the positions of their rows in the dataset."""
         columns = {name: dataset.columns[name] for name in self.arguments.conditions}
         lacking = {name: is_missing(column) for name, column in columns.items()}
@@ -169,7 +190,7 @@ class Arrangement:
                 continue
             last = start + np.flatnonzero(is_read[start:end])[-1]
             gaps = start + np.flatnonzero(~(is_whole | is_loose)[start:last])
-            source = Source(
+            source = RowSource(
                 f"[[data]] {block + 1} ({dataset.label})",
                 rows_of(columns, positions),
                 is_read[positions],

@@ -7,22 +7,22 @@ import numpy as np
 
 from retrodict.errors import ProblemError, listing
 from retrodict.language.functions import is_text
-from retrodict.models.simulator.rows.comparison import ROUGH, Comparison
 from retrodict.models.simulator.rows.input_points import InputPoints
+from retrodict.models.simulator.rows.trials import ROUGH, TrialRuns
 from retrodict.models.simulator.sequence import (
     EVENNESS,
     axis_of,
     distinct,
+    embeddings,
     first_matches,
-    in_order,
     is_even,
     is_same,
     is_time,
     joined,
-    placings,
     rows_of,
     size_of,
     snapped,
+    sorted_by_time,
 )
 from retrodict.numerics.rows import Columns
 
@@ -30,7 +30,7 @@ _DEPENDS = "The model's output at one row depends on the other rows"
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class RowSource:
     """Rows that need outputs: a table of the data, or points that are asked for."""
 
     place: str
@@ -48,7 +48,7 @@ class Source:
     clock: np.ndarray | None = None
     """A column that rises along the rows, though the model does not take it."""
 
-    def part(self, rows: np.ndarray, rows_around: np.ndarray) -> "Source":
+    def part(self, rows: np.ndarray, rows_around: np.ndarray) -> "RowSource":
         part = replace(self, table=rows_of(self.table, rows), is_read=self.is_read[rows], around=None, within=None)
         if self.around is None or self.within is None or len(rows_around) == len(rows):
             return part
@@ -62,10 +62,8 @@ class Placement:
     Unless `is_cautious`, the user has said which rows are meant, and they are taken as they stand.
     """
 
-    def __init__(
-        self, comparison: Comparison, inputs: InputPoints, is_cautious: bool, sources: Sequence[Source]
-    ) -> None:
-        self.comparison, self.inputs, self.is_cautious = comparison, inputs, is_cautious
+    def __init__(self, trials: TrialRuns, inputs: InputPoints, is_cautious: bool, sources: Sequence[RowSource]) -> None:
+        self.trials, self.inputs, self.is_cautious = trials, inputs, is_cautious
         self.tables: list[Columns] = []
         self.owners: list[int] = []
         self.indices: list[np.ndarray] = []
@@ -81,7 +79,7 @@ class Placement:
             if is_cautious and source.around is not None:
                 self._check_filter(source, self.tables[owner], index)
 
-    def _place(self, source: Source, known: range) -> tuple[int, np.ndarray]:
+    def _place(self, source: RowSource, known: range) -> tuple[int, np.ndarray]:
         """`known` are the tables of the data so far."""
         is_data = not source.is_asked and not source.is_update
         is_widened = source.around is not None and not self.is_cautious
@@ -105,26 +103,26 @@ class Placement:
         self.tables.append(table)
         return len(self.tables) - 1, index
 
-    def _is_path(self, source: Source, fitted: Columns) -> bool:
+    def _is_path(self, source: RowSource, fitted: Columns) -> bool:
         """Whether rows that turn back along an axis, as a load does and time does not, differ for that reason."""
         if not (found := axis_of(fitted)) or is_time(found[0]) or not source.is_asked:
             return False
-        table, comparison = source.table, self.comparison
-        if not (np.diff(table[found[0]]) * found[1] < 0).any() or not comparison.is_thinnable(fitted):
+        table, trials = source.table, self.trials
+        if not (np.diff(table[found[0]]) * found[1] < 0).any() or not trials.is_grid_independent(fitted):
             return False
         path = joined(rows_of(fitted, [0]), table)
         order = np.append(0, 1 + np.argsort(table[found[0]] * found[1], kind="stable"))
         every = np.arange(len(order))
-        return comparison.works(path) and not comparison.agree(rows_of(path, order), every, path, order, ROUGH)
+        return trials.works(path) and not trials.agree(rows_of(path, order), every, path, order, ROUGH)
 
-    def _among(self, source: Source, known: range, is_data: bool) -> tuple[int, np.ndarray] | None:
+    def _among(self, source: RowSource, known: range, is_data: bool) -> tuple[int, np.ndarray] | None:
         """Where the source's rows are rows of a table. A block of data that has no axis is a series of its own."""
         candidates = [number for number in known if not is_data or axis_of(self.tables[number])]
-        found = [(number, index) for number in candidates for index in placings(self.tables[number], source.table)]
+        found = [(number, index) for number in candidates for index in embeddings(self.tables[number], source.table)]
         if whole := [pair for pair in found if is_same(self.tables[pair[0]], source.table)]:
             return whole[0]
         for number, index in found[1:]:
-            if not self.comparison.agree(self.tables[found[0][0]], found[0][1], self.tables[number], index):
+            if not self.trials.agree(self.tables[found[0][0]], found[0][1], self.tables[number], index):
                 if is_data:
                     return None
                 raise ProblemError(
@@ -133,9 +131,9 @@ class Placement:
                 )
         return found[0] if found else None
 
-    def _extend(self, number: int, source: Source, is_data: bool) -> np.ndarray | None:
+    def _extend(self, number: int, source: RowSource, is_data: bool) -> np.ndarray | None:
         """Add the source's rows to a table, along its axis, if they belong to that series and leave it as it is."""
-        table, comparison = self.tables[number], self.comparison
+        table, trials = self.tables[number], self.trials
         if not (found := axis_of(table)) or (np.diff(table[found[0]]) * found[1] < 0).any():
             return None
         axis, way = found
@@ -156,11 +154,11 @@ class Placement:
         continues = self._continues(table[axis] * way, places * way)
         # More data may change the old rows, as where outputs are normalised. A question may not.
         if not (continues and not source.is_asked) and not (
-            comparison.works(merged) and comparison.agree(table, np.arange(len(moved)), merged, moved)
+            trials.works(merged) and trials.agree(table, np.arange(len(moved)), merged, moved)
         ):
             return None
         beyond = (places * way)[places * way > table[axis][-1] * way]
-        if len(beyond) and not self._continues(table[axis] * way, beyond) and not comparison.is_thinnable(table):
+        if len(beyond) and not self._continues(table[axis] * way, beyond) and not trials.is_grid_independent(table):
             return None
         self.tables[number] = merged
         pairs = zip(self.owners, self.indices, strict=True)
@@ -175,11 +173,11 @@ class Placement:
             return False
         return is_even(np.append(steps, more)) if is_even(steps) else bool(more.max() <= 2 * steps.max())
 
-    def _starts_like(self, table: Columns, fitted: Columns, source: Source) -> bool:
+    def _starts_like(self, table: Columns, fitted: Columns, source: RowSource) -> bool:
         """Whether a table can stand by itself as another series of the fitted kind."""
         if not (found := axis_of(fitted)):
             # Nothing tells an update of the old series from a new one.
-            return not source.is_update and self.comparison.is_causal(fitted)
+            return not source.is_update and self.trials.is_causal(fitted)
         axis, way = found
         old, new = fitted[axis] * way, snapped(table[axis], fitted[axis]) * way
         starts = old[np.append(True, np.diff(old) < 0)]
@@ -189,32 +187,32 @@ class Placement:
         more = more if is_time(axis) else np.abs(np.diff(new))
         if np.array_equal(new, old[: len(new)]) or is_even(np.append(steps, more)):
             return True
-        if self.comparison.is_thinnable(fitted):
+        if self.trials.is_grid_independent(fitted):
             return True
         # The fitted series on another grid would differ from the fit by the error of its steps.
         others = [name for name in fitted if name != axis]
         is_other = _varies(fitted, table, others) and first_matches(fitted, table).min() < 0
         is_fine = more.max(initial=0) <= (1 + EVENNESS) * steps.max()
-        return is_other and (is_fine or source.is_update) and self.comparison.heeds_steps(fitted, axis)
+        return is_other and (is_fine or source.is_update) and self.trials.uses_step_size(fitted, axis)
 
-    def _own_table(self, source: Source) -> tuple[Columns, np.ndarray]:
+    def _own_table(self, source: RowSource) -> tuple[Columns, np.ndarray]:
         """The source's whole table, and where its rows lie in that."""
-        table, index, comparison = source.table, np.arange(size_of(source.table)), self.comparison
+        table, index, trials = source.table, np.arange(size_of(source.table)), self.trials
         if source.around is not None and source.within is not None and not self.is_cautious:
             table, index = source.around, source.within
         table, index = self._with_inputs(source, table, index)
         if self.is_cautious:
             table, index = self._without_replicates(source, table, index)
-        if source.gaps and not comparison.is_thinnable(table):
+        if source.gaps and not trials.is_grid_independent(table):
             raise ProblemError(
                 f"{source.place}: {source.gaps[0]}. {_DEPENDS}, so that row cannot be left out. Fill it in, with 0 "
                 "if there was none, or remove the row."
             )
         return table, index
 
-    def _with_inputs(self, source: Source, table: Columns, index: np.ndarray) -> tuple[Columns, np.ndarray]:
+    def _with_inputs(self, source: RowSource, table: Columns, index: np.ndarray) -> tuple[Columns, np.ndarray]:
         full, axis = self.inputs.added_to(table), str(self.inputs.axis)
-        if full is table or (full is None and self.comparison.is_thinnable(table)):
+        if full is table or (full is None and self.trials.is_grid_independent(table)):
             return table, index
         place = f"{source.place}: the input {listing(self.inputs.names)} has points between these rows"
         if full is None:
@@ -226,21 +224,21 @@ class Placement:
         steps = np.diff(full[axis][: found.max() + 1])
         steps = steps[steps * np.median(steps) > 0] if len(steps) else steps
         was_even = is_even(np.diff(self.inputs.points)) or is_even(np.diff(np.unique(table[axis])))
-        if was_even and not is_even(steps) and not self.comparison.heeds_steps(full, axis):
+        if was_even and not is_even(steps) and not self.trials.uses_step_size(full, axis):
             raise ProblemError(
                 f"{place}. Together they are unevenly spaced, and the model takes one step for each row. Give the "
                 f"input a point at each reading, all evenly spaced, or have the model take its steps from {axis}."
             )
         return full, found
 
-    def _without_replicates(self, source: Source, table: Columns, index: np.ndarray) -> tuple[Columns, np.ndarray]:
+    def _without_replicates(self, source: RowSource, table: Columns, index: np.ndarray) -> tuple[Columns, np.ndarray]:
         """Rows that repeat are part of the series, as for days without rain, unless they repeat its axis too."""
-        comparison, own = self.comparison, rows_of(table, index)
-        if not comparison.works(table, index[source.is_read]):
+        trials, own = self.trials, rows_of(table, index)
+        if not trials.works(table, index[source.is_read]):
             # Many solvers refuse a time that repeats or goes back, and some models a row that nobody measured.
-            for fewer in (distinct(table), in_order(distinct(table)), distinct(rows_of(own, source.is_read))):
+            for fewer in (distinct(table), sorted_by_time(distinct(table)), distinct(rows_of(own, source.is_read))):
                 found = np.maximum(first_matches(fewer, own), 0)
-                if comparison.works(fewer, found[source.is_read]):
+                if trials.works(fewer, found[source.is_read]):
                     return fewer, found
             return table, index
         once = distinct(table)
@@ -251,24 +249,24 @@ class Placement:
         found = first_matches(once, own)
         if is_time(axis) and (np.diff(table[axis]) < 0).any():
             return once, found
-        if comparison.agree(table, index, once, found):
+        if trials.agree(table, index, once, found):
             return table, index
         raise ProblemError(
             f"{source.place}: some rows repeat the same {axis}. {_DEPENDS}, so it matters whether they are replicates. "
             'If they are, add rows = "distinct" to [model]; if each is a further step, add rows = "kept".'
         )
 
-    def _check_filter(self, source: Source, table: Columns, index: np.ndarray) -> None:
+    def _check_filter(self, source: RowSource, table: Columns, index: np.ndarray) -> None:
         assert source.around is not None and source.within is not None
         wide, within = self._without_replicates(source, *self._with_inputs(source, source.around, source.within))
-        if self.comparison.works(wide, within) and not self.comparison.agree(table, index, wide, within, ROUGH):
+        if self.trials.works(wide, within) and not self.trials.agree(table, index, wide, within, ROUGH):
             raise ProblemError(
                 f"{source.place}: {_DEPENDS}, and `where` leaves some out. If only their "
                 'readings are to go, add rows = "all" to [model]. If the model is not to see them, add rows = "kept".'
             )
 
 
-def _order_of(sources: Sequence[Source]) -> list[int]:
+def _order_of(sources: Sequence[RowSource]) -> list[int]:
     """Blocks of data by where they start, the fuller first, so that their order in the file does not matter."""
     blocks = [number for number, source in enumerate(sources) if not source.is_asked and not source.is_update]
     fullest = max((sources[number].table for number in blocks), key=size_of, default={})
@@ -304,7 +302,7 @@ def _replicated_axis(table: Columns, once: Columns) -> str | None:
     return None
 
 
-def _no_place(source: Source, fitted: Columns) -> ProblemError:
+def _no_place(source: RowSource, fitted: Columns) -> ProblemError:
     if not (found := axis_of(fitted)):
         return ProblemError(
             f"{source.place}: {_DEPENDS}, and nothing shows whether the new rows continue the old ones. Add them to "

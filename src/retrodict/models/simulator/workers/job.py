@@ -5,25 +5,25 @@ import signal
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-MAX_NOTE_CHARACTERS = 2000
-TRACEBACKS_PER_CHUNK = 2
-MAX_CHUNK_SECONDS = 0.3
-"""A chunk that turns out slower than expected is cut short, so that its finished runs are stored."""
-TIMED_OUT = "it ran past the timeout"
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL") if hasattr(signal, name)]
+from retrodict.models.simulator.workers.isolation import FileChanges, Isolation
 
 SLOW_SECONDS = 0.02
-"""A run that takes longer is always kept, and makes its function count as slow."""
+"""A run that takes longer is always stored, and makes its function count as slow."""
 QUICK_SECONDS = 0.001
+"""A run that takes less is cheaper to make again than to send away or to store without limit."""
+MAX_CHUNK_SECONDS = 0.3
+"""A chunk that turns out slower than expected is cut short, so that its finished runs are stored."""
+MAX_NOTE_CHARACTERS, TRACEBACKS_PER_CHUNK = 2000, 2
+"""Notes are stored with the runs, and a traceback takes longer to format than a quick run to make."""
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL") if hasattr(signal, name)]
 
 
 class RunFailure(Exception):
@@ -35,7 +35,7 @@ class Stopped(RunFailure):
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class RunSpec:
     """All that some runs have in common. Each run adds a row of numbers, one for each of `names`."""
 
     names: tuple[str, ...]
@@ -48,59 +48,64 @@ class Request:
         """(output, condition). With no columns there is one condition."""
         return len(self.outputs), max(map(len, self.columns.values()), default=1)
 
-
-class Caution(Enum):
-    """How a run is kept from the files of other runs."""
-
-    NONE = auto()
-    """It has a folder of its own."""
-    TRUST = auto()
-    """It locks only the files that Python overwrites."""
-    WATCH_PROGRAMS = auto()
-    """As TRUST until it starts a program, and as WATCH from then on."""
-    WATCH = auto()
-    """It locks the working folder, and reports its footprint."""
-    LOCK = auto()
-    """It locks the working folder."""
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """The paths that a run made, overwrote or removed. Appending does not count."""
-
-    changed: frozenset[str]
-    guarded: frozenset[str]
-    """Those, left out of `changed`, that were locked as Python overwrote them."""
-    spawned: bool
-    """Whether it started another process."""
+    def assignments(self, row: Iterable[float]) -> list[str]:
+        """For messages."""
+        return [f"{name} = {value:.6g}" for name, value in zip(self.names, row, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
-class Outcomes:
+class Job:
+    """A chunk of runs for one worker."""
+
+    spec: RunSpec
+    rows: np.ndarray
+    isolation: Isolation
+
+
+@dataclass(frozen=True)
+class Payload:
+    """A pickled `Code`. Only the process that runs it unpickles it."""
+
+    token: str
+    pickled: bytes
+    timeout: float | None
+    search_path: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class RunResults:
     values: np.ndarray
     """(run, output, condition), NaN for a failed run."""
     notes: dict[int, str]
     """For failed runs: a line on what went wrong, empty if it only gave NaN, then what it printed."""
     seconds: float
     """The mean time of a run."""
-    footprints: dict[int, Footprint] = field(default_factory=dict)
-    """Of the runs that were watched."""
+    file_changes: FileChanges | None = None
+    """Of the last run, if it was tracked."""
 
 
-Call: TypeAlias = Callable[[dict[str, float], Request, np.ndarray], None]
+Call: TypeAlias = Callable[[dict[str, float], RunSpec, np.ndarray], None]
 """Makes one run and writes it into the (output, condition) array."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class Code(ABC):
     """The user's function or program, in a form that can be sent to another process or machine."""
 
-    timeout: float | None = None
+    digest: str
+    """Of its text, its files and its version. Repeating runs shows whether anything else has changed."""
+    timeout: float | None
     shares_folder = True
     """Whether all its runs have the same working folder."""
+    is_always_slow = False
 
     @abstractmethod
     def start(self, scratch: Path) -> Call:
         """Get ready to run in a worker, which owns the empty folder `scratch`."""
+
+    def in_process(self) -> Call | None:
+        """How to make a run in the fit's own process, if it may be made there."""
+        return None
 
     def pickled(self) -> bytes:
         return pickle.dumps(self)
@@ -110,10 +115,10 @@ class Code(ABC):
         return nullcontext()
 
 
-def attempt(call: Call, request: Request, row: list[float], out: np.ndarray, *, in_full: bool) -> str | None:
+def attempt(call: Call, spec: RunSpec, row: list[float], out: np.ndarray, *, in_full: bool) -> str | None:
     """Make one run, and say what went wrong, if anything."""
     try:
-        call(dict(zip(request.names, row, strict=True)), request, out)
+        call(dict(zip(spec.names, row, strict=True)), spec, out)
     except Stopped:
         raise
     except (Exception, SystemExit) as error:
@@ -139,14 +144,14 @@ def describe_exit(status: int) -> str:
     return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
-def run_here(code: Code, call: Call, request: Request, rows: np.ndarray) -> Outcomes:
+def run_in_process(code: Code, call: Call, spec: RunSpec, rows: np.ndarray) -> RunResults:
     """Make runs in this process, with no guard against a crash or a hang."""
-    values, notes = np.empty((len(rows), *request.shape)), dict[int, str]()
+    values, notes = np.empty((len(rows), *spec.shape)), dict[int, str]()
     with code.scope(), np.errstate(all="ignore"):
         start = time.perf_counter()
         for index, row in enumerate(rows.tolist()):
-            if note := attempt(call, request, row, values[index], in_full=len(notes) < TRACEBACKS_PER_CHUNK):
+            if note := attempt(call, spec, row, values[index], in_full=len(notes) < TRACEBACKS_PER_CHUNK):
                 notes[index] = note
             if (seconds := time.perf_counter() - start) > MAX_CHUNK_SECONDS:
                 break
-    return Outcomes(values[: index + 1], notes, seconds / (index + 1))
+    return RunResults(values[: index + 1], notes, seconds / (index + 1))

@@ -10,19 +10,18 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
 from retrodict.errors import ProblemError
-from retrodict.models.simulator.workers.job import Caution, Outcomes, Request
-from retrodict.models.simulator.workers.processes import MARKER, end_family
+from retrodict.models.simulator.workers.job import Job, Payload, RunResults
+from retrodict.models.simulator.workers.processes import MARKER, kill_descendants
 from retrodict.runtime.devices import SHARING_A_GPU
 
 IDLE_SECONDS = 120.0
-ATTEMPTS = 4
+"""Another fit's worker that has been idle for so long is taken to be abandoned."""
+MAX_DEATHS = 4
+"""Of the workers that are given one job, as Dask has it."""
 # A fresh interpreter, since a fork is unsafe once JAX has started, and multiprocessing reruns the user's script.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from retrodict.models.simulator.workers.{} import main; main()"
 
@@ -39,40 +38,26 @@ def can_fork() -> bool:
     return hasattr(os, "fork")
 
 
-@dataclass(frozen=True)
-class Parcel:
-    """A pickled `Code`. It stays sealed until it reaches the process that runs it."""
-
-    token: str
-    payload: bytes
-    timeout: float | None
-    search_path: tuple[str, ...]
-
-
 class Worker(ABC):
-    def __init__(self, parcel: Parcel, module: str, **streams: Any) -> None:
-        self.token, self.busy, self.last_used = parcel.token, True, time.monotonic()
+    def __init__(self, payload: Payload, module: str, **streams: Any) -> None:
+        self.token, self.busy, self.last_used = payload.token, True, time.monotonic()
         self.marker = uuid.uuid4().hex
+        search_path = dict.fromkeys([*map(os.path.abspath, sys.path), *payload.search_path])
         self.process = subprocess.Popen(
-            [sys.executable, "-u", "-c", _START.format(module), *map(os.path.abspath, sys.path)],
+            [sys.executable, "-u", "-c", _START.format(module), *search_path],
             # Workers already fill the cores, and another count of threads could round differently.
             env={"OMP_NUM_THREADS": "1", **SHARING_A_GPU, **os.environ, MARKER: self.marker},
             **streams,
         )
-        self._unsent: Parcel | None = parcel
+        self._unsent = [payload]
 
-    def run(self, request: Request, rows: np.ndarray, caution: Caution) -> Outcomes:
-        if parcel := self._unsent:
-            self.send((parcel.search_path, parcel.payload, parcel.timeout))
-            self._unsent = None
-        self.send((request, rows, caution))
-        return self.receive()
+    def run(self, job: Job) -> RunResults:
+        unsent, self._unsent = self._unsent, []
+        return self._exchange(*unsent, job)
 
     @abstractmethod
-    def send(self, message: object) -> None: ...
-
-    @abstractmethod
-    def receive(self) -> Outcomes: ...
+    def _exchange(self, *messages: object) -> RunResults:
+        """Send the messages, and wait for the reply."""
 
     @abstractmethod
     def hang_up(self) -> None:
@@ -81,26 +66,23 @@ class Worker(ABC):
     def close(self) -> None:
         self.hang_up()
         if self.process.wait():  # It was killed, and may have left its runs behind.
-            end_family(self.marker)
+            kill_descendants(self.marker)
 
 
-class KeptWorker(Worker):
-    """A keeper with its runner."""
-
-    def __init__(self, parcel: Parcel) -> None:
+class SupervisedWorker(Worker):
+    def __init__(self, payload: Payload) -> None:
         self.socket, other_end = socket.socketpair()
         self.socket.setblocking(True)
         with other_end:
             # In a session of its own it does not see Ctrl-C, so that is never mistaken for a failed run.
             super().__init__(
-                parcel, "supervisor", stdin=other_end.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
+                payload, "supervisor", stdin=other_end.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
             )
         self.connection = Connection(os.dup(self.socket.fileno()))
 
-    def send(self, message: object) -> None:
-        self.connection.send(message)
-
-    def receive(self) -> Outcomes:
+    def _exchange(self, *messages: object) -> RunResults:
+        for message in messages:
+            self.connection.send(message)
         return self.connection.recv()
 
     def hang_up(self) -> None:
@@ -114,23 +96,21 @@ class KeptWorker(Worker):
 
 
 class UnforkedWorker(Worker):
-    def __init__(self, parcel: Parcel) -> None:
-        if parcel.timeout:
+    def __init__(self, payload: Payload) -> None:
+        if payload.timeout:
             raise ProblemError("[model] timeout needs Linux or macOS. Remove it, or fit under WSL.")
-        super().__init__(parcel, "unforked", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        super().__init__(payload, "unforked", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.process.stdin and self.process.stdout
         self.requests, self.replies = self.process.stdin, self.process.stdout
 
-    def send(self, message: object) -> None:
-        self.requests.write(pickle.dumps(message))
+    def _exchange(self, *messages: object) -> RunResults:
+        self.requests.writelines(map(pickle.dumps, messages))
         self.requests.flush()
-
-    def receive(self) -> Outcomes:
         return pickle.load(self.replies)  # noqa: S301 - sent by our own worker, never read from disk
 
     def hang_up(self) -> None:
         if self.busy:
-            end_family(self.marker)
+            kill_descendants(self.marker)
         else:
             with suppress(OSError):
                 self.requests.close()
@@ -141,7 +121,7 @@ class UnforkedWorker(Worker):
             self.requests.close()
 
 
-class Crew:
+class WorkerRegistry:
     """The workers that one process has started. They are kept between runs, since starting one takes time."""
 
     def __init__(self) -> None:
@@ -149,11 +129,11 @@ class Crew:
         self.dismissed: set[str] = set()
         self.lock = threading.Lock()
 
-    def run(self, parcel: Parcel, request: Request, rows: np.ndarray, caution: Caution) -> Outcomes:
-        for _ in range(ATTEMPTS):
-            worker = self._engage(parcel)
+    def run(self, payload: Payload, job: Job) -> RunResults:
+        for _ in range(MAX_DEATHS):
+            worker = self._acquire(payload)
             try:
-                outcomes = worker.run(request, rows, caution)
+                results = worker.run(job)
             except BaseException as error:
                 with self.lock:
                     self.workers.remove(worker)
@@ -163,13 +143,13 @@ class Crew:
                 raise
             with self.lock:
                 worker.busy, worker.last_used = False, time.monotonic()
-            return outcomes
-        if isinstance(worker, KeptWorker) and worker.process.returncode == 1:  # A keeper runs no user code.
+            return results
+        if isinstance(worker, SupervisedWorker) and worker.process.returncode == 1:  # It runs no user code.
             raise ChildProcessError("a worker process cannot start")
         raise WorkerKilled
 
     def dismiss(self, token: str) -> None:
-        """End the workers that hold this parcel, and return once their runs have stopped."""
+        """End the workers that hold this payload, and return once their runs have stopped."""
         with self.lock:
             self.dismissed.add(token)
             leaving = [worker for worker in self.workers if worker.token == token]
@@ -177,19 +157,19 @@ class Crew:
         for worker in leaving:
             worker.process.wait()
 
-    def _engage(self, parcel: Parcel) -> Worker:
+    def _acquire(self, payload: Payload) -> Worker:
         with self.lock:
-            if parcel.token in self.dismissed:
+            if payload.token in self.dismissed:
                 raise RuntimeError("The fit has stopped.")
             idle = [worker for worker in self.workers if not worker.busy]
             # An executor's process is not told when a fit ends, so the next fit clears up after it.
             self._release(
-                [w for w in idle if w.token != parcel.token and time.monotonic() - w.last_used > IDLE_SECONDS]
+                [w for w in idle if w.token != payload.token and time.monotonic() - w.last_used > IDLE_SECONDS]
             )
-            if worker := next((worker for worker in idle if worker.token == parcel.token), None):
+            if worker := next((worker for worker in idle if worker.token == payload.token), None):
                 worker.busy = True
                 return worker
-            self.workers.append(KeptWorker(parcel) if can_fork() else UnforkedWorker(parcel))
+            self.workers.append(SupervisedWorker(payload) if can_fork() else UnforkedWorker(payload))
             return self.workers[-1]
 
     def _release(self, leaving: list[Worker]) -> None:
@@ -201,18 +181,18 @@ class Crew:
                 worker.close()
 
 
-_crews: dict[int, Crew] = {}
+_registries: dict[int, WorkerRegistry] = {}
 
 
-def _crew() -> Crew:
+def _registry() -> WorkerRegistry:
     # By process, because a forked executor inherits this module but not its children.
-    return _crews.setdefault(os.getpid(), Crew())
+    return _registries.setdefault(os.getpid(), WorkerRegistry())
 
 
-def run_apart(parcel: Parcel, request: Request, rows: np.ndarray, caution: Caution) -> Outcomes:
+def run_in_worker(payload: Payload, job: Job) -> RunResults:
     """The task that executors are given. A run that crashes or hangs costs a worker of ours, never one of theirs."""
-    return _crew().run(parcel, request, rows, caution)
+    return _registry().run(payload, job)
 
 
 def dismiss(token: str) -> None:
-    _crew().dismiss(token)
+    _registry().dismiss(token)

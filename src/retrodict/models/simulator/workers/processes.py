@@ -10,6 +10,7 @@ from contextlib import suppress
 MARKER = "RETRODICT_WORKER"
 """An environment variable with a value for each worker, by which its orphans are known where nothing adopts them."""
 PATIENCE_SECONDS = 5.0
+"""A process may fork just before it is killed, and one that belongs to another user cannot be killed at all."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -18,7 +19,7 @@ def become_subreaper() -> bool:
     return sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0) == 0
 
 
-def end_family(marker: str | None = None) -> None:
+def kill_descendants(marker: str | None = None) -> None:
     """Kill the descendants of this process or, given a marker, the processes that carry it and their descendants."""
     import psutil
 
@@ -35,7 +36,6 @@ def end_family(marker: str | None = None) -> None:
                     alive.add(process)
         return alive
 
-    # One may fork just before it is killed, and one that belongs to another user cannot be killed at all.
     deadline = time.monotonic() + PATIENCE_SECONDS
     while (family := living()) and time.monotonic() < deadline:
         for process in family:

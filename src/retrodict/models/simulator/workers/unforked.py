@@ -3,12 +3,11 @@
 import os
 import pickle
 import signal
-import sys
 import tempfile
 from contextlib import chdir, suppress
 from pathlib import Path
 
-from retrodict.models.simulator.workers.job import run_here
+from retrodict.models.simulator.workers.job import run_in_process
 
 
 def main() -> None:
@@ -24,11 +23,9 @@ def main() -> None:
         for stream in (0, 1):
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
         # All is sent by the fit that started this process, and never read from disk.
-        search_path, payload, _ = pickle.load(requests)  # noqa: S301
-        sys.path += [folder for folder in search_path if folder not in sys.path]
-        code = pickle.loads(payload)  # noqa: S301
+        code = pickle.loads(pickle.load(requests).pickled)  # noqa: S301
         call = code.start(Path(scratch))
         while True:
-            request, rows, _ = pickle.load(requests)  # noqa: S301
-            pickle.dump(run_here(code, call, request, rows), replies)
+            job = pickle.load(requests)  # noqa: S301
+            pickle.dump(run_in_process(code, call, job.spec, job.rows), replies)
             replies.flush()

@@ -1,56 +1,60 @@
 """Trial runs that show how a simulator's output at one row depends on the other rows."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 
 from retrodict.language.arrays import Floats
 from retrodict.models.simulator.arguments import Arguments
-from retrodict.models.simulator.sequence import distinct, first_matches, joined, rows_of, size_of
-from retrodict.models.simulator.workers.pool import Pool
-from retrodict.models.simulator.workers.repeats import (
-    KnownRun,
-    allowance,
-    differs,
-    extent_of,
-    is_chance,
-    run_each,
-    scatter,
-)
+from retrodict.models.simulator.sequence import distinct, first_matches, golden_sequence, joined, rows_of, size_of
+from retrodict.models.simulator.workers import repeats
+from retrodict.models.simulator.workers.pool import WorkerPool
 from retrodict.numerics.rows import Columns
-from retrodict.priors.prior import Prior, Values, num_draws, take
+from retrodict.priors.prior import Prior, Values, num_draws, take, thinned
 from retrodict.runtime.serialisation import fingerprint
 
+TRIAL_DRAWS = 8
+"""To choose from, since the model may fail at some."""
 EXACT = 1e-7
 """Rows are merged or dropped only for a model that shows no more dependence than this."""
 ROUGH = 2e-3
 """Before there is a posterior, less than this is put down to the tolerance of a solver inside the model."""
 NUM_DRAWS, SHARE_OF_RANGE = 3, 0.1
 """In the posterior, a difference matters from this share of the range of so many draws: about 0.15 sd."""
+SHARE_OF_ROWS = 0.4
+"""That are run by themselves. They are spaced unevenly, so that their mean is not the table's."""
 
 
-class Comparison:
+class TrialRuns:
     """At `values`, of which the first is the draw to try first. `used` are the outputs that matter, by number."""
 
     def __init__(
-        self, arguments: Arguments, prior: Prior, pool: Pool, values: Values, used: Sequence[int], is_posterior: bool
+        self,
+        arguments: Arguments,
+        prior: Prior,
+        pool: WorkerPool,
+        values: Values,
+        used: Sequence[int],
+        is_posterior: bool,
     ) -> None:
         self.arguments, self.prior, self.pool, self.used = arguments, prior, pool, list(used)
-        self.values, self.draws = values, list(range(num_draws(values)))
+        self.values = thinned(values, TRIAL_DRAWS)
+        self.draws = list(range(num_draws(self.values)))
         self.is_posterior = is_posterior and len(self.draws) >= NUM_DRAWS
-        self._runs: dict[tuple[str, int], KnownRun] = {}
-        self._scatters: dict[KnownRun, Floats] = {}
+        self._runs: dict[tuple[str, int], repeats.ReferenceRun] = {}
+        self._repeat_sd = cache(partial(repeats.repeat_sd, pool))
 
     @property
     def num_runs(self) -> int:
         return len(self._runs)
 
-    def run(self, table: Columns, draw: int = 0) -> KnownRun:
+    def run(self, table: Columns, draw: int = 0) -> repeats.ReferenceRun:
         key = (fingerprint(table), self.draws[draw])
         if key not in self._runs:
-            request, labels = self.arguments.request(table, self.prior)
+            spec, labels = self.arguments.spec(table, self.prior)
             (row,) = self.arguments.rows(take(self.values, [key[1]]), labels, self.prior)
-            self._runs[key] = KnownRun(request, row, run_each(self.pool, [(request, row)])[0].values[0])
+            self._runs[key] = repeats.run_each(self.pool, [(spec, row)])[0]
         return self._runs[key]
 
     def outputs(self, table: Columns, draw: int = 0) -> Floats:
@@ -71,12 +75,12 @@ class Comparison:
         """Whether each output depends on its own row alone: some inner rows give the same by themselves, backwards."""
         table = joined(*tables)
         whole, rows = self.outputs(table), distinct(table)
-        allowed = allowance(whole, EXACT)
+        allowed = repeats.tolerance_of(whole, EXACT)
         if not np.isfinite(whole).any() or not self._same(whole[:, first_matches(table, table)], whole, allowed, table):
             return False
         largest = np.argmax(np.nan_to_num(np.abs(whole[0, first_matches(table, rows)])))  # It may be a normaliser.
         inner = np.setdiff1d(np.arange(1, size_of(rows) - 1), largest)
-        inner = inner[inner * 0.618 % 1 < 0.4][::-1]  # Unevenly, so that their mean is not the table's.
+        inner = inner[golden_sequence(size_of(rows))[inner] < SHARE_OF_ROWS][::-1]
         # The last row of several tables may be the only one with its setting.
         for chosen in [inner, [-1]] if len(inner) and len(tables) > 1 else [inner if len(inner) else [-1]]:
             found = first_matches(some := rows_of(rows, chosen), table)
@@ -89,17 +93,17 @@ class Comparison:
     ) -> bool:
         """Whether those rows of the other table give what these rows of the table give, as far as it matters."""
         expected, found = self.outputs(table)[:, index], self.outputs(other)[:, other_index]
-        allowed = allowance(self.outputs(table), floor)[:, index]
-        if not differs(found, expected, allowed).any():
+        allowed = repeats.tolerance_of(self.outputs(table), floor)[:, index]
+        if not repeats.differs(found, expected, allowed).any():
             return True
         if self.is_posterior:
             draws = [self.outputs(table, draw)[:, index] for draw in range(NUM_DRAWS)]
             allowed = allowed + SHARE_OF_RANGE * np.nan_to_num(np.ptp(draws, axis=0))
         else:
-            allowed = allowed + ROUGH * extent_of(self.outputs(table))
+            allowed = allowed + ROUGH * repeats.output_range(self.outputs(table))
         return self._same(found, expected, allowed, table)
 
-    def is_thinnable(self, table: Columns) -> bool:
+    def is_grid_independent(self, table: Columns) -> bool:
         """Whether leaving out rows after the first changes nothing, as for an adaptive solver."""
         size = size_of(table)
         kept = np.union1d(np.arange(0, size, 2), size - 1)
@@ -110,7 +114,7 @@ class Comparison:
         early = np.arange(size_of(table) * 2 // 3 or 1)
         return self.agree(table, early, rows_of(table, early), early)
 
-    def heeds_steps(self, table: Columns, axis: str) -> bool:
+    def uses_step_size(self, table: Columns, axis: str) -> bool:
         """Whether it steps along the axis, not once for each row: then a row just after another changes nothing."""
         size, own = size_of(table), table[axis]
         index = np.sort(np.concatenate([np.arange(size), np.arange(0, size - 1, 2)]))
@@ -119,13 +123,7 @@ class Comparison:
         crowded = {**rows_of(table, index), axis: places}
         return self.agree(table, np.arange(size), crowded, np.flatnonzero(~is_added), floor=ROUGH)
 
-    def _scatter(self, table: Columns) -> Floats:
-        run = self.run(table)
-        if run not in self._scatters:
-            self._scatters[run] = scatter(self.pool, run)
-        return self._scatters[run]
-
     def _same(self, found: Floats, expected: Floats, allowed: Floats, table: Columns) -> bool:
-        if not differs(found, expected, allowed).any():
+        if not repeats.differs(found, expected, allowed).any():
             return True
-        return is_chance(found, expected, self._scatter(table)[self.used])
+        return repeats.is_within_noise(found, expected, self._repeat_sd(self.run(table))[self.used])

@@ -1,24 +1,76 @@
-"""Which files a run changes, whoever writes them, found by comparing listings from before and after it."""
+"""Whether a function's runs may share their working folder, judged from the files that the first ones change."""
 
 import fnmatch
 import heapq
 import os
 import stat
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from contextlib import suppress
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from retrodict.models.simulator.workers.job import Footprint
-
-SPAWNS = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork"})
-"""The audit events by which Python starts another process."""
-EVENTS = SPAWNS | {"open", "os.chdir", "os.mkdir", "os.remove", "os.rename", "tempfile.mkdtemp", "tempfile.mkstemp"}
+MAX_TRACKED = 3
+"""Runs that change only files of their own are trusted after this many."""
 MAX_LISTED = 5000
 """Once a folder's listing is this long, its remaining subfolders are left out."""
 NUM_SAMPLED, SAMPLE_BYTES = 32, 4096
-_OTHERS = ("runs.sqlite*", "*checkpoint.npz*", "*.ipynb", ".*.sw?", "__pycache__")
+"""So many of the newest files are compared by their contents too, so much of each end."""
+SPAWNS = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork"})
+"""The audit events by which Python starts another process."""
+EVENTS = SPAWNS | {"open", "os.chdir", "os.mkdir", "os.remove", "os.rename", "tempfile.mkdtemp", "tempfile.mkstemp"}
+_IGNORED = ("runs.sqlite*", "*checkpoint.npz*", "*.ipynb", ".*.sw?", "__pycache__")
 """What fits, notebooks and editors rewrite all the time."""
+
+
+class Isolation(Enum):
+    """How a run that shares its folder is kept from the files of other runs."""
+
+    LOCK_FILES = auto()
+    """It locks only the files that Python overwrites."""
+    TRACK_PROGRAMS = auto()
+    """As LOCK_FILES until it starts a program, and as TRACK from then on."""
+    TRACK = auto()
+    """It locks the working folder, and reports the files that it changes."""
+    LOCK_FOLDER = auto()
+
+    @property
+    def is_serial(self) -> bool:
+        return self in (Isolation.TRACK, Isolation.LOCK_FOLDER)
+
+
+class FileChanges(NamedTuple):
+    """The paths that a run made, overwrote or removed. Appending does not count."""
+
+    changed: frozenset[str]
+    guarded: frozenset[str]
+    """Those, left out of `changed`, that were locked as Python overwrote them."""
+    spawned: bool
+    """Whether it started another process."""
+
+
+class IsolationPolicy:
+    """Chooses the isolation of the next runs from the changes of those that were tracked."""
+
+    def __init__(self, isolation: Isolation, *, across_machines: bool) -> None:
+        self.isolation, self._across_machines = isolation, across_machines
+        self.shared_path: str | None = None
+        """A file that two runs have changed, or the folder in which it came and went."""
+        self._changed: set[str] = set()
+        self._num_tracked: Counter[bool] = Counter()
+
+    def update(self, run: FileChanges, *, worked: bool) -> None:
+        # The lock on a single file holds only within a machine.
+        changed = run.changed | run.guarded if self._across_machines else run.changed
+        self.shared_path = self.shared_path or min(changed & self._changed, default=None)
+        self._changed |= changed
+        self._num_tracked[run.spawned] += worked
+        if self.shared_path:
+            self.isolation = Isolation.LOCK_FOLDER
+        elif changed and self._num_tracked[run.spawned] < MAX_TRACKED:
+            self.isolation = Isolation.TRACK
+        elif worked:  # A run that failed may not have got as far as writing.
+            self.isolation = Isolation.LOCK_FILES if run.spawned else Isolation.TRACK_PROGRAMS
 
 
 class Stamp(NamedTuple):
@@ -27,8 +79,8 @@ class Stamp(NamedTuple):
     is_folder: bool
 
 
-class Watch:
-    """For one run. It is told what Python does, and finds out the rest."""
+class ChangeTracker:
+    """Finds the files that one run changes, from audit events and from listings made before and after it."""
 
     def __init__(self) -> None:
         self.roots: list[str] = []
@@ -40,7 +92,7 @@ class Watch:
         self._guarded: set[str] = set()
 
     def add(self, root: Any) -> None:
-        """Watch a file or a folder from now on."""
+        """Track a file or a folder from now on."""
         root = _absolute(root)
         if root not in self.roots and not self._is_private(root):
             self.roots.append(root)
@@ -68,26 +120,26 @@ class Watch:
         elif event == "open":
             if details[2] & os.O_CREAT:
                 self._named.add(path := _absolute(details[0]))
-                # Python's turn at a file does not cover what a program has written there before it.
+                # Python's lock on a file does not cover what a program has written there before it.
                 if details[2] & os.O_TRUNC and (not self.roots or self._before.get(path) == _stamp(path)):
                     self._guarded.add(path)
         elif details[-1] == -1:  # Otherwise the name is relative to a descriptor, as in `shutil.rmtree`.
             self._named.add(_absolute(details[0]))
 
-    def footprint(self) -> Footprint:
+    def changes(self) -> FileChanges:
         before, after = self._before, dict(entry for root in self.roots for entry in _listing(root))
         # A long listing may end elsewhere the second time.
         after |= {path: stamp for path in before.keys() - after.keys() if (stamp := _stamp(path))}
         kept = before.keys() & after.keys()
         folders = {path for path in kept if before[path].is_folder}
-        stirred = {path for path in folders if before[path] != after[path]}
+        touched = {path for path in folders if before[path] != after[path]}
         changed = {path for path in kept - folders if self._is_rewritten(path, after[path])} | (before.keys() ^ after)
-        changed |= {path for path in self._named - kept if os.path.dirname(path) in stirred}
+        changed |= {path for path in self._named - kept if os.path.dirname(path) in touched}
         # A file that came and went unnamed shows only in its folder's time.
-        changed |= stirred - {os.path.dirname(path) for path in changed}
-        changed = {path for path in changed if not self._is_private(path) and not _is_others(path)}
+        changed |= touched - {os.path.dirname(path) for path in changed}
+        changed = {path for path in changed if not self._is_private(path) and not _is_ignored(path)}
         guarded = changed & self._guarded & kept if self.can_guard else set()
-        return Footprint(frozenset(changed - guarded), frozenset(guarded), self._spawned)
+        return FileChanges(frozenset(changed - guarded), frozenset(guarded), self._spawned)
 
     def _is_rewritten(self, path: str, now: Stamp) -> bool:
         """Rather than left alone or appended to."""
@@ -101,8 +153,8 @@ class Watch:
         return any(f"{path}{os.sep}".startswith(own + os.sep) for own in self._private)
 
 
-def _is_others(path: str) -> bool:
-    return any(fnmatch.fnmatch(os.path.basename(path), pattern) for pattern in _OTHERS)
+def _is_ignored(path: str) -> bool:
+    return any(fnmatch.fnmatch(os.path.basename(path), pattern) for pattern in _IGNORED)
 
 
 def _absolute(path: Any) -> str:

@@ -1,7 +1,7 @@
-"""Runs that would overwrite each other's files take turns, even those of different fits. All others stay side by side.
+"""File locks, by which runs that would overwrite each other's files wait for each other, even in different fits.
 
 A file that Python overwrites, wherever it lies, is locked as it is opened. What a program or a compiled library writes
-cannot be seen in time, so there the whole working folder is locked, while a run is watched or once that proves needed.
+cannot be seen in time, so there the whole working folder is locked, while a run is tracked or once that proves needed.
 """
 
 import errno
@@ -15,57 +15,57 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
-from retrodict.models.simulator.workers.footprint import EVENTS, SPAWNS, Watch
-from retrodict.models.simulator.workers.job import Caution, Footprint, Stopped
+from retrodict.models.simulator.workers.isolation import EVENTS, SPAWNS, ChangeTracker, FileChanges, Isolation
+from retrodict.models.simulator.workers.job import Stopped
 
 
-class Turns:
-    """For the life of a process. Waiting for a turn and listing files happen inside `untimed()`."""
+class FileLocks:
+    """An audit hook for the life of a process. Waiting for a lock and listing files happen inside `untimed()`."""
 
     def __init__(self, untimed: Callable[[], AbstractContextManager[None]]) -> None:
         self._untimed, self._folder = untimed, os.getcwd()
-        self._runner, self._holds_locks = 0, False
-        self._watch: Watch | None = None
-        sys.addaudithook(self._before)
+        self._pid, self._holds_locks = 0, False
+        self._tracker: ChangeTracker | None = None
+        sys.addaudithook(self._audit)
 
-    def begin(self, caution: Caution) -> None:
-        self._watch = Watch() if caution in (Caution.WATCH, Caution.WATCH_PROGRAMS) else None
-        if caution in (Caution.WATCH, Caution.LOCK):
+    def begin(self, isolation: Isolation) -> None:
+        self._tracker = ChangeTracker() if isolation in (Isolation.TRACK, Isolation.TRACK_PROGRAMS) else None
+        if isolation.is_serial:
             with self._untimed():
-                self._take_folder()
-        self._runner = os.getpid()
+                self._lock_folder()
+        self._pid = os.getpid()
 
-    def end(self) -> Footprint | None:
-        """Frees what the run held, and gives its footprint if it was watched."""
-        self._runner, footprint = 0, None
-        if self._watch and self._watch.roots:
+    def end(self) -> FileChanges | None:
+        """Frees what the run held, and gives its changes if it was tracked."""
+        self._pid, changes = 0, None
+        if self._tracker and self._tracker.roots:
             with self._untimed():
-                footprint = self._watch.footprint()
+                changes = self._tracker.changes()
         if self._holds_locks:
             self._holds_locks = False
             fcntl.lockf(self._locks, fcntl.LOCK_UN)
-        return footprint
+        return changes
 
-    def _before(self, event: str, details: tuple[Any, ...]) -> None:
+    def _audit(self, event: str, details: tuple[Any, ...]) -> None:
         # A child that the run forks must not wait for its own parent.
-        if event not in EVENTS or os.getpid() != self._runner:
+        if event not in EVENTS or os.getpid() != self._pid:
             return
-        if self._watch and event in SPAWNS:
+        if self._tracker and event in SPAWNS:
             with self._untimed():
-                self._take_folder()
-                self._watch.notice(event, details)
+                self._lock_folder()
+                self._tracker.notice(event, details)
             return
         is_overwrite = event == "open" and details[2] & os.O_TRUNC and not isinstance(details[0], int)
         if is_overwrite and (os.path.isfile(details[0]) or not os.path.exists(details[0])):  # Unlike /dev/null.
             with self._untimed():
                 self._lock(details[0])
-        if self._watch:
-            self._watch.notice(event, details)
+        if self._tracker:
+            self._tracker.notice(event, details)
 
-    def _take_folder(self) -> None:
+    def _lock_folder(self) -> None:
         self._lock(self._folder)
-        if self._watch:
-            self._watch.add(self._folder)
+        if self._tracker:
+            self._tracker.add(self._folder)
 
     def _lock(self, path: Any) -> None:
         try:
@@ -74,8 +74,8 @@ class Turns:
         except OSError as error:
             if error.errno == errno.EDEADLK:
                 raise Stopped("it and another run each waited for a file that the other had written") from None
-            if self._watch:  # There are no locks here, so no file is guarded.
-                self._watch.can_guard = False
+            if self._tracker:  # There are no locks here, so no file is guarded.
+                self._tracker.can_guard = False
 
     @cached_property
     def _locks(self) -> int:
