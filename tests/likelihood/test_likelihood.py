@@ -21,19 +21,19 @@ def log_likelihood(target, **values):
 
 
 @pytest.mark.parametrize(
-    ("written", "kernel", "chained"),
+    ("written", "kernel", "is_markov"),
     [
         ("exp(-lag(t)/tau)", lambda lag: np.exp(-lag / 0.8), True),
         ("tau^lag(t)", lambda lag: 0.8**lag, True),
         ("0.9*exp(-(lag(t)/tau)^2)", lambda lag: 0.9 * np.exp(-((lag / 0.8) ** 2)) + 0.1 * (lag == 0), False),
     ],
 )
-def test_correlated_noise_is_the_multivariate_normal(written, kernel, chained):
+def test_correlated_noise_is_the_multivariate_normal(written, kernel, is_markov):
     target = target_of(
         {"a": "normal(0, 3)", "tau": "uniform(0, 1)"}, f"y ~ normal(a*t, 0.5 + t, correlation={written})"
     )
     covariance = kernel(np.abs(T[:, None] - T)) * np.outer(0.5 + T, 0.5 + T)
-    assert target.likelihood.observations[0].correlation.chained == chained
+    assert target.likelihood.observations[0].correlation.is_markov == is_markov
     assert log_likelihood(target, a=1.5, tau=0.8) == pytest.approx(
         stats.multivariate_normal.logpdf(Y, 1.5 * T, covariance)
     )

@@ -11,7 +11,7 @@ from retrodict.language.program import Program
 from retrodict.language.tree import ZERO, Call, Node, names_in, substitute, symbols_in, walk
 from retrodict.likelihood.row_set import RowSet
 from retrodict.numerics.rows import Columns
-from retrodict.priors.distributions.correlated import Chain, Correlation, Matrix
+from retrodict.priors.distributions.correlated import DenseFactor, MarkovFactor
 from retrodict.priors.prior import Prior, Values
 
 MAX_DENSE_READINGS = 3000
@@ -39,14 +39,14 @@ class NoiseCorrelation:
             name for name in dict.fromkeys([*names_in(*lags), self._experiments]) if name in row_set.columns
         ]
         """Those that say where a reading lies."""
-        places, runs = self.places(row_set.columns, row_set.size)
+        places, experiment = self.places(row_set.columns, row_set.size)
         if not all(np.all(np.abs(place) < 1e300) for place in places):
             raise ProblemError(f"In correlation={show(node)}, a lag is not a finite number. Take it of a plain column.")
-        self.chained = len(lags) == 1 and _decays_exponentially(node, lags[0])
-        if self.chained:
-            self.order = np.lexsort((places[0], runs))
+        self.is_markov = len(lags) == 1 and _decays_exponentially(node, lags[0])
+        if self.is_markov:
+            self.order = np.lexsort((places[0], experiment))
             self.previous = np.roll(self.order, 1)[np.argsort(self.order)]
-            self.linked = runs == runs[self.previous]
+            self.linked = experiment == experiment[self.previous]
             self.linked[self.order[0]] = False
             self.gaps = [np.where(self.linked, places[0] - places[0][self.previous], 1.0)]
             if (ties := np.flatnonzero(self.gaps[0] == 0)).size and row_set.rows is not None:
@@ -61,7 +61,7 @@ class NoiseCorrelation:
                 "Use exp(-lag(t)/tau), which has no limit, or split the table into independent [[data]] blocks."
             )
         else:
-            self.linked = runs[:, None] == runs
+            self.linked = experiment[:, None] == experiment
             self.gaps = [np.abs(place[:, None] - place).ravel() for place in places]
 
     def places(self, columns: Columns, size: int) -> tuple[list[np.ndarray], np.ndarray]:
@@ -74,12 +74,12 @@ class NoiseCorrelation:
         """How many numbers one draw needs."""
         return self.linked.size
 
-    def factor(self, values: Values, xp: Namespace) -> Correlation:
+    def factor(self, values: Values, xp: Namespace) -> MarkovFactor | DenseFactor:
         (between,) = self.prior.evaluate(self.program, values, {}, self.gaps, xp)
-        if self.chained:
-            return Chain(xp, between * self.linked, self.previous, self.order)
+        if self.is_markov:
+            return MarkovFactor(xp, between * self.linked, self.previous, self.order)
         matrix = between.reshape(*between.shape[:-1], *self.linked.shape) * self.linked
-        return Matrix(xp, xp.where(np.eye(len(self.linked), dtype=bool), 1.0, matrix))
+        return DenseFactor(xp, xp.where(np.eye(len(self.linked), dtype=bool), 1.0, matrix))
 
 
 def _numbered(column: Array) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The noise of new readings, given that of the old ones, where the two are correlated (Gaussian conditioning).
+"""Simple kriging: the noise of new readings given that of the old ones, by Gaussian conditioning.
 
 Noise is in normal scores here: a reading less its centre, over its sd.
 """
@@ -33,11 +33,11 @@ class Kriging:
         both = {
             name: np.concatenate([correlation.row_set.columns[name], columns[name]]) for name in correlation.columns
         }
-        self._places, self._runs = correlation.places(both, count + size)
+        self._places, self._experiments = correlation.places(both, count + size)
         self._new, self.needed = np.arange(count, count + size), np.arange(count)
-        if correlation.chained:
+        if correlation.is_markov:
             # An exponential correlation is Markov, so only the nearest reading on either side counts.
-            self._order = np.lexsort((self._places[0], self._runs))
+            self._order = np.lexsort((self._places[0], self._experiments))
             turns, is_old = np.arange(count + size), self._order < count
             before = np.maximum.accumulate(np.where(is_old, turns, turns[is_old][-1] - len(turns)))
             after = np.minimum.accumulate(np.where(is_old, turns, turns[is_old][0] + len(turns))[::-1])[::-1]
@@ -48,15 +48,15 @@ class Kriging:
 
     def given(self, values: Values, scores: Floats, normals: Floats) -> Conditional:
         """From the scores (draw, needed reading) and independent normals (draw, new reading)."""
-        return (self._chained if self.correlation.chained else self._dense)(values, scores, normals)
+        return (self._markov if self.correlation.is_markov else self._dense)(values, scores, normals)
 
     def _between(self, values: Values, first: np.ndarray, second: np.ndarray) -> Floats:
         """(draw or 1, pair)"""
         gaps = [np.abs(place[first] - place[second]) for place in self._places]
         (found,) = self.correlation.prior.evaluate(self.correlation.program, values, {}, gaps)
-        return np.atleast_2d(found * (self._runs[first] == self._runs[second]))
+        return np.atleast_2d(found * (self._experiments[first] == self._experiments[second]))
 
-    def _chained(self, values: Values, scores: Floats, normals: Floats) -> Conditional:
+    def _markov(self, values: Values, scores: Floats, normals: Floats) -> Conditional:
         left, right = (
             self._between(values, side, self._new) * exists
             for side, exists in zip(self._sides, self._has_side, strict=True)
@@ -66,10 +66,10 @@ class Kriging:
         sample, count = mean + sd * normals, self._new[0]
         follows_new = (self._order[1:] >= count) & (self._order[:-1] >= count) & self.is_joint
         previous, current = self._order[:-1][follows_new], self._order[1:][follows_new]
-        links = self._between(values, previous, current).T
-        for link, i, j in zip(links, previous - count, current - count, strict=True):
-            centre, spread = _bridge(link, sample[:, i], right[:, j], later[:, j])
-            sample[:, j] = centre + spread * normals[:, j]
+        rhos = self._between(values, previous, current).T
+        for rho, i, j in zip(rhos, previous - count, current - count, strict=True):
+            centre, sd_given = _bridge(rho, sample[:, i], right[:, j], later[:, j])
+            sample[:, j] = centre + sd_given * normals[:, j]
         return Conditional(mean, np.broadcast_to(sd, mean.shape), sample)
 
     def _dense(self, values: Values, scores: Floats, normals: Floats) -> Conditional:
@@ -86,18 +86,18 @@ class Kriging:
             if not draw or self.correlation.program.names:
                 factor = cholesky(matrix(draw, old, old), lower=True)
                 weights = solve_triangular(factor, matrix(draw, old, new), lower=True)
-                spread = np.sqrt(np.maximum(1 - (weights**2).sum(0), LEAST_SD**2))
+                sd_given = np.sqrt(np.maximum(1 - (weights**2).sum(0), LEAST_SD**2))
                 if self.is_joint:
                     variances, directions = np.linalg.eigh(matrix(draw, new, new) - weights.T @ weights)
                     root = directions * np.sqrt(np.maximum(variances, 0))
             mean[draw] = solve_triangular(factor, scores[draw], lower=True, check_finite=False) @ weights
-            sd[draw] = spread
-            sample[draw] = mean[draw] + (root @ normals[draw] if self.is_joint else spread * normals[draw])
+            sd[draw] = sd_given
+            sample[draw] = mean[draw] + (root @ normals[draw] if self.is_joint else sd_given * normals[draw])
         return Conditional(mean, sd, sample)
 
 
 def _bridge(left: Floats, earlier: Floats, right: Floats, later: Floats) -> tuple[Floats, Floats]:
-    """The mean and sd between two scores, with which the correlations are `left` and `right`."""
+    """Ornstein-Uhlenbeck bridge: the mean and sd between two scores, given the correlation with each."""
     both = 1 - (left * right) ** 2
     mean = (left * (1 - right**2) * earlier + right * (1 - left**2) * later) / both
     return mean, np.maximum(np.sqrt((1 - left**2) * (1 - right**2) / both), LEAST_SD)

@@ -1,6 +1,7 @@
 """Checks each stated prior, and puts them together."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from retrodict.problem.series import Series
 
 MAX_UNKNOWNS = 20_000
 _FIELD_ARGUMENTS = ("mean", "sd", "length")
+_LENGTH_QUANTILES = [0.002, 0.998]  # Of its prior, between which a field is accurate. Wider needs more terms.
 
 
 class StatedPriors:
@@ -56,20 +58,28 @@ class StatedPriors:
     def build(
         self, datasets: Sequence[Dataset], inputs: Mapping[str, Series], domain: Mapping[str, tuple[float, float]]
     ) -> Prior:
-        prior, parameters = Prior(inputs), self.problem.parameters
+        prior, parameters = Prior(inputs, {}), self.problem.parameters
         needs = {name: sorted(symbols_in(*nodes) & set(parameters)) for name, nodes in self.nodes.items()}
         depth: dict[str, int] = {}
         for name in in_order(needs, "[parameters]"):
             depth[name] = 1 + max((depth[needed] for needed in needs[name]), default=0)
         for name in sorted(parameters, key=depth.__getitem__):
             with located(f"[parameters] {name}"):
-                prior.unknowns[name] = self._unknown(name, needs[name], prior, datasets, domain)
+                prior = prior.extended(self._unknown(name, needs[name], prior, datasets, domain))
+                if prior.dimension > MAX_UNKNOWNS:
+                    raise ProblemError(
+                        f"This makes more than the limit of {MAX_UNKNOWNS:,} unknowns. Use fewer groups."
+                    )
                 self._check_possible(name, prior)
-        prior.requirements = [
+        requirements = [
             (Program([node]), group_columns(datasets, min(groups), []) if groups else {})
             for node in self.requirements
             for groups in [set(names_in(node)) - set(parameters)]
         ]
+        starts = {
+            name: x for name in prior.unknowns if name in self.specs and (x := parameters[name].start) is not None
+        }
+        prior = replace(prior, requirements=requirements, starts=starts)
         if prior.log_allowed_mass == -np.inf:
             raise ProblemError("No draw from the priors meets `require`. Loosen it, or move the priors to meet it.")
         return prior
@@ -96,30 +106,24 @@ class StatedPriors:
         self, name: str, needs: list[str], prior: Prior, datasets: Sequence[Dataset], domain: Mapping[str, Any]
     ) -> Unknown:
         parameter, program = self.problem.parameters[name], Program(self.nodes[name])
-        size, extra = 1, dict[str, Any]()
+        per, basis = parameter.per or None, None
         if name not in self.specs:
             box = [domain.get(word) or _extent(datasets, word) for word in self.resolver.functions[name]]
             _, sd, length = prior.evaluate(program, prior.values(_trial_draws(prior, 4000)), {})
             if not (np.all(sd > 0) and np.all(length > 0)):
                 raise ProblemError("A field's sd and length must be positive. Give them priors that are.")
-            basis = FieldBasis(box, *np.quantile(length, [0.002, 0.998]).tolist())
-            size, extra = len(basis), {"basis": basis}
-        elif parameter.per:
-            columns = group_columns(datasets, parameter.per, self.columns_of(name))
-            size, extra = (
-                len(columns[parameter.per]),
-                {"per": parameter.per, "groups": columns[parameter.per], "group_columns": columns},
-            )
-        if prior.dimension + size > MAX_UNKNOWNS:
-            raise ProblemError(f"This makes more than the limit of {MAX_UNKNOWNS:,} unknowns. Use fewer groups.")
+            basis = FieldBasis(box, *np.quantile(length, _LENGTH_QUANTILES).tolist())
+        columns = group_columns(datasets, per, self.columns_of(name)) if per else {}
         return Unknown(
             name=name,
             unit=parameter.unit,
-            axes=slice(prior.dimension, prior.dimension + size),
             program=program,
             needs=frozenset(needs).union(*(prior.unknowns[needed].needs for needed in needs)),
             spec=self.specs.get(name),
-            **extra,
+            basis=basis,
+            per=per,
+            groups=columns[per] if per else None,
+            group_columns=columns,
         )
 
     def _check_possible(self, name: str, prior: Prior) -> None:
@@ -134,10 +138,8 @@ class StatedPriors:
                 if not np.all(holds):
                     remedy = "Give the parameters it uses priors that keep it so." if unknown.needs else "Correct it."
                     raise ProblemError(f"{parameter.prior} is impossible: {rule}. {remedy}")
-            if parameter.start is not None:
-                if not np.any(distribution.contains(parameter.start)):
-                    raise ProblemError(f"start = {parameter.start} lies outside {parameter.prior}. Change one of them.")
-                prior.starts[name] = parameter.start
+            if parameter.start is not None and not np.any(distribution.contains(parameter.start)):
+                raise ProblemError(f"start = {parameter.start} lies outside {parameter.prior}. Change one of them.")
 
 
 def _trial_draws(prior: Prior, count: int) -> np.ndarray:

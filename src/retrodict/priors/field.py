@@ -13,7 +13,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Namespace
 
 MAX_TERMS = 4000
-_MOST_KEPT = 4_000_000
+_MAX_CACHED = 4_000_000  # The numbers in one cached table of sines: 32 MB.
 # In lengths. Each leaves the covariance wrong by under 1e-4 of the variance.
 _MARGIN, _HIGHEST_FREQUENCY = 2.3, 5.0
 
@@ -47,9 +47,9 @@ class FieldBasis:
 
     def evaluate(self, coefficients: Array, args: Sequence[Array], orders: Sequence[int], xp: Namespace) -> Array:
         """The sum, or a derivative of it, from coefficients (..., term) at points that broadcast to (..., point)."""
-        if xp is np and all(np.ndim(x) <= 1 and np.size(x) * len(self) <= _MOST_KEPT for x in args):
+        if xp is np and all(np.ndim(x) <= 1 and np.size(x) * len(self) <= _MAX_CACHED for x in args):
             places = tuple(np.add(x, 0.0).tobytes() for x in args)  # Text raises TypeError, as in any function.
-            return coefficients @ _kept_sines(self, places, tuple(orders)).T
+            return coefficients @ _cached_sines(self, places, tuple(orders)).T
         sines = self.sines(args, orders, xp)
         return coefficients @ sines.T if sines.ndim == 2 else (coefficients[..., None, :] * sines).sum(-1)
 
@@ -65,6 +65,6 @@ class FieldBasis:
 
 
 @lru_cache(maxsize=8)
-def _kept_sines(basis: FieldBasis, places: tuple[bytes, ...], orders: tuple[int, ...]) -> Array:
+def _cached_sines(basis: FieldBasis, places: tuple[bytes, ...], orders: tuple[int, ...]) -> Array:
     """Batch after batch asks about the same points, and their sines cost far more than the sum."""
     return basis.sines([np.frombuffer(x) for x in places], orders, np)

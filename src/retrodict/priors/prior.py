@@ -1,7 +1,7 @@
-"""The unknowns, as a map from independent standard normals `z` to `values` in the user's units."""
+"""The whitened prior: a map from independent standard normals `z` to `values` in the user's units."""
 
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -23,14 +23,17 @@ Values: TypeAlias = dict[str, Array]
 
 A model may add arrays of its own, such as weights, under keys with a colon in them.
 """
+_DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7  # The estimate of the mass that `require` leaves ends at the first reached.
+_BATCH = 200_000  # Bounds the memory of rejection sampling.
+_EDGE = 6.0  # The `z` of a `start` on the edge of its prior, which would be infinite.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Unknown:
     name: str
     unit: str
-    axes: slice
-    """Its place in `z`."""
+    axes: slice = field(default_factory=lambda: slice(0))
+    """Its place in `z`, which `Prior.extended` gives it."""
     program: Program
     """Computes the arguments of `spec`, or a field's mean, sd and length."""
     needs: frozenset[str]
@@ -40,7 +43,7 @@ class Unknown:
     per: str | None = None
     """The column whose labels are its `groups`."""
     groups: np.ndarray | None = None
-    group_columns: Columns | None = None
+    group_columns: Columns = field(default_factory=dict)
 
     @property
     def is_number(self) -> bool:
@@ -54,25 +57,28 @@ class Unknown:
         return [self.name] if self.groups is None else [f"{self.name}[{label_of(group)}]" for group in self.groups]
 
 
-_DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7
-"""The estimate of the mass that `require` leaves ends at whichever comes first."""
 _FIXED: MutableMapping[Unknown, Distribution] = WeakKeyDictionary()
 """The priors that use no other unknown, since building one again costs more than a small batch of draws."""
 
 
+@dataclass(frozen=True, eq=False)
 class Prior:
     """Every method takes any number of leading axes of draws."""
 
-    def __init__(self, inputs: Mapping[str, Series]) -> None:
-        self.inputs = inputs
-        self.unknowns: dict[str, Unknown] = {}
-        """Each after those that its prior uses."""
-        self.requirements: Sequence[tuple[Program, Columns]] = ()
-        self.starts: dict[str, float] = {}
+    inputs: Mapping[str, Series]
+    unknowns: Mapping[str, Unknown]
+    """Each after those that its prior uses."""
+    requirements: Sequence[tuple[Program, Columns]] = ()
+    starts: Mapping[str, float] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def dimension(self) -> int:
         return max((unknown.axes.stop for unknown in self.unknowns.values()), default=0)
+
+    def extended(self, unknown: Unknown) -> "Prior":
+        """With one more unknown, on the next axes of `z`."""
+        axes = slice(self.dimension, self.dimension + len(unknown.labels))
+        return replace(self, unknowns={**self.unknowns, unknown.name: replace(unknown, axes=axes)})
 
     @property
     def labels(self) -> list[str]:
@@ -108,7 +114,7 @@ class Prior:
         assert unknown.spec, "a field has no single distribution"
         known = _FIXED if xp is np and not unknown.needs else {}
         if unknown not in known:
-            arguments = self.evaluate(unknown.program, values, unknown.group_columns or {}, xp=xp)
+            arguments = self.evaluate(unknown.program, values, unknown.group_columns, xp=xp)
             known[unknown] = unknown.spec.bind(arguments, xp)
         return known[unknown]
 
@@ -162,7 +168,7 @@ class Prior:
         for name, start in self.starts.items():
             with np.errstate(all="ignore"):
                 hinted = self.distribution(name, self.values(z)).to_normal(np.array([start], float))
-            z[self.unknowns[name].axes] = np.nan_to_num(hinted, posinf=6.0, neginf=-6.0)
+            z[self.unknowns[name].axes] = np.nan_to_num(hinted, posinf=_EDGE, neginf=-_EDGE)
         return z
 
     def allowed(self, values: Values, xp: Namespace = np) -> Array:
@@ -179,7 +185,7 @@ class Prior:
             return 0.0
         rng, kept, tried = np.random.default_rng(0), 0, 0
         while kept < _DRAWS_KEPT and tried * self.dimension < _NUMBERS_TRIED:
-            z = rng.standard_normal((max(1000, 200_000 // self.dimension), self.dimension))
+            z = rng.standard_normal((max(1000, _BATCH // self.dimension), self.dimension))
             kept, tried = kept + int(np.broadcast_to(self.allowed(self.values(z)), len(z)).sum()), tried + len(z)
         return float(np.log(kept / tried)) if kept else -np.inf
 
@@ -189,10 +195,10 @@ class Prior:
         return float(np.sqrt((1 - share) / min(_DRAWS_KEPT, share * _NUMBERS_TRIED / max(self.dimension, 1))))
 
     def sample(self, rng: np.random.Generator, count: int) -> Floats:
-        """Draws of `z` that meet `require`."""
+        """Rejection sampling: draws of `z` that meet `require`."""
         z = np.empty((0, self.dimension))
         while len(z) < count:
-            batch = rng.standard_normal((min(int(count / np.exp(self.log_allowed_mass)), 200_000), self.dimension))
+            batch = rng.standard_normal((min(int(count / np.exp(self.log_allowed_mass)), _BATCH), self.dimension))
             z = np.concatenate([z, batch[np.broadcast_to(self.allowed(self.values(batch)), len(batch))]])
         return z[:count]
 

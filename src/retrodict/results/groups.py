@@ -1,6 +1,5 @@
 """Groups that the data lack, drawn from their priors at each draw of the other unknowns."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -15,34 +14,29 @@ from retrodict.problem.series import find_labels
 from retrodict.results.result import Result
 
 MAX_NEW_GROUPS = 1000
-_ATTEMPTS = 1000
+_ATTEMPTS = 1000  # Rounds of rejection sampling, to meet `require`.
 
 
 def columns_of_groups(prior: Prior) -> list[str]:
     """The columns that the priors of per-group parameters use."""
-    return [name for unknown in prior.unknowns.values() for name in unknown.group_columns or ()]
+    return [name for unknown in prior.unknowns.values() for name in unknown.group_columns]
 
 
 def with_groups(result: Result, columns: Columns, allow_new: bool, rng: Generator) -> Result:
     """The result with a value for every group that the columns name. A new label is more often a slip than meant."""
-    fitted, prior = result.setup.prior, copy.copy(result.setup.prior)
-    prior.unknowns, known = {}, {}
+    fitted = result.setup.prior
+    prior, known = replace(fitted, unknowns={}), {}
     for name, unknown in fitted.unknowns.items():
-        if unknown.per and unknown.per in columns:
-            unknown = _widened(unknown, unknown.per, columns, allow_new)
-        size = len(unknown.labels)
-        prior.unknowns[name] = replace(unknown, axes=slice(prior.dimension, prior.dimension + size))
-        if size > len(fitted.unknowns[name].labels):
-            known[name] = find_labels(np.asarray(unknown.groups), fitted.unknowns[name].groups, name)
+        prior = prior.extended(widened := _widened(unknown, columns, allow_new))
+        if widened is not unknown:
+            known[name] = find_labels(np.asarray(widened.groups), unknown.groups, name)
     if not known:
         return result
     if result.setup.model.traits.is_trained:  # Its stored draws are tied to the axes of the fitted prior.
         raise ProblemError('A B-PINN holds only the groups that it was fitted to. Fit with method = "solver".')
-    widened = {prior.unknowns[name].per: prior.unknowns[name].groups for name in known}
-    prior.requirements = [
-        (test, {per: np.asarray(widened.get(per, groups)) for per, groups in at.items()})
-        for test, at in fitted.requirements
-    ]
+    groups = {prior.unknowns[name].per: np.asarray(prior.unknowns[name].groups) for name in known}
+    requirements = [(test, {per: groups.get(per, old) for per, old in at.items()}) for test, at in fitted.requirements]
+    prior = replace(prior, requirements=requirements)
     values = result.values | {name: np.empty((result.num_draws, len(prior.unknowns[name].labels))) for name in known}
     pending = np.arange(result.num_draws)
     for _ in range(_ATTEMPTS):
@@ -58,8 +52,9 @@ def with_groups(result: Result, columns: Columns, allow_new: bool, rng: Generato
     raise ProblemError("The new groups seldom meet `require` all at once. Predict fewer of them at a time.")
 
 
-def _widened(unknown: Unknown, per: str, columns: Columns, allow_new: bool) -> Unknown:
-    assert unknown.groups is not None and unknown.group_columns
+def _widened(unknown: Unknown, columns: Columns, allow_new: bool) -> Unknown:
+    if unknown.groups is None or (per := str(unknown.per)) not in columns:
+        return unknown
     labels, asked = as_text(unknown.groups).tolist(), as_text(columns[per])
     is_new = ~np.isin(asked, labels)
     new = np.unique(asked[is_new]).tolist()

@@ -12,7 +12,7 @@ LOG_HALF = float(np.log(0.5))
 
 
 def log_complement(xp: Namespace, log_p: Array) -> Array:
-    """log(1 - p), accurate at both ends (Maechler 2012)."""
+    """log1mexp: log(1 - p), accurate at both ends (Maechler 2012)."""
     near_one = log_p > LOG_HALF
     small = xp.log1p(-xp.exp(xp.where(near_one, LOG_HALF, log_p)))
     return xp.where(near_one, xp.log(-xp.expm1(xp.where(near_one, log_p, LOG_HALF))), small)
@@ -27,6 +27,11 @@ class Distribution(ABC):
     signal: ClassVar[tuple[str, ...]] = ()
     """The arguments through which a model predicts a reading; the rest only describe the scatter."""
     discrete = False
+    support: tuple[Array, Array] = (-np.inf, np.inf)
+    centre: Array
+    """The typical value, on the scale on which the noise acts (logs for a lognormal)."""
+    scale: Array
+    """The typical distance from `centre`, on the same scale."""
 
     def __init__(self, xp: Namespace, *args: Array) -> None:
         self.xp, self.args = xp, args
@@ -44,31 +49,13 @@ class Distribution(ABC):
         """log P(X > x), for x inside the support."""
 
     @abstractmethod
-    def below(self, log_p: Array) -> Array:
-        """The point with probability p <= 1/2 below it."""
-
-    @abstractmethod
-    def above(self, log_q: Array) -> Array:
-        """The point with probability q <= 1/2 above it."""
-
-    @property
-    @abstractmethod
-    def centre(self) -> Array:
-        """The typical value, on the scale on which the noise acts (logs for a lognormal)."""
-
-    @property
-    @abstractmethod
-    def scale(self) -> Array:
-        """The typical distance from `centre`, on the same scale."""
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        """The point with a probability of at most 1/2 below it where `is_lower`, and above it elsewhere."""
 
     @property
     def curve(self) -> Array:
         """`centre` in the reading's own units: the model's curve, without noise."""
         return self.centre
-
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return -np.inf, np.inf
 
     def rules(self) -> list[tuple[Array, str]]:
         """Where each requirement on the arguments holds, and the requirement in words."""
@@ -91,21 +78,15 @@ class Distribution(ABC):
         return self.log_density(x).sum(-1)
 
     def residual(self, x: Array) -> Array:
-        """The miss in units of `scale`: what least squares should minimise."""
+        """The standardised residual, which least squares should minimise."""
         return (x - self.centre) / self.scale
 
-    def quantile(self, log_p: Array, log_q: Array) -> Array:
-        """The point with probability p below it and q = 1 - p above, from whichever is the more accurate."""
-        xp, lower = self.xp, log_p < log_q
-        return xp.where(lower, self.below(xp.where(lower, log_p, -1.0)), self.above(xp.where(lower, -1.0, log_q)))
-
     def from_normal(self, z: Array) -> Array:
-        """The value at the same quantile as the standard normal z."""
-        log_ndtr = special(self.xp).log_ndtr
-        return self.quantile(log_ndtr(z), log_ndtr(-z))
+        """Inverse transform: the value at the same quantile as the standard normal z."""
+        return self.quantile(special(self.xp).log_ndtr(self.xp.where(z < 0, z, -z)), z < 0)
 
     def to_normal(self, x: Array) -> Array:
-        """The inverse of `from_normal`; for a count, the middle of its step."""
+        """The normal score, or inverse of `from_normal`. A count is put at the middle of its step."""
         xp, (low, high) = self.xp, self.support
         x = xp.clip(x, low, high)
         log_p, log_q = self.log_cdf(x), self.log_sf(x)

@@ -9,10 +9,15 @@ from retrodict.language.special import special
 from retrodict.priors.distributions.base import LOG_HALF, Distribution, log_complement
 
 _LOG_ROOT_TWO_PI = 0.5 * float(np.log(2 * np.pi))
+_LOG_UNDERFLOW = -650.0  # A little above the log of the least normal float, which is -708.
 
 
 class Symmetric(Distribution):
-    """A standard shape, shifted and stretched by the last two arguments."""
+    """A symmetric location-scale family, whose last two arguments are the location and the scale."""
+
+    def __init__(self, xp: Namespace, *args: Array) -> None:
+        super().__init__(xp, *args)
+        self.centre, self.scale = args[-2:]
 
     @abstractmethod
     def _log_shape(self, r: Array) -> Array: ...
@@ -23,14 +28,6 @@ class Symmetric(Distribution):
     @abstractmethod
     def _tail_point(self, log_p: Array) -> Array: ...
 
-    @property
-    def centre(self) -> Array:
-        return self.args[-2]
-
-    @property
-    def scale(self) -> Array:
-        return self.args[-1]
-
     def _log_density(self, x: Array) -> Array:
         return self._log_shape(self.residual(x)) - self.xp.log(self.scale)
 
@@ -40,11 +37,8 @@ class Symmetric(Distribution):
     def log_sf(self, x: Array) -> Array:
         return self._log_tail(-self.residual(x))
 
-    def below(self, log_p: Array) -> Array:
-        return self.centre + self.scale * self._tail_point(log_p)
-
-    def above(self, log_q: Array) -> Array:
-        return self.centre - self.scale * self._tail_point(log_q)
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        return self.centre + self.scale * self.xp.where(is_lower, 1.0, -1.0) * self._tail_point(log_tail)
 
 
 class Normal(Symmetric):
@@ -110,21 +104,10 @@ class Laplace(Symmetric):
 class Uniform(Distribution):
     arguments = signal = ("low", "high")
 
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return self.args[0], self.args[1]
-
-    @property
-    def width(self) -> Array:
-        return self.args[1] - self.args[0]
-
-    @property
-    def centre(self) -> Array:
-        return self.args[0] + self.width / 2
-
-    @property
-    def scale(self) -> Array:
-        return self.width / 12**0.5
+    def __init__(self, xp: Namespace, low: Array, high: Array) -> None:
+        super().__init__(xp, low, high)
+        self.low, self.high, self.width = low, high, high - low
+        self.support, self.centre, self.scale = (low, high), low + self.width / 2, self.width / 12**0.5
 
     def rules(self) -> list[tuple[Array, str]]:
         return [(self.width > 0, "its low must be below its high")]
@@ -133,38 +116,26 @@ class Uniform(Distribution):
         return -self.xp.log(self.width)
 
     def log_cdf(self, x: Array) -> Array:
-        return self.xp.log((x - self.args[0]) / self.width)
+        return self.xp.log((x - self.low) / self.width)
 
     def log_sf(self, x: Array) -> Array:
-        return self.xp.log((self.args[1] - x) / self.width)
+        return self.xp.log((self.high - x) / self.width)
 
-    def below(self, log_p: Array) -> Array:
-        return self.args[0] + self.width * self.xp.exp(log_p)
-
-    def above(self, log_q: Array) -> Array:
-        return self.args[1] - self.width * self.xp.exp(log_q)
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        inset = self.width * self.xp.exp(log_tail)
+        return self.xp.where(is_lower, self.low + inset, self.high - inset)
 
     def from_normal(self, z: Array) -> Array:
         inset = self.width * special(self.xp).ndtr(self.xp.where(z < 0, z, -z))
-        return self.xp.where(z < 0, self.args[0] + inset, self.args[1] - inset)
+        return self.xp.where(z < 0, self.low + inset, self.high - inset)
 
 
 class Logarithmic(Distribution):
     """A quantity whose logarithm follows `inner`."""
 
-    inner: Distribution
-
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return 0.0, np.inf
-
-    @property
-    def centre(self) -> Array:
-        return self.inner.centre
-
-    @property
-    def scale(self) -> Array:
-        return self.inner.scale
+    def __init__(self, inner: Distribution, args: tuple[Array, ...], support: tuple[Array, Array]) -> None:
+        super().__init__(inner.xp, *args)
+        self.inner, self.support, self.centre, self.scale = inner, support, inner.centre, inner.scale
 
     @property
     def curve(self) -> Array:
@@ -191,11 +162,8 @@ class Logarithmic(Distribution):
     def log_sf(self, x: Array) -> Array:
         return self.inner.log_sf(self.xp.log(x))
 
-    def below(self, log_p: Array) -> Array:
-        return self.xp.exp(self.inner.below(log_p))
-
-    def above(self, log_q: Array) -> Array:
-        return self.xp.exp(self.inner.above(log_q))
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        return self.xp.exp(self.inner.quantile(log_tail, is_lower))
 
     def from_normal(self, z: Array) -> Array:
         return self.xp.clip(self.xp.exp(self.inner.from_normal(z)), *self.support)
@@ -205,43 +173,31 @@ class LogNormal(Logarithmic):
     arguments, positive, signal = ("mean_of_log", "sd_of_log"), ("sd_of_log",), ("mean_of_log",)
 
     def __init__(self, xp: Namespace, *args: Array) -> None:
-        super().__init__(xp, *args)
-        self.inner = Normal(xp, *args)
+        super().__init__(Normal(xp, *args), args, support=(0.0, np.inf))
 
 
 class LogUniform(Logarithmic):
     arguments = signal = ("low", "high")
     positive = ("low",)
 
-    def __init__(self, xp: Namespace, *args: Array) -> None:
-        super().__init__(xp, *args)
-        self.inner = Uniform(xp, *map(xp.log, args))
-
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return self.args[0], self.args[1]
+    def __init__(self, xp: Namespace, low: Array, high: Array) -> None:
+        super().__init__(Uniform(xp, xp.log(low), xp.log(high)), (low, high), support=(low, high))
 
     def rules(self) -> list[tuple[Array, str]]:
         return super().rules() + self.inner.rules()
 
 
-class Positive(Distribution):
-    """On the positive numbers, with a spread about as large as a typical value."""
+class Folded(Distribution):
+    """The absolute value of a symmetric variable, whose scale is also a typical value."""
 
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return 0.0, np.inf
+    support = (0.0, np.inf)
 
-    @property
-    def centre(self) -> Array:
-        return self.scale
-
-    @property
-    def scale(self) -> Array:
-        return self.args[0]
+    def __init__(self, xp: Namespace, scale: Array) -> None:
+        super().__init__(xp, scale)
+        self.centre = self.scale = scale
 
 
-class HalfNormal(Positive):
+class HalfNormal(Folded):
     arguments = positive = signal = ("sd",)
 
     def _log_density(self, x: Array) -> Array:
@@ -253,14 +209,12 @@ class HalfNormal(Positive):
     def log_sf(self, x: Array) -> Array:
         return special(self.xp).log_ndtr(-x / self.scale) - LOG_HALF
 
-    def below(self, log_p: Array) -> Array:
-        return self.scale * 2**0.5 * special(self.xp).erfinv(self.xp.exp(log_p))
-
-    def above(self, log_q: Array) -> Array:
-        return -self.scale * special(self.xp).ndtri_exp(log_q + LOG_HALF)
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        lower = self.scale * 2**0.5 * special(self.xp).erfinv(self.xp.exp(log_tail))
+        return self.xp.where(is_lower, lower, -self.scale * special(self.xp).ndtri_exp(log_tail + LOG_HALF))
 
 
-class HalfCauchy(Positive):
+class HalfCauchy(Folded):
     arguments = positive = signal = ("scale",)
 
     def _log_density(self, x: Array) -> Array:
@@ -272,19 +226,18 @@ class HalfCauchy(Positive):
     def log_sf(self, x: Array) -> Array:
         return self.xp.log(2 / np.pi * self.xp.arctan2(self.scale, x))
 
-    def below(self, log_p: Array) -> Array:
-        return self.scale * self.xp.tan(np.pi / 2 * self.xp.exp(log_p))
-
-    def above(self, log_q: Array) -> Array:
-        return self.scale / self.xp.tan(np.pi / 2 * self.xp.exp(log_q))
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        xp, tangent = self.xp, self.xp.tan(np.pi / 2 * self.xp.exp(log_tail))
+        return self.scale * xp.where(is_lower, tangent, 1.0) / xp.where(is_lower, 1.0, tangent)
 
 
-class Exponential(Positive):
+class Exponential(Distribution):
     arguments = positive = signal = ("rate",)
+    support = (0.0, np.inf)
 
-    @property
-    def scale(self) -> Array:
-        return self.xp.divide(1.0, self.args[0])
+    def __init__(self, xp: Namespace, rate: Array) -> None:
+        super().__init__(xp, rate)
+        self.centre = self.scale = 1 / rate
 
     def _log_density(self, x: Array) -> Array:
         return self.xp.log(self.args[0]) + self.log_sf(x)
@@ -295,24 +248,17 @@ class Exponential(Positive):
     def log_sf(self, x: Array) -> Array:
         return -self.args[0] * x
 
-    def below(self, log_p: Array) -> Array:
-        return self.above(log_complement(self.xp, log_p))
-
-    def above(self, log_q: Array) -> Array:
-        return -log_q * self.scale
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        return -self.xp.where(is_lower, log_complement(self.xp, log_tail), log_tail) * self.scale
 
 
-class Gamma(Positive):
+class Gamma(Distribution):
     arguments = positive = signal = ("shape", "rate")
-    _UNDERFLOW = -650.0
+    support = (0.0, np.inf)
 
-    @property
-    def centre(self) -> Array:
-        return self.xp.divide(*self.args)
-
-    @property
-    def scale(self) -> Array:
-        return self.xp.sqrt(self.args[0]) / self.args[1]
+    def __init__(self, xp: Namespace, shape: Array, rate: Array) -> None:
+        super().__init__(xp, shape, rate)
+        self.centre, self.scale = shape / rate, xp.sqrt(shape) / rate
 
     def _log_density(self, x: Array) -> Array:
         functions, (shape, rate) = special(self.xp), self.args
@@ -323,24 +269,23 @@ class Gamma(Positive):
 
     def log_sf(self, x: Array) -> Array:
         log_q = self.xp.log(special(self.xp).gammaincc(self.args[0], self.args[1] * x) + 1e-300)
-        far = log_q < self._UNDERFLOW
+        far = log_q < _LOG_UNDERFLOW
         return self.xp.where(far, self._far_log_sf(self.xp.where(far, x, self._far_point())), log_q)
 
-    def below(self, log_p: Array) -> Array:
-        return special(self.xp).gammaincinv(self.args[0], self.xp.exp(log_p)) / self.args[1]
-
-    def above(self, log_q: Array) -> Array:
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
         xp, (shape, rate) = self.xp, self.args
-        near = special(xp).gammainccinv(shape, xp.exp(xp.maximum(log_q, self._UNDERFLOW))) / rate
+        lower = special(xp).gammaincinv(shape, xp.exp(log_tail)) / rate
+        upper = special(xp).gammainccinv(shape, xp.exp(xp.maximum(log_tail, _LOG_UNDERFLOW))) / rate
         far = self._far_point()
         for _ in range(4):  # Newton's method, where the probability itself underflows.
-            far = far + (self._far_log_sf(far) - xp.minimum(log_q, self._UNDERFLOW)) / (rate - (shape - 1) / far)
-        return xp.where(log_q < self._UNDERFLOW, far, near)
+            far = far + (self._far_log_sf(far) - xp.minimum(log_tail, _LOG_UNDERFLOW)) / (rate - (shape - 1) / far)
+        return xp.where(is_lower, lower, xp.where(log_tail < _LOG_UNDERFLOW, far, upper))
 
     def _far_point(self) -> Array:
-        return self.centre + 36 * self.scale - self._UNDERFLOW / self.args[1]
+        return self.centre + 36 * self.scale - _LOG_UNDERFLOW / self.args[1]
 
     def _far_log_sf(self, x: Array) -> Array:
+        """Two terms of the continued fraction for the upper incomplete gamma function."""
         shape, rate = self.args
         gap = rate * x + 1 - shape
         return self._log_density(x) + self.xp.log(x / (gap + (shape - 1) / (gap + 2)))
@@ -348,18 +293,12 @@ class Gamma(Positive):
 
 class Beta(Distribution):
     arguments = positive = signal = ("a", "b")
+    support = (0.0, 1.0)
 
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return 0.0, 1.0
-
-    @property
-    def centre(self) -> Array:
-        return self.xp.divide(self.args[0], sum(self.args))
-
-    @property
-    def scale(self) -> Array:
-        return self.xp.sqrt(self.centre * (1 - self.centre) / (sum(self.args) + 1))
+    def __init__(self, xp: Namespace, a: Array, b: Array) -> None:
+        super().__init__(xp, a, b)
+        self.centre = a / (a + b)
+        self.scale = xp.sqrt(self.centre * (1 - self.centre) / (a + b + 1))
 
     def _log_density(self, x: Array) -> Array:
         f, (a, b) = special(self.xp), self.args
@@ -371,8 +310,6 @@ class Beta(Distribution):
     def log_sf(self, x: Array) -> Array:
         return self.xp.log(special(self.xp).betaincc(*self.args, x))
 
-    def below(self, log_p: Array) -> Array:
-        return special(self.xp).betaincinv(*self.args, self.xp.exp(log_p))
-
-    def above(self, log_q: Array) -> Array:
-        return special(self.xp).betainccinv(*self.args, self.xp.exp(log_q))
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        f, tail = special(self.xp), self.xp.exp(log_tail)
+        return self.xp.where(is_lower, f.betaincinv(*self.args, tail), f.betainccinv(*self.args, tail))

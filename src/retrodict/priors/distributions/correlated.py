@@ -1,6 +1,7 @@
-"""Normal and lognormal noise that is correlated between readings."""
+"""Normal and lognormal noise that is correlated between readings, through a Cholesky factor L of the correlation.
 
-from abc import ABC, abstractmethod
+Along the last axis, `whiten` solves L e = r and `colour` gives L e.
+"""
 
 import numpy as np
 
@@ -10,39 +11,25 @@ from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.limits import Wrapper
 
 
-class Correlation(ABC):
-    """A Cholesky factor L of the readings' correlation matrix."""
+class MarkovFactor:
+    """Ornstein-Uhlenbeck noise, or AR(1) at uneven steps: each reading depends on the one before, so time is linear."""
 
-    log_diagonal: Array
-
-    @abstractmethod
-    def whiten(self, r: Array) -> Array:
-        """Solve L e = r along the last axis."""
-
-    @abstractmethod
-    def colour(self, e: Array) -> Array:
-        """L e."""
-
-
-class Chain(Correlation):
-    """Correlation that decays exponentially, where each reading depends only on the one before: linear time."""
-
-    def __init__(self, xp: Namespace, links: Array, previous: Array, order: Array) -> None:
-        self.links, self.previous, self.order = links, previous, order
-        self.sds = xp.sqrt((1 - links) * (1 + links))
+    def __init__(self, xp: Namespace, rho: Array, previous: Array, order: Array) -> None:
+        self.rho, self.previous, self.order = rho, previous, order
+        self.sds = xp.sqrt((1 - rho) * (1 + rho))
         self.log_diagonal = xp.log(self.sds)
 
     def whiten(self, r: Array) -> Array:
-        return (r - self.links * r[..., self.previous]) / self.sds
+        return (r - self.rho * r[..., self.previous]) / self.sds
 
     def colour(self, e: Array) -> Array:
         r = e * self.sds
         for row in self.order:
-            r[..., row] += self.links[..., row] * r[..., self.previous[row]]
+            r[..., row] += self.rho[..., row] * r[..., self.previous[row]]
         return r
 
 
-class Matrix(Correlation):
+class DenseFactor:
     """Any correlation. A matrix that is not positive definite gives NaN."""
 
     def __init__(self, xp: Namespace, matrix: Array) -> None:
@@ -59,7 +46,7 @@ class Matrix(Correlation):
 class Correlated(Wrapper):
     """The density and residual of each reading are those given the readings before it."""
 
-    def __init__(self, inner: Distribution, correlation: Correlation) -> None:
+    def __init__(self, inner: Distribution, correlation: MarkovFactor | DenseFactor) -> None:
         super().__init__(inner)
         self.correlation = correlation
 

@@ -1,43 +1,37 @@
 """The families on whole numbers."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
-from retrodict.language.arrays import Array
+from retrodict.language.arrays import Array, Namespace
 from retrodict.language.special import special
 from retrodict.priors.distributions.base import Distribution
+
+_VARIANCE_FLOOR = 0.1  # Where almost nothing is expected, one count would otherwise look infinitely far off.
+_POISSON_PHI = 1e10  # Beyond this a negative binomial is Poisson, and its gamma functions only add rounding error.
 
 
 class Count(Distribution):
     discrete = True
-
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return 0.0, np.inf
+    support = (0.0, np.inf)
 
     def contains(self, x: Array) -> Array:
         return super().contains(x) & (x == self.xp.floor(x))
 
     def residual(self, x: Array) -> Array:
-        # Where almost nothing is expected, the variance alone would make one count look infinitely far off.
-        return (x - self.centre) / self.xp.sqrt(self.scale**2 + 0.1)
+        return (x - self.centre) / self.xp.sqrt(self.scale**2 + _VARIANCE_FLOOR)
 
-    def below(self, log_p: Array) -> Array:
-        return self._first(lambda count: self.log_cdf(count) >= log_p)
-
-    def above(self, log_q: Array) -> Array:
-        return self._first(lambda count: self.log_sf(count) <= log_q)
-
-    def _first(self, reached: Callable[[Array], Array]) -> Array:
-        """The least count that passes the test, by bisection; in NumPy only."""
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        """By bisection; in NumPy only."""
         high = np.minimum(np.ceil(self.centre + 60 * self.scale + 200), self.support[1])
-        low = np.full(np.shape(reached(high)), -1.0)
+        low = np.full(np.broadcast(high, log_tail).shape, -1.0)
         for _ in range(64):
             if not np.any(high - low > 1):
                 break
             middle = np.ceil((low + high) / 2)
-            passed = reached(middle)
+            passed = np.where(is_lower, self.log_cdf(middle) >= log_tail, self.log_sf(middle) <= log_tail)
             low, high = np.where(passed, low, middle), np.where(passed, middle, high)
         return high + np.zeros_like(low)
 
@@ -45,11 +39,11 @@ class Count(Distribution):
 class Poisson(Count):
     arguments = signal = ("mean",)
 
-    @property
-    def centre(self) -> Array:
-        return self.args[0]
+    def __init__(self, xp: Namespace, *args: Array) -> None:
+        super().__init__(xp, *args)
+        self.centre = args[0]
 
-    @property
+    @cached_property
     def scale(self) -> Array:
         return self.xp.sqrt(self.centre)
 
@@ -69,15 +63,11 @@ class Poisson(Count):
 class Binomial(Count):
     arguments, signal = ("n", "p"), ("p",)
 
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return 0.0, self.args[0]
+    def __init__(self, xp: Namespace, n: Array, p: Array) -> None:
+        super().__init__(xp, n, p)
+        self.support, self.centre = (0.0, n), n * p
 
-    @property
-    def centre(self) -> Array:
-        return self.args[0] * self.args[1]
-
-    @property
+    @cached_property
     def scale(self) -> Array:
         return self.xp.sqrt(self.centre * (1 - self.args[1]))
 
@@ -105,7 +95,7 @@ class NegativeBinomial(Poisson):
 
     arguments, positive = ("mean", "phi"), ("phi",)  # type: ignore[assignment]
 
-    @property
+    @cached_property
     def scale(self) -> Array:
         return self.xp.sqrt(self.centre + self.centre**2 / self.args[1])
 
@@ -114,7 +104,7 @@ class NegativeBinomial(Poisson):
 
     def _log_density(self, x: Array) -> Array:
         xp, f, mean = self.xp, special(self.xp), self.centre
-        phi = xp.minimum(self.args[1], 1e10)  # Beyond this it is Poisson, and the gammas only add rounding error.
+        phi = xp.minimum(self.args[1], _POISSON_PHI)
         ways = f.gammaln(x + phi) - f.gammaln(phi) - f.gammaln(x + 1)
         return ways - phi * xp.log1p(mean / phi) + f.xlogy(x, mean / (mean + phi))
 
@@ -127,6 +117,6 @@ class NegativeBinomial(Poisson):
         return self.xp.log(special(self.xp).betainc(self.xp.floor(x) + 1, phi, mean / (mean + phi)))
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-        # The tail can be far longer than the bisection's bracket.
+        # As a gamma-Poisson mixture, since the tail can be far longer than the bisection's bracket.
         mean, phi = self.args
         return Poisson(np, mean * rng.standard_gamma(np.broadcast_to(np.abs(phi), shape)) / phi).sample(rng, shape)

@@ -13,22 +13,11 @@ class Wrapper(Distribution):
     def __init__(self, inner: Distribution) -> None:
         super().__init__(inner.xp, *inner.args)
         self.inner, self.discrete = inner, inner.discrete
-
-    @property
-    def centre(self) -> Array:
-        return self.inner.centre
+        self.support, self.centre, self.scale = inner.support, inner.centre, inner.scale
 
     @property
     def curve(self) -> Array:
         return self.inner.curve
-
-    @property
-    def scale(self) -> Array:
-        return self.inner.scale
-
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return self.inner.support
 
     def rules(self) -> list[tuple[Array, str]]:
         return self.inner.rules()
@@ -48,13 +37,10 @@ class Wrapper(Distribution):
     def log_sf(self, x: Array) -> Array:
         return self.inner.log_sf(x)
 
-    def below(self, log_p: Array) -> Array:
-        return self.inner.below(log_p)
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        return self.inner.quantile(log_tail, is_lower)
 
-    def above(self, log_q: Array) -> Array:
-        return self.inner.above(log_q)
-
-    def _split(self, x: Array) -> tuple[Array, Array]:
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
         """log P(X <= x) and log P(X > x) of `inner`, for any x."""
         xp, (low, high) = self.xp, self.inner.support
         under, over = (x < low) if self.discrete else (x <= low), x >= high
@@ -70,12 +56,12 @@ class Truncated(Wrapper):
     def __init__(self, inner: Distribution, lower: Array | None, upper: Array | None) -> None:
         super().__init__(inner)
         xp, (low, high) = self.xp, inner.support
-        self._support = (
+        self.support = (
             low if lower is None else xp.maximum(low, lower),
             high if upper is None else xp.minimum(high, upper),
         )
-        self._start = (-np.inf, 0.0) if lower is None else self._split(self._just_under(lower))
-        self._end = (0.0, -np.inf) if upper is None else self._split(upper)
+        self._start = (-np.inf, 0.0) if lower is None else self._log_tails(self._just_under(lower))
+        self._end = (0.0, -np.inf) if upper is None else self._log_tails(upper)
         if lower is None or upper is None:
             self._log_mass = self._end[0] if lower is None else self._start[1]
         else:
@@ -85,10 +71,6 @@ class Truncated(Wrapper):
         xp, upper_tail = self.xp, start[1] < end[0]
         larger, smaller = xp.where(upper_tail, start[1], end[0]), xp.where(upper_tail, end[1], start[0])
         return xp.where(smaller < larger, larger + log_complement(xp, smaller - larger), -np.inf)
-
-    @property
-    def support(self) -> tuple[Array, Array]:
-        return self._support
 
     def rules(self) -> list[tuple[Array, str]]:
         return [*super().rules(), (self._log_mass > -np.inf, "its lower and upper must leave it some probability")]
@@ -100,22 +82,16 @@ class Truncated(Wrapper):
         return self.inner._log_density(x) - self._log_mass
 
     def log_cdf(self, x: Array) -> Array:
-        return self._log_between(self._start, self._split(x)) - self._log_mass
+        return self._log_between(self._start, self._log_tails(x)) - self._log_mass
 
     def log_sf(self, x: Array) -> Array:
-        return self._log_between(self._split(x), self._end) - self._log_mass
+        return self._log_between(self._log_tails(x), self._end) - self._log_mass
 
-    def quantile(self, log_p: Array, log_q: Array) -> Array:
-        xp = self.xp
-        inner_p = xp.logaddexp(self._start[0], log_p + self._log_mass)
-        inner_q = xp.logaddexp(self._end[1], log_q + self._log_mass)
-        return xp.clip(self.inner.quantile(inner_p, inner_q), *self.support)
-
-    def below(self, log_p: Array) -> Array:
-        return self.quantile(log_p, log_complement(self.xp, log_p))
-
-    def above(self, log_q: Array) -> Array:
-        return self.quantile(log_complement(self.xp, log_q), log_q)
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        xp, log_rest = self.xp, log_complement(self.xp, log_tail)
+        log_p = xp.logaddexp(self._start[0], xp.where(is_lower, log_tail, log_rest) + self._log_mass)
+        log_q = xp.logaddexp(self._end[1], xp.where(is_lower, log_rest, log_tail) + self._log_mass)
+        return xp.clip(self.inner.quantile(xp.where(log_p < log_q, log_p, log_q), log_p < log_q), *self.support)
 
 
 class Censored(Wrapper):
@@ -124,8 +100,8 @@ class Censored(Wrapper):
     def __init__(self, inner: Distribution, low: Array | None, high: Array | None) -> None:
         super().__init__(inner)
         self.low, self.high = -np.inf if low is None else low, np.inf if high is None else high
-        self._log_under = -np.inf if low is None else self._split(low)[0]
-        self._log_over = -np.inf if high is None else self._split(self._just_under(high))[1]
+        self._log_under = -np.inf if low is None else self._log_tails(low)[0]
+        self._log_over = -np.inf if high is None else self._log_tails(self._just_under(high))[1]
 
     def rules(self) -> list[tuple[Array, str]]:
         return [*super().rules(), (self.low < self.high, "its censored_below must be below its censored_above")]
@@ -141,8 +117,8 @@ class Censored(Wrapper):
         return self.xp.where(x <= self.low, self._log_under, self.xp.where(x >= self.high, self._log_over, seen))
 
     def residual(self, x: Array) -> Array:
-        xp, miss = self.xp, self.inner.residual(self._recorded(x))
-        return xp.where(x <= self.low, xp.minimum(miss, 0.0), xp.where(x >= self.high, xp.maximum(miss, 0.0), miss))
+        xp, inner = self.xp, self.inner.residual(self._recorded(x))
+        return xp.where(x <= self.low, xp.minimum(inner, 0.0), xp.where(x >= self.high, xp.maximum(inner, 0.0), inner))
 
     def to_normal(self, x: Array) -> Array:
         """A censored reading is put at the middle of its share of probability."""
