@@ -168,9 +168,7 @@ class Posterior:
         with self.running() as context:
             result, wanted, columns = prediction.prepare(self.result, question, context)
             count = prediction.num_prediction_draws(result, num_draws)
-            return prediction.predict_draws(
-                result, result.some_values(count), count, wanted, columns, context, is_joint=True
-            )
+            return prediction.predict_draws(result, count, wanted, columns, context, is_joint=True)
 
     @contextmanager
     def running(self, **options: Any) -> Iterator[Context]:

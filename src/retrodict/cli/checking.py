@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from retrodict.cli.main import CONVERGED
-from retrodict.cli.progress import working
+from retrodict.cli.output import working
 from retrodict.errors import listing, printable
 from retrodict.fitting.choice import asked_engine, automatic, run_budget
 from retrodict.fitting.run import Options, set_up
@@ -62,11 +62,9 @@ def _priors(setup: Setup) -> str:
     for name, unknown in prior.unknowns.items():
         low, high = np.quantile(drawn[name], [0.05, 0.95])
         extent = f"{len(unknown.labels)} terms" if unknown.basis else f"{low:.2g} to {high:.2g} {unknown.unit}"
-        in_model = unknown.axes.start in prior.axes(setup.likelihood.model_parameters)
+        enters = "the model" if unknown.axes.start in setup.likelihood.model_axes else "after it"
         label = name if unknown.groups is None else f"{name}[{len(unknown.groups)} groups]"
-        rows.append(
-            [label, setup.problem.parameters[name].prior, extent.strip(), "the model" if in_model else "after it"]
-        )
+        rows.append([label, setup.problem.parameters[name].prior, extent.strip(), enters])
     return aligned(rows) if drawn else "There are no unknowns."
 
 
@@ -89,12 +87,8 @@ def _trials(setup: Setup, context: Context) -> str:
     for o, noise in zip(setup.likelihood.observations, setup.likelihood.noise(values, predictions), strict=True):
         with np.errstate(all="ignore"):
             curves = np.broadcast_to(noise.curve, (len(z), o.size))
-        rows.append(
-            [
-                f"model of {o.name}",
-                *("failed" if np.isnan(c).any() else f"{c.min():.4g} to {c.max():.4g}" for c in curves),
-            ]
-        )
+        ranges = ["failed" if np.isnan(c).any() else f"{c.min():.4g} to {c.max():.4g}" for c in curves]
+        rows.append([f"model of {o.name}", *ranges])
     header = ["prior draw", *(str(i + 1) for i in range(len(z)))]
     choice = asked or (next(automatic(prepared.target)) if prepared.target.dimension else None)
     engine = f" A fit will start with {choice.name}, as {choice.reason}." if choice else ""

@@ -29,8 +29,6 @@ def example(arguments: Namespace) -> int:
             raise ProblemError(f"A different {here} is already here. Move it, or copy the example in another folder.")
     for path in files:
         shutil.copyfile(path, path.name)
-    print(
-        f"Copied {', '.join(path.name for path in files)}. "
-        + ("\n" if arguments.fit else f"Next: retrodict fit {name}.toml")
-    )
+    ending = "\n" if arguments.fit else f"Next: retrodict fit {name}.toml"
+    print(f"Copied {', '.join(path.name for path in files)}. {ending}")
     return main(["fit", f"{name}.toml"]) if arguments.fit else CONVERGED

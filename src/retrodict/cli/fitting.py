@@ -7,10 +7,9 @@ from pathlib import Path
 
 from retrodict import posterior as library
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
-from retrodict.cli.output import refuse_to_overwrite, status_of, write_table
-from retrodict.cli.progress import working
+from retrodict.cli.output import ask, refuse_to_overwrite, status_of, working, write_table
 from retrodict.results.folder import NEXT_RUNS_FILE, REPORT_FILE, SUMMARY_FILE
-from retrodict.results.prediction import Question, predict_table
+from retrodict.results.prediction import predict_table
 from retrodict.results.storage import POSTERIOR_FILE
 
 
@@ -35,17 +34,7 @@ def update(arguments: Namespace) -> int:
 
 def predict(arguments: Namespace) -> int:
     refuse_to_overwrite(arguments.out, "curve_mean")
-    with working(arguments) as options:
-        posterior = library.load(arguments.fit, arguments.problem)
-        question = Question(
-            table=arguments.table,
-            conditions={},
-            what=arguments.what,
-            num_draws=arguments.draws,
-            new_groups=arguments.new_groups,
-        )
-        with posterior.running(**options) as context:
-            columns = predict_table(posterior.result, question, context)
+    posterior, columns = ask(arguments, predict_table, arguments.what)
     write_table(columns, arguments.out)
     return status_of(posterior)
 

@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ProblemError as error:
         return _stop(str(error), BAD_INPUT)
     except KeyboardInterrupt:
-        return _stop("Stopped." + " The same command resumes the fit." * (name in ("fit", "update")), FAILED)
+        return _stop("Stopped. The same command resumes the fit." if name in ("fit", "update") else "Stopped.", FAILED)
     except MemoryError:
         return _stop("Out of memory. Use fewer rows, a smaller network or a lower --ess.", FAILED)
     except BrokenPipeError:

@@ -1,18 +1,39 @@
-"""What several commands put out: tables, and the status of work built on a fit."""
+"""What several commands share: progress, tables, and work built on a stored fit."""
 
 import re
 import sys
-from collections.abc import Mapping
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
-from retrodict.posterior import Posterior
+from retrodict.numerics.rows import Columns
+from retrodict.posterior import Posterior, load
 from retrodict.results.folder import check_replaceable
+from retrodict.results.prediction import Question
+from retrodict.results.result import Result
+from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import replacing
 from retrodict.tables import write_csv
+
+_SECONDS_BETWEEN_LINES = 10.0  # Of progress in a log.
+
+
+def ask(
+    arguments: Namespace, answer: Callable[[Result, Question, Context], Columns], what: list[str] | None = None
+) -> tuple[Posterior, Columns]:
+    """The stored fit, and its answer at the rows of the table that was named."""
+    question = Question(table=arguments.table, what=what, num_draws=arguments.draws, new_groups=arguments.new_groups)
+    with working(arguments) as options:
+        posterior = load(arguments.fit, arguments.problem)
+        with posterior.running(**options) as context:
+            return posterior, answer(posterior.result, question, context)
 
 
 def status_of(posterior: Posterior) -> int:
@@ -44,3 +65,46 @@ def _whole(column: np.ndarray) -> np.ndarray:
     """Counts and numbered groups read 4, not 4.0."""
     whole = column.dtype.kind == "f" and np.all(np.abs(column) < 2**53) and np.all(column % 1 == 0)
     return column.astype(np.int64) if whole else column
+
+
+class ProgressDisplay:
+    """On standard error: a bar on a terminal, an occasional line in a log."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._task, self._lock = "", threading.Lock()
+        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def __call__(self, task: str, done: float, total: float | None) -> None:
+        with self._lock:
+            if sys.stderr.isatty():
+                self._draw(task, done, total)
+            elif time.monotonic() > self._next_line or task.startswith("Resuming"):
+                print(task + (f": {done:.0f} of {total:.0f}" if total else ""), file=sys.stderr, flush=True)
+                self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def _draw(self, task: str, done: float, total: float | None) -> None:
+        from tqdm import tqdm
+
+        if task != self._task or self._bar.total != total:
+            self.close()
+            layout = "{desc} {percentage:3.0f}% |{bar:30}| {elapsed}" if total else "{desc} {elapsed}"
+            self._bar, self._task = tqdm(desc=task, total=total, leave=False, bar_format=layout, miniters=0), task
+        self._bar.update(min(done, total or done) - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+@contextmanager
+def working(arguments: Namespace) -> Iterator[dict[str, Any]]:
+    """The fit options that were typed, with a display. Meanwhile, what a user's model prints goes to standard error."""
+    names = ("seed", "engine", "ess", "workers", "scheduler", "audit", "fresh")
+    given = {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+    display = ProgressDisplay()
+    try:
+        with redirect_stdout(sys.stderr):
+            yield given | {"progress": display}
+    finally:
+        display.close()

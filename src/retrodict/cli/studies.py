@@ -5,19 +5,17 @@ import sys
 import tomllib
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
-from retrodict.cli.output import refuse_to_overwrite, status_of, write_table
-from retrodict.cli.progress import working
+from retrodict.cli.output import ask, refuse_to_overwrite, status_of, working, write_table
 from retrodict.errors import ProblemError, printable
-from retrodict.posterior import load
 from retrodict.problem.problem import Problem
 from retrodict.results.folder import check_replaceable
-from retrodict.results.prediction import Question
 from retrodict.results.text import aligned
 from retrodict.studies import calibration, comparison, design, simulation, sweeps
 
@@ -46,13 +44,7 @@ def compare(arguments: Namespace) -> int:
 
 def suggest(arguments: Namespace) -> int:
     refuse_to_overwrite(arguments.out, "information_bits")
-    with working(arguments) as options:
-        posterior = load(arguments.fit, arguments.problem)
-        question = Question(
-            table=arguments.table, conditions={}, num_draws=arguments.draws, new_groups=arguments.new_groups
-        )
-        with posterior.running(**options) as context:
-            columns = design.ranking(posterior.result, question, arguments.on or (), context)
+    posterior, columns = ask(arguments, partial(design.ranking, on=arguments.on or ()))
     print(_as_text({key: column[:_BEST_SHOWN] for key, column in columns.items()}))
     if arguments.out:
         write_table(columns, arguments.out)

@@ -22,6 +22,7 @@ from retrodict.runtime.serialisation import replacing
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#767676"
 COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
 _WIDTH, _HEIGHT, _LONGEST_LABEL = 4.6, 3.3, 40
+LOG_RATIO = 30  # Of the high end of an axis to the low, past which it may be logarithmic.
 
 
 @dataclass(frozen=True)
@@ -48,23 +49,19 @@ def label_axes(ax: Axes, x: object, y: object) -> None:
     ax.spines[["top", "right"]].set_visible(False)
     for axis in (ax.xaxis, ax.yaxis):
         if axis.get_scale() == "log":
-            plain_log_ticks(axis)
+            # Matplotlib's own labels are typeset as mathematics, which is slow to start.
+            axis.set_major_locator(LogLocator(numticks=6))
+            axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
+            axis.set_minor_locator(NullLocator())
         elif not axis.units:
             axis.set_major_locator(MaxNLocator(5))
             axis.get_major_formatter().set_powerlimits((-3, 5))  # type: ignore[attr-defined]
 
 
-def plain_log_ticks(axis: Any, most: int = 6) -> None:
-    """Matplotlib's own are typeset as mathematics, which is slow to start."""
-    axis.set_major_locator(LogLocator(numticks=most))
-    axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
-    axis.set_minor_locator(NullLocator())
-
-
 def wants_log(x: np.ndarray) -> bool:
     """Positive values that crowd the low end of a range of decades."""
     low, middle, high = np.quantile(x, [0.02, 0.5, 0.98]) if len(x) else (0, 0, 0)
-    return bool(np.min(x, initial=1) > 0 and high > 30 * low and middle < 0.15 * high)
+    return bool(np.min(x, initial=1) > 0 and high > LOG_RATIO * low and middle < 0.15 * high)
 
 
 def legend_above(ax: Axes) -> None:
@@ -109,13 +106,8 @@ def _fill(new_figure: Callable[..., Figure], panels: Sequence[Panel]) -> tuple[F
     for index, panel in enumerate(panels):
         row, column = divmod(index, num_columns)
         left, bottom, across, up = (0, 0, 1, 1) if panel.side else (0.17, 0.16, 0.79, 0.7)
-        box = (
-            (column + left) / num_columns,
-            (num_rows - 1 - row + bottom) / num_rows,
-            across / num_columns,
-            up / num_rows,
-        )
-        drawn.append(_draw(panel, figure.add_axes(box)))
+        corner = (column + left) / num_columns, (num_rows - 1 - row + bottom) / num_rows
+        drawn.append(_draw(panel, figure.add_axes((*corner, across / num_columns, up / num_rows))))
     return figure, _drawn(drawn)
 
 

@@ -25,7 +25,6 @@ class Marginal:
     label: str
     draws: Floats
     edges: Floats
-    in_logs: bool
     prior: Floats | None
     """The prior's density in each bin."""
     marks: Mapping[str, float]
@@ -37,19 +36,19 @@ def corner_panels(result: Result, truth: Mapping[str, float] | None = None, name
     truth = {label: x for name, x in (truth or {}).items() for label in result.labels([name])}
     unknowns = [name for name in result.reported if name in set(result.setup.prior.labels)] or list(result.reported)
     usable = [name for name in names or unknowns if np.isfinite(result.reported[name]).all()]
-    chosen = usable if names else most_telling(result, usable, _MOST_SHOWN)
+    chosen = usable if names else most_correlated(result, usable, _MOST_SHOWN)
     if not chosen:
         return []
     caption = "Posterior draws. On the diagonal, the grey line is the prior's density on the posterior's own scale."
-    caption += " The green line is the deterministic fit." * ("point_estimate" in result.summary["model"])
-    caption += f" Of {len(usable)} parameters, the {len(chosen)} that trade off most are shown." * (
-        len(chosen) < len(usable)
-    )
+    if "point_estimate" in result.summary["model"]:
+        caption += " The green line is the deterministic fit."
+    if len(chosen) < len(usable):
+        caption += f" Of {len(usable)} parameters, the {len(chosen)} that trade off most are shown."
     marginals = [_marginal(result, name, truth) for name in chosen]
     return [Panel(caption, partial(_draw, marginals), side=min(1.25 * len(chosen) + 2.2, 12))]
 
 
-def most_telling(result: Result, names: Sequence[str], count: int) -> list[str]:
+def most_correlated(result: Result, names: Sequence[str], count: int) -> list[str]:
     """Those most correlated with another, in their own order."""
     if len(names) <= count:
         return list(names)
@@ -75,7 +74,7 @@ def _marginal(result: Result, name: str, truth: Mapping[str, float]) -> Marginal
     margin = 0.1 * np.ptp(ends) or 0.1 * abs(ends[0]) or 1.0
     edges = np.linspace(min(ends) - margin, max(ends) + margin, _NUM_BINS + 1)
     label = f"log10 {with_unit(result, name)}" if in_logs else with_unit(result, name)
-    return Marginal(label, draws, edges, in_logs, _prior_density(result, name, edges, in_logs), marks)
+    return Marginal(label, draws, edges, _prior_density(result, name, edges, in_logs), marks)
 
 
 def _prior_density(result: Result, name: str, edges: Floats, in_logs: bool) -> Floats | None:

@@ -1,9 +1,10 @@
 """Data against the model: the credible band of the curve, the band of a new reading, and the residuals."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from retrodict.language.functions import is_text
 from retrodict.language.tree import names_in
 from retrodict.likelihood.observation import Observation
 from retrodict.numerics.rows import Columns, number_rows
-from retrodict.priors.prior import Values, num_draws, take
+from retrodict.priors.prior import take
 from retrodict.problem.dataset import label_of
 from retrodict.problem.settings import check_type
 from retrodict.report.canvas import COLOURS, GREY, RED, Panel, label_axes, legend_above, plain, wants_log
@@ -29,7 +30,8 @@ from retrodict.results.result import Result, thinning_indices
 from retrodict.runtime.context import Context
 from retrodict.runtime.workspace import Workspace
 
-_MOST_POINTS, _MOST_PANELS, _NUM_DRAWS, _CURVE_POINTS = 2000, 6, 200, 150
+# These keep the page small and quick to draw.
+_MOST_POINTS, _MOST_PANELS, _MOST_CURVES, _NUM_DRAWS, _CURVE_POINTS = 2000, 6, 12, 200, 150
 BAND = [0.025, 0.5, 0.975]
 
 
@@ -67,16 +69,18 @@ def plot_layout(o: Observation, setup: Setup) -> PlotLayout:
     # What varies within groups comes before what only tells them apart, such as a subject's number or weight.
     counts = {name: (num_settings([*groups, name]), num_settings([name])) for name in columns}
     along = max((name for name in columns if not is_text(columns[name])), key=counts.__getitem__, default=None)
+    scattered = PlotLayout(o, shown, "", {"": np.arange(len(shown))})
     if along is None or counts[along][1] < 2:
-        return PlotLayout(o, shown, "", {"": np.arange(len(shown))})
+        return scattered
     others: list[str] = []
     for name in [name for name in [*groups, *columns] if name != along]:
-        others += [name] * (num_settings([*others, name]) > num_settings(others))
+        if num_settings([*others, name]) > num_settings(others):
+            others.append(name)
     order = np.argsort(columns[along], kind="stable")
     keys = np.array([", ".join(f"{name} = {label_of(columns[name][i])}" for name in others) for i in order])
     labels = list(dict.fromkeys(keys[np.lexsort([columns[name][order] for name in others])] if others else keys))
-    if len(labels) > 12 or (others and len(labels) > len(shown) / 3):
-        return PlotLayout(o, shown, "", {"": np.arange(len(shown))})
+    if len(labels) > _MOST_CURVES or (others and len(labels) > len(shown) / 3):
+        return scattered
     return PlotLayout(o, shown[order], along, {label: np.flatnonzero(keys == label) for label in labels})
 
 
@@ -86,11 +90,10 @@ def can_run(result: Result) -> bool:
     return traits.answers_anywhere and (traits.is_trained or not result.summary["slow_model"])
 
 
-def draws_to_plot(result: Result, values: Values, wanted: Sequence[Quantity], points: Columns) -> dict[str, Predicted]:
+def draws_to_plot(result: Result, count: int, wanted: Sequence[Quantity], points: Columns) -> dict[str, Predicted]:
     with closing(Workspace()) as workspace:
-        return predict_draws(
-            result, values, num_draws(values), wanted, points, Context(workspace=workspace, is_for_plot=True)
-        )
+        context = Context(workspace=workspace, is_for_plot=True)
+        return predict_draws(result, min(count, result.num_draws), wanted, points, context)
 
 
 def fit_panels(result: Result, truth: Mapping[str, Any] | None = None, fan: int = 0) -> list[Panel]:
@@ -127,29 +130,22 @@ def _at_readings(result: Result, index: int, shown: np.ndarray) -> list[Floats]:
     return [np.broadcast_to(x, (len(predictions), len(shown))) for x in arguments]
 
 
-def _between_readings(
-    result: Result, layout: PlotLayout, values: Values, count: int
-) -> Iterator[tuple[Floats, list[Floats]]]:
-    """For each group, a fine line of points and the noise's arguments on it. An uncertainty column is interpolated."""
-    o, x, parts = layout.observation, layout.x, []
+def _between_readings(result: Result, layout: PlotLayout) -> list[tuple[Floats, list[Floats]]]:
+    """For each group, a fine line of points and the noise's arguments on it. Other columns follow a nearby reading."""
+    o, x, num_groups, lines, nearest = layout.observation, layout.x, len(layout.groups), [], []
     for members in layout.groups.values():
-        low, high = result.setup.signature.domain.get(layout.along, (x[members][0], x[members][-1]))
-        size = max(
-            60, _CURVE_POINTS * 3 // max(3, len(layout.groups)), min(600, 10 * len(members) // len(layout.groups))
-        )
-        line = np.geomspace(x[members][0], x[members][-1], size) if wants_log(x) else np.linspace(low, high, size)
-        columns = take(dict(o.row_set.columns), layout.shown[members])
-        nearest = np.minimum(np.searchsorted(x[members], line), len(members) - 1)
-        parts.append({name: column[nearest] for name, column in columns.items()} | {layout.along: line})
+        ends = x[members][0], x[members][-1]
+        low, high = result.setup.signature.domain.get(layout.along, ends)
+        size = max(60, _CURVE_POINTS * 3 // max(3, num_groups), min(600, 10 * len(members) // num_groups))
+        lines.append(np.geomspace(*ends, size) if wants_log(x) else np.linspace(low, high, size))
+        nearest.append(members[np.minimum(np.searchsorted(x[members], lines[-1]), len(members) - 1)])
+    points = take(dict(o.row_set.columns), layout.shown[np.concatenate(nearest)]) | {
+        layout.along: np.concatenate(lines)
+    }
     spec = replace(o.spec, correlation=None)
-    points = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    wanted = Quantity(o.name, spec.nodes, (), {}, spec)
-    predicted = draws_to_plot(result, values, [wanted], points)[o.name]
-    start = 0
-    for part in parts:
-        line = part[layout.along]
-        yield line, [argument[:, start : start + len(line)] for argument in predicted.arguments]
-        start += len(line)
+    predicted = draws_to_plot(result, _NUM_DRAWS, [Quantity(o.name, spec.nodes, (), {}, spec)], points)[o.name]
+    parts = pairwise(accumulate(map(len, lines), initial=0))
+    return [(line, [arg[:, a:b] for arg in predicted.arguments]) for line, (a, b) in zip(lines, parts, strict=True)]
 
 
 def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Floats]:
@@ -164,11 +160,10 @@ def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Flo
 
 def _draw_curves(result: Result, index: int, layout: PlotLayout, truth: Any, fan: int, ax: Axes) -> None:
     o, x, several = layout.observation, layout.x, len(layout.groups) > 1
-    y, count = o.observed[layout.shown], min(_NUM_DRAWS, result.num_draws)
-    lines = None
+    y, lines = o.observed[layout.shown], None
     if can_run(result):
         with suppress(ProblemError):  # The line may cross a hole in the domain.
-            lines = list(_between_readings(result, layout, result.some_values(count), count))
+            lines = _between_readings(result, layout)
     if lines is None:
         arguments = _at_readings(result, index, layout.shown)
         lines = [(x[members], [argument[:, members] for argument in arguments]) for members in layout.groups.values()]
@@ -178,23 +173,16 @@ def _draw_curves(result: Result, index: int, layout: PlotLayout, truth: Any, fan
             ax.plot(line, curves[:fan].T, color=colour, linewidth=0.5, alpha=0.4)
         else:
             for band, alpha, meaning in [(reading, 0.16, "new reading"), (curve, 0.5, "curve")]:
-                style: dict[str, Any] = {
-                    "color": colour,
-                    "alpha": alpha,
-                    "linewidth": 0,
-                    "label": None if several else meaning,
-                }
-                ax.fill_between(line, band[0], band[2], **style)
+                name = None if several else meaning
+                ax.fill_between(line, band[0], band[2], color=colour, alpha=alpha, linewidth=0, label=name)
             ax.plot(line, curve[1], color=colour, linewidth=1)
         name = (plain(label) if len(layout.groups) <= 6 and len(label) <= 20 else None) if several else "measured"
         ax.plot(x[members], y[members], **_dots(len(x), colour if several else "black"), label=name)
     if truth:
         for i, (line, curve) in enumerate(_true_curves(result, layout, truth)):
             ax.plot(line, curve, "--", color=RED, linewidth=1, label=None if i else "truth")
-    ax.set(
-        xscale="log" if wants_log(x) else "linear",
-        yscale="log" if o.spec.name == "lognormal" and wants_log(y) else "linear",
-    )
+    ax.set_xscale("log" if wants_log(x) else "linear")
+    ax.set_yscale("log" if o.spec.name == "lognormal" and wants_log(y) else "linear")
     label_axes(ax, layout.along, o.name)
     legend_above(ax)
 
@@ -216,7 +204,7 @@ def _true_curves(result: Result, layout: PlotLayout, truth: Mapping[str, Any]) -
             )
     if setup.model.traits.is_trained:  # A network's curve follows its weights, not the parameters.
         result = replace(result, setup=by_other_method(setup), state={})
-    lines = _between_readings(result, layout, values, 1)
+    lines = _between_readings(replace(result, values=values, summary=result.summary | {"num_draws": 1}), layout)
     return [(line, np.ravel(o.spec.bind(arguments, np).curve)) for line, arguments in lines]
 
 
@@ -243,10 +231,5 @@ def _draw_residuals(layout: PlotLayout, scores: Floats, ax: Axes) -> None:
 
 
 def _dots(count: int, colour: str) -> dict[str, Any]:
-    return {
-        "linestyle": "",
-        "marker": "o",
-        "markersize": 3.5 if count < 200 else 1.5,
-        "markeredgewidth": 0,
-        "color": colour,
-    }
+    size = 3.5 if count < 200 else 1.5
+    return {"linestyle": "", "marker": "o", "markersize": size, "markeredgewidth": 0, "color": colour}

@@ -11,8 +11,9 @@ from matplotlib.collections import PolyCollection
 
 from retrodict.fitting import history
 from retrodict.fitting.run import Options
-from retrodict.report.canvas import BLUE, COLOURS, GREY, ORANGE, Panel, label_axes, legend_above, wants_log
-from retrodict.report.corner import most_telling, with_unit
+from retrodict.priors.prior import take
+from retrodict.report.canvas import BLUE, COLOURS, GREY, LOG_RATIO, ORANGE, Panel, label_axes, legend_above, wants_log
+from retrodict.report.corner import most_correlated, with_unit
 from retrodict.results.result import Result, thinning_indices
 
 _MOST_PANELS, _MOST_CELLS = 4, 5000
@@ -23,31 +24,23 @@ def cell_panels(result: Result) -> list[Panel]:
     if not cells or not cells["names"]:
         return []
     caption = "The grid's most probable cells. Darker cells hold more probability for their size."
-    return [
-        Panel(
-            caption + " They are seen along the other parameters." * (len(cells["names"]) > 2),
-            partial(_draw_cells, cells),
-        )
-    ]
+    if len(cells["names"]) > 2:
+        caption += " They are seen along the other parameters."
+    return [Panel(caption, partial(_draw_cells, cells))]
 
 
 def history_panels(result: Result, counts: Sequence[int] = ()) -> list[Panel]:
     """Each count of rows costs a short fit."""
     counts = list(counts) or history.default_counts(result.setup, 5)
-    names = most_telling(result, list(result.setup.prior.reported(result.values)), _MOST_PANELS)
+    names = most_correlated(result, list(result.setup.prior.reported(result.values)), _MOST_PANELS)
     engine = None if result.setup.signature.outputs else "smc"  # Few rows leave thin ridges, which cost a grid most.
     table = history.history(result, counts, Options(seed=result.summary["seed"], ess=100, engine=engine))
-    bits = table["information_bits"][-1]
-    return [
-        Panel(
-            f"{name}, as rows arrive: the median with 68% and 95% intervals, from the prior at 0."
-            + f" In all, the data tell {bits:.1f} bits." * (name == names[0]),
-            partial(
-                _draw_history, with_unit(result, name), {key: x[table["parameter"] == name] for key, x in table.items()}
-            ),
-        )
-        for name in names
-    ]
+    panels, gain = list[Panel](), f" In all, the data tell {table['information_bits'][-1]:.1f} bits."
+    for name in names:
+        caption = f"{name}, as rows arrive: the median with 68% and 95% intervals, from the prior at 0."
+        draw = partial(_draw_history, with_unit(result, name), take(table, table["parameter"] == name))
+        panels.append(Panel(caption if panels else caption + gain, draw))
+    return panels
 
 
 def trace_panels(result: Result) -> list[Panel]:
@@ -65,24 +58,16 @@ def loss_panels(result: Result) -> list[Panel]:
         return []
     estimate = list(result.summary["model"].get("point_estimate", {}).items())[:6]
     reached = ", ".join(f"{name} = {x:.4g}" for name, x in estimate if x is not None)
-    return [
-        Panel(
-            "Training loss of the deterministic fit" + (f", which gives {reached}." if reached else "."),
-            partial(_draw_loss, loss),
-        )
-    ]
+    caption = "Training loss of the deterministic fit" + (f", which gives {reached}." if reached else ".")
+    return [Panel(caption, partial(_draw_loss, loss))]
 
 
 def run_panels(result: Result) -> list[Panel]:
     runs = result.record.get("runs")
     if not runs or not len(runs["values"]) or not runs["names"]:
         return []
-    return [
-        Panel(
-            f"The {len(runs['values']):,} model runs, later batches darker, and the posterior in orange.",
-            partial(_draw_runs, result, runs),
-        )
-    ]
+    caption = f"The {len(runs['values']):,} model runs, later batches darker, and the posterior in orange."
+    return [Panel(caption, partial(_draw_runs, result, runs))]
 
 
 def _draw_cells(cells: Mapping[str, Any], ax: Axes) -> None:
@@ -93,15 +78,8 @@ def _draw_cells(cells: Mapping[str, Any], ax: Axes) -> None:
     main = np.cumsum(mass) - mass <= 0.999 * mass.sum()
     density = mass / np.prod(high - low, axis=1)
     if low.shape[1] == 1:
-        ax.bar(
-            low[main, 0],
-            density[main],
-            (high - low)[main, 0],
-            align="edge",
-            color=BLUE,
-            edgecolor="white",
-            linewidth=0.3,
-        )
+        widths = (high - low)[main, 0]
+        ax.bar(low[main, 0], density[main], widths, align="edge", color=BLUE, edgecolor="white", linewidth=0.3)
         label_axes(ax, cells["names"][0], "probability density")
         return
     corners = np.stack([low[:, :2], np.c_[high[:, 0], low[:, 1]], high[:, :2], np.c_[low[:, 0], high[:, 1]]], axis=1)
@@ -134,7 +112,7 @@ def _draw_trace(result: Result, name: str, ax: Axes) -> None:
 
 
 def _scale_for(x: np.ndarray) -> str:
-    return "log" if np.nanmax(x) > 30 * np.nanmin(x) > 0 else "linear"
+    return "log" if np.nanmax(x) > LOG_RATIO * np.nanmin(x) > 0 else "linear"
 
 
 def _draw_loss(loss: np.ndarray, ax: Axes) -> None:
@@ -144,10 +122,8 @@ def _draw_loss(loss: np.ndarray, ax: Axes) -> None:
 
 
 def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
-    shown, names = (
-        thinning_indices(len(runs["values"]), _MOST_CELLS),
-        [name for name in runs["names"] if name in result.reported][:2],
-    )
+    shown = thinning_indices(len(runs["values"]), _MOST_CELLS)
+    names, batches = [name for name in runs["names"] if name in result.reported][:2], runs["batch"][shown]
     if not names:
         ax.set_axis_off()
         return
@@ -155,21 +131,13 @@ def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
     draws = [result.reported[name].ravel()[:1000] for name in names]
     if len(names) == 1:
         ax.axvspan(*np.quantile(draws[0], [0.025, 0.975]), color=ORANGE, alpha=0.4, linewidth=0, label="posterior")
-        points.append(runs["batch"][shown])
+        points.append(batches)
     else:
         ax.plot(*draws, ".", color=ORANGE, markersize=5, markeredgewidth=0, label="posterior")
         ax.plot(*np.median(draws, axis=1), "o", color=ORANGE, markersize=14, fillstyle="none", zorder=4)
-    batches = runs["batch"][shown]
+    last = batches.max()
     ax.scatter(
-        points[0],
-        points[1],
-        c=batches,
-        cmap="Blues",
-        vmin=-0.5 * batches.max() - 1,
-        vmax=batches.max(),
-        s=14,
-        zorder=3,
-        label="runs",
+        points[0], points[1], c=batches, cmap="Blues", vmin=-last / 2 - 1, vmax=last, s=14, zorder=3, label="runs"
     )
     ax.set(xscale=_scale_for(points[0]), yscale=_scale_for(points[1]))
     label_axes(ax, *[*(with_unit(result, name) for name in names), "batch"][:2])

@@ -16,7 +16,8 @@ from retrodict.results.grids import EvaluationGrid, box_grid, domain_grid
 from retrodict.results.quantities import Quantity
 from retrodict.results.result import Result
 
-_MOST_STATES, _NUM_DRAWS, _NUM_SLOW_DRAWS, _NUM_RESIDUAL_DRAWS = 4, 100, 10, 10
+_MOST_STATES = 4
+_NUM_DRAWS, _NUM_SLOW_DRAWS = 100, 10  # The second is for costly models, and for residuals.
 
 
 def state_panels(result: Result, hidden_only: bool = False) -> list[Panel]:
@@ -56,28 +57,23 @@ def equation_panels(result: Result) -> list[Panel]:
 
     nodes = {text: transform(node, with_every_condition) for text, node in list(model.residuals().items())[:2]}
     grid = domain_grid(model, 2)
-    draws, note = _draws(result, nodes, grid, _NUM_RESIDUAL_DRAWS)
+    draws, note = _draws(result, nodes, grid, _NUM_SLOW_DRAWS)
+    caption = "How far the network misses {} (root mean square over draws).{}"
     sizes = {text: np.sqrt(np.mean(x**2, axis=0)) for text, x in draws.items()}
-    return [
-        Panel(
-            f"How far the network misses {text} (root mean square over draws).{note}",
-            partial(_draw, grid, "residual", size[None], "magma_r"),
-        )
-        for text, size in sizes.items()
-    ]
+    return [Panel(caption.format(text, note), partial(_draw, grid, "residual", x)) for text, x in sizes.items()]
 
 
 def _draws(
     result: Result, nodes: Mapping[str, Node], grid: EvaluationGrid, count: int
 ) -> tuple[dict[str, Floats], str]:
     """Conditions that the grid does not vary are those of the first reading."""
-    setup, points, count = result.setup, grid.inside, min(count, result.num_draws)
+    setup, points = result.setup, grid.inside
     firsts = {name: c[0] for o in reversed(setup.likelihood.observations) for name, c in o.row_set.columns.items()}
     held = {name: firsts[name] for name in names_in(*nodes.values()) if name in firsts and name not in points}
     points |= {name: np.full(int(grid.mask.sum()), x) for name, x in held.items()}
     held |= {name: axis[0] for name, axis in grid.axes.items() if len(axis) == 1}
     wanted = [Quantity(name, [node], (), {}) for name, node in nodes.items()]
-    predicted = draws_to_plot(result, result.some_values(count), wanted, points)
+    predicted = draws_to_plot(result, count, wanted, points)
     note = f" At {', '.join(f'{name} = {label_of(x)}' for name, x in held.items())}." if held else ""
     return {name: found.curve for name, found in predicted.items()}, note
 
@@ -87,39 +83,30 @@ def _panels(result: Result, nodes: Mapping[str, Node], grid: EvaluationGrid, cou
     panels = []
     for name, x in draws.items():
         if len(grid.axes) == 1:
-            panels.append(
-                Panel(
-                    f"{name}: the median and the 95% credible band.{note}",
-                    partial(_draw, grid, name, np.quantile(x, BAND, axis=0), ""),
-                )
-            )
+            band = partial(_draw, grid, name, np.quantile(x, BAND, axis=0))
+            panels.append(Panel(f"{name}: the median and the 95% credible band.{note}", band))
         else:
-            panels.append(
-                Panel(f"{name}: the posterior mean.{note}", partial(_draw, grid, name, x.mean(0)[None], "viridis"))
-            )
-            panels.append(
-                Panel(
-                    f"{name}: the posterior sd, from {len(x)} draws.{note}",
-                    partial(_draw, grid, f"sd of {name}", x.std(0, ddof=1)[None], "magma_r"),
-                )
-            )
+            mean = partial(_draw, grid, name, x.mean(0), colours="viridis")
+            sd = partial(_draw, grid, f"sd of {name}", x.std(0, ddof=1))
+            panels.append(Panel(f"{name}: the posterior mean.{note}", mean))
+            panels.append(Panel(f"{name}: the posterior sd, from {len(x)} draws.{note}", sd))
     return panels
 
 
-def _draw(grid: EvaluationGrid, label: str, rows: Floats, colours: str, ax: Axes) -> None:
-    """`rows` is one row of values at the grid's points or, on a line, may be the three of a band."""
+def _draw(grid: EvaluationGrid, label: str, values: Floats, ax: Axes, colours: str = "magma_r") -> None:
+    """`values` are at the grid's points. On a line they may be the three rows of a band."""
     (across, x), *others = grid.axes.items()
     if not others:
+        rows = np.atleast_2d(values)
         ax.fill_between(x, rows[0], rows[-1], color=BLUE, alpha=0.4, linewidth=0)
         ax.plot(x, rows[len(rows) // 2], color=BLUE, linewidth=1)
         label_axes(ax, across, label)
         return
     up, y = others[0]
-    image = ax.pcolormesh(x, y, grid.image(rows[0]).T, cmap=colours, shading="nearest")
+    image = ax.pcolormesh(x, y, grid.image(values).T, cmap=colours, shading="nearest")
     label_axes(ax, across, up)
     ax.set(xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))
-    bar = ax.figure.colorbar(
-        image, cax=ax.inset_axes((0.4, 1.03, 0.55, 0.04)), orientation="horizontal", ticks=MaxNLocator(3), format="%.3g"
-    )
+    inset = ax.inset_axes((0.4, 1.03, 0.55, 0.04))
+    bar = ax.figure.colorbar(image, cax=inset, orientation="horizontal", ticks=MaxNLocator(3), format="%.3g")
     bar.ax.tick_params(labelsize=8, top=True, labeltop=True, bottom=False, labelbottom=False)
     ax.text(0, 1.04, plain(label), transform=ax.transAxes)

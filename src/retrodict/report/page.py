@@ -11,8 +11,8 @@ import tomli_w
 
 from retrodict.errors import ProblemError, listing
 from retrodict.fitting.history import num_rows
+from retrodict.problem.settings import as_tuple
 from retrodict.report.canvas import Panel, as_png
-from retrodict.report.methods import methods_paragraph
 from retrodict.report.plots import PLOTS
 from retrodict.report.tables import estimates_table, findings_list, verdict_box
 from retrodict.results.result import Result
@@ -26,6 +26,14 @@ _SECTIONS = {
 _OPTIONS = {"states": {"hidden_only": True}}
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_ROWS_FOR_HISTORY = 2000
+_RECORDED = ("seed", "ess_target", "num_readings", "num_draws", "model_runs", "failed_runs")
+_ENGINES = {
+    "grid": "on an adaptively refined grid (after bayesim; Kurchin, Romano and Buonassisi 2019)",
+    "smc": "by adaptive importance sampling and sequential Monte Carlo from a multi-start search for modes, with "
+    "weights checked by Pareto k (Vehtari et al. 2024)",
+    "nuts": "with the No-U-Turn sampler (Hoffman and Gelman 2014)",
+    "emulator": "through an emulator of the model's outputs, whose error was carried into the posterior",
+}
 
 
 def page(result: Result) -> str:
@@ -49,14 +57,14 @@ def page(result: Result) -> str:
 <h1>{title}</h1>
 {verdict_box(summary)}
 {estimates_table(summary)}
-{"<h2>Findings</h2>" * bool(summary["findings"])}{findings_list(summary)}
+{"<h2>Findings</h2>" if summary["findings"] else ""}{findings_list(summary)}
 {"".join(plots)}
 <h2>The problem</h2>
 <pre>{escape(tomli_w.dumps(result.setup.problem.stated()))}</pre>
 <h2>Record</h2>
 {_details(result)}
 <h2>Methods, to adapt for a paper</h2>
-<p>{escape(methods_paragraph(result))}</p>
+<p>{escape(_methods_paragraph(result))}</p>
 </body>
 </html>
 """
@@ -83,31 +91,16 @@ def _figure(panel: Panel) -> str:
     image, caption = base64.b64encode(as_png(panel)).decode(), escape(panel.caption)
     width, height = (round(104 * inches) for inches in panel.size)
     return (
-        f'<figure{" class=wide" * bool(panel.side)}><img src="data:image/png;base64,{image}" width="{width}" '
+        f'<figure{" class=wide" if panel.side else ""}><img src="data:image/png;base64,{image}" width="{width}" '
         f'height="{height}" alt="{caption}"><figcaption>{caption}</figcaption></figure>\n'
     )
 
 
 def _details(result: Result) -> str:
-    summary = result.summary
-    keys = (
-        "seed",
-        "ess_target",
-        "num_readings",
-        "num_draws",
-        "model_runs",
-        "failed_runs",
-        "diagnostics",
-        "model",
-        "audit",
-    )
-    rows = [
-        *_flattened({key: summary[key] for key in keys if key in summary}),
-        ("versions", _brief(summary["versions"])),
-    ]
-    cells = "".join(
-        f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in rows[:60] + rows[60:][-1:]
-    )
+    summary, keys = result.summary, (*_RECORDED, "diagnostics", "model", "audit")
+    rows = list(_flattened({key: summary[key] for key in keys if key in summary}))[:60]
+    rows.append(("versions", _brief(summary["versions"])))
+    cells = "".join(f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>" for name, value in rows)
     return f'<div class="scroll small"><table class="details">{cells}</table></div>'
 
 
@@ -126,3 +119,30 @@ def _brief(value: Any) -> str:
     if isinstance(value, list):
         return f"[{listing(map(_brief, value))}]"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _methods_paragraph(result: Result) -> str:
+    summary, problem = result.summary, result.setup.problem
+    priors = listing((f"{name} ~ {parameter.prior}" for name, parameter in problem.parameters.items()), 20)
+    if problem.require:
+        priors += f", restricted to {listing(problem.require)}"
+    observed = listing(dict.fromkeys(text for data in problem.data for text in as_tuple(data.observe)), 8)
+    sentences = [
+        f"We inferred the unknowns from {summary['num_readings']:,} readings with retrodict "
+        f"{summary['versions']['retrodict']} (seed {summary['seed']}).",
+        f"The priors were {priors}." if priors else "",
+        f"The readings were modelled as {observed}." if observed else "",
+        result.setup.model.traits.description,
+        f"The posterior was computed {_ENGINES[summary['engine']]}." if summary["engine"] else "",
+        _checks(summary),
+        "Intervals are central credible intervals.",
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _checks(summary: Mapping[str, Any]) -> str:
+    if not summary["converged"]:
+        return "THE FIT DID NOT CONVERGE, so it should not be published as it stands."
+    sizes, r_hats = ([line[key] for line in summary["parameters"].values() if line[key]] for key in ("ess", "r_hat"))
+    chains = f", and R-hat over {summary['num_chains']} chains was at most {max(r_hats):.3f}" if r_hats else ""
+    return f"The effective sample size was at least {min(sizes):,.0f}{chains}." if sizes else ""

@@ -35,7 +35,7 @@ def sweep_panels(
         draw = partial(_draw_sweep, setting, values, f"{name}, 90% interval", bars, colours, truth.get(name))
         panels.append(Panel(f"{name} against {setting}. Grey fits did not converge.", draw))
     draw = partial(_draw_sweep, setting, values, "relative L2 error", np.array([errors]), colours, None)
-    return panels + [Panel("The error of the posterior mean against the reference.", draw)] * bool(errors)
+    return [*panels, Panel("The error of the posterior mean against the reference.", draw)] if errors else panels
 
 
 def _counts(ranks: Floats) -> np.ndarray:

@@ -11,11 +11,7 @@ def verdict_box(summary: Mapping[str, Any]) -> str:
     count = len(summary["findings"])
     state = "failed" if not summary["converged"] else "warned" if count else ""
     advice = f" Read the {'findings' if count > 1 else 'finding'} below before you quote them." if count else ""
-    said = (
-        f"{verdict(summary)[:-1]}: these numbers are the posterior of the stated problem."
-        if summary["converged"]
-        else verdict(summary)
-    )
+    said = verdict(summary, passed="Converged: these numbers are the posterior of the stated problem.")
     return f'<p class="verdict {state}"><strong>{said}</strong>{advice}<br>{escape(how_fitted(summary))}</p>'
 
 

@@ -1,7 +1,7 @@
-"""What the posterior says at new conditions: the curve, and apart from it a new noisy reading."""
+"""The posterior predictive distribution at new conditions: the curve, and apart from it a new noisy reading."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.program import Program
-from retrodict.language.tree import Apply, Node, applications, names_in
+from retrodict.language.tree import Apply, applications, names_in
 from retrodict.likelihood.kriging import Kriging
 from retrodict.likelihood.observation import Observation
 from retrodict.likelihood.row_set import RowSet
@@ -27,7 +27,9 @@ from retrodict.results.result import Result
 from retrodict.results.summary import describe
 from retrodict.runtime.context import Context
 
-_NUMBERS_AT_ONCE = 2**23
+_NUM_DRAWS, _NUM_SLOW_DRAWS = 4000, 100  # By default. Each draw costs a run of the model.
+_BATCH_SIZE = 2**23  # Predicted numbers in memory at once.
+_MAX_NUMBERS, _MIN_DRAWS = 2**26, 500  # Very many points get fewer draws, as far as the quantiles can bear.
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Question:
     """What a user asks of a posterior; `Posterior.predict` explains each part."""
 
     table: Any
-    conditions: Mapping[str, Any]
+    conditions: Mapping[str, Any] = field(default_factory=dict)
     what: str | Sequence[str] | None = None
     num_draws: int | None = None
     new_groups: bool = False
@@ -74,24 +76,17 @@ def num_rows(columns: Columns) -> int:
 
 
 def predict_draws(
-    result: Result,
-    values: Values,
-    count: int,
-    wanted: Sequence[Quantity],
-    columns: Columns,
-    context: Context,
-    *,
-    is_joint: bool = False,
+    result: Result, count: int, wanted: Sequence[Quantity], columns: Columns, context: Context, is_joint: bool = False
 ) -> dict[str, Predicted]:
-    """The quantities at each of `count` draws and each row of `columns`. The model runs once for each draw.
+    """The quantities at `count` of the result's draws and each row of `columns`. The model runs once for each draw.
 
     Under correlated noise, `is_joint` draws the new readings together. Otherwise each is right only by itself.
     """
-    setup, size = result.setup, num_rows(columns)
+    setup, values, size = result.setup, result.some_values(count), num_rows(columns)
     row_sets = {quantity: _row_set(quantity, columns, size, setup) for quantity in wanted}
     probes = {q: row_set.probes(q.nodes, setup.signature, setup.prior) for q, row_set in row_sets.items()}
-    earlier = {q: readings for q in wanted if (readings := _earlier(q, columns, size, setup, is_joint))}
-    asked = [*probes.values(), *(old.probes for old in earlier.values())]
+    old_readings = {q: readings for q in wanted if (readings := _old_readings(q, columns, size, setup, is_joint))}
+    asked = [*probes.values(), *(old.probes for old in old_readings.values())]
     every_probe = [probe for some in asked for probe in some.values()]
     answers = setup.model.bind(every_probe, setup, result.state, context)(values, np) if every_probe else []
     answer_to = dict(zip(every_probe, answers, strict=True))
@@ -105,14 +100,14 @@ def predict_draws(
         arrays, rng = arguments(quantity, row_set, probes[quantity]), context.rng(quantity.name)
         complete = all(name in columns or name in quantity.defaults for name in quantity.columns(setup))
         found = _predicted(quantity, arrays, (count, size), complete, rng)
-        if complete and (old := earlier.get(quantity)):
+        if complete and (old := old_readings.get(quantity)):
             found = old.conditioned(found, values, arguments(quantity, old.row_set, old.probes), rng)
         predicted[quantity.name] = found
     return predicted
 
 
 @dataclass(frozen=True, eq=False)
-class _Earlier:
+class _OldReadings:
     """The old readings that tell of the noise in new ones."""
 
     observation: Observation
@@ -131,7 +126,7 @@ class _Earlier:
         return Predicted(alone.curve, reading, [centre + sd * noise.mean, sd * noise.sd])
 
 
-def _earlier(quantity: Quantity, columns: Columns, size: int, setup: Setup, is_joint: bool) -> _Earlier | None:
+def _old_readings(quantity: Quantity, columns: Columns, size: int, setup: Setup, is_joint: bool) -> _OldReadings | None:
     """None also where the new readings are not placed, and so count as far from the old."""
     o, known = quantity.follows, {**quantity.defaults, **columns}
     if not o or not o.correlation or not set(o.correlation.columns) <= set(known):
@@ -140,15 +135,14 @@ def _earlier(quantity: Quantity, columns: Columns, size: int, setup: Setup, is_j
         o.correlation, {name: np.broadcast_to(known[name], size) for name in o.correlation.columns}, size, is_joint
     )
     if setup.model.traits.runs_user_code:  # It knows the data's own probes by their rows.
-        return _Earlier(o, kriging, o.row_set, o.probes)
+        return _OldReadings(o, kriging, o.row_set, o.probes)
     row_set = RowSet(o.row_set.place, take(dict(o.row_set.columns), kriging.needed), len(kriging.needed))
-    return _Earlier(o, kriging, row_set, row_set.probes(quantity.nodes, setup.signature, setup.prior))
+    return _OldReadings(o, kriging, row_set, row_set.probes(quantity.nodes, setup.signature, setup.prior))
 
 
 def num_prediction_draws(result: Result, asked: int | None) -> int:
-    """Each draw costs a run, so a slow program gets few unless more are asked for."""
     slow = result.setup.model.traits.runs_user_code and result.summary["slow_model"]
-    return min(result.num_draws, asked or (100 if slow else 4000))
+    return min(result.num_draws, asked or (_NUM_SLOW_DRAWS if slow else _NUM_DRAWS))
 
 
 def predict_table(result: Result, question: Question, context: Context) -> dict[str, np.ndarray]:
@@ -156,15 +150,15 @@ def predict_table(result: Result, question: Question, context: Context) -> dict[
     result, wanted, columns = prepare(result, question, context)
     count, size = num_prediction_draws(result, question.num_draws), num_rows(columns)
     in_one_piece = result.setup.model.traits.runs_user_code  # Its rows may depend on each other.
-    if question.num_draws is None:  # Very many points get fewer draws, as far as the quantiles can bear.
-        count = min(count, max(100 if in_one_piece else 500, 2**26 // size))
-    values, step = result.some_values(count), size if in_one_piece else max(1, _NUMBERS_AT_ONCE // count)
+    if question.num_draws is None:
+        count = min(count, max(_NUM_SLOW_DRAWS if in_one_piece else _MIN_DRAWS, _MAX_NUMBERS // size))
+    step = size if in_one_piece else max(1, _BATCH_SIZE // count)
     parts: dict[str, list[dict[str, np.ndarray]]] = {quantity.name: [] for quantity in wanted}
     assumed = assumptions(wanted, columns)
     for start in range(0, size, step):
         context.progress("Predicting", start, size)
         some = take(dict(columns), slice(start, start + step))
-        for name, draws in predict_draws(result, values, count, wanted, some, context.within(f"{start}")).items():
+        for name, draws in predict_draws(result, count, wanted, some, context.within(f"{start}")).items():
             reading = np.full((1, draws.curve.shape[1]), np.nan) if draws.reading is None else draws.reading
             figures = {f"curve_{key}": x for key, x in describe(draws.curve).items()}
             figures |= {f"reading_{key}": x for key, x in describe(reading).items()}
@@ -195,24 +189,23 @@ def _predicted(
     with np.errstate(all="ignore"):
         noise = quantity.spec.bind(arrays, np)
         curve = np.broadcast_to(noise.curve, shape)
-        return (
-            Predicted(curve, noise.sample(rng, shape), [np.broadcast_to(x, shape) for x in arrays])
-            if complete
-            else Predicted(curve, None)
-        )
+        if not complete:
+            return Predicted(curve, None)
+        return Predicted(curve, noise.sample(rng, shape), [np.broadcast_to(x, shape) for x in arrays])
 
 
 def _row_set(quantity: Quantity, columns: Columns, size: int, setup: Setup) -> RowSet:
+    """Refuses columns at which a field would be taken outside the box of its basis."""
     filled = {name: np.full(size, quantity.defaults.get(name, np.nan)) for name in quantity.columns(setup)}
-    row_set = RowSet(f"The prediction of {quantity.name}", filled | dict(columns), size)
-    for name, unknown in setup.prior.unknowns.items():
-        for use in applications(quantity.nodes, [name]) if unknown.basis else []:
-            places = setup.prior.evaluate(Program(use.args), {}, row_set.columns) if _on_columns(use, row_set) else []
-            for x, (low, high) in zip(places, unknown.basis.box, strict=False):  # type: ignore[union-attr]
+    filled |= columns
+    boxes = {name: unknown.basis.box for name, unknown in setup.prior.unknowns.items() if unknown.basis}
+    for use in applications(quantity.nodes, boxes):
+        if set(names_in(use)) <= set(filled) and not any(arg.children for arg in use.args):
+            for x, (low, high) in zip(
+                setup.prior.evaluate(Program(use.args), {}, filled), boxes[use.name], strict=True
+            ):
                 if np.any((x < low - 1e-9 * (high - low)) | (x > high + 1e-9 * (high - low))):
-                    raise ProblemError(f"The field {name} was fitted from {low:g} to {high:g}. Predict within that.")
-    return row_set
-
-
-def _on_columns(node: Node, row_set: RowSet) -> bool:
-    return set(names_in(node)) <= set(row_set.columns) and all(not child.children for child in node.children)
+                    raise ProblemError(
+                        f"The field {use.name} was fitted from {low:g} to {high:g}. Predict within that."
+                    )
+    return RowSet(f"The prediction of {quantity.name}", filled, size)

@@ -11,8 +11,8 @@ _WIDTH = 100
 _METHODS = {"solver": "the solver", "pinn": "a B-PINN"}
 
 
-def verdict(summary: Mapping[str, Any]) -> str:
-    return "Converged." if summary["converged"] else "NOT CONVERGED: these numbers are not the posterior yet."
+def verdict(summary: Mapping[str, Any], passed: str = "Converged.") -> str:
+    return passed if summary["converged"] else "NOT CONVERGED: these numbers are not the posterior yet."
 
 
 def how_fitted(summary: Mapping[str, Any]) -> str:

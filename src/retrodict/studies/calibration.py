@@ -4,7 +4,7 @@ Truths drawn from the prior must have uniform ranks among the posterior draws of
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from scipy import special
 
 from retrodict.errors import ProblemError, listing
 from retrodict.fitting.run import Options, run_fit
-from retrodict.inference.setup import Setup, assemble
+from retrodict.inference.setup import assemble
 from retrodict.language.arrays import Floats
 from retrodict.models.kinds import build_model
 from retrodict.posterior import Location, as_options, as_problem, frame
@@ -31,9 +31,11 @@ if TYPE_CHECKING:
 FALSE_ALARMS = 0.01
 """The chance that a right problem fails, over all parameters and tests together."""
 MIN_FITS, MAX_FITS = 20, 100_000
-_ESS, _DRAWS_RANKED = 400, 99
+_ESS, _DRAWS_RANKED = 400, 99  # Thinned so far, the draws are as good as independent.
+_MAX_UNCONVERGED = 0.1  # The share of the fits.
 _LOADING = threading.Lock()
 """Loading a function from a file borrows the process's working folder, module search path and standard output."""
+_Stated = tuple[Problem, Sequence[Dataset], Mapping[str, Dataset]]  # A problem and its tables, to send to a worker.
 _IF_FAULTY = (
     "Unless another problem made the data, that is chance (1 time in 100) or the engine: "
     "repeat with another seed, then with another engine."
@@ -59,7 +61,7 @@ class Calibration:
 
     @property
     def passed(self) -> bool:
-        return not self.faults and self.num_unconverged <= 0.1 * self.num_fits
+        return not self.faults and self.num_unconverged <= _MAX_UNCONVERGED * self.num_fits
 
     @property
     def verdict(self) -> str:
@@ -67,8 +69,8 @@ class Calibration:
         if self.passed:
             return f"Passed: over {self.num_fits} simulated fits the intervals cover as they should.{unconverged}"
         faults = listing(f"{name} is {fault}" for name, fault in self.faults.items())
-        remedy = _IF_FAULTY if faults else "Fit one simulated data set to see why."
-        return f"FAILED over {self.num_fits} simulated fits{f': {faults}' * bool(faults)}.{unconverged} {remedy}"
+        cause, remedy = (f": {faults}", _IF_FAULTY) if faults else ("", "Fit one simulated data set to see why.")
+        return f"FAILED over {self.num_fits} simulated fits{cause}.{unconverged} {remedy}"
 
     def columns(self) -> dict[str, np.ndarray]:
         ranks, faults = np.array(list(self.ranks.values())), self.faults
@@ -104,12 +106,12 @@ def calibrate(
     problem, settings = as_problem(problem), as_options({"ess": _ESS, **options})
     design = design_of(problem)
     source = design if simulate_with is None else design_of(as_problem(simulate_with))
-    if [(o.name, o.block, o.size) for o in source.likelihood.observations] != [
-        (o.name, o.block, o.size) for o in design.likelihood.observations
-    ]:
+    ours, theirs = ([(o.name, o.block, o.size) for o in setup.likelihood.observations] for setup in (design, source))
+    if ours != theirs:
         raise ProblemError("The two problems observe different columns or rows. Give them the same [[data]] tables.")
     alone = replace(settings, workers=1, executor=None, scheduler=None, progress=silent)
-    trial = partial(_trial, problem, _tables(design), source.problem, _tables(source), alone)
+    fitted, simulated = ((setup.problem, setup.datasets, setup.input_tables) for setup in (design, source))
+    trial = partial(_trial, fitted, simulated, alone)
     outcomes = each(trial, range(fits), settings.context(), "Fitting simulated data")
     names = [name for name in outcomes[0][0] if all(name in ranks for ranks, _ in outcomes)]
     if not names:
@@ -133,27 +135,19 @@ def rank_tests(ranks: Floats) -> dict[str, float]:
     }
 
 
-Tables = tuple[list[Dataset], Mapping[str, Dataset]]
-
-
-def _tables(setup: Setup) -> Tables:
-    return list(setup.datasets), setup.input_tables
-
-
-def _trial(
-    problem: Problem, tables: Tables, source: Problem, source_tables: Tables, options: Options, index: int
-) -> tuple[dict[str, float], bool]:
+def _trial(fitted: _Stated, source: _Stated, options: Options, index: int) -> tuple[dict[str, float], bool]:
+    problem, datasets, inputs = fitted
     context = options.context().within(f"fit {index}")
     with _LOADING:
-        design, model = design_of(source, *source_tables), build_model(problem)
+        design, model = design_of(*source), build_model(problem)
     truth, made = make_data(design, {}, context)
-    datasets = [replace(own, columns={**new.columns, **own.columns}) for own, new in zip(tables[0], made, strict=True)]
+    datasets = [replace(own, columns={**new.columns, **own.columns}) for own, new in zip(datasets, made, strict=True)]
     rng = context.rng("rank")
-    setup = assemble(problem, model, datasets, tables[1])
+    setup = assemble(problem, model, datasets, inputs)
     result = run_fit(setup, replace(options, seed=int(rng.integers(2**62))))
     ranks = {}
     for name in [name for name in result.reported if name in truth]:
-        # Thinned until they are as good as independent; with ties and a uniform jitter the rank is exactly uniform.
+        # With ties and a uniform jitter the rank is exactly uniform.
         draws = result.reported[name].ravel()[thinning_indices(result.num_draws, min(_DRAWS_RANKED, options.ess // 4))]
         below, tied = np.sum(draws < truth[name]), np.sum(draws == truth[name])
         ranks[name] = float((below + rng.uniform() * (tied + 1)) / (len(draws) + 1))

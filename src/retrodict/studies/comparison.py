@@ -7,7 +7,7 @@ import numpy as np
 
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
-from retrodict.numerics.weights import log_sum_exp, pareto_smooth
+from retrodict.numerics.weights import PARETO_K_LIMIT, log_sum_exp, pareto_smooth
 from retrodict.posterior import Location, Posterior, as_posterior, frame
 from retrodict.priors.distributions.limits import Censored
 from retrodict.problem.settings import as_tuple
@@ -17,7 +17,8 @@ from retrodict.runtime.context import Context
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_LEAST_DRAWS, _MOST_NUMBERS = 100, 2**27
+_MIN_DRAWS, _MAX_DRAWS = 100, 4000  # For the leave-one-out score, whose Pareto fit needs a tail.
+_MAX_NUMBERS = 2**27  # Draws times readings: 1 GB.
 
 
 def compare(fits: Mapping[str, Posterior | Location] | Sequence[Posterior | Location]) -> "DataFrame":
@@ -38,7 +39,7 @@ def comparison(fits: Mapping[str, Posterior | Location] | Sequence[Posterior | L
     evidence, error = (
         np.array([r.summary[key] for r in results.values()], float) for key in ("log_evidence", "log_evidence_error")
     )
-    scores, shapes = (np.array(part) for part in zip(*map(_leave_one_out, results.values()), strict=True))
+    scores, pareto_ks = (np.array(part) for part in zip(*map(_leave_one_out, results.values()), strict=True))
     totals, root_n = scores.sum(1), np.sqrt(scores.shape[1])
     behind = scores - scores[np.argmax(np.nan_to_num(totals, nan=-np.inf))]
     odds = np.exp(evidence - evidence.max())
@@ -51,7 +52,7 @@ def comparison(fits: Mapping[str, Posterior | Location] | Sequence[Posterior | L
         "loo_error": root_n * scores.std(1),
         "loo_difference": behind.sum(1),
         "loo_difference_error": root_n * behind.std(1),
-        "loo_unreliable": np.where(np.isnan(totals), np.nan, (shapes > 0.7).sum(1)),
+        "loo_unreliable": np.where(np.isnan(totals), np.nan, (pareto_ks > PARETO_K_LIMIT).sum(1)),
     }
     order = np.argsort(-(evidence if np.isfinite(evidence).all() else totals), kind="stable")
     return {key: column[order] for key, column in columns.items()}
@@ -96,17 +97,17 @@ def _num_probabilities(result: Result) -> int:
 
 
 def _leave_one_out(result: Result) -> tuple[Floats, Floats]:
-    """Each reading's score and Pareto k, in order of the readings' size so that fits line up; NaN if not available."""
+    """PSIS-LOO: each reading's score and Pareto k, or NaN, in order of the readings' size so that fits line up."""
     likelihood, (values, predictions) = result.setup.likelihood, result.fitted_draws()
     if not result.setup.signature.outputs:  # A formula can be run afresh, on more draws than were stored.
-        count = min(result.num_draws, 4000, _MOST_NUMBERS // likelihood.num_readings)
+        count = min(result.num_draws, _MAX_DRAWS, _MAX_NUMBERS // likelihood.num_readings)
         values = result.some_values(count)
         predictions = likelihood.run(result.setup.model.bind([], result.setup, result.state, Context()), values)
-    scores, shapes = np.full((2, likelihood.num_readings), np.nan)
+    scores, pareto_ks = np.full((2, likelihood.num_readings), np.nan)
     # With correlated noise the densities are each given the earlier readings, not given all the others.
-    if len(predictions) >= _LEAST_DRAWS and not any(o.correlation for o in likelihood.observations):
+    if len(predictions) >= _MIN_DRAWS and not any(o.correlation for o in likelihood.observations):
         for i, log_density in enumerate(likelihood.each("log_density", values, predictions).T):
-            log_weights, shapes[i] = pareto_smooth(-log_density)
+            log_weights, pareto_ks[i] = pareto_smooth(-log_density)
             scores[i] = log_sum_exp(log_weights + log_density) - log_sum_exp(log_weights)
     order = np.argsort(_readings(result), kind="stable")
-    return scores[order], shapes[order]
+    return scores[order], pareto_ks[order]

@@ -27,7 +27,7 @@ from retrodict.tables import read_table
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_ATTEMPTS, _ATTEMPTS_TO_MEET_REQUIRE = 20, 2000
+_ATTEMPTS, _ATTEMPTS_TO_MEET_REQUIRE = 20, 2000  # Only the first kind costs a run of the model.
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def _predictions(design: Setup, values: Values, context: Context) -> Floats:
     probes = design.likelihood.probes
     if not design.model.traits.is_trained:
         return design.likelihood.run(design.model.bind(probes, design, {}, context), values)
-    # Only a B-PINN can solve these equations: fit it to them alone, with the unknowns fixed.
+    # A trained model predicts only after a fit, so it is fitted to its equations alone, with the unknowns fixed.
     problem = design.problem
     if not all(unknown.is_number for unknown in design.prior.unknowns.values()):
         raise ProblemError(
@@ -146,7 +146,7 @@ def _predictions(design: Setup, values: Values, context: Context) -> Floats:
         solved = run_fit(
             assemble(forward, build_model(forward), (), design.input_tables), Options(seed=context.seed, ess=100)
         )
-    if not solved.summary["converged"] or not problem.model.get("equations"):
+    if not solved.summary["converged"] or not design.model.residuals():
         raise ProblemError(
             "The equations could not be solved without data, so nothing can be simulated. Give every condition."
         )

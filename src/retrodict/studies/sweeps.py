@@ -37,17 +37,14 @@ class Sweep:
     """If the data were simulated, the true values that all the fits share."""
 
     def columns(self) -> dict[str, np.ndarray]:
-        rows = [
-            {self.setting: value if isinstance(value, int | float) else str(value), "parameter": name}
-            | {key: math.nan if line[key] is None else line[key] for key in _FIGURES}
-            | {
-                "divergences": posterior.info["diagnostics"].get("divergences", math.nan),
-                "converged": posterior.converged,
-            }
-            | ({"relative_l2": self.errors[i]} if self.errors else {})
-            for i, (value, posterior) in enumerate(zip(self.values, self.posteriors, strict=True))
-            for name, line in posterior.info["parameters"].items()
-        ]
+        rows = []
+        for i, (value, posterior) in enumerate(zip(self.values, self.posteriors, strict=True)):
+            setting = {self.setting: value if isinstance(value, int | float) else str(value)}
+            checks = {"divergences": posterior.info["diagnostics"].get("divergences", math.nan)}
+            checks |= {"converged": posterior.converged} | ({"relative_l2": self.errors[i]} if self.errors else {})
+            for name, line in posterior.info["parameters"].items():
+                figures = {key: math.nan if line[key] is None else line[key] for key in _FIGURES}
+                rows.append(setting | {"parameter": name} | figures | checks)
         return {key: np.array([row[key] for row in rows]) for key in rows[0]} if rows else {}
 
     @property
@@ -87,10 +84,8 @@ def sweep(
     `reference`, such as "u = sin(pi*x)", adds the relative L2 error of the posterior mean of `u`.
     """
     problem, seed = as_problem(problem), as_options(options).seed
-    values = [
-        value.item() if isinstance(value, np.generic) else value
-        for value in ([values] if np.isscalar(values) else values)
-    ]
+    values = [values] if np.isscalar(values) else values
+    values = [value.item() if isinstance(value, np.generic) else value for value in values]
     if not values:
         raise ProblemError(f"There are no values of {setting} to sweep. Give at least one.")
     variants = [_changed(problem, setting, value) for value in values]
@@ -138,12 +133,8 @@ def _changed(problem: Problem, setting: str, value: Any) -> Problem:
     section, _, key = setting.partition(".")
     if section not in _SECTIONS or not key:
         known = ["where", "noise", *(f"{name}.{key}" for name in _SECTIONS for key in getattr(problem, name))]
-        hint = (
-            did_you_mean(setting, known)
-            or did_you_mean(f"define.{setting}", known)
-            or f" Use one such as {listing(known)}."
-        )
-        raise ProblemError(f"There is no setting {setting!r}.{hint}")
+        hint = did_you_mean(setting, known) or did_you_mean(f"define.{setting}", known)
+        raise ProblemError(f"There is no setting {setting!r}.{hint or f' Use one such as {listing(known)}.'}")
     table = getattr(problem, section)
     if section in ("define", "parameters") and key not in table:
         raise ProblemError(f"[{section}] has no {key!r}.{did_you_mean(key, table) or ' Declare it there first.'}")
