@@ -34,4 +34,9 @@ def located(place: str) -> Iterator[None]:
 
 def printable(text: str) -> str:
     """Users' text on one line, without the control codes that would act on a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", encodable(text))
+
+
+def encodable(text: str) -> str:
+    """With each lone surrogate spelt as an escape, since neither UTF-8 nor a font can take one."""
+    return text.encode(errors="backslashreplace").decode()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from retrodict.errors import ProblemError
+from retrodict.errors import ProblemError, encodable
 from retrodict.fitting import history
 from retrodict.fitting.choice import ASKED
 from retrodict.fitting.run import Options, run_fit, set_up
@@ -211,7 +211,7 @@ class Posterior:
         from retrodict.report.page import page
 
         check_replaceable(Path(path), SIGNATURES[REPORT_FILE])
-        text = page(self.result)
+        text = encodable(page(self.result))
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as scratch:
             scratch.write_text(text, encoding="utf-8")
@@ -228,7 +228,7 @@ class Posterior:
     def _repr_html_(self) -> str:
         from retrodict.report.tables import notebook_html
 
-        return notebook_html(self.info)
+        return encodable(notebook_html(self.info))
 
     def _like_before(self, options: Mapping[str, Any]) -> Options:
         asked = self.info["engine"] if self.info["engine_reason"] == ASKED else None

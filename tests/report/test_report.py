@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 from matplotlib import pyplot
-from matplotlib.axes import Axes
 from playwright.sync_api import sync_playwright
+from scipy import stats
 
 import retrodict as rd
 from retrodict.cli.main import main
@@ -77,16 +77,52 @@ def test_the_corner_plot_shows_the_prior_and_the_truth(straight_fit):
     assert mark.tolist() == [[0.5, 1.2]]
 
 
-def test_each_plot_is_a_call_that_returns_axes(straight):
+def test_the_residual_plot_shows_each_readings_distance_from_the_exact_line(straight, straight_fit):
+    (a, b), (x, residuals) = straight.exact()[0], straight_fit.plot("residuals").lines[-1].get_data()
+    np.testing.assert_allclose(x, straight.x)
+    np.testing.assert_allclose(residuals, (straight.y - a - b * x) / straight.noise, atol=0.15)
+
+
+def test_the_cell_plot_draws_the_grids_cells_darker_where_the_exact_density_is_higher(straight):
     posterior = rd.fit(straight.problem(), engine="grid")
-    for kind in ("residuals", "cells", "history"):
-        assert all(isinstance(ax, Axes) for ax in np.ravel(posterior.plot(kind)))
+    (drawn,), cells = posterior.plot("cells").collections, posterior.cells()
+    assert cells["probability"].sum() == pytest.approx(1, abs=0.01)
+    corners = np.array([path.vertices[:4] for path in drawn.get_paths()])
+    boxes = np.column_stack([corners.min(1), corners.max(1)])
+    assert set(map(tuple, boxes)) <= set(map(tuple, cells[["a_low", "b_low", "a_high", "b_high"]].to_numpy()))
+    lightness, (mean, covariance) = drawn.get_facecolors()[:, :3].sum(1), straight.exact()
+    density = stats.multivariate_normal(mean, covariance).pdf(corners.mean(1))
+    assert np.corrcoef(lightness, np.sqrt(density))[0, 1] < -0.95
+
+
+def test_the_history_plot_shows_the_exact_medians_after_each_count_of_rows(straight, straight_fit):
+    for i, ax in enumerate(straight_fit.plot("history", counts=[3, 12])):
+        assert (ax.get_ylabel(), [tick.get_text() for tick in ax.get_xticklabels()]) == ("ab"[i], ["0", "3", "12"])
+        for count, median in zip([0, 3, 12], ax.lines[0].get_ydata(), strict=True):
+            mean, covariance = straight.exact(slice(count))
+            assert median == pytest.approx(mean[i], abs=0.5 * covariance[i, i] ** 0.5)
+
+
+def test_a_fan_goes_on_the_users_axes_and_a_plot_that_does_not_apply_is_refused(straight_fit):
     own = pyplot.subplots()[1]
-    assert posterior.plot("fit", fan=20, ax=own) is own
+    assert straight_fit.plot("fit", fan=20, ax=own) is own
     assert len(own.lines) == 21
-    assert posterior.cells()["probability"].sum() == pytest.approx(1, abs=0.01)
     with pytest.raises(rd.ProblemError, match="nothing for that plot"):
-        posterior.plot("traces")
+        straight_fit.plot("traces")
+
+
+def test_a_lone_surrogate_is_shown_as_its_escape(straight, tmp_path):
+    odd, shown = "y\udce9", "y\\udce9"
+    table = {"x": np.tile(straight.x, 2), odd: np.tile(straight.y, 2), "who": [odd] * 12 + ["z"] * 12}
+    parameters = {"a": {"prior": "normal(0, 2)", "per": "who", "unit": odd}, "b": "normal(0, 2)"}
+    problem = rd.Problem(title=odd, parameters=parameters, data=rd.Data(table, observe=f"{odd} ~ normal(a + b*x, 0.3)"))
+    posterior = rd.fit(problem, out=tmp_path)
+    assert f"<h1>{shown}</h1>" in (tmp_path / "report.html").read_text("utf-8")
+    assert posterior.plot("fit").get_ylabel() == shown
+    assert f"a[{shown}]".encode() in posterior._repr_html_().encode()
+    (tmp_path / "at.csv").write_text("x,who\n1,z\n")
+    assert main(["predict", str(tmp_path), str(tmp_path / "at.csv"), "--out", str(tmp_path / "out.csv")]) == 0
+    assert shown in (tmp_path / "out.csv").read_text("utf-8")
 
 
 def test_numbered_groups_are_curves_and_not_the_horizontal_axis():

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.errors import encodable
 from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.serialisation import State
 from retrodict.runtime.workspace import Workspace
@@ -71,7 +72,7 @@ class Context:
 
     def rng(self, name: str, index: int = 0) -> Generator:
         """Random numbers that depend on the seed and on this name alone, not on what was drawn before."""
-        words = np.frombuffer(hashlib.sha256(f"{self.path}{name}".encode()).digest()[:16], "<u4")
+        words = np.frombuffer(hashlib.sha256(encodable(self.path + name).encode()).digest()[:16], "<u4")
         return np.random.default_rng([*words.tolist(), index, self.seed])
 
     def iterate(
@@ -79,8 +80,8 @@ class Context:
     ) -> State:
         """Run `step` until the state's "done" is true, resuming from the checkpoint if there is one.
 
-        A state is plain data (see `plain`). `step` returns a new one and leaves the old one as it is. It must depend
-        on nothing but its two arguments and the problem, so that a resumed fit equals an uninterrupted one.
+        A state is plain data. `step` returns a new one and leaves the old one as it is. It must depend on nothing but
+        its two arguments and the problem, so that a resumed fit equals an uninterrupted one.
         A stage run inside a step needs a name, or a `within`, that differs from step to step.
         """
         key = f"{self.path}{name}"

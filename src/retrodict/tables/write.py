@@ -8,6 +8,7 @@ from typing import TextIO
 import numpy as np
 from numpy.typing import ArrayLike
 
+from retrodict.errors import encodable
 from retrodict.tables.cells import escape
 from retrodict.tables.layout import BATCH_ROWS
 
@@ -17,7 +18,7 @@ _PLAIN = re.compile(r"[\w.:\[\]-]*")
 def _cell(value: object) -> str:
     if isinstance(value, int | float) or value is None:
         return "" if value is None or value != value else str(value)
-    text = escape(str(value))
+    text = escape(encodable(str(value)))
     # `csv` quotes too little. Where commas are decimal marks, the row -1,2+f(x) would be one cell, and a formula.
     return text if _PLAIN.fullmatch(text) else '"' + text.replace('"', '""') + '"'
 
