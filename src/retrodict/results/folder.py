@@ -44,7 +44,7 @@ def check_replaceable(path: Path, signature: bytes | None) -> None:
 
 
 def check_folder(folder: Path, *, with_report: bool = False) -> None:
-    for name in (POSTERIOR_FILE, SUMMARY_FILE, *[REPORT_FILE] * with_report):
+    for name in SIGNATURES if with_report else (POSTERIOR_FILE, SUMMARY_FILE):
         check_replaceable(folder / name, SIGNATURES[name])
 
 

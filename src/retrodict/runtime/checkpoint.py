@@ -7,6 +7,7 @@ from retrodict.runtime.serialisation import State, is_packed, pack, replacing, u
 
 FORMAT_VERSION = 1
 SECONDS_BETWEEN_WRITES = 1.0
+_WORK_PER_WRITE = 20  # However large the state, writing takes no more than a twentieth of the time.
 
 
 class Checkpoint:
@@ -32,8 +33,7 @@ class Checkpoint:
         with replacing(self.path) as scratch, scratch.open("wb") as file:
             pack({"format_version": FORMAT_VERSION, "key": self.key, "stages": self.stages}, file)
         now = time.monotonic()
-        # However large the state, writing takes no more than a twentieth of the time.
-        self._due, self._unsaved = now + max(SECONDS_BETWEEN_WRITES, 20 * (now - start)), False
+        self._due, self._unsaved = now + max(SECONDS_BETWEEN_WRITES, _WORK_PER_WRITE * (now - start)), False
 
     def remove(self) -> None:
         if self.path:

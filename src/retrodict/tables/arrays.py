@@ -1,13 +1,15 @@
 """Tables whose columns arrive as arrays: from Python, Parquet and HDF5."""
 
 import datetime as dt
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from retrodict.errors import ProblemError
-from retrodict.tables.cells import TextColumn
+from retrodict.tables.cells import LONG_INTEGER, TextColumn
+from retrodict.tables.files import import_extra, reading_as
 from retrodict.tables.headers import ColumnQuery, tidy
 from retrodict.tables.table import Column, Table, check_rows
 
@@ -23,7 +25,7 @@ def cell_text(value: object) -> str:
         return f"{'-' * (value < dt.timedelta())}{minutes // 60}:{minutes % 60:02}:{seconds:02}.{fraction}"
     if isinstance(value, dt.datetime):
         return str(value).removesuffix(" 00:00:00")
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+    if isinstance(value, float) and value.is_integer() and abs(value) < LONG_INTEGER:
         return str(int(value))
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     return text.replace("\0", "")
@@ -57,7 +59,7 @@ def _column(values: Any, name: str, num_rows: int, label: str) -> Column:
         )
     if array.dtype == np.float32:  # By way of its digits, so that 0.1 stays 0.1.
         array = np.ma.filled(array, np.nan).astype(str).astype(float)
-    if array.dtype.kind in "fb" or (array.dtype.kind in "iu" and not np.any(np.abs(array) >= 1e15)):
+    if array.dtype.kind in "fb" or (array.dtype.kind in "iu" and not np.any(np.abs(array) >= LONG_INTEGER)):
         return np.ma.filled(array.astype(float), np.nan) if hasattr(array, "mask") else array.astype(float)
     cells = array.tolist() if array.dtype.kind not in "mM" else _times(array)
     column = TextColumn()
@@ -99,3 +101,30 @@ def from_mapping(query: ColumnQuery, mapping: Mapping[Any, Any]) -> Table:
 
 def _is_sequence(column: object) -> bool:
     return hasattr(column, "__len__") and not isinstance(column, str | bytes) and getattr(column, "ndim", 1) > 0
+
+
+def _range_indexes(indexes: list[Any], fields: list[str], num_rows: int) -> dict[str, range]:
+    """pandas keeps an evenly spaced index in the metadata alone. Like pandas, we drop one that no longer fits."""
+    ranges = {i["name"]: range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict)}
+    return {name: steps for name, steps in ranges.items() if name not in (None, *fields) and len(steps) == num_rows}
+
+
+def from_parquet(query: ColumnQuery, path: str | os.PathLike[str]) -> Table:
+    import pandas as pd
+
+    parquet = import_extra("pyarrow.parquet", "parquet", query.label)
+    with reading_as("Parquet", query.label), parquet.ParquetFile(path) as file:
+        fields, num_rows = file.schema_arrow.names, file.metadata.num_rows
+        indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        ranges = _range_indexes(indexes, fields, num_rows)
+    names = [*ranges, *fields]
+
+    def fetch(position: int) -> Any:
+        if (name := names[position]) in ranges:
+            return pd.RangeIndex(ranges[name])
+        # pandas restores zones, categories and periods. It gets a stream, since it would take some paths for URLs.
+        with reading_as("Parquet", query.label), open(path, "rb") as stream:
+            frame = pd.read_parquet(stream, columns=[name])
+            return frame.index.to_frame().iloc[:, indexes.index(name)] if name in indexes else frame.iloc[:, 0]
+
+    return from_arrays(query, names, num_rows, fetch, ["The format is Parquet."])

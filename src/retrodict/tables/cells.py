@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+LONG_INTEGER = 1e15  # From here on, a float may lose a whole number's last digits.
+
 _MISSING = frozenset(
     {"", "n/a", "n.a.", "#n/a", "#na", "#nv", "<na>", "-nan", "+nan", "nan(ind)", "-nan(ind)", ".", "?"}
 )

@@ -2,10 +2,11 @@
 
 import contextlib
 import datetime as dt
+import pickletools
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -13,7 +14,6 @@ import numpy as np
 from retrodict.errors import ProblemError
 from retrodict.tables.arrays import cell_text
 from retrodict.tables.datasets import Loaders, attribute, read_part
-from retrodict.tables.literals import Reduce, literal
 
 _PLAIN = re.compile(r"|bool(ean)?|u?int(eger|\d+)|float\d*|string\d*|bytes\d+")
 
@@ -33,7 +33,7 @@ def _setting(node: Any, name: str, default: Any = None) -> Any:
         return value
     with contextlib.suppress(ValueError):
         if re.fullmatch(rb"N\.|\(.*\.|.*\n.*\.", value, re.DOTALL):
-            return literal(value)
+            return _literal(value)
     return cell_text(value)
 
 
@@ -46,13 +46,13 @@ def _name(name: object) -> str:
 
 def _zone(stored: Any) -> dt.tzinfo:
     match stored:
-        case str(key) | Reduce(Reduce(_, ("zoneinfo ZoneInfo", _)) | "pytz _p", (str(key), *_)):
+        case str(key) | _Reduce(_Reduce(_, ("zoneinfo ZoneInfo", _)) | "pytz _p", (str(key), *_)):
             return ZoneInfo(re.sub("^dateutil/(.*zoneinfo/)?", "", key))
-        case Reduce("datetime timezone", (Reduce("datetime timedelta", (days, seconds, _)), *_)):
+        case _Reduce("datetime timezone", (_Reduce("datetime timedelta", (days, seconds, _)), *_)):
             return dt.timezone(dt.timedelta(days, seconds))
-        case Reduce("pytz FixedOffset", (minutes,)):
+        case _Reduce("pytz FixedOffset", (minutes,)):
             return dt.timezone(dt.timedelta(minutes=minutes))
-        case Reduce("pytz _UTC" | "dateutil.tz.tz tzutc", _) | Reduce(_, ("dateutil.tz.tz tzutc", *_)):
+        case _Reduce("pytz _UTC" | "dateutil.tz.tz tzutc", _) | _Reduce(_, ("dateutil.tz.tz tzutc", *_)):
             return dt.UTC
     raise _Unreadable("times in a pickled zone, which is never opened")
 
@@ -166,3 +166,48 @@ class Frame:
         kind = "period" if kind == "integer" and info.get("freq") else kind
         missing = _setting(table, f"{field}_nan_rep", _setting(self.group, "nan_rep"))
         return self._decoded(values, kind, info.get("tz"), missing)
+
+
+class _Reduce(NamedTuple):
+    """A call that the pickle asks for, as inert data."""
+
+    function: Any
+    arguments: Any
+
+
+def _literal(text: bytes) -> Any:
+    """The lists, tuples, dicts and scalars in a pickle of protocol 0, or ValueError. Nothing is imported or called."""
+    stacks: list[list[Any]] = [[]]  # Each MARK starts a new one.
+    memo = {}
+    try:
+        for opcode, argument, _ in pickletools.genops(text):
+            stack = stacks[-1]
+            match opcode.name:
+                case "NONE" | "INT" | "LONG" | "FLOAT" | "STRING" | "UNICODE" | "GLOBAL":
+                    stack.append(argument)
+                case "MARK":
+                    stacks.append([])
+                case "LIST" | "TUPLE" | "DICT":
+                    items = {"LIST": list, "TUPLE": tuple, "DICT": dict}[opcode.name](stacks.pop())
+                    stacks[-1].append(items)
+                case "APPEND":
+                    stack[-2].append(stack.pop())
+                case "SETITEM":
+                    value, key = stack.pop(), stack.pop()
+                    if isinstance(key, str):  # Hashing nested tuples could take for ever.
+                        stack[-1][key] = value
+                case "PUT":
+                    memo[argument] = stack[-1]
+                case "GET":
+                    stack.append(memo[argument])
+                case "REDUCE":
+                    stack[-2:] = [_Reduce(*stack[-2:])]
+                case "BUILD":
+                    stack.pop()
+                case "STOP":
+                    break
+                case _:
+                    raise ValueError(opcode.name)
+        return stacks[0][-1]
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(error) from None

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from retrodict.errors import ProblemError, listing
 from retrodict.tables.cells import TextColumn, is_missing, is_value, is_words
 from retrodict.tables.headers import COMMENT_MARK, ColumnQuery, tidy, unmarked
-from retrodict.tables.numbers import Style, proven_mark
+from retrodict.tables.numbers import NumberStyle, proven_mark
 from retrodict.tables.table import Table, check_rows
 
 Row = tuple[int, list[str]]  # The number that the user sees, and the cells.
 
 HEADER_ROWS = 5000  # The header must be among this many rows.
 SAMPLE_ROWS = 200  # This many rows below it show what the table is like.
+LOOKAHEAD_ROWS = 60  # A row heads values if they start within this many rows.
 BATCH_ROWS = 4000  # Few enough to stay in the processor's cache.
 
 _SPREADSHEET_ERROR = re.compile(r"\s*#(N/?A|NV|NAME\?|[A-Z/0]+!|#+)\s*", re.IGNORECASE)
@@ -129,15 +130,15 @@ class Body:
         self._check_last_rows()
         self._flush()
         rows = np.concatenate([np.zeros(0, dtype=np.int64), *self._numbers])
-        notes = [*notes, *["Numbers have decimal commas."] * ("," in self.marks)]
+        notes = [*notes, "Numbers have decimal commas."] if "," in self.marks else list(notes)
         notes.append(f"The header is row {self.header_row}.")
         cautions: list[str] = []
         for kind, numbers in self._skipped.items():
-            note = f"{kind} in row{'s' * (len(numbers) > 1)} {listing(map(str, numbers), 6)}: skipped."
+            note = f"{kind} in row{'s' if len(numbers) > 1 else ''} {listing(map(str, numbers), 6)}: skipped."
             (cautions if kind == "Totals" else notes).append(note)
         if self.ended_at is not None:
             cautions.append(f"The table ends above row {self.ended_at}; the rest is not read.")
-        style, headers = Style(self.marks, separator), self.headers[: self.num_named]
+        style, headers = NumberStyle(self.marks, separator), self.headers[: self.num_named]
         return Table(self.query, headers, rows, self.columns.__getitem__, notes, style, cautions)
 
     def refuse(self, number: int, fault: str) -> NoReturn:

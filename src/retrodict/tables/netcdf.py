@@ -122,7 +122,7 @@ def _check_valid(dataset: Any, label: str, stored: Any, packed: Any, values: Any
         if len(found := np.flatnonzero(rows & ~missing)):
             fault = f"holds {packed[found[0]]} in row {found[0] + 1}, which {doubt}"
             remedy = "Give the variable a _FillValue, and put that where readings are missing"
-            _refuse(dataset, label, f"{fault}. {remedy}{', or widen the range' * ('outside' in doubt)}")
+            _refuse(dataset, label, f"{fault}. {remedy}{', or widen the range' if 'outside' in doubt else ''}")
 
 
 def _times(dataset: Any, label: str, values: Any, missing: Any, unit: str, origin: str) -> Any:

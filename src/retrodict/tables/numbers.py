@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from retrodict.tables.cells import UNKNOWN, TextColumn, is_missing, is_value
 
+_CELLS_SEARCHED, _NUM_VOTES = 50_000, 25  # For a column's decimal mark. They bound the time, on long tables.
 _OTHER = {".": ",", ",": "."}
 _EXPONENT = r"(?:[eEdD][-+]?\d+)?"
 _PLAIN = {mark: re.compile(rf"[-+]?(?:\d++[{mark}]?\d*|[{mark}]\d+){_EXPONENT}") for mark in _OTHER}
@@ -24,7 +25,7 @@ _WORDS = {"true": 1.0, "false": 0.0} | {
 
 
 @dataclass(frozen=True)
-class Style:
+class NumberStyle:
     """What the rest of a file says about its numbers."""
 
     marks: frozenset[str] = frozenset()  # The decimal marks that its cells prove.
@@ -61,7 +62,7 @@ def unambiguous(number: str) -> str:
 
 def _first_proven_mark(cells: Iterable[str]) -> str | None:
     """The mark of the majority among the first cells that prove one, so that a slip is blamed on the right cell."""
-    proven = list(islice(filter(None, map(proven_mark, islice(cells, 50_000))), 25))
+    proven = list(islice(filter(None, map(proven_mark, islice(cells, _CELLS_SEARCHED))), _NUM_VOTES))
     return max(proven, key=proven.count, default=None)
 
 
@@ -70,7 +71,7 @@ def _proves_grouping(cell: str, mark: str) -> bool:
     return bool(_GROUPED[mark].fullmatch(cell)) and _OTHER[mark] in cell and (mark in cell or cell.count(",") > 1)
 
 
-def _punctuation(column: TextColumn, style: Style) -> tuple[str | None, bool]:
+def _punctuation(column: TextColumn, style: NumberStyle) -> tuple[str | None, bool]:
     """The column's decimal mark, None if 1.234 or 1,234 cannot be settled, and whether it groups thousands."""
     commas, points = column.contains(","), column.contains(".")
     if not commas and not (points and (style.separator == ";" or "," in style.marks)):
@@ -90,7 +91,7 @@ def _punctuation(column: TextColumn, style: Style) -> tuple[str | None, bool]:
     return (mark if by_custom else None), False
 
 
-def _may_be_thousands(column: TextColumn, style: Style) -> bool:
+def _may_be_thousands(column: TextColumn, style: NumberStyle) -> bool:
     """Spreadsheets of every locale write tabs, so there 1.234 beside 987 may be either."""
     if style.separator != "\t" or style.marks or not column.contains(".") or _first_proven_mark(column):
         return False
@@ -137,7 +138,7 @@ def _batch(cells: list[str], mark: str | None, grouped: bool) -> tuple[NDArray[n
     return np.array(parsed, dtype=float), damaged  # NumPy stores None as NaN.
 
 
-def to_numbers(column: TextColumn, style: Style) -> Numbers:
+def to_numbers(column: TextColumn, style: NumberStyle) -> Numbers:
     mark, grouped = _punctuation(column, style)
     batches = [_batch(cells, mark, grouped) for cells in column.batches()] or [_batch([], mark, grouped)]
     values, damaged = (np.concatenate(parts) for parts in zip(*batches, strict=True))

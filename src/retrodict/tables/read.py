@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from retrodict.errors import ProblemError
-from retrodict.tables.arrays import from_frame, from_mapping
+from retrodict.tables.arrays import from_frame, from_mapping, from_parquet
 from retrodict.tables.excel import from_excel
 from retrodict.tables.files import read_bytes, read_text
 from retrodict.tables.hdf5 import from_hdf5
 from retrodict.tables.headers import ColumnQuery
-from retrodict.tables.parquet import from_parquet
 from retrodict.tables.table import Table
 from retrodict.tables.text import from_text
 
@@ -29,20 +29,17 @@ def read_table(
     header that differs only in case, unless that header is itself wanted or `reserved`. `sheet` picks a sheet of a
     workbook, by name or counting from 1, or a table in an HDF5 file. `label` is what messages call the table.
     """
-
-    def query(default_label: str) -> ColumnQuery:
-        return ColumnQuery(tuple(dict.fromkeys(wanted)), frozenset(reserved), label or default_label)
-
+    asked = partial(ColumnQuery, tuple(dict.fromkeys(wanted)), frozenset(reserved))
     if isinstance(source, str | os.PathLike):
-        return _from_file(query(str(source)), source, sheet)
+        return _from_file(asked(label or str(source)), source, sheet)
     if sheet is not None:
         raise ProblemError("`sheet` applies only to xlsx and HDF5 files. Leave it out.")
     if hasattr(source, "iloc") and hasattr(source, "columns"):
-        return from_frame(query("the DataFrame"), source)
+        return from_frame(asked(label or "the DataFrame"), source)
     if isinstance(source, Mapping):
-        return from_mapping(query("the table"), source)
+        return from_mapping(asked(label or "the table"), source)
     if names := getattr(getattr(source, "dtype", None), "names", None):
-        return from_mapping(query("the array"), {name: source[name] for name in names})
+        return from_mapping(asked(label or "the array"), {name: source[name] for name in names})
     raise ProblemError(
         f"A table cannot be read from this {type(source).__name__}. "
         "Give a path, a DataFrame, or a dict of columns such as {'t': times, 'y': readings}."

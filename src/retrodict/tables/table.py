@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from retrodict.errors import ProblemError
-from retrodict.tables.cells import UNKNOWN, TextColumn, as_label, is_missing
+from retrodict.tables.cells import LONG_INTEGER, UNKNOWN, TextColumn, as_label, is_missing
 from retrodict.tables.headers import ColumnQuery, spelling
-from retrodict.tables.numbers import Numbers, Style, fault, to_numbers
+from retrodict.tables.numbers import Numbers, NumberStyle, fault, to_numbers
 from retrodict.tables.times import UnreadableTime, elapsed
 
 MAX_ROWS = 20_000_000
+_MAX_LABEL_CHARACTERS = 2.5e8  # 1 GB, as NumPy pads each label to the longest.
 
 Column = TextColumn | NDArray[np.float64]
 
@@ -26,7 +27,7 @@ def check_rows(num_rows: int, label: str) -> None:
         raise ProblemError(f"{label} has {num_rows:,} rows, over the limit of {MAX_ROWS:,}. Average or thin the rows.")
 
 
-def _convert(load: Callable[[int], Column], style: Style, position: int) -> Numbers:
+def _convert(load: Callable[[int], Column], style: NumberStyle, position: int) -> Numbers:
     column = load(position)
     if isinstance(column, TextColumn):
         return to_numbers(column, style)
@@ -47,7 +48,7 @@ class Table:
         rows: NDArray[np.int64],
         load: Callable[[int], Column],
         notes: Sequence[str],
-        style: Style | None = None,
+        style: NumberStyle | None = None,
         cautions: Sequence[str] = (),
     ) -> None:
         self.label, self.rows = query.label, rows
@@ -57,7 +58,7 @@ class Table:
         self._query, self._headers = query, list(headers)
         self._kept: NDArray[np.intp] | slice = slice(None)
         self._load = cache(load)
-        self._convert = cache(partial(_convert, self._load, style or Style()))
+        self._convert = cache(partial(_convert, self._load, style or NumberStyle()))
         query.locate(headers)
         for name in query.wanted:
             self._position(name)
@@ -107,7 +108,7 @@ class Table:
         if len(np.unique(texts[~np.isnan(labels)])) > len(numbers):
             self.note(f"Column {name!r} spells one number in several ways, which count as different labels.", True)
             return texts
-        return texts if np.any(np.abs(numbers) >= 1e15) else labels
+        return texts if np.any(np.abs(numbers) >= LONG_INTEGER) else labels
 
     def texts(self, name: str) -> NDArray[Any]:
         """A column as it is written, with "" where missing."""
@@ -115,7 +116,7 @@ class Table:
             raise ProblemError(reason)
         cells = self._cells(name)
         label = {cell: as_label(cell) for cell in dict.fromkeys(cells)}
-        if max(map(len, label), default=0) * len(cells) > 2.5e8:
+        if max(map(len, label), default=0) * len(cells) > _MAX_LABEL_CHARACTERS:
             raise ProblemError(f"Column {name!r} of {self.label} holds text too long for labels. Use short names.")
         for text in filter(is_missing, filter(None, label.values())):
             self.note(f"Column {name!r} holds {text!r}, which counts as a label; a missing one is left empty.", True)
@@ -151,7 +152,8 @@ class Table:
     def note(self, note: str, caution: bool = False) -> None:
         if note not in self.notes:
             self.notes.append(note)
-            self.cautions.extend([note] * caution)
+            if caution:
+                self.cautions.append(note)
 
     def _holds_labels(self, name: str, numbers: Numbers) -> bool:
         """Whether cells that could pass for numbers are better read as text: truth values, or no number at all."""

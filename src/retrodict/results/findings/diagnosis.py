@@ -3,9 +3,8 @@
 import numpy as np
 
 from retrodict.problem.finding import Finding
-from retrodict.results.findings.priors import check_fields, check_priors
+from retrodict.results.findings.parameters import check_fields, check_priors, check_tradeoffs
 from retrodict.results.findings.residuals import check_residuals
-from retrodict.results.findings.tradeoffs import check_tradeoffs
 from retrodict.results.result import Result
 
 
