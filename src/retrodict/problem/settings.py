@@ -1,4 +1,4 @@
-"""Checking the tables of a problem file against what they may hold."""
+"""Run-time checks of a problem file's tables against type hints, worded as TOML is, with a guess at each slip."""
 
 import dataclasses
 import numbers

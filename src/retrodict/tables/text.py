@@ -117,7 +117,7 @@ class Splitter:
         return cells or [""]
 
 
-class Candidate(NamedTuple):
+class HeaderCandidate(NamedTuple):
     """A line read as the header. The fields are in the order in which they count."""
 
     num_held: int
@@ -129,7 +129,7 @@ class Candidate(NamedTuple):
     separator: str
 
 
-def _candidate(query: ColumnQuery, lines: list[str], index: int) -> Candidate:
+def _candidate(query: ColumnQuery, lines: list[str], index: int) -> HeaderCandidate:
     """A line with the separator that best makes it the header."""
     options = []
     for separator in SEPARATORS:
@@ -140,11 +140,13 @@ def _candidate(query: ColumnQuery, lines: list[str], index: int) -> Candidate:
             below = map(splitter.cells, lines[index + num_lines : index + num_lines + LOOKAHEAD_ROWS])
             num_held, num_values, num_names = header_score(query, cells, below)
             delimited = len(cells) > 1 and not splitter.spaced
-            options.append(Candidate(num_held, num_values > 0, delimited, num_values, num_names, index, separator))
+            options.append(
+                HeaderCandidate(num_held, num_values > 0, delimited, num_values, num_names, index, separator)
+            )
     return max(options, key=lambda option: option[:5])
 
 
-def _first_holding(query: ColumnQuery, lines: list[str]) -> Candidate | None:
+def _first_holding(query: ColumnQuery, lines: list[str]) -> HeaderCandidate | None:
     """The first line that holds the wanted names. A title may hold them too, so a later, better fit displaces it."""
     words = [word for name in query.wanted for word in re.findall(r"\w+", spelling(name).casefold())]
     found, num_data = None, 0
@@ -162,7 +164,7 @@ def _first_holding(query: ColumnQuery, lines: list[str]) -> Candidate | None:
     return found
 
 
-def _find_header(query: ColumnQuery, lines: list[str]) -> Candidate:
+def _find_header(query: ColumnQuery, lines: list[str]) -> HeaderCandidate:
     """The header, or else the line that comes closest, for the message."""
     found = _first_holding(query, lines) if query.wanted else None
     if found and (found.heads_values or " " not in found.separator):
