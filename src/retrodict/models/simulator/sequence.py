@@ -11,8 +11,8 @@ ROUNDING = 1e-9
 """Conditions closer than this, as a share of their size, were computed in different ways and are the same."""
 EVENNESS = 0.01
 """Steps within this share of each other are equal, as times that were rounded for a file show them."""
-ADVANCING = 0.7
-"""An axis moves one way in at least this share of its steps. The rest may be returns to the start."""
+ADVANCING, TIME_ADVANCING = 0.7, 0.5
+"""An axis, or time, moves one way in at least this share of its steps. The rest may be returns to the start."""
 
 
 def size_of(table: Columns) -> int:
@@ -101,7 +101,7 @@ def axis_of(table: Columns) -> tuple[str, int] | None:
         steps = np.zeros(0) if is_text(column) else np.sign(np.diff(column))
         steps = steps[steps != 0] if is_time(name) else steps
         way = 1 if steps.sum() >= 0 else -1
-        if len(steps) and (share := float(np.mean(steps == way))) >= (0.5 if is_time(name) else ADVANCING):
+        if len(steps) and (share := float(np.mean(steps == way))) >= (TIME_ADVANCING if is_time(name) else ADVANCING):
             found.append((is_time(name), share, -len(found), name, way))
     return max(found)[3:] if found else None
 

@@ -31,7 +31,7 @@ class TracedFunction:
         self._width = 1
 
     def one(self, row: Array) -> Array:
-        """Replayed step by step, so that its columns become arguments of whatever is compiled around it."""
+        """Replayed from its jaxpr, so that its columns become arguments of whatever is compiled around it."""
         return jax.core.eval_jaxpr(self._jaxpr.jaxpr, self._jaxpr.consts, row)[0]
 
     def run(self, rows: np.ndarray) -> RunResults:

@@ -1,50 +1,151 @@
-"""The posterior of a table."""
+"""The posterior of a table, and whether the table settles it."""
 
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.errors import listing
 from retrodict.inference.engine import Draws
 from retrodict.inference.model import Failures, Prepared, Review
 from retrodict.inference.parts import Predictor
-from retrodict.models.table.answers import Fitted
-from retrodict.models.table.leaving_out import largest_error
-from retrodict.models.table.matching import MatchedRuns
-from retrodict.models.table.verdict import review_empty, review_table, weight_of_readings
+from retrodict.language.arrays import Floats
+from retrodict.models.table.cross_validation import cross_validation_error
+from retrodict.models.table.interpolation import MatchedRuns
+from retrodict.models.table.next_runs import first_batch, next_batch
+from retrodict.models.table.prediction import fitted_state
+from retrodict.models.table.scales import outside
+from retrodict.numerics.points import spread_out
+from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
-from retrodict.surrogate.accuracy import TOLERANCE
-from retrodict.surrogate.acquisition import POPULATION_SIZE
+from retrodict.runtime.serialisation import State
+from retrodict.surrogate.accuracy import TOLERANCE, border_error, share_for
+from retrodict.surrogate.acquisition import DESIGN_SHARE, MAX_RELATIVE_ERROR, POPULATION_SIZE, Planner
 from retrodict.surrogate.emulation import MAX_KEPT, Emulation
 from retrodict.surrogate.interpolant import succeeded
 
+MAX_OUTSIDE, MAX_UNTESTED = 0.02, 0.2
+"""The shares of the posterior, and of a prior, that may lie beyond the runs without a word."""
+MAX_RECORDED = 2000
+"""Runs that are stored for plots."""
+NEXT = "Make the runs in next_runs.csv, add them to the table, and repeat the command."
 
-def prepared(runs: MatchedRuns, close_up: Emulation | None = None) -> Prepared:
-    """Where the error is too large, the review fits again: with a close-up if that is accurate, else wider noise."""
-    table, num_terms = runs.table, runs.likelihood.num_terms
-    if not (emulation := close_up or table.survey):
-        return Prepared(
-            runs.scorer,
-            review=lambda draws, context: review_empty(runs, context.rng("table")),
-            has_evidence=False,
-            can_predict=False,
-        )
+
+def prepared(matched: MatchedRuns, local: Emulation | None = None) -> Prepared:
+    """If the error is too large, the review fits again: with a local surrogate that is accurate, or wider noise."""
+    if not (emulation := local or matched.global_surrogate):
+        return Prepared(matched.scorer, review=partial(_review_empty, matched), has_evidence=False, can_predict=False)
+    num_terms = matched.likelihood.num_terms
     batch_size = max(2**20 * num_terms // (num_terms + MAX_KEPT), 1)
-    predictor = Predictor(lambda z: table.predict(z, close_up), batch_size=batch_size, is_local=True)
-    target = replace(runs.scorer, predictor=predictor, runs=runs.source())
-    rows = runs.query.rows.of_runs(runs.complete_runs[emulation.runs])
-    state = Fitted(rows, table.scales[emulation.trained.transform], emulation.interpolant.process).dump()
-    failures = Failures(counts=(int((~succeeded(table.predictions)).sum()), len(table.predictions)))
+    predictor = Predictor(lambda z: matched.predict(z, local), batch_size=batch_size, is_local=True)
+    target = replace(matched.scorer, predictor=predictor, runs=matched.source())
+    rows = matched.query.rows.of_runs(matched.complete_runs[emulation.runs])
+    state = fitted_state(rows, matched.scales[emulation.trained.transform], emulation.interpolant.process)
+    failures = Failures(counts=(int((~succeeded(matched.predictions)).sum()), len(matched.predictions)))
 
     def review(draws: Draws, context: Context) -> Review | Prepared:
-        rng, z = context.rng("table"), draws.flat[:: len(draws.flat) // POPULATION_SIZE + 1]
-        error, omitted = largest_error(emulation, runs.values, z, rng)
+        rng, z = context.rng("table"), _thinned(draws)
+        error, omitted = cross_validation_error(emulation, matched.values, z, rng)
         refit = error > TOLERANCE and draws.converged
-        for nearer in table.close_ups(z) if refit and not close_up else ():
-            if largest_error(nearer, runs.values, z, rng)[0] <= 2 * TOLERANCE:
-                return prepared(runs, nearer)
-        share = weight_of_readings(emulation, z, error)
-        verdict = review_table(runs, emulation, draws.flat, (error, omitted, share), rng)
+        for nearer in matched.local_surrogates(z) if refit and not local else ():
+            if cross_validation_error(nearer, matched.values, z, rng)[0] <= 2 * TOLERANCE:
+                return prepared(matched, nearer)
+        share = _weight_of_readings(emulation, z, error)
+        verdict = replace(_verdict(matched, draws, error, omitted, share, rng), record=_record(matched, emulation))
         if not refit:
             return verdict
         widened = replace(target, widening=emulation.as_target(share).widening)
         return Prepared(widened, state, lambda draws, context: verdict, has_evidence=False, failures=failures)
 
     return Prepared(target, state, review, failures=failures)
+
+
+def _thinned(draws: Draws) -> Floats:
+    return draws.flat[:: len(draws.flat) // POPULATION_SIZE + 1]
+
+
+def _review_empty(matched: MatchedRuns, draws: Draws, context: Context) -> Review:
+    finding = Finding("not_converged", f"{_why_empty(matched)} These draws are the prior's. {NEXT}")
+    return Review(findings=[finding, *matched.contents.findings], next_runs=first_batch(matched, context.rng("table")))
+
+
+def _weight_of_readings(emulation: Emulation, z: Floats, error: float) -> float:
+    """The runs themselves are right, so the posterior need be widened no more than takes in the best few."""
+    size, score = emulation.interpolant.process.x.shape[1], emulation.target.score
+    run = min(2 * size + 1, len(emulation.runs) - 1)
+    gap = np.median(score(z, emulation.mean(z))) - score(emulation.z[run], emulation.interpolant.outputs[run])
+    return max(share_for(error), float(np.fmin(0.01, size / 2 / max(gap, 1.0))))
+
+
+def _verdict(matched: MatchedRuns, draws: Draws, error: float, omitted: str, share: float, rng: Generator) -> Review:
+    """`error` was shown by leaving out what is `omitted`, and leaves the readings a `share` of their weight."""
+    assert matched.global_surrogate
+    planner, z = Planner(matched.global_surrogate, rng), _thinned(draws)
+    border = border_error(planner.emulation, planner.population(z)) if planner.emulation.feasibility else 0.0
+    beyond = outside(matched.good_values, matched.prior.values(draws.flat))
+    extrapolated = [name for name, which in beyond.items() if which.mean() > MAX_OUTSIDE]
+    unexplored = _unexplored(planner)
+    faults = {
+        f"Leaving out {omitted} shows an error in the log likelihood of {error:,.2f}, where {TOLERANCE} is "
+        "allowed.": error > TOLERANCE,
+        f"The posterior reaches beyond its runs in {listing(extrapolated)}.": bool(extrapolated),
+        "Failed runs border the posterior, and it is not clear where.": border > TOLERANCE,
+        "Another region may fit as well.": any(candidate.is_likely for candidate in planner.unresolved_modes),
+        "The best fit is poor, and the runs are too far apart to rule out a better one.": unexplored,
+    }
+    findings, next_runs = _notes(matched, rng), None
+    if reasons := " ".join(sentence for sentence, holds in faults.items() if holds):
+        next_runs = next_batch(matched, planner, z, planner.population(z, DESIGN_SHARE * share), unexplored)
+        findings.insert(0, Finding("not_converged", f"The table cannot settle the posterior. {reasons} {NEXT}"))
+    details = {"table_runs": len(matched.complete_runs), "table_error": error}
+    return Review(findings=findings, next_runs=next_runs, details=details, log_evidence_error=error)
+
+
+def _unexplored(planner: Planner) -> bool:
+    interpolant = planner.emulation.interpolant
+    far = spread_out(interpolant.process.x, [0], 16)[1:]
+    return (
+        planner.fits_poorly
+        and planner.relative_error(interpolant.left_out()[far], interpolant.outputs[far]) > MAX_RELATIVE_ERROR
+    )
+
+
+def _why_empty(matched: MatchedRuns) -> str:
+    contents, query = matched.contents, matched.query
+    if not contents.rows.num_runs:
+        return f"There are no runs in {listing([*contents.labels, *contents.unwritten])} yet."
+    if len(absent := query.absent()):
+        return (
+            f"The table lacks {len(absent):,} of the {query.size:,} conditions that the data need, such as "
+            f"{query.describe(absent[0])}. Conditions are never interpolated; `where` can leave such readings out."
+        )
+    return (
+        f"Of the table's {contents.rows.num_runs:,} runs, {len(matched.complete_runs):,} have a row for each condition "
+        "of the data, and too few of those give usable numbers."
+    )
+
+
+def _notes(matched: MatchedRuns, rng: Generator) -> list[Finding]:
+    """What the user should know even of a table that suffices."""
+    contents, findings = matched.contents, []
+    if num_partial := contents.rows.num_runs - len(matched.complete_runs):
+        message = f"{num_partial:,} runs are left out, as they lack rows for some conditions of the data. Add those."
+        findings.append(Finding("missing", message))
+    if contents.unwritten:
+        findings.append(Finding("missing", f"No runs were found in {listing(contents.unwritten)}. Check the name."))
+    beyond = outside(matched.good_values, matched.prior.values(matched.prior.sample(rng, 2000)))
+    if untested := [name for name, which in beyond.items() if which.mean() > MAX_UNTESTED]:
+        message = (
+            f"The prior of {listing(untested)} reaches well beyond the table, where only extrapolation says that "
+            "nothing else fits. Add runs there, or narrow the prior."
+        )
+        findings.append(Finding("untested_prior", message))
+    return findings + contents.findings
+
+
+def _record(matched: MatchedRuns, emulation: Emulation) -> State:
+    """For plots: the runs, or of a large table those that were used."""
+    values = np.column_stack(list(matched.values.values()))
+    values = values if len(values) <= MAX_RECORDED else values[emulation.runs]
+    return {"runs": {"names": list(matched.values), "values": values, "batch": np.zeros(len(values), int)}}

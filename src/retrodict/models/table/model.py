@@ -10,10 +10,11 @@ from retrodict.language.functions import is_text
 from retrodict.language.parser import parse_observation
 from retrodict.language.tree import symbols_in
 from retrodict.likelihood.signature import Forward, Probe, Signature
-from retrodict.models.table.answers import Fitted, Query, answer_unfitted
 from retrodict.models.table.fit import prepared
-from retrodict.models.table.matching import MatchedRuns
-from retrodict.models.table.reading import Contents, TableSettings, read_runs
+from retrodict.models.table.interpolation import MatchedRuns
+from retrodict.models.table.prediction import bind_fitted, predict_unfitted
+from retrodict.models.table.reading import TableContents, TableSettings, read_runs
+from retrodict.models.table.rows import TableQuery
 from retrodict.models.table.scales import choices_of_scales
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, check_keys, from_mapping
@@ -27,18 +28,17 @@ class RunTable(Model):
     """Runs made elsewhere, in long tables: parameters, conditions, outputs. Its state holds those that a fit used."""
 
     settings: TableSettings
-    contents: Callable[[], Contents]
+    contents: Callable[[], TableContents]
     """Reads the files once, when they are first needed."""
     traits: Traits = Traits(answers_anywhere=False)
 
     def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
-        fitted = Fitted.load(state) if "rows" in state else None
-        query = Query(fitted.rows if fitted else self.contents().rows, probes)
+        if "rows" in state:
+            return bind_fitted(probes, state, is_checked=not context.is_for_plot)
+        query = TableQuery(self.contents().rows, probes)
         query.check()
-        if fitted:
-            return lambda values, xp: fitted.answer(query, values, not context.is_for_plot)
         choices = choices_of_scales(scope.prior, query.rows.values)
-        return lambda values, xp: answer_unfitted(query, choices, values)
+        return lambda values, xp: predict_unfitted(query, choices, values)
 
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         if not scope.likelihood.probes:
@@ -69,7 +69,7 @@ def table_model(problem: Problem, stored: Signature | None) -> Model:
     return RunTable(signature=signature, settings=settings, contents=contents)
 
 
-def _read(problem: Problem, settings: TableSettings) -> Contents:
+def _read(problem: Problem, settings: TableSettings) -> TableContents:
     contents = read_runs(problem, settings, _unexplained(problem, settings))
     names = list(contents.rows.values)
     if not 1 <= len(names) <= MAX_PARAMETERS:

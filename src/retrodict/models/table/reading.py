@@ -11,13 +11,16 @@ import numpy as np
 from retrodict.errors import ProblemError, listing, located
 from retrodict.inference.input_warnings import caution_about
 from retrodict.language.functions import is_text
-from retrodict.models.table.rows import Rows, uncertainty_of
+from retrodict.models.table.rows import LongTable, uncertainty_of
 from retrodict.numerics.rows import number_rows
 from retrodict.problem.dataset import as_text, is_missing
 from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple
 from retrodict.tables import MAX_ROWS, Table, read_table
+
+REPEAT_TOLERANCE = 1e-4
+"""By which a repeated row may differ, as when it is written with fewer digits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +40,8 @@ class TableSettings:
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
-    rows: Rows
+class TableContents:
+    rows: LongTable
     headers: list[str]
     """Of the last table, to which the user is likely to append."""
     labels: list[str]
@@ -48,7 +51,7 @@ class Contents:
     """Doubts about how the tables were read."""
 
 
-def read_runs(problem: Problem, settings: TableSettings, needed: Collection[str]) -> Contents:
+def read_runs(problem: Problem, settings: TableSettings, needed: Collection[str]) -> TableContents:
     """The tables must have a column for each of the `needed` parameters, and may have one for others."""
     outputs, conditions = as_tuple(settings.outputs), as_tuple(settings.conditions)
     sources = [problem.path(source) for source in as_tuple(settings.table)]
@@ -71,14 +74,14 @@ def read_runs(problem: Problem, settings: TableSettings, needed: Collection[str]
     headers = tables[-1].headers if tables else []
     labels = [table.label for table in tables]
     findings = [caution_about(table.label, caution) for table in tables for caution in table.cautions]
-    return Contents(rows, headers, labels, [Path(path).name for path in unwritten], findings)
+    return TableContents(rows, headers, labels, [Path(path).name for path in unwritten], findings)
 
 
 def _is_unwritten(path: Path) -> bool:
     return not path.exists() or (path.is_file() and not path.stat().st_size)
 
 
-def _sorted_into_runs(tables: list[Table], settings: TableSettings, parameters: list[str]) -> Rows:
+def _sorted_into_runs(tables: list[Table], settings: TableSettings, parameters: list[str]) -> LongTable:
     size, names = sum(map(len, tables)), as_tuple(settings.outputs)
     values = {name: _key_column(tables, settings.header(name), labels=False) for name in parameters}
     run, first = number_rows([_without_jitter(column) for column in values.values()], size)
@@ -91,11 +94,11 @@ def _sorted_into_runs(tables: list[Table], settings: TableSettings, parameters: 
     outputs = {}
     for name in names:
         outputs[name] = _joined([table.numbers(settings.header(name), finite=False) for table in tables])
-        for spelling in (uncertainty_of(name), *["uncertainty"] * (len(names) == 1)):
+        for spelling in [uncertainty_of(name), "uncertainty"] if len(names) == 1 else [uncertainty_of(name)]:
             if tables and all(table.has(settings.header(spelling)) for table in tables):
                 stated = [table.numbers(settings.header(spelling), finite=False) for table in tables]
                 outputs.setdefault(uncertainty_of(name), _joined(stated))
-    rows = Rows(values, conditions, run, setting, outputs)
+    rows = LongTable(values, conditions, run, setting, outputs)
     _check_repeats(rows, tables, settings)
     return rows
 
@@ -122,7 +125,7 @@ def _without_jitter(column: np.ndarray) -> np.ndarray:
     return np.cumsum(steps, dtype=np.int32)[np.searchsorted(levels, column)]
 
 
-def _check_repeats(rows: Rows, tables: list[Table], settings: TableSettings) -> None:
+def _check_repeats(rows: LongTable, tables: list[Table], settings: TableSettings) -> None:
     """A row may be given twice, or fill in an empty one, but not contradict another."""
     cells = rows.run.astype(np.int64) * (int(rows.setting.max(initial=0)) + 1) + rows.setting
     for name in as_tuple(settings.outputs):
@@ -130,14 +133,16 @@ def _check_repeats(rows: Rows, tables: list[Table], settings: TableSettings) -> 
         filled = filled[np.argsort(cells[filled], kind="stable")]
         repeats = np.flatnonzero(np.diff(cells[filled]) == 0)
         first, second = (rows.outputs[name][filled[repeats + step]] for step in (0, 1))
-        if (clash := np.abs(first - second) > 1e-4 * np.abs(first)).any():
+        if (clash := np.abs(first - second) > REPEAT_TOLERANCE * np.abs(first)).any():
             places = [_place(tables, filled[repeats[clash.argmax()] + step]) for step in (0, 1)]
             known = {settings.header(word).casefold() for word in (*rows.values, *rows.conditions, *rows.outputs)}
             others = [header for header in tables[0].headers if header.casefold() not in known]
+            hint = (
+                f", or declare the column that tells them apart ({listing(others)}) as a parameter or in `conditions`"
+            )
             raise ProblemError(
-                f"{places[0]} and {places[1]} give different {name} for the same parameters and conditions. Remove one"
-                + (f", or declare the column that tells them apart ({listing(others)}) " if others else "")
-                + ("as a parameter or in `conditions`." if others else ".")
+                f"{places[0]} and {places[1]} give different {name} for the same parameters and conditions. "
+                f"Remove one{hint if others else ''}."
             )
 
 

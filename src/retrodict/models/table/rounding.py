@@ -9,7 +9,7 @@ from retrodict.language.functions import is_text
 from retrodict.numerics.rows import nearest
 from retrodict.problem.dataset import as_text
 
-LEAST_DIGITS, MOST_DIGITS = 4, 9
+MIN_DIGITS, MAX_DIGITS = 4, 9
 """A column with fewer digits is taken to be exact, as 0.1 and 300 are. With more, rounding is too small to matter."""
 FLOAT32_ROUNDING = 1e-7
 
@@ -56,9 +56,9 @@ def _half_unit(column: Floats, values: Floats) -> Floats:
     """Half a unit in the last place that the column shows, whether it keeps so many digits or so many decimals."""
     sample = column[np.isfinite(column)][:: len(column) // 200 + 1]
     written = [Decimal(repr(value)).normalize().as_tuple() for value in sample.tolist()]
-    written = [number for number in written if len(number.digits) <= MOST_DIGITS]
+    written = [number for number in written if len(number.digits) <= MAX_DIGITS]
     digits = max((len(number.digits) for number in written), default=0)
-    if digits < LEAST_DIGITS:
+    if digits < MIN_DIGITS:
         return np.zeros(len(values))
     last_place = min(int(number.exponent) for number in written)
     return 10.0 ** np.maximum(last_place, np.floor(np.log10(np.abs(values) + 1e-300)) + 1 - digits) / 2

@@ -10,7 +10,7 @@ from retrodict.priors.prior import Prior, Values
 
 
 @dataclass(frozen=True, eq=False)
-class Scales:
+class InputScales:
     names: list[str]
     in_logs: np.ndarray
     widths: Floats
@@ -21,7 +21,7 @@ class Scales:
             return np.where(self.in_logs, np.log(np.maximum(x, 1e-300)), x) / self.widths
 
 
-def choices_of_scales(prior: Prior, runs: Mapping[str, Floats]) -> list[Scales]:
+def choices_of_scales(prior: Prior, runs: Mapping[str, Floats]) -> list[InputScales]:
     """Logarithms where the runs lie more evenly in them; and, if it differs, wherever they are defined."""
     names, drawn = list(runs), prior.values(prior.sample(np.random.default_rng(0), 2000))
     positive = np.array([min(runs[name].min(), drawn[name].min()) > 0 for name in names])
@@ -30,12 +30,10 @@ def choices_of_scales(prior: Prior, runs: Mapping[str, Floats]) -> list[Scales]:
     )
     choices = []
     for in_logs in [even] if (even == positive).all() else [even, positive]:
-        unscaled = Scales(names, in_logs, np.ones(len(names)))
-        tabled, allowed = (
-            np.ptp(unscaled(runs), axis=0) / 3,
-            np.ptp(np.quantile(unscaled(drawn), [0.02, 0.98], 0), 0) / 3,
-        )
-        choices.append(Scales(names, in_logs, np.where(tabled > 0, tabled, np.where(allowed > 0, allowed, 1))))
+        unscaled = InputScales(names, in_logs, np.ones(len(names)))
+        tabled = np.ptp(unscaled(runs), axis=0) / 3
+        allowed = np.ptp(np.quantile(unscaled(drawn), [0.02, 0.98], 0), 0) / 3
+        choices.append(InputScales(names, in_logs, np.where(tabled > 0, tabled, np.where(allowed > 0, allowed, 1))))
     return choices
 
 
@@ -47,6 +45,11 @@ def outside(runs: Mapping[str, Floats], values: Values) -> dict[str, np.ndarray]
         slack = 1e-5 * np.minimum(np.abs([low, high]), high - low)
         beyond[name] = (values[name] < low - slack[0]) | (values[name] > high + slack[1])
     return beyond
+
+
+def inside(runs: Mapping[str, Floats], values: Values) -> np.ndarray:
+    """Which draws lie within the range of the runs in every parameter."""
+    return ~np.any(list(outside(runs, values).values()), axis=0)
 
 
 def _is_geometric(column: Floats) -> bool:

@@ -26,6 +26,10 @@ from retrodict.models.simulator.sequence import (
 )
 from retrodict.numerics.rows import Columns
 
+MAX_STEP_GROWTH = 2
+"""Rows continue an uneven series if no step is longer than this many of its longest."""
+CLOCK = ":clock"
+"""The name of a column that places rows, and that the model does not get."""
 _DEPENDS = "The model's output at one row depends on the other rows"
 
 
@@ -35,10 +39,14 @@ class RowSource:
 
     place: str
     table: Columns
+    ids: np.ndarray
+    """A number for each row, which no row of another source has."""
     is_read: np.ndarray
     """Which rows have a reading."""
-    gaps: Sequence[str] = ()
-    """What rows lacked that had to be left out."""
+    is_wanted: bool = True
+    """If not, it serves only to place others."""
+    gap: str = ""
+    """What the first row lacked that had to be left out."""
     around: Columns | None = None
     """The table with the rows that `where` leaves out."""
     within: np.ndarray | None = None
@@ -48,16 +56,21 @@ class RowSource:
     clock: np.ndarray | None = None
     """A column that rises along the rows, though the model does not take it."""
 
+    @property
+    def is_data(self) -> bool:
+        """Whether it is a block of the first fit."""
+        return not self.is_asked and not self.is_update
+
     def part(self, rows: np.ndarray, rows_around: np.ndarray) -> "RowSource":
-        part = replace(self, table=rows_of(self.table, rows), is_read=self.is_read[rows], around=None, within=None)
+        part = replace(self, table=rows_of(self.table, rows), ids=self.ids[rows], is_read=self.is_read[rows])
         if self.around is None or self.within is None or len(rows_around) == len(rows):
-            return part
+            return replace(part, around=None, within=None)
         within = np.searchsorted(rows_around, self.within[rows])
         return replace(part, around=rows_of(self.around, rows_around), within=within)
 
 
 class Placement:
-    """Source i is computed in `tables[owners[i]]`, at the rows `indices[i]`.
+    """`places` gives for each source the number of its table among `tables`, and its rows there.
 
     Unless `is_cautious`, the user has said which rows are meant, and they are taken as they stand.
     """
@@ -65,34 +78,27 @@ class Placement:
     def __init__(self, trials: TrialRuns, inputs: InputPoints, is_cautious: bool, sources: Sequence[RowSource]) -> None:
         self.trials, self.inputs, self.is_cautious = trials, inputs, is_cautious
         self.tables: list[Columns] = []
-        self.owners: list[int] = []
-        self.indices: list[np.ndarray] = []
-        order, num_fitted = _order_of(sources), 0
-        for source in map(sources.__getitem__, order):
-            owner, index = self._place(source, range(num_fitted))
+        self.places: dict[RowSource, tuple[int, np.ndarray]] = {}
+        num_fitted = 0
+        for source in _in_placing_order(sources):
+            self.places[source] = self._place(source, range(num_fitted))
             num_fitted = num_fitted if source.is_asked else len(self.tables)
-            self.owners.append(owner)
-            self.indices.append(index)
-        self.owners = [self.owners[turn] for turn in np.argsort(order)]
-        self.indices = [self.indices[turn] for turn in np.argsort(order)]
-        for source, owner, index in zip(sources, self.owners, self.indices, strict=True):
-            if is_cautious and source.around is not None:
-                self._check_filter(source, self.tables[owner], index)
+        for source in sources if is_cautious else ():
+            self._check_filter(source)
 
     def _place(self, source: RowSource, known: range) -> tuple[int, np.ndarray]:
         """`known` are the tables of the data so far."""
-        is_data = not source.is_asked and not source.is_update
         is_widened = source.around is not None and not self.is_cautious
         hosts = range(0) if is_widened or (known and self._is_path(source, self.tables[known[-1]])) else known
-        if found := self._among(source, hosts, is_data):
+        if found := self._among(source, hosts):
             return found
         for number in reversed(hosts):
-            if (index := self._extend(number, source, is_data)) is not None:
+            if (index := self._extend(number, source)) is not None:
                 return number, index
         table, index = self._own_table(source)
-        if known and not is_data and not any(self._starts_like(table, self.tables[i], source) for i in known):
+        if known and not source.is_data and not any(self._starts_like(table, self.tables[i], source) for i in known):
             raise _no_place(source, self.tables[known[-1]])
-        if is_data and self.is_cautious and any(_lies_amid(table, self.tables[number]) for number in hosts):
+        if source.is_data and self.is_cautious and any(_lies_amid(table, self.tables[number]) for number in hosts):
             raise ProblemError(
                 f"{source.place}: {_DEPENDS}, and these rows lie between those of another block. Put them in one "
                 'table, with the missing readings left empty, or if they are a series of their own add rows = "kept".'
@@ -115,15 +121,15 @@ class Placement:
         every = np.arange(len(order))
         return trials.works(path) and not trials.agree(rows_of(path, order), every, path, order, ROUGH)
 
-    def _among(self, source: RowSource, known: range, is_data: bool) -> tuple[int, np.ndarray] | None:
+    def _among(self, source: RowSource, known: range) -> tuple[int, np.ndarray] | None:
         """Where the source's rows are rows of a table. A block of data that has no axis is a series of its own."""
-        candidates = [number for number in known if not is_data or axis_of(self.tables[number])]
+        candidates = [number for number in known if not source.is_data or axis_of(self.tables[number])]
         found = [(number, index) for number in candidates for index in embeddings(self.tables[number], source.table)]
         if whole := [pair for pair in found if is_same(self.tables[pair[0]], source.table)]:
             return whole[0]
         for number, index in found[1:]:
             if not self.trials.agree(self.tables[found[0][0]], found[0][1], self.tables[number], index):
-                if is_data:
+                if source.is_data:
                     return None
                 raise ProblemError(
                     f"{source.place}: these rows occur at several places in the data. {_DEPENDS}, so it is not clear "
@@ -131,47 +137,34 @@ class Placement:
                 )
         return found[0] if found else None
 
-    def _extend(self, number: int, source: RowSource, is_data: bool) -> np.ndarray | None:
+    def _extend(self, number: int, source: RowSource) -> np.ndarray | None:
         """Add the source's rows to a table, along its axis, if they belong to that series and leave it as it is."""
         table, trials = self.tables[number], self.trials
         if not (found := axis_of(table)) or (np.diff(table[found[0]]) * found[1] < 0).any():
             return None
         axis, way = found
         new = distinct(rows_of(source.table, first_matches(table, source.table) < 0))
-        constant = [name for name, column in table.items() if (column == column[0]).all()]
-        places = snapped(new[axis], table[axis])
-        if (
-            not len(places)
-            or np.isin(places, table[axis]).any()
-            or len(np.unique(places)) < len(places)
-            or (not self._continues(table[axis] * way, places * way) and _varies(table, new, constant))
-            or _varies(table, new, [name for name in constant if is_text(table[name])])
-        ):
+        constant, places = _constant_columns(table), snapped(new[axis], table[axis])
+        if not len(places) or np.isin(places, table[axis]).any() or len(np.unique(places)) < len(places):
+            return None
+        # A setting that the table holds constant may change only in a continuation, and a label never.
+        continues = _continues(table[axis] * way, places * way)
+        if _varies(table, new, [name for name in constant if is_text(table[name]) or not continues]):
             return None
         both = joined(table, new)
         order = np.argsort(both[axis] * way, kind="stable")
         merged, moved = rows_of(both, order), np.argsort(order)[: size_of(table)]
-        continues = self._continues(table[axis] * way, places * way)
         # More data may change the old rows, as where outputs are normalised. A question may not.
         if not (continues and not source.is_asked) and not (
             trials.works(merged) and trials.agree(table, np.arange(len(moved)), merged, moved)
         ):
             return None
         beyond = (places * way)[places * way > table[axis][-1] * way]
-        if len(beyond) and not self._continues(table[axis] * way, beyond) and not trials.is_grid_independent(table):
+        if len(beyond) and not _continues(table[axis] * way, beyond) and not trials.is_grid_independent(table):
             return None
         self.tables[number] = merged
-        pairs = zip(self.owners, self.indices, strict=True)
-        self.indices = [moved[index] if owner == number else index for owner, index in pairs]
+        self.places |= {other: (number, moved[rows]) for other, (owner, rows) in self.places.items() if owner == number}
         return first_matches(merged, source.table)
-
-    @staticmethod
-    def _continues(old: np.ndarray, new: np.ndarray) -> bool:
-        """Whether the new places follow the old ones, which rise, with steps like theirs."""
-        steps, more = np.diff(np.unique(old)), np.diff(np.sort(new), prepend=old[-1])
-        if more[0] <= 0:
-            return False
-        return is_even(np.append(steps, more)) if is_even(steps) else bool(more.max() <= 2 * steps.max())
 
     def _starts_like(self, table: Columns, fitted: Columns, source: RowSource) -> bool:
         """Whether a table can stand by itself as another series of the fitted kind."""
@@ -203,9 +196,9 @@ class Placement:
         table, index = self._with_inputs(source, table, index)
         if self.is_cautious:
             table, index = self._without_replicates(source, table, index)
-        if source.gaps and not trials.is_grid_independent(table):
+        if source.gap and not trials.is_grid_independent(table):
             raise ProblemError(
-                f"{source.place}: {source.gaps[0]}. {_DEPENDS}, so that row cannot be left out. Fill it in, with 0 "
+                f"{source.place}: {source.gap}. {_DEPENDS}, so that row cannot be left out. Fill it in, with 0 "
                 "if there was none, or remove the row."
             )
         return table, index
@@ -256,24 +249,32 @@ class Placement:
             'If they are, add rows = "distinct" to [model]; if each is a further step, add rows = "kept".'
         )
 
-    def _check_filter(self, source: RowSource, table: Columns, index: np.ndarray) -> None:
-        assert source.around is not None and source.within is not None
+    def _check_filter(self, source: RowSource) -> None:
+        if source.around is None or source.within is None:
+            return
+        owner, index = self.places[source]
         wide, within = self._without_replicates(source, *self._with_inputs(source, source.around, source.within))
-        if self.trials.works(wide, within) and not self.trials.agree(table, index, wide, within, ROUGH):
+        if self.trials.works(wide, within) and not self.trials.agree(self.tables[owner], index, wide, within, ROUGH):
             raise ProblemError(
                 f"{source.place}: {_DEPENDS}, and `where` leaves some out. If only their "
                 'readings are to go, add rows = "all" to [model]. If the model is not to see them, add rows = "kept".'
             )
 
 
-def _order_of(sources: Sequence[RowSource]) -> list[int]:
+def _in_placing_order(sources: Sequence[RowSource]) -> list[RowSource]:
     """Blocks of data by where they start, the fuller first, so that their order in the file does not matter."""
-    blocks = [number for number, source in enumerate(sources) if not source.is_asked and not source.is_update]
-    fullest = max((sources[number].table for number in blocks), key=size_of, default={})
-    if found := axis_of(fullest):
-        tables = [source.table for source in sources]
-        blocks.sort(key=lambda number: (np.min(tables[number][found[0]] * found[1]), -size_of(tables[number])))
-    return [*blocks, *(number for number in range(len(sources)) if number not in blocks)]
+    blocks = [source for source in sources if source.is_data]
+    if axis := axis_of(max((block.table for block in blocks), key=size_of, default={})):
+        blocks.sort(key=lambda block: (np.min(block.table[axis[0]] * axis[1]), -size_of(block.table)))
+    return blocks + [source for source in sources if not source.is_data]
+
+
+def _continues(old: np.ndarray, new: np.ndarray) -> bool:
+    """Whether the new places follow the old ones, which rise, with steps like theirs."""
+    steps, more = np.diff(np.unique(old)), np.diff(np.sort(new), prepend=old[-1])
+    if more[0] <= 0:
+        return False
+    return is_even(np.append(steps, more)) if is_even(steps) else bool(more.max() <= MAX_STEP_GROWTH * steps.max())
 
 
 def _lies_amid(table: Columns, other: Columns) -> bool:
@@ -284,8 +285,11 @@ def _lies_amid(table: Columns, other: Columns) -> bool:
     is_within = other[axis].min() < table[axis][0] < other[axis].max()
     shared = rows_of(table, np.isin(snapped(table[axis], other[axis]), other[axis]))
     conflicts = len(shared[axis]) and first_matches(other, shared).min() < 0
-    constant = [name for name, column in other.items() if (column == column[0]).all()]
-    return bool(is_within and not conflicts and not _varies(other, table, constant))
+    return bool(is_within and not conflicts and not _varies(other, table, _constant_columns(other)))
+
+
+def _constant_columns(table: Columns) -> list[str]:
+    return [name for name, column in table.items() if (column == column[0]).all()]
 
 
 def _varies(table: Columns, other: Columns, names: Sequence[str]) -> bool:
@@ -308,7 +312,7 @@ def _no_place(source: RowSource, fitted: Columns) -> ProblemError:
             f"{source.place}: {_DEPENDS}, and nothing shows whether the new rows continue the old ones. Add them to "
             "the data's file, with or without readings, or as another [[data]] block, and fit again."
         )
-    axis, places = found[0].replace(":clock", "the data's first column"), fitted[found[0]]
+    axis, places = found[0].replace(CLOCK, "the data's first column"), fitted[found[0]]
     return ProblemError(
         f"{source.place}: {_DEPENDS}, and these rows do not fit into the data's table. Give "
         f"rows of that table, rows that continue it from {axis} = {places[-1]:g} with the same steps, or a whole "

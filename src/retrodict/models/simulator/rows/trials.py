@@ -115,13 +115,13 @@ class TrialRuns:
         return self.agree(table, early, rows_of(table, early), early)
 
     def uses_step_size(self, table: Columns, axis: str) -> bool:
-        """Whether it steps along the axis, not once for each row: then a row just after another changes nothing."""
+        """Whether it steps by the axis, not once for each row: then a row just after another changes nothing."""
         size, own = size_of(table), table[axis]
         index = np.sort(np.concatenate([np.arange(size), np.arange(0, size - 1, 2)]))
         is_added = np.append(False, np.diff(index) == 0)
         places = own[index] + 1e-6 * is_added * np.append(np.diff(own), 0)[index]
-        crowded = {**rows_of(table, index), axis: places}
-        return self.agree(table, np.arange(size), crowded, np.flatnonzero(~is_added), floor=ROUGH)
+        refined = {**rows_of(table, index), axis: places}
+        return self.agree(table, np.arange(size), refined, np.flatnonzero(~is_added), floor=ROUGH)
 
     def _same(self, found: Floats, expected: Floats, allowed: Floats, table: Columns) -> bool:
         if not repeats.differs(found, expected, allowed).any():

@@ -98,6 +98,7 @@ class Code(ABC):
     shares_folder = True
     """Whether all its runs have the same working folder."""
     is_always_slow = False
+    """If not, its runs are timed."""
 
     @abstractmethod
     def start(self, scratch: Path) -> Call:

@@ -1,4 +1,4 @@
-"""Starting workers and handing runs to them, on this machine or inside an executor's task on another."""
+"""Starting workers and handing jobs to them, on this machine or inside an executor's task on another."""
 
 import os
 import pickle

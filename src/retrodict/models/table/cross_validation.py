@@ -1,4 +1,4 @@
-"""The error of a table's interpolation, from leaving runs out."""
+"""Cross-validation of a table's interpolation: leave-one-out, and leaving out whole levels of a grid."""
 
 from collections.abc import Mapping
 
@@ -13,11 +13,14 @@ from retrodict.surrogate.gaussian_process import squared_distances
 from retrodict.surrogate.interpolant import Interpolant
 
 NUM_NEAREST = 6
+"""Runs that are left out one by one, each at the cost of a new interpolant."""
 AT_FULL_SPACING = 0.5
 """Leaving a level out doubles the gap, and so at least doubles the error, even of a model with a kink."""
 
 
-def largest_error(emulation: Emulation, runs: Mapping[str, Floats], z: Floats, rng: Generator) -> tuple[float, str]:
+def cross_validation_error(
+    emulation: Emulation, runs: Mapping[str, Floats], z: Floats, rng: Generator
+) -> tuple[float, str]:
     """The error in the log likelihood over the draws `z`, and what was left out to show it."""
     whole, x = emulation.interpolant, emulation.transform.of_z(z)
     predictions, spreads = whole(x), derived_sds(emulation, z)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.language.arrays import Floats
-from retrodict.models.table.matching import MatchedRuns
+from retrodict.models.table.interpolation import MatchedRuns
 from retrodict.models.table.rounding import shortened
 from retrodict.numerics.points import spread_out
 from retrodict.priors.prior import Values, take
@@ -13,36 +13,35 @@ from retrodict.surrogate.acquisition import Planner
 from retrodict.surrogate.design import informative, initial_design, query_by_committee
 
 
-def order_size(matched: MatchedRuns) -> int:
+def batch_size(matched: MatchedRuns) -> int:
     """More than the emulator engine asks for at once, since each round here costs the user's attention."""
     return 8 * max(len(matched.values), 2)
 
 
-def first_order(matched: MatchedRuns, rng: Generator) -> dict[str, np.ndarray]:
+def first_batch(matched: MatchedRuns, rng: Generator) -> dict[str, np.ndarray]:
     """The rows that would complete runs which the table has, or failing that new runs over the prior."""
-    query, rows, count = matched.query, matched.query.rows, order_size(matched)
+    query, rows, count = matched.query, matched.query.rows, batch_size(matched)
     partial = np.setdiff1d(np.arange(rows.num_runs), matched.complete_runs)
     if len(partial) < 2:
-        return _new_runs(
-            matched, matched.prior.sample(rng, count) if rows.num_runs else initial_design(matched.scorer, count, rng)
-        )
+        z = matched.prior.sample(rng, count) if rows.num_runs else initial_design(matched.scorer, count, rng)
+        return _new_runs(matched, z)
     ranks = np.column_stack([np.unique(column[partial], return_inverse=True)[1] for column in rows.values.values()])
     runs = partial[spread_out(ranks / (ranks.max(0) + 1), [len(partial) // 2], 2 * count)]
-    lacking = np.isnan(query.lookup.gather(np.zeros(len(rows.run)), runs))
+    lacking = np.isnan(query.pivot(np.zeros(len(rows.run)), runs))
     return _rows(matched, take(dict(rows.values), runs), lacking)
 
 
-def next_order(
+def next_batch(
     matched: MatchedRuns, planner: Planner, z: Floats, population: Floats, unexplored: bool
 ) -> dict[str, np.ndarray]:
-    """At the best fit and its rivals, over the posterior `z`, and over the wider `population` where it may yet move."""
-    emulation, count, values = planner.emulation, order_size(matched), matched.prior.values(z)
+    """At the modes, over the posterior `z`, and over the wider `population` where it may yet move."""
+    emulation, count, values = planner.emulation, batch_size(matched), matched.prior.values(z)
     fixed = [candidate.z[None] for candidate in (planner.candidates[0], *planner.unresolved_modes[:2])]
-    for name, column in matched.good_values().items():
+    for name, column in matched.good_values.items():
         ends = [values[name].argmin(), values[name].argmax()]
         fixed.append(z[ends][(values[name][ends] < column.min()) | (values[name][ends] > column.max())])
     fixed.append(query_by_committee(emulation, population, count // 2, planner.rng))
-    fixed.append(planner.explore(count // 3 * unexplored))
+    fixed.append(planner.explore(count // 3 if unexplored else 0))
     near = informative(emulation, np.concatenate(fixed), z, max(count // 3, sum(map(len, fixed))))
     return _new_runs(matched, informative(emulation, near, np.concatenate([population, z]), count))
 
@@ -50,19 +49,15 @@ def next_order(
 def _new_runs(matched: MatchedRuns, z: Floats) -> dict[str, np.ndarray]:
     values = matched.prior.values(z)
     points = np.unique(np.column_stack([shortened(values[name]) for name in matched.values]), axis=0)
-    return _rows(
-        matched, dict(zip(matched.values, points.T, strict=True)), np.ones((len(points), matched.query.size), bool)
-    )
+    wanted = np.ones((len(points), matched.query.size), bool)
+    return _rows(matched, dict(zip(matched.values, points.T, strict=True)), wanted)
 
 
 def _rows(matched: MatchedRuns, values: Values, wanted: np.ndarray) -> dict[str, np.ndarray]:
     """A row wherever `wanted` (run, point) holds, with the table's own headers in its order, ready to append."""
     settings, headers, (run, point) = matched.settings, matched.contents.headers, np.nonzero(wanted)
-    columns = (
-        take(values, run)
-        | take(matched.query.points, point)
-        | dict.fromkeys(as_tuple(settings.outputs), np.full(len(run), np.nan))
-    )
+    columns = take(values, run) | take(matched.query.points, point)
+    columns |= dict.fromkeys(as_tuple(settings.outputs), np.full(len(run), np.nan))
     columns = {settings.header(name): column for name, column in columns.items()}
     spelt = {header.casefold(): header for header in columns}
     ordered = {}
