@@ -19,9 +19,10 @@ FILE_NAME = "runs.sqlite"
 FORMAT_VERSION = 1
 MAX_QUICK_BYTES, MAX_BYTES = 32_000_000, 500_000_000
 """Once the store is this large, runs quicker than QUICK_SECONDS, or else SLOW_SECONDS, are no longer added."""
-LEAST_RUN_BYTES = 160
+MIN_RUN_BYTES = 160
 """What a run costs in the index in memory, and so the least that it is charged."""
 
+# A partition is a row of `shelves`, and a block is a row of `runs`.
 _SCHEMA = f"""
 BEGIN;
 -- A version of the model with its constants (`model`), at some conditions. `columns` is a NumPy archive.
@@ -66,7 +67,7 @@ class RunStore:
                 "Use the release that wrote it, or move it away."
             )
         ((self._num_bytes,),) = self.execute(
-            "SELECT total(max(length(outputs), ? * count)) FROM runs WHERE seconds < ?", LEAST_RUN_BYTES, SLOW_SECONDS
+            "SELECT total(max(length(outputs), ? * count)) FROM runs WHERE seconds < ?", MIN_RUN_BYTES, SLOW_SECONDS
         )
 
     def __del__(self) -> None:
@@ -128,7 +129,7 @@ class RunStore:
     def admits(self, results: RunResults, extra_bytes: int) -> bool:
         if results.seconds >= SLOW_SECONDS:
             return True
-        total = self._num_bytes + max(results.values.nbytes + extra_bytes, LEAST_RUN_BYTES * len(results.values))
+        total = self._num_bytes + max(results.values.nbytes + extra_bytes, MIN_RUN_BYTES * len(results.values))
         if fits := total <= (MAX_QUICK_BYTES if results.seconds < QUICK_SECONDS else MAX_BYTES):
             self._num_bytes = total
         return fits
