@@ -5,7 +5,7 @@ import pytest
 from scipy import signal
 
 import retrodict as rd
-from retrodict.engines.optimise import modes_finding
+from retrodict.engines.optimise.separation import modes_finding
 
 X = np.linspace(0, 4, 80)
 WIDE = {"a": "normal(0, 5)", "b": "normal(0, 5)"}

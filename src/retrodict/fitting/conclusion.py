@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from retrodict.engines.optimise import modes_finding
+from retrodict.engines.optimise.separation import modes_finding
 from retrodict.errors import listing
 from retrodict.fitting.exploration import Exploration
 from retrodict.fitting.failures import failure_findings

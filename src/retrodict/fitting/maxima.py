@@ -1,6 +1,6 @@
 """The summary's two point estimates: the mode and the best fit."""
 
-from retrodict.engines.optimise import best_fit, peak
+from retrodict.engines.optimise.point_estimates import best_fit, map_estimate
 from retrodict.inference.setup import Setup
 from retrodict.inference.target import Target, reported
 from retrodict.language.arrays import Floats
@@ -11,7 +11,7 @@ MOST_UNKNOWNS = 300
 
 
 def mode_of(target: Target, z: Floats) -> dict[str, float]:
-    return _named(target, top) if _can_climb(target) and (top := peak(target, z)) is not None else {}
+    return _named(target, top) if _can_climb(target) and (top := map_estimate(target, z)) is not None else {}
 
 
 def best_fit_of(target: Target, z: Floats, setup: Setup) -> tuple[dict[str, float], float | None]:

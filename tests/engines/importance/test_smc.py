@@ -14,7 +14,8 @@ from retrodict.engines.importance.landmarks import landmarks_of, unreached_fault
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.shape import Shape, fit_shape
 from retrodict.engines.importance.tempering import temper
-from retrodict.engines.optimise import find_modes, modes_finding
+from retrodict.engines.optimise.multistart import find_modes
+from retrodict.engines.optimise.separation import modes_finding
 from retrodict.errors import ProblemError
 from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context
@@ -150,7 +151,7 @@ def test_many_unknowns_with_unknown_noise(size):
 def test_tempering_and_chains_alone_give_the_posterior_and_the_evidence():
     target = target_of(problem_of(TWO_NORMALS, "y ~ normal(b - a^2, 0.02)", y=[1.0]))
     swarm, mixture = temper(target, target.context, 2000, 10**6)
-    landmarks = landmarks_of(find_modes(target, target.context))
+    landmarks = landmarks_of(find_modes(target, target.context).modes)
     outcome = run_chains(target, target.context, swarm, mixture, landmarks, 10**6)
     a = np.linspace(-4, 4, 20_000)
     log_density = stats.norm.logpdf(a) + stats.norm(0, (1 + 0.02**2) ** 0.5).logpdf(a**2 + 1)
@@ -162,7 +163,7 @@ def test_tempering_and_chains_alone_give_the_posterior_and_the_evidence():
 
 def test_chains_that_cannot_cross_between_modes_say_so():
     target = target_of(two_modes())
-    modes = find_modes(target, target.context)
+    modes = find_modes(target, target.context).modes
     z = np.repeat([mode.z for mode in modes], 250, axis=0)
     swarm = {"z": z, "log_likelihood": target.log_likelihood(z), "step": 1.0}
     outcome = run_chains(target, target.context, swarm, Mixture.of_mode(modes[0]), landmarks_of(modes), 100_000)
@@ -171,7 +172,7 @@ def test_chains_that_cannot_cross_between_modes_say_so():
 
 def test_a_proposal_that_misses_a_known_mode_is_caught():
     target = target_of(two_modes())
-    modes = find_modes(target, target.context)
+    modes = find_modes(target, target.context).modes
     both = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in modes])
     assert "26.9%" in unreached_fault(landmarks_of(modes), Mixture.of_mode(modes[0]), modes[0].log_mass)
     assert unreached_fault(landmarks_of(modes), both, modes[0].log_mass) is None

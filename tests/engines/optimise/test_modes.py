@@ -6,7 +6,8 @@ from scipy import optimize, stats
 from target_kit import ready
 
 import retrodict as rd
-from retrodict.engines.optimise import find_modes, peak
+from retrodict.engines.optimise.multistart import find_modes
+from retrodict.engines.optimise.point_estimates import map_estimate
 from retrodict.errors import ProblemError
 from retrodict.runtime.context import Context
 
@@ -19,13 +20,13 @@ def target_of(parameters, observe, require=(), **columns):
 
 
 def modes_of(target):
-    return find_modes(target, target.context)
+    return find_modes(target, target.context).modes
 
 
 def peak_of(target):
     mode = modes_of(target)[0]
     draws = mode.z + np.random.default_rng(0).standard_normal((300, len(mode.z))) @ mode.root.T
-    top = peak(target, draws[target.allowed(draws)])
+    top = map_estimate(target, draws[target.allowed(draws)])
     return None if top is None else target.prior.values(top)
 
 

@@ -17,8 +17,8 @@ from retrodict.engines.importance.outcome import Outcome
 from retrodict.engines.importance.sampler import ImportanceSampler
 from retrodict.engines.importance.shape import draws_needed
 from retrodict.engines.importance.tempering import temper
-from retrodict.engines.optimise.effort import affordable
-from retrodict.engines.optimise.search import UNSEEN_LIMIT, Survey, survey
+from retrodict.engines.optimise.multistart import UNSEEN_LIMIT, ModeSearch, find_modes
+from retrodict.engines.optimise.objective import affordable
 from retrodict.engines.optimise.separation import separate_modes
 from retrodict.errors import ProblemError, listing
 from retrodict.inference.engine import Draws, only_nuts
@@ -60,7 +60,7 @@ class Smc:
         return None
 
     def run(self, target: Target, context: Context) -> Draws:
-        found = survey(target, context)
+        found = find_modes(target, context)
         if context.once("exact", lambda rng: {"exact": fits_exactly(target, found.modes[0].z)})["exact"]:
             if has_readings_to_spare(target):
                 findings = [Finding("not_converged", _EXACT_FIT)]
@@ -86,7 +86,7 @@ class Smc:
             | {"starts": found.num_starts, "modes": modes, "unresolved_modes": bool(unresolved)},
         )
 
-    def _sample(self, target: Target, context: Context, found: Survey) -> Outcome:
+    def _sample(self, target: Target, context: Context, found: ModeSearch) -> Outcome:
         # Beyond the size asked for, more draws make the quantiles steadier; they are taken where they are cheap.
         goal = affordable(target, 2.0, int(1.25 * context.ess), int(2.3 * context.ess))
         budget = max(affordable(target, 30.0, 60_000, 250_000), 30 * goal)
@@ -119,11 +119,11 @@ def _allowance(context: Context, stage: str, most: int) -> int:
     return int(context.once(f"runs for {stage}", lambda rng: {"runs": min(most, context.runs_left)})["runs"])
 
 
-def _unseen(target: Target, found: Survey) -> bool:
+def _unseen(target: Target, found: ModeSearch) -> bool:
     return found.unseen > UNSEEN_LIMIT and not target.prior.discrete
 
 
-def _unresolved(target: Target, context: Context, found: Survey, outcome: Outcome) -> str | None:
+def _unresolved(target: Target, context: Context, found: ModeSearch, outcome: Outcome) -> str | None:
     """Why modes may have been missed, however well those found were sampled."""
     if _unseen(target, found):
         return (

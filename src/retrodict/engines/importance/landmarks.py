@@ -6,7 +6,7 @@ import numpy as np
 
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.ridges import Profile
-from retrodict.engines.optimise import Mode
+from retrodict.numerics.modes import Mode
 from retrodict.runtime.serialisation import State
 
 NOTABLE_SHARE = 0.003

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.importance.shape import Shape
-from retrodict.engines.optimise import Mode
 from retrodict.language.arrays import Array, Floats
 from retrodict.numerics.linalg import inverse
+from retrodict.numerics.modes import Mode
 from retrodict.numerics.weights import log_sum_exp, normalised, resample
 from retrodict.runtime.serialisation import State
 

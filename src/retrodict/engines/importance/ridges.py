@@ -8,18 +8,21 @@ from numpy.random import Generator
 
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.shape import Shape, draws_needed, fit_shape
-from retrodict.engines.optimise import Mode
-from retrodict.engines.optimise.climb import advance, climbers, runs_per_step
-from retrodict.engines.optimise.surface import Surface
+from retrodict.engines.nuts.ascent import NEGLIGIBLE
+from retrodict.engines.optimise.objective import Objective
+from retrodict.engines.optimise.optimiser import Optimiser, runs_per_step, searches_from
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.least_squares import Searches
 from retrodict.numerics.linalg import inverse_root
+from retrodict.numerics.modes import NEGLIGIBLE_ESTIMATE, Mode
 from retrodict.numerics.weights import log_sum_exp, normalised
 
 NUM_COARSE, NUM_FINE = 32, 192
 NUM_SEGMENTS = (10, 20, 48)
 COARSE_STEPS, FINE_STEPS = 30, 10
 MAX_RIDGES = 3
+TOLERANCE = 0.01  # In nats. A profile only shapes a proposal.
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +50,15 @@ class Profile:
 
 
 def most_runs(target: Target) -> int:
-    return MAX_RIDGES * (2 * NUM_COARSE * COARSE_STEPS + NUM_FINE * FINE_STEPS) * runs_per_step(Surface(target))
+    return MAX_RIDGES * (2 * NUM_COARSE * COARSE_STEPS + NUM_FINE * FINE_STEPS) * runs_per_step(Objective(target))
 
 
 def follow_ridges(target: Target, modes: Sequence[Mode], thin: bool) -> list[Profile]:
     """The ridges through the heaviest modes that have a long tail or, if `thin`, through any of them."""
     ridges: list[Profile] = []
-    signal = Surface(target).signal
+    signal = Objective(target).signal
     for mode in modes[: MAX_RIDGES * (len(signal) > 1)]:
-        if mode.log_mass < modes[0].log_mass - 7 or any(ridge.passes(mode.z) for ridge in ridges):
+        if mode.log_mass < modes[0].log_mass - NEGLIGIBLE or any(ridge.passes(mode.z) for ridge in ridges):
             continue
         # Where a ridge doubles back along one axis, a profile along another follows more of it.
         axes = signal[np.argsort(-np.diagonal(mode.covariance)[signal], kind="stable")][: 1 + thin]
@@ -91,20 +94,18 @@ def _fine(target: Target, coarse: Profile) -> Profile | None:
 
 
 def _profile(target: Target, axis: int, z: Floats, max_steps: int) -> Profile | None:
-    surface, state = Surface(target, held=axis), climbers(z)
-    state["damping"][:] = 4.0
-    for step in range(max_steps):
-        state = advance(surface, state, 0.01)
-        if step >= 5:
-            state["active"] &= state["height"] + 20 * state["pace"] > state["height"].max(initial=-1e300) - 25
-        if not state["active"].any():
-            break
-    found = np.isfinite(state["height"])
+    ends = Optimiser(Objective(target, held=axis), TOLERANCE, max_steps, _is_promising).run(searches_from(z, 4.0))
+    found = np.isfinite(ends["log_density"])
     if found.sum() < len(z) / 4:
         return None
     others = np.delete(np.arange(z.shape[1]), axis)
-    roots = inverse_root(state["precision"][found][:, others[:, None], others])
-    return Profile(axis, state["z"][found], state["height"][found], roots)
+    roots = inverse_root(ends["hessian"][found][:, others[:, None], others])
+    return Profile(axis, ends["z"][found], ends["log_density"][found], roots)
+
+
+def _is_promising(searches: Searches) -> np.ndarray:
+    hoped = searches["log_density"] + 20 * searches["mean_gain"]
+    return (searches["num_steps"] <= 5) | (hoped > searches["log_density"].max(initial=-1e300) - NEGLIGIBLE_ESTIMATE)
 
 
 def segments(profile: Profile, most: int, rng: Generator) -> Mixture:

@@ -12,11 +12,10 @@ from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.outcome import Outcome
 from retrodict.engines.importance.ridges import follow_ridges, most_runs, segments
 from retrodict.engines.importance.shape import draws_needed
-from retrodict.engines.optimise import Mode
-from retrodict.engines.optimise.effort import affordable
+from retrodict.engines.optimise.objective import affordable
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.modes import log_standard_normal
+from retrodict.numerics.modes import Mode, log_standard_normal
 from retrodict.numerics.weights import (
     PARETO_K_LIMIT,
     effective_size,

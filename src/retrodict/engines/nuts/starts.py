@@ -9,17 +9,16 @@ from numpy.random import Generator
 
 from retrodict.engines.nuts.ascent import ascend
 from retrodict.engines.nuts.metric import MAX_DENSE, Metric
-from retrodict.engines.optimise import Mode, find_modes
+from retrodict.engines.optimise.multistart import find_modes
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.modes import LEAST_SHARE, Mode
 from retrodict.numerics.weights import normalised
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
 MANY_GROUPS = 100
 """Per-group unknowns."""
-LEAST_SHARE = 0.005
-"""A mode with less of the mass moves no reported quantile by much."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def find_start(target: Target, count: int, context: Context) -> Start:
             # Where some groups must do without a dense metric, it would gain nothing for the others.
             num_dense = num_dense if target.dimension <= MAX_DENSE else min(grouped[0].start, num_dense) or 1
             return Start(found["positions"], Metric(np.diag(found["sds"][:num_dense]), found["sds"][num_dense:]))
-    modes = find_modes(target, context)
+    modes = find_modes(target, context).modes
     heavy = [mode for mode, share in zip(modes, _shares(modes), strict=True) if share >= LEAST_SHARE] or modes[:1]
 
     def scatter(rng: Generator) -> State:

@@ -1,38 +1,38 @@
-"""Which of the peaks found are separate modes of the draws, and what each weighs."""
+"""Which of the maxima found are separate modes of the draws, and what each weighs."""
 
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
+from retrodict.engines.optimise.maxima import squared_distance
 from retrodict.errors import listing
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.modes import Mode
+from retrodict.numerics.modes import LEAST_SHARE, Mode
 from retrodict.priors.prior import Prior
 from retrodict.problem.finding import Finding
 from retrodict.runtime.serialisation import State
 
-LEAST_WEIGHT = 0.005
-MAX_NAMED = 4
-NUM_CELLS = 12
-MAX_AXES = 40
+MAX_NAMED = 4  # Modes, and parameters of each, in the finding.
+NUM_CLUSTERS, MAX_AXES, MAX_DRAWS = 12, 40, 8000
+"""For clustering draws alone. More would see finer structure, but each pair of clusters is tested."""
 
 
 def separate_modes(prior: Prior, modes: Sequence[Mode], z: Floats) -> tuple[list[State], list[Finding]]:
     """The weight and median values of each mode, heaviest first, and a finding if there are several."""
-    owners = np.argmin([_distance(mode, z) for mode in modes], axis=0)
-    return _describe(prior, [z[members] for members in _groups(owners, z)])
+    distances = [squared_distance(z - mode.z, mode.root) + 10 * ((z - mode.z) ** 2).sum(1) for mode in modes]
+    return _describe(prior, [z[members] for members in _groups(np.argmin(distances, axis=0), z)])
 
 
 def modes_finding(target: Target, z: Floats) -> list[Finding]:
-    """The same finding from draws (draw, axis) alone, for engines that do not search for peaks."""
-    z = z[:: 1 + len(z) // 8000, : target.prior.dimension]
+    """The same finding from the draws alone, clustered by k-means++ seeding (Arthur and Vassilvitskii 2007)."""
+    z = z[:: 1 + len(z) // MAX_DRAWS, : target.prior.dimension]
     if not z.size or target.prior.discrete:
         return []
     rng, scaled = np.random.default_rng(0), _most_divided((z - z.mean(0)) / (z.std(0) + 1e-300))
     distances = [((scaled - scaled[0]) ** 2).sum(1)]
-    while len(distances) < NUM_CELLS and (nearest := np.min(distances, axis=0)).any():
+    while len(distances) < NUM_CLUSTERS and (nearest := np.min(distances, axis=0)).any():
         distances.append(((scaled - rng.choice(scaled, p=nearest / nearest.sum())) ** 2).sum(1))
     return _describe(target.prior, [z[members] for members in _groups(np.argmin(distances, axis=0), scaled)])[1]
 
@@ -63,9 +63,10 @@ def _describe(prior: Prior, groups: list[Floats]) -> tuple[list[State], list[Fin
         f"{mode['weight']:.1%} near " + ", ".join(f"{name} = {mode['values'][name]:.4g}" for name in names)
         for mode in table[:MAX_NAMED]
     ]
-    more = [f"and {len(table) - MAX_NAMED} more"] * (len(table) > MAX_NAMED)
+    if len(table) > MAX_NAMED:
+        places.append(f"and {len(table) - MAX_NAMED} more")
     message = (
-        f"The posterior has {len(table)} separate modes: {'; '.join(places + more)}. The mean and sd of "
+        f"The posterior has {len(table)} separate modes: {'; '.join(places)}. The mean and sd of "
         f"{listing(names)} blend them. Rule out those that make no sense with `require` or narrower priors, "
         "or take a measurement on which they disagree."
     )
@@ -76,23 +77,15 @@ def _groups(owners: np.ndarray, z: Floats) -> list[np.ndarray]:
     """The indices of the draws of each owner, joined wherever there is no valley of draws between two."""
     counts = np.bincount(owners)
     labels = np.arange(len(counts))
-    for first, second in itertools.combinations(np.flatnonzero(counts >= max(LEAST_WEIGHT * len(z) / 2, 2)), 2):
+    for first, second in itertools.combinations(np.flatnonzero(counts >= max(LEAST_SHARE * len(z) / 2, 2)), 2):
         if labels[first] != labels[second] and not _valley(z[owners == first], z[owners == second]):
             labels[labels == labels[second]] = labels[first]
     groups = [np.flatnonzero(labels[owners] == label) for label in np.unique(labels)]
-    groups = [group for group in groups if len(group) >= max(LEAST_WEIGHT * len(z), 10)]
+    groups = [group for group in groups if len(group) >= max(LEAST_SHARE * len(z), 10)]
     every = np.arange(len(z))
     heaviest = max(groups, key=len, default=every)
     groups = [group for group in groups if group is heaviest or _valley(z[heaviest], z[group], beyond_chance=True)]
     return groups if len(groups) > 1 else [every]
-
-
-def _distance(mode: Mode, z: Floats) -> Floats:
-    """In sds, where a ridge may bend aside by a tenth of the way along it."""
-    directions, widths, _ = np.linalg.svd(mode.root)
-    squares = ((z - mode.z) @ directions) ** 2
-    total = squares.sum(1, keepdims=True)
-    return (squares / (widths**2 + 0.01 * total + 1e-300)).sum(1) + 10 * total[:, 0]
 
 
 def _valley(first: Floats, second: Floats, beyond_chance: bool = False) -> bool:

@@ -1,0 +1,68 @@
+"""The function that is maximised, the log likelihood plus a log prior, and how many calls of it can be afforded."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from retrodict.inference.target import Target
+from retrodict.language.arrays import Floats
+from retrodict.language.tree import symbols_in
+from retrodict.numerics.modes import log_standard_normal
+
+NUMBERS_IN_MEMORY = 2**21
+SECONDS_PER_DRAW, SECONDS_PER_TERM, SECONDS_IF_SLOW = 3e-6, 2e-8, 0.1
+"""Guesses for a draw of a large batch. Nothing is timed, so that a seed always gives the same numbers."""
+
+
+class Objective:
+    """Axes are of three kinds. `signal` axes move the predicted readings, and `noise` axes only their noise.
+
+    The rest stay where they start: those of counts, which have no gradient, and the one that is `held`.
+    """
+
+    def __init__(
+        self, target: Target, log_prior: Callable[[Floats], Floats] = log_standard_normal, held: int | None = None
+    ) -> None:
+        self.target, self.log_prior = target, log_prior
+        prior, every = target.prior, np.arange(target.dimension)
+        self.prior_precision = np.ones(target.dimension)
+        """The diagonal of the Hessian of minus `log_prior`."""
+        costly = np.isin(every, target.model_axes)
+        signals = [node for observation in target.likelihood.observations for node in observation.spec.signal]
+        moves_signal = costly | np.isin(every, prior.axes(symbols_in(*signals)))
+        smooth = every != held
+        for unknown in prior.unknowns.values():
+            smooth[unknown.axes] &= not (unknown.spec and unknown.spec.family.discrete)
+        self.signal, self.noise = every[smooth & moves_signal], every[smooth & ~moves_signal]
+        self.costly = costly[self.signal]
+        """Which of the signal axes need a model run."""
+        self._width = target.likelihood.num_terms + target.predictor.has_correction
+
+    def predict(self, z: Floats) -> Floats:
+        """(..., term). NaN, without a run, where `require` fails."""
+        target, flat = self.target, z.reshape(int(np.prod(z.shape[:-1])), z.shape[-1])
+        predictions = np.full((len(flat), self._width), np.nan)
+        if (allowed := target.allowed(flat)).any():
+            predictions[allowed] = target.in_batches(target.predict, flat[allowed])
+        return predictions.reshape(*z.shape[:-1], self._width)
+
+    def score(self, z: Floats, predictions: Floats) -> Floats:
+        """The log density, given the predictions at `z`."""
+        total = self.target.score(z, predictions) + self.log_prior(z)
+        return np.where(total < np.inf, total, -np.inf)
+
+    def log_density(self, z: Floats) -> Floats:
+        """(draw,), in bounded memory."""
+        total = self.target.log_likelihood(z) + self.log_prior(z)
+        return np.where(total < np.inf, total, -np.inf)
+
+    def batch_size(self, points_each: int) -> int:
+        """How many sets of so many points have predictions that fit in memory."""
+        return max(NUMBERS_IN_MEMORY // (points_each * max(self._width, self.target.dimension, 1)), 1)
+
+
+def affordable(target: Target, seconds: float, least: int, most: int) -> int:
+    """How many draws take about that long, within limits."""
+    run = SECONDS_IF_SLOW if target.predictor.is_slow else target.predictor.seconds
+    each = SECONDS_PER_DRAW + SECONDS_PER_TERM * target.likelihood.num_terms + run
+    return int(min(max(seconds / each, least), most))

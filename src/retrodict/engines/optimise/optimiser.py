@@ -1,0 +1,198 @@
+"""Levenberg-Marquardt steps on the signal axes, each followed by a Newton step on the noise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from retrodict.engines.optimise.objective import Objective
+from retrodict.language.arrays import Floats
+from retrodict.numerics.differences import FORWARD_STEP, forward_points, gradient_and_hessian, stencil
+from retrodict.numerics.least_squares import LevenbergMarquardt, Searches, damped_steps, limited, new_searches
+from retrodict.numerics.linalg import finite, inverse_root, solve
+
+DAMPINGS = np.array([1 / 16, 1, 16])
+"""Each step tries these multiples of a search's damping, since one call with more points costs little more."""
+NOISE_STEP_LENGTHS = np.array([0, 1 / 256, 1 / 32, 1 / 4, 0.6, 1, 1.6, 3, 8])
+MAX_DIFFERENCE, NOISE_DIFFERENCE, HESSIAN_DIFFERENCE = 1e-4, 1e-3, 0.2
+"""Steps of finite differences: the first two in prior sds, and the last in posterior sds."""
+NUM_CORRECTIONS = 2  # Each takes a run.
+PATIENCE = 4  # Four rejections take the damping through 14 powers of ten.
+MAX_CROSSED = 4  # With more noise axes, mixed second differences are too many.
+
+
+def searches_from(z: Floats, damping: float = np.nan) -> Searches:
+    """By default the first Hessian sets the damping. `difference` is each axis's step for the Jacobian."""
+    count, size = z.shape
+    hessian, difference = np.tile(np.eye(size), (count, 1, 1)), np.full((count, size), FORWARD_STEP)
+    return new_searches(np.full(count, -np.inf), damping, z=z, hessian=hessian, difference=difference)
+
+
+def runs_per_step(objective: Objective) -> int:
+    """The most model runs that a step of one search takes."""
+    return 1 + int(objective.costly.sum()) + len(DAMPINGS) + NUM_CORRECTIONS
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    objective: Objective
+    tolerance: float
+    max_steps: int
+    is_promising: Callable[[Searches], np.ndarray]
+    """Which searches are worth another step."""
+
+    def step(self, searches: Searches) -> Searches:
+        method = LevenbergMarquardt(
+            max_steps=self.max_steps,
+            min_gain=self.tolerance / 10,
+            patience=PATIENCE,
+            tolerance=self.tolerance,
+            increase=DAMPINGS[-1] / DAMPINGS[0],
+        )
+        points_each = max(len(self.objective.signal) + len(DAMPINGS), len(self._noise_stencil))
+        searches = method.step(searches, self._propose, self._fit_noise, self.objective.batch_size(points_each))
+        return searches | {"active": searches["active"] & self.is_promising(searches)}
+
+    def run(self, searches: Searches) -> Searches:
+        while searches["active"].any():
+            searches = self.step(searches)
+        return searches
+
+    def _propose(self, batch: Searches) -> dict[str, Floats]:
+        objective, axes, z = self.objective, self.objective.signal, batch["z"]
+        last, prior_precision = batch["difference"][:, axes], objective.prior_precision[axes]
+        here = _linearise(objective, z, last)
+        batch.update(log_density=here.log_density, predictions=here.predictions, predicted_gain=np.zeros(len(z)))
+        if not axes.size:
+            return {"log_density": here.log_density[:, None]}
+        batch["hessian"][:, axes[:, None], axes] = hessian = here.jacobian @ here.jacobian.mT + np.diag(prior_precision)
+        diagonal = np.diagonal(hessian, axis1=1, axis2=2)
+        batch["difference"][:, axes] = difference = _next_difference(here, diagonal, last)
+        unsure = (here.blocked | (np.abs(last) > 100 * np.abs(difference))).any(1)
+        batch["predicted_gain"] = np.where(unsure, np.inf, np.vecdot(here.gradient, solve(hessian, here.gradient)) / 2)
+
+        damping = np.clip(batch["damping"], prior_precision.min() / 4, 1e6 * diagonal.max(1))
+        dampings = np.where(np.isnan(damping), 1e-3 * diagonal.max(1), damping)[:, None] * DAMPINGS
+        gradients = np.repeat(here.gradient[:, None], len(DAMPINGS), 1)
+        # Far from the data a heavy-tailed likelihood is nearly flat, but least squares still knows the way.
+        far = (np.abs(here.residuals) > 3).sum(1) > here.residuals.shape[1] / 2
+        gradients[far, 0] = (-(here.jacobian @ here.residuals[..., None])[..., 0] - prior_precision * z[:, axes])[far]
+        steps = limited(damped_steps(hessian, gradients, dampings), z[:, None, axes])
+        trials = np.repeat(z[:, None], len(DAMPINGS), 1)
+        trials[..., axes] += steps
+        predictions = objective.predict(trials)
+        scores = objective.score(trials, predictions)
+        damped = hessian + dampings[:, :1, None] * np.eye(len(axes))
+        _accelerate(objective, here, damped, steps[:, 0], (trials[:, 0], predictions[:, 0], scores[:, 0]))
+        return {"z": trials, "predictions": predictions, "log_density": scores, "damping": dampings}
+
+    @property
+    def _noise_stencil(self) -> Floats:
+        return stencil(len(self.objective.noise), len(self.objective.noise) <= MAX_CROSSED)
+
+    def _fit_noise(self, batch: Searches) -> None:
+        """A Newton step with a line search, at the present predictions. This costs no model run."""
+        axes, z, rows = self.objective.noise, batch["z"], np.arange(len(batch["z"]))
+        if not axes.size:
+            return
+
+        def moved(steps: Floats) -> tuple[Floats, Floats]:
+            points = np.repeat(z[:, None], steps.shape[-2], 1)
+            points[..., axes] += steps
+            return points, self.objective.score(points, batch["predictions"][:, None])
+
+        around = moved(NOISE_DIFFERENCE * self._noise_stencil)[1]
+        gradient, hessian = map(finite, gradient_and_hessian(around, len(axes), NOISE_DIFFERENCE))
+        values, vectors = np.linalg.eigh(-hessian)
+        hessian = vectors * np.maximum(np.abs(values), self.objective.prior_precision[axes].min())[:, None] @ vectors.mT
+        step = solve(hessian, gradient)
+        steps = NOISE_STEP_LENGTHS[:, None] * limited(step, z[:, axes])[:, None]
+        points, scores = moved(limited(steps, z[:, None, axes]))
+        batch["z"], batch["log_density"] = points[rows, scores.argmax(1)], scores.max(1)
+        batch["hessian"][:, axes[:, None], axes] = hessian
+        batch["predicted_gain"] += np.vecdot(gradient, step) / 2
+
+
+@dataclass(frozen=True)
+class _Linearisation:
+    """About each search's point, along the signal axes."""
+
+    predictions: Floats
+    log_density: Floats
+    residuals: Floats
+    jacobian: Floats
+    """(search, axis, reading)"""
+    gradient: Floats
+    blocked: np.ndarray
+    """Where the difference ran into a wall or a failed run."""
+
+
+def _linearise(objective: Objective, z: Floats, difference: Floats) -> _Linearisation:
+    points = forward_points(z, difference, objective.signal)
+    difference = (points[:, 1:] - points[:, :1]).sum(-1)  # As rounding left it.
+    runs = np.concatenate([[True], objective.costly])
+    predictions = objective.predict(points[:, runs])
+    if not runs.all():
+        predictions = predictions[:, np.where(runs, np.cumsum(runs) - 1, 0)]
+    residuals = objective.target.residuals(points, predictions)
+    # Mirrored predictions make the difference central in the likelihood, where the curvature is, at no further run.
+    ahead = objective.score(points, predictions)
+    behind = objective.score(2 * points[:, :1] - points[:, 1:], 2 * predictions[:, :1] - predictions[:, 1:])
+    change = np.where(np.isfinite(behind), (ahead[:, 1:] - behind) / 2, ahead[:, 1:] - ahead[:, :1])
+    jacobian = finite((residuals[:, 1:] - residuals[:, :1]) / difference[..., None])
+    gradient, blocked = finite(change / difference), ~np.isfinite(ahead[:, 1:])
+    return _Linearisation(predictions[:, 0].copy(), ahead[:, 0], finite(residuals[:, 0]), jacobian, gradient, blocked)
+
+
+def _next_difference(here: _Linearisation, hessian_diagonal: Floats, last: Floats) -> Floats:
+    """A thousandth of the way that changes the misfit markedly, reversed where it was blocked."""
+    misfit = np.sqrt(np.vecdot(here.residuals, here.residuals) / max(here.residuals.shape[1], 1))
+    size = np.clip(1e-3 * np.maximum(misfit, 1)[:, None] / np.sqrt(hessian_diagonal), 1e-12, MAX_DIFFERENCE)
+    return np.where(here.blocked, -last, np.copysign(size, last))
+
+
+def _accelerate(
+    objective: Objective, here: _Linearisation, damped: Floats, step: Floats, trial: tuple[Floats, ...]
+) -> None:
+    """Geodesic acceleration (Transtrum and Sethna 2012): bend a poor trial back into its valley, in place."""
+    z, predictions, score = trial
+    change = (step[:, None] @ here.jacobian)[:, 0]
+    predicted = np.vecdot(here.gradient, step) - np.vecdot(change, change) / 2
+    short = np.isfinite(score)
+    for _ in range(NUM_CORRECTIONS):
+        short &= (score - here.log_density < predicted / 2) & (predicted > 1e-6)
+        if not (index := np.flatnonzero(short)).size:
+            return
+        bend = finite(objective.target.residuals(z[index], predictions[index]) - (here.residuals + change)[index])
+        back = solve(damped[index], (here.jacobian[index] @ bend[..., None])[..., 0])
+        moved = z[index]
+        moved[:, objective.signal] -= limited(back, moved[:, objective.signal])
+        new_predictions = objective.predict(moved)
+        new_score = objective.score(moved, new_predictions)
+        short[index] = better = new_score > score[index]
+        z[short], predictions[short], score[short] = moved[better], new_predictions[better], new_score[better]
+
+
+def full_root(objective: Objective, z: Floats, gauss_newton: Floats) -> Floats:
+    """The inverse root of the full Hessian: the `gauss_newton` one, plus second differences of what that leaves out."""
+    axes, size = objective.signal, len(objective.signal)
+    root = np.eye(len(z))
+    for block in (axes, objective.noise):
+        root[block[:, None], block] = inverse_root(gauss_newton[block[:, None], block])
+    if not size:
+        return root
+    centre = objective.target.residuals(z[None], objective.predict(z[None]))
+
+    def unexplained(steps: Floats) -> Floats:
+        # Taking the whole change of the residuals out, not its linear part, keeps a valley's bend from counting.
+        predictions = objective.predict(z + steps)
+        change = objective.target.residuals(z + steps, predictions) - centre
+        return objective.score(z + steps, predictions) + ((change**2).sum(1) + (steps**2).sum(1)) / 2
+
+    with np.errstate(all="ignore"):
+        around = objective.target.in_batches(unexplained, HESSIAN_DIFFERENCE * stencil(size) @ root[:, axes].T)
+        hessian = np.eye(size) - gradient_and_hessian(around, size, HESSIAN_DIFFERENCE)[1]
+    if np.isfinite(hessian).all():
+        values, vectors = np.linalg.eigh(hessian)
+        root[:, axes] = root[:, axes] @ (vectors / np.sqrt(np.where(values > 0, np.maximum(values, 0.25), 1.0)))
+    return root
