@@ -8,7 +8,7 @@ from retrodict.language.arrays import Floats
 from retrodict.surrogate.emulation import Emulation
 
 LEVELS = (0.05, 0.5, 0.95)
-TOLERANCE = 0.1
+TOLERANCE = 0.1  # In posterior sds, as for the error of a mesh or a network.
 SAFETY = 2.0
 """Leaving runs out can understate the error about this much."""
 
@@ -16,39 +16,37 @@ SAFETY = 2.0
 def derived_sds(emulation: Emulation, z: Floats) -> Floats:
     """The sd of each derived quantity; infinite for one that varies only by rounding."""
     quantities = derived(emulation.target, z, emulation.mean(z))
-    spreads = quantities.std(0)
-    return np.where(spreads > 1e-9 * np.abs(quantities.mean(0)), spreads, np.inf)
+    sds = quantities.std(0)
+    return np.where(sds > 1e-9 * np.abs(quantities.mean(0)), sds, np.inf)
 
 
 def robust_rms(sizes: Floats) -> float:
-    """The root mean square, but for the largest half per cent, which can move no quantile that is reported."""
+    """Winsorised root mean square. The largest half per cent can move no quantile that is reported."""
     return float(np.sqrt(np.mean(np.minimum(sizes, np.quantile(sizes, 0.995)) ** 2)))
 
 
 def expected_error(emulation: Emulation, z: Floats, rng: Generator) -> float:
     """At posterior draws `z`, from leaving each of the near runs out; or as seen at the runs in the posterior."""
     target, whole, predictions = emulation.target, emulation.interpolant, emulation.mean(z)
-    spreads = derived_sds(emulation, z)
-    error = SAFETY * robust_rms(
-        Discrepancy.between(target, z, predictions, emulation.perturbed(z, rng), spreads).each()
-    )
+    sds = derived_sds(emulation, z)
+    error = SAFETY * robust_rms(Discrepancy.between(target, z, predictions, emulation.perturbed(z, rng), sds).each())
     inside = np.flatnonzero(target.score(emulation.z, whole.outputs) >= np.median(target.score(z, predictions)) - 2)
     if not len(inside):
         return error
     missed = Discrepancy.between(
-        target, emulation.z[inside], whole.outputs[inside], whole(whole.process.x[inside]), spreads
+        target, emulation.z[inside], whole.outputs[inside], whole(whole.process.x[inside]), sds
     ).each()
     return max(error, robust_rms(missed))
 
 
 def border_error(emulation: Emulation, z: Floats) -> float:
-    """How far the guesses of where the model fails move a quantile. `z` reaches wherever any guess allows."""
+    """How far the classifiers of failed runs differ on a quantile. `z` reaches wherever any of them allows."""
     failures = emulation.failures(z)
     safe = z[~failures.any(0)]
     if len(safe) in (0, len(z)):
         return 0.0 if len(safe) else 10.0
     quantiles = np.quantile(safe, LEVELS, axis=0)
-    moves = [np.abs(np.quantile(z[~guess], LEVELS, axis=0) - quantiles) / z.std(0) for guess in failures]
+    moves = [np.abs(np.quantile(z[~fails], LEVELS, axis=0) - quantiles) / z.std(0) for fails in failures]
     return float(np.quantile(np.max(moves, axis=(1, 2)), 0.8))
 
 

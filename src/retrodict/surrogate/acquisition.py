@@ -1,26 +1,32 @@
-"""What the next batch of runs is for, and where it goes."""
+"""Acquisition: what the next batch of runs is for, and where it goes. Points are (run, axis) in `z`."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
-from scipy.special import softmax
+from scipy.special import ndtri
 
 from retrodict.inference.error import Discrepancy
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.modes import NEGLIGIBLE, log_standard_normal
+from retrodict.numerics.weights import normalised
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, derived_sds, robust_rms
-from retrodict.surrogate.design import NUM_CANDIDATES, informative, query_by_committee
-from retrodict.surrogate.emulation import Emulation
+from retrodict.surrogate.emulation import Emulation, log_posterior
+from retrodict.surrogate.gaussian_process import most_informative
 from retrodict.surrogate.interpolant import lengths, succeeded
-from retrodict.surrogate.search import Candidate, around, follow, secondary_modes
+from retrodict.surrogate.search import Candidate, around, optimise, secondary_modes
 
 MAX_RELATIVE_ERROR = 0.2
-"""Outputs foretold this well over the whole prior leave no room for a mode that the emulation does not show."""
-CAUTIONS = np.array([1.0, 0.2, 4.0])
+"""Outputs predicted this well over the whole prior leave no room for a mode that the emulation does not show."""
+CAUTIONS = np.array([1.0, 0.2])  # Weights on the predictive sd, for a balanced step and a bold one.
 DESIGN_SHARE = 0.6
 """Runs are placed by a posterior with this share of the readings' weight, so that they reach into its tails."""
+UNKNOWN_SD = 5.0  # In noise sds. A candidate with a larger predictive sd is run, however little it promises.
+MISFIT_SDS = 5.0  # A chi-squared so many of its own sds too high is no chance.
+POOL_SIZE, POPULATION_SIZE, NUM_SWEEPS = 300, 400, 30
+"""Points to choose runs from, and the size and length of a DE-MC sample. More place runs better, but take longer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +36,8 @@ class Planner:
 
     @cached_property
     def candidates(self) -> list[Candidate]:
-        """From the best run: a balanced step, a bold one and a timid one."""
-        return follow(self.emulation, np.tile(self.emulation.z[0], (len(CAUTIONS), 1)), CAUTIONS)
+        """From the best run, one for each of `CAUTIONS`."""
+        return optimise(self.emulation, np.tile(self.emulation.z[0], (len(CAUTIONS), 1)), CAUTIONS)
 
     @cached_property
     def secondary_modes(self) -> list[Candidate]:
@@ -39,16 +45,15 @@ class Planner:
 
     @property
     def unresolved_modes(self) -> list[Candidate]:
-        return [candidate for candidate in self.secondary_modes if candidate.predictive_sd > 1]
+        return [mode for mode in self.secondary_modes if not mode.is_resolved]
 
     @property
     def searching(self) -> bool:
-        """Whether a much better fit is promised, in a place that the runs do not yet describe."""
-        emulation, bold = self.emulation, self.candidates[1]
-        size = len(emulation.target.model_axes)
-        if len(emulation.runs) < size + 2:
-            return True
-        return bold.predictive_sd > 1 and (bold.gain > min(2 * size + 4, self.misfit**2 / 3) or bold.predictive_sd > 5)
+        """Whether a much better fit is predicted, in a place that the runs do not yet describe."""
+        size, bold = len(self.emulation.target.model_axes), self.candidates[1]
+        is_better = bold.gain > min(2 * size + 4, self.misfit**2 / 3)  # Than a posterior draw, which is `size` worse.
+        is_untried = (is_better and not bold.is_resolved) or bold.predictive_sd > UNKNOWN_SD
+        return len(self.emulation.runs) < size + 2 or is_untried
 
     @property
     def misfit(self) -> float:
@@ -58,130 +63,136 @@ class Planner:
     def fits_poorly(self) -> bool:
         """Whether the best fit misses by more than the noise, or by nearly as much as runs differ from it."""
         count, squares = self.emulation.residuals.shape[1], self.misfit**2 - max(self.candidates[0].gain, 0)
-        return bool(squares > count + 5 * (2 * count) ** 0.5 or squares > (self.emulation.output_range / 2) ** 2)
+        return bool(squares > min(count + MISFIT_SDS * (2 * count) ** 0.5, (self.emulation.output_range / 2) ** 2))
+
+    @cached_property
+    def expected_gain(self) -> float:
+        """How much higher the log posterior is predicted to be at the first candidate than at the best run."""
+        z = np.stack([self.emulation.z[0], self.candidates[0].z])
+        best, candidate = log_posterior(self.emulation.target, z, self.emulation.mean(z))
+        return float(np.nan_to_num(candidate - best, nan=0.0))
 
     def search(self, count: int) -> Floats:
-        """The steps themselves, and runs about them from which to learn the slope there."""
-        emulation, (candidate, bold, _) = self.emulation, self.candidates
-        radius = max(float(lengths(candidate.z - emulation.z[0])), 0.2)
-        steps = [candidate.z, *[bold.z] * bool(lengths(bold.z - candidate.z) > radius / 4)]
-        fixed = np.array(steps + [rival.z for rival in self.unresolved_modes[:1]])
-        return informative(emulation, fixed, around(emulation, candidate, radius, NUM_CANDIDATES, self.rng), count)
+        """The candidates themselves, and runs about them from which to learn the Jacobian there."""
+        emulation, (balanced, bold) = self.emulation, self.candidates
+        radius = max(float(lengths(balanced.z - emulation.z[0])), 0.2)
+        steps = [balanced, bold] if lengths(bold.z - balanced.z) > radius / 4 else [balanced]
+        fixed = np.array([candidate.z for candidate in steps + self.unresolved_modes[:1]])
+        return informative(emulation, fixed, around(emulation, balanced, radius, POOL_SIZE, self.rng), count)
 
-    def challenge(self, count: int) -> Floats:
-        """Runs at and about the rivals of the best fit."""
-        candidates = self.unresolved_modes[: count // 2]
-        near = np.concatenate(
-            [around(self.emulation, candidate, 0.5, NUM_CANDIDATES // 2, self.rng) for candidate in candidates[:2]]
-        )
-        return informative(self.emulation, np.array([candidate.z for candidate in candidates]), near, count)
+    def resolve_modes(self, count: int) -> Floats:
+        """Runs at and about the unresolved modes."""
+        modes = self.unresolved_modes[: count // 2]
+        near = np.concatenate([around(self.emulation, mode, 0.5, POOL_SIZE // 2, self.rng) for mode in modes[:2]])
+        return informative(self.emulation, np.array([mode.z for mode in modes]), near, count)
 
     def explore(self, count: int) -> Floats:
         """Runs over the prior, where least is known."""
-        z = self.emulation.target.prior.sample(self.rng, 2 * NUM_CANDIDATES)
-        return informative(
-            self.emulation, z[:0], z[np.argsort(self.emulation.failures(z).all(0), kind="stable")], count
-        )
-
-    def population(self, earlier: Floats, share: float = DESIGN_SHARE) -> Floats:
-        """Rough draws from the widened posterior, started from earlier ones and from each settled dip."""
-        emulation = self.emulation
-        candidates = [
-            self.candidates[0],
-            *(candidate for candidate in self.secondary_modes if candidate.predictive_sd <= 1),
-        ]
-        z = np.concatenate(
-            [emulation.z[:1], *(around(emulation, candidate, 3, POPULATION_SIZE, self.rng) for candidate in candidates)]
-        )
-        others = np.setdiff1d(np.arange(z.shape[1]), emulation.target.model_axes)
-        z[1:, others] += 0.05 * self.rng.standard_normal((len(z) - 1, len(others)))
-        return differential_evolution(
-            emulation.as_target(share, optimistic=True), np.concatenate([z, earlier]), self.rng
-        )
-
-    def narrowed(self, population: Floats) -> Floats:
-        """The crowd, resampled to the posterior itself."""
-        predictions, widened = self.emulation.mean(population), self.emulation.as_target(DESIGN_SHARE)
-        with np.errstate(invalid="ignore"):
-            log_weights = np.fmax(
-                self.emulation.target.score(population, predictions) - widened.score(population, predictions), -1e300
-            )
-        return population[self.rng.choice(len(population), POPULATION_SIZE, p=softmax(log_weights))]
-
-    @cached_property
-    def promise(self) -> float:
-        """How much higher the log posterior is expected to be at the first lead than at the best run."""
-        z = np.stack([self.emulation.z[0], self.candidates[0].z])
-        heights = self.emulation.target.score(z, self.emulation.mean(z)) - (z**2).sum(1) / 2
-        return float(np.nan_to_num(heights[1] - heights[0], nan=0.0))
+        z = self.emulation.target.prior.sample(self.rng, 2 * POOL_SIZE)
+        feasible_first = np.argsort(self.emulation.failures(z).all(0), kind="stable")
+        return informative(self.emulation, z[:0], z[feasible_first], count)
 
     def refine(self, population: Floats, count: int) -> Floats:
         """Runs where error times mass is largest, and where it is not clear whether the model fails."""
         emulation = self.emulation
         safe = population[~emulation.failures(population).any(0)]
         unclear = border_error(emulation, population) > TOLERANCE / 2
-        num_probes = count if len(safe) < count else count * 3 // 4 * unclear
-        candidates = self.candidates[: int(self.promise > 1)] + self.unresolved_modes[:1]
-        fixed = [candidate.z[None] for candidate in candidates] + [
-            query_by_committee(emulation, population, num_probes, self.rng)
-        ]
-        return informative(emulation, np.concatenate(fixed), safe, count)
+        num_probes = count if len(safe) < count else count * 3 // 4 if unclear else 0
+        modes = (self.candidates[:1] if self.expected_gain > 1 else []) + self.unresolved_modes[:1]
+        fixed = np.vstack(
+            [*(mode.z for mode in modes), query_by_committee(emulation, population, num_probes, self.rng)]
+        )
+        return informative(emulation, fixed, safe, count)
+
+    def population(self, earlier: Floats, share: float = DESIGN_SHARE) -> Floats:
+        """Rough draws from the widened posterior by DE-MC, started from earlier ones and about each resolved mode."""
+        emulation, rng = self.emulation, self.rng
+        modes = [self.candidates[0], *(mode for mode in self.secondary_modes if mode.is_resolved)]
+        z = np.concatenate([emulation.z[:1], *(around(emulation, mode, 3, POPULATION_SIZE, rng) for mode in modes)])
+        others = np.setdiff1d(np.arange(z.shape[1]), emulation.target.model_axes)
+        z[1:, others] += 0.05 * rng.standard_normal((len(z) - 1, len(others)))
+        return _differential_evolution(emulation.as_target(share, optimistic=True), np.concatenate([z, earlier]), rng)
+
+    def narrowed(self, population: Floats) -> Floats:
+        """The population, resampled to the posterior itself. If it is empty, the best run."""
+        if not len(population):
+            return self.emulation.z[:1]
+        predictions, widened = self.emulation.mean(population), self.emulation.as_target(DESIGN_SHARE)
+        with np.errstate(invalid="ignore"):
+            log_weights = self.emulation.target.score(population, predictions) - widened.score(population, predictions)
+        return self.rng.choice(population, POPULATION_SIZE, p=normalised(np.fmax(log_weights, -1e300)))
 
     def confirmed_error(self, population: Floats, z: Floats, predictions: Floats) -> float:
         """The error over the posterior that fresh runs show, of an emulation that has not seen them."""
         emulation, target = self.emulation, self.emulation.target
         usable = succeeded(predictions) & (z[:, None] == population).all(2).any(1)
-        # Until some run comes near the best fit, the noise is overrated, and the crowd is not yet the posterior.
-        if usable.sum() < 2 or self.promise > max(self.misfit**2 / 4, 1):
+        # Until some run comes near the best fit, the noise is overrated, and the population is not yet the posterior.
+        if usable.sum() < 2 or self.expected_gain > max(self.misfit**2 / 4, 1):
             return np.inf
-        z, spreads = z[usable], derived_sds(emulation, population)
-        errors = Discrepancy.between(target, z, emulation.mean(z), predictions[usable], spreads).each()
-        # The runs went where the doubt was largest, so their errors are scaled towards the doubt that is typical.
-        scales = (robust_rms(emulation.predictive_sd(self.narrowed(population))) + 1e-30) / (
-            emulation.predictive_sd(z) + 1e-30
-        )
+        z, sds = z[usable], derived_sds(emulation, population)
+        errors = Discrepancy.between(target, z, emulation.mean(z), predictions[usable], sds).each()
+        # The runs went where the predictive sd was largest, so their errors are scaled towards its typical value.
+        typical = robust_rms(emulation.predictive_sd(self.narrowed(population)))
+        scales = (typical + 1e-30) / (emulation.predictive_sd(z) + 1e-30)
         return float(np.sqrt(np.mean((errors * np.clip(scales, 0.1, 2)) ** 2)))
 
-    def relative_error(self, foretold: Floats, actual: Floats) -> float:
+    def relative_error(self, predicted: Floats, actual: Floats) -> float:
         """The typical error at some runs, as a share of their distance from the best fit."""
-        good = succeeded(actual)
+        emulation, good = self.emulation, succeeded(actual)
         if not good.any():
             return 0.0
-        foretold, actual = (self.emulation.target.residuals(self.emulation.z[:1], y[good]) for y in (foretold, actual))
-        return float(np.quantile(lengths(actual - foretold) / (lengths(actual - self.emulation.residuals[0]) + 1), 0.6))
+        predicted, actual = (emulation.target.residuals(emulation.z[:1], y[good]) for y in (predicted, actual))
+        return float(np.quantile(lengths(actual - predicted) / (lengths(actual - emulation.residuals[0]) + 1), 0.6))
 
     def has_contender(self, z: Floats, predictions: Floats) -> bool:
         """Whether a fresh run fits about as well as the best."""
         emulation, axes = self.emulation, self.emulation.target.model_axes
-        points = np.tile(emulation.z[0], (len(z) + 1, 1))
-        points[1:, axes] = z[:, axes]
-        scores = emulation.target.score(points, np.concatenate([emulation.interpolant.outputs[:1], predictions]))
-        heights = scores - (points**2).sum(1) / 2
-        return bool(heights[1:].max() > heights[0] - len(axes) - 8)
+        points = np.tile(emulation.z[0], (len(z), 1))
+        points[:, axes] = z[:, axes]
+        best = log_posterior(emulation.target, emulation.z[0], emulation.interpolant.outputs[0])
+        return bool(log_posterior(emulation.target, points, predictions).max() > best - len(axes) - NEGLIGIBLE)
 
 
-POPULATION_SIZE = 400
-NUM_SWEEPS = 30
+def initial_design(target: Target, count: int, rng: Generator) -> Floats:
+    """The user's start or the median, and a Latin hypercube: over the prior, or about a mode that is known."""
+    size, axes = target.dimension, target.model_axes
+    slots = rng.permuted(np.broadcast_to(np.arange(count - 1)[:, None], (40, count - 1, size)), axis=1)
+    cubes = ndtri((slots + rng.uniform(0.3, 0.7, slots.shape)) / (count - 1))
+    cube = cubes[np.linalg.svd(cubes[..., axes], compute_uv=False)[:, -1].argmax()]
+    if mode := target.start:
+        z = np.vstack([mode.z, mode.z + 1.5 * cube @ mode.root.T])
+        return z[target.allowed(z)]
+    z = np.vstack([target.prior.start(), cube])
+    return np.where(target.allowed(z)[:, None], z, target.prior.sample(rng, count))
 
 
-def differential_evolution(target: Target, z: Floats, rng: Generator) -> Floats:
-    """Move points towards the posterior by differential evolution (ter Braak 2006). Empty if none is possible."""
+def informative(emulation: Emulation, fixed: Floats, pool: Floats, count: int) -> Floats:
+    """`fixed`, then the points of `pool` that leave the least variance over all of it, `count` in all."""
+    z, num_fixed = np.concatenate([fixed[:count], pool[:POOL_SIZE]]), len(fixed[:count])
+    return z[most_informative(emulation.interpolant.process, emulation.transform.of_z(z), count, num_fixed)]
 
-    def log_density(points: Floats) -> Floats:
-        return target.log_likelihood(points) - (points**2).sum(1) / 2
 
-    heights = log_density(z)
-    if not np.isfinite(heights).any():
+def query_by_committee(emulation: Emulation, z: Floats, count: int, rng: Generator) -> Floats:
+    """Up to `count` of the points, where the classifiers disagree most on whether the model fails."""
+    votes = emulation.failures(z).mean(0)
+    weights = votes * (1 - votes)
+    count = min(count, int(np.count_nonzero(weights)))
+    return rng.choice(z, count, replace=False, p=weights / weights.sum()) if count else z[:0]
+
+
+def _differential_evolution(target: Target, z: Floats, rng: Generator) -> Floats:
+    """DE-MC (ter Braak 2006): propose z + gamma (a - b), for two other members. Empty if no point is possible."""
+    current, size = target.log_likelihood(z) + log_standard_normal(z), z.shape[1]
+    if not np.isfinite(current).any():
         return z[:0]
-    size = z.shape[1]
     for sweep in range(NUM_SWEEPS):
         if sweep in (0, NUM_SWEEPS // 2):  # Stragglers would take too long to arrive.
-            near = np.flatnonzero(heights >= heights.max() - size - (30 if sweep == 0 else 12))
+            near = np.flatnonzero(current >= current.max() - size - (30 if sweep == 0 else 12))
             chosen = rng.permutation(np.resize(rng.permutation(near), POPULATION_SIZE))
-            z, heights = z[chosen], heights[chosen]
-        lengths = 2.38 / np.sqrt(2 * size) * np.exp(rng.uniform(-2, 0.5, (POPULATION_SIZE, 1)))
-        trials = z + lengths * (z[rng.permutation(POPULATION_SIZE)] - z[rng.permutation(POPULATION_SIZE)])
-        reached = log_density(trials)
-        moved = reached - heights > -rng.exponential(size=POPULATION_SIZE)
-        z, heights = np.where(moved[:, None], trials, z), np.where(moved, reached, heights)
+            z, current = z[chosen], current[chosen]
+        gamma = 2.38 / np.sqrt(2 * size) * np.exp(rng.uniform(-2, 0.5, (POPULATION_SIZE, 1)))
+        trials = z + gamma * (rng.permutation(z) - rng.permutation(z))
+        proposed = target.log_likelihood(trials) + log_standard_normal(trials)
+        moved = proposed - current > -rng.exponential(size=POPULATION_SIZE)
+        z, current = np.where(moved[:, None], trials, z), np.where(moved, proposed, current)
     return z

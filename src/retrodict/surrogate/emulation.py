@@ -1,4 +1,4 @@
-"""A target's predictions as its runs foretell them, and how far that can be trusted."""
+"""A target's predictions as interpolated from its runs, and how far that can be trusted."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +10,15 @@ from numpy.random import Generator
 from retrodict.inference.parts import Widening
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.modes import log_standard_normal
 from retrodict.numerics.points import spread_out
 from retrodict.surrogate.feasibility import FeasibilityClassifier, fit_classifier
 from retrodict.surrogate.interpolant import Interpolant, TrainedInterpolant, lengths, succeeded, train_interpolant
+
+MAX_PARAMETERS = 15
+MAX_KEPT = 400  # Training costs the cube of the number of runs.
+NEAR_BEST, FAR_FROM_BEST = 5.0, 15.0
+"""In noise sds beyond the best run's misfit: what looks like a good fit, and what (beyond twice it) is clearly none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +60,8 @@ class Emulation:
         return self.interpolant(self.transform.of_z(z))
 
     def failures(self, z: Floats) -> np.ndarray:
-        """(guess, draw)"""
-        return self.feasibility.guesses(self.transform.of_z(z)) if self.feasibility else np.zeros((1, len(z)), bool)
+        """(classifier, draw)"""
+        return self.feasibility.votes(self.transform.of_z(z)) if self.feasibility else np.zeros((1, len(z)), bool)
 
     def predict(self, z: Floats, optimistic: bool = False) -> Floats:
         """NaN where the model may fail; if `optimistic`, only where it surely does."""
@@ -88,7 +94,7 @@ class Emulation:
 
 def emulate(target: Target, z: Floats, predictions: Floats, transforms: Sequence[InputTransform]) -> Emulation | None:
     """Learn from runs at `z`, of which only the model's axes count. None if no run could have given the readings."""
-    z, log_densities = rank(target, z, predictions)
+    z, log_densities = _with_best_noise(target, z, predictions)
     failed = ~succeeded(predictions)
     order = np.argsort(-log_densities, kind="stable")
     order = order[~failed[order]]
@@ -98,26 +104,26 @@ def emulate(target: Target, z: Floats, predictions: Floats, transforms: Sequence
     def residuals(outputs: Floats) -> Floats:
         return target.residuals(z[order[:1]], outputs)
 
-    runs = order[thin(transforms[0].of_runs[order], log_densities[order])]
+    runs = order[_thinned(transforms[0].of_runs[order], log_densities[order])]
     with np.errstate(all="ignore"):
         distances = lengths(residuals(predictions[runs]) - residuals(predictions[runs[:1]]))
         runs = runs[distances <= min(1e8 * (1 + np.median(distances)), 1e60)]
         if len(runs) < 2:
             return None
         trained = train_interpolant([transform.of_runs[runs] for transform in transforms], predictions[runs], residuals)
-        trained = replace(trained, interpolant=_heeding(trained.interpolant, residuals))
+        trained = replace(trained, interpolant=_without_false_optima(trained.interpolant, residuals))
     x = transforms[trained.transform].of_runs
     feasibility = fit_classifier(x[runs], x[failed], trained.num_near) if failed.any() else None
     return Emulation(target, runs, z[runs], transforms[trained.transform], trained, feasibility)
 
 
-def _heeding(interpolant: Interpolant, residuals: Callable[[Floats], Floats]) -> Interpolant:
+def _without_false_optima(interpolant: Interpolant, residuals: Callable[[Floats], Floats]) -> Interpolant:
     """A remote run may be missed, but not by so much that it looks like a good fit."""
     actual = lengths(residuals(interpolant.outputs))
     for _ in range(30):
         process = interpolant.process
-        foretold = lengths(residuals(interpolant(process.x)))
-        flattered = (foretold < actual[0] + 5) & (actual > 2 * actual[0] + 15)
+        predicted = lengths(residuals(interpolant(process.x)))
+        flattered = (predicted < actual[0] + NEAR_BEST) & (actual > 2 * actual[0] + FAR_FROM_BEST)
         if not flattered.any():
             break
         nuggets = np.where(flattered, process.nuggets / 10, process.nuggets)
@@ -125,30 +131,26 @@ def _heeding(interpolant: Interpolant, residuals: Callable[[Floats], Floats]) ->
     return interpolant
 
 
-MAX_PARAMETERS = 15
-MAX_KEPT = 400
+def log_posterior(target: Target, z: Floats, predictions: Floats) -> Floats:
+    return np.fmax(target.score(z, predictions) + log_standard_normal(z), -np.inf)
 
 
-def rank(target: Target, z: Floats, predictions: Floats) -> tuple[Floats, Floats]:
-    """The runs with the noise that suits the best of them, and their log posterior densities."""
+def _with_best_noise(target: Target, z: Floats, predictions: Floats) -> tuple[Floats, Floats]:
+    """The runs with the noise that suits the best of them, by random search, and their log posterior densities."""
     z, others = z.copy(), np.setdiff1d(np.arange(target.dimension), target.model_axes)
     z[:, others] = 0
-
-    def log_densities(points: Floats, predicted: Floats) -> Floats:
-        return np.fmax(target.score(points, predicted) - (points**2).sum(-1) / 2, -np.inf)
-
     rng = np.random.default_rng(0)
     for _ in range(2 if len(others) else 0):
-        best = int(log_densities(z, predictions).argmax())
+        best = int(log_posterior(target, z, predictions).argmax())
         for step in np.geomspace(2, 0.01, 10 + 2 * min(len(others), 15)):
             trials = np.tile(z[best], (32, 1))
             trials[1:, others] += step * rng.standard_normal((31, len(others)))
-            z[best] = trials[log_densities(trials, predictions[best]).argmax()]
+            z[best] = trials[log_posterior(target, trials, predictions[best]).argmax()]
         z[:, others] = z[best, others]
-    return z, log_densities(z, predictions)
+    return z, log_posterior(target, z, predictions)
 
 
-def thin(x: Floats, log_densities: Floats) -> np.ndarray:
+def _thinned(x: Floats, log_densities: Floats) -> np.ndarray:
     """Indices, in order, into runs that come best first: the best, and others spread over ever wider shells."""
     if len(x) <= MAX_KEPT:
         return np.arange(len(x))

@@ -1,7 +1,7 @@
-"""Where the model fails, as far as its runs tell.
+"""Where the model fails, as far as its runs tell: a committee of classifiers that all agree with those runs.
 
-Many guesses agree with the same runs. Each cuts failed runs off with planes, or failing that with balls. Mass is kept
-only where no guess expects failure, and where they differ, more runs are needed.
+Each cuts failed runs off with planes, or failing that with balls. Mass is kept only where none predicts failure, and
+where they differ, more runs are needed.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from scipy.optimize import nnls
 from retrodict.language.arrays import Floats
 from retrodict.surrogate.gaussian_process import squared_distances
 
-NUM_GUESSES = 24
+COMMITTEE_SIZE = 24
 MAX_FAILED = 300
 """Only so many failed runs are heeded: those nearest to the best run."""
 
@@ -21,15 +21,15 @@ MAX_FAILED = 300
 class FeasibilityClassifier:
     centre: Floats
     planes: Floats
-    """(guess, plane, 1 + coordinate), in offsets from the centre: positive on the side that fails."""
+    """(classifier, plane, 1 + coordinate), in offsets from the centre: positive on the side that fails."""
     failed: Floats
     metric: Floats
     """In which the balls are round."""
     radii: Floats
-    """(guess, failed run)"""
+    """(classifier, failed run)"""
 
-    def guesses(self, x: Floats) -> np.ndarray:
-        """(guess, point): whether a run would fail."""
+    def votes(self, x: Floats) -> np.ndarray:
+        """(classifier, point): whether a run would fail."""
         offsets = x - self.centre
         beyond = (self.planes @ _affine(offsets).T > 0).any(1)
         squares = squared_distances(offsets @ self.metric, self.failed @ self.metric)
@@ -47,14 +47,14 @@ def fit_classifier(good: Floats, failed: Floats, num_near: int) -> FeasibilityCl
     reach = np.sqrt(to_good) * np.where(to_failed < to_good, 0.9, 0.15)
     unit, rng = np.linalg.norm(failed[:3], axis=1).mean() + 1e-12, np.random.default_rng(0)
     groups = _groups(good / unit, failed / unit)
-    planes = np.zeros((NUM_GUESSES, len(groups), 1 + good.shape[1]))
+    planes = np.zeros((COMMITTEE_SIZE, len(groups), 1 + good.shape[1]))
     for index, group in enumerate(groups):
-        # Runs also fail by accident, so some guesses do not trust the nearest one or two to mark a border.
-        for doubted, guesses in enumerate((slice(0, None, 2), slice(1, None, 4), slice(3, None, 4))):
-            if len(group) > doubted:
-                planes[guesses, index] = _planes(good / unit, failed[group[doubted:]] / unit, len(planes[guesses]), rng)
+        # Runs also fail by accident, so some classifiers do not trust the nearest one or two to mark a border.
+        for skip, members in enumerate((slice(0, None, 2), slice(1, None, 4), slice(3, None, 4))):
+            if len(group) > skip:
+                planes[members, index] = _planes(good / unit, failed[group[skip:]] / unit, len(planes[members]), rng)
     planes[..., 1:] /= unit
-    return FeasibilityClassifier(centre, planes, failed, metric, np.linspace(0.1, 1, NUM_GUESSES)[:, None] * reach)
+    return FeasibilityClassifier(centre, planes, failed, metric, np.linspace(0.1, 1, COMMITTEE_SIZE)[:, None] * reach)
 
 
 def _planes(good: Floats, failed: Floats, count: int, rng: np.random.Generator) -> Floats:
@@ -68,7 +68,7 @@ def _planes(good: Floats, failed: Floats, count: int, rng: np.random.Generator) 
     normal = facing[1 + np.argmax(gaps[1:])] if max(gaps[1:]) > 0 else facing[0]
     offsets = np.linspace((good @ normal).max(), (failed @ normal).min(), count // 2 + 2)[1:-1]
     spread = np.column_stack([-offsets, np.tile(normal, (len(offsets), 1))])
-    return np.concatenate([spread, _shaken(widest, sides, count - len(spread), rng)])
+    return np.concatenate([spread, _hit_and_run(widest, sides, count - len(spread), rng)])
 
 
 def _affine(x: Floats) -> Floats:
@@ -94,14 +94,14 @@ def _sides(good: Floats, failed: Floats) -> Floats:
 
 
 def _plane(sides: Floats) -> Floats | None:
-    """The plane with the widest margin, by least distance (Lawson and Hanson 1974)."""
+    """The maximum-margin plane, by least-distance programming (Lawson and Hanson 1974)."""
     system = np.vstack([sides.T, np.ones(len(sides))])
     plane = (system @ nnls(system, np.eye(len(system))[-1], maxiter=100 * len(sides))[0])[:-1]
     return plane / np.linalg.norm(plane) if (sides @ plane > 1e-13).all() else None
 
 
-def _shaken(plane: Floats, sides: Floats, count: int, rng: np.random.Generator) -> Floats:
-    """Draws from all the planes that part the same runs, by hit-and-run within a tilt of 45 degrees each way."""
+def _hit_and_run(plane: Floats, sides: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """Hit-and-run draws from all the planes that part the same runs, within a tilt of 45 degrees each way."""
     tangents = np.linalg.svd(plane[None])[2][1:]
     sides = np.concatenate([sides, plane + tangents, plane - tangents])
     _, widths, directions = np.linalg.svd(sides @ tangents.T / (sides @ plane)[:, None], full_matrices=False)

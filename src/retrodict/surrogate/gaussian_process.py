@@ -13,7 +13,7 @@ JITTER = 1e-12
 TREND_SD = 1e5
 """All but flat, yet it keeps the trend defined when the runs are too few to settle it."""
 CLOSE_ENOUGH = 3e-4
-"""Misses below this earn no credit. Else a direction that is fitted exactly would outweigh all the others."""
+"""Residuals below this earn no credit. Else a direction that is fitted exactly would outweigh all the others."""
 SHAPE = 2.0
 """Of the rational quadratic kernel, which is as smooth as the Gaussian one but forgives more than one scale."""
 
@@ -68,13 +68,13 @@ class GaussianProcess:
     @cached_property
     def precision(self) -> Floats:
         """(run, run). Leaving runs out needs nothing else (Dubrule 1983)."""
-        whiten, q, _ = self._factors
+        whiten, q, r = self._factors
         projected = whiten - q @ (q.T @ whiten)
-        trend_prior = solve_triangular(self._factors[2], q.T @ whiten) / TREND_SD
+        trend_prior = solve_triangular(r, q.T @ whiten) / TREND_SD
         return projected.T @ projected + trend_prior.T @ trend_prior
 
     def loo_residuals(self, y: Floats) -> Floats:
-        """(run, output): each run, less its prediction from all the others."""
+        """Leave-one-out residuals (run, output): each run, less its prediction from all the others."""
         return self.coefficients(y)[: len(y)] / np.diag(self.precision)[:, None]
 
     def of_runs(self, runs: np.ndarray) -> "GaussianProcess":
@@ -107,7 +107,7 @@ class GaussianProcess:
 
 
 def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remoteness: Floats) -> GaussianProcess:
-    """Choose a length along each of `directions` (coordinate, direction), and the nuggets, by restricted likelihood.
+    """Restricted maximum likelihood, for a length scale along each of `directions` (coordinate, direction) and nuggets.
 
     `y` is in units of the noise. `remoteness` (run,) says how little each run matters, so that the process is free
     to miss distant runs where following them would cost accuracy near the others.
@@ -118,45 +118,43 @@ def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remote
     freedom = max(len(x) - x.shape[1] - 1, 1)
     log_remoteness = np.log(np.maximum(remoteness, 1e-12))
     # Log inverse lengths, then the log sd of a common nugget, and the log factor and power of the remote ones.
-    usual = np.concatenate([np.full(count, -1.2), [-12.0, -6.0, 1.5]])
-    leeway = np.concatenate([np.full(count, 1.0), [8.0, 8.0, 1.0]]) * 2
+    prior_mean = np.concatenate([np.full(count, -1.2), [-12.0, -6.0, 1.5]])
+    prior_sd = np.concatenate([np.full(count, 1.0), [8.0, 8.0, 1.0]]) * 2
     bounds = [(-7.0, 5.0)] * count + [(-16.0, 0.0), (-16.0, 2.0), (1.0, 3.0)]
 
-    def build(settings: Floats) -> tuple[GaussianProcess, Floats]:
-        remote = np.exp(2 * (settings[-2] + settings[-1] * log_remoteness))
-        return GaussianProcess(
-            x, centre, directions * np.exp(settings[:count]), np.exp(2 * settings[-3]) + remote
-        ), remote
+    def build(hyper: Floats) -> tuple[GaussianProcess, Floats]:
+        remote = np.exp(2 * (hyper[-2] + hyper[-1] * log_remoteness))
+        return GaussianProcess(x, centre, directions * np.exp(hyper[:count]), np.exp(2 * hyper[-3]) + remote), remote
 
-    def loss(settings: Floats) -> tuple[float, Floats]:
-        process, remote = build(settings)
+    def loss(hyper: Floats) -> tuple[float, Floats]:
+        process, remote = build(hyper)
         weights = process.precision @ y
         energy = float((weights * y).sum())
-        slope = (process.precision - freedom / energy * weights @ weights.T) / 2
-        scaled = offsets * np.exp(settings[:count])
-        bent = slope * (1 + squared_distances(scaled, scaled) / (2 * SHAPE)) ** (-SHAPE - 1)
-        by_length = 2 * ((scaled * (bent @ scaled)).sum(0) - bent.sum(1) @ scaled**2)
-        each = 2 * np.diag(slope)
-        by_nugget = [each.sum() * np.exp(2 * settings[-3]), each @ remote, each @ (remote * log_remoteness)]
-        unusual = (settings - usual) / leeway
-        value = process.log_determinant + freedom * np.log(energy) + unusual @ unusual
-        return value / 2, np.concatenate([by_length, by_nugget]) + unusual / leeway
+        by_covariance = (process.precision - freedom / energy * weights @ weights.T) / 2
+        scaled = offsets * np.exp(hyper[:count])
+        by_distance = by_covariance * (1 + squared_distances(scaled, scaled) / (2 * SHAPE)) ** (-SHAPE - 1)
+        by_length = 2 * ((scaled * (by_distance @ scaled)).sum(0) - by_distance.sum(1) @ scaled**2)
+        each = 2 * np.diag(by_covariance)
+        by_nugget = [each.sum() * np.exp(2 * hyper[-3]), each @ remote, each @ (remote * log_remoteness)]
+        offset = (hyper - prior_mean) / prior_sd
+        value = process.log_determinant + freedom * np.log(energy) + offset @ offset
+        return value / 2, np.concatenate([by_length, by_nugget]) + offset / prior_sd
 
-    starts = [usual + np.concatenate([np.full(count, a), [0, b, 0]]) for a in (-1.5, 0, 1.5) for b in (-3, 3)]
-    start = min(starts, key=lambda settings: loss(settings)[0])
+    starts = [prior_mean + np.concatenate([np.full(count, a), [0, b, 0]]) for a in (-1.5, 0, 1.5) for b in (-3, 3)]
+    start = min(starts, key=lambda hyper: loss(hyper)[0])
     found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxfun": 30, "ftol": 1e-3})
     return build(found.x)[0]
 
 
 def most_informative(process: GaussianProcess, x: Floats, count: int, num_fixed: int = 0) -> list[int]:
-    """Which of the points `x` to run, so as to leave the least variance over them all (Cohn 1996).
+    """Active learning after Cohn (1996): which `count` of the points `x` leave the least variance over them all.
 
-    The first `num_fixed` points will be run in any case, and are not returned.
+    The first `num_fixed` points are chosen in any case.
     """
     covariance = process.covariance(x)
     chosen: list[int] = []
     floor = JITTER + float(process.nuggets.min())
-    for turn in range(min(num_fixed + count, len(x))):
+    for turn in range(min(count, len(x))):
         variances = np.maximum(np.diag(covariance), 0) + floor
         limits = np.sqrt(np.outer(variances, variances))
         covariance = np.clip(covariance, -limits, limits)  # Rounding errors would otherwise grow at each turn.
@@ -164,4 +162,4 @@ def most_informative(process: GaussianProcess, x: Floats, count: int, num_fixed:
         gains[chosen] = -1
         chosen.append(best := turn if turn < num_fixed else int(gains.argmax()))
         covariance = covariance - np.outer(covariance[best], covariance[best] / variances[best])
-    return chosen[num_fixed:]
+    return chosen

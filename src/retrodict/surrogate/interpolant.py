@@ -10,7 +10,7 @@ from retrodict.language.arrays import Floats
 from retrodict.surrogate.gaussian_process import GaussianProcess, fit_process
 
 Residuals = Callable[[Floats], Floats]
-"""From outputs (run, output) to misses (run, reading) in units of the noise."""
+"""From outputs (run, output) to residuals (run, reading) in units of the noise."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +53,11 @@ class Interpolant:
         """Long vectors of outputs are sums of a few patterns, which makes them cheap to predict."""
         if self.outputs.shape[1] <= 2 * len(self.outputs):
             return self.process.coefficients(self.deviations), None
-        heed = 1 / np.sqrt(1e-6 + self.process.nuggets)[:, None]
-        sizes = np.abs(self.deviations * heed).max(0) + 1e-300
-        left, strengths, patterns = np.linalg.svd(self.deviations * heed / sizes, full_matrices=False)
-        kept = strengths > 1e-9 * strengths[0]
-        return self.process.coefficients((left * strengths)[:, kept] / heed), patterns[kept] * sizes
+        weights = 1 / np.sqrt(1e-6 + self.process.nuggets)[:, None]
+        sizes = np.abs(self.deviations * weights).max(0) + 1e-300
+        left, singular, patterns = np.linalg.svd(self.deviations * weights / sizes, full_matrices=False)
+        kept = singular > 1e-9 * singular[0]
+        return self.process.coefficients((left * singular)[:, kept] / weights), patterns[kept] * sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +75,10 @@ class TrainedInterpolant:
 def train_interpolant(transforms: Sequence[Floats], outputs: Floats, residuals: Residuals) -> TrainedInterpolant:
     """Interpolate runs, given best first, in whichever coordinates and on whichever scale predicts them best.
 
-    Each chart is (run, coordinate), with the prior about one unit wide.
+    Each transform of the runs is (run, coordinate), with the prior about one unit wide.
     """
-    misses = residuals(outputs)
-    distances = lengths(misses - misses[0])
+    actual = residuals(outputs)
+    distances = lengths(actual - actual[0])
     num_near = min(len(outputs), max(8, 2 * transforms[0].shape[1] + 2, len(outputs) // 3))
     signed = _keeps_sign(outputs).any()
     trials = []
@@ -90,7 +90,7 @@ def train_interpolant(transforms: Sequence[Floats], outputs: Floats, residuals: 
             remoteness /= np.median(remoteness[:num_near]) + 1
             process = fit_process(x, y, x[0], _directions(x, y, remoteness), remoteness)
             interpolant = Interpolant(process, outputs, in_logs)
-            errors = lengths(residuals(interpolant.left_out()[:num_near]) - misses[:num_near])
+            errors = lengths(residuals(interpolant.left_out()[:num_near]) - actual[:num_near])
             amplitude = np.sqrt(
                 np.mean((lengths(process.loo_residuals(y)) ** 2 * np.diag(process.precision))[:num_near])
             )
@@ -126,6 +126,6 @@ def _directions(x: Floats, y: Floats, remoteness: Floats) -> Floats:
     axes = np.eye(x.shape[1])
     if len(x) < 2 * x.shape[1] + 4 or x.shape[1] == 1:
         return axes
-    heed = 1 / (1 + remoteness[:, None] ** 2)
-    slopes = np.linalg.lstsq((x - x[0]) * heed, y * heed)[0]
-    return np.concatenate([axes, np.linalg.eigh(slopes @ slopes.T)[1]], axis=1)
+    weights = 1 / (1 + remoteness[:, None] ** 2)
+    jacobian = np.linalg.lstsq((x - x[0]) * weights, y * weights)[0]
+    return np.concatenate([axes, np.linalg.eigh(jacobian @ jacobian.T)[1]], axis=1)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from retrodict.engines.emulator.campaign import Campaign
-from retrodict.engines.emulator.ledger import Ledger
+from retrodict.engines.emulator.active_learning import ActiveLearning
+from retrodict.engines.emulator.training_set import TrainingSet
 from retrodict.engines.importance.engine import Smc
 from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws, only_nuts
@@ -17,11 +17,11 @@ from retrodict.runtime.threads import one_blas_thread
 from retrodict.surrogate.emulation import MAX_PARAMETERS
 from retrodict.surrogate.interpolant import succeeded
 
-RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 256, 640
+RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 256, 640  # Without max_runs, so that a rough model ends.
 
 _FAULTS = {
     "search": "it was still looking for the best fit. Narrower priors, or a `start` for each, shorten the search.",
-    "rival": "a second region that may fit as well had not been ruled in or out. Narrower priors can exclude it.",
+    "modes": "a second region that may fit as well had not been ruled in or out. Narrower priors can exclude it.",
     "unexplored": "too little was known of the outputs elsewhere in the priors to rule out a better fit there. "
     'Narrow the priors, give each parameter a `start`, or use the engine "smc" if the model is cheap enough.',
     "border": "failed runs border the posterior, and where exactly was not settled. Mend the model there, or state "
@@ -54,22 +54,22 @@ class Emulator:
             return _with_one_run(target, context)
         usual = int(np.clip(RUNS_PER_PARAMETER * (size + 1), LEAST_BUDGET, MOST_BUDGET))
         left = context.once("budget", lambda _: {"runs": context.runs_left})["runs"]
-        campaign = Campaign(target, context, left if context.max_runs else usual)
+        loop = ActiveLearning(target, context, left if context.max_runs else usual)
         with one_blas_thread():
-            state = context.iterate("campaign", campaign.start, campaign.step)
-        ledger = Ledger(**state["ledger"])
-        draws = _posterior(target, state, ledger) if "draws" in state else _prior(campaign, ledger)
-        return replace(draws, record=ledger.record(target))
+            state = context.iterate("campaign", loop.start, loop.step)
+        runs = TrainingSet(**state["runs"])
+        draws = _posterior(target, state, runs) if "draws" in state else _prior(loop, runs)
+        return replace(draws, record=runs.record(target))
 
 
-def _posterior(target: Target, state: State, ledger: Ledger) -> Draws:
-    emulation, draws, fault = ledger.emulation(target), Draws(**state["draws"]), state["fault"]
+def _posterior(target: Target, state: State, runs: TrainingSet) -> Draws:
+    emulation, draws, fault = runs.emulation(target), Draws(**state["draws"]), state["fault"]
     assert emulation
     error = float(np.hypot(*state["errors"].values()))
     findings = [Finding(**finding) for finding in state["findings"]]
     if fault:
         message = (
-            f"The emulator stopped at its budget of {ledger.num_made} runs, when {_FAULTS[fault]} The numbers are the "
+            f"The emulator stopped at its budget of {runs.num_made} runs, when {_FAULTS[fault]} The numbers are the "
             "best so far, widened by its error. Raise max_runs in [engine] and fit again: stored runs are reused."
         )
         findings.append(Finding("not_converged", message))
@@ -84,19 +84,19 @@ def _posterior(target: Target, state: State, ledger: Ledger) -> Draws:
         details={
             "emulator_error": error,
             "error_at_fresh_runs": state["confirmed"] if np.isfinite(state["confirmed"]) else None,
-            "num_batches": int(ledger.batch.max()) + 1,
-            "num_reused_runs": len(ledger.z) - ledger.num_made,
+            "num_batches": int(runs.batch.max()) + 1,
+            "num_reused_runs": len(runs.z) - runs.num_made,
         },
     )
 
 
-def _prior(campaign: Campaign, ledger: Ledger) -> Draws:
+def _prior(loop: ActiveLearning, runs: TrainingSet) -> Draws:
     """For a budget too small to learn anything from."""
-    target, context = campaign.target, campaign.context
-    usable = ledger.predictions[succeeded(ledger.predictions)]
-    if len(ledger.z) and (not len(usable) or ledger.num_made < campaign.budget):
+    target, context = loop.target, loop.context
+    usable = runs.predictions[succeeded(runs.predictions)]
+    if len(runs.z) and (not len(usable) or runs.num_made < loop.budget):
         raise ProblemError(
-            f"Of {len(ledger.z)} runs spread over the priors, {len(usable)} gave numbers, too few to learn from. Check "
+            f"Of {len(runs.z)} runs spread over the priors, {len(usable)} gave numbers, too few to learn from. Check "
             "the model with `retrodict check`, then narrow the priors or give each parameter a `start`."
         )
     only = usable[0] if len(usable) else np.full(target.likelihood.num_terms, np.nan)

@@ -9,8 +9,7 @@ from retrodict.models.table.rounding import shortened
 from retrodict.numerics.points import spread_out
 from retrodict.priors.prior import Values, take
 from retrodict.problem.settings import as_tuple
-from retrodict.surrogate.acquisition import Planner
-from retrodict.surrogate.design import informative, initial_design, query_by_committee
+from retrodict.surrogate.acquisition import Planner, informative, initial_design, query_by_committee
 
 
 def batch_size(matched: MatchedRuns) -> int:

@@ -15,13 +15,13 @@ ADOPTED = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Ledger:
+class TrainingSet:
     z: Floats
     predictions: Floats
     batch: np.ndarray
 
     @classmethod
-    def stored(cls, target: Target) -> "Ledger":
+    def stored(cls, target: Target) -> "TrainingSet":
         """The runs in the target's store that lie inside the prior."""
         values, predictions = target.runs.stored() if target.runs and target.runs.stored else ({}, np.empty((0, 0)))
         if not len(predictions):
@@ -35,10 +35,10 @@ class Ledger:
     def num_made(self) -> int:
         return int((self.batch != ADOPTED).sum())
 
-    def plus(self, z: Floats, predictions: Floats, batch: int) -> "Ledger":
+    def plus(self, z: Floats, predictions: Floats) -> "TrainingSet":
         earlier = self.predictions.reshape(len(self.z), predictions.shape[1])
-        batches = np.append(self.batch, np.full(len(z), batch))
-        return Ledger(np.concatenate([self.z, z]), np.concatenate([earlier, predictions]), batches)
+        batches = np.append(self.batch, np.full(len(z), self.batch.max(initial=ADOPTED) + 1))
+        return TrainingSet(np.concatenate([self.z, z]), np.concatenate([earlier, predictions]), batches)
 
     def emulation(self, target: Target) -> Emulation | None:
         return emulate(target, self.z, self.predictions, _transforms(target, self.z)) if len(self.z) else None
