@@ -42,6 +42,20 @@ def least_effective_size(points: Floats, weights: Floats) -> float:
     return float(least)
 
 
+def resampled_size(points: Floats, chosen: np.ndarray) -> float:
+    """The least effective size of `points[chosen]`, in which a draw that was chosen twice still counts once."""
+    return least_effective_size(points, np.bincount(chosen, minlength=len(points)) / len(chosen))
+
+
+def log_mean(log_weights: Floats) -> float:
+    """The importance sampling estimate of the log evidence."""
+    return float(log_sum_exp(log_weights) - np.log(len(log_weights)))
+
+
+def log_mean_error(log_weights: Floats) -> float:
+    return float(np.sqrt(max(1 / effective_size(log_weights) - 1 / len(log_weights), 0.0)))
+
+
 def resample(weights: Floats, count: int, rng: Generator) -> np.ndarray:
     """Indices of `count` equally weighted draws, by systematic resampling, in random order."""
     edges = np.cumsum(weights)

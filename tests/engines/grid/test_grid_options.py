@@ -9,7 +9,7 @@ from target_kit import ready
 
 from retrodict.engines.grid import refine, runs
 from retrodict.engines.grid.engine import Grid
-from retrodict.engines.grid.quadratic import best_step
+from retrodict.engines.grid.peaks import best_step
 from retrodict.errors import ProblemError
 from retrodict.numerics.modes import Mode
 from retrodict.problem.problem import Data, Problem

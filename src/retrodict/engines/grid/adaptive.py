@@ -6,21 +6,20 @@ import numpy as np
 
 from retrodict.engines.grid.axes import Axes
 from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
-from retrodict.engines.grid.refine import Refinement
+from retrodict.engines.grid.evaluation import CellEvaluator
+from retrodict.engines.grid.refine import CellRefinement
 from retrodict.engines.grid.runs import KeptRuns
-from retrodict.engines.grid.sampling import Sampler
-from retrodict.engines.grid.survey import Surveyor
+from retrodict.engines.grid.sampling import CellSampler
 from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws
-from retrodict.language.arrays import Floats
 from retrodict.numerics.weights import (
     PARETO_K_LIMIT,
-    effective_size,
-    least_effective_size,
-    log_sum_exp,
+    log_mean,
+    log_mean_error,
     normalised,
     pareto_k,
     resample,
+    resampled_size,
 )
 from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
@@ -37,18 +36,18 @@ _STOPPED = {
 
 
 def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min_width: Mapping[str, float]) -> Draws:
-    surveyor = Surveyor(KeptRuns(axes, context))
-    cells, stopped_by = Refinement(surveyor, context, _first_divisions(surveyor, divisions), min_width).run()
+    evaluator = CellEvaluator(KeptRuns(axes, context))
+    cells, stopped_by = CellRefinement(evaluator, context, _first_divisions(evaluator, divisions), min_width).run()
     if not np.isfinite(cells.log_high).any():
         raise ProblemError(NOTHING_FITS)
-    sampler = Sampler(surveyor, cells, context, settled=not stopped_by)
+    sampler = CellSampler(evaluator, cells, context, settled=not stopped_by)
     draws, interpolation_error = sampler.run()
-    if not (size := effective_size(draws.log_weight)):
+    if not np.isfinite(draws.log_weight).any():
         raise ProblemError(NOTHING_FITS)
 
     weights = normalised(draws.log_weight)
     chosen = resample(weights, int(2.5 * context.ess), context.rng("resample"))
-    ess = _effective_size(draws.z, chosen)
+    ess = resampled_size(draws.z, chosen)
     fault = _STOPPED.get(stopped_by or ("runs" if interpolation_error is None else ""))
     tail = pareto_k(draws.log_weight)
     if not fault and (ess < context.ess or tail > PARETO_K_LIMIT):
@@ -61,8 +60,8 @@ def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min
         z=draws.z[None, chosen],
         ess=ess,
         converged=not fault,
-        log_evidence=float(log_sum_exp(draws.log_weight) - np.log(len(weights))),
-        log_evidence_error=float(np.sqrt(abs(1 / size - 1 / len(weights)))),
+        log_evidence=log_mean(draws.log_weight),
+        log_evidence_error=log_mean_error(draws.log_weight),
         target=target.emulated(sampler.predict) if target.predictor.is_slow or context.max_runs else None,
         findings=[Finding("not_converged", fault)] if fault else [],
         details={"cells": len(held), "interpolation_error": interpolation_error, "pareto_k": tail},
@@ -70,16 +69,10 @@ def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min
     )
 
 
-def _effective_size(z: Floats, chosen: np.ndarray) -> float:
-    """A draw that was chosen twice still counts once."""
-    distinct, counts = np.unique(chosen, return_counts=True)
-    return least_effective_size(z[distinct], counts / len(chosen))
-
-
-def _first_divisions(surveyor: Surveyor, given: Mapping[str, int]) -> np.ndarray:
+def _first_divisions(evaluator: CellEvaluator, given: Mapping[str, int]) -> np.ndarray:
     """The user's where given, and otherwise no more than leave most of `max_runs` for refinement."""
-    axes, budget = surveyor.axes, surveyor.runs.context.max_runs or np.inf
-    affordable = budget / len(surveyor.stencil.offsets)
+    axes, budget = evaluator.axes, evaluator.runs.context.max_runs or np.inf
+    affordable = budget / len(evaluator.stencil.offsets)
     usual = (DIVISIONS_IF_SLOW if axes.target.predictor.is_slow else DIVISIONS)[len(axes)]
     usual = max(1, int(min(usual, (affordable / 3) ** (1 / len(axes)))))
     divisions = np.array([given.get(name, usual) for name in axes.names])

@@ -22,7 +22,7 @@ UNBOUNDED = 1e100
 
 
 class Boxes(NamedTuple):
-    """Cells that are yet to be surveyed."""
+    """Cells that are yet to be evaluated."""
 
     centre: Floats
     half: Floats
@@ -52,11 +52,11 @@ class Cells(NamedTuple):
     """The least, the likeliest and the most that the cell adds to the evidence."""
     complete: np.ndarray
     """Whether all of its runs succeeded."""
-    plain: np.ndarray
+    is_linear: np.ndarray
     """Whether the model is so nearly linear in it that `peak` and `root` describe the posterior."""
-    trusted: np.ndarray
+    interpolable: np.ndarray
     """Whether its polynomial can stand in for the model."""
-    need: Floats
+    priority: Floats
     """(cell, axis): how much a split along each axis would help."""
 
 

@@ -12,7 +12,7 @@ CLOSE_ENOUGH = 0.05
 """A rise in log density that is not worth another step."""
 
 
-class Density:
+class GridDensity:
     """Leading axes broadcast throughout. `require` is left out, so that a cell which it cuts still has a peak."""
 
     def __init__(self, axes: Axes) -> None:
@@ -43,25 +43,27 @@ class Density:
         """(cell, noise axis): the noise parameters that suit the predictions best, one at a time from `noise`."""
         noise, moving = noise.copy(), np.arange(len(x))
         for _ in range(12 if noise.size else 0):
-            rise = np.zeros(len(moving))
+            gain = np.zeros(len(moving))
             for axis, unit in enumerate(np.eye(noise.shape[1])):
                 trials = noise[moving, None] + LADDER[:, None] * unit
-                heights = self.log_total(x[moving, None], trials, predictions[moving, None])
-                noise[moving, axis] += LADDER[heights.argmax(1)]
-                rise += heights.max(1) - heights[:, 0]
-            if not len(moving := moving[rise > 10 * CLOSE_ENOUGH]):
+                scores = self.log_total(x[moving, None], trials, predictions[moving, None])
+                noise[moving, axis] += LADDER[scores.argmax(1)]
+                gain += scores.max(1) - scores[:, 0]
+            if not len(moving := moving[gain > 10 * CLOSE_ENOUGH]):
                 break
         return noise
 
-    def ideal(self, x: Floats, noise: Floats, predictions: Floats, nudge: Floats) -> Floats:
-        """(cell, term): the predictions that would match every reading, by a secant of length `nudge`."""
+    def ideal(self, x: Floats, noise: Floats, predictions: Floats, step: Floats) -> Floats:
+        """(cell, term): the predictions that would match every reading, by a secant of length `step`."""
         values = self.prior.values(self.axes.z(x, noise))
-        trials = np.stack([predictions, predictions + nudge])
-        steps = []
+        trials = np.stack([predictions, predictions + step])
+        ratios = []
         for observation, spec in zip(self.likelihood.observations, self.likelihood.noise(values, trials), strict=True):
-            miss = (spec.inner if isinstance(spec, Correlated) else spec).residual(observation.observed) * spec.scale
-            miss, centre = (np.broadcast_to(a, (2, len(x), observation.size)) for a in (miss, spec.centre))
-            steps.append(miss[0] / (centre[1] - centre[0]))
-        reading = np.pad(self._reading_of_term, (0, nudge.shape[1] - len(self._reading_of_term)))
-        move = np.concatenate(steps, axis=-1)[:, reading] * nudge
+            residual = (spec.inner if isinstance(spec, Correlated) else spec).residual(
+                observation.observed
+            ) * spec.scale
+            residual, centre = (np.broadcast_to(a, (2, len(x), observation.size)) for a in (residual, spec.centre))
+            ratios.append(residual[0] / (centre[1] - centre[0]))
+        reading = np.pad(self._reading_of_term, (0, step.shape[1] - len(self._reading_of_term)))
+        move = np.concatenate(ratios, axis=-1)[:, reading] * step
         return predictions + np.where(np.isfinite(move), move, 0.0)

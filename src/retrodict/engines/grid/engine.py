@@ -6,8 +6,7 @@ from typing import Literal
 
 from retrodict.engines.grid.adaptive import fit_adaptive
 from retrodict.engines.grid.axes import Axes
-from retrodict.engines.grid.fixed import FixedGrid
-from retrodict.engines.grid.rule import check_noise
+from retrodict.engines.grid.fixed import FixedGrid, check_noise
 from retrodict.errors import ProblemError, did_you_mean, listing
 from retrodict.inference.engine import Draws, only_nuts
 from retrodict.inference.target import Target

@@ -1,26 +1,29 @@
 """A grid that is never refined, with one run in each cell: the method as bayesim published it (Kurchin et al. 2019)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.special import ndtr
 
 from retrodict.engines.grid.axes import REACH, Axes, divide
 from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
-from retrodict.engines.grid.rule import largest_changes, widened_score
+from retrodict.engines.grid.evaluation import NUMBERS_AT_ONCE
 from retrodict.engines.grid.runs import MAX_KEPT, KeptRuns
-from retrodict.engines.grid.survey import NUMBERS_AT_ONCE
 from retrodict.errors import ProblemError, listing
 from retrodict.inference.engine import Draws
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.points import lattice
 from retrodict.numerics.weights import log_sum_exp, normalised
+from retrodict.priors.distributions.continuous import LogNormal, Symmetric
 from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 
 DIVISIONS = {1: 200, 2: 50, 3: 20, 4: 12}
 NOISE_DIVISIONS = {0: 1, 1: 60, 2: 24, 3: 12}
 LEVELS = np.array([0.05, 0.5, 0.95])
+MAX_SHIFT, MAX_WIDTH = 0.05, 0.6  # In posterior sds: of a quantile by the added error, and of a cell.
+MAX_AT_END, MAX_BETWEEN = 1e-3, 0.02  # Shares of the posterior: in the outer cells, and possibly between cells.
 
 
 class FixedGrid:
@@ -42,11 +45,11 @@ class FixedGrid:
 
     def fit(self, model_error: str | None) -> Draws:
         changes = largest_changes(self.predictions, self.shape)
-        errors = {"neighbours": changes, None: None}[model_error] if model_error != "table" else self._table_errors()
+        errors = self._table_errors() if model_error == "table" else changes if model_error else None
         log_mass, noise, noise_half = self._posterior(errors)
         joint = normalised(log_mass)
         faults = self._coarseness(joint, log_mass, noise, changes)
-        if errors is not None and (moved := self._moved_by_rule(joint, noise)) > 0.05:
+        if errors is not None and (moved := self._moved_by_rule(joint, noise)) > MAX_SHIFT:
             faults.insert(0, f"The added model error moves the posterior by {moved:.2g} of its sds.")
         advice = " This is not yet the posterior of the stated problem: remove refine = false, or use more divisions."
 
@@ -57,14 +60,13 @@ class FixedGrid:
         z = self.axes.z(rng.uniform(self.low[cell], self.high[cell]), noise[node] + jitter)
         z = np.where(self.target.allowed(z)[:, None], z, centres)
         bounds = self.axes.bounds((self.low + self.high) / 2, (self.high - self.low) / 2)
+        are_runs_scarce = self.target.predictor.is_slow or self.context.max_runs
         return Draws(
             z=z[None],
             ess=float(count),
             converged=not faults,
             log_evidence=float(log_sum_exp(log_mass.ravel())),
-            target=self.target.emulated(self._nearest)
-            if self.target.predictor.is_slow or self.context.max_runs
-            else None,
+            target=self.target.emulated(self._nearest) if are_runs_scarce else None,
             findings=[Finding("not_converged", " ".join(faults) + advice)] if faults else [],
             details={"cells": len(self.x)},
             record=record(self.axes.names, *bounds, joint.sum(1)),
@@ -127,10 +129,10 @@ class FixedGrid:
         """Sentences on where the cells shape the answer."""
         names, probability = self.axes.names, joint.sum(1)
         sds = np.sqrt(probability @ (self.x - probability @ self.x) ** 2)
-        wide = probability @ (self.high - self.low) > 0.6 * sds
+        wide = probability @ (self.high - self.low) > MAX_WIDTH * sds
         outer = (self.low == self.low.min(0)) | (self.high == self.high.max(0))
         ends_early = ~self.axes.closed | (self.low.min(0) > 0) | (self.high.max(0) < 1)
-        cut = ends_early & (probability @ outer > 1e-3)
+        cut = ends_early & (probability @ outer > MAX_AT_END)
         faults = [
             f"{what} {listing(name for name, fault in zip(names, which, strict=True) if fault)}."
             for what, which in (("The cells are too wide in", wide), ("The grid cuts off the posterior of", cut))
@@ -140,21 +142,21 @@ class FixedGrid:
         with np.errstate(all="ignore"):
             residuals = self.target.residuals(z, self.predictions)
             shift = np.linalg.norm(self.target.residuals(z, self.predictions + changes) - residuals, axis=1)
-            miss = np.linalg.norm(residuals, axis=1)
-            could_hold = log_sum_exp(log_mass) + (miss**2 - np.maximum(miss - shift, 0) ** 2) / 2
-        if not faults and log_sum_exp(could_hold[shift > 2]) - log_sum_exp(log_mass.ravel()) > np.log(0.02):
+            misfit = np.linalg.norm(residuals, axis=1)
+            could_hold = log_sum_exp(log_mass) + (misfit**2 - np.maximum(misfit - shift, 0) ** 2) / 2
+        if not faults and log_sum_exp(could_hold[shift > 2]) - log_sum_exp(log_mass.ravel()) > np.log(MAX_BETWEEN):
             faults.append("The model changes so much from cell to cell that a peak or a ridge could lie between them.")
         return faults
 
     def _moved_by_rule(self, joint: Floats, noise: Floats) -> float:
         """The largest shift of a quantile that the model error causes, in sds."""
-        log_mass, plain_noise, _ = self._posterior(None)
-        plain = normalised(log_mass)
-        pairs = [(x, x, 1) for x in self.x.T] + [(a, b, 0) for a, b in zip(noise.T, plain_noise.T, strict=True)]
+        log_mass, stated_noise, _ = self._posterior(None)
+        stated = normalised(log_mass)
+        pairs = [(x, x, 1) for x in self.x.T] + [(a, b, 0) for a, b in zip(noise.T, stated_noise.T, strict=True)]
         moves = []
-        for at, plain_at, summed in pairs:
+        for at, stated_at, summed in pairs:
             quantiles, sd = _summary(at, joint.sum(summed))
-            moves.append(np.abs(quantiles - _summary(plain_at, plain.sum(summed))[0]).max() / sd)
+            moves.append(np.abs(quantiles - _summary(stated_at, stated.sum(summed))[0]).max() / sd)
         return float(max(moves))
 
     def _nearest(self, z: Floats) -> Floats:
@@ -193,3 +195,37 @@ def _tabled_levels(axes: Axes) -> dict[str, Floats]:
                 z = spec.to_normal(values[spec.contains(values * (1 + 1e-9)) | spec.contains(values * (1 - 1e-9))])
             found[name] = np.unique(ndtr(z) if closed else np.clip(z, -4 * REACH, 4 * REACH))
     return {name: x for name, x in found.items() if len(x) > 1}
+
+
+def check_noise(target: Target) -> None:
+    for observation in target.likelihood.observations:
+        spec = observation.spec
+        if not issubclass(spec.family, Symmetric | LogNormal) or len(spec.nodes) > len(spec.family.arguments):
+            raise ProblemError(
+                f"[engine] model_error widens an sd, which the noise of {observation.name} does not allow. Remove it, "
+                "or use normal, lognormal, student_t or laplace noise without limits or correlation."
+            )
+
+
+def largest_changes(predictions: Floats, shape: Sequence[int]) -> Floats:
+    """(cell, term): the largest change from each cell to one that shares a face with it, leaving out failed runs."""
+    grid = predictions.reshape(*shape, -1)
+    largest = np.zeros_like(grid)
+    for axis in range(len(shape)):
+        with np.errstate(invalid="ignore"):
+            steps, along = np.abs(np.diff(np.moveaxis(grid, axis, 0), axis=0)), np.moveaxis(largest, axis, 0)
+        for side in (along[:-1], along[1:]):
+            np.fmax(side, steps, out=side)
+    return largest.reshape(predictions.shape)
+
+
+def widened_score(target: Target, z: Floats, predictions: Floats, errors: Floats) -> Floats:
+    """bayesim's rule: `Target.score`, with each sd increased by what `errors` do to that reading's centre."""
+    likelihood, values = target.likelihood, target.prior.values(z)
+    total = np.zeros(z.shape[:-1]) - target.prior.log_allowed_mass
+    with np.errstate(all="ignore"):
+        specs, shifted = likelihood.noise(values, predictions), likelihood.noise(values, predictions + errors)
+        for observation, spec, moved in zip(likelihood.observations, specs, shifted, strict=True):
+            wider = type(spec)(np, *spec.args[:-1], spec.args[-1] + np.abs(moved.centre - spec.centre))
+            total = total + wider.log_total(observation.observed)
+    return np.where(target.prior.allowed(values) & (total < np.inf), total, -np.inf)

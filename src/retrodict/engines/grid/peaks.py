@@ -1,107 +1,123 @@
-"""The highest point of each cell, were the model linear there."""
+"""The maximum of the density in each cell, were the model linear there, by damped Gauss-Newton steps in a box."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from retrodict.engines.grid.density import CLOSE_ENOUGH, Density
-from retrodict.engines.grid.quadratic import best_step, steadied
+from retrodict.engines.grid.density import CLOSE_ENOUGH, GridDensity
 from retrodict.language.arrays import Floats
+from retrodict.numerics.differences import central_jacobian, gradient_and_hessian, stencil
+from retrodict.numerics.least_squares import LevenbergMarquardt, Searches, new_searches
 
-NUDGE = 1e-3
-MAX_STEPS = 15
+DIFFERENCE = 1e-3  # In half-widths of a cell, and in prior sds of the noise.
 STEP_LENGTHS = np.array([1.0, 0.3, 0.03])
-HUGE = 1e60
+HUGE = 1e60  # Its fourth power is still a float.
+METHOD = LevenbergMarquardt(max_steps=15, min_gain=CLOSE_ENOUGH, tolerance=2 * CLOSE_ENOUGH)
 
 
-class Planes(NamedTuple):
+class LinearModels(NamedTuple):
     """The linear part of the model in each cell."""
 
     centre: Floats
     half: Floats
     level: Floats
     """(cell, term)."""
-    slopes: Floats
+    jacobian: Floats
     """(cell, axis, term)."""
 
-    def take(self, index: np.ndarray) -> "Planes":
-        return Planes(*(column[index] for column in self))
+    def take(self, index: np.ndarray) -> "LinearModels":
+        return LinearModels(*(column[index] for column in self))
 
     def at(self, points: Floats) -> tuple[Floats, Floats, Floats]:
         """`x`, the noise parameters and the predictions at points (cell, point, axis)."""
         offsets, noise = np.split(points, [self.half.shape[1]], axis=-1)
-        return self.centre[:, None] + offsets * self.half[:, None], noise, self.level[:, None] + offsets @ self.slopes
+        return self.centre[:, None] + offsets * self.half[:, None], noise, self.level[:, None] + offsets @ self.jacobian
 
 
-class Local(NamedTuple):
-    """The log density about a point."""
-
-    gradient: Floats
-    information: Floats
-    """(cell, axis, axis): from the readings, by Gauss and Newton's approximation."""
-    floor: Floats
-    """(cell, axis): the rest of the precision's diagonal, from the prior and the noise parameters."""
-    height: Floats
-
-
-def find_peaks(density: Density, planes: Planes, noise: Floats) -> tuple[Floats, Local]:
-    """Climb from each centre, in turn over the noise parameters and over everything."""
-    size = planes.half.shape[1]
-    points = np.concatenate([np.zeros_like(planes.half), noise], axis=1)
+def find_peaks(density: GridDensity, linear: LinearModels, noise: Floats) -> Searches:
+    """From each centre, in turn over everything and over the noise. Gives each `point`, and `_quadratic` about it."""
+    size, points = linear.half.shape[1], np.concatenate([np.zeros_like(linear.half), noise], axis=1)
     limit = np.where(np.arange(points.shape[1]) < size, 1.0, np.inf)
-    moving = np.arange(len(points))
-    at_points = _local(density, planes, points)
-    at_points.gradient[:, size:] = 0  # The noise that suits a cell's centre says little of the noise at its peak.
-    for number in range(MAX_STEPS):
-        here, local = points[moving], Local(*(part[moving] for part in at_points))
-        precision = steadied(local.information + (local.floor + 1e-6)[..., None] * np.eye(len(limit)))
-        step = best_step(local.gradient, precision, -limit - here, limit - here)
-        going = np.vecdot(step, local.gradient) > 4 * CLOSE_ENOUGH
-        if going.any():
-            trials = here[:, None] + STEP_LENGTHS[:, None] * step[:, None]
-            heights = density.log_total(*planes.take(moving).at(trials))
-            rise = heights.max(1) - local.height
-            step *= np.where(rise > 0, STEP_LENGTHS[heights.argmax(1)], 0.0)[:, None]
-            going &= rise > CLOSE_ENOUGH
-        points[moving] += step
-        if not len(moving := moving[going | (number == 0 and noise.size > 0)]):
-            break
-        some = planes.take(moving)
-        points[moving, size:] = density.best_noise(*(part[:, 0] for part in some.at(points[moving, None])))
-        for whole, part in zip(at_points, _local(density, some, points[moving]), strict=True):
-            whole[moving] = part
-    return points, at_points
+
+    def propose(batch: Searches) -> dict[str, Floats]:
+        hessian = steadied(batch["information"] + (batch["floor"] + 1e-6)[..., None] * np.eye(len(limit)))
+        step = best_step(batch["gradient"], hessian, -limit - batch["point"], limit - batch["point"])
+        is_noise_unfitted = (batch["num_steps"] == 0) & (noise.size > 0)
+        batch["predicted_gain"] = np.where(is_noise_unfitted, np.inf, np.vecdot(step, batch["gradient"]) / 2)
+        trials = batch["point"][:, None] + STEP_LENGTHS[:, None] * step[:, None]
+        return {"point": trials, "log_density": density.log_total(*linear.take(batch["cell"]).at(trials))}
+
+    def relinearise(batch: Searches) -> None:
+        if (going := batch["predicted_gain"] > METHOD.tolerance).any():
+            some, points = linear.take(batch["cell"][going]), batch["point"][going]
+            points[:, size:] = density.best_noise(*(part[:, 0] for part in some.at(points[:, None])))
+            for name, column in (_quadratic(density, some, points) | {"point": points}).items():
+                batch[name][going] = column
+
+    start = _quadratic(density, linear, points)
+    start["gradient"][:, size:] = 0  # The noise that suits a cell's centre says little of the noise at its peak.
+    return METHOD.run(new_searches(point=points, cell=np.arange(len(points)), **start), propose, relinearise)
 
 
-def _local(density: Density, planes: Planes, points: Floats) -> Local:
-    size, full = planes.half.shape[1], points.shape[1]
-    nudges = np.concatenate([np.eye(full), -np.eye(full), np.zeros((1, full))]) * NUDGE
-    x, noise, predictions = planes.at(points[:, None] + nudges)
+def _quadratic(density: GridDensity, linear: LinearModels, points: Floats) -> Searches:
+    """The log density, its gradient, and minus its Hessian in two parts.
+
+    `information` (cell, axis, axis) is the readings' Gauss-Newton part. `floor` (cell, axis) is the rest of the
+    diagonal, from the prior and the noise parameters.
+    """
+    size, full = linear.half.shape[1], points.shape[1]
+    x, noise, predictions = linear.at(points[:, None] + DIFFERENCE * stencil(full, False))
     each, residuals = density.each(x, noise, predictions, "log_density", "residual")
-    ahead, behind = slice(0, full), slice(full, 2 * full)
-    r = _tame(residuals[:, -1])
-    jacobian = _tame((residuals[:, ahead] - residuals[:, behind]) / (2 * NUDGE))
-    slopes = _tame((each[:, ahead] - each[:, behind]) / (2 * NUDGE), HUGE**2)
+    r, jacobian = _tame(residuals[:, 0]), _tame(central_jacobian(residuals, DIFFERENCE))
+    gradients = _tame(central_jacobian(each, DIFFERENCE), HUGE**2)
 
-    # Heavy-tailed noise lets go of far readings: the slope that a reading gives, over what normal noise would give.
-    grip = -(slopes * jacobian)[:, :size].sum(1) / (r * np.square(jacobian[:, :size]).sum(1))
-    grip = np.where(grip > 0, np.minimum(grip, 2), 1.0)
+    # Iterative reweighting, for heavy tails: the gradient that a reading gives, over what normal noise would give.
+    weights = -(gradients * jacobian)[:, :size].sum(1) / (r * np.square(jacobian[:, :size]).sum(1))
+    weights = np.where(weights > 0, np.minimum(weights, 2), 1.0)
     # Stretching all residuals alike is what a noise level does, and that tells nothing of the model's parameters.
     stretch = _tame(np.vecdot(jacobian[:, size:], r[:, None]) / np.vecdot(r, r)[:, None])
     jacobian[:, size:] -= stretch[..., None] * r[:, None]
-    information = (jacobian * grip[:, None]) @ jacobian.mT
+    information = (jacobian * weights[:, None]) @ jacobian.mT
 
-    totals = each.sum(-1)
-    curvature = _tame(2 * totals[:, -1:] - totals[:, ahead] - totals[:, behind]) / NUDGE**2
-    unseen = np.maximum(curvature - np.diagonal(information, axis1=1, axis2=2), 0)[:, size:]
-    open_half = planes.half * ~density.axes.closed
-    rest = density.log_rest(x, noise, predictions)
-    gradient = slopes.sum(-1) + _tame(rest[:, ahead] - rest[:, behind]) / (2 * NUDGE)
-    height = totals[:, -1] + rest[:, -1]
-    floor = np.hstack([open_half**2, 1 + unseen])
-    return Local(gradient, information, floor, np.where(np.isfinite(height), height, -np.inf))
+    totals, rest = each.sum(-1), density.log_rest(x, noise, predictions)
+    left_out = _tame(-gradient_and_hessian(totals, full, DIFFERENCE)[1]) - information
+    of_noise = 1 + np.maximum(np.diagonal(left_out, axis1=1, axis2=2), 0)[:, size:]
+    return {
+        "log_density": np.nan_to_num(totals[:, 0] + rest[:, 0], nan=-np.inf, posinf=-np.inf, neginf=-np.inf),
+        "gradient": gradients.sum(-1) + _tame(gradient_and_hessian(rest, full, DIFFERENCE)[0]),
+        "information": information,
+        "floor": np.hstack([(linear.half * ~density.axes.closed) ** 2, of_noise]),
+    }
 
 
 def _tame(array: Floats, limit: float = HUGE) -> Floats:
     """Safe to square: zero for what is not a number, and no larger than `limit`."""
     return np.where(np.abs(array) < np.inf, np.clip(array, -limit, limit), 0.0)
+
+
+def steadied(hessian: Floats) -> Floats:
+    """With just enough on its diagonal that rounding cannot make it singular."""
+    return hessian * (1 + 1e-11 * np.eye(hessian.shape[-1]))
+
+
+def best_step(gradient: Floats, hessian: Floats, low: Floats, high: Floats) -> Floats:
+    """Active-set method: the step s between `low` and `high` that maximises g's - s'Hs/2."""
+    count, size = gradient.shape
+    step, cell = np.zeros_like(gradient), np.arange(count)
+    held = ((low >= 0) & (gradient < 0)) | ((high <= 0) & (gradient > 0))
+    for _ in range(3 * size):
+        remaining = gradient - (hessian @ step[..., None])[..., 0]
+        system = np.where(held[:, :, None] | held[:, None, :], np.eye(size), hessian)
+        move = np.linalg.solve(system, np.where(held, 0.0, remaining)[..., None])[..., 0]
+        room = np.where(move == 0, np.inf, np.maximum((np.where(move > 0, high, low) - step) / move, 0))
+        first = room.argmin(1)
+        blocked = room[cell, first] < 1
+        step = step + np.minimum(room[cell, first], 1)[:, None] * move
+        remaining = gradient - (hessian @ step[..., None])[..., 0]
+        multipliers = np.where(held, np.where(high - step < step - low, -remaining, remaining), 0.0)
+        freed = ~blocked & (multipliers.max(1) > 0)
+        if not (blocked | freed).any():
+            break
+        held[cell[blocked], first[blocked]] = True
+        held[cell[freed], multipliers.argmax(1)[freed]] = False
+    return np.clip(step, low, high)

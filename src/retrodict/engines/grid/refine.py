@@ -6,25 +6,28 @@ import numpy as np
 
 from retrodict.engines.grid.axes import divide
 from retrodict.engines.grid.cells import MAX_CELLS, Boxes, Cells, divisible, fresh, join, split, take
-from retrodict.engines.grid.survey import Surveyor
+from retrodict.engines.grid.evaluation import CellEvaluator
 from retrodict.language.arrays import Floats
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-CROWDED = 0.1
+MAX_SHARE, MAX_SHARE_IF_SLOW = 0.1, 0.5
 """A cell with this share of the posterior is split however simple the model is in it."""
 AT_THE_RIM = 1e-4
 """With this share of the posterior at an end of the grid, the grid is extended."""
+MAX_WASTE, WASTE_LEFT = 0.5, 0.3
+"""Bounds of cells that are not linear, as a share of the posterior: what starts more splits, and what they leave."""
+TOO_COARSE = 20  # Cells that cannot be split, and could hold so many times the known mass, leave it unresolved.
 
 
-class Refinement:
+class CellRefinement:
     """The state holds the cells, the runs, the box that the cells fill, and in the end why refinement stopped."""
 
     def __init__(
-        self, surveyor: Surveyor, context: Context, divisions: np.ndarray, min_width: Mapping[str, float]
+        self, evaluator: CellEvaluator, context: Context, divisions: np.ndarray, min_width: Mapping[str, float]
     ) -> None:
-        self.surveyor, self.context, self.divisions = surveyor, context, divisions
-        self.axes, self.runs, self.stencil = surveyor.axes, surveyor.runs, surveyor.stencil
+        self.evaluator, self.context, self.divisions = evaluator, context, divisions
+        self.axes, self.runs, self.stencil = evaluator.axes, evaluator.runs, evaluator.stencil
         self.min_width = np.array([min_width.get(name, 0.0) for name in self.axes.names])
         self.worth_a_split = self.stencil.size / (2 * context.ess)
         """The share of the posterior at which drawing from a cell by real runs costs more than splitting it."""
@@ -37,7 +40,7 @@ class Refinement:
 
     def _start(self) -> State:
         low, high = self.axes.first_box()
-        cells = self.surveyor.survey(fresh(*divide(low, high, self.divisions), self.axes, self.stencil))
+        cells = self.evaluator.evaluate(fresh(*divide(low, high, self.divisions), self.axes, self.stencil))
         return {"cells": cells._asdict(), "runs": self.runs.kept, "ends": np.stack([low, high])}
 
     def _step(self, state: State) -> State:
@@ -49,7 +52,7 @@ class Refinement:
         along = self._directions(take(cells, wanted))
         stuck = ~along.any(1)
         if stuck.all():
-            return self._extend(state, cells, "width" if share[wanted].sum() > 20 else None)
+            return self._extend(state, cells, "width" if share[wanted].sum() > TOO_COARSE else None)
         wanted, along = wanted[~stuck], along[~stuck]
         children = np.cumsum(3 ** along.sum(1))
         count = int(np.searchsorted(children, self._room(cells), side="right"))
@@ -62,13 +65,13 @@ class Refinement:
 
     def _wanted(self, cells: Cells, share: Floats) -> np.ndarray:
         """The cells to split, the likeliest first."""
-        crowded = share > (0.5 if self.axes.target.predictor.is_slow else CROWDED)
-        wanted = crowded | (~(cells.plain & cells.trusted) & (share > self.worth_a_split))
-        # Many small doubts add up, and every one of them would waste draws. Interpolated draws cost little.
-        waste = np.where(cells.plain | wanted, 0.0, share * np.where(cells.trusted, 0.03, 1.0))
+        heavy = share > (MAX_SHARE_IF_SLOW if self.axes.target.predictor.is_slow else MAX_SHARE)
+        wanted = heavy | (~(cells.is_linear & cells.interpolable) & (share > self.worth_a_split))
+        # Many small bounds add up, and every one of them would waste draws. Interpolated draws cost little.
+        waste = np.where(cells.is_linear | wanted, 0.0, share * np.where(cells.interpolable, 0.03, 1.0))
         order = np.argsort(waste, kind="stable")
-        if (total := np.cumsum(waste[order]))[-1] > 0.5:
-            wanted[order[total > 0.3]] = True
+        if (total := np.cumsum(waste[order]))[-1] > MAX_WASTE:
+            wanted[order[total > WASTE_LEFT]] = True
         index = np.flatnonzero(wanted)
         return index[np.argsort(-cells.log_mass[index], kind="stable")]
 
@@ -78,11 +81,11 @@ class Refinement:
         if self.min_width.any():
             low, high = self.axes.bounds(cells.centre, cells.half)
             free &= high - low >= 3 * self.min_width * (1 - 1e-9)
-        need = cells.need * free
-        second = np.sort(need, axis=1)[:, -2:][:, :1]
-        most = cells.need.max(1, keepdims=True)
-        close = (need >= second) & (need > 0.8 * most) & ~(cells.plain & cells.trusted)[:, None]
-        return close | ((np.arange(len(self.axes)) == need.argmax(1)[:, None]) & (need > 0.05 * most))
+        priority = cells.priority * free
+        second = np.sort(priority, axis=1)[:, -2:][:, :1]
+        most = cells.priority.max(1, keepdims=True)
+        close = (priority >= second) & (priority > 0.8 * most) & ~(cells.is_linear & cells.interpolable)[:, None]
+        return close | ((np.arange(len(self.axes)) == priority.argmax(1)[:, None]) & (priority > 0.05 * most))
 
     def _extend(self, state: State, cells: Cells, stopped_by: str | None) -> State:
         """Double the grid towards an end that the posterior reaches, or else finish."""
@@ -110,7 +113,7 @@ class Refinement:
         return state | {"done": True, "stopped_by": "cells" if len(cells.centre) + more > MAX_CELLS else "runs"}
 
     def _added(self, state: State, cells: Cells, boxes: Boxes) -> State:
-        return state | {"cells": join([cells, self.surveyor.survey(boxes)])._asdict(), "runs": self.runs.kept}
+        return state | {"cells": join([cells, self.evaluator.evaluate(boxes)])._asdict(), "runs": self.runs.kept}
 
 
 def _shares(cells: Cells) -> Floats:

@@ -16,14 +16,11 @@ class KeptRuns:
 
     def __init__(self, axes: Axes, context: Context) -> None:
         self.axes, self.target, self.context = axes, axes.target, context
-        self._table, self._count = np.empty((0, self.target.likelihood.num_terms)), 0
+        self.width = self.target.likelihood.num_terms + self.target.predictor.has_correction
+        self._table, self._count = np.empty((MAX_KEPT // max(self.width, 1), self.width)), 0  # Unused until written to.
         # `require` may involve noise parameters too, so a point is ruled out only if no value of those helps.
         varied = self.target.prior.requirements and len(axes.noise)
         self._noises = self.target.prior.sample(context.rng("allowed"), 8)[:, axes.noise] if varied else [0.0]
-
-    @property
-    def width(self) -> int:
-        return self._table.shape[1]
 
     @property
     def kept(self) -> Floats:
@@ -31,7 +28,6 @@ class KeptRuns:
 
     def restore(self, kept: Floats) -> None:
         if len(kept) != self._count:
-            self._allocate(kept.shape[1])
             self._table[: len(kept)], self._count = kept, len(kept)
 
     def allowed(self, x: Floats) -> np.ndarray:
@@ -39,25 +35,17 @@ class KeptRuns:
 
     def make(self, x: Floats) -> Floats:
         """(point, term): new runs. NaN where one fails, and where `require` forbids it."""
-        if not len(x) or not (allowed := self.allowed(x)).any():
-            return np.full((len(x), self.width), np.nan)
-        made = self.target.in_batches(self.target.predict, self.axes.z(x[allowed]))
-        predictions = np.full((len(x), made.shape[1]), np.nan)
-        predictions[allowed] = made
+        predictions = np.full((len(x), self.width), np.nan)
+        if len(x) and (allowed := self.allowed(x)).any():
+            predictions[allowed] = self.target.in_batches(self.target.predict, self.axes.z(x[allowed]))
         return predictions
 
     def fetch(self, x: Floats, rows: np.ndarray) -> tuple[Floats, np.ndarray]:
         """The predictions at points (..., axis), from their `rows` (...) or else from new runs; and their rows now."""
         new, rows = rows == NOT_KEPT, rows.copy()
         made = self.make(x[new])
-        self._allocate(made.shape[1])
         predictions = self._table[np.maximum(rows, 0)]
         predictions[new] = made
         if (end := self._count + len(made)) <= len(self._table):
             self._table[self._count : end], rows[new], self._count = made, np.arange(self._count, end), end
         return predictions, rows
-
-    def _allocate(self, width: int) -> None:
-        """Only a run tells how wide the model's predictions are. Memory is not used until it is written to."""
-        if not len(self._table):
-            self._table = np.empty((MAX_KEPT // max(width, 1), width))

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
+from scipy.special import expit, logit
 
 from retrodict.engines.grid.cells import Cells, take
-from retrodict.engines.grid.proposal import propose
-from retrodict.engines.grid.survey import NUMBERS_AT_ONCE, Surveyor
+from retrodict.engines.grid.evaluation import NUMBERS_AT_ONCE, CellEvaluator
 from retrodict.language.arrays import Floats
 from retrodict.numerics.weights import PARETO_K_LIMIT, least_effective_size, normalised, pareto_k, resample
 from retrodict.runtime.context import Context
@@ -20,9 +20,13 @@ MOST_TRIES = 150
 """The most weighted draws, likewise."""
 TOLERANCE = 0.05
 """The error in log likelihood that interpolation may make. It moves a quantile by about as many sds at most."""
+NUM_CHECKS, NUM_CHECKS_IF_SLOW = 200, 48  # Runs that measure that error.
+SCALES = np.array([0.6, 1.3, 8.0])
+"""Of logistic distributions, in sds. The first is close to a normal; the others cover heavy tails and mistakes."""
+CHANCES = np.array([0.77, 0.2, 0.03])
 
 
-class Weighted(NamedTuple):
+class WeightedDraws(NamedTuple):
     z: Floats
     cell: np.ndarray
     log_weight: Floats
@@ -35,20 +39,20 @@ class Weighted(NamedTuple):
         return least_effective_size(self.z, normalised(self.log_weight)) if np.isfinite(self.log_weight).any() else 0.0
 
 
-class Sampler:
-    def __init__(self, surveyor: Surveyor, cells: Cells, context: Context, settled: bool) -> None:
-        self.surveyor, self.cells, self.context = surveyor, cells, context
-        self.axes, self.runs, self.target = surveyor.axes, surveyor.runs, surveyor.axes.target
+class CellSampler:
+    def __init__(self, evaluator: CellEvaluator, cells: Cells, context: Context, settled: bool) -> None:
+        self.evaluator, self.cells, self.context = evaluator, cells, context
+        self.axes, self.runs, self.target = evaluator.axes, evaluator.runs, evaluator.axes.target
         # Drawing as often as a cell could deserve keeps every weight small. Far from settled, that bound is no guide.
-        hoped = cells.log_high if settled else np.minimum(cells.log_high, cells.log_mass + 2)
-        hoped = np.where(cells.plain, cells.log_mass, hoped)
-        self.shares = normalised(hoped if np.isfinite(hoped).any() else cells.log_high)
+        optimistic = cells.log_high if settled else np.minimum(cells.log_high, cells.log_mass + 2)
+        optimistic = np.where(cells.is_linear, cells.log_mass, optimistic)
+        self.shares = normalised(optimistic if np.isfinite(optimistic).any() else cells.log_high)
 
-    def run(self) -> tuple[Weighted, float | None]:
+    def run(self) -> tuple[WeightedDraws, float | None]:
         """The draws, and the measured error of interpolation: zero if there was none, None if it is unconfirmed."""
         cells = self.cells
-        trusted = cells.trusted & ~self._beside_failures()
-        for name, interpolate in (("draws", trusted), ("real draws", np.zeros_like(trusted))):
+        interpolable = cells.interpolable & ~self._beside_failures()
+        for name, interpolate in (("draws", interpolable), ("real draws", np.zeros_like(interpolable))):
             draws, short_of_runs = self._gather(name, interpolate)
             if short_of_runs:
                 break
@@ -75,25 +79,25 @@ class Sampler:
         cells, beside = self.cells, np.zeros(len(self.shares), bool)
         if self.context.tally["failed_runs"]:
             centre, half = cells.centre[~cells.complete], cells.half[~cells.complete]
-            for cell in np.flatnonzero(cells.trusted & (self.shares > 1e-9)):
+            for cell in np.flatnonzero(cells.interpolable & (self.shares > 1e-9)):
                 beside[cell] = (np.abs(centre - cells.centre[cell]) < half + 1.001 * cells.half[cell]).all(1).any()
         return beside
 
-    def _gather(self, name: str, interpolate: np.ndarray) -> tuple[Weighted, bool]:
+    def _gather(self, name: str, interpolate: np.ndarray) -> tuple[WeightedDraws, bool]:
         """Draws, interpolated in the cells marked and from real runs in the rest; and whether the runs gave out."""
-        none = Weighted(np.empty((0, self.target.dimension)), np.empty(0, int), np.empty(0), np.empty(0, bool))
+        none = WeightedDraws(np.empty((0, self.target.dimension)), np.empty(0, int), np.empty(0), np.empty(0, bool))
         start = {"interpolate": interpolate, "draws": none._asdict(), "short_of_runs": False}
         state = self.context.iterate(name, lambda _: start, self._step)
-        return Weighted(**state["draws"]), state["short_of_runs"]
+        return WeightedDraws(**state["draws"]), state["short_of_runs"]
 
     def _step(self, state: State, rng: Generator) -> State:
-        earlier, wanted = Weighted(**state["draws"]), WANTED * self.context.ess
+        earlier, wanted = WeightedDraws(**state["draws"]), WANTED * self.context.ess
         tried, reached = len(earlier.z), earlier.effective_size
         self.context.progress("Drawing from the cells", min(reached, wanted), wanted)
         if reached < 0.9 * wanted:
             needed = 1.1 * tried * (wanted / max(reached, 1) - 1) if tried else 1.5 * wanted
         else:  # The weights have a bound, which a small sample may not show.
-            needed = tried * (pareto_k(earlier.log_weight) > PARETO_K_LIMIT)
+            needed = tried if pareto_k(earlier.log_weight) > PARETO_K_LIMIT else 0
         if not (count := int(min(needed, 8 * max(tried, wanted), MOST_TRIES * self.context.ess - tried))):
             return state | {"done": True}
         cell = np.sort(resample(self.shares, count, rng))
@@ -101,18 +105,18 @@ class Sampler:
         if np.count_nonzero(~interpolated) > self.context.runs_left:
             return state | {"done": True, "short_of_runs": reached < self.context.ess}
         new = self._draw(cell, interpolated, rng)
-        return state | {"draws": Weighted(*map(np.concatenate, zip(earlier, new, strict=True)))._asdict()}
+        return state | {"draws": WeightedDraws(*map(np.concatenate, zip(earlier, new, strict=True)))._asdict()}
 
-    def _draw(self, cell: np.ndarray, interpolated: np.ndarray, rng: Generator) -> Weighted:
+    def _draw(self, cell: np.ndarray, interpolated: np.ndarray, rng: Generator) -> WeightedDraws:
         cells, size = self.cells, len(self.axes)
-        points, log_proposal = propose(cells.peak[cell], cells.root[cell], size, rng)
+        points, log_proposal = _propose(cells.peak[cell], cells.root[cell], size, rng)
         offsets, noise = points[:, :size], points[:, size:]
         x = cells.centre[cell] + cells.half[cell] * offsets
         z, scores = self.axes.z(x, noise), np.empty(len(cell))
         scores[~interpolated] = self.target.log_likelihood(z[~interpolated])
         scores[interpolated] = self._score(z[interpolated], cell[interpolated], offsets[interpolated])
         log_proposal += np.log(self.shares[cell]) - np.log(cells.half).sum(1)[cell]
-        return Weighted(z, cell, scores + self.axes.log_prior(x, noise) - log_proposal, interpolated)
+        return WeightedDraws(z, cell, scores + self.axes.log_prior(x, noise) - log_proposal, interpolated)
 
     def _score(self, z: Floats, cell: np.ndarray, offsets: Floats) -> Floats:
         step = max(1, NUMBERS_AT_ONCE // max(self.runs.width, 1))
@@ -120,23 +124,22 @@ class Sampler:
         return np.concatenate([[], *(self.target.score(z[p], self._interpolate(cell[p], offsets[p])) for p in parts)])
 
     def _interpolate(self, cell: np.ndarray, offsets: Floats) -> Floats:
-        surveyor, order = self.surveyor, np.argsort(cell, kind="stable")
+        evaluator, order = self.evaluator, np.argsort(cell, kind="stable")
         distinct, starts = np.unique(cell[order], return_index=True)
-        members, basis = np.split(order, starts[1:]), surveyor.stencil.basis(offsets)
+        members, basis = np.split(order, starts[1:]), evaluator.stencil.basis(offsets)
         predictions = np.empty((len(cell), self.runs.width))
-        for first in range(0, len(distinct), surveyor.cells_at_once):
-            part = slice(first, first + surveyor.cells_at_once)
-            polynomials = surveyor.stencil.fit(*surveyor.nodes(take(self.cells, distinct[part]))[:2])
+        for first in range(0, len(distinct), evaluator.cells_at_once):
+            part = slice(first, first + evaluator.cells_at_once)
+            polynomials = evaluator.stencil.fit(*evaluator.nodes(take(self.cells, distinct[part]))[:2])
             for rows, coefficients in zip(members[part], polynomials, strict=True):
                 predictions[rows] = basis[rows] @ coefficients
         return predictions
 
-    def _confirm(self, draws: Weighted, rng: Generator) -> State:
+    def _confirm(self, draws: WeightedDraws, rng: Generator) -> State:
         """Run the model at some of the interpolated draws."""
-        weights = (
-            normalised(draws.log_weight) * draws.interpolated if np.isfinite(draws.log_weight).any() else np.zeros(1)
-        )
-        count = int(np.ceil((48 if self.target.predictor.is_slow else 200) * weights.sum()))
+        has_mass = np.isfinite(draws.log_weight).any()
+        weights = normalised(draws.log_weight) * draws.interpolated if has_mass else np.zeros(1)
+        count = int(np.ceil((NUM_CHECKS_IF_SLOW if self.target.predictor.is_slow else NUM_CHECKS) * weights.sum()))
         if not count or count > self.context.runs_left:
             return {"error": None if count else 0.0}
         chosen = resample(weights, count, rng)
@@ -144,3 +147,28 @@ class Sampler:
         offsets = (self.axes.x(z) - self.cells.centre[cell]) / self.cells.half[cell]
         errors = self.target.log_likelihood(z) - self._score(z, cell, offsets)
         return {"error": float(min(np.sqrt(np.mean(errors**2) * weights.sum()), 1e9))}
+
+
+def _propose(peak: Floats, root: Floats, size: int, rng: Generator) -> tuple[Floats, Floats]:
+    """GHK sampler (Geweke, Hajivassiliou and Keane): each coordinate given those before it, cut to the cell.
+
+    One point for each row of `peak` and `root`, and the log of its density. The first `size` axes lie in [-1, 1].
+    """
+    count, full = peak.shape
+    chosen = rng.choice(len(SCALES), count, p=CHANCES), np.arange(count)
+    points, densities = peak.copy(), np.repeat(CHANCES[:, None], count, axis=1)
+    for axis in range(full):
+        diagonal = root[:, axis, axis]
+        middle = peak[:, axis] - np.vecdot(root[:, axis, :axis], (points - peak)[:, :axis]) / diagonal
+        scales = SCALES[:, None] / diagonal
+        below, within = np.zeros_like(scales), np.ones_like(scales)
+        if axis < size:
+            # Beyond ten scales only the exponential tail is inside, and it is the same wherever it starts.
+            middle = np.clip(middle, -1 - 10 * scales[0], 1 + 10 * scales[0])
+            below = expit((-1 - middle) / scales)
+            within = expit((1 - middle) / scales) - below
+        drawn = middle + scales[chosen] * logit(below[chosen] + within[chosen] * rng.random(count))
+        points[:, axis] = np.clip(drawn, -1, 1) if axis < size else drawn
+        tail = np.exp(-np.abs(points[:, axis] - middle) / scales)
+        densities *= tail / (np.square(1 + tail) * SCALES[:, None] * within)
+    return points, np.log(densities.sum(0)) + np.log(np.diagonal(root, axis1=1, axis2=2)).sum(1)

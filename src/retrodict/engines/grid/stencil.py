@@ -30,7 +30,7 @@ class Stencil:
         """(node, axis): `size` nodes, then the corners."""
         powers = np.concatenate([steps % 3, 3 * np.eye(size, dtype=int)])
         self.powers = np.array(sorted(powers.tolist(), key=lambda p: (sum(p), p[::-1])))
-        """(monomial, axis): the constant, the slopes in order of axis, and then those that bend."""
+        """(monomial, axis): the constant, the linear ones in order of axis, and then those that bend."""
         self.degree = self.powers.sum(1)
         self._basis = self.basis(self.offsets)
         self._inverse = np.linalg.inv(self._basis[: self.size])

@@ -1,32 +1,36 @@
 """How much of the posterior a cell could hold, judged from its own runs."""
 
 import numpy as np
+from scipy.special import ndtr
 
-from retrodict.engines.grid.ceiling import ceiling
 from retrodict.engines.grid.cells import Boxes, Cells, divisible, join, take
-from retrodict.engines.grid.density import Density
-from retrodict.engines.grid.peaks import HUGE, Local, Planes, find_peaks
-from retrodict.engines.grid.quadratic import log_volume, lower_root, steadied
+from retrodict.engines.grid.density import GridDensity
+from retrodict.engines.grid.peaks import HUGE, LinearModels, find_peaks, steadied
 from retrodict.engines.grid.runs import KeptRuns
 from retrodict.engines.grid.stencil import Stencil
+from retrodict.engines.grid.upper_bound import upper_bound
 from retrodict.language.arrays import Floats
+from retrodict.numerics.differences import central_jacobian
+from retrodict.numerics.least_squares import Searches
 
-PLAIN = 0.7
-"""How far a model may bend in a plain cell: in noise sds over all readings, and in log density."""
-TRUSTED = 0.1
-"""The same for the highest terms of a trusted cell's polynomial. What the polynomial leaves out is smaller still."""
+MAX_BEND = 0.7
+"""How far a model may bend in a cell that counts as linear: in noise sds over all readings, and in log density."""
+MAX_LEFT_OUT = 0.1
+"""The same for the highest terms of a polynomial that stands in for the model. What it leaves out is smaller still."""
 BOX_PRECISION = 0.25
 """Stands for the cell's walls, in a direction that the readings say nothing about."""
+BEND_DIFFERENCE = 1e-2  # The share of a bend by which its effect is measured.
+MAX_JUMP = 10.0  # In nats above the peak, for a cell that is too narrow to split.
 NUMBERS_AT_ONCE = 2**21
 
 
-class Surveyor:
+class CellEvaluator:
     def __init__(self, runs: KeptRuns) -> None:
         self.runs, self.axes = runs, runs.axes
-        self.stencil, self.density = Stencil(len(self.axes)), Density(self.axes)
+        self.stencil, self.density = Stencil(len(self.axes)), GridDensity(self.axes)
         self.cells_at_once = max(1, NUMBERS_AT_ONCE // (len(self.stencil.offsets) * max(runs.width, 1)))
 
-    def survey(self, boxes: Boxes) -> Cells:
+    def evaluate(self, boxes: Boxes) -> Cells:
         parts = []
         for start in range(0, len(boxes.centre), self.cells_at_once):
             some = take(boxes, slice(start, start + self.cells_at_once))
@@ -58,32 +62,35 @@ class Surveyor:
         if blind.any():
             coefficients[blind] = _borrowed(coefficients, predictions, valid, boxes.half, blind)
         bends = coefficients[:, size + 1 :]
-        planes = Planes(boxes.centre, boxes.half, coefficients[:, 0], coefficients[:, 1 : size + 1])
-        peak, local = find_peaks(self.density, planes, boxes.noise)
-        x, noise, best = planes.at(peak[:, None])
-        height = self.density.log_total(x, noise, best)[:, 0]
+        linear = LinearModels(boxes.centre, boxes.half, coefficients[:, 0], coefficients[:, 1 : size + 1])
+        found = find_peaks(self.density, linear, boxes.noise)
+        peak = found["point"]
+        x, noise, best = linear.at(peak[:, None])
+        log_peak = self.density.log_total(x, noise, best)[:, 0]
 
         shifts, swings = self._effects(x, noise, best, bends)
         shift, swing = np.linalg.norm(shifts.sum(1), axis=-1), swings.sum(1)
         highest = stencil.degree[size + 1 :] > 2
         left_out = np.maximum(np.linalg.norm(shifts[:, highest].sum(1), axis=-1), swings[:, highest].sum(1))
-        gentle = (shift < 1) & np.isfinite(height) & ~blind
-        top = height + swing
+        gentle = (shift < 1) & np.isfinite(log_peak) & ~blind
+        top = log_peak + swing
         if (wild := ~gentle & ~empty).any():
-            found = (peak[wild], height[wild], shift[wild])
-            top[wild] = ceiling(self.density, planes.take(wild), bends[wild], predictions[wild], valid[wild], *found)
+            at_peak = (peak[wild], log_peak[wild], shift[wild])
+            top[wild] = upper_bound(
+                self.density, linear.take(wild), bends[wild], predictions[wild], valid[wild], *at_peak
+            )
         # What still bends in the narrowest of cells is a jump, and no value between its sides is ever predicted.
-        top = np.where(~divisible(boxes).all(1) & (top > height + 10), height + 10, top)
+        top = np.where(~divisible(boxes).all(1) & (top > log_peak + MAX_JUMP), log_peak + MAX_JUMP, top)
         top = np.where(empty, -np.inf, boxes.log_top if blind.all() else top)
 
-        widening = np.where(blind | ~np.isfinite(height), np.inf, 1 + shift**2)
-        root = _root(local, peak, widening, size)
+        widening = np.where(blind | ~np.isfinite(log_peak), np.inf, 1 + shift**2)
+        root = _root(found, widening, size)
         spread = np.linalg.norm(np.linalg.inv(root)[:, :size], axis=-1)
-        volume = log_volume(root, peak[:, :size], spread) + np.log(boxes.half).sum(1)
+        volume = _log_volume(root, peak[:, :size], spread) + np.log(boxes.half).sum(1)
         sure = complete & self.runs.allowed(x[:, 0])
-        plain = gentle & sure & (np.maximum(shift, swing) < PLAIN)
-        simple = plain | complete & (shift < 1e-6)
-        need = np.where(simple[:, None], 1 / spread, self._need(boxes.half, shifts, spread, valid, gentle))
+        is_linear = gentle & sure & (np.maximum(shift, swing) < MAX_BEND)
+        simple = is_linear | complete & (shift < 1e-6)
+        priority = np.where(simple[:, None], 1 / spread, self._priority(boxes.half, shifts, spread, valid, gentle))
         return Cells(
             centre=boxes.centre,
             half=boxes.half,
@@ -92,26 +99,23 @@ class Surveyor:
             peak=peak,
             root=root,
             spread=spread,
-            log_low=np.where(sure, height - swing - shift**2 + volume, -np.inf),
-            log_mass=np.where(blind, -np.inf, np.minimum(height, top) + volume),
+            log_low=np.where(sure, log_peak - swing - shift**2 + volume, -np.inf),
+            log_mass=np.where(blind, -np.inf, np.minimum(log_peak, top) + volume),
             log_high=top + volume,
             complete=complete,
-            plain=plain,
-            trusted=complete & np.isfinite(height) & (left_out < TRUSTED),
-            need=need,
+            is_linear=is_linear,
+            interpolable=complete & np.isfinite(log_peak) & (left_out < MAX_LEFT_OUT),
+            priority=priority,
         )
 
     def _effects(self, x: Floats, noise: Floats, best: Floats, bends: Floats) -> tuple[Floats, Floats]:
         """What each bend does to each residual (cell, bend, reading), and to the log density (cell, bend)."""
-        small = 1e-2
-        trials = best + small * np.concatenate([bends, -bends], axis=1)
-        values = self.density.prior.values(self.axes.z(x, noise))
-        residuals = self.density.likelihood.each("residual", values, trials)
-        totals = self.density.likelihood.log_total(values, trials) + self.density.log_rest(x, noise, trials)
-        changes = [np.abs(np.subtract(*np.split(both, 2, axis=1))) / (2 * small) for both in (residuals, totals)]
-        return np.fmin(changes[0], HUGE), np.fmin(changes[1], HUGE)
+        trials = best + BEND_DIFFERENCE * np.concatenate([np.zeros_like(best), bends, -bends], axis=1)
+        (residuals,), totals = self.density.each(x, noise, trials, "residual"), self.density.log_total(x, noise, trials)
+        changes = [np.fmin(np.abs(central_jacobian(y, BEND_DIFFERENCE)), HUGE) for y in (residuals, totals[..., None])]
+        return changes[0], changes[1][..., 0]
 
-    def _need(self, half: Floats, shifts: Floats, spread: Floats, valid: np.ndarray, gentle: np.ndarray) -> Floats:
+    def _priority(self, half: Floats, shifts: Floats, spread: Floats, valid: np.ndarray, gentle: np.ndarray) -> Floats:
         """(cell, axis): how much a split would straighten the model, or part good runs from failed ones."""
         size = len(self.axes)
         cured = 1 - 3.0 ** -self.stencil.powers[size + 1 :]
@@ -148,11 +152,20 @@ def _relative(array: Floats) -> Floats:
     return array / (array.max(1, keepdims=True) + 1e-300)
 
 
-def _root(local: Local, peak: Floats, widening: Floats, size: int) -> Floats:
+def _root(found: Searches, widening: Floats, size: int) -> Floats:
+    """L, lower triangular, with L'L the precision about each peak. Row i gives coordinate i given those before it."""
+    peak, gradient = found["point"], found["gradient"]
     walled = np.arange(peak.shape[1]) < size
-    # Against a wall the density falls off at its slope, however little it curves.
-    pressed = np.where(walled & (np.abs(peak) > 1 - 1e-9) & (local.gradient * peak > 0), local.gradient, 0.0)
+    # Against a wall the density falls off at its gradient, however little it curves.
+    pressed = np.where(walled & (np.abs(peak) > 1 - 1e-9) & (gradient * peak > 0), gradient, 0.0)
     scale = np.where(walled, widening[:, None] ** -0.5, 1.0)
-    diagonal = local.floor + BOX_PRECISION * walled + (np.clip(pressed, -1e9, 1e9) / widening[:, None]) ** 2
-    information = local.information * scale[:, :, None] * scale[:, None, :]
-    return lower_root(steadied(information + diagonal[..., None] * np.eye(len(walled))))
+    diagonal = found["floor"] + BOX_PRECISION * walled + (np.clip(pressed, -1e9, 1e9) / widening[:, None]) ** 2
+    information = found["information"] * scale[:, :, None] * scale[:, None, :]
+    precision = steadied(information + diagonal[..., None] * np.eye(len(walled)))
+    return np.asarray(np.linalg.cholesky(precision[:, ::-1, ::-1]), float)[:, ::-1, ::-1].mT
+
+
+def _log_volume(root: Floats, offsets: Floats, spread: Floats) -> Floats:
+    """About the integral over the cell of a Gaussian of height one, whose peak lies in the cell at `offsets`."""
+    inside = ndtr((1 - offsets) / spread) - ndtr((-1 - offsets) / spread)
+    return np.log(np.sqrt(2 * np.pi) / np.diagonal(root, axis1=1, axis2=2)).sum(1) + np.log(inside).sum(1)
