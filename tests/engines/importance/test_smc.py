@@ -9,11 +9,11 @@ from target_kit import ready
 
 import retrodict as rd
 from retrodict.engines.importance.chains import run_chains
+from retrodict.engines.importance.coverage import coverage_points, unreached_fault
 from retrodict.engines.importance.engine import Smc
-from retrodict.engines.importance.landmarks import landmarks_of, unreached_fault
 from retrodict.engines.importance.mixture import Mixture
-from retrodict.engines.importance.shape import Shape, fit_shape
 from retrodict.engines.importance.tempering import temper
+from retrodict.engines.importance.transport import TransportMap, fit_map
 from retrodict.engines.optimise.multistart import find_modes
 from retrodict.engines.optimise.separation import modes_finding
 from retrodict.errors import ProblemError
@@ -150,9 +150,9 @@ def test_many_unknowns_with_unknown_noise(size):
 
 def test_tempering_and_chains_alone_give_the_posterior_and_the_evidence():
     target = target_of(problem_of(TWO_NORMALS, "y ~ normal(b - a^2, 0.02)", y=[1.0]))
-    swarm, mixture = temper(target, target.context, 2000, 10**6)
-    landmarks = landmarks_of(find_modes(target, target.context).modes)
-    outcome = run_chains(target, target.context, swarm, mixture, landmarks, 10**6)
+    particles, mixture = temper(target, target.context, 2000, 10**6)
+    coverage = coverage_points(find_modes(target, target.context).modes)
+    outcome = run_chains(target, target.context, particles, mixture, coverage, 10**6)
     a = np.linspace(-4, 4, 20_000)
     log_density = stats.norm.logpdf(a) + stats.norm(0, (1 + 0.02**2) ** 0.5).logpdf(a**2 + 1)
     assert outcome.fault is None
@@ -165,8 +165,8 @@ def test_chains_that_cannot_cross_between_modes_say_so():
     target = target_of(two_modes())
     modes = find_modes(target, target.context).modes
     z = np.repeat([mode.z for mode in modes], 250, axis=0)
-    swarm = {"z": z, "log_likelihood": target.log_likelihood(z), "step": 1.0}
-    outcome = run_chains(target, target.context, swarm, Mixture.of_mode(modes[0]), landmarks_of(modes), 100_000)
+    particles = {"z": z, "log_likelihood": target.log_likelihood(z), "step": 1.0}
+    outcome = run_chains(target, target.context, particles, Mixture.of_mode(modes[0]), coverage_points(modes), 100_000)
     assert "stuck" in outcome.fault
 
 
@@ -174,19 +174,19 @@ def test_a_proposal_that_misses_a_known_mode_is_caught():
     target = target_of(two_modes())
     modes = find_modes(target, target.context).modes
     both = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in modes])
-    assert "26.9%" in unreached_fault(landmarks_of(modes), Mixture.of_mode(modes[0]), modes[0].log_mass)
-    assert unreached_fault(landmarks_of(modes), both, modes[0].log_mass) is None
+    assert "26.9%" in unreached_fault(coverage_points(modes), Mixture.of_mode(modes[0]), modes[0].log_mass)
+    assert unreached_fault(coverage_points(modes), both, modes[0].log_mass) is None
 
 
 @pytest.mark.parametrize("size", [2, 4, 12])
 def test_a_bent_shape_is_undone_exactly_and_keeps_track_of_volume(size):
     z = np.random.default_rng(0).standard_normal((4000, size))
     z[:, 1:] = 0.05 * z[:, 1:] * np.exp(z[:, :1] / 2) + 0.1 * z[:, :1] ** 2
-    shape = fit_shape(z, np.full(4000, 1 / 4000), Shape(centre=np.zeros(size), whiten=np.eye(size)))
-    v, log_volume = shape.standard(z)
-    assert shape.bend is not None and shape.stretch is not None
-    assert shape.point(v) == pytest.approx(z, abs=1e-8)
-    jacobian = (shape.standard(z[0] + 1e-7 * np.eye(size))[0] - v[0]) / 1e-7
+    transport = fit_map(z, np.full(4000, 1 / 4000), TransportMap(centre=np.zeros(size), whiten=np.eye(size)))
+    v, log_volume = transport.to_standard(z)
+    assert transport.bend is not None and transport.stretch is not None
+    assert transport.from_standard(v) == pytest.approx(z, abs=1e-8)
+    jacobian = (transport.to_standard(z[0] + 1e-7 * np.eye(size))[0] - v[0]) / 1e-7
     assert np.linalg.slogdet(jacobian)[1] == pytest.approx(log_volume[0], abs=1e-3)
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import signal
 
 import retrodict as rd
-from retrodict.engines.nuts.centring import Centring, Pull
+from retrodict.engines.nuts.centring import Centring, GaussianFactor
 from retrodict.engines.nuts.diagnostics import mixing
 from retrodict.engines.nuts.metric import Metric
 from retrodict.fitting.run import set_up
@@ -57,12 +57,12 @@ def test_centring_is_a_change_of_variables_with_the_stated_jacobian():
     }
     data = rd.Data({"g": [1, 2], "y": [0.0, 1.0]}, observe="y ~ normal(b, 1)")
     centring = Centring(set_up(rd.Problem(parameters=parameters, data=data)).prior)
-    y, slope = np.random.default_rng(0).standard_normal((2, 4))
-    pull = Pull(np.array([0, 2.0, 30.0, 0.5]), slope)
-    z, log_jacobian = centring.to_z(y, pull)
-    jacobian = (centring.to_z(y + 1e-7 * np.eye(4), pull)[0] - z) / 1e-7
+    y, linear = np.random.default_rng(0).standard_normal((2, 4))
+    factor = GaussianFactor(np.array([0, 2.0, 30.0, 0.5]), linear)
+    z, log_jacobian = centring.to_z(y, factor)
+    jacobian = (centring.to_z(y + 1e-7 * np.eye(4), factor)[0] - z) / 1e-7
     assert log_jacobian == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-5)
-    assert centring.from_z(z, pull) == pytest.approx(y)
+    assert centring.from_z(z, factor) == pytest.approx(y)
 
 
 def test_a_traced_function_takes_new_constants():

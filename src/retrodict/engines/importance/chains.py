@@ -1,13 +1,12 @@
-"""Where no mixture is close enough for weights, run each tempered particle on as a Markov chain."""
+"""Many short Markov chains, one from each tempered particle, for where no mixture is close enough for weights."""
 
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.importance.landmarks import unreached_fault
+from retrodict.engines.importance.coverage import unreached_fault
 from retrodict.engines.importance.mixture import Mixture
-from retrodict.engines.importance.moves import move
-from retrodict.engines.importance.outcome import Outcome
-from retrodict.engines.importance.sampler import log_posterior
+from retrodict.engines.importance.sampler import Outcome, log_posterior
+from retrodict.engines.importance.tempering import move
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import log_standard_normal
@@ -23,22 +22,22 @@ MEMORY_LIMIT = 0.12
 
 
 def run_chains(
-    target: Target, context: Context, swarm: State, mixture: Mixture, landmarks: State, budget: int
+    target: Target, context: Context, particles: State, mixture: Mixture, coverage: State, budget: int
 ) -> Outcome | None:
     """None if `budget` draws allow no useful length. The spread between so many chains measures their error."""
-    count = len(swarm["z"])
+    count = len(particles["z"])
     max_rounds = (budget - count) // (MOVES_PER_ROUND * count)
     if max_rounds < 2 * NUM_KEPT:
         return None
 
     def round_(state: State, rng: Generator) -> State:
-        moved = move(target, mixture, state["swarm"], 1.0, MOVES_PER_ROUND, rng)
+        moved = move(target, mixture, state["particles"], 1.0, MOVES_PER_ROUND, rng)
         rounds = state["rounds"] + 1
-        state = state | {"swarm": moved, "rounds": rounds}
+        state = state | {"particles": moved, "rounds": rounds}
         path = state["path"] if rounds % state["spacing"] else [*state["path"], moved]
         if len(path) < 2 * NUM_KEPT:
             return state | {"path": path}
-        ess, fault = _judge(swarm, path[NUM_KEPT:], context.ess)
+        ess, fault = _judge(particles, path[NUM_KEPT:], context.ess)
         context.progress("Running chains", min(ess, context.ess), context.ess)
         if fault and 2 * rounds <= max_rounds:
             return state | {"path": path[1::2], "spacing": 2 * state["spacing"]}
@@ -49,20 +48,20 @@ def run_chains(
         outcome = Outcome(
             z=z,
             ess=ess,
-            fault=fault or unreached_fault(landmarks, mixture, log_evidence, log_reach),
+            fault=fault or unreached_fault(coverage, mixture, log_evidence, log_reach),
             log_evidence=log_evidence,
             log_evidence_error=error,
-            details={"sampler": "chains", "proposal_parts": len(mixture.shapes)},
+            details={"sampler": "chains", "proposal_parts": len(mixture.components)},
         )
         return {"done": True, "outcome": dict(vars(outcome))}
 
-    start = {"swarm": swarm, "path": [], "rounds": 0, "spacing": 1}
+    start = {"particles": particles, "path": [], "rounds": 0, "spacing": 1}
     return Outcome(**context.iterate("chains", lambda rng: start, round_)["outcome"])
 
 
 def _judge(start: State, kept: list[State], wanted: int) -> tuple[float, str | None]:
     """The effective size of the kept draws in bulk and tails, and any sign that they have not settled."""
-    x = np.array([np.column_stack([swarm["z"], swarm["log_likelihood"]]) for swarm in (start, *kept)])
+    x = np.array([np.column_stack([particles["z"], particles["log_likelihood"]]) for particles in (start, *kept)])
     x, count = x[..., x[-1].std(0) > 1e-9 * np.abs(x[-1]).mean(0)], x.shape[1]
     below = np.concatenate([x <= level for level in np.quantile(x[1:], [0.05, 0.5, 0.95], axis=(0, 1))], axis=2)
     below = below[..., below[1:].std((0, 1)) > 0]
@@ -76,7 +75,7 @@ def _judge(start: State, kept: list[State], wanted: int) -> tuple[float, str | N
 
 
 def _bridge(target: Target, mixture: Mixture, of_posterior: Floats, rng: Generator) -> tuple[float, float]:
-    """The log evidence by bridge sampling (Meng and Wong 1996), and its error (Frühwirth-Schnatter 2004)."""
+    """Bridge sampling (Meng and Wong 1996): the log evidence, and its error (Frühwirth-Schnatter 2004)."""
     fresh = mixture.sample(rng, len(of_posterior))
     of_mixture = log_posterior(target, fresh, mixture) - mixture.log_density(fresh)
 

@@ -33,8 +33,8 @@ def without_peaks(target: Target, context: Context) -> ModeSearch:
 
     def highest_draw(rng: Generator) -> State:
         z = target.prior.sample(rng, NUM_TRIED)
-        heights = Objective(target).log_density(z)
-        return {"z": z[heights.argmax()], "log_density": float(heights.max())}
+        log_density = Objective(target).log_density(z)
+        return {"z": z[log_density.argmax()], "log_density": float(log_density.max())}
 
     mode = Mode(**context.once("highest draw", highest_draw), root=np.eye(target.dimension))
     return ModeSearch([mode], flat_axes=list(range(target.dimension)))

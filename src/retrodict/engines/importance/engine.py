@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from retrodict.engines.importance.chains import run_chains
+from retrodict.engines.importance.coverage import coverage_points
 from retrodict.engines.importance.degenerate import (
     fits_exactly,
     has_readings_to_spare,
     ignored_parameters,
     without_peaks,
 )
-from retrodict.engines.importance.landmarks import landmarks_of
 from retrodict.engines.importance.mixture import Mixture
-from retrodict.engines.importance.outcome import Outcome
-from retrodict.engines.importance.sampler import ImportanceSampler
-from retrodict.engines.importance.shape import draws_needed
+from retrodict.engines.importance.sampler import ImportanceSampler, Outcome
 from retrodict.engines.importance.tempering import temper
+from retrodict.engines.importance.transport import draws_needed
 from retrodict.engines.optimise.multistart import UNSEEN_LIMIT, ModeSearch, find_modes
 from retrodict.engines.optimise.objective import affordable
 from retrodict.engines.optimise.separation import separate_modes
@@ -30,6 +29,8 @@ from retrodict.runtime.serialisation import State
 
 MAX_DIMENSION = 200
 MIN_PARTICLES, MAX_PARTICLES = 200, 200_000
+SURPLUS_SECONDS, IMPORTANCE_SECONDS, TEMPERING_SECONDS = 2.0, 30.0, 60.0
+"""As `affordable` reckons them: for draws beyond the size asked for, and for each way of sampling to give up."""
 _EXACT_FIT = (
     "The model fits the readings exactly, so the noise tends to zero and there is no posterior to sample. "
     "Fix the noise in [define], or give it a prior with a lower bound, such as loguniform."
@@ -88,30 +89,30 @@ class Smc:
 
     def _sample(self, target: Target, context: Context, found: ModeSearch) -> Outcome:
         # Beyond the size asked for, more draws make the quantiles steadier; they are taken where they are cheap.
-        goal = affordable(target, 2.0, int(1.25 * context.ess), int(2.3 * context.ess))
-        budget = max(affordable(target, 30.0, 60_000, 250_000), 30 * goal)
+        goal = affordable(target, SURPLUS_SECONDS, int(1.25 * context.ess), int(2.3 * context.ess))
+        budget = max(affordable(target, IMPORTANCE_SECONDS, 60_000, 250_000), 30 * goal)
         sampler = ImportanceSampler(target=target, context=context, modes=found.modes, goal=goal, budget=budget)
         mixture = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in found.modes])
-        outcome, mixture, landmarks = sampler.run(mixture, landmarks_of(found.modes))
-        # Climbers are blind along counts and steps, so there tempering looks for what they missed.
+        outcome, mixture, coverage = sampler.run(mixture, coverage_points(found.modes))
+        # The optimiser is blind along counts and steps, so there tempering looks for what they missed.
         sighted = not (target.prior.discrete or found.flat_axes)
         if (sighted and not outcome.fault) or target.start or _unseen(target, found):
             return outcome
 
         count = max(self.num_particles, context.ess, 2 * draws_needed(target.dimension))
-        most = count * affordable(target, 60.0 / count, 100, 1600)
+        most = count * affordable(target, TEMPERING_SECONDS / count, 100, 1600)
         if not (tempered := temper(target, context, count, _allowance(context, "tempering", most))):
             return outcome
-        swarm, fitted = tempered
+        particles, fitted = tempered
         sampler = replace(sampler, context=context.within("tempered"), modes=(), budget=budget // 2)
-        outcome, _, _ = sampler.run(Mixture.of_parts([(0.0, fitted), (-1.0, mixture)]), landmarks)
+        outcome, _, _ = sampler.run(Mixture.of_parts([(0.0, fitted), (-1.0, mixture)]), coverage)
         if not outcome.fault:
             return outcome
 
-        highest = (swarm["log_likelihood"] + log_standard_normal(swarm["z"])).max()
+        highest = (particles["log_likelihood"] + log_standard_normal(particles["z"])).max()
         if highest < found.modes[0].log_density - 30 - 2 * target.dimension:
             return outcome  # Tempering never found the heaviest mode, and its chains would not either.
-        return run_chains(target, context, swarm, fitted, landmarks, _allowance(context, "chains", most)) or outcome
+        return run_chains(target, context, particles, fitted, coverage, _allowance(context, "chains", most)) or outcome
 
 
 def _allowance(context: Context, stage: str, most: int) -> int:
@@ -126,10 +127,11 @@ def _unseen(target: Target, found: ModeSearch) -> bool:
 def _unresolved(target: Target, context: Context, found: ModeSearch, outcome: Outcome) -> str | None:
     """Why modes may have been missed, however well those found were sampled."""
     if _unseen(target, found):
+        budget = " A larger max_runs may help." if context.max_runs else ""
         return (
             f"The search from {found.num_starts:,} starts reached some of the highest peaks only once, so it has "
             "probably missed others. Narrow the priors, above all of frequencies, periods and positions; give a "
-            f"`start`; or cut symmetric copies with `require`.{' A larger max_runs may help.' * bool(context.max_runs)}"
+            f"`start`; or cut symmetric copies with `require`.{budget}"
         )
 
     def check(rng: np.random.Generator) -> State:

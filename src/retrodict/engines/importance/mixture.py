@@ -1,4 +1,4 @@
-"""The proposal: a mixture of heavy-tailed shapes."""
+"""The proposal: a mixture of Student's t distributions, each through its own transport map."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.importance.shape import Shape
+from retrodict.engines.importance.transport import TransportMap
 from retrodict.language.arrays import Array, Floats
 from retrodict.numerics.linalg import inverse
 from retrodict.numerics.modes import Mode
@@ -15,9 +15,10 @@ from retrodict.numerics.weights import log_sum_exp, normalised, resample
 from retrodict.runtime.serialisation import State
 
 LAYER_SHARES = np.array([0.9, 0.1])
-"""In standard coordinates each shape is two Student's t: a core, and a wide halo that finds what the core misses."""
+"""In standard coordinates a component is a core and a wide defensive tail, which finds what the core misses."""
 LAYER_SCALES = np.array([1.0, 1.6])
-_CACHED_DRAWS = 4096
+HOPELESS = 40.0  # In nats: the margin by which the prior alone must rule a draw out, for it not to be run.
+_CACHED_DRAWS = 4096  # So many fit in the processor's cache.
 
 
 def _degrees(size: int) -> Floats:
@@ -29,22 +30,22 @@ def _log_layers(v: Floats) -> Floats:
     size, degrees = v.shape[1], _degrees(v.shape[1])
     gammas = [math.lgamma((df + size) / 2) - math.lgamma(df / 2) for df in degrees]
     widths = degrees * LAYER_SCALES**2
-    heights = np.log(LAYER_SHARES) + gammas - size / 2 * np.log(np.pi * widths)
-    return heights[:, None] - (degrees[:, None] + size) / 2 * np.log1p(np.einsum("ij,ij->i", v, v) / widths[:, None])
+    log_norms = np.log(LAYER_SHARES) + gammas - size / 2 * np.log(np.pi * widths)
+    return log_norms[:, None] - (degrees[:, None] + size) / 2 * np.log1p(np.einsum("ij,ij->i", v, v) / widths[:, None])
 
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    shapes: Sequence[Shape]
+    components: Sequence[TransportMap]
     shares: Floats
 
     @classmethod
     def of_prior(cls, size: int) -> "Mixture":
-        return cls([Shape(centre=np.zeros(size), whiten=np.eye(size))], np.ones(1))
+        return cls([TransportMap(centre=np.zeros(size), whiten=np.eye(size))], np.ones(1))
 
     @classmethod
     def of_mode(cls, mode: Mode) -> "Mixture":
-        return cls([Shape(centre=mode.z, whiten=inverse(mode.root).T)], np.ones(1))
+        return cls([TransportMap(centre=mode.z, whiten=inverse(mode.root).T)], np.ones(1))
 
     @classmethod
     def of_parts(cls, parts: Sequence[tuple[Array, "Mixture"]]) -> "Mixture":
@@ -52,53 +53,53 @@ class Mixture:
         log_mass = np.array([log_mass for log_mass, _ in parts])
         totals = 0.8 * normalised(log_mass) + 0.2 * normalised(log_mass / 8)
         shares = [total * part.shares for total, (_, part) in zip(totals, parts, strict=True)]
-        return cls([shape for _, part in parts for shape in part.shapes], np.concatenate(shares))
+        return cls([component for _, part in parts for component in part.components], np.concatenate(shares))
 
     @classmethod
     def from_plain(cls, state: State) -> "Mixture":
-        return cls([Shape(**shape) for shape in state["shapes"]], state["shares"])
+        return cls([TransportMap(**component) for component in state["components"]], state["shares"])
 
     def plain(self) -> State:
-        return {"shapes": [dict(vars(shape)) for shape in self.shapes], "shares": self.shares}
+        return {"components": [dict(vars(component)) for component in self.components], "shares": self.shares}
 
     def log_parts(self, z: Floats) -> Floats:
-        """(shape, draw): each shape's share times its density."""
-        parts = np.empty((len(self.shapes), len(z)))
+        """(component, draw): each component's share times its density."""
+        parts = np.empty((len(self.components), len(z)))
         for start in range(0, len(z), _CACHED_DRAWS):
             some = slice(start, start + _CACHED_DRAWS)
             points = np.asfortranarray(z[some])
-            for part, shape, share in zip(parts, self.shapes, self.shares, strict=True):
-                v, log_volume = shape.standard(points)
-                core, halo = _log_layers(v)
-                part[some] = halo + np.log1p(np.exp(core - halo)) + log_volume + np.log(share)
+            for part, component, share in zip(parts, self.components, self.shares, strict=True):
+                v, log_volume = component.to_standard(points)
+                core, tail = _log_layers(v)
+                part[some] = tail + np.log1p(np.exp(core - tail)) + log_volume + np.log(share)
         return parts
 
     def log_density(self, z: Floats) -> Floats:
         return log_sum_exp(self.log_parts(z), 0)
 
     def sample(self, rng: Generator, count: int) -> Floats:
-        """Each shape and layer gets its share of the draws exactly, which steadies the weights of modes."""
-        size = len(self.shapes[0].centre)
+        """Each component and layer gets its share of the draws exactly, which steadies the weights of modes."""
+        size = len(self.components[0].centre)
         owners, layers = np.divmod(resample(np.outer(self.shares, LAYER_SHARES).ravel(), count, rng), 2)
         degrees = _degrees(size)[layers]
         scales = LAYER_SCALES[layers] * np.sqrt(degrees / rng.chisquare(degrees))
         z = rng.standard_normal((count, size)) * scales[:, None]
-        for index, shape in enumerate(self.shapes):
-            z[owners == index] = shape.point(z[owners == index])
+        for index, component in enumerate(self.components):
+            z[owners == index] = component.from_standard(z[owners == index])
         return z
 
-    def nudge(self, z: Floats, log_parts: Floats, steps: Floats, rng: Generator) -> Floats:
-        """A move that is reversible for this mixture: Crank-Nicolson (Cotter et al. 2013) within one shape.
+    def crank_nicolson(self, z: Floats, log_parts: Floats, steps: Floats, rng: Generator) -> Floats:
+        """Preconditioned Crank-Nicolson (Cotter et al. 2013) within one component: reversible for this mixture.
 
-        The shape, layer and normal scale are drawn given `z`. A step of 1 forgets `z` but for those.
+        The component, layer and normal scale are drawn given `z`. A step of 1 forgets `z` but for those.
         """
         owners, moved = (log_parts + rng.gumbel(size=log_parts.shape)).argmax(0), z.copy()
-        for index, shape in enumerate(self.shapes):
+        for index, component in enumerate(self.components):
             own = owners == index
-            v, step = shape.standard(z[own])[0], steps[own, None]
+            v, step = component.to_standard(z[own])[0], steps[own, None]
             layers = (_log_layers(v) + rng.gumbel(size=(2, len(v)))).argmax(0)
             degrees = _degrees(z.shape[1])[layers]
             variances = (degrees * LAYER_SCALES[layers] ** 2 + (v**2).sum(1)) / rng.chisquare(degrees + z.shape[1])
             noise = np.sqrt(variances)[:, None] * rng.standard_normal(v.shape)
-            moved[own] = shape.point(np.sqrt(1 - step**2) * v + step * noise)
+            moved[own] = component.from_standard(np.sqrt(1 - step**2) * v + step * noise)
         return moved

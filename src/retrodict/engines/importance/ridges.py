@@ -1,4 +1,4 @@
-"""Follow a mode's longest direction as far as it holds mass. Draws alone creep along a thin ridge too slowly."""
+"""Profiles along a mode's longest direction, as far as it holds mass. Draws alone creep along a ridge too slowly."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,27 +7,27 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.importance.mixture import Mixture
-from retrodict.engines.importance.shape import Shape, draws_needed, fit_shape
-from retrodict.engines.nuts.ascent import NEGLIGIBLE
+from retrodict.engines.importance.transport import TransportMap, draws_needed, fit_map
 from retrodict.engines.optimise.objective import Objective
 from retrodict.engines.optimise.optimiser import Optimiser, runs_per_step, searches_from
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.least_squares import Searches
 from retrodict.numerics.linalg import inverse_root
-from retrodict.numerics.modes import NEGLIGIBLE_ESTIMATE, Mode
+from retrodict.numerics.modes import NEGLIGIBLE, NEGLIGIBLE_ESTIMATE, Mode
 from retrodict.numerics.weights import log_sum_exp, normalised
 
-NUM_COARSE, NUM_FINE = 32, 192
-NUM_SEGMENTS = (10, 20, 48)
-COARSE_STEPS, FINE_STEPS = 30, 10
+NUM_COARSE, NUM_FINE = 32, 192  # Points of a profile.
+COARSE_STEPS, FINE_STEPS = 30, 10  # The fine points start near their maxima.
+NUM_SEGMENTS = (10, 20, 48)  # Tried in turn, since each component needs draws of its own.
 MAX_RIDGES = 3
+NOTABLE_SHARE = 0.003  # Of the posterior. A proposal may miss less, which moves no reported quantile by much.
 TOLERANCE = 0.01  # In nats. A profile only shapes a proposal.
 
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """The peaks with one axis held at each of a row of values, and Laplace's estimate of the mass around each."""
+    """The maxima with one axis held at each of a row of values, and Laplace's estimate of the mass around each."""
 
     axis: int
     z: Floats
@@ -44,7 +44,7 @@ class Profile:
         return self.log_marginal + np.log(np.gradient(self.z[:, self.axis]))
 
     def passes(self, z: Floats) -> bool:
-        """Whether `z` lies between two neighbouring peaks."""
+        """Whether `z` lies between two neighbouring maxima."""
         distances = np.linalg.norm(self.z - z, axis=1)
         return bool((distances[1:] + distances[:-1] < 1.1 * np.linalg.norm(np.diff(self.z, axis=0), axis=1)).any())
 
@@ -57,17 +57,17 @@ def follow_ridges(target: Target, modes: Sequence[Mode], thin: bool) -> list[Pro
     """The ridges through the heaviest modes that have a long tail or, if `thin`, through any of them."""
     ridges: list[Profile] = []
     signal = Objective(target).signal
-    for mode in modes[: MAX_RIDGES * (len(signal) > 1)]:
+    for mode in modes[:MAX_RIDGES] if len(signal) > 1 else ():
         if mode.log_mass < modes[0].log_mass - NEGLIGIBLE or any(ridge.passes(mode.z) for ridge in ridges):
             continue
         # Where a ridge doubles back along one axis, a profile along another follows more of it.
-        axes = signal[np.argsort(-np.diagonal(mode.covariance)[signal], kind="stable")][: 1 + thin]
+        axes = signal[np.argsort(-np.diagonal(mode.covariance)[signal], kind="stable")][: 2 if thin else 1]
         profiles = [profile for axis in axes if (profile := _coarse(target, mode, int(axis)))]
         if not profiles:
             continue
         coarse = min(profiles, key=lambda profile: 0.2 * profiles.index(profile) - log_sum_exp(profile.log_mass))
         far = np.abs(coarse.z - mode.z)[:, coarse.axis] > 5 * mode.covariance[coarse.axis, coarse.axis] ** 0.5
-        if (thin or normalised(coarse.log_mass)[far].sum() > 0.003) and (fine := _fine(target, coarse)):
+        if (thin or normalised(coarse.log_mass)[far].sum() > NOTABLE_SHARE) and (fine := _fine(target, coarse)):
             ridges.append(fine)
     return ridges
 
@@ -109,7 +109,7 @@ def _is_promising(searches: Searches) -> np.ndarray:
 
 
 def segments(profile: Profile, most: int, rng: Generator) -> Mixture:
-    """As few shapes as follow the ridge to within its width."""
+    """As few components as follow the ridge to within its width."""
     for number in NUM_SEGMENTS:
         mixture = _segments(profile, min(number, most), rng)
         log_weights = profile.log_density - mixture.log_density(profile.z) - log_sum_exp(profile.log_mass)
@@ -119,18 +119,18 @@ def segments(profile: Profile, most: int, rng: Generator) -> Mixture:
 
 
 def _segments(profile: Profile, number: int, rng: Generator) -> Mixture:
-    """Overlapping shapes, fitted to draws from the normal approximation across the ridge."""
+    """Overlapping components, fitted to draws from the normal approximation across the ridge."""
     (count, size), masses = profile.z.shape, normalised(profile.log_mass)
     each = max(draws_needed(size) // 6, 8)
     across = rng.standard_normal((count, each, size - 1)) @ profile.roots.mT
     z = (profile.z[:, None] + np.insert(across, profile.axis, 0.0, axis=2)).reshape(-1, size)
     places = np.linspace(0, number, count)
     windows = np.exp(-0.5 * ((places - np.arange(number)[:, None] - 0.5) / 0.6) ** 2)
-    shapes = []
+    components = []
     for window in windows:
         weights = np.repeat(window, each)
         near = weights > 1e-3
-        rough = Shape(centre=z[0], whiten=np.diag(1 / z[near].std(0)))
-        shapes.append(fit_shape(z[near], weights[near] / weights[near].sum(), rough, first=profile.axis))
+        rough = TransportMap(centre=z[0], whiten=np.diag(1 / z[near].std(0)))
+        components.append(fit_map(z[near], weights[near] / weights[near].sum(), rough, first=profile.axis))
     shares = windows @ masses
-    return Mixture(shapes, 0.7 * shares / shares.sum() + 0.3 / number)
+    return Mixture(components, 0.7 * shares / shares.sum() + 0.3 / number)

@@ -1,4 +1,4 @@
-"""Importance sampling from a proposal that is refitted until it serves, and then held fixed."""
+"""Adaptive importance sampling: the proposal is refitted until it serves, and then held fixed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.importance.landmarks import landmarks_of, unreached_fault, with_lost_restored
-from retrodict.engines.importance.learning import FITTED_SHARE, refit
-from retrodict.engines.importance.mixture import Mixture
-from retrodict.engines.importance.outcome import Outcome
+from retrodict.engines.importance.adaptation import FITTED_SHARE, refit
+from retrodict.engines.importance.coverage import coverage_points, unreached_fault, with_lost_restored
+from retrodict.engines.importance.mixture import HOPELESS, Mixture
 from retrodict.engines.importance.ridges import follow_ridges, most_runs, segments
-from retrodict.engines.importance.shape import draws_needed
+from retrodict.engines.importance.transport import draws_needed
 from retrodict.engines.optimise.objective import affordable
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
@@ -20,30 +19,49 @@ from retrodict.numerics.weights import (
     PARETO_K_LIMIT,
     effective_size,
     least_effective_size,
+    log_mean,
+    log_mean_error,
     log_sum_exp,
     normalised,
     pareto_k,
     resample,
+    resampled_size,
 )
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-MAX_REFITS = 30
-MAX_SHAPES = 24
-MAX_BATCH = 24_000
+MAX_REFITS, MAX_COMPONENTS, MAX_BATCH = 30, 24, 24_000
+PATIENCE, LEAST_PROGRESS = 6, 1.2
+"""Refitting has stalled once so many refits have not raised the cover by this factor."""
 MAX_RIDGE_DIMENSION = 16
-"""Beyond this, a batch is too small to refit the many shapes along a ridge."""
-GOOD_COVER = 0.36
-"""A proposal is kept once this share of its draws is effective for the flattened posterior."""
+"""Beyond this, a batch is too small to refit the many components along a ridge."""
+POOR_COVER, GOOD_COVER, FULL_COVER = 0.02, 0.36, 0.6
+"""Cover is the share of draws that is effective for the flattened posterior. Poor cover suggests a thin ridge. With
+good cover a proposal is kept if the goal is then cheap to reach, and with full cover even if that takes more draws."""
+HIGH_EFFICIENCY = 0.45  # With this share of effective draws, a refit could save little more than half of the rest.
 LEAST_EFFICIENCY = 0.02
 """Below this share of effective draws, the weights are too wild to judge their own error."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What one way of sampling achieved."""
+
+    z: Floats
+    """Equally weighted draws, (draw, axis), in random order."""
+    ess: float
+    fault: str | None
+    """Why the draws cannot be trusted, as a clause."""
+    details: State
+    log_evidence: float | None = None
+    log_evidence_error: float | None = None
+
+
 def log_posterior(target: Target, z: Floats, mixture: Mixture) -> Floats:
-    """Far out in the halo a model is slow or fails. Draws that the prior alone rules out are not run."""
+    """Far out in the tails a model is slow or fails. Draws that the prior alone rules out are not run."""
     total = log_standard_normal(z)
-    lowest = min(log_standard_normal(shape.centre) for shape in mixture.shapes)
-    worth = total > 2 * lowest - 40 - z.shape[1]
+    lowest = min(log_standard_normal(component.centre) for component in mixture.components)
+    worth = total > 2 * lowest - HOPELESS - z.shape[1]
     total[~worth] = -np.inf
     total[worth] += target.log_likelihood(z[worth])
     return total
@@ -71,17 +89,17 @@ class ImportanceSampler:
     budget: int
     """The most draws to weigh."""
 
-    def run(self, mixture: Mixture, landmarks: State) -> tuple[Outcome, Mixture, State]:
-        """Also gives the last proposal, and the landmarks with those of any ridge added."""
-        start: State = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "landmarks": landmarks}
+    def run(self, mixture: Mixture, coverage: State) -> tuple[Outcome, Mixture, State]:
+        """Also gives the last proposal, and the coverage points with those of any ridge added."""
+        start: State = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "coverage": coverage}
         start["original"] = start["mixture"]
         start["next"] = min(start["next"], 2 * self.goal, affordable(self.target, 2.0, self.goal, MAX_BATCH))
         state = self.context.iterate("importance", lambda rng: start, self._step)
-        return Outcome(**state["outcome"]), Mixture.from_plain(state["mixture"]), state["landmarks"]
+        return Outcome(**state["outcome"]), Mixture.from_plain(state["mixture"]), state["coverage"]
 
     def _afresh(self, mixture: Mixture, cover: float) -> State:
         """Only the last proposal's draws count, since a proposal flatters the draws that it was fitted to."""
-        needed = 2 * draws_needed(self.target.dimension) * len(mixture.shapes) / np.clip(cover, FITTED_SHARE, 0.8)
+        needed = 2 * draws_needed(self.target.dimension) * len(mixture.components) / np.clip(cover, FITTED_SHARE, 0.8)
         return {
             "mixture": mixture.plain(),
             "z": np.empty((0, self.target.dimension)),
@@ -94,22 +112,26 @@ class ImportanceSampler:
         mixture = Mixture.from_plain(state["mixture"])
         room = min(self.budget - state["spent"], self.context.runs_left)
         state, room = state | self._draw(state, mixture, rng, max(min(state["next"], room), 1)), room - state["next"]
-        z, log_weights, history = state["z"], state["log_posterior"] - state["log_proposal"], state["history"]
+        z, log_weights, history = state["z"], _log_weights(state), state["history"]
         if room <= 0 or not np.isfinite(log_weights).any():
             return self._finish(state, mixture, rng)
         size = least_effective_size(z, normalised(log_weights))
         self.context.progress("Sampling", min(size, self.goal), self.goal)
         flat = flattened(log_weights, state["log_posterior"], z.shape[1])
         efficiency, cover, lacking = size / len(z), effective_size(flat) / len(z), (self.goal / size - 1) * len(z)
-        sound = efficiency > LEAST_EFFICIENCY and not _fault(state, mixture)
-        cheap = efficiency > 0.45 or lacking < 2 * max(self.goal, len(z)) or min(3 * efficiency, cover) > 0.6
-        good = cheap and cover > (GOOD_COVER if len(history) < 6 else GOOD_COVER / 3)
-        stalled = len(history) >= MAX_REFITS or (len(history) >= 12 and max(history[-6:]) < 1.2 * max(history[:-6]))
-        if sound and (good or stalled) and size >= max(0.9 * self.goal, 1.1 * self.context.ess):
+        is_sound = efficiency > LEAST_EFFICIENCY and not _fault(state, mixture)
+        is_near = lacking < 2 * max(self.goal, len(z))
+        is_cheap = is_near or efficiency > HIGH_EFFICIENCY or min(3 * efficiency, cover) > FULL_COVER
+        is_good = is_cheap and cover > (GOOD_COVER if len(history) < PATIENCE else GOOD_COVER / 3)
+        recent, earlier = history[-PATIENCE:], history[:-PATIENCE]
+        is_spent = len(history) >= MAX_REFITS
+        is_stalled = is_spent or (len(earlier) >= PATIENCE and max(recent) < LEAST_PROGRESS * max(earlier))
+        is_kept = is_sound and (is_good or is_stalled)
+        if is_kept and size >= max(0.9 * self.goal, 1.1 * self.context.ess):
             return self._finish(state, mixture, rng)
-        if (sound and (good or stalled)) or (room < 2 * self.goal and efficiency > room / (4 * self.goal)):
+        if is_kept or (room < 2 * self.goal and efficiency > room / (4 * self.goal)):
             return state | {"next": int(np.clip(lacking, len(z) / 8, max(3 * len(z), 3 * self.goal)))}
-        if len(history) >= MAX_REFITS or (stalled and max(history[-6:]) < FITTED_SHARE):
+        if is_spent or (is_stalled and max(recent) < FITTED_SHARE):
             return self._finish(state, mixture, rng)
         state = state | {"history": [*history, cover]}
         if not history and (changes := self._along_ridges(cover, rng)):
@@ -118,10 +140,10 @@ class ImportanceSampler:
 
     def _refitted(self, state: State, mixture: Mixture, flat: Floats) -> State:
         *earlier, cover = state["history"]
-        max_shapes = min(MAX_SHAPES, MAX_BATCH // (7 * draws_needed(self.target.dimension))) if earlier else 0
-        mixture, original = refit(mixture, state["z"], flat, max_shapes), Mixture.from_plain(state["original"])
+        max_components = min(MAX_COMPONENTS, MAX_BATCH // (7 * draws_needed(self.target.dimension))) if earlier else 0
+        mixture, original = refit(mixture, state["z"], flat, max_components), Mixture.from_plain(state["original"])
         if earlier:  # The first batch may say little about the evidence.
-            mixture = with_lost_restored(state["landmarks"], mixture, original, _log_evidence(state))
+            mixture = with_lost_restored(state["coverage"], mixture, original, log_mean(_log_weights(state)))
         # While the cover is rising fast, the next batch need not be as large as this one suggests.
         return self._afresh(mixture, 1.0 if not earlier else 3 * cover if cover > 1.5 * earlier[-1] else cover)
 
@@ -135,46 +157,47 @@ class ImportanceSampler:
             return None
         if self.context.runs_left < 2 * most_runs(self.target):
             return None
-        if not (ridges := follow_ridges(self.target, self.modes, cover < 0.02)):
+        if not (ridges := follow_ridges(self.target, self.modes, cover < POOR_COVER)):
             return None
         apart = [mode for mode in self.modes if not any(ridge.passes(mode.z) for ridge in ridges)]
         most = MAX_BATCH // (3 * draws_needed(self.target.dimension))
         parts = [(log_sum_exp(ridge.log_mass), segments(ridge, most, rng)) for ridge in ridges]
         mixture = Mixture.of_parts(parts + [(mode.log_mass, Mixture.of_mode(mode)) for mode in apart])
-        return self._afresh(mixture, 1.0) | {"landmarks": landmarks_of(self.modes, ridges), "original": mixture.plain()}
+        return self._afresh(mixture, 1.0) | {
+            "coverage": coverage_points(self.modes, ridges),
+            "original": mixture.plain(),
+        }
 
     def _finish(self, state: State, mixture: Mixture, rng: Generator) -> State:
-        outcome = _weigh(state["z"], state["log_posterior"] - state["log_proposal"], self.context.ess, rng)
-        outcome.details.update(refits=len(state["history"]), proposal_parts=len(mixture.shapes))
+        outcome = _weigh(state["z"], _log_weights(state), self.context.ess, rng)
+        outcome.details.update(refits=len(state["history"]), proposal_parts=len(mixture.components))
         plain = vars(outcome) | {"fault": _fault(state, mixture) or outcome.fault}
-        return {"done": True, "mixture": state["mixture"], "landmarks": state["landmarks"], "outcome": plain}
+        return {"done": True, "mixture": state["mixture"], "coverage": state["coverage"], "outcome": plain}
 
 
 def _fault(state: State, mixture: Mixture) -> str | None:
-    log_weights = state["log_posterior"] - state["log_proposal"]
-    if (k := pareto_k(log_weights)) >= PARETO_K_LIMIT:
+    if (k := pareto_k(_log_weights(state))) >= PARETO_K_LIMIT:
         return f"a few draws carry most of the weight (Pareto k is {k:.2f}, not under {PARETO_K_LIMIT})"
-    return unreached_fault(state["landmarks"], mixture, _log_evidence(state))
+    return unreached_fault(state["coverage"], mixture, log_mean(_log_weights(state)))
 
 
-def _log_evidence(state: State) -> float:
-    return float(log_sum_exp(state["log_posterior"] - state["log_proposal"]) - np.log(len(state["z"])))
+def _log_weights(state: State) -> Floats:
+    return state["log_posterior"] - state["log_proposal"]
 
 
 def _weigh(z: Floats, log_weights: Floats, wanted: int, rng: Generator) -> Outcome:
     if not np.isfinite(log_weights).any():
         return Outcome(z=z[:0], ess=0.0, fault="no draw had any weight", details={})
-    weights, k = normalised(log_weights), pareto_k(log_weights)
-    kish = effective_size(log_weights)
+    weights, k, kish = normalised(log_weights), pareto_k(log_weights), effective_size(log_weights)
     # With this many, rounding the weights to whole counts loses little.
     index = resample(weights, int(max(min(2.5 * kish, 8 * wanted), min(wanted, 1000))), rng)
-    ess = least_effective_size(z, np.bincount(index, minlength=len(z)) / len(index))
+    ess = resampled_size(z, index)
     short = ess < max(wanted, LEAST_EFFICIENCY * len(z) / 2)
     return Outcome(
         z=z[index],
         ess=ess,
         fault=f"{len(z):,} weighted draws are worth only {ess:,.0f} independent ones" if short else None,
-        log_evidence=float(log_sum_exp(log_weights) - np.log(len(z))),
-        log_evidence_error=float(np.sqrt(max(1 / kish - 1 / len(z), 0.0))),
+        log_evidence=log_mean(log_weights),
+        log_evidence_error=log_mean_error(log_weights),
         details={"sampler": "importance", "pareto_k": k if np.isfinite(k) else None},
     )

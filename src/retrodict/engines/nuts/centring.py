@@ -1,9 +1,9 @@
-"""Coordinates for hierarchical priors that suit weak and strong data alike.
+"""Partial non-centring (Papaspiliopoulos, Roberts and Sköld 2007) of hierarchical priors, adapted to each draw.
 
 `z` is non-centred: a group's value is centre + spread * z. Strong data pin the value, and z then bends as the centre
 and spread move. So the sampler moves y instead, which is z standardised by what it would be, given the centre and
 spread, if the group's likelihood were normal with a learnt precision. With precision zero y is z; with a large one y
-is the centred value. This is partial non-centring (Papaspiliopoulos, Roberts and Sköld, 2007), adapted to each draw.
+is the centred value.
 """
 
 from typing import NamedTuple
@@ -13,14 +13,16 @@ import numpy as np
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.priors.prior import Prior, Unknown
 
+LEAST_INFORMATION = 0.05
+"""Of the data, relative to the prior. With less, the estimates are mostly noise, and z is the right coordinate."""
 _ON_LOGS = ("lognormal", "loguniform", "halfnormal", "halfcauchy", "exponential", "gamma")
 
 
-class Pull(NamedTuple):
-    """For each axis, the log likelihood taken as `slope * value - precision * value^2 / 2`."""
+class GaussianFactor(NamedTuple):
+    """For each axis, the log likelihood taken as `linear * value - precision * value^2 / 2`."""
 
     precision: Floats
-    slope: Floats
+    linear: Floats
 
 
 class Centring:
@@ -28,49 +30,48 @@ class Centring:
         self.prior = prior
         self.members = [unknown for unknown in prior.unknowns.values() if unknown.needs]
 
-    def blank(self) -> Pull:
-        return Pull(np.zeros(self.prior.dimension), np.zeros(self.prior.dimension))
+    def blank(self) -> GaussianFactor:
+        return GaussianFactor(np.zeros(self.prior.dimension), np.zeros(self.prior.dimension))
 
-    def to_z(self, y: Array, pull: Pull, xp: Namespace = np) -> tuple[Array, Array]:
+    def to_z(self, y: Array, factor: GaussianFactor, xp: Namespace = np) -> tuple[Array, Array]:
         """z, and the log Jacobian of the map."""
         z, log_jacobian = y, 0.0
         for member in self.members:
-            mean, sd = self._conditional(member, z, pull, xp)
+            mean, sd = self._conditional(member, z, factor, xp)
             start, stop = member.axes.start, member.axes.stop
             z = xp.concatenate([z[..., :start], mean + sd * y[..., start:stop], z[..., stop:]], axis=-1)
             log_jacobian = log_jacobian + xp.log(sd).sum(-1)
         return z, log_jacobian
 
-    def from_z(self, z: Floats, pull: Pull) -> Floats:
+    def from_z(self, z: Floats, factor: GaussianFactor) -> Floats:
         y = z.copy()
         for member in self.members:
-            mean, sd = self._conditional(member, z, pull, np)
+            mean, sd = self._conditional(member, z, factor, np)
             y[..., member.axes] = (z[..., member.axes] - mean) / sd
         return y
 
-    def learnt(self, y: Floats, gradients: Floats, pull: Pull) -> Pull:
-        """A better pull, from draws (draw, axis) and the log density's gradients at them, by Stein's identity."""
-        z, better = self.to_z(y, pull)[0], self.blank()
+    def updated(self, y: Floats, gradients: Floats, factor: GaussianFactor) -> GaussianFactor:
+        """A better factor, from draws (draw, axis) and the log density's gradients at them, by Stein's identity."""
+        z, better = self.to_z(y, factor)[0], self.blank()
         for member in self.members:
-            centre, spread = (x + np.zeros_like(z[:, member.axes]) for x in self._frame(member, z, np))
-            whole = gradients[:, member.axes] / self._conditional(member, z, pull, np)[1]
+            centre, spread = (x + np.zeros_like(z[:, member.axes]) for x in self._location_and_scale(member, z, np))
+            whole = gradients[:, member.axes] / self._conditional(member, z, factor, np)[1]
             of_data = whole + z[:, member.axes]
             weight = np.mean(spread**2, axis=0) + 1e-200
             precision = np.maximum(np.mean(of_data * whole, axis=0), 0) / weight
             value = centre + spread * z[:, member.axes]
-            slope = np.mean(spread * of_data + precision * spread**2 * value, axis=0) / weight
-            # Where the data say next to nothing, the estimates are mostly noise, and z is the right coordinate.
-            felt = precision * weight > 0.05
-            better.precision[member.axes], better.slope[member.axes] = np.where(felt, [precision, slope], 0)
+            linear = np.mean(spread * of_data + precision * spread**2 * value, axis=0) / weight
+            is_informed = precision * weight > LEAST_INFORMATION
+            better.precision[member.axes], better.linear[member.axes] = np.where(is_informed, [precision, linear], 0)
         return better
 
-    def _conditional(self, member: Unknown, z: Array, pull: Pull, xp: Namespace) -> tuple[Array, Array]:
-        centre, spread = self._frame(member, z, xp)
-        precision, slope = pull.precision[member.axes], pull.slope[member.axes]
+    def _conditional(self, member: Unknown, z: Array, factor: GaussianFactor, xp: Namespace) -> tuple[Array, Array]:
+        centre, spread = self._location_and_scale(member, z, xp)
+        precision, linear = factor.precision[member.axes], factor.linear[member.axes]
         variance = 1 / (1 + precision * spread**2)
-        return variance * spread * (slope - precision * centre), xp.sqrt(variance)
+        return variance * spread * (linear - precision * centre), xp.sqrt(variance)
 
-    def _frame(self, member: Unknown, z: Array, xp: Namespace) -> tuple[Array, Array]:
+    def _location_and_scale(self, member: Unknown, z: Array, xp: Namespace) -> tuple[Array, Array]:
         """The centre and spread of the member's prior, on the scale on which that prior is closest to normal."""
         values = self.prior.values(z, xp)
         if member.basis:

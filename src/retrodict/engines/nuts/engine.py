@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.nuts.assessment import WATCHED_ESS, Assessment, assess
-from retrodict.engines.nuts.centring import Pull
+from retrodict.engines.nuts.centring import GaussianFactor
 from retrodict.engines.nuts.chains import Chains
-from retrodict.engines.nuts.starts import Start, find_start
-from retrodict.engines.nuts.warm_up import schedule, tuning_of, warm_up
+from retrodict.engines.nuts.diagnostics import WATCHED_ESS, Assessment, assess
+from retrodict.engines.nuts.starts import ChainStarts, find_start
+from retrodict.engines.nuts.warm_up import FIRST_STEP, schedule, tuning_of, warm_up
 from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
@@ -24,7 +24,8 @@ MAX_CHAINS = 64
 MAX_DIVERGENT, MAX_DIVERGENT_LATENT = 0.001, 0.004
 """The share of transitions that may diverge in a converged fit. Among weights each takes far more steps."""
 MAX_KEPT_ENTRIES = 50_000_000
-NUM_ATTEMPTS = 3
+NUM_ATTEMPTS = 3  # After divergences, each aims at a quarter of the last one's rejections.
+ACCEPTANCE = 0.85  # A little more cautious than Stan's 0.8, for fewer divergences.
 _STRIDE = 100
 """Transitions of each chain between checkpoints."""
 
@@ -52,12 +53,12 @@ class Nuts:
     def run(self, target: Target, context: Context) -> Draws:
         start = find_start(target, self.num_chains, context)
         with one_blas_thread(), ThreadPoolExecutor(min(self.num_chains, context.workers)) as pool:
-            sampler = _Sampler(self, Chains(target, context, pool), start)
+            sampler = _NutsRun(self, Chains(target, context, pool), start)
             return sampler.result(context.iterate("chains", sampler.begin, sampler.step))
 
 
-class _Sampler:
-    def __init__(self, options: Nuts, chains: Chains, start: Start) -> None:
+class _NutsRun:
+    def __init__(self, options: Nuts, chains: Chains, start: ChainStarts) -> None:
         self.chains, self.start, self.target, self.context = chains, start, chains.target, chains.context
         self.latent = self.target.latent
         needed = min(self.context.ess, WATCHED_ESS) if self.latent else self.context.ess
@@ -68,20 +69,20 @@ class _Sampler:
         self._assessed: dict[tuple[int, int], Assessment] = {}
 
     def begin(self, rng: Generator) -> State:
-        return self._attempt(0, self.latent.acceptance if self.latent else 0.85) | {
+        return self._attempt(0, self.latent.acceptance if self.latent else ACCEPTANCE) | {
             "positions": self.start.positions,
             "metric": list(self.start.metric),
-            "pull": list(self.chains.centring.blank()),
-            "log_step": np.log(0.1),
+            "centring": list(self.chains.centring.blank()),
+            "log_step": np.log(FIRST_STEP),
             "by_differences": False,
         }
 
     def _attempt(self, number: int, acceptance: float) -> State:
-        counts = {"window": 0, "length": 0, "num_leaps": 0, "num_divergences": 0}
+        counts = {"window": 0, "length": 0, "num_leapfrogs": 0, "num_divergences": 0}
         return counts | {"attempt": number, "acceptance": acceptance, "draws": [], "goal": self.first_length}
 
     def step(self, state: State, rng: Generator) -> State:
-        windows, self.chains.by_differences = schedule(self.chains, state["attempt"]), state["by_differences"]
+        windows = schedule(self.chains, state["attempt"])
         if state["window"] < len(windows) and self.context.runs_left:
             changes = warm_up(state, windows[state["window"]], self.chains, rng)
             if not (changes["has_gradients"] or state["by_differences"] or self.latent):
@@ -95,13 +96,13 @@ class _Sampler:
     def _sampled(self, state: State, rng: Generator) -> State:
         count = min(_STRIDE, state["goal"] - state["length"]) if self.context.runs_left else 10
         tuning = tuning_of(state, self.chains)
-        stretch = self.chains.advance(state["positions"], state["log_step"], tuning, np.zeros(count), rng)
+        drawn = self.chains.advance(state, tuning, np.zeros(count), rng)
         return state | {
-            "positions": stretch.positions[:, -1],
-            "draws": [*state["draws"], stretch.positions],
+            "positions": drawn.positions[:, -1],
+            "draws": [*state["draws"], drawn.positions],
             "length": state["length"] + count,
-            "num_leaps": state["num_leaps"] + stretch.num_leaps,
-            "num_divergences": state["num_divergences"] + stretch.num_divergences,
+            "num_leapfrogs": state["num_leapfrogs"] + drawn.num_leapfrogs,
+            "num_divergences": state["num_divergences"] + drawn.num_divergences,
         }
 
     def _next(self, state: State) -> State:
@@ -128,7 +129,7 @@ class _Sampler:
         key = (state["attempt"], state["length"])
         if key not in self._assessed:
             self._assessed = {}
-            z = self.chains.centring.to_z(np.concatenate(state["draws"], axis=1), Pull(*state["pull"]))[0]
+            z = self.chains.centring.to_z(np.concatenate(state["draws"], axis=1), GaussianFactor(*state["centring"]))[0]
             rng = self.context.rng(f"assessment {state['attempt']}", state["length"])
             self._assessed[key] = assess(self.target, z, self.context.ess, self.start.memberships, rng)
         return self._assessed[key]
@@ -150,7 +151,7 @@ class _Sampler:
                 "num_transitions": num_transitions,
                 "divergences": state["num_divergences"],
                 "step_size": math.exp(state["log_step"]),
-                "steps_per_draw": state["num_leaps"] / num_transitions,
+                "steps_per_draw": state["num_leapfrogs"] / num_transitions,
                 "attempts": state["attempt"] + 1,
                 "watched": {name: each._asdict() for name, each in found.watched.items()},
             },

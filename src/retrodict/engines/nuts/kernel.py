@@ -12,32 +12,34 @@ from numpyro.infer.hmc_util import IntegratorState, build_tree
 from retrodict.engines.nuts.metric import Metric
 from retrodict.inference.parts import Gradient
 from retrodict.language.arrays import Array, Floats
+from retrodict.numerics.differences import central_jacobian, stencil
 from retrodict.runtime.compilation import Traced, compile_cached
 from retrodict.runtime.devices import Gpu, jax_on
 
-MAX_DEPTH = 10
+MAX_DEPTH = 10  # As in Stan.
 RUN_LENGTH = 25
 """The most transitions in one call. Short runs keep Ctrl-C and the progress bar prompt."""
+_DIFFERENCE = 1e-4  # In posterior sds.
 _UNKNOWN = 1e300
 """The potential of a point not yet evaluated: any real one is preferred to it."""
 
 
 class Tuning(NamedTuple):
     metric: Metric
-    shape: Any
-    """Whatever else the density takes, as arrays."""
+    centring: Any
+    """The further argument of the log density, as arrays."""
     acceptance: float
     depth: int
 
 
-class Path(NamedTuple):
+class Trace(NamedTuple):
     """A row for each transition."""
 
     positions: Array
     gradients: Array
     log_steps: Array
     """The log step size after each transition's adaptation."""
-    num_leaps: Array
+    num_leapfrogs: Array
     diverged: Array
     ends: Array
     """Both ends of each trajectory, one of which is where it diverged if it did."""
@@ -56,24 +58,24 @@ class Kernel:
     ) -> None:
         differentiate = _with_differences if by_differences else jax.value_and_grad
         with jax_on(gpu):
-            traced = Traced(differentiate(_potential(log_density)), position, position, tuning.metric, tuning.shape)
+            traced = Traced(differentiate(_potential(log_density)), position, position, tuning.metric, tuning.centring)
             self._constants = traced.constants
 
-            def run(constants: list[Array], *args: Any) -> Path:
+            def run(constants: list[Array], *args: Any) -> Trace:
                 return _run(traced.given(constants), *args)
 
             example = _arguments(position, 0.0, tuning, np.zeros(1), np.random.default_rng(0))
             self._run = compile_cached(jax.jit(run).lower(self._constants, *example))
 
-    def __call__(self, position: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> Path:
+    def __call__(self, position: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> Trace:
         """One transition for each gain. After it the log step moves by the gain times the error in acceptance."""
         with jax.enable_x64(True):
             found = self._run(self._constants, *_arguments(position, log_step, tuning, gains, rng))
-            path = Path(*(np.asarray(part)[: len(gains)].copy() for part in found))
-        return path._replace(
-            positions=position + tuning.metric.stretch(path.positions),
-            gradients=tuning.metric.unround_gradients(path.gradients),
-            ends=position + tuning.metric.stretch(path.ends[path.diverged]),
+            trace = Trace(*(np.asarray(part)[: len(gains)].copy() for part in found))
+        return trace._replace(
+            positions=position + tuning.metric.unwhiten(trace.positions),
+            gradients=tuning.metric.unwhiten_gradients(trace.gradients),
+            ends=position + tuning.metric.unwhiten(trace.ends[trace.diverged]),
         )
 
 
@@ -92,19 +94,17 @@ def differentiable(gradient: Gradient) -> Callable[[Array], Array]:
 
 
 def _potential(log_density: Callable[[Array, Any], Array]) -> Callable[..., Array]:
-    return lambda x, origin, metric, shape: -log_density(origin + metric.stretch(x, jnp), shape)
+    return lambda x, origin, metric, centring: -log_density(origin + metric.unwhiten(x, jnp), centring)
 
 
 def _with_differences(potential: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
-    """For gradients that JAX makes NaN. Draws are accepted on exact values, so an inexact slope costs only time."""
+    """For gradients that JAX makes NaN. Draws are accepted on exact values, so an inexact one costs only time."""
 
-    def with_slope(x: Array, *rest: Any) -> tuple[Array, Array]:
-        nudges = 1e-4 * np.concatenate([np.eye(len(x)), -np.eye(len(x)), np.zeros((1, len(x)))])
-        values = jax.lax.map(lambda nudge: potential(x + nudge, *rest), nudges)
-        slope = (values[: len(x)] - values[len(x) : -1]) / 2e-4
-        return values[-1], jnp.nan_to_num(slope, posinf=0.0, neginf=0.0)
+    def with_gradient(x: Array, *rest: Any) -> tuple[Array, Array]:
+        values = jax.lax.map(lambda step: potential(x + step, *rest), _DIFFERENCE * stencil(len(x), False))
+        return values[0], jnp.nan_to_num(central_jacobian(values[:, None], _DIFFERENCE)[:, 0], posinf=0.0, neginf=0.0)
 
-    return with_slope
+    return with_gradient
 
 
 def _arguments(position: Floats, log_step: float, tuning: Tuning, gains: Floats, rng: Generator) -> tuple[Any, ...]:
@@ -115,7 +115,7 @@ def _arguments(position: Floats, log_step: float, tuning: Tuning, gains: Floats,
 
 
 def _run(
-    potential_and_slope: Callable[..., list[Array]],
+    potential_and_gradient: Callable[..., list[Array]],
     origin: Array,
     log_step: Array,
     tuning: Tuning,
@@ -123,32 +123,32 @@ def _run(
     gains: Array,
     momenta: Array,
     keys: Array,
-) -> Path:
-    """Positions and gradients are in round coordinates, in which the run starts at zero and the mass is one."""
+) -> Trace:
+    """Positions and gradients are in whitened coordinates, in which the run starts at zero and the mass is one."""
 
-    def leap(step: Array, _: Array, state: IntegratorState) -> IntegratorState:
+    def leapfrog(step: Array, _: Array, state: IntegratorState) -> IntegratorState:
         halfway = state[1] - step / 2 * state[3]
         x = state[0] + step * halfway
-        potential, slope = potential_and_slope(x, origin, tuning.metric, tuning.shape)
-        return IntegratorState(x, halfway - step / 2 * slope, potential, slope)
+        potential, gradient = potential_and_gradient(x, origin, tuning.metric, tuning.centring)
+        return IntegratorState(x, halfway - step / 2 * gradient, potential, gradient)
 
-    def transition(turn: Array, carried: tuple[IntegratorState, Array, Path]) -> tuple[IntegratorState, Array, Path]:
-        state, log_step, path = carried
-        # Turn 0 is one leap of length zero. It evaluates the start, so that the density is compiled only once.
+    def transition(turn: Array, carried: tuple[IntegratorState, Array, Trace]) -> tuple[IntegratorState, Array, Trace]:
+        state, log_step, trace = carried
+        # Turn 0 is one leapfrog step of length zero. It evaluates the start, so that the density is compiled only once.
         i, live = jnp.maximum(turn - 1, 0), turn > 0
         key = jax.random.wrap_key_data(keys[i], impl="threefry2x32")
         step, depths = live * jnp.exp(log_step), (jnp.where(live, tuning.depth, 1), MAX_DEPTH)
         state = state._replace(r=momenta[i])
-        tree = build_tree(leap, _kinetic, state, np.ones(len(origin)), step, key, max_tree_depth=depths)
+        tree = build_tree(leapfrog, _kinetic, state, np.ones(len(origin)), step, key, max_tree_depth=depths)
         log_step += live * gains[i] * (tree.sum_accept_probs / tree.num_proposals - tuning.acceptance)
         gradient = jnp.where(tree.z_proposal_pe < _UNKNOWN, -tree.z_proposal_grad, np.nan)
         ends = jnp.stack([tree.z_left, tree.z_right])
         row = (tree.z_proposal, gradient, log_step, tree.num_proposals, tree.diverging, ends)
         state = IntegratorState(tree.z_proposal, state.r, tree.z_proposal_pe, tree.z_proposal_grad)
-        return state, log_step, Path(*(part.at[i].set(new) for part, new in zip(path, row, strict=True)))
+        return state, log_step, Trace(*(part.at[i].set(new) for part, new in zip(trace, row, strict=True)))
 
     rows = jnp.zeros_like(momenta)
-    blank = Path(rows, rows, gains, gains, jnp.zeros(RUN_LENGTH, bool), jnp.stack([rows, rows], axis=1))
+    blank = Trace(rows, rows, gains, gains, jnp.zeros(RUN_LENGTH, bool), jnp.stack([rows, rows], axis=1))
     start = IntegratorState(rows[0], rows[0], jnp.float64(_UNKNOWN), rows[0])
     return jax.lax.fori_loop(0, count + 1, transition, (start, log_step, blank))[2]
 

@@ -1,4 +1,4 @@
-"""The linear map that makes the posterior round, learnt from draws and their gradients.
+"""The root of the inverse mass matrix, which whitens the posterior, learnt from draws and their gradients.
 
 The estimate is that of Seyboldt, Carlson and Carpenter (nutpie): the geometric mean of the draws' covariance and the
 inverse of the gradients'. It is exact for a normal posterior as soon as the draws span it.
@@ -10,12 +10,12 @@ import numpy as np
 
 from retrodict.language.arrays import Array, Floats, Namespace
 
-MAX_DENSE = 300
+MAX_DENSE = 300  # A dense metric costs the square of its axes in every leapfrog step.
 _RIDGE = 1e-4
 
 
 class Metric(NamedTuple):
-    """A step in z is `factor @ x` along the leading axes and `scales * x` along the rest, for a round step x."""
+    """A step in z is `factor @ x` along the leading axes and `scales * x` along the rest, for a whitened step x."""
 
     factor: Floats
     scales: Floats
@@ -26,11 +26,11 @@ class Metric(NamedTuple):
         correlation = (covariance / np.outer(sds, sds))[:num_dense, :num_dense]
         return cls(sds[:num_dense, None] * _power(correlation, 0.5), sds[num_dense:])
 
-    def stretch(self, x: Array, xp: Namespace = np) -> Array:
+    def unwhiten(self, x: Array, xp: Namespace = np) -> Array:
         num_dense = len(self.factor)
         return xp.concatenate([x[..., :num_dense] @ self.factor.T, x[..., num_dense:] * self.scales], axis=-1)
 
-    def unround_gradients(self, gradients: Floats) -> Floats:
+    def unwhiten_gradients(self, gradients: Floats) -> Floats:
         """From gradients in x to gradients in z."""
         num_dense = len(self.factor)
         leading = gradients[..., :num_dense] @ np.linalg.inv(self.factor)
@@ -43,28 +43,28 @@ class Metric(NamedTuple):
         draws, gradients = (_centred(array) for array in (draws, gradients))
         if not np.isfinite(gradients).all() or not draws.any():
             return self
-        round_draws = np.linalg.solve(self.factor, draws[:, :num_dense].T).T
-        factor = self.factor @ _dense_factor(round_draws, gradients[:, :num_dense] @ self.factor)
-        spreads, slopes = (np.sum(a[:, num_dense:] ** 2, axis=0) for a in (draws, gradients))
-        return Metric(factor, _balance(spreads, slopes, self.scales))
+        whitened = np.linalg.solve(self.factor, draws[:, :num_dense].T).T
+        factor = self.factor @ _dense_factor(whitened, gradients[:, :num_dense] @ self.factor)
+        of_draws, of_gradients = (np.sum(a[:, num_dense:] ** 2, axis=0) for a in (draws, gradients))
+        return Metric(factor, _balance(of_draws, of_gradients, self.scales))
 
 
 def _centred(chains: Floats) -> Floats:
     return np.concatenate(chains - chains.mean(axis=1, keepdims=True))
 
 
-def _balance(spreads: Floats, slopes: Floats, otherwise: Floats | float) -> Floats:
-    known = (spreads > 0) & (slopes > 0)
-    return np.where(known, (spreads / np.where(known, slopes, 1)) ** 0.25, otherwise)
+def _balance(of_draws: Floats, of_gradients: Floats, otherwise: Floats | float) -> Floats:
+    known = (of_draws > 0) & (of_gradients > 0)
+    return np.where(known, (of_draws / np.where(known, of_gradients, 1)) ** 0.25, otherwise)
 
 
 def _dense_factor(draws: Array, gradients: Floats) -> Array:
     scales = _balance(np.sum(draws**2, axis=0), np.sum(gradients**2, axis=0), 1.0)
     # The same ridge on both leaves alone the directions that the draws do not span, so few draws give a low rank.
-    spread, slope = (a.T @ a for a in (draws / scales, gradients * scales))
-    ridge = _RIDGE * np.diag(np.diag(spread) + 1e-12)
-    root = _power(slope + ridge, 0.5)
-    return scales[:, None] * np.linalg.solve(root, _power(root @ (spread + ridge) @ root, 0.25))
+    of_draws, of_gradients = (a.T @ a for a in (draws / scales, gradients * scales))
+    ridge = _RIDGE * np.diag(np.diag(of_draws) + 1e-12)
+    root = _power(of_gradients + ridge, 0.5)
+    return scales[:, None] * np.linalg.solve(root, _power(root @ (of_draws + ridge) @ root, 0.25))
 
 
 def _power(symmetric: Floats, exponent: float) -> Floats:

@@ -1,28 +1,36 @@
 """Where the chains begin, and which modes they must be seen to visit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.nuts.ascent import ascend
 from retrodict.engines.nuts.metric import MAX_DENSE, Metric
 from retrodict.engines.optimise.multistart import find_modes
 from retrodict.inference.target import Target
-from retrodict.language.arrays import Floats
-from retrodict.numerics.modes import LEAST_SHARE, Mode
+from retrodict.language.arrays import Array, Floats
+from retrodict.numerics.differences import forward_jacobian
+from retrodict.numerics.modes import LEAST_SHARE, NEGLIGIBLE_DENSITY, Mode
+from retrodict.numerics.points import spread_out
 from retrodict.numerics.weights import normalised
+from retrodict.runtime.compilation import Compiled
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
 MANY_GROUPS = 100
-"""Per-group unknowns."""
+"""With more per-group unknowns, starts come from gradients alone, as the search for modes costs their number cubed."""
+STARTS_PER_CHAIN, MAX_STEPS = 3, 300  # Of L-BFGS. More would find more modes, at a gradient a step.
+NUM_EQUILIBRATIONS, NUM_PROBES = 6, 8  # Rough sds are enough, since the warm-up corrects them.
+
+Potential: TypeAlias = Callable[[Floats], tuple[float, Floats]]
+"""Minus the log density, and its gradient."""
 
 
 @dataclass(frozen=True)
-class Start:
+class ChainStarts:
     positions: Floats
     metric: Metric
     modes: Sequence[Mode] = ()
@@ -46,7 +54,7 @@ class Start:
         ]
 
 
-def find_start(target: Target, count: int, context: Context) -> Start:
+def find_start(target: Target, count: int, context: Context) -> ChainStarts:
     num_dense = min(target.prior.dimension, MAX_DENSE)
     if latent := target.latent:
 
@@ -55,26 +63,26 @@ def find_start(target: Target, count: int, context: Context) -> Start:
 
         found = context.once("starts", ask)
         factor, scales = Metric.of(found["covariance"], num_dense)
-        return Start(found["positions"], Metric(factor, np.concatenate([scales, np.ones(len(latent.groups))])))
+        return ChainStarts(found["positions"], Metric(factor, np.concatenate([scales, np.ones(len(latent.groups))])))
     grouped = [unknown.axes for unknown in target.prior.unknowns.values() if unknown.groups is not None]
     if sum(axes.stop - axes.start for axes in grouped) > MANY_GROUPS and not context.max_runs:
-        found = context.once("ascent", partial(ascend, target, count, context))
+        found = context.once("ascent", partial(_ascend, target, count, context))
         if found:
             # Where some groups must do without a dense metric, it would gain nothing for the others.
             num_dense = num_dense if target.dimension <= MAX_DENSE else min(grouped[0].start, num_dense) or 1
-            return Start(found["positions"], Metric(np.diag(found["sds"][:num_dense]), found["sds"][num_dense:]))
+            return ChainStarts(found["positions"], Metric(np.diag(found["sds"][:num_dense]), found["sds"][num_dense:]))
     modes = find_modes(target, context).modes
     heavy = [mode for mode, share in zip(modes, _shares(modes), strict=True) if share >= LEAST_SHARE] or modes[:1]
 
     def scatter(rng: Generator) -> State:
         return {"positions": np.array([_near(heavy[chain % len(heavy)], target, rng) for chain in range(count)])}
 
-    return Start(context.once("starts", scatter)["positions"], Metric.of(heavy[0].covariance, num_dense), heavy)
+    return ChainStarts(context.once("starts", scatter)["positions"], Metric.of(heavy[0].covariance, num_dense), heavy)
 
 
 def _near(mode: Mode, target: Target, rng: Generator) -> Floats:
     """A draw from the mode's normal approximation, pulled in as far as it takes to be plausible."""
-    offset = Metric.of(mode.covariance, len(mode.z)).stretch(rng.standard_normal(len(mode.z)))
+    offset = Metric.of(mode.covariance, len(mode.z)).unwhiten(rng.standard_normal(len(mode.z)))
     z = mode.z + np.append(0.5 ** np.arange(8), 0)[:, None] * offset
     log_density = target.log_likelihood(z) - np.sum(z * z, axis=1) / 2
     return z[np.argmax(log_density >= log_density[-1] - len(mode.z) - 5)]
@@ -85,5 +93,71 @@ def _shares(modes: Sequence[Mode]) -> Floats:
 
 
 def _log_component(mode: Mode, z: Floats) -> Floats:
-    factor = Metric.of(mode.covariance, len(mode.z)).factor
-    return mode.log_density - np.sum(np.linalg.solve(factor, (z - mode.z).T) ** 2, axis=0) / 2
+    return mode.log_density - np.sum(np.linalg.solve(mode.root, (z - mode.z).T) ** 2, axis=0) / 2
+
+
+def _ascend(target: Target, count: int, context: Context, rng: Generator) -> State:
+    """L-BFGS from draws of the prior: `count` ends and rough sds there, or nothing if too few had gradients.
+
+    Of the highest ends, those farthest apart are taken, so that chains disagree where there are several modes.
+    """
+    from scipy.optimize import minimize  # Slow to import, and seldom needed.
+
+    potential, starts, ends = _potential(target, context), target.prior.sample(rng, STARTS_PER_CHAIN * count), []
+    if target.prior.starts:
+        starts[0] = target.prior.start()
+    for done, z in enumerate(starts):
+        context.progress("Searching for modes", done, len(starts))
+        if np.isfinite(potential(z)[0]):
+            options = {"maxfun": MAX_STEPS, "ftol": 1e-7}
+            found = minimize(_kept_finite(potential), z, jac=True, method="L-BFGS-B", options=options)
+            ends.append((found.fun, found.x))
+    if len(ends) < count:
+        return {}
+    depths, places = map(np.array, zip(*sorted(ends, key=lambda end: end[0]), strict=True))
+    highest = places[: max(count, np.count_nonzero(depths < depths[0] + NEGLIGIBLE_DENSITY))]
+    positions = highest[np.resize(spread_out(highest, [0], count), count)]
+    return {"positions": positions, "sds": _sds(potential, positions[0], rng)}
+
+
+def _potential(target: Target, context: Context) -> Potential:
+    assert target.gradient
+    function: Callable[[Floats], Sequence[Array]] = target.gradient.function
+    if target.gradient.is_traceable:
+        function = Compiled(function, np.zeros(target.dimension), gpu=target.gradient.gpu)
+
+    def potential(z: Floats) -> tuple[float, Floats]:
+        context.tally["runs"] += 1
+        log_likelihood, gradient = map(np.asarray, function(z))
+        return (float(z @ z / 2 - log_likelihood), z - gradient) if np.isfinite(gradient).all() else (np.inf, z)
+
+    return potential
+
+
+def _kept_finite(potential: Potential) -> Potential:
+    """A line search stops at an infinite value, but steps back from a high one."""
+    highest = -np.inf
+
+    def finite(z: Floats) -> tuple[float, Floats]:
+        nonlocal highest
+        value, gradient = potential(z)
+        if not np.isfinite(value):
+            return highest + 1, gradient
+        highest = max(highest, value)
+        return value, gradient
+
+    return finite
+
+
+def _sds(potential: Potential, z: Floats, rng: Generator) -> Floats:
+    """Ruiz equilibration (Ruiz 2001): scales that even out the rows of the Hessian, probed along random directions."""
+    sds = np.ones(len(z))
+
+    def gradients(points: Floats, directions: Floats) -> Floats:
+        return np.array([potential(z + offset)[1] for offset in points @ directions])
+
+    for _ in range(NUM_EQUILIBRATIONS):
+        directions = sds * rng.standard_normal((NUM_PROBES, len(z)))
+        rows = forward_jacobian(partial(gradients, directions=directions), np.zeros(NUM_PROBES))[1] * sds
+        sds = np.minimum(sds * (np.median(rows**2, axis=0) + 1e-300) ** -0.25, 1)
+    return sds

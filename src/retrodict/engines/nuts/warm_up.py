@@ -1,20 +1,21 @@
-"""Learning the centring, the metric and the step size, from all chains at once."""
+"""Window adaptation of the centring, the metric and the step size, from all chains at once."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.nuts.centring import Pull
-from retrodict.engines.nuts.chains import Chains, Stretch
+from retrodict.engines.nuts.centring import GaussianFactor
+from retrodict.engines.nuts.chains import Chains, Transitions
 from retrodict.engines.nuts.kernel import MAX_DEPTH, Tuning
 from retrodict.engines.nuts.metric import Metric
 from retrodict.inference.parts import Latent
 from retrodict.language.arrays import Floats
 from retrodict.runtime.serialisation import State
 
-_QUICK_PATH = 3.3
-"""How many sds the longest trajectory should carry a guided target's parameters. Twice this only mirrors them."""
+FIRST_STEP = 0.1  # In sds of a metric that is still rough.
+_PARAMETER_PATH = 3.3
+"""How many sds the longest trajectory should carry the parameters beside latent axes. Twice this only mirrors them."""
 
 
 class Window(NamedTuple):
@@ -26,7 +27,7 @@ class Window(NamedTuple):
 
 
 def schedule(chains: Chains, attempt: int) -> list[Window]:
-    """Guided targets pool their estimates over many axes, and so need fewer draws. A retry takes more care."""
+    """Latent axes pool their estimates, and so need fewer draws. A retry takes more care."""
     if chains.target.latent:
         windows = [Window(10, "metric", 5), Window(10, "metric", 6), Window(20, "metric", 6), Window(20, "step", 7)]
     else:
@@ -38,7 +39,7 @@ def schedule(chains: Chains, attempt: int) -> list[Window]:
 
 def tuning_of(state: State, chains: Chains, depth: int = MAX_DEPTH) -> Tuning:
     depth = min(depth, chains.target.latent.tree_depth if chains.target.latent else MAX_DEPTH)
-    return Tuning(Metric(*state["metric"]), Pull(*state["pull"]), float(state["acceptance"]), depth)
+    return Tuning(Metric(*state["metric"]), GaussianFactor(*state["centring"]), float(state["acceptance"]), depth)
 
 
 def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> State:
@@ -46,24 +47,24 @@ def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> Sta
     tuning = tuning_of(state, chains, window.depth)
     # Robbins and Monro's falling gains. A high goal leaves little room to exceed it, so it needs larger ones.
     gains = 0.8 / np.sqrt((1 - tuning.acceptance) * (np.arange(window.length) + 2))
-    stretch = chains.advance(state["positions"], state["log_step"], tuning, gains, rng)
-    settled = float(stretch.log_steps[:, window.length // 3 :].mean())
-    changes = {"positions": stretch.positions[:, -1], "log_step": settled}
-    changes["has_gradients"] = bool(np.isfinite(stretch.gradients).all())
+    drawn = chains.advance(state, tuning, gains, rng)
+    settled = float(drawn.log_steps[:, window.length // 3 :].mean())
+    changes = {"positions": drawn.positions[:, -1], "log_step": settled}
+    changes["has_gradients"] = bool(np.isfinite(drawn.gradients).all())
     if window.learns == "step" or not changes["has_gradients"]:
         return changes
     # The start of a window still shows where the chains came from.
     kept = slice(window.length // 4, None)
-    stretch = stretch._replace(positions=stretch.positions[:, kept], gradients=stretch.gradients[:, kept])
+    drawn = drawn._replace(positions=drawn.positions[:, kept], gradients=drawn.gradients[:, kept])
     if window.learns == "centring":
-        return changes | _recentred(stretch, tuning, chains)
-    metric = tuning.metric.updated(stretch.positions, stretch.gradients)
+        return changes | _recentred(drawn, tuning, chains)
+    metric = tuning.metric.updated(drawn.positions, drawn.gradients)
     if chains.target.latent:
-        metric = _guided(metric, stretch.gradients, chains.target.latent, np.exp(settled))
+        metric = _with_latent_scales(metric, drawn.gradients, chains.target.latent, np.exp(settled))
     return changes | {"metric": list(metric), "log_step": max(settled, np.log(0.01))}
 
 
-def _guided(metric: Metric, gradients: Floats, latent: Latent, step: float) -> Metric:
+def _with_latent_scales(metric: Metric, gradients: Floats, latent: Latent, step: float) -> Metric:
     """Latent axes move too slowly to show their spread, so the prior's stands in for it."""
     groups, num_own = latent.groups, len(metric.scales) - len(latent.groups)
     squares = np.mean(gradients[..., -len(groups) :] ** 2, axis=(0, 1))
@@ -71,17 +72,22 @@ def _guided(metric: Metric, gradients: Floats, latent: Latent, step: float) -> M
         metric.scales[:num_own],
         latent.inverse_mass_scales * (np.bincount(groups, squares)[groups] / np.bincount(groups)[groups]) ** -0.25,
     )
-    # Stiff latent axes set the step. The parameters and the quick axes can take longer ones, and so still mix.
-    speed = float(np.clip(_QUICK_PATH / 2**latent.tree_depth / step, 1, 30))
+    # Stiff latent axes set the step. The parameters and the whitened axes can take longer ones, and so still mix.
+    speed = float(np.clip(_PARAMETER_PATH / 2**latent.tree_depth / step, 1, 30))
     scales[: num_own + latent.num_whitened] *= speed
     return Metric(speed * metric.factor, scales)
 
 
-def _recentred(stretch: Stretch, tuning: Tuning, chains: Chains) -> State:
+def _recentred(drawn: Transitions, tuning: Tuning, chains: Chains) -> State:
     centring, num_dense = chains.centring, len(tuning.metric.factor)
-    pull = centring.learnt(np.concatenate(stretch.positions), np.concatenate(stretch.gradients), tuning.shape)
-    positions = centring.from_z(centring.to_z(stretch.positions, tuning.shape)[0], pull)
+    factor = centring.updated(np.concatenate(drawn.positions), np.concatenate(drawn.gradients), tuning.centring)
+    positions = centring.from_z(centring.to_z(drawn.positions, tuning.centring)[0], factor)
     # The gradients were of the old coordinates, so the draws alone must give the next metric.
     sds = np.clip(positions.std(axis=(0, 1)), 1e-12, 1)
     metric = Metric(np.diag(sds[:num_dense]), sds[num_dense:])
-    return {"positions": positions[:, -1], "pull": list(pull), "metric": list(metric), "log_step": np.log(0.1)}
+    return {
+        "positions": positions[:, -1],
+        "centring": list(factor),
+        "metric": list(metric),
+        "log_step": np.log(FIRST_STEP),
+    }

@@ -1,4 +1,4 @@
-"""A triangular map from standard coordinates to one part of a posterior, which can follow a bend or a funnel."""
+"""Triangular transport map between one part of a posterior and standard coordinates. It can follow a bend or funnel."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +15,7 @@ BEND_REACH, STRETCH_REACH = 8.0, 4.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Shape:
+class TransportMap:
     """With u = (z - centre) @ whiten, the standard coordinates are (u @ shear - terms(u) @ bend) / exp(u @ stretch).
 
     Each depends on earlier axes of u alone, so the map is easily undone (Marzouk et al. 2016).
@@ -27,7 +27,7 @@ class Shape:
     bend: Floats | None = None
     stretch: Floats | None = None
 
-    def standard(self, z: Floats) -> tuple[Floats, Floats]:
+    def to_standard(self, z: Floats) -> tuple[Floats, Floats]:
         """The standard coordinates of `z`, and the log determinant of the map to them."""
         v = u = _times(z - self.centre, self.whiten)
         log_volume = np.full(len(z), np.linalg.slogdet(self.whiten)[1])
@@ -39,8 +39,8 @@ class Shape:
             v, log_volume = v * np.exp(-log_scales), log_volume - log_scales.sum(1)
         return v, log_volume
 
-    def point(self, v: Floats) -> Floats:
-        """The inverse of `standard`."""
+    def from_standard(self, v: Floats) -> Floats:
+        """The inverse of `to_standard`."""
         u, leading = v, _num_leading(v.shape[1])
         if self.shear is not None and self.bend is not None:
             unshear = inverse(self.shear)
@@ -91,11 +91,11 @@ def _terms(u: Floats) -> Floats:
 
 
 def draws_needed(size: int) -> int:
-    """The effective draws from which a shape in so many dimensions is well fitted."""
+    """The effective draws from which a component in so many dimensions is well fitted."""
     return 40 + 8 * size + 2 * len(_factors(size)[0]) + size**2 // 2
 
 
-def fit_shape(z: Floats, weights: Floats, before: Shape, first: int | None = None) -> Shape:
+def fit_map(z: Floats, weights: Floats, before: TransportMap, first: int | None = None) -> TransportMap:
     """Fit weighted draws, with only as much bend and stretch as they give evidence of. The weights sum to one.
 
     `first` is an axis that the others may be a function of, even if it is not the widest.
@@ -108,8 +108,8 @@ def fit_shape(z: Floats, weights: Floats, before: Shape, first: int | None = Non
         orders.append(np.array([first, *orders[0][orders[0] != first]]))
     if size > NUM_LEADING + 1:
         orders.append(_necks_first(z - centre, weights, root))
-    shapes = [_fit_in_order(z, centre, weights, count, root, order) for order in orders]
-    return shapes[0] if len(shapes) == 1 else max(shapes, key=lambda shape: weights @ shape.standard(z)[1])
+    maps = [_fit_in_order(z, centre, weights, root, order) for order in orders]
+    return maps[0] if len(maps) == 1 else max(maps, key=lambda each: weights @ each.to_standard(z)[1])
 
 
 def _root(offsets: Floats, weights: Floats, count: float, whiten: Floats) -> Floats:
@@ -117,8 +117,8 @@ def _root(offsets: Floats, weights: Floats, count: float, whiten: Floats) -> Flo
     u, size = offsets @ whiten, offsets.shape[1]
     values, vectors = np.linalg.eigh(u.T * weights @ u)
     logs = np.log(np.maximum(values, 1e-12 * max(values[-1], 1e-6)))
-    trust = max(1 - size * (size + 1) / count / max(logs @ logs, 1e-12), 0.0)
-    return (vectors * np.exp(trust * logs / 2)).T @ inverse(whiten)
+    shrinkage = max(1 - size * (size + 1) / count / max(logs @ logs, 1e-12), 0.0)
+    return (vectors * np.exp(shrinkage * logs / 2)).T @ inverse(whiten)
 
 
 def _widest_first(root: Floats) -> np.ndarray:
@@ -140,18 +140,18 @@ def _necks_first(offsets: Floats, weights: Floats, root: Floats) -> np.ndarray:
     return np.argsort(-np.abs(widening), kind="stable")
 
 
-def _fit_in_order(z: Floats, centre: Floats, weights: Floats, count: float, root: Floats, order: np.ndarray) -> Shape:
-    whiten = np.empty_like(root)
+def _fit_in_order(z: Floats, centre: Floats, weights: Floats, root: Floats, order: np.ndarray) -> TransportMap:
+    count, whiten = 1 / (weights**2).sum(), np.empty_like(root)
     whiten[order] = inverse(np.linalg.qr(root[:, order]).R)
     u = _times(z - centre, whiten)
     if z.shape[1] == 1:
-        return Shape(centre=centre, whiten=whiten)
+        return TransportMap(centre=centre, whiten=whiten)
     shear, bend, v = _fit_bend(u, weights, count)
     stretch, spread = _fit_stretch(_reach(u), v, weights, count)
     if stretch is not None:
         shear = (np.eye(len(order)) if shear is None else shear) / spread
         bend = (np.zeros((1 + len(_factors(len(order))[0]), len(order))) if bend is None else bend) / spread
-    return Shape(centre=centre, whiten=whiten, shear=shear, bend=bend, stretch=stretch)
+    return TransportMap(centre=centre, whiten=whiten, shear=shear, bend=bend, stretch=stretch)
 
 
 def _fit_bend(u: Floats, weights: Floats, count: float) -> tuple[Floats | None, Floats | None, Floats]:
