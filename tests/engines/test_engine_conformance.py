@@ -131,12 +131,17 @@ def test_a_fit_with_misstated_noise_is_caught(engine):
 
 
 @pytest.mark.parametrize("engine", [pytest.param(e, marks=[pytest.mark.slow] * (e == "nuts")) for e in ENGINES])
-def test_two_modes_are_weighed_rightly_or_not_called_converged(engine):
+def test_two_modes_are_weighed_rightly_or_named_as_the_fault(engine):
     problem = rd.Problem(
         parameters={"a": "normal(0.5, 1)"}, data=rd.Data({"y": [1.0]}, observe="y ~ normal(a^2, 0.02)")
     )
     posterior = rd.fit(problem, engine=engine, seed=1)
-    assert posterior.converged or engine in ("nuts", "emulator")
-    if posterior.converged:
-        error = (0.2 / posterior.info["parameters"]["a"]["ess"]) ** 0.5
-        assert (posterior["a"] > 0).mean() == pytest.approx(special.expit(1), abs=NUM_ERRORS * error)
+    named = [found["kind"] for found in posterior.info["findings"] if "2 separate modes" in found["message"]]
+    if engine == "nuts":  # Chains cannot cross a valley of a thousand nats.
+        assert not posterior.converged
+        assert "not_converged" in named
+        return
+    assert posterior.converged
+    assert named == ["modes"]
+    error = (0.2 / posterior.info["parameters"]["a"]["ess"]) ** 0.5
+    assert (posterior["a"] > 0).mean() == pytest.approx(special.expit(1), abs=NUM_ERRORS * error)

@@ -7,11 +7,14 @@ from arviz_stats.base import array_stats
 from retrodict.numerics.weights import (
     effective_size,
     least_effective_size,
+    log_mean,
+    log_mean_error,
     log_sum_exp,
     normalised,
     pareto_k,
     pareto_smooth,
     resample,
+    resampled_size,
 )
 
 
@@ -34,6 +37,18 @@ def test_a_tail_that_few_draws_stand_for_lowers_the_size():
     assert least_effective_size(points, np.full(1000, 1e-3)) == pytest.approx(1000, rel=0.03)
     log_weights = np.log(np.r_[np.full(4, 12.0), np.ones(996)])
     assert least_effective_size(points, normalised(log_weights)) < effective_size(log_weights) / 5
+
+
+def test_a_draw_that_is_chosen_twice_counts_once():
+    points = np.arange(1000.0)[:, None]
+    assert resampled_size(points, np.repeat(np.arange(0, 1000, 2), 2)) == pytest.approx(500, rel=0.05)
+
+
+def test_the_log_mean_of_lognormal_weights_and_its_error():
+    log_weights = 0.5 * np.random.default_rng(0).standard_normal(10_000)
+    error = (np.expm1(0.5**2) / 10_000) ** 0.5
+    assert log_mean_error(log_weights) == pytest.approx(error, rel=0.05)
+    assert log_mean(log_weights) == pytest.approx(0.5**2 / 2, abs=4 * error)
 
 
 def test_resampling_gives_each_draw_its_share_to_within_one():

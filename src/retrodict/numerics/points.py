@@ -7,6 +7,8 @@ import numpy as np
 
 from retrodict.language.arrays import Floats
 
+NUMBERS_IN_MEMORY = 2**21  # 16 MB: the size of the arrays in which work on many points is done.
+
 
 def lattice(levels: Sequence[Floats]) -> Floats:
     """Every combination of the levels, the last axis changing fastest."""

@@ -5,7 +5,8 @@ from numpy.random import Generator
 
 from retrodict.language.arrays import Floats
 
-PARETO_K_LIMIT = 0.7
+PARETO_K_LIMIT = 0.7  # Above this, averages cannot be trusted (Vehtari et al. 2024).
+LEVELS = np.array([0.05, 0.5, 0.95])  # The quantiles on which convergence is judged.
 
 
 def log_sum_exp(x: Floats, axis: int = -1) -> Floats:
@@ -32,13 +33,13 @@ def least_effective_size(points: Floats, weights: Floats) -> float:
     A tail that few heavy draws stand for is less well known than Kish's size says. The weights sum to one.
     """
     squares = weights**2
-    total, levels = squares.sum(), np.array([0.05, 0.5, 0.95])
+    total = squares.sum()
     least = 1 / total
     for column in points.T:
         order = np.argsort(column)
-        below = np.cumsum(squares[order])[np.searchsorted(np.cumsum(weights[order]), levels)]
-        variances = below * (1 - levels) ** 2 + (total - below) * levels**2
-        least = min(least, (levels * (1 - levels) / variances).min())
+        below = np.cumsum(squares[order])[np.searchsorted(np.cumsum(weights[order]), LEVELS)]
+        variances = below * (1 - LEVELS) ** 2 + (total - below) * LEVELS**2
+        least = min(least, (LEVELS * (1 - LEVELS) / variances).min())
     return float(least)
 
 
@@ -63,12 +64,12 @@ def resample(weights: Floats, count: int, rng: Generator) -> np.ndarray:
 
 
 def pareto_k(log_weights: Floats) -> float:
-    """The shape of the largest weights' tail. Above 0.7, averages cannot be trusted (Vehtari et al. 2024)."""
+    """The shape of the largest weights' tail."""
     return pareto_smooth(log_weights)[1]
 
 
 def pareto_smooth(log_weights: Floats) -> tuple[Floats, float]:
-    """The log weights with their tail replaced by the quantiles of a fitted Pareto distribution, and its shape k."""
+    """Pareto smoothing: the log weights with their tail replaced by a fitted distribution's quantiles, and its k."""
     finite = int(np.isfinite(log_weights).sum())
     size = int(np.ceil(min(finite / 5, 3 * finite**0.5)))
     if size < 5:

@@ -5,9 +5,9 @@ from numpy.random import Generator
 
 from retrodict.inference.error import Discrepancy, derived
 from retrodict.language.arrays import Floats
+from retrodict.numerics.weights import LEVELS
 from retrodict.surrogate.emulation import Emulation
 
-LEVELS = (0.05, 0.5, 0.95)
 TOLERANCE = 0.1  # In posterior sds, as for the error of a mesh or a network.
 SAFETY = 2.0
 """Leaving runs out can understate the error about this much."""

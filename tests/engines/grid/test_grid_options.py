@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 from target_kit import ready
 
-from retrodict.engines.grid import refine, runs
+from retrodict.engines.grid import adaptive, runs
 from retrodict.engines.grid.engine import Grid
 from retrodict.engines.grid.peaks import best_step
 from retrodict.errors import ProblemError
@@ -162,7 +162,7 @@ def test_a_budget_is_kept(max_runs):
 
 
 def test_the_limit_on_cells_ends_in_advice(monkeypatch):
-    monkeypatch.setattr(refine, "MAX_CELLS", 90)
+    monkeypatch.setattr(adaptive, "MAX_CELLS", 90)
     draws, _, _ = fit(decay())
     assert draws.details["cells"] <= 90
     assert_not_converged(draws, "limit")

@@ -12,6 +12,7 @@ from retrodict.engines.grid.upper_bound import upper_bound
 from retrodict.language.arrays import Floats
 from retrodict.numerics.differences import central_jacobian
 from retrodict.numerics.least_squares import Searches
+from retrodict.numerics.points import NUMBERS_IN_MEMORY
 
 MAX_BEND = 0.7
 """How far a model may bend in a cell that counts as linear: in noise sds over all readings, and in log density."""
@@ -21,14 +22,13 @@ BOX_PRECISION = 0.25
 """Stands for the cell's walls, in a direction that the readings say nothing about."""
 BEND_DIFFERENCE = 1e-2  # The share of a bend by which its effect is measured.
 MAX_JUMP = 10.0  # In nats above the peak, for a cell that is too narrow to split.
-NUMBERS_AT_ONCE = 2**21
 
 
 class CellEvaluator:
     def __init__(self, runs: KeptRuns) -> None:
         self.runs, self.axes = runs, runs.axes
         self.stencil, self.density = Stencil(len(self.axes)), GridDensity(self.axes)
-        self.cells_at_once = max(1, NUMBERS_AT_ONCE // (len(self.stencil.offsets) * max(runs.width, 1)))
+        self.cells_at_once = max(1, NUMBERS_IN_MEMORY // (len(self.stencil.offsets) * max(runs.width, 1)))
 
     def evaluate(self, boxes: Boxes) -> Cells:
         parts = []

@@ -7,21 +7,19 @@ from scipy.special import ndtr
 
 from retrodict.engines.grid.axes import REACH, Axes, divide
 from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
-from retrodict.engines.grid.evaluation import NUMBERS_AT_ONCE
 from retrodict.engines.grid.runs import MAX_KEPT, KeptRuns
 from retrodict.errors import ProblemError, listing
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.points import lattice
-from retrodict.numerics.weights import log_sum_exp, normalised
+from retrodict.numerics.points import NUMBERS_IN_MEMORY, lattice
+from retrodict.numerics.weights import LEVELS, log_sum_exp, normalised
 from retrodict.priors.distributions.continuous import LogNormal, Symmetric
 from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 
 DIVISIONS = {1: 200, 2: 50, 3: 20, 4: 12}
 NOISE_DIVISIONS = {0: 1, 1: 60, 2: 24, 3: 12}
-LEVELS = np.array([0.05, 0.5, 0.95])
 MAX_SHIFT, MAX_WIDTH = 0.05, 0.6  # In posterior sds: of a quantile by the added error, and of a cell.
 MAX_AT_END, MAX_BETWEEN = 1e-3, 0.02  # Shares of the posterior: in the outer cells, and possibly between cells.
 
@@ -110,7 +108,7 @@ class FixedGrid:
         return log_mass, noise, half
 
     def _log_mass(self, noise: Floats, half: Floats, errors: Floats | None) -> Floats:
-        step, parts = max(1, NUMBERS_AT_ONCE // (len(noise) * max(self.predictions.shape[1], 8))), []
+        step, parts = max(1, NUMBERS_IN_MEMORY // (len(noise) * max(self.predictions.shape[1], 8))), []
         for start in range(0, len(self.x), step):
             part = (slice(start, start + step), None)
             z, predictions = self.axes.z(self.x[part], noise), self.predictions[part]

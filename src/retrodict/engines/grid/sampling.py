@@ -8,8 +8,9 @@ from numpy.random import Generator
 from scipy.special import expit, logit
 
 from retrodict.engines.grid.cells import Cells, take
-from retrodict.engines.grid.evaluation import NUMBERS_AT_ONCE, CellEvaluator
+from retrodict.engines.grid.evaluation import CellEvaluator
 from retrodict.language.arrays import Floats
+from retrodict.numerics.points import NUMBERS_IN_MEMORY
 from retrodict.numerics.weights import PARETO_K_LIMIT, least_effective_size, normalised, pareto_k, resample
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
@@ -67,7 +68,7 @@ class CellSampler:
         """(draw, term) by interpolation alone, from the cell that holds each point, or the nearest with runs."""
         x, cells = self.axes.x(z), self.cells
         known = np.flatnonzero(np.isfinite(cells.log_mass))
-        centre, half, step = cells.centre[known], cells.half[known], max(1, NUMBERS_AT_ONCE // len(known))
+        centre, half, step = cells.centre[known], cells.half[known], max(1, NUMBERS_IN_MEMORY // len(known))
         distances = (
             np.abs((x[start : start + step, None] - centre) / half).max(-1) for start in range(0, len(x), step)
         )
@@ -119,7 +120,7 @@ class CellSampler:
         return WeightedDraws(z, cell, scores + self.axes.log_prior(x, noise) - log_proposal, interpolated)
 
     def _score(self, z: Floats, cell: np.ndarray, offsets: Floats) -> Floats:
-        step = max(1, NUMBERS_AT_ONCE // max(self.runs.width, 1))
+        step = max(1, NUMBERS_IN_MEMORY // max(self.runs.width, 1))
         parts = [slice(start, start + step) for start in range(0, len(z), step)]
         return np.concatenate([[], *(self.target.score(z[p], self._interpolate(cell[p], offsets[p])) for p in parts)])
 

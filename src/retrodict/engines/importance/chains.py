@@ -10,7 +10,7 @@ from retrodict.engines.importance.tempering import move
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import log_standard_normal
-from retrodict.numerics.weights import log_sum_exp
+from retrodict.numerics.weights import LEVELS, log_sum_exp
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -63,7 +63,7 @@ def _judge(start: State, kept: list[State], wanted: int) -> tuple[float, str | N
     """The effective size of the kept draws in bulk and tails, and any sign that they have not settled."""
     x = np.array([np.column_stack([particles["z"], particles["log_likelihood"]]) for particles in (start, *kept)])
     x, count = x[..., x[-1].std(0) > 1e-9 * np.abs(x[-1]).mean(0)], x.shape[1]
-    below = np.concatenate([x <= level for level in np.quantile(x[1:], [0.05, 0.5, 0.95], axis=(0, 1))], axis=2)
+    below = np.concatenate([x <= level for level in np.quantile(x[1:], LEVELS, axis=(0, 1))], axis=2)
     below = below[..., below[1:].std((0, 1)) > 0]
     centred = (below - below[1:].mean((0, 1))) / below[1:].std((0, 1))
     ess = float(min(count / centred[1:].mean(0).var(0).max(), count * len(kept)))

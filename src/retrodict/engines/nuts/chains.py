@@ -1,9 +1,8 @@
 """Running the chains side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from functools import partial
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,16 +16,6 @@ from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
 
-class Transitions(NamedTuple):
-    """Some transitions of every chain. Arrays are (chain, transition, ...), in the coordinates of `Centring`."""
-
-    positions: Floats
-    gradients: Floats
-    log_steps: Floats
-    num_leapfrogs: int
-    num_divergences: int
-
-
 class Chains:
     def __init__(self, target: Target, context: Context, pool: Executor) -> None:
         self.target, self.context, self.pool = target, context, pool
@@ -36,8 +25,11 @@ class Chains:
         self.gpu, self._log_likelihood = target.gradient.gpu, differentiable(target.gradient)
         self._kernels: dict[bool, Kernel] = {}
 
-    def advance(self, state: State, tuning: Tuning, gains: Floats, rng: Generator) -> Transitions:
-        """One transition of each chain for each gain. A chain has its own random numbers, whichever thread runs it."""
+    def advance(self, state: State, tuning: Tuning, gains: Floats, rng: Generator) -> Trace:
+        """One transition for each gain, as arrays (chain, transition, ...) in the coordinates of `Centring`.
+
+        A chain has its own random numbers, whichever thread runs it.
+        """
         positions, by_differences = state["positions"], state["by_differences"]
         if by_differences not in self._kernels:
             self.context.progress("Compiling", 0, None)
@@ -47,19 +39,13 @@ class Chains:
         length = RUN_LENGTH // 5 if self.move else RUN_LENGTH
         for start in range(0, len(gains), length):
             run = partial(self._run, self._kernels[by_differences], tuning, gains[start : start + length])
-            runs.append(list(self.pool.map(run, positions, log_steps, rngs)))
-            positions = np.array([trace.positions[-1] for trace in runs[-1]])
-            log_steps = np.array([trace.log_steps[-1] for trace in runs[-1]])
-        traces = [_joined(parts) for parts in zip(*runs, strict=True)]
-        num_leapfrogs = int(sum(trace.num_leapfrogs.sum() for trace in traces))
-        self.context.tally["runs"] += num_leapfrogs
-        return Transitions(
-            np.array([trace.positions for trace in traces]),
-            np.array([trace.gradients for trace in traces]),
-            np.array([trace.log_steps for trace in traces]),
-            num_leapfrogs,
-            sum(self._num_divergences(trace.ends, tuning.centring) for trace in traces),
-        )
+            runs.append(_joined(np.stack, self.pool.map(run, positions, log_steps, rngs)))
+            positions, log_steps = runs[-1].positions[:, -1], runs[-1].log_steps[:, -1]
+        trace = _joined(np.hstack, runs)
+        self.context.tally["runs"] += int(trace.num_leapfrogs.sum())
+        stopped = np.nonzero(trace.diverged)
+        trace.diverged[stopped] = ~self._met_edge(trace.ends[stopped], tuning.centring)
+        return trace
 
     def _run(
         self, kernel: Kernel, tuning: Tuning, gains: Floats, position: Floats, log_step: float, rng: Generator
@@ -72,18 +58,18 @@ class Chains:
             moved = self.centring.from_z(z, tuning.centring)
             traces.append(kernel(moved, log_step, tuning, np.array([gain]), rng))
             position, log_step = traces[-1].positions[0], traces[-1].log_steps[0]
-        return _joined(traces)
+        return _joined(np.concatenate, traces)
 
     def _log_density(self, y: Array, factor: GaussianFactor) -> Array:
         z, log_jacobian = self.centring.to_z(y, factor, jnp)
         return self._log_likelihood(z) - jnp.sum(z * z) / 2 + log_jacobian
 
-    def _num_divergences(self, ends: Floats, factor: GaussianFactor) -> int:
+    def _met_edge(self, ends: Floats, factor: GaussianFactor) -> np.ndarray:
         """A trajectory that stops at the edge of `require` has not lost its way: there is nothing beyond to explore."""
         with np.errstate(all="ignore"):
             inside = [self.target.allowed(self.centring.to_z(ends[:, side], factor)[0]) for side in (0, 1)]
-        return int(np.sum(inside[0] & inside[1] | ~np.isfinite(ends).all(axis=(1, 2))))
+        return ~(inside[0] & inside[1]) & np.isfinite(ends).all(axis=(1, 2))
 
 
-def _joined(traces: Sequence[Trace]) -> Trace:
-    return Trace(*(np.concatenate(parts) for parts in zip(*traces, strict=True)))
+def _joined(join: Callable[..., Array], traces: Iterable[Trace]) -> Trace:
+    return Trace(*map(join, zip(*traces, strict=True)))

@@ -12,6 +12,7 @@ from scipy.special import ndtri
 from retrodict.engines.nuts.gibbs import metropolis_within_gibbs
 from retrodict.inference.target import Target, completed, reported
 from retrodict.language.arrays import Floats
+from retrodict.numerics.weights import LEVELS
 from retrodict.priors.prior import Values
 
 MAX_R_HAT = 1.01
@@ -33,7 +34,7 @@ def mixing(chains: Floats) -> Mixing:
     halves = np.concatenate([chains[:, :half], chains[:, -half:]], dtype=float)
     # Where a reported quantity has no value, that is one more value for the chains to agree on.
     halves = np.nan_to_num(halves, nan=-2e300, posinf=1e300, neginf=-1e300)
-    low, middle, high = np.quantile(halves, [0.05, 0.5, 0.95])
+    low, middle, high = np.quantile(halves, LEVELS)
     bulk = _normal_scores(halves)
     if not np.ptp(bulk):
         return Mixing(float(chains.size), 1.0)

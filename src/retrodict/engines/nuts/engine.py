@@ -96,13 +96,13 @@ class _NutsRun:
     def _sampled(self, state: State, rng: Generator) -> State:
         count = min(_STRIDE, state["goal"] - state["length"]) if self.context.runs_left else 10
         tuning = tuning_of(state, self.chains)
-        drawn = self.chains.advance(state, tuning, np.zeros(count), rng)
+        trace = self.chains.advance(state, tuning, np.zeros(count), rng)
         return state | {
-            "positions": drawn.positions[:, -1],
-            "draws": [*state["draws"], drawn.positions],
+            "positions": trace.positions[:, -1],
+            "draws": [*state["draws"], trace.positions],
             "length": state["length"] + count,
-            "num_leapfrogs": state["num_leapfrogs"] + drawn.num_leapfrogs,
-            "num_divergences": state["num_divergences"] + drawn.num_divergences,
+            "num_leapfrogs": state["num_leapfrogs"] + int(trace.num_leapfrogs.sum()),
+            "num_divergences": state["num_divergences"] + int(trace.diverged.sum()),
         }
 
     def _next(self, state: State) -> State:

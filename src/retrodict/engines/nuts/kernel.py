@@ -75,7 +75,7 @@ class Kernel:
         return trace._replace(
             positions=position + tuning.metric.unwhiten(trace.positions),
             gradients=tuning.metric.unwhiten_gradients(trace.gradients),
-            ends=position + tuning.metric.unwhiten(trace.ends[trace.diverged]),
+            ends=position + tuning.metric.unwhiten(trace.ends),
         )
 
 

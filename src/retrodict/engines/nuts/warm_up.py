@@ -6,8 +6,8 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.nuts.centring import GaussianFactor
-from retrodict.engines.nuts.chains import Chains, Transitions
-from retrodict.engines.nuts.kernel import MAX_DEPTH, Tuning
+from retrodict.engines.nuts.chains import Chains
+from retrodict.engines.nuts.kernel import MAX_DEPTH, Trace, Tuning
 from retrodict.engines.nuts.metric import Metric
 from retrodict.inference.parts import Latent
 from retrodict.language.arrays import Floats
@@ -47,20 +47,20 @@ def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> Sta
     tuning = tuning_of(state, chains, window.depth)
     # Robbins and Monro's falling gains. A high goal leaves little room to exceed it, so it needs larger ones.
     gains = 0.8 / np.sqrt((1 - tuning.acceptance) * (np.arange(window.length) + 2))
-    drawn = chains.advance(state, tuning, gains, rng)
-    settled = float(drawn.log_steps[:, window.length // 3 :].mean())
-    changes = {"positions": drawn.positions[:, -1], "log_step": settled}
-    changes["has_gradients"] = bool(np.isfinite(drawn.gradients).all())
+    trace = chains.advance(state, tuning, gains, rng)
+    settled = float(trace.log_steps[:, window.length // 3 :].mean())
+    changes = {"positions": trace.positions[:, -1], "log_step": settled}
+    changes["has_gradients"] = bool(np.isfinite(trace.gradients).all())
     if window.learns == "step" or not changes["has_gradients"]:
         return changes
     # The start of a window still shows where the chains came from.
     kept = slice(window.length // 4, None)
-    drawn = drawn._replace(positions=drawn.positions[:, kept], gradients=drawn.gradients[:, kept])
+    trace = trace._replace(positions=trace.positions[:, kept], gradients=trace.gradients[:, kept])
     if window.learns == "centring":
-        return changes | _recentred(drawn, tuning, chains)
-    metric = tuning.metric.updated(drawn.positions, drawn.gradients)
+        return changes | _recentred(trace, tuning, chains)
+    metric = tuning.metric.updated(trace.positions, trace.gradients)
     if chains.target.latent:
-        metric = _with_latent_scales(metric, drawn.gradients, chains.target.latent, np.exp(settled))
+        metric = _with_latent_scales(metric, trace.gradients, chains.target.latent, np.exp(settled))
     return changes | {"metric": list(metric), "log_step": max(settled, np.log(0.01))}
 
 
@@ -78,10 +78,10 @@ def _with_latent_scales(metric: Metric, gradients: Floats, latent: Latent, step:
     return Metric(speed * metric.factor, scales)
 
 
-def _recentred(drawn: Transitions, tuning: Tuning, chains: Chains) -> State:
+def _recentred(trace: Trace, tuning: Tuning, chains: Chains) -> State:
     centring, num_dense = chains.centring, len(tuning.metric.factor)
-    factor = centring.updated(np.concatenate(drawn.positions), np.concatenate(drawn.gradients), tuning.centring)
-    positions = centring.from_z(centring.to_z(drawn.positions, tuning.centring)[0], factor)
+    factor = centring.updated(np.concatenate(trace.positions), np.concatenate(trace.gradients), tuning.centring)
+    positions = centring.from_z(centring.to_z(trace.positions, tuning.centring)[0], factor)
     # The gradients were of the old coordinates, so the draws alone must give the next metric.
     sds = np.clip(positions.std(axis=(0, 1)), 1e-12, 1)
     metric = Metric(np.diag(sds[:num_dense]), sds[num_dense:])

@@ -8,8 +8,8 @@ from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import symbols_in
 from retrodict.numerics.modes import log_standard_normal
+from retrodict.numerics.points import NUMBERS_IN_MEMORY
 
-NUMBERS_IN_MEMORY = 2**21
 SECONDS_PER_DRAW, SECONDS_PER_TERM, SECONDS_IF_SLOW = 3e-6, 2e-8, 0.1
 """Guesses for a draw of a large batch. Nothing is timed, so that a seed always gives the same numbers."""
 

@@ -7,7 +7,8 @@ from numpy.random import Generator
 
 from retrodict.inference.error import Discrepancy
 from retrodict.language.arrays import Floats
-from retrodict.surrogate.accuracy import LEVELS, derived_sds, expected_error, robust_rms
+from retrodict.numerics.weights import LEVELS
+from retrodict.surrogate.accuracy import derived_sds, expected_error, robust_rms
 from retrodict.surrogate.emulation import Emulation
 from retrodict.surrogate.gaussian_process import squared_distances
 from retrodict.surrogate.interpolant import Interpolant
