@@ -19,11 +19,11 @@ class Solved:
         columns = dict(zip(points, np.broadcast_arrays(*map(np.atleast_1d, points.values())), strict=True))
         orders = tuple(d.split().count(name) for name in self.model.signature.conditions)
         probe = Probe(state, orders, columns, len(next(iter(columns.values()))), "test")
-        self.request = self.model.request([probe], self.setup)
-        self.request.plan.extrapolated &= extrapolated
+        self.solver = self.model.bound([probe], self.setup)
+        self.solver.backend.extrapolated &= extrapolated
         values = {name: np.asarray(x, float) for name, x in (values or {}).items()}
         # The first mesh or, for an ODE, a relative tolerance of 1e-6.
-        (answer,), self.gave_up = self.request.solve(
-            values, refinement or (1.0 if self.request.plan.meshed else 10**0.5)
+        (answer,), self.gave_up = self.solver.solve(
+            values, refinement or (1.0 if self.solver.backend.meshed else 10**0.5)
         )
         return answer

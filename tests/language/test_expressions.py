@@ -129,13 +129,13 @@ def test_doubling_definitions_cost_no_more_than_their_number():
     assert Program([resolved("a200", chain)])(SCOPE) == [0.7]
 
 
-@pytest.mark.parametrize("name", [name for name, function in FUNCTIONS.items() if function.slopes[-1] is not None])
+@pytest.mark.parametrize("name", [name for name, function in FUNCTIONS.items() if function.partials[-1] is not None])
 def test_slopes_match_finite_differences_in_numpy_and_jax(name):
-    num_args = len(FUNCTIONS[name].slopes)
+    num_args = len(FUNCTIONS[name].partials)
     point = dict(zip("pqr"[:num_args], [1.37 if name == "acosh" else 0.37, 0.81, 0.55], strict=False))
     tree = Call(name, tuple(map(Name, point)))
     program = Program([tree])
-    for key, slope in zip(point, FUNCTIONS[name].slopes, strict=True):
+    for key, slope in zip(point, FUNCTIONS[name].partials, strict=True):
         above, below = (program(point | {key: point[key] + step})[0] for step in (1e-6, -1e-6))
         expected = pytest.approx((above - below) / 2e-6, rel=1e-5, abs=1e-8)
         if slope is not None:

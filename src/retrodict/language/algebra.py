@@ -1,6 +1,7 @@
-"""Building and differentiating trees, simplifying on the way."""
+"""Computer algebra on trees: simplification, symbolic differentiation, and solving linear equations."""
 
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial, reduce
 
 import numpy as np
 
@@ -34,8 +35,16 @@ def call(function: str, *args: Node) -> Node:
     return Call(function, args)
 
 
+def sum_of(terms: Iterable[Node]) -> Node:
+    return reduce(partial(call, "+"), [ZERO, *terms])
+
+
 def simplify(root: Node) -> Node:
     return transform(root, lambda node: call(node.function, *node.args) if isinstance(node, Call) else node)
+
+
+def plug_in(root: Node, replacements: Mapping[Node, Node]) -> Node:
+    return simplify(substitute(root, replacements))
 
 
 def check_size(*roots: Node) -> None:
@@ -51,33 +60,31 @@ def differentiate(root: Node, variable: Node) -> Node:
 
     Call `expand_derivatives` first if the tree holds `d(...)`.
     """
-    slopes: dict[Node, Node] = {variable: ONE}
+    derivatives: dict[Node, Node] = {variable: ONE}
     for node in walk(root, stop=lambda node: node is variable):
         if node is variable:
             continue
-        inner = [slopes[child] for child in node.children]
-        total: Node = ZERO
+        inner = [derivatives[child] for child in node.children]
         if isinstance(node, Call) and node.function == "where":
             # Not a sum of products, so that a NaN in the branch not taken stays out.
-            total = call("where", node.args[0], *inner[1:])
+            derivatives[node] = call("where", node.args[0], *inner[1:])
         elif isinstance(node, Call | Apply):
-            for index, slope in enumerate(inner):
-                if slope is not ZERO:
-                    total = call("+", total, call("*", _partial(node, index), slope))
-        slopes[node] = total
-    check_size(slopes[root])
-    return slopes[root]
+            derivatives[node] = sum_of(call("*", _partial(node, i), d) for i, d in enumerate(inner) if d is not ZERO)
+        else:
+            derivatives[node] = ZERO
+    check_size(derivatives[root])
+    return derivatives[root]
 
 
 def expand_derivatives(root: Node) -> Node:
     """Carry out each `d(expression, x)` by the chain rule, leaving derivatives only on `Apply` nodes.
 
-    A step inside `d`, such as `where(x < 1, a, b)`, is given slope zero: its jump is not represented.
+    A step inside `d`, such as `where(x < 1, a, b)`, is given a derivative of zero: its jump is not represented.
     """
     return transform(root, lambda n: differentiate(*n.args) if isinstance(n, Call) and n.function == "d" else n)
 
 
-def is_affine(root: Node, variables: list[Node] | list[Apply]) -> bool:
+def is_affine(root: Node, variables: Iterable[Node]) -> bool:
     """Whether the tree is a constant plus a linear combination of the variables, judged from its form."""
     chosen = set(variables)
     degrees: dict[Node, int] = {}
@@ -99,10 +106,54 @@ def is_affine(root: Node, variables: list[Node] | list[Apply]) -> bool:
     return degrees[root] <= 1
 
 
+def solved_for(residual: Node, unknown: Node) -> Node | None:
+    """What `unknown` must equal for the residual to vanish, if the residual is affine in it."""
+    if not is_affine(residual, [unknown]) or (coefficient := differentiate(residual, unknown)) is ZERO:
+        return None
+    return call("/", call("neg", plug_in(residual, {unknown: ZERO})), coefficient)
+
+
+def isolate(residuals: Sequence[Node], unknowns: Sequence[Node]) -> dict[Node, Node] | None:
+    """Gaussian elimination: each unknown as an expression free of them all, or None where that is not possible."""
+    if len(residuals) != len(unknowns):
+        return None
+    rank = {unknown: index for index, unknown in enumerate(unknowns)}
+
+    def held(root: Node) -> list[Node]:
+        return [node for node in walk(root, stop=rank.__contains__) if node in rank]
+
+    pending = {index: (residual, held(residual)) for index, residual in enumerate(residuals)}
+    steps: list[tuple[Node, Node]] = []
+    while pending:
+        pivots = (
+            (index, unknown, value)
+            for index, (residual, holds) in sorted(pending.items(), key=lambda item: len(item[1][1]))
+            for unknown in sorted(holds, key=lambda node: (_may_vanish(residual, node), rank[node] != index))
+            if (value := solved_for(residual, unknown))
+        )
+        if (pivot := next(pivots, None)) is None:
+            return None
+        index, unknown, value = pivot
+        del pending[index]
+        steps.append((unknown, value))
+        for index, (residual, holds) in pending.items():
+            if unknown in holds:
+                rest = plug_in(residual, {unknown: value})
+                pending[index] = rest, held(rest)
+    solved: dict[Node, Node] = {}
+    for unknown, value in reversed(steps):
+        solved[unknown] = plug_in(value, solved)
+    return solved
+
+
+def _may_vanish(residual: Node, unknown: Node) -> bool:
+    return not isinstance(differentiate(residual, unknown), Number)
+
+
 def _partial(node: Call | Apply, index: int) -> Node:
     if isinstance(node, Apply):
         return Apply(node.name, node.args, tuple(order + (i == index) for i, order in enumerate(node.orders)))
-    formula = _slope(node.function, index)
+    formula = _derivative_rule(node.function, index)
     arguments: dict[Node, Node] = {Name(letter): arg for letter, arg in zip("abc", node.args, strict=False)}
     filled = dict(arguments)
     for part in walk(formula, stop=arguments.__contains__):
@@ -112,8 +163,8 @@ def _partial(node: Call | Apply, index: int) -> Node:
 
 
 @cache
-def _slope(function: str, index: int) -> Node:
-    text = FUNCTIONS[function].slopes[index] if function in FUNCTIONS else None
+def _derivative_rule(function: str, index: int) -> Node:
+    text = FUNCTIONS[function].partials[index] if function in FUNCTIONS else None
     if text is None:
         raise ProblemError(f"{function}(...) cannot be differentiated in argument {index + 1}. Write it another way.")
     return substitute(parse(text), {Name(name): Number(value) for name, value in CONSTANTS.items()})

@@ -1,4 +1,4 @@
-"""The operators and functions of the language: how to compute each, and its slope."""
+"""The operators and functions of the language: how to compute each, and its partial derivatives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,16 +14,16 @@ from retrodict.language.special import special
 class BuiltIn:
     compute: Callable[..., Array]
     """Takes `xp`, then the arguments."""
-    slopes: tuple[str | None, ...]
+    partials: tuple[str | None, ...]
     """The derivative in each argument (a, b, c), in the language itself; None where there is no formula."""
 
 
-def _numpy(name: str, *slopes: str | None) -> BuiltIn:
-    return BuiltIn(lambda xp, *args: getattr(xp, name)(*args), slopes)
+def _numpy(name: str, *partials: str | None) -> BuiltIn:
+    return BuiltIn(lambda xp, *args: getattr(xp, name)(*args), partials)
 
 
-def _special(name: str, *slopes: str | None) -> BuiltIn:
-    return BuiltIn(lambda xp, *args: getattr(special(xp), name)(*args), slopes)
+def _special(name: str, *partials: str | None) -> BuiltIn:
+    return BuiltIn(lambda xp, *args: getattr(special(xp), name)(*args), partials)
 
 
 def is_text(value: Any) -> bool:

@@ -22,7 +22,7 @@ _TYPESET = str.maketrans(
     | {"‘": "'", "’": "'", "“": '"', "”": '"', "²": "^2", "³": "^3"}
 )
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-_NOT, _COMPARE, _SIGN = 3, 4, 7
+_NOT, _COMPARE, SIGN = 3, 4, 7
 BINDING = {"or": 1, "and": 2, **dict.fromkeys(COMPARISONS, _COMPARE), "+": 5, "-": 5, "*": 6, "/": 6, "^": 8}
 _HINTS = {
     "=": " To compare, write ==.",
@@ -48,9 +48,9 @@ class Equation:
 
 
 def parse(text: str) -> Node:
-    reader = _Reader(text)
-    node = reader.expression()
-    reader.finish()
+    parser = _Parser(text)
+    node = parser.expression()
+    parser.finish()
     return node
 
 
@@ -63,19 +63,19 @@ def parse_observation(text: str) -> tuple[str, Node]:
 
 
 def parse_equation(text: str) -> Equation:
-    reader = _Reader(text)
-    left = reader.expression()
-    sign = reader.accept("=", "+=", "-=") or reader.fail("'='")
-    right = reader.expression()
+    parser = _Parser(text)
+    left = parser.expression()
+    sign = parser.accept("=", "+=", "-=") or parser.fail("'='")
+    right = parser.expression()
     at: list[tuple[str, Node | None]] = []
-    while reader.accept(*((",", "and") if at else ("at",))):
-        name = reader.name()
-        at.append((name, reader.expression(_COMPARE) if reader.accept("=") else None))
-    reader.finish()
+    while parser.accept(*((",", "and") if at else ("at",))):
+        name = parser.name()
+        at.append((name, parser.expression(_COMPARE) if parser.accept("=") else None))
+    parser.finish()
     return Equation(left, Call("neg", (right,)) if sign == "-=" else right, sign != "=", tuple(at))
 
 
-class _Reader:
+class _Parser:
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
             raise ProblemError(
@@ -107,9 +107,10 @@ class _Reader:
         kind, word, start = self.tokens[self.position]
         shown = self.text if len(self.text) <= 120 else f"...{self.text[max(0, start - 40) : start + 40]}..."
         found = "it ends" if kind == "end" else f"{word!r} stands at character {start + 1}"
-        side_by_side = kind in ("number", "name") or word == "("
-        hint = _HINTS.get(word) or " Write products with *." * (side_by_side and "operator" in expected)
-        hint += " An equation has a single =." * (expected == "'='" and "==" in self.text)
+        lacks_operator = "operator" in expected and (kind in ("number", "name") or word == "(")
+        hint = _HINTS.get(word, " Write products with *." if lacks_operator else "")
+        if expected == "'='" and "==" in self.text:
+            hint += " An equation has a single =."
         raise ProblemError(f"Cannot read {shown!r}: {found} where {expected} should come.{hint}")
 
     def finish(self) -> None:
@@ -133,7 +134,7 @@ class _Reader:
         compared: Node | None = None
         while (binding := BINDING.get(operator := self.word, 0)) > tighter_than:
             self.position += 1
-            right = self.expression(_SIGN if operator == "^" else binding)
+            right = self.expression(SIGN if operator == "^" else binding)
             if binding == _COMPARE and compared:  # 0 < x < 1
                 left = Call("and", (left, Call(operator, (compared, right))))
             else:
@@ -145,7 +146,7 @@ class _Reader:
     def operand(self) -> Node:
         kind, word, _ = self.tokens[self.position]
         if self.accept("-", "+"):
-            operand = self.expression(_SIGN)
+            operand = self.expression(SIGN)
             return Call("neg", (operand,)) if word == "-" else operand
         if self.accept("not"):
             return Call("not", (self.expression(_NOT),))

@@ -1,9 +1,9 @@
 """Trees back to text, for messages and labels."""
 
-from retrodict.language.parser import BINDING
+from retrodict.language.parser import BINDING, SIGN
 from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, walk
 
-_ATOM, _SIGN = 9, 7
+_ATOM = max(BINDING.values()) + 1
 
 
 def show(root: Node, longest: int = 400) -> str:
@@ -17,13 +17,13 @@ def show(root: Node, longest: int = 400) -> str:
         binding = _ATOM
         match node:
             case Number(value):
-                text, binding = f"{value:.15g}", _ATOM if value >= 0 else _SIGN
+                text, binding = f"{value:.15g}", _ATOM if value >= 0 else SIGN
             case Text(value):
                 text = repr(value)
             case Name(name):
                 text = name
             case Call("neg", (inner,)):
-                text, binding = f"-{operand(inner, _SIGN)}", _SIGN
+                text, binding = f"-{operand(inner, SIGN)}", SIGN
             case Call("not", (inner,)):
                 text = f"(not {operand(inner, _ATOM)})"
             case Call(operator, (left, right)) if operator in BINDING:

@@ -9,7 +9,7 @@ from retrodict.language.algebra import call, check_size, expand_derivatives
 from retrodict.language.functions import ALIASES, CONSTANTS, FUNCTIONS
 from retrodict.language.parser import COMPARISONS, NAME
 from retrodict.language.printer import show
-from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, substitute, transform, walk
+from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, names_in, substitute, transform, walk
 
 MAX_DERIVATIVE_ORDER = 8
 _LOGIC = ("and", "or", "not")
@@ -28,7 +28,8 @@ class Resolver:
         self.functions, self.parameters = functions, parameters
         self.definitions: dict[str, Node] = {}
         self.written = definitions
-        for name in _in_order(definitions):
+        needs = {name: [w for w in _words_used(root) if w in definitions] for name, root in definitions.items()}
+        for name in in_order(needs, "[define]"):
             with located(f"[define] {name}"):
                 self.definitions[name] = transform(definitions[name], self._meaning)
                 check_size(self.definitions[name])
@@ -101,11 +102,10 @@ class Resolver:
             )
         if name in ("min", "max") and len(node.args) > 2 and not node.keywords:
             return reduce(lambda left, right: call(name, left, right), node.args)
-        num_args = len(FUNCTIONS[name].slopes)
+        num_args = len(FUNCTIONS[name].partials)
         if len(node.args) != num_args or node.keywords:
-            raise ProblemError(
-                f"{show(node)}: {node.function} takes {num_args} unnamed argument{'s' * (num_args > 1)}."
-            )
+            noun = "argument" if num_args == 1 else "arguments"
+            raise ProblemError(f"{show(node)}: {node.function} takes {num_args} unnamed {noun}.")
         return call(name, *node.args)
 
 
@@ -122,14 +122,9 @@ def _derivative(node: Call) -> Node:
     return reduce(lambda inner, variable: Call("d", (inner, variable)), variables, node.args[0])
 
 
-def _in_order(definitions: Mapping[str, Node]) -> list[str]:
-    def needs(root: Node) -> list[str]:
-        # `gamma = "gamma(a)"` is no cycle: a definition is called only with keywords.
-        words = [n.name for n in walk(root) if isinstance(n, Name)]
-        words += [n.function for n in walk(root) if isinstance(n, Call) and n.keywords]
-        return [word for word in words if word in definitions]
-
-    return in_order({name: needs(root) for name, root in definitions.items()}, "[define]")
+def _words_used(root: Node) -> list[str]:
+    # `gamma = "gamma(a)"` is no cycle: a definition is called only with keywords.
+    return names_in(root) + [node.function for node in walk(root) if isinstance(node, Call) and node.keywords]
 
 
 def in_order(needs: Mapping[str, Collection[str]], section: str) -> list[str]:

@@ -48,8 +48,8 @@ def _on_host(name: str) -> Callable[..., Array]:
             jax.pure_callback(compute, answer, words, vmap_method="broadcast_all"), float
         )
 
-    def slope(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-        # Central differences: a sampler needs only approximate slopes, since it accepts on exact values.
+    def jvp(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        # Central differences: a sampler needs only approximate gradients, since it accepts on exact values.
         moving = [
             i for i, tangent in enumerate(tangents) if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
         ]
@@ -57,10 +57,10 @@ def _on_host(name: str) -> Callable[..., Array]:
         shifts = [(None, 0), *((i, sign) for i in moving for sign in (1, -1))]
         # One call for the value and all its neighbours, since leaving JAX costs far more than the function.
         found = call(*(jnp.stack([x + sign * steps[j] * (i == j) for i, sign in shifts]) for j, x in enumerate(args)))
-        slopes = [(found[2 * k + 1] - found[2 * k + 2]) / (2 * steps[i]) for k, i in enumerate(moving)]
+        partials = [(found[2 * k + 1] - found[2 * k + 2]) / (2 * steps[i]) for k, i in enumerate(moving)]
         return found[0], sum(
-            tangents[i] * jnp.where(jnp.isfinite(x), x, 0.0) for i, x in zip(moving, slopes, strict=True)
+            tangents[i] * jnp.where(jnp.isfinite(x), x, 0.0) for i, x in zip(moving, partials, strict=True)
         )
 
-    call.defjvp(slope, symbolic_zeros=True)
+    call.defjvp(jvp, symbolic_zeros=True)
     return lambda *args: call(*jnp.broadcast_arrays(*(jnp.asarray(arg, float) for arg in args)))

@@ -1,4 +1,4 @@
-"""Expression trees. Equal trees are one object, so comparing is instant and shared parts are computed once."""
+"""Hash-consed expression trees: equal trees are one object, so they compare at once and are computed once."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace

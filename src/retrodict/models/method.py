@@ -8,8 +8,8 @@ from retrodict.inference.model import Model
 from retrodict.likelihood.signature import Signature
 from retrodict.models.bpinn.shared.settings import PinnSettings
 from retrodict.models.equations.system import System
-from retrodict.models.solver.isolation import Unsolvable
 from retrodict.models.solver.model import Solver
+from retrodict.models.solver.shared.form import Unsolvable
 from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Problem
 
@@ -56,8 +56,8 @@ def _check_each_state_governed(system: System) -> None:
         lines = [
             s.line for s in (*system.equations, *system.conditions) if system.state(free[0]) in system.uses(s.residual)
         ]
+        count = "1 equation" if len(system.equations) == 1 else f"{len(system.equations)} equations"
         raise ProblemError(
-            f"{lines[0] if lines else '[model] states'}: there are {len(system.states)} states but "
-            f"{len(system.equations)} equation{'s' * (len(system.equations) > 1)}. Add one for {listing(free)}, or "
-            'set method = "pinn" to let the data alone determine the rest.'
+            f"{lines[0] if lines else '[model] states'}: there are {len(system.states)} states but {count}. "
+            f'Add one for {listing(free)}, or set method = "pinn" to let the data alone determine the rest.'
         )

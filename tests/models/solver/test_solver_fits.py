@@ -8,8 +8,8 @@ from solver_kit import Solved
 from target_kit import ready
 
 import retrodict as rd
-from retrodict.models.solver import plan
-from retrodict.models.solver.shortcut import answer_many
+from retrodict.models.solver.finite_volume import mesh
+from retrodict.models.solver.surrogate import answer_many
 
 HEAT = {
     "domain": {"x": [0, 10], "t": [0, 1]},
@@ -50,7 +50,7 @@ def test_the_mesh_is_refined_until_the_posterior_is_right(tmp_path):
 
 
 def test_a_mesh_that_cannot_be_refined_is_not_converged(monkeypatch):
-    monkeypatch.setattr(plan, "MAX_CELLS_ALONG", 64)
+    monkeypatch.setattr(mesh, "MAX_CELLS_ALONG", 64)
     problem, quantiles, sd = heated()
     posterior = rd.fit(problem)
     shift = abs(np.median(posterior["k"]) - quantiles[1]) / sd
@@ -67,6 +67,20 @@ def test_the_tolerance_is_tightened_for_very_precise_data():
     posterior = rd.fit(problem)
     check(posterior, quantiles, sd)
     assert posterior.info["model"]["tolerance"] < 1e-7
+
+
+def test_nuts_fits_an_ode_with_a_dose():
+    t = np.linspace(0.5, 6, 12)
+    model = {"domain": {"t": [0, 6]}, "states": ["u"]}
+    model["equations"] = ["d(u, t) = -k*u", "u = 0 at t = 0", "u += 1 at t = 0", "u += 2 at t = 3"]
+
+    def exact(k):
+        return np.exp(-k * t) + 2 * (t >= 3) * np.exp(-k * (t - 3))
+
+    problem, quantiles, sd = problem_and_quantiles(model, {"t": t}, exact, 0.05, np.linspace(0.2, 1, 4001))
+    posterior = rd.fit(problem, engine="nuts", ess=2000, seed=1)
+    assert posterior.info["engine"] == "nuts"
+    check(posterior, quantiles, sd)
 
 
 def test_a_forward_problem_needs_no_unknowns_and_no_data():
@@ -91,10 +105,10 @@ def test_many_predictions_are_interpolated_only_where_that_is_right(monkeypatch,
     ode = Solved({"t": [0, 9]}, ["u"], ["d(u, t) = k*cos(k*t)", "u(0) = 0"], parameters={"k": "normal(1, 3)"})
     t, k = np.linspace(0, 9, 10), 1 + spread * np.random.default_rng(0).standard_normal(500)
     ode("u", values={"k": k[:1]}, t=t)
-    counts, plan_solve = [], ode.request.plan.solve
-    monkeypatch.setattr(ode.request.plan, "seconds", lambda refinement: 1.0)
+    counts, solve = [], ode.solver.backend.solve
+    monkeypatch.setattr(ode.solver.backend, "seconds", lambda refinement: 1.0)
     monkeypatch.setattr(
-        ode.request.plan, "solve", lambda lanes, *rest: counts.append(len(lanes)) or plan_solve(lanes, *rest)
+        ode.solver.backend, "solve", lambda lanes, *rest: counts.append(len(lanes)) or solve(lanes, *rest)
     )
-    assert_allclose(answer_many(ode.request, {"k": k}, 1.0)[0], np.sin(k[:, None] * t), atol=0.01)
+    assert_allclose(answer_many(ode.solver, {"k": k}, 1.0)[0], np.sin(k[:, None] * t), atol=0.01)
     assert sum(counts) <= most_solves

@@ -13,7 +13,7 @@ from retrodict.models.equations.shapes import Shape
 MAX_COORDINATES = 4
 _ROUNDING = 1e-9  # Of a coordinate's span.
 _NEAR_OUTLINE = 1e-3  # Of the box: sensors on a curved edge are written with few digits.
-_TRIAL_POINTS = 4096
+_TRIAL_POINTS = 4096  # For the share of a face that lies in the region.
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Geometry:
 
 
 def _lattice(count: int, dimension: int, rng: Generator | None) -> Floats:
-    """Even steps along the first axis and Kronecker's sequence along the others, in the unit cube."""
+    """A Kronecker lattice in the unit cube: even steps along the first axis, irrational ones along the others."""
     if not dimension:
         return np.zeros((1, 0))
     # The golden ratio and its kin for two and three further axes (Roberts, 2018).

@@ -11,7 +11,7 @@ from retrodict.models.equations.geometry import Geometry
 from retrodict.numerics.points import lattice
 from retrodict.priors.prior import Values, num_draws, take
 
-NUM_DRAWS = 8
+NUM_DRAWS = 8  # At which a prediction is checked. Each costs a solve at several refinements.
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Allowance:
     value: float
     range: float
 
-    def of(self, answers: Floats, surveyed: Floats) -> Floats:
-        """(point,), from (draw, point) at the asked points and at those of `survey`."""
-        both = np.ma.masked_invalid(np.hstack([answers, surveyed]))
+    def of(self, answers: Floats, elsewhere: Floats) -> Floats:
+        """(point,), from (draw, point) at the asked points and at those of `range_probes`."""
+        both = np.ma.masked_invalid(np.hstack([answers, elsewhere]))
         extent = float(np.ma.filled(np.ma.ptp(both) + 1e-6 * np.abs(both).max(), 0))
         own = np.ma.masked_invalid(answers)
         allowed = self.sd * own.std(0) + self.value * np.minimum(np.abs(own).mean(0), extent) + self.range * extent
@@ -41,9 +41,9 @@ def few_draws(values: Values) -> Values:
     return take(values, np.unique(np.linspace(0, count - 1, NUM_DRAWS).astype(int)))
 
 
-def survey(probes: Sequence[Probe], geometry: Geometry) -> list[Probe]:
+def range_probes(probes: Sequence[Probe], geometry: Geometry) -> list[Probe]:
     """For each probe, one over the whole box up to its last time, which shows the range of its state."""
-    surveys = []
+    found = []
     for probe in probes:
         box = dict(geometry.domain)
         if geometry.time:
@@ -52,5 +52,5 @@ def survey(probes: Sequence[Probe], geometry: Geometry) -> list[Probe]:
         places = places[geometry.contains(places)]
         points = {name: np.repeat(column[:1], len(places)) for name, column in probe.points.items()}
         points |= dict(zip(box, places.T, strict=True))
-        surveys.append(replace(probe, points=points, size=len(places), rows=None))
-    return surveys
+        found.append(replace(probe, points=points, size=len(places), rows=None))
+    return found

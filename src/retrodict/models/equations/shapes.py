@@ -48,7 +48,7 @@ class Polygon:
         return float(np.linalg.norm(self.edges, axis=1).sum())
 
     def contains(self, points: Floats) -> np.ndarray:
-        """A ray from a point inside crosses an odd number of edges."""
+        """The even-odd rule: a ray from a point inside crosses an odd number of edges."""
         inside, (x, y) = np.zeros(len(points), bool), points.T
         for (x0, y0), (x1, y1) in zip(self.corners, np.roll(self.corners, -1, axis=0), strict=True):
             if y0 != y1:

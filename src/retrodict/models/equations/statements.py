@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 
 from retrodict.errors import ProblemError, did_you_mean, listing
-from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, simplify
+from retrodict.language.algebra import call, expand_derivatives, sum_of
 from retrodict.language.parser import COMPARISONS, Equation
 from retrodict.language.printer import show
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import (
-    ZERO,
     Apply,
     Call,
     Name,
@@ -118,17 +117,9 @@ def along_normal(root: Node, space: Sequence[str]) -> Node:
     def change(node: Node) -> Node:
         if not (isinstance(node, Call) and node.function == "d" and node.args[1] is Name("normal")):
             return node
-        parts = [call("*", Name(normal_name(name)), Call("d", (node.args[0], Name(name)))) for name in space]
-        return reduce(lambda total, part: call("+", total, part), parts)
+        return sum_of(call("*", Name(normal_name(name)), Call("d", (node.args[0], Name(name)))) for name in space)
 
     return transform(root, change)
-
-
-def solved_for(residual: Node, use: Node) -> Node | None:
-    """What `use` must equal for the residual to vanish, if the residual is affine in it."""
-    if not is_affine(residual, [use]) or (slope := differentiate(residual, use)) is ZERO:
-        return None
-    return call("/", call("neg", simplify(substitute(residual, {use: ZERO}))), slope)
 
 
 def _check_coordinate(name: str, coordinates: Sequence[str]) -> None:

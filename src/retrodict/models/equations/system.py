@@ -9,25 +9,15 @@ from typing import Literal
 import numpy as np
 
 from retrodict.errors import ProblemError, did_you_mean, located
-from retrodict.language.algebra import call, differentiate, expand_derivatives
+from retrodict.language.algebra import call, differentiate, expand_derivatives, solved_for
 from retrodict.language.arrays import Floats
 from retrodict.language.parser import NAME, parse, parse_equation
 from retrodict.language.printer import show
-from retrodict.language.resolver import Resolver
 from retrodict.language.tree import Apply, Call, Name, Node, Number, applications, names_in, symbols_in, walk
 from retrodict.likelihood.signature import Probe, Signature
 from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
 from retrodict.models.equations.shapes import read_region, read_shape
-from retrodict.models.equations.statements import (
-    STEPS,
-    Jump,
-    Line,
-    Statement,
-    along_normal,
-    normal_name,
-    read_line,
-    solved_for,
-)
+from retrodict.models.equations.statements import STEPS, Jump, Line, Statement, along_normal, normal_name, read_line
 from retrodict.problem.dataset import compared_with_text
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, from_mapping
@@ -36,7 +26,7 @@ MAX_STATES = 500
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Keys:
+class _ModelKeys:
     domain: Mapping[str, Sequence[float | str]]
     states: str | Sequence[str]
     equations: str | Sequence[str] = ()
@@ -52,12 +42,13 @@ class System:
     """States, geometry, interior `equations`, `conditions` and `jumps`. Any of the last three may be empty."""
 
     def __init__(self, problem: Problem) -> None:
-        keys = from_mapping(_Keys, problem.model, "[model]")
-        self.method, self.experiments = keys.method, keys.experiments
+        keys = from_mapping(_ModelKeys, problem.model, "[model]")
+        self.experiments = keys.experiments
         self.states: tuple[str, ...] = as_tuple(keys.states)
         self.coordinates = tuple(keys.domain)
         self._check_names(problem)
-        self.resolver = _resolver(problem, keys, self.states)
+        texts = [*as_tuple(keys.equations), *keys.shapes.values(), *itertools.chain(*keys.domain.values())]
+        self.resolver = problem.reaching([*texts, *problem.pinn.values()]).resolver(self.states, self.coordinates)
         """Here a state is a function of the coordinates alone."""
         lines = []
         for number, text in enumerate(as_tuple(keys.equations), 1):
@@ -74,6 +65,9 @@ class System:
         self.equations = tuple(statement for statement in statements if not statement.faces)
         self.conditions = tuple(statement for statement in statements if statement.faces)
         self.jumps = tuple(self._jump(line) for line in lines if line.jump)
+        self.roots = [*(s.residual for s in (*self.equations, *self.conditions)), *(e.stated for e in self.equations)]
+        """Every tree that a solver evaluates."""
+        self.roots += [node for jump in self.jumps for node in (jump.amount, jump.when)]
         self._check_consistent()
 
     def state(self, name: str, orders: Sequence[int] | None = None) -> Apply:
@@ -83,6 +77,10 @@ class System:
     def uses(self, *roots: Node) -> list[Apply]:
         """The states and derivatives of states in the trees."""
         return applications(roots, self.states)
+
+    def conditions_on(self, coordinate: str, outward: int) -> list[Statement]:
+        """Those that hold on a whole side of the box: the low one (-1) or the high one (1)."""
+        return [c for c in self.conditions if (coordinate, outward) in map(self.geometry.side, c.faces)]
 
     def signature(self, other_parameters: Collection[str] = ()) -> Signature:
         """The outputs are the states, and the conditions are the coordinates and then the columns."""
@@ -119,13 +117,9 @@ class System:
             raise ProblemError(f"[model] domain needs 1 to {MAX_COORDINATES} coordinates, such as {{ t = [0, 10] }}.")
         if not 1 <= len(set(self.states)) == len(self.states) <= MAX_STATES:
             raise ProblemError(f'[model] states needs 1 to {MAX_STATES} names, each once, such as ["u"].')
+        taken = {*self.states, *problem.parameters, *problem.define, *problem.inputs}
         for name in self.coordinates:
-            if not NAME.fullmatch(name) or name in (
-                *self.states,
-                *problem.parameters,
-                *problem.define,
-                *problem.inputs,
-            ):
+            if not NAME.fullmatch(name) or name in taken:
                 raise ProblemError(f"[model] domain: {name!r} is in use, or is not a plain name. Choose another.")
 
     def _columns(self, problem: Problem, lines: Sequence[Line]) -> tuple[str, ...]:
@@ -147,7 +141,7 @@ class System:
             raise ProblemError(f"[model] experiments must name a column of the data, not {self.experiments!r}.")
         return tuple(columns)
 
-    def _geometry(self, keys: _Keys, lines: Sequence[Line]) -> Geometry:
+    def _geometry(self, keys: _ModelKeys, lines: Sequence[Line]) -> Geometry:
         domain = {name: self._range(name, ends) for name, ends in keys.domain.items()}
         periodic = as_tuple(keys.periodic)
         for name in set(periodic) - set(domain):
@@ -239,8 +233,3 @@ def _number(node: Node) -> float:
     if not isinstance(node, Number):
         raise ProblemError(f"{show(node)} must be a number or a constant. Rescale the coordinate to make it one.")
     return node.value
-
-
-def _resolver(problem: Problem, keys: _Keys, states: Sequence[str]) -> Resolver:
-    texts = [*as_tuple(keys.equations), *keys.shapes.values(), *itertools.chain(*keys.domain.values())]
-    return problem.reaching([*texts, *problem.pinn.values()]).resolver(states, tuple(keys.domain))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,13 +10,13 @@ from retrodict.inference.model import Prepared, Scope, Traits
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Forward, Probe
 from retrodict.models.equations.base import EquationModel
-from retrodict.models.equations.prediction_error import few_draws, survey
+from retrodict.models.equations.prediction_error import few_draws, range_probes
 from retrodict.models.equations.system import System
 from retrodict.models.solver.accuracy import refine_for_prediction, refine_for_values
+from retrodict.models.solver.bound import BoundSolver
+from retrodict.models.solver.choice import BackendFactory, choose_backend
 from retrodict.models.solver.fit import SolverFit
-from retrodict.models.solver.kinds import Planner, planner
-from retrodict.models.solver.request import Request
-from retrodict.models.solver.shortcut import answer_many, num_solved
+from retrodict.models.solver.surrogate import answer_many, num_solved
 from retrodict.priors.prior import Values, take
 from retrodict.problem.problem import Problem
 from retrodict.runtime.context import Context
@@ -31,39 +32,39 @@ _TRAITS = Traits(
 class Solver(EquationModel):
     """Its state is the refinement level that a fit settled on, from which predictions start."""
 
-    planner: Planner
+    make_backend: BackendFactory
 
     @classmethod
     def of(cls, system: System) -> "Solver":
         """Raises Unsolvable where no solver applies."""
-        return cls(signature=system.signature(), traits=_TRAITS, system=system, planner=planner(system))
+        return cls(signature=system.signature(), traits=_TRAITS, system=system, make_backend=choose_backend(system))
 
-    def request(self, probes: Sequence[Probe], scope: Scope) -> Request:
+    def bound(self, probes: Sequence[Probe], scope: Scope) -> BoundSolver:
         self.check(probes)
-        return Request(self.system, probes, scope, self.planner)
+        return BoundSolver(self.system, probes, scope, self.make_backend)
 
     def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
-        request = self.request(probes, scope)
+        solver = self.bound(probes, scope)
 
         def forward(values: Values, xp: Namespace) -> list[Array]:
-            refinement = state.get("fineness") or refine_for_values(request, take(values, slice(2)))[0]
+            refinement = state.get("fineness") or refine_for_values(solver, take(values, slice(2)))[0]
             if not context.is_for_plot:
                 refinement = self.refined(probes, scope, values, refinement)[0]
-            return answer_many(request, values, refinement)
+            return answer_many(solver, values, refinement)
 
         return forward
 
     def refined(
         self, probes: Sequence[Probe], scope: Scope, values: Values, least: float
     ) -> tuple[float, list[Floats], list[Floats]]:
-        """The fineness that the probes need, their answers at `few_draws`, and the error that each point can bear."""
-        request = self.request([*probes, *survey(probes, self.system.geometry)], scope)
+        """The refinement that the probes need, their answers at `few_draws`, and the error that each point can bear."""
+        solver = self.bound([*probes, *range_probes(probes, self.system.geometry)], scope)
         with np.errstate(all="ignore"):
-            return refine_for_prediction(request, probes, few_draws(values), least, num_solved(request, values))
+            return refine_for_prediction(solver, probes, few_draws(values), least, num_solved(solver, values))
 
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
-        request = self.request(scope.likelihood.probes, scope)
-        return SolverFit(self.system, self.planner, scope, context, request).for_noise().prepared()
+        bind = partial(self.bound, scope=scope)
+        return SolverFit(bind, bind(scope.likelihood.probes), scope, context).for_noise().prepared()
 
     def by_other_method(self, problem: Problem) -> Problem:
         return problem.replace(model={**problem.model, "method": "pinn"}, engine={})

@@ -22,9 +22,9 @@ from retrodict.models.bpinn.last_layer.task import Task
 from retrodict.models.bpinn.last_layer.trainer import Trainer
 from retrodict.models.bpinn.last_layer.training import train
 from retrodict.models.equations.prediction_error import few_draws
-from retrodict.models.solver.isolation import Unsolvable
 from retrodict.models.solver.model import Solver
-from retrodict.models.solver.shortcut import answer_many
+from retrodict.models.solver.shared.form import Unsolvable
+from retrodict.models.solver.surrogate import answer_many
 from retrodict.priors.prior import Prior, Values, num_draws, take
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
@@ -142,7 +142,7 @@ def bound(task: Task, probes: Sequence[Probe], scope: Scope, state: State, conte
             refinement, exact, allowed = solver.refined(probes, scope, values, 1.0)
             triples = zip(predictor(few_draws(values)), exact, allowed, strict=True)
             if any((np.abs(found - right) > 2 * most).any() for found, right, most in triples):
-                return answer_many(solver.request(probes, scope), values, refinement)
+                return answer_many(solver.bound(probes, scope), values, refinement)
         answers, errors = predictor(values), None if solver else predictor.errors(values)
         return list(map(np.add, answers, errors)) if errors else answers
 

@@ -12,20 +12,24 @@ from retrodict.language.tree import Apply, Node, walk
 from retrodict.numerics.rows import Columns
 from retrodict.priors.prior import Prior, Values, take
 
+MAX_LANES = 1024
 Bound: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 
 @dataclass(frozen=True, eq=False)
-class Ask:
+class StateQuery:
     """A state, or a derivative of it, wanted at some points (point, coordinate) of every lane."""
 
     use: Apply
     points: Floats
 
+    def select(self, index: np.ndarray) -> "StateQuery":
+        return StateQuery(self.use, self.points[index])
+
 
 @dataclass(frozen=True, eq=False)
-class Lanes:
-    """Lane i solves for draw `draws[i]` of `values`, in row `solves[i]` of `columns`."""
+class SolveBatch:
+    """Each member is a lane, as in SIMD. Lane i solves for draw `draws[i]`, in row `solves[i]` of `columns`."""
 
     prior: Prior
     values: Values
@@ -33,15 +37,17 @@ class Lanes:
     draws: np.ndarray
     solves: np.ndarray
     xp: Namespace = np
+    forward_mode: bool = False
+    """Whether a traced solve will be differentiated forward."""
     _computed: dict[Program, list[Array]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.draws)
 
-    def select(self, index: Array) -> "Lanes":
+    def select(self, index: Array) -> "SolveBatch":
         return replace(self, draws=self.draws[index], solves=self.solves[index])
 
-    def pair(self, draws: np.ndarray, solves: np.ndarray) -> "Lanes":
+    def pair(self, draws: np.ndarray, solves: np.ndarray) -> "SolveBatch":
         """Each of the draws in each of the solves."""
         return replace(self, draws=np.repeat(draws, len(solves)), solves=np.tile(solves, len(draws)))
 
@@ -57,7 +63,7 @@ class Lanes:
 
 
 class Staged:
-    """Trees computed in three stages, so that the solver's inner loop repeats only what it must.
+    """Loop-invariant code motion: trees computed in three stages, so that the inner loop repeats only what it must.
 
     First come the parts in parameters and columns alone, then those that also use the `fixed` nodes, such as the
     places of a mesh, and at each call the parts that use the `varying` ones. Arrays broadcast to (lane, point).
@@ -72,11 +78,11 @@ class Staged:
         self._varying = Program(roots, given=[*placed, *varying])
         self._calls_declared = self._placed.calls_declared or self._varying.calls_declared
 
-    def bind(self, lanes: Lanes, fixed: Sequence[Array] = ()) -> Bound:
+    def bind(self, batch: SolveBatch, fixed: Sequence[Array] = ()) -> Bound:
         """A function from the arrays of the varying nodes to those of the roots."""
-        xp = lanes.xp
-        declared = lanes.prior.declared(take(lanes.values, lanes.draws), xp) if self._calls_declared else None
-        placed = self._placed({}, [*lanes.constants(self._constants), *fixed], declared, xp)
+        xp = batch.xp
+        declared = batch.prior.declared(take(batch.values, batch.draws), xp) if self._calls_declared else None
+        placed = self._placed({}, [*batch.constants(self._constants), *fixed], declared, xp)
         return lambda varying: self._varying({}, [*placed, *varying], declared, xp)
 
 
@@ -88,6 +94,13 @@ def interleave(parts: Sequence[Array], num_lanes: int, num_points: int, xp: Name
     for index, part in enumerate(parts):
         joined[..., index] = part
     return joined.reshape(num_lanes, -1)
+
+
+def side_by_side(parts: Sequence[Array], xp: Namespace = np) -> Array:
+    """Join numbers and (lane or 1, any) arrays along the second axis."""
+    parts = [np.empty((1, 0)), *map(xp.atleast_2d, parts)]
+    rows = max(len(part) for part in parts)
+    return xp.concatenate([xp.broadcast_to(part, (rows, part.shape[1])) for part in parts], axis=1)
 
 
 def _largest_without(roots: Sequence[Node], excluded: Collection[Node]) -> list[Node]:

@@ -1,27 +1,45 @@
-"""Equations rewritten for solving: first order in time, and in space as differences of fluxes."""
+"""Equations rewritten for solving: reduced to first order in time, and in conservation form in space."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import cast
 
+import numpy as np
+
 from retrodict.errors import ProblemError
-from retrodict.language.algebra import call, differentiate, expand_derivatives
+from retrodict.language.algebra import call, differentiate, expand_derivatives, isolate, plug_in
+from retrodict.language.arrays import Floats
 from retrodict.language.printer import show
-from retrodict.language.tree import ZERO, Apply, Call, Name, Node, applications, substitute, walk
-from retrodict.models.equations.statements import Statement
+from retrodict.language.program import Program
+from retrodict.language.tree import Apply, Call, Name, Node, Number, applications, substitute, walk
+from retrodict.models.equations.statements import Statement, normal_name
 from retrodict.models.equations.system import System
-from retrodict.models.solver.isolation import Unsolvable, filled, isolate
+from retrodict.models.solver.shared.batch import Staged
+
+MAX_SPACE_ORDER = 2  # Of a derivative that is read from a mesh.
+
+
+class Unsolvable(Exception):
+    """The solver does not apply. The message is the reason, as a clause."""
+
+
+def miscounted(needed: int, given: int, where: str) -> str:
+    noun = "condition" if needed == 1 else "conditions"
+    return f"the equations need {needed} {noun} {where}, and have {given or 'none'}"
 
 
 class Form:
     """With `time`, each of `components` changes at its `rate`. Without, they are the states, and the rates vanish.
 
-    Every other coordinate is an axis of the mesh. A derivative along one stands in the rates as a `Name`, and
-    `fluxes[axis]` gives the expression that it is the derivative of.
+    Every other coordinate is an axis of the mesh. A derivative along one stands in the rates as a `Name`, one of the
+    `divergences`, and `fluxes[axis]` gives the expression that it is the derivative of.
     """
 
     def __init__(self, system: System, time: str | None) -> None:
         self.system, self.time = system, time
         self.clock = Name(time or "no:time")
+        self.start, self.end = system.geometry.domain[time] if time else (0.0, 0.0)
+        self.initial_conditions = system.conditions_on(str(time), -1)
         self.axes = tuple(name for name in system.coordinates if name != time)
         self.fluxes: dict[str, dict[Node, Node]] = {axis: {} for axis in self.axes}
         self.names = list(system.states)
@@ -37,6 +55,12 @@ class Form:
         for jump in system.jumps:
             if jump.target not in self.components or not set(system.uses(jump.amount)) <= set(self.components):
                 raise Unsolvable(f"{jump.line} uses a quantity that the equations themselves determine")
+        self.jump_times = Program([jump.when for jump in system.jumps])
+        self.divergences = [name for fluxes in self.fluxes.values() for name in fluxes]
+        self.all_fluxes = [flux for fluxes in self.fluxes.values() for flux in fluxes.values()]
+        varying, places = [self.clock, *self.components, *self.divergences], list(map(Name, self.axes))
+        self.staged = cache(lambda *roots: Staged(roots, varying, places))
+        """Trees as a function of the time, the components and the divergences, at fixed places along the axes."""
 
     def uses(self, *roots: Node) -> list[Apply]:
         return applications(roots, self.names)
@@ -47,6 +71,21 @@ class Form:
     def derivative(self, name: str, coordinate: str | None, order: int = 1) -> Apply:
         return self.system.state(name, [order * (other == coordinate) for other in self.system.coordinates])
 
+    def time_at(self, points: Floats) -> Floats:
+        """Of each point, within the domain. Zero for steady equations."""
+        return np.clip(points[:, self.system.coordinates.index(self.time) if self.time else 0], self.start, self.end)
+
+    def is_forced(self) -> bool:
+        """Whether time enters other than through the states, and after the start."""
+        sides = [condition.residual for condition in self.system.conditions if condition not in self.initial_conditions]
+        roots = [*self.rates, *self.all_fluxes, *sides]
+        return self.clock in walk(*roots, stop=lambda node: isinstance(node, Apply) and node.name in self.names)
+
+    def on_side(self, condition: Statement, axis: str, outward: int) -> Node:
+        """The condition's residual where the outward normal is so much along the axis."""
+        normal = {normal_name(name): float(outward * (name == axis)) for name in self.system.coordinates}
+        return plug_in(condition.residual, {Name(name): Number(part) for name, part in normal.items()})
+
     def check_fits_mesh(self, roots: Sequence[Node], what: str) -> None:
         """Fluxes and conditions on the sides may hold the states and their first derivatives in space."""
         for use in self.uses(*roots):
@@ -56,16 +95,20 @@ class Form:
 
     def reduced(self, root: Node) -> Node:
         """The tree in components alone."""
-        return filled(root, self.explicit)
+        return plug_in(root, self.explicit)
 
-    def in_time(self, name: str, order: int) -> Node:
-        """A state's time derivative of any order, in components."""
-        tree = self.reduced(self.system.state(name))
-        for _ in range(order):
-            if any(set(walk(tree)) & set(fluxes) for fluxes in self.fluxes.values()):
+    def tree_of(self, use: Apply) -> Node:
+        """A state or its derivative in components, before any derivative in space is taken."""
+        advice = 'Ask for a lower one, or set method = "pinn".'
+        if any(self.order(use, axis) > MAX_SPACE_ORDER for axis in self.axes):
+            raise ProblemError(
+                f"The solver gives derivatives in space up to order {MAX_SPACE_ORDER}, so not {show(use)}. {advice}"
+            )
+        tree = self.reduced(self.system.state(use.name))
+        for _ in range(self.order(use, self.time)):
+            if set(walk(tree)) & set(self.divergences):
                 raise ProblemError(
-                    f"The solver gives time derivatives of {name} only up to the order in its equation. "
-                    'Ask for a lower one, or set method = "pinn".'
+                    f"The solver gives time derivatives of {use.name} only up to the order in its equation. {advice}"
                 )
             tree = self.reduced(differentiate(tree, self.clock))
         return tree
@@ -78,12 +121,12 @@ class Form:
 
         outermost = filter(is_derivative, walk(equation.stated, stop=is_derivative))
         tree = substitute(equation.stated, {node: self._whole(node, equation.line) for node in outermost})
-        slopes: dict[Node, Node] = {}
+        divergences: dict[Node, Node] = {}
         for use in self.uses(tree):
             if axis := next((axis for axis in self.axes if self.order(use, axis)), None):
                 orders = [n - (name == axis) for n, name in zip(use.orders, self.system.coordinates, strict=True)]
-                slopes[use] = self._slope_of(self.system.state(use.name, orders), axis)
-        return substitute(tree, slopes)
+                divergences[use] = self._divergence(self.system.state(use.name, orders), axis)
+        return substitute(tree, divergences)
 
     def _whole(self, derivative: Node, line: str) -> Node:
         inner, coordinate = derivative.children[0], cast(Name, derivative.children[1]).name
@@ -92,16 +135,16 @@ class Form:
             raise Unsolvable(f"{line} differentiates a step in a way that has no conservative form")
         flux = expand_derivatives(inner)
         if coordinate != self.time and (has_step or self.uses(flux)):
-            return self._slope_of(flux, coordinate)
+            return self._divergence(flux, coordinate)
         if not has_step:
             return expand_derivatives(derivative)
         self.names.append(name := f"({show(inner)})")
         self._ties.append(call("-", self.system.state(name), flux))
         return self.derivative(name, self.time)
 
-    def _slope_of(self, flux: Node, axis: str) -> Node:
+    def _divergence(self, flux: Node, axis: str) -> Node:
         fluxes = self.fluxes[axis]
-        name = next((name for name, known in fluxes.items() if known is flux), Name(f"slope:{axis}:{len(fluxes)}"))
+        name = next((name for name, known in fluxes.items() if known is flux), Name(f"d:{axis}:{len(fluxes)}"))
         fluxes[name] = flux
         return name
 
@@ -117,19 +160,3 @@ class Form:
         chain = [(name, below) for name, order in orders.items() for below in range(order)]
         self.components = [self.derivative(name, self.time, below) for name, below in chain]
         return [self.reduced(self.derivative(name, self.time, below + 1)) for name, below in chain]
-
-    def flux_through(self, rate: Node, axis: str) -> Node:
-        """What must not jump at a layer's edge for `rate` to stay finite there; zero if it has no such fluxes."""
-        held = set(walk(rate))
-        parts = {name: flux for name, flux in self.fluxes[axis].items() if name in held}
-        parts = {
-            name: flux
-            for name, flux in parts.items()
-            if any(self.order(use, axis) for use in self.uses(flux)) or self.system.steps([flux], axis)
-        }
-        if len(parts) == 1:
-            return next(iter(parts.values()))
-        total: Node = ZERO
-        for name, flux in parts.items():
-            total = call("+", total, call("*", differentiate(rate, name), flux))
-        return total

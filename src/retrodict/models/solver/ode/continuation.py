@@ -8,22 +8,21 @@ import numpy as np
 from retrodict.language.arrays import Array, Floats, Namespace
 
 MAX_ITERATIONS = 600
-NONLINEARITY = 0.1
-"""The share by which a step may miss its own linearisation. Larger steps could leap into another state's basin."""
-SETTLED = 1e-9
-LONG, LONGEST = 1e15, 1e30
-"""Steps, in durations of the experiment: one that is as good as Newton's, and the limit."""
+NONLINEARITY = 0.1  # The share by which a step may depart from its linearisation. More could leap into another basin.
+SETTLED = 1e-9  # The relative change at which a root is taken.
+# Pseudo-time steps, in durations of the experiment. A long one is as good as Newton's.
+SHORTEST, FIRST, LONG, LONGEST = 1e-40, 1e-3, 1e15, 1e30
 
 Linearised: TypeAlias = Callable[[Floats], tuple[Floats, Floats]]
 """From points (point, component) to f and its Jacobian."""
 
 
-def relax(system_of: Callable[[np.ndarray], Linearised], x: Floats, duration: float | None) -> Floats:
+def find_roots(system_of: Callable[[np.ndarray], Linearised], x: Floats, duration: float | None) -> Floats:
     """From each `x`, the stable state that dx/dt = f(x) comes to, or NaN. `system_of` serves some of the points.
 
     Without a `duration`, any root of f, by Newton's method with damping.
     """
-    ends, active, step = np.full(x.shape, np.nan), np.arange(len(x)), np.full(len(x), 1e-3)
+    ends, active, step = np.full(x.shape, np.nan), np.arange(len(x)), np.full(len(x), FIRST)
     linearised, unit = system_of(active), np.eye(x.shape[1])
     (f, jacobian), done = linearised(x), np.zeros(len(x), bool)
     for _ in range(MAX_ITERATIONS):
@@ -47,16 +46,14 @@ def relax(system_of: Callable[[np.ndarray], Linearised], x: Floats, duration: fl
         excess = np.where(usable, np.nan_to_num(excess, nan=np.inf), np.inf)
         accepted = (excess <= 1) & ~done
         settled = accepted & (step >= LONG) & (np.abs(change) <= SETTLED * np.abs(x) + rounding).all(1)
-        found = (
-            settled & is_stable(np.where(settled[:, None, None], jacobian, 0))
-            if duration and settled.any()
-            else settled
-        )
+        found = settled
+        if duration and settled.any():
+            found = settled & is_stable(np.where(settled[:, None, None], jacobian, 0))
         ends[active[found]] = np.where(np.abs(x + change) > 10 * rounding, x + change, 0)[found]
         x, f = np.where(accepted[:, None], x + change, x), np.where(accepted[:, None], new_f, f)
         jacobian = np.where(accepted[:, None, None], new_jacobian, jacobian)
         step = np.minimum(step * np.clip(0.8 / np.sqrt(excess), 0.3, np.where(excess < 1e-4, 30, 3)), LONGEST)
-        done |= settled | (step < 1e-40) | ~(np.abs(x) < 1e100).all(1) | ~np.isfinite(f).all(1)
+        done |= settled | (step < SHORTEST) | ~(np.abs(x) < 1e100).all(1) | ~np.isfinite(f).all(1)
         if done.all():
             break
         if done.mean() > 0.3:
@@ -67,7 +64,7 @@ def relax(system_of: Callable[[np.ndarray], Linearised], x: Floats, duration: fl
 
 
 def is_stable(jacobian: Array, xp: Namespace = np) -> Array:
-    """Whether no small disturbance grows. One that only circles, as without friction, is allowed."""
+    """Linear stability: no small disturbance grows. One that only circles, as without friction, is allowed."""
     if xp is not np:
         from jax.lax import stop_gradient
 

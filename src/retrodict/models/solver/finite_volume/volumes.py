@@ -1,68 +1,62 @@
-"""Cell-centred finite volumes: from values in the cells to the rates there, and to values anywhere.
-
-An ODE is the case of no axes and one cell.
-"""
+"""Cell-centred finite volumes of second order: from values in the cells to the rates there, and to values anywhere."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
 from retrodict.language.arrays import Array, Floats
-from retrodict.language.tree import Apply, Name, Node, walk
-from retrodict.models.solver.axis import Axis, extrapolated
-from retrodict.models.solver.edges import EdgeRule, Edges
-from retrodict.models.solver.form import Form
-from retrodict.models.solver.lanes import Lanes, Staged, interleave
+from retrodict.language.printer import show
+from retrodict.language.tree import ZERO, Apply, Name, Node, walk
+from retrodict.models.solver.finite_volume.axis import MeshAxis, extrapolated
+from retrodict.models.solver.finite_volume.edges import EdgeRule, Edges
+from retrodict.models.solver.shared.batch import Staged, StateQuery, interleave
+from retrodict.models.solver.shared.form import Form, Unsolvable
+from retrodict.models.solver.stepping.initial_conditions import InitialConditions
+from retrodict.models.solver.stepping.semi_discrete import SemiDiscrete
 
 Pair: TypeAlias = tuple[Floats, Floats]
-_FEWEST_FORCED_STEPS = 50
 
 
 class Scheme:
     """What does not depend on the values or on the number of cells."""
 
-    def __init__(self, form: Form, roots: Sequence[Node]) -> None:
-        self.form, self.roots = form, roots
-        """Every tree in which something may switch."""
-        self.edges = [Edges(form, axis, bool(form.system.steps(roots, axis))) for axis in form.axes]
-        fluxes = [flux for along in form.fluxes.values() for flux in along.values()]
-        sides = [condition for edges in self.edges for side in edges.conditions.values() for condition in side]
-        forced = form.clock in walk(*form.rates, *fluxes, *sides, stop=lambda n: getattr(n, "name", "") in form.names)
-        low, high = form.system.geometry.domain.get(str(form.time), (0, 0))
-        self.longest_step = (high - low) / _FEWEST_FORCED_STEPS if forced else 0.0
-        """So that smooth forcing is seen even from rest. Zero is no limit."""
-        self.places = [Name(axis) for axis in form.axes]
-        self.slopes = [name for fluxes in form.fluxes.values() for name in fluxes]
+    def __init__(self, form: Form) -> None:
+        self.form, system = form, form.system
+        self.edges = [Edges(form, axis, bool(system.steps(system.roots, axis))) for axis in form.axes]
+        self.initial_values = _initial_values(form) if form.time else [ZERO] * len(form.components)
         self.flux_uses = [form.uses(*fluxes.values()) for fluxes in form.fluxes.values()]
         self.fluxes = [
-            Staged(list(fluxes.values()), [form.clock, *uses], self.places)
+            Staged(list(fluxes.values()), [form.clock, *uses], list(map(Name, form.axes)))
             for fluxes, uses in zip(form.fluxes.values(), self.flux_uses, strict=True)
         ]
         self.mixed = any(self.across(index, use) for index, uses in enumerate(self.flux_uses) for use in uses)
-        self.in_cells = cache(self._in_cells)
 
     def across(self, index: int, use: Apply) -> bool:
         """Whether the use is a derivative along the other axis."""
         return any(use.orders) and not self.form.order(use, self.form.axes[index])
 
-    def _in_cells(self, roots: tuple[Node, ...]) -> Staged:
-        return Staged(roots, [self.form.clock, *self.form.components, *self.slopes], self.places)
+
+def _initial_values(form: Form) -> list[Node]:
+    initial = InitialConditions(form)
+    if not initial.is_explicit:
+        wanted = ", ".join(map(show, form.components))
+        raise Unsolvable(f"the conditions at the start of {form.time} do not give {wanted} directly")
+    return initial.values
 
 
 @dataclass(frozen=True, eq=False)
-class Volumes:
-    """A scheme on a mesh, for some lanes. Their state is (lane, size): cell after cell, component after component."""
+class Volumes(SemiDiscrete):
+    """A scheme on a mesh, for a batch. The state runs cell after cell, and within each, component after component."""
 
     scheme: Scheme
-    lanes: Lanes
-    axes: Sequence[Axis]
+    axes: Sequence[MeshAxis]
 
     def select(self, index: Array) -> "Volumes":
-        return replace(self, lanes=self.lanes.select(index), axes=[axis.select(index) for axis in self.axes])
+        return replace(self, batch=self.batch.select(index), axes=[axis.select(index) for axis in self.axes])
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -72,14 +66,14 @@ class Volumes:
     def num_cells(self) -> int:
         return math.prod(self.shape)
 
-    @cached_property
-    def num_components(self) -> int:
-        return len(self.scheme.form.components)
+    @property
+    def size(self) -> int:
+        return self.num_cells * len(self.form.components)
 
     @property
     def reach(self) -> list[int]:
         """How many cells away along each axis a value can affect a rate."""
-        return [1 + bool(edges.joint) + bool(edges.lean) for edges in self.scheme.edges]
+        return [1 + bool(edges.joint) + bool(edges.upwind) for edges in self.scheme.edges]
 
     @cached_property
     def position(self) -> np.ndarray:
@@ -88,56 +82,78 @@ class Volumes:
         for size, edges in zip(self.shape, self.scheme.edges, strict=True):
             cell = np.arange(size)
             along.append(np.minimum(2 * cell, 2 * (size - cell) - 1) if edges.periodic else cell)
-        return np.ravel_multi_index(np.ix_(*along), self.shape).ravel() if along else np.zeros(1, int)
+        return np.ravel_multi_index(np.ix_(*along), self.shape).ravel()
 
     @property
     def band(self) -> int:
-        """The half-width of the Jacobian's band."""
         spans = [
             reach * (1 + edges.periodic) * math.prod(self.shape[index + 1 :])
             for index, (reach, edges) in enumerate(zip(self.reach, self.scheme.edges, strict=True))
         ]
-        return self.num_components * (1 + (sum(spans) if self.scheme.mixed else max(spans, default=0))) - 1
+        return len(self.form.components) * (1 + (sum(spans) if self.scheme.mixed else max(spans))) - 1
 
     @cached_property
     def _cell_at(self) -> np.ndarray | None:
         return np.argsort(self.position) if any(edges.periodic for edges in self.scheme.edges) else None
 
-    def split(self, state: Array) -> list[Array]:
-        """Each component, (lane, cell)."""
-        table = state.reshape(len(state), -1, self.num_components)
-        table = table if self._cell_at is None else table[:, self.position]
-        return [table[..., index] for index in range(self.num_components)]
+    @cached_property
+    def first_state(self) -> Floats:
+        blank = np.zeros((len(self.batch), self.size))
+        return self._join(self._evaluator(self.scheme.initial_values)(self.form.start, blank))
 
-    def join(self, parts: Sequence[Array]) -> Array:
-        state = interleave(parts, len(self.lanes), self.num_cells, self.lanes.xp)
+    def read(self, times: Floats, states: Floats, queries: Sequence[StateQuery]) -> list[Floats]:
+        form, (num_lanes, num_times, _) = self.form, states.shape
+        each = self.select(np.repeat(np.arange(num_lanes), num_times))
+        clock, states = np.tile(times, num_lanes)[:, None], states.reshape(num_lanes * num_times, -1)
+        trees = [form.tree_of(query.use) for query in queries]
+        edges, answers = each.edge_values(clock, states), []
+        for query, tree, cells in zip(queries, trees, each._evaluator(trees)(clock, states), strict=True):
+            is_state = tree is form.system.state(query.use.name)
+            nodes = each._padded(cells, [along.get(query.use.name) if is_state else None for along in edges])
+            rows = np.arange(num_lanes)[:, None] * num_times + np.searchsorted(times, form.time_at(query.points))
+            answers.append(self._interpolate(nodes, query, rows))
+        return answers
+
+    def edge_values(self, time: Array, state: Floats) -> list[dict[str, Pair]]:
+        """For each axis and each state that has a rule there, its values on the layers' low and high edges."""
+        parts = self._split(state)
+        return [self._edges(index, time, self._cells(index, parts)) for index in range(len(self.axes))]
+
+    def _split(self, state: Floats) -> list[Floats]:
+        """Each component, (lane, cell)."""
+        table = state.reshape(len(state), self.num_cells, -1)
+        return list((table if self._cell_at is None else table[:, self.position]).transpose(2, 0, 1))
+
+    def _join(self, parts: Sequence[Array]) -> Floats:
+        state = interleave(parts, len(self.batch), self.num_cells)
         if self._cell_at is None:
             return state
         return state.reshape(len(state), self.num_cells, -1)[:, self._cell_at].reshape(state.shape)
 
-    def evaluator(self, roots: Sequence[Node], with_slopes: bool = True) -> Callable[[Array, Array], list[Array]]:
-        """From the time and the state to the roots in each cell."""
-        compute = self.scheme.in_cells(tuple(roots)).bind(self.lanes, self._places())
+    def _evaluator(self, roots: Sequence[Node]) -> Callable[[Array, Array], list[Array]]:
+        compute, names = self.form.staged(*roots).bind(self.batch, self._places()), self.form.divergences
+        needs_fluxes = bool(set(names) & set(walk(*roots)))
 
         def evaluate(time: Array, state: Array) -> list[Array]:
-            parts = self.split(state)
-            slopes = self._slopes(time, parts) if with_slopes and self.axes else [None] * len(self.scheme.slopes)
-            return compute([time, *parts, *slopes])
+            parts = self._split(state)
+            return compute([time, *parts, *(self._divergences(time, parts) if needs_fluxes else [None] * len(names))])
 
         return evaluate
 
-    @cached_property
-    def rates(self) -> Callable[[Array, Array], Array]:
-        evaluate = self.evaluator(self.scheme.form.rates)
-        return lambda time, state: self.join(evaluate(time, state))
+    def _interpolate(self, nodes: Floats, query: StateQuery, rows: np.ndarray) -> Floats:
+        """Tensor-product interpolation of padded cells. `rows` (lane, point) says which row of them each takes."""
+        form = self.form
+        index, weight = rows[..., None], np.ones((1, len(query.points), 1))
+        for name, axis, size in zip(form.axes, self.axes, nodes.shape[1:], strict=True):
+            at, by = axis.stencil(query.points[:, form.system.coordinates.index(name)], form.order(query.use, name))
+            index = (index[..., None] * size + at[:, :, None]).reshape(*rows.shape, index.shape[2] * at.shape[2])
+            weight = weight[..., None] * by[:, :, None]
+            weight = weight.reshape(*weight.shape[:2], index.shape[2])
+        return (nodes.ravel()[index] * weight).sum(-1)
 
-    def edge_values(self, time: Array, parts: Sequence[Floats]) -> list[dict[str, Pair]]:
-        """For each axis and each state that has a rule there, its values on the layers' low and high edges."""
-        return [self._edges(index, time, self._cells(index, parts)) for index in range(len(self.axes))]
-
-    def padded(self, cells: Floats, edges: Sequence[Pair | None]) -> Floats:
+    def _padded(self, cells: Floats, edges: Sequence[Pair | None]) -> Floats:
         """(lane, node, ...): each layer's cells between its two edges, which are extrapolated if not given."""
-        nodes = np.broadcast_to(cells, (len(self.lanes), self.num_cells)).reshape(-1, *self.shape)
+        nodes = np.broadcast_to(cells, (len(self.batch), self.num_cells)).reshape(-1, *self.shape)
         for index, axis in enumerate(self.axes):
             inner = nodes.reshape(
                 len(nodes), math.prod(nodes.shape[1 : index + 1]), axis.num_layers, axis.num_cells, -1
@@ -173,8 +189,7 @@ class Volumes:
         return [places[0] if len(places) == 1 else places for places in along]
 
     def _cells(self, index: int, parts: Sequence[Floats]) -> dict[str, Floats]:
-        form = self.scheme.form
-        plain = {use.name: part for use, part in zip(form.components, parts, strict=True) if not any(use.orders)}
+        plain = {use.name: part for use, part in zip(self.form.components, parts, strict=True) if not any(use.orders)}
         return {state: self._along(index, plain[state]) for state in self.scheme.edges[index].states}
 
     def _rule(self, index: int, rule: EdgeRule | None, sides: Sequence[tuple[np.ndarray, int]]) -> Callable | None:
@@ -186,7 +201,7 @@ class Volumes:
         for layers, end in sides:
             along = (axis.faces[:, layers, end], axis.width[:, 0, layers, 0, 0])
             fixed += [self._places(index, values)[index] for values in along]
-        compute, num_lanes = rule.bind(self.lanes, fixed), len(self.lanes)
+        compute, num_lanes = rule.bind(self.batch, fixed), len(self.batch)
         size = count * self.num_cells // axis.size
         picks = [(layers if count > 1 else layers[0], (0, 1) if end == 0 else (-1, -2)) for layers, end in sides]
 
@@ -230,33 +245,31 @@ class Volumes:
     @cached_property
     def _fluxes(self) -> list[Callable]:
         pairs = enumerate(zip(self.scheme.fluxes, self.axes, strict=True))
-        return [staged.bind(self.lanes, self._places(index, axis.faces)) for index, (staged, axis) in pairs]
+        return [staged.bind(self.batch, self._places(index, axis.faces)) for index, (staged, axis) in pairs]
 
-    def _slopes(self, time: Array, parts: Sequence[Floats]) -> list[Floats]:
+    def _divergences(self, time: Array, parts: Sequence[Floats]) -> list[Floats]:
         """The derivative of each flux, (lane, cell)."""
         cells = [self._cells(index, parts) for index in range(len(self.axes))]
         edges = [self._edges(index, time, cells[index]) for index in range(len(self.axes))]
-        slopes, num_lanes = [], len(self.lanes)
+        divergences, num_lanes = [], len(self.batch)
         for index, axis in enumerate(self.axes):
             given = [self._on_faces(index, use, cells, edges) for use in self.scheme.flux_uses[index]]
             for flux in self._fluxes[index]([time, *(faces.reshape(num_lanes, -1) for faces in given)]):
                 if len(np.shape(flux)) < 2 or len(flux) < num_lanes:
                     flux = np.broadcast_to(flux, (num_lanes, np.shape(flux)[-1]))
-                slopes.append(axis.divergence(self._along(index, flux)).reshape(num_lanes, -1))
-        return slopes
+                divergences.append(axis.divergence(self._along(index, flux)).reshape(num_lanes, -1))
+        return divergences
 
     def _on_faces(self, index: int, use: Apply, cells: Sequence[dict], edges: Sequence[dict]) -> Floats:
         axis, state = self.axes[index], use.name
         if not any(use.orders):
             low, high = edges[index][state]
-            return axis.values(cells[index][state], low, high, self.scheme.edges[index].lean.get(state))
+            return axis.values(cells[index][state], low, high, self.scheme.edges[index].upwind.get(state))
         if not self.scheme.across(index, use):
-            return axis.slopes(cells[index][state], *edges[index][state])
+            return axis.derivatives(cells[index][state], *edges[index][state])
         other, values = self.axes[1 - index], self._along(1 - index, cells[index][state])
-        slope = other.divergence(other.values(values, *(edges[1 - index].get(state) or extrapolated(values))))
-        slope = self._along(index, slope)
-        return axis.values(
-            slope,
-            1.5 * slope[..., :1, :] - 0.5 * slope[..., 1:2, :],
-            1.5 * slope[..., -1:, :] - 0.5 * slope[..., -2:-1, :],
-        )
+        across = other.divergence(other.values(values, *(edges[1 - index].get(state) or extrapolated(values))))
+        across = self._along(index, across)
+        low = 1.5 * across[..., :1, :] - 0.5 * across[..., 1:2, :]
+        high = 1.5 * across[..., -1:, :] - 0.5 * across[..., -2:-1, :]
+        return axis.values(across, low, high)

@@ -1,84 +1,80 @@
-"""Steady equations on a mesh, by Newton's method with a banded Jacobian."""
+"""Damped Newton's method for steady equations on a mesh, with a banded finite-difference Jacobian."""
 
 import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import lapack
 
 from retrodict.language.algebra import is_affine
 from retrodict.language.arrays import Array, Floats
-from retrodict.models.solver.lanes import Ask, Lanes
-from retrodict.models.solver.plan import MeshPlan
-from retrodict.models.solver.reading import read
-from retrodict.models.solver.volumes import Volumes
+from retrodict.models.solver.finite_volume.mesh import MeshBackend
+from retrodict.models.solver.finite_volume.volumes import Volumes
+from retrodict.models.solver.shared import costs
+from retrodict.models.solver.shared.batch import MAX_LANES, SolveBatch, StateQuery, interleave
 
-MAX_ITERATIONS, _MOST_HALVINGS = 60, 40
-_SETTLED = 1e-8
+_MAX_ITERATIONS, _MAX_HALVINGS = 60, 40
+# As shares of each component's largest value:
+_SETTLED = 1e-8  # The step at which a solution is taken.
+_UNDAMPED = 1e-4  # A step that is taken whole. Near the solution, rounding hides the fall of the residual.
+_DIFFERENCE_STEP = 1e-7
+_WORKING_SET = 1_500_000  # Numbers in a batch. More would save little of the interpreter's overhead, and cost memory.
 
 
-class Steady(MeshPlan):
+class Steady(MeshBackend):
     @cached_property
-    def _affine(self) -> bool:
-        system = self.form.system
-        fluxes = [flux for along in self.form.fluxes.values() for flux in along.values()]
-        roots = [*self.form.rates, *fluxes, *(condition.residual for condition in system.conditions)]
-        return all(is_affine(root, [*self.form.uses(root), *self.scheme.slopes]) for root in roots)
+    def _is_linear(self) -> bool:
+        form = self.form
+        roots = [*form.rates, *form.all_fluxes, *(condition.residual for condition in form.system.conditions)]
+        return all(is_affine(root, [*form.uses(root), *form.divergences]) for root in roots)
 
     def seconds(self, refinement: float) -> float:
-        size, band = self.extent(refinement)
-        return size * (3e-7 * len(self.form.axes) + 3e-10 * band**2) * (1 if self._affine else 6)
+        mesh = self.discretise(self.typical, refinement)
+        return costs.newton(mesh.size, mesh.band, len(mesh.axes), self._is_linear)
 
-    def lanes_at_once(self, refinement: float) -> int:
-        size, band = self.extent(refinement)
-        return int(np.clip(1_500_000 // (size * (3 * band + 32)), 1, 1024))
+    def batch_size(self, refinement: float) -> int:
+        mesh = self.discretise(self.typical, refinement)
+        return int(np.clip(_WORKING_SET // (mesh.size * (3 * mesh.band + 32)), 1, MAX_LANES))
 
-    def solve(self, lanes: Lanes, asks: Sequence[Ask], refinement: float) -> tuple[list[Array], np.ndarray]:
-        volumes = self.volumes(lanes, refinement)
-        state = np.zeros((len(lanes), volumes.num_cells * volumes.num_components))
-        pattern, gave_up = _Pattern(volumes), np.zeros(len(lanes), bool)
-        if self._affine:
+    def solve(self, batch: SolveBatch, queries: Sequence[StateQuery], refinement: float) -> tuple[list[Array], Array]:
+        volumes = self.discretise(batch, refinement)
+        pattern, gave_up, zeros = _Sparsity(volumes), np.zeros(len(batch), bool), volumes.first_state
+        if self._is_linear:
             # So long a step makes the difference exact, whatever the units.
-            residual = volumes.rates(0.0, state)
-            state = pattern.newton_step(volumes, state, residual, np.full(state.shape, 2.0**200))[0]
+            state = pattern.newton_step(volumes, zeros, volumes.rhs(0.0, zeros), zeros + 2.0**200)[0]
         else:
-            state[:] = np.nan
+            state = np.full(zeros.shape, np.nan)
             for guess in (_guess(volumes), np.ones(state.shape)):
                 if len(index := np.flatnonzero(np.isnan(state).any(1))):
                     state[index], gave_up[index] = _newton(volumes.select(index), pattern, guess[index])
-        return read(
-            volumes, np.zeros(1), state[:, None], asks, [np.zeros(len(ask.points), int) for ask in asks]
-        ), gave_up
+        return volumes.read(np.zeros(1), state[:, None], queries), gave_up
 
 
 def _guess(volumes: Volumes) -> Floats:
     """Each state level, at the largest value that its conditions give on an edge."""
-    blank = np.zeros((len(volumes.lanes), volumes.num_cells))
-    edges, levels = volumes.edge_values(0.0, [blank] * volumes.num_components), []
-    for state in volumes.scheme.form.system.states:
-        values = np.nan_to_num(np.hstack([edge.reshape(len(blank), -1) for along in edges for edge in along[state]]))
+    edges, levels, num_lanes = volumes.edge_values(0.0, volumes.first_state), [], len(volumes.batch)
+    for state in volumes.form.system.states:
+        values = np.nan_to_num(np.hstack([edge.reshape(num_lanes, -1) for along in edges for edge in along[state]]))
         levels.append(np.take_along_axis(values, np.abs(values).argmax(1, keepdims=True), 1))
-    return volumes.join(levels)
+    return interleave(levels, num_lanes, volumes.num_cells)
 
 
-def _newton(volumes: Volumes, pattern: "_Pattern", state: Floats) -> tuple[Floats, np.ndarray]:
+def _newton(volumes: Volumes, pattern: "_Sparsity", state: Floats) -> tuple[Floats, np.ndarray]:
     """The solution, NaN where there is none, and the lanes where that was not because the equations gave NaN."""
     result, index = np.full(state.shape, np.nan), np.arange(len(state))
-    residual = volumes.rates(0.0, state)
+    residual = volumes.rhs(0.0, state)
     defined = np.isfinite(residual).all(1)
-    for iteration in range(MAX_ITERATIONS):
+    for iteration in range(_MAX_ITERATIONS):
         # Early steps follow the state in time, as it were, which leads to a stable solution where there are several.
-        inertia = 1e-3 / 30**iteration
-        step, weight = pattern.newton_step(volumes, state, residual, 1e-7 * _sizes(volumes, state, 1.0), inertia)
+        inertia, differences = 1e-3 / 30**iteration, _DIFFERENCE_STEP * _sizes(volumes, state, 1.0)
+        step, weight = pattern.newton_step(volumes, state, residual, differences, inertia)
         settled = (np.abs(step) <= _SETTLED * _sizes(volumes, state + step, 0.0)).all(1)
         result[index[settled]] = (state + step)[settled]
-        misfit, going = np.linalg.norm(residual * weight, axis=1), ~settled & np.isfinite(step).all(1)
-        # Near the solution, rounding hides the fall of the residual.
-        worse = going & (np.abs(step) > 1e-4 * _sizes(volumes, state, 0.0)).any(1)
-        for _ in range(_MOST_HALVINGS):
-            residual = volumes.rates(0.0, state + step)
-            worse &= ~(np.linalg.norm(residual * weight, axis=1) < 1.001 * misfit)
+        norm, going = np.linalg.norm(residual * weight, axis=1), ~settled & np.isfinite(step).all(1)
+        worse = going & (np.abs(step) > _UNDAMPED * _sizes(volumes, state, 0.0)).any(1)
+        for _ in range(_MAX_HALVINGS):
+            residual = volumes.rhs(0.0, state + step)
+            worse &= ~(np.linalg.norm(residual * weight, axis=1) < 1.001 * norm)
             if not worse.any():
                 break
             step[worse] /= 2
@@ -95,14 +91,11 @@ def _sizes(volumes: Volumes, state: Floats, if_zero: float) -> Floats:
     return np.tile(np.where(largest > 0, largest, if_zero), volumes.num_cells)
 
 
-class _Pattern:
-    """Where the Jacobian can be non-zero, with its columns coloured so that few differences give them all.
-
-    The method is that of Curtis, Powell and Reid (1974).
-    """
+class _Sparsity:
+    """Column colouring (Curtis, Powell and Reid 1974), so that a few differences give the whole sparse Jacobian."""
 
     def __init__(self, volumes: Volumes) -> None:
-        shape, count, self.band = volumes.shape, volumes.num_components, volumes.band
+        shape, count, self.band = volumes.shape, len(volumes.form.components), volumes.band
         cells = np.indices(shape).reshape(len(shape), -1)
         periodic = [edges.periodic for edges in volumes.scheme.edges]
         colour = np.zeros(volumes.num_cells, int)
@@ -126,14 +119,14 @@ class _Pattern:
         ).reshape(2, -1)
 
     def newton_step(
-        self, volumes: Volumes, state: Floats, residual: Floats, nudge: Floats, inertia: float = 0.0
+        self, volumes: Volumes, state: Floats, residual: Floats, differences: Floats, inertia: float = 0.0
     ) -> tuple[Floats, Floats]:
         """The step, NaN where the Jacobian is singular, and the weights that give its rows equal sizes."""
+        from scipy.linalg import lapack
+
         band, rows, columns = self.band, self.rows, self.columns
-        rises = [
-            volumes.rates(0.0, state + nudge * (self.colours == c)) - residual for c in range(self.colours.max() + 1)
-        ]
-        stacked = np.stack(rises, axis=1)
+        moved = (state + differences * (self.colours == colour) for colour in range(self.colours.max() + 1))
+        stacked = np.stack([volumes.rhs(0.0, each) - residual for each in moved], axis=1)
         weight = 1 / np.abs(stacked).max(1)
         stacked *= weight[:, None]
         matrix = np.zeros((*state.shape, 3 * band + 1))
@@ -143,4 +136,4 @@ class _Pattern:
         for lane in np.flatnonzero(np.isfinite(wanted).all(1)):
             *_, solution, singular = lapack.dgbsv(band, band, matrix[lane].T, wanted[lane], overwrite_ab=True)
             step[lane] = np.nan if singular else solution
-        return step * nudge, weight
+        return step * differences, weight

@@ -3,35 +3,31 @@
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.models.solver.request import Request
+from retrodict.models.solver.bound import BoundSolver
+from retrodict.models.solver.shared import costs
 from retrodict.numerics.polynomial import Polynomial, fekete_points, num_terms
 from retrodict.priors.prior import Values, take
 
-_DEGREES = (2, 3, 5)
-"""Tried in turn, until one passes the check."""
+_DEGREES = (2, 3, 5)  # Tried in turn, until one passes the check.
 _NUM_HELD_OUT = 12
-_TOLERANCE = 0.02
-"""At each held-out draw, in posterior sds of the answer."""
-_LEAST_SAVING = 4
-"""A degree is tried only if it solves so many times fewer draws than there are."""
-_NEGLIGIBLE_SECONDS = 2
-"""Below this, every draw is solved."""
+_TOLERANCE = 0.02  # At each held-out draw, in posterior sds of the answer.
+_LEAST_SAVING = 4  # A degree is tried only if it solves so many times fewer draws than there are.
 
 
-def answer_many(request: Request, values: Values, refinement: float) -> list[Floats]:
-    """As `request.answer`, to which it falls back unless the polynomial is right at draws that it has not seen."""
-    x = request.table(values)
+def answer_many(solver: BoundSolver, values: Values, refinement: float) -> list[Floats]:
+    """As `solver.answer`, to which it falls back unless the polynomial is right at draws that it has not seen."""
+    x = solver.table(values)
     count, num_axes = x.shape
     if not num_axes and count > 1:
-        return [np.repeat(answer, count, axis=0) for answer in request.answer(take(values, [0]), refinement)]
-    if count * request.num_solves * request.plan.seconds(refinement) < _NEGLIGIBLE_SECONDS:
-        return request.answer(values, refinement)
+        return [np.repeat(answer, count, axis=0) for answer in solver.answer(take(values, [0]), refinement)]
+    if count * solver.num_solves * solver.backend.seconds(refinement) < costs.WORTH_A_SURROGATE:
+        return solver.answer(values, refinement)
     x = np.where((x > 0).all(0), np.log(np.maximum(x, 1e-300)), x)
     held_out, solved = np.linspace(0, count - 1, _NUM_HELD_OUT).astype(int), dict[int, Floats]()
 
     def exact(index: np.ndarray) -> Floats:
         if new := [i for i in index.tolist() if i not in solved]:
-            solved.update(zip(new, np.hstack(request.answer(take(values, new), refinement)), strict=True))
+            solved.update(zip(new, np.hstack(solver.answer(take(values, new), refinement)), strict=True))
         return np.array([solved[i] for i in index.tolist()])
 
     for degree in _DEGREES:
@@ -41,15 +37,15 @@ def answer_many(request: Request, values: Values, refinement: float) -> list[Flo
         if not np.isfinite(known := exact(nodes)).all():
             break
         fitted = _interpolated(x, nodes, known, degree)
-        allowed = _TOLERANCE * fitted.std(0) + _negligible(request, known)
+        allowed = _TOLERANCE * fitted.std(0) + _negligible(solver, known)
         if (np.abs(fitted[held_out] - exact(held_out)) <= allowed).all():
-            return np.split(fitted, np.cumsum([len(ask.points) for ask in request.asks])[:-1], axis=1)
-    return request.answer(values, refinement)
+            return np.split(fitted, np.cumsum([len(query.points) for query in solver.queries])[:-1], axis=1)
+    return solver.answer(values, refinement)
 
 
-def num_solved(request: Request, values: Values) -> int:
+def num_solved(solver: BoundSolver, values: Values) -> int:
     """How many draws `answer_many` is likely to solve."""
-    count, num_axes = request.table(values).shape
+    count, num_axes = solver.table(values).shape
     return min(count, _num_needed(num_axes, _DEGREES[1]))
 
 
@@ -67,8 +63,8 @@ def _interpolated(x: Floats, nodes: np.ndarray, known: Floats, degree: int) -> F
     return np.where(positive & (log_residual < residual / 2), in_logs, plain)
 
 
-def _negligible(request: Request, known: Floats) -> Floats:
+def _negligible(solver: BoundSolver, known: Floats) -> Floats:
     """For each point, an error that the solver itself would not notice."""
-    sizes = [len(ask.points) for ask in request.asks]
+    sizes = [len(query.points) for query in solver.queries]
     largest = [np.abs(part).max(initial=0) for part in np.split(known, np.cumsum(sizes)[:-1], axis=1)]
-    return 1e-5 * np.abs(known).max(0) + 1e-4 * request.plan.floor * np.repeat(largest, sizes)
+    return 1e-5 * np.abs(known).max(0) + 1e-4 * solver.backend.floor * np.repeat(largest, sizes)

@@ -39,7 +39,7 @@ def test_stiff_kinetics_with_a_tiny_state():
     times = np.geomspace(1e-3, 1e8, 12)
     exact = solve_ivp(rates, (0, 1e8), [1, 0, 0], "Radau", times, rtol=1e-8, atol=1e-18).y
     assert_allclose(ode("B", t=times)[0], exact[1], rtol=3e-4)
-    assert ode.request.plan.stiff
+    assert ode.solver.backend.stiff
 
 
 @pytest.mark.parametrize("size", [1e-18, 1.0, 1e18])
@@ -149,6 +149,15 @@ def test_an_unknown_function_of_time():
     assert_allclose(ode("u", values=values, t=T), prior.declared(values)["f"]([T], (0,)), atol=3e-5)
 
 
+def test_a_rate_is_read_through_a_field_and_an_input():
+    inputs = {"g": {"file": {"t": [0, 10], "g": [1, 3]}, "over": "t", "value": "g"}}
+    lines, parameters = ["d(u, t) = f(t)*g(t)", "u(0) = 0"], {"f": "field(t, sd=1, length=3)"}
+    ode = Solved({"t": [0, 10]}, ["u"], lines, parameters=parameters, inputs=inputs)
+    prior = ode.setup.prior
+    values = prior.values(np.random.default_rng(0).standard_normal((3, prior.dimension)))
+    assert_allclose(ode("u", "t", values, t=T), prior.declared(values)["f"]([T], (0,)) * (1 + T / 5), atol=1e-12)
+
+
 def check_gradient(ode, z):
     import jax
 
@@ -163,7 +172,7 @@ def check_gradient(ode, z):
 @pytest.mark.slow
 @pytest.mark.parametrize("forward_up_to", [0, 32])
 def test_traced_doses_have_the_right_gradient(monkeypatch, forward_up_to):
-    monkeypatch.setattr("retrodict.models.solver.request._FEW_DIRECTIONS", forward_up_to)
+    monkeypatch.setattr("retrodict.models.solver.bound._MAX_FORWARD_DIRECTIONS", forward_up_to)
     check_gradient(dosed(), np.array([-0.3, 0.2, -0.8]))
 
 
@@ -174,7 +183,7 @@ def test_groups_share_one_direction_of_the_gradient_unless_a_solve_sees_several(
     table = {"run": list("cabcab"), "site": list("pqqpqq"), "t": [1, 2, 3, 4, 0.5, 1.5], "y": np.linspace(0, 1, 6)}
     data, lines = {"file": table, "observe": "y ~ normal(u, 1)"}, [f"d(u, t) = c - {rate}*u", "u(0) = a"]
     ode = Solved({"t": [0, 4]}, ["u"], lines, parameters=parameters, data=data)
-    assert sum(ready(ode.problem).fit.request.directions.values()) == count
+    assert sum(ready(ode.problem).fit.solver.directions.values()) == count
     check_gradient(ode, np.linspace(-0.8, 0.5, 7))
 
 

@@ -1,6 +1,6 @@
-"""Slopes of a traced solve, carried forward in as few directions as will do.
+"""Forward sensitivities of a traced solve, in as few directions as will do.
 
-A solve sees one group of a per-group unknown, so one move of all its groups gives the slope in each.
+A solve sees one group of a per-group unknown, so one tangent along all its groups gives the derivative in each.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from retrodict.language.arrays import Array
 from retrodict.priors.prior import Values
 
 
-def with_forward_slopes(
+def with_forward_sensitivities(
     solve: Callable[[Values], list[Array]],
     values: Values,
     directions: Mapping[str, int],
@@ -25,20 +25,20 @@ def with_forward_slopes(
     wrapped = jax.custom_jvp(solve)
 
     @wrapped.defjvp
-    def slope(points: tuple[Values], moves: tuple[Values]) -> tuple[list[Array], list[Array]]:
+    def jvp(primals: tuple[Values], tangents: tuple[Values]) -> tuple[list[Array], list[Array]]:
         def shifted(shifts: Array) -> tuple[list[Array], list[Array]]:
-            answers = solve({name: points[0][name] + shifts[place] for name, place in places.items()})
+            answers = solve({name: primals[0][name] + shifts[place] for name, place in places.items()})
             return answers, answers
 
-        slopes, answers = jax.jacfwd(shifted, has_aux=True)(np.zeros(sum(directions.values())))
+        jacobians, answers = jax.jacfwd(shifted, has_aux=True)(np.zeros(sum(directions.values())))
         return answers, [
-            sum((own[..., place] * seen(moves[0], name, probe)).sum(-1) for name, place in places.items())
-            for probe, own in enumerate(slopes)
+            sum((own[..., place] * seen(tangents[0], name, probe)).sum(-1) for name, place in places.items())
+            for probe, own in enumerate(jacobians)
         ]
 
-    def seen(moves: Values, name: str, probe: int) -> Array:
+    def seen(tangents: Values, name: str, probe: int) -> Array:
         """(point or 1, direction)"""
         groups = groups_at(name, probe)
-        return moves[name].reshape(1, -1) if groups is None else moves[name][0, groups, None]
+        return tangents[name].reshape(1, -1) if groups is None else tangents[name][0, groups, None]
 
     return wrapped({name: values[name] for name in places}) if places else solve(values)

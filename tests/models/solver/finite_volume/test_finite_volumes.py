@@ -1,4 +1,4 @@
-"""PDEs and boundary-value problems against manufactured solutions."""
+"""PDEs and steady problems against manufactured solutions."""
 
 import numpy as np
 import pytest
@@ -187,21 +187,3 @@ def test_radiation_from_a_rod_in_kelvin():
     lines = ["d(T, x, x) = 0", "-20*d(T, x) = 5e4 at x = 0", "-20*d(T, x) = 5.67e-8*(T^4 - 300^4) at x = 0.1"]
     exact = (5e4 / 5.67e-8 + 300**4) ** 0.25 + 250
     assert Solved({"x": [0, 0.1]}, ["T"], lines)("T", x=0)[0, 0] == pytest.approx(exact, rel=1e-7)
-
-
-def test_a_cantilever_with_a_stiffer_root():
-    lines = ["d(M, x, x) = 0", "where(x < 0.5, 2e9, 1e9)*d(w, x, x) = M"]
-    lines += ["w(0) = 0", "d(w, x) = 0 at x = 0", "M(1) = 0", "d(M, x) = -3 at x = 1"]
-    assert Solved(LINE, ["w", "M"], lines)("w", x=1)[0, 0] == pytest.approx(0.875 / 2e9 + 0.125 / 1e9, rel=1e-5)
-
-
-def test_a_beam_of_fourth_order():
-    beam = Solved(LINE, ["w"], ["1e9*d(w, x, x, x, x) = 24", "w = 0 at boundary", "d(w, x) = 0 at boundary"])
-    x = np.linspace(0, 1, 7)
-    assert_allclose(beam("w", x=x)[0] * 1e9, x**2 * (1 - x) ** 2, atol=1e-6)
-    assert_allclose(beam("w", "x x x", x=x)[0] * 1e9, 24 * x - 12, atol=1e-4)
-
-
-def test_a_condition_in_the_middle():
-    ode, t = Solved({"t": [0, 4]}, ["u"], ["d(u, t) = u*(1 - u)", "u = 0.5 at t = 1"]), np.linspace(0, 4, 9)
-    assert_allclose(ode("u", t=t)[0], 1 / (1 + np.exp(1 - t)), atol=1e-4)

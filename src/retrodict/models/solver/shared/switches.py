@@ -1,4 +1,4 @@
-"""Where along a coordinate the equations change abruptly, so that no step or cell straddles such a place."""
+"""Discontinuity detection: where along a coordinate the equations switch, which no step or cell may straddle."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from retrodict.errors import ProblemError
-from retrodict.language.algebra import call, differentiate, is_affine
+from retrodict.language.algebra import call, differentiate, is_affine, plug_in
 from retrodict.language.arrays import Array, Floats
 from retrodict.language.functions import is_text
 from retrodict.language.parser import COMPARISONS
 from retrodict.language.tree import ZERO, Apply, Call, Name, Node, Number, symbols_in, walk
-from retrodict.models.solver.form import Form
-from retrodict.models.solver.isolation import filled
-from retrodict.models.solver.lanes import Lanes, Staged
+from retrodict.models.solver.shared.batch import SolveBatch, Staged, side_by_side
+from retrodict.models.solver.shared.form import Form
 from retrodict.problem.series import Series
 
 MAX_SWITCHES = 100_000
-_SAMPLES, _HALVINGS = 4097, 52
+_SAMPLES = 4097  # More would find narrower pulses, at the cost of an evaluation each.
+_HALVINGS = 52  # The bits of a float.
 _ORIGIN = np.zeros(1)
 
 
@@ -39,44 +39,41 @@ class Switches:
     ) -> None:
         self.low, self.high = form.system.geometry.domain[coordinate]
         variable: Node = Name(coordinate)
-        others = {*form.names, *form.system.coordinates} - {coordinate}
-        others |= symbols_in(*(name for fluxes in form.fluxes.values() for name in fluxes))
+        others = {*form.names, *form.system.coordinates, *symbols_in(*form.divergences)} - {coordinate}
         found: dict[tuple[Node, int], _Switch] = {}
         for node in walk(*roots):
             for argument, levels in _crossings(node, variable, inputs, kinks):
                 if coordinate in (symbols := symbols_in(argument)) and not symbols & others:
                     line = None
                     if is_affine(argument, [variable]):
-                        line = Staged([filled(argument, {variable: ZERO}), differentiate(argument, variable)])
+                        line = Staged([plug_in(argument, {variable: ZERO}), differentiate(argument, variable)])
                     found[argument, id(levels)] = _Switch(Staged([argument], [variable]), levels, line)
         self._switches = list(found.values())
         self.traceable = all(switch.line and switch.levels is not None for switch in self._switches)
         self.symbols = symbols_in(*(argument for argument, _ in found))
 
-    def places(self, lanes: Lanes) -> Array:
+    def places(self, batch: SolveBatch) -> Array:
         """(lane or 1, switch), in no order. Some may lie outside the domain or be NaN."""
-        xp, found = lanes.xp, [np.empty((1, 0))]
+        found = []
         for switch in self._switches:
             if switch.line and switch.levels is not None:
-                offset, slope = switch.line.bind(lanes)([])
-                found.append(xp.atleast_2d((switch.levels - offset) / slope))
+                offset, slope = switch.line.bind(batch)([])
+                found.append((switch.levels - offset) / slope)
             else:
-                found += self._search(switch, lanes, side_by_side(found))
-        return side_by_side(found, xp)
+                found += self._search(switch, batch, side_by_side(found))
+        return side_by_side(found, batch.xp)
 
-    def _search(self, switch: _Switch, lanes: Lanes, known: Floats) -> list[Floats]:
+    def _search(self, switch: _Switch, batch: SolveBatch, known: Floats) -> list[Floats]:
         """Bisect between samples. Inner switches are among these, which finds pulses like mod(t, 24) < 0.001."""
-        compute = switch.argument.bind(lanes)
+        compute = switch.argument.bind(batch)
 
         def band(places: Floats) -> Floats:
             value = np.nan_to_num(np.atleast_2d(compute([places])[0]))
             return np.floor(value) if switch.levels is None else np.searchsorted(switch.levels, value, side="right")
 
         known = np.clip(np.nan_to_num(known, nan=self.low), self.low, self.high)
-        nudge = 1e-13 * np.maximum(np.abs(known), 1e-3 * (self.high - self.low))
-        samples = np.sort(
-            side_by_side([np.linspace(self.low, self.high, _SAMPLES)[None], known - nudge, known + nudge])
-        )
+        margin = 1e-13 * np.maximum(np.abs(known), 1e-3 * (self.high - self.low))
+        samples = np.sort(side_by_side([np.linspace(self.low, self.high, _SAMPLES), known - margin, known + margin]))
         bands = band(samples)
         changes = bands[:, 1:] != bands[:, :-1]
         if not (count := changes.sum(1).max()):
@@ -97,12 +94,6 @@ class Switches:
                     f"The equations switch more than the limit of {MAX_SWITCHES:,} times. Use the average effect."
                 )
         return found
-
-
-def side_by_side(parts: Sequence[Array], xp: Array = np) -> Array:
-    """Join (lane or 1, any) arrays along their second axis."""
-    rows = max(len(part) for part in parts)
-    return xp.concatenate([xp.broadcast_to(part, (rows, part.shape[1])) for part in parts], axis=1)
 
 
 def _crossings(

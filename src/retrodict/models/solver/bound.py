@@ -1,4 +1,4 @@
-"""Dividing draws and experiments into batches of lanes, and putting their answers together."""
+"""Dividing draws and experiments into batches of solves, and putting their answers together."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,36 +11,33 @@ from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.language.tree import Name, applications
 from retrodict.likelihood.signature import Probe, distinct_points
 from retrodict.models.equations.system import System
-from retrodict.models.solver.kinds import Planner
-from retrodict.models.solver.lanes import Ask, Lanes
+from retrodict.models.solver.choice import BackendFactory
+from retrodict.models.solver.shared.batch import SolveBatch, StateQuery
 from retrodict.priors.prior import Unknown, Values, num_draws
 from retrodict.problem.series import find_labels
 
-_SOLVES_AT_ONCE = 16
-"""Experiments in one batch stop at each other's times, so there should not be many."""
-_FEW_DIRECTIONS = 32
-"""Up to so many, slopes carried forward compile and run faster than those carried back."""
+_SOLVES_AT_ONCE = 16  # Experiments in one batch stop at each other's times, so there should not be many.
+_MAX_FORWARD_DIRECTIONS = 32  # Up to so many, forward-mode derivatives compile and run faster than reverse-mode ones.
 
 
-class Request:
-    """Some probes, ready to be answered for any draws at any fineness."""
+class BoundSolver:
+    """A solver bound to some probes, ready to answer them for any draws at any refinement."""
 
-    def __init__(self, system: System, probes: Sequence[Probe], scope: Scope, planner: Planner) -> None:
-        self.prior, unknowns = scope.prior, scope.prior.unknowns
+    def __init__(self, system: System, probes: Sequence[Probe], scope: Scope, make_backend: BackendFactory) -> None:
+        self.system, self.prior, unknowns = system, scope.prior, scope.prior.unknowns
         fields = [unknowns[name] for name in system.parameters if unknowns[name].basis]
         self.parameters = sorted(system.parameters.union(*(field.needs for field in fields)))
         self.columns, self._solves = distinct_points(probes, system.columns)
         self.num_solves = 1 + max((int(solves.max(initial=0)) for solves in self._solves), default=0)
-        self.asks = [Ask(system.state(p.output, p.orders[: len(system.coordinates)]), system.points(p)) for p in probes]
-        self.middle = self.prior.start()
+        uses = [system.state(probe.output, probe.orders[: len(system.coordinates)]) for probe in probes]
+        self.queries = list(map(StateQuery, uses, map(system.points, probes)))
         solves = np.unique(np.linspace(0, self.num_solves - 1, _SOLVES_AT_ONCE).astype(int))
-        typical = Lanes(self.prior, self.prior.values(self.middle[None]), self.columns, np.zeros_like(solves), solves)
-        self.plan = planner(scope, typical)
+        middle = self.prior.values(self.prior.start()[None])
+        self.backend = make_backend(scope, SolveBatch(self.prior, middle, self.columns, np.zeros_like(solves), solves))
         self._per = {name: per for name in self.parameters if (per := _own_group(system, unknowns[name]))}
         self.directions = {name: 1 if name in self._per else len(unknowns[name].labels) for name in self.parameters}
-        """How many moves of each unknown give all the slopes in it."""
-        self.plan.carries_slopes = sum(self.directions.values()) <= _FEW_DIRECTIONS
-        self._lanes_at_once = cache(self.plan.lanes_at_once)
+        """How many tangents of each unknown give all the derivatives in it."""
+        self._batch_size = cache(self.backend.batch_size)
 
     def table(self, values: Values) -> Floats:
         """(draw, number): the values that the equations use."""
@@ -59,19 +56,19 @@ class Request:
         if xp is np:
             return self.solve(values, refinement)[0]
         with np.errstate(all="ignore"):
-            return self._traced(values, refinement, xp) if self.asks else []
+            return self._traced(values, refinement, xp) if self.queries else []
 
     def solve(self, values: Values, refinement: float) -> tuple[list[Floats], np.ndarray]:
         """The answers, and which draws the solver gave up on, as opposed to finding them impossible."""
         count = num_draws(values)
-        if not any(len(ask.points) for ask in self.asks) or not count:
-            return [np.empty((count, len(ask.points))) for ask in self.asks], np.zeros(count, bool)
+        if not any(len(query.points) for query in self.queries) or not count:
+            return [np.empty((count, len(query.points))) for query in self.queries], np.zeros(count, bool)
         with np.errstate(all="ignore"):
-            lanes = Lanes(self.prior, values, self.columns, np.arange(count), np.zeros(count, int))
-            answers = [np.empty((count, len(ask.points))) for ask in self.asks]
+            batch = SolveBatch(self.prior, values, self.columns, np.arange(count), np.zeros(count, int))
+            answers = [np.empty((count, len(query.points))) for query in self.queries]
             gave_up = np.zeros(count, bool)
-            for draws, solves in self._batches(values, count, self._lanes_at_once(refinement)):
-                parts, stopped = self._batch(lanes, draws, solves, refinement)
+            for draws, solves in self._batches(values, count, self._batch_size(refinement)):
+                parts, stopped = self._batch(batch, draws, solves, refinement)
                 gave_up[draws] |= stopped
                 for answer, part, owner in zip(answers, parts, self._solves, strict=True):
                     answer[np.ix_(draws, np.isin(owner, solves))] = part
@@ -81,18 +78,15 @@ class Request:
         return answers, gave_up
 
     def _traced(self, values: Values, refinement: float, xp: Namespace) -> list[Array]:
-        from retrodict.models.solver.slopes import with_forward_slopes
+        from retrodict.models.solver.sensitivities import with_forward_sensitivities
+
+        first, forward = np.zeros(1, int), sum(self.directions.values()) <= _MAX_FORWARD_DIRECTIONS
 
         def solve(values: Values) -> list[Array]:
-            first = np.zeros(1, int)
-            lanes = Lanes(self.prior, values, self.columns, first, first, xp)
-            return self._batch(lanes, first, np.arange(self.num_solves), refinement)[0]
+            batch = SolveBatch(self.prior, values, self.columns, first, first, xp, forward_mode=forward)
+            return self._batch(batch, first, np.arange(self.num_solves), refinement)[0]
 
-        return (
-            with_forward_slopes(solve, values, self.directions, self.groups_at)
-            if self.plan.carries_slopes
-            else solve(values)
-        )
+        return with_forward_sensitivities(solve, values, self.directions, self.groups_at) if forward else solve(values)
 
     def _batches(self, values: Values, count: int, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Unusual draws go together, since each lane of a batch takes the steps that the hardest needs."""
@@ -108,15 +102,15 @@ class Request:
         return list(itertools.product(draws, solves))
 
     def _batch(
-        self, every: Lanes, draws: np.ndarray, solves: np.ndarray, refinement: float
+        self, every: SolveBatch, draws: np.ndarray, solves: np.ndarray, refinement: float
     ) -> tuple[list[Array], np.ndarray]:
         """The answers at the points of some consecutive solves, and which draws were given up."""
-        lanes = every.pair(draws, solves)
+        batch = every.pair(draws, solves)
         owned = [np.flatnonzero(np.isin(owner, solves)) for owner in self._solves]
-        asks = [Ask(ask.use, ask.points[index]) for ask, index in zip(self.asks, owned, strict=True)]
-        parts, gave_up = self.plan.solve(lanes, asks, refinement)
-        if self.plan.extrapolated:
-            coarse, stopped = self.plan.solve(lanes, asks, refinement / 2)
+        queries = list(map(StateQuery.select, self.queries, owned))
+        parts, gave_up = self.backend.solve(batch, queries, refinement)
+        if self.backend.extrapolated:
+            coarse, stopped = self.backend.solve(batch, queries, refinement / 2)
             parts = [part + (part - rough) / 3 for part, rough in zip(parts, coarse, strict=True)]
             gave_up = gave_up | stopped
         picked = [
@@ -129,7 +123,5 @@ class Request:
 def _own_group(system: System, unknown: Unknown) -> str | None:
     """The column of a per-group unknown, unless the equations also name some group outright."""
     name, per = unknown.name, unknown.per
-    roots = [statement.residual for statement in (*system.equations, *system.conditions)]
-    roots += [node for jump in system.jumps for node in (jump.amount, jump.when)]
-    is_own = per in system.columns and all(use.args == (Name(per),) for use in applications(roots, [name]))
+    is_own = per in system.columns and all(use.args == (Name(per),) for use in applications(system.roots, [name]))
     return per if is_own else None

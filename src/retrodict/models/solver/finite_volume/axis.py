@@ -7,12 +7,12 @@ import numpy as np
 
 from retrodict.language.arrays import Array, Floats
 
-_THINNEST = 1e-7  # Of the span.
-_NODES = 4
+THINNEST_LAYER = 1e-7  # Of the span.
+_NODES = 4  # Cubic interpolation, so that second derivatives keep the scheme's order.
 
 
 @dataclass(frozen=True, eq=False)
-class Axis:
+class MeshAxis:
     """Values along it are (lane, before, layer, cell, after), where `before` and `after` count the other axis."""
 
     cuts: Floats
@@ -21,15 +21,15 @@ class Axis:
     """In each layer."""
 
     @classmethod
-    def cut_at(cls, low: float, high: float, steps: Floats, num_cells: int) -> "Axis":
+    def cut_at(cls, low: float, high: float, steps: Floats, num_cells: int) -> "MeshAxis":
         """A step that lies outside or on another is replaced by a harmless cut, to keep the number of layers."""
         shares = np.sort((steps - low) / (high - low), axis=1)
-        useful = (np.diff(shares, prepend=-1.0) > _THINNEST) & (shares > _THINNEST) & (shares < 1 - _THINNEST)
+        useful = np.min([np.diff(shares, prepend=-1.0), shares, 1 - shares], axis=0) > THINNEST_LAYER
         spare = np.arange(1, steps.shape[1] + 1) * 0.6180339887498949 % 1
         inner = low + np.sort(np.where(useful, shares, spare), axis=1) * (high - low)
         return cls(np.pad(inner, [(0, 0), (1, 1)], constant_values=(low, high)), num_cells)
 
-    def select(self, index: Array) -> "Axis":
+    def select(self, index: Array) -> "MeshAxis":
         return self if len(self.cuts) == 1 else replace(self, cuts=self.cuts[index])
 
     @property
@@ -54,24 +54,24 @@ class Axis:
     def faces(self) -> Floats:
         """(lane or 1, layer, cell + 1). The outer two lie just inside, on their own layer's side of a step."""
         faces = self._at(np.arange(self.num_cells + 1.0))
-        nudge = 1e-11 * np.diff(self.cuts) + 16 * np.spacing(np.abs(self.cuts).max())
-        faces[..., 0] += nudge
-        faces[..., -1] -= nudge
+        margin = 1e-11 * np.diff(self.cuts) + 16 * np.spacing(np.abs(self.cuts).max())
+        faces[..., 0] += margin
+        faces[..., -1] -= margin
         return faces
 
     def _at(self, counts: Array) -> Floats:
         return self.cuts[:, :-1, None] + self.width[:, 0, :, 0] * counts
 
-    def values(self, cells: Floats, low: Floats, high: Floats, lean: int | None = None) -> Floats:
-        """On the faces: from two cells, or from four that `lean` to the low side (-1), the high side (1) or neither."""
+    def values(self, cells: Floats, low: Floats, high: Floats, upwind: int | None = None) -> Floats:
+        """On the faces: from two cells, or from four biased `upwind`: to the low side (-1), the high (1) or neither."""
         inner = (cells[..., 1:, :] + cells[..., :-1, :]) * 0.5
-        if lean is not None:
+        if upwind is not None:
             padded = np.concatenate([2 * low - cells[..., :1, :], cells, 2 * high - cells[..., -1:, :]], axis=-2)
-            bend = np.diff(padded, 2, axis=-2)
-            inner -= bend[..., :-1, :] * ((1 - lean) / 12) + bend[..., 1:, :] * ((1 + lean) / 12)
+            second = np.diff(padded, 2, axis=-2)
+            inner -= second[..., :-1, :] * ((1 - upwind) / 12) + second[..., 1:, :] * ((1 + upwind) / 12)
         return np.concatenate([low, inner, high], axis=-2)
 
-    def slopes(self, cells: Floats, low: Floats, high: Floats) -> Floats:
+    def derivatives(self, cells: Floats, low: Floats, high: Floats) -> Floats:
         """On the faces."""
         inner = cells[..., 1:, :] - cells[..., :-1, :]
         first = (cells[..., :1, :] - low) * (8 / 3) - inner[..., :1, :] / 3

@@ -1,0 +1,69 @@
+"""Which numerical method fits a system, judged from the equations alone."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeAlias
+
+from retrodict.inference.model import Scope
+from retrodict.models.equations.system import System
+from retrodict.models.solver.finite_volume.mesh import MethodOfLines
+from retrodict.models.solver.finite_volume.steady import Steady
+from retrodict.models.solver.finite_volume.volumes import Scheme
+from retrodict.models.solver.ode.boundary_value import BoundaryValue, point_conditions
+from retrodict.models.solver.ode.initial_state import InitialState
+from retrodict.models.solver.ode.initial_value import InitialValue
+from retrodict.models.solver.shared.backend import Backend
+from retrodict.models.solver.shared.batch import SolveBatch
+from retrodict.models.solver.shared.form import Form, Unsolvable
+
+BackendFactory: TypeAlias = Callable[[Scope, SolveBatch], Backend]
+
+
+def choose_backend(system: System) -> BackendFactory:
+    """Raises Unsolvable if none fits."""
+    geometry = system.geometry
+    if len(system.equations) != len(system.states):
+        raise Unsolvable(f"it needs one equation for each state, and there are {len(system.equations)}")
+    if geometry.region or len(geometry.space) > 2:
+        raise Unsolvable("it serves only boxes with one or two coordinates besides time")
+    return _for_ode(system) if len(system.coordinates) == 1 else _for_pde(system)
+
+
+def _for_ode(system: System) -> BackendFactory:
+    (axis,) = system.coordinates
+    sides = {system.geometry.side(face) for condition in system.conditions for face in condition.faces}
+    if sides <= {(axis, -1)} and not system.geometry.periodic:
+        return partial(InitialValue, InitialState(Form(system, axis)))
+    if None not in sides and not system.jumps:
+        with suppress(Unsolvable):
+            return _steady(system)
+    conditions = point_conditions(form := Form(system, axis))
+    _check_anchored(system)
+    return partial(BoundaryValue, form, conditions)
+
+
+def _for_pde(system: System) -> BackendFactory:
+    geometry, time = system.geometry, system.geometry.time
+    for condition in system.conditions:
+        if any(side in (None, (time, 1)) for side in map(geometry.side, condition.faces)):
+            raise Unsolvable(f"{condition.line} is neither at the start nor on a whole side of the box")
+    if time in geometry.periodic:
+        raise Unsolvable(f"{time} is periodic, so there is no start to step from")
+    return partial(MethodOfLines, Scheme(Form(system, time))) if time else _steady(system)
+
+
+def _steady(system: System) -> BackendFactory:
+    scheme = Scheme(Form(system, None))
+    for edges in scheme.edges:
+        if lacking := [state for state in system.states if state not in edges.diffusing]:
+            raise Unsolvable(f"a steady problem needs second derivatives, and {lacking[0]} has none in {edges.axis}")
+    _check_anchored(system)
+    return partial(Steady, scheme)
+
+
+def _check_anchored(system: System) -> None:
+    uses = system.uses(*(statement.residual for statement in (*system.equations, *system.conditions)))
+    for state in system.states:
+        if system.state(state) not in uses:
+            raise Unsolvable(f"only derivatives of {state} are stated, which leaves its level free")

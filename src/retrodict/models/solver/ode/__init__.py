@@ -1,0 +1,1 @@
+"""Ordinary differential equations: initial-value and boundary-value problems."""
