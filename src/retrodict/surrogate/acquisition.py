@@ -51,7 +51,7 @@ class Planner:
     def searching(self) -> bool:
         """Whether a much better fit is predicted, in a place that the runs do not yet describe."""
         size, bold = len(self.emulation.target.model_axes), self.candidates[1]
-        is_better = bold.gain > min(2 * size + 4, self.misfit**2 / 3)  # Than a posterior draw, which is `size` worse.
+        is_better = bold.gain > min(2 * size + 4, self.misfit**2 / 3)  # Within a posterior it varies by about `size`.
         is_untried = (is_better and not bold.is_resolved) or bold.predictive_sd > UNKNOWN_SD
         return len(self.emulation.runs) < size + 2 or is_untried
 

@@ -15,7 +15,7 @@ from retrodict.surrogate.emulation import Emulation
 from retrodict.surrogate.interpolant import lengths
 
 NUM_STARTS = 10  # For secondary modes.
-DIFFERENCE = 1e-5  # Longer than usual, since a nearly singular kernel rounds the emulation's last digits.
+DIFFERENCE = 1e-5  # In prior sds. It trades truncation error against the rounding of a nearly singular kernel.
 DAMPINGS = np.array([1e-3, 0.05, 1, 20, 1e3])
 """Multiples of the damping, which is relative to the Hessian's largest entry. Trials are free, so they range far."""
 METHOD = LevenbergMarquardt(max_steps=40, min_gain=0.005, retry_below=1.0, decrease=1.0)
