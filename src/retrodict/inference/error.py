@@ -10,6 +10,7 @@ import numpy as np
 
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.likelihood.likelihood import Likelihood
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,9 @@ class Discrepancy:
     ) -> "Discrepancy":
         """`sds` are those of the derived quantities; by default, over these draws."""
         with np.errstate(all="ignore"):
-            sds = derived(target, z, predictions).std(0) if sds is None else sds
+            sds = derived(target.likelihood, z, predictions).std(0) if sds is None else sds
             first, second = target.score(z, predictions), target.score(z, others)
-            changes = (derived(target, z, others) - derived(target, z, predictions)) / sds
+            changes = (derived(target.likelihood, z, others) - derived(target.likelihood, z, predictions)) / sds
             return cls(np.where(first == second, 0, second - first), np.nan_to_num(changes, posinf=0, neginf=0))
 
     def each(self) -> Floats:
@@ -45,11 +46,11 @@ class Discrepancy:
         return abs(float(np.average(self.log_likelihood, weights=weights)))
 
 
-def derived(target: Target, z: Floats, predictions: Floats) -> Floats:
+def derived(likelihood: Likelihood, z: Floats, predictions: Floats) -> Floats:
     """(draw, quantity): what is reported of the model's outputs."""
-    if not target.likelihood.derived_needs_model:
+    if not likelihood.derived_needs_model:
         return np.empty((len(z), 0))
-    return np.column_stack(list(target.likelihood.derived(target.prior.values(z), predictions, len(z)).values()))
+    return np.column_stack(list(likelihood.derived(likelihood.prior.values(z), predictions, len(z)).values()))
 
 
 def weighted_sd(draws: Floats, weights: Floats) -> Floats:

@@ -15,7 +15,7 @@ SAFETY = 2.0
 
 def derived_sds(emulation: Emulation, z: Floats) -> Floats:
     """The sd of each derived quantity; infinite for one that varies only by rounding."""
-    quantities = derived(emulation.target, z, emulation.mean(z))
+    quantities = derived(emulation.target.likelihood, z, emulation.mean(z))
     sds = quantities.std(0)
     return np.where(sds > 1e-9 * np.abs(quantities.mean(0)), sds, np.inf)
 

@@ -106,7 +106,7 @@ class SolverFit:
             if kept.mean() < _LEAST_SOLVED:
                 return np.inf, np.inf
             at, first, second = z[kept], predictions(refinement)[kept], predictions(other)[kept]
-            quantities = derived(target, at, first)
+            quantities = derived(target.likelihood, at, first)
             sds = np.maximum(quantities.std(0), RELATIVE_ERROR * np.abs(quantities).max(0) + 1e-300)
             discrepancy = Discrepancy.between(target, at, first, second, sds)
             changes = target.residuals(at, first) - target.residuals(at, second)

@@ -11,7 +11,7 @@ from target_kit import ready
 import retrodict as rd
 from retrodict.errors import ProblemError
 from retrodict.models.bpinn.all_weights import gaussian
-from retrodict.models.bpinn.all_weights.network import Network
+from retrodict.models.bpinn.all_weights.network import Perceptron
 from retrodict.models.bpinn.all_weights.redraw import redraw_units
 
 
@@ -19,7 +19,7 @@ from retrodict.models.bpinn.all_weights.redraw import redraw_units
 def test_carried_derivatives_match_finite_differences(activation):
     ones, rng = np.ones(2), np.random.default_rng(0)
     sds = {"weight_sds": [1.0, 0.5], "bias_sds": [0.7, 0.3], "offsets": ones, "scales": ones}
-    network = Network(widths=[3, 4], activation=activation, centre=ones, half_span=np.array([2.0, 0.5]), **sds)
+    network = Perceptron(widths=[3, 4], activation=activation, centre=ones, half_span=np.array([2.0, 0.5]), **sds)
     hidden, points = rng.standard_normal((1, network.num_hidden)), rng.random((5, 2))
 
     def jet(shift):
@@ -32,7 +32,7 @@ def test_carried_derivatives_match_finite_differences(activation):
 
 @pytest.mark.parametrize("name", ["coupled", "periodic", "logistic counts"])
 def test_the_training_jacobian_matches_finite_differences(name):
-    fit = ready(CASES[name].problem(layers=[4, 5], points=6, residual_sd=0.1)).fit.blueprint.fit
+    fit = ready(CASES[name].problem(layers=[4, 5], points=6, residual_sd=0.1)).fit.architecture.estimate
     change = 1e-6 * np.random.default_rng(0).standard_normal(len(fit.offsets))
     z, hidden, output = np.split(change, [1, 1 + len(fit.hidden)])
     ahead, behind = (
@@ -43,18 +43,18 @@ def test_the_training_jacobian_matches_finite_differences(name):
 
 
 @pytest.mark.parametrize("size", [5, 40])
-def test_the_integral_over_output_weights_and_its_slope(size):
+def test_the_integral_over_output_weights_and_its_gradient(size):
     rng = np.random.default_rng(0)
     rows, direction = rng.standard_normal((2, 1, 12, size + 1))
     a, b = rows[0, :, :-1], rows[0, :, -1]
     exact = stats.multivariate_normal(cov=a @ a.T + np.eye(12)).logpdf(b) + 6 * np.log(2 * np.pi)
     assert gaussian.log_integral(rows)[0] == pytest.approx(exact)
     with jax.enable_x64(True):
-        value, slope = jax.jit(jax.value_and_grad(lambda rows: gaussian.log_integral(rows, jnp)[0]))(rows)
+        value, gradient = jax.jit(jax.value_and_grad(lambda rows: gaussian.log_integral(rows, jnp)[0]))(rows)
     difference = (
         gaussian.log_integral(rows + 1e-6 * direction) - gaussian.log_integral(rows - 1e-6 * direction)
     ) / 2e-6
-    assert (float(value), np.sum(np.asarray(slope) * direction)) == pytest.approx((exact, difference[0]), rel=1e-6)
+    assert (float(value), np.sum(np.asarray(gradient) * direction)) == pytest.approx((exact, difference[0]), rel=1e-6)
 
 
 def test_the_penalty_form_is_the_textbook_density():
@@ -87,7 +87,7 @@ def test_sampling_the_output_layer_gives_the_density_that_integrating_it_does():
 
 def given_fitted_weights(target):
     """The 5%, 50% and 95% quantiles of k with the other axes held still."""
-    fit, axis = target.fit.blueprint.fit, np.linspace(-4, 4, 401)
+    fit, axis = target.fit.architecture.estimate, np.linspace(-4, 4, 401)
     z = np.hstack([axis[:, None], np.zeros((401, target.latent.num_whitened)), np.tile(fit.hidden, (401, 1))])
     log_density = target.log_likelihood(z) - axis**2 / 2
     mass = np.exp(log_density - log_density.max())
@@ -98,7 +98,7 @@ def given_fitted_weights(target):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "heavy tails"])
 def test_the_chosen_network_stands_for_the_exact_solution(name):
     target, (quantiles, sd) = ready(CASES[name].problem()), CASES[name].exact()
-    assert target.fit.blueprint.is_tight
+    assert target.fit.architecture.is_tight
     assert given_fitted_weights(target) == pytest.approx(quantiles, abs=0.15 * sd)
 
 
@@ -131,7 +131,7 @@ def test_unknown_noise_starts_near_its_true_size():
         data=rd.Data({"x": x, "y": np.sin(5 * x) + rng.normal(0, 0.1, 60)}, observe="y ~ normal(u, sigma)"),
     )
     target = ready(problem)
-    assert target.prior.values(target.fit.blueprint.fit.z)["sigma"] == pytest.approx(0.1, rel=0.25)
+    assert target.prior.values(target.fit.architecture.estimate.z)["sigma"] == pytest.approx(0.1, rel=0.25)
 
 
 @pytest.mark.parametrize(

@@ -3,30 +3,31 @@ import pytest
 
 from retrodict.models.bpinn.last_layer.band import BandCholesky, full_bands
 from retrodict.models.bpinn.last_layer.design import Design
-from retrodict.models.bpinn.last_layer.network import Channel, Network
-from retrodict.models.bpinn.last_layer.splines import Axis, SplineLayer
+from retrodict.models.bpinn.last_layer.network import Network
+from retrodict.models.bpinn.last_layer.splines import SplineBasis, SplineLayer
+from retrodict.models.bpinn.shared.formulation import Channel
 
 
 @pytest.mark.parametrize("periodic", [False, True])
 def test_bands_factor_the_same_matrices_as_dense_algebra(periodic):
     rng = np.random.default_rng(1)
-    layer = SplineLayer((Axis(np.linspace(0, 1, 21), 3, periodic), Axis(np.linspace(0, 1, 8), 3, False)))
+    layer = SplineLayer((SplineBasis(np.linspace(0, 1, 21), 3, periodic), SplineBasis(np.linspace(0, 1, 8), 3, False)))
     network = Network(layer, np.zeros(2), np.ones(2), 1)
     channels = [Channel(0, (0, 0)), Channel(1, (1, 0)), Channel(0, (0, 1))]
     design = Design(network, channels, rng.random((2500, 2)), np.zeros(2500, int))
-    slopes, prior = rng.standard_normal((3, 3, 2500)), np.eye(1, network.band_width).repeat(network.size, 0)[None]
-    slopes[1, 0, 7] = np.nan
-    jacobians = np.einsum("wcp,dcp->dpw", design.change(np.eye(network.size)), slopes)
+    partials, prior = rng.standard_normal((3, 3, 2500)), np.eye(1, network.band_width).repeat(network.size, 0)[None]
+    partials[1, 0, 7] = np.nan
+    jacobians = np.einsum("wcp,dcp->dpw", design.change(np.eye(network.size)), partials)
     dense = jacobians.mT @ jacobians + 3 * np.eye(network.size)
     vectors = rng.standard_normal((3, network.size))
     bands = 3 * prior.repeat(3, 0)
-    design.add_curvature(slopes, bands)
+    design.add_hessian(partials, bands)
     factor = BandCholesky(bands)
-    solved, coloured = factor.solve(vectors), factor.colour(vectors)
-    assert np.isnan([factor.log_determinant[1], *solved[1], *coloured[1]]).all()
+    solved, sampled = factor.solve(vectors), factor.sample(vectors)
+    assert np.isnan([factor.log_determinant[1], *solved[1], *sampled[1]]).all()
     for draw in (0, 2):
         assert factor.log_determinant[draw] == pytest.approx(np.linalg.slogdet(dense[draw])[1])
         assert solved[draw] == pytest.approx(np.linalg.solve(dense[draw], vectors[draw]))
-        assert coloured[draw] == pytest.approx(np.linalg.solve(np.linalg.cholesky(dense[draw]).T, vectors[draw]))
+        assert sampled[draw] == pytest.approx(np.linalg.solve(np.linalg.cholesky(dense[draw]).T, vectors[draw]))
     many = rng.standard_normal((70, network.size))
     assert BandCholesky(full_bands(dense[:1])).solve(many) == pytest.approx(many @ np.linalg.inv(dense[0]))

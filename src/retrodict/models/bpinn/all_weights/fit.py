@@ -1,6 +1,6 @@
-"""The all-weights posterior as the sampler sees it."""
+"""The all-weights posterior as the sampler sees it, and the verdict on its draws."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -12,40 +12,40 @@ from retrodict.inference.model import Prepared, Review
 from retrodict.inference.parts import LARGE_DRAW, Gradient, HiddenState, Latent, Predictor
 from retrodict.inference.target import Target, completed, reported
 from retrodict.language.arrays import Array, Floats, Namespace
-from retrodict.likelihood.likelihood import Likelihood
-from retrodict.likelihood.row_set import RowSet
 from retrodict.likelihood.signature import Forward, Probe
-from retrodict.models.bpinn.all_weights.blocks import Builder
-from retrodict.models.bpinn.all_weights.blueprint import MOST_UNSEEN, Blueprint, choose, residual_size
-from retrodict.models.bpinn.all_weights.density import Density
-from retrodict.models.bpinn.all_weights.linearisation import MAX_STEPS, NUM_TRIED, density_of, is_rough
-from retrodict.models.bpinn.all_weights.network import Network
+from retrodict.models.bpinn.all_weights.architecture import MAX_UNSEEN, Architecture, choose, residual_size
+from retrodict.models.bpinn.all_weights.assembly import Assembly
+from retrodict.models.bpinn.all_weights.blocks import probe_block
+from retrodict.models.bpinn.all_weights.density import MAX_STEPS, NUM_TRIED, JointDensity, density_of, is_rough
+from retrodict.models.bpinn.all_weights.network import Perceptron
 from retrodict.models.bpinn.all_weights.redraw import redraw_units
-from retrodict.models.bpinn.all_weights.rows import Rows
 from retrodict.models.bpinn.all_weights.training import train
-from retrodict.models.bpinn.all_weights.verdict import described, faults
+from retrodict.models.bpinn.shared.model import review_of
+from retrodict.models.bpinn.shared.task import Task
 from retrodict.priors.prior import Values, take
+from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import Schema
 
 HIDDEN, OUTPUT = "weights:hidden", "weights:output"
 """Their keys among the values, where each weight is in units of its prior sd."""
-_MOST_UNMOVED = 20
+NETWORK = Schema(
+    Perceptron, "widths", "activation", "centre", "half_span", "weight_sds", "bias_sds", "offsets", "scales"
+)
+MAX_WEIGHTS_UNMOVED = 20
 """With so few hidden weights and the output layer integrated out, NUTS alone is quicker than any move beside it."""
-_NUM_WATCHED_POINTS = 3
-NETWORK = Schema(Network, "widths", "activation", "centre", "half_span", "weight_sds", "bias_sds", "offsets", "scales")
+NUM_WATCHED_POINTS = 3  # For each state. Every one is another R-hat that must pass.
 
 
-def bound(builder: Builder, network: Network, probes: Sequence[Probe]) -> Forward:
+def bound(task: Task, network: Perceptron, probes: Sequence[Probe]) -> Forward:
     """For values that hold the weights."""
-    blocks = [builder.of_output(p.output, p.orders, RowSet(p.place, p.points, p.size, p.rows)) for p in probes]
-    rows = Rows(network, builder.prior, [], blocks, np.empty(0))
+    assembly = Assembly(network, task.prior, [], [probe_block(task, probe) for probe in probes], np.empty(0))
 
     def forward(values: Values, xp: Namespace) -> list[Array]:
-        count, parts = len(values[HIDDEN]), []
-        for start in range(0, count, rows.batch_size):
-            some = take(values, slice(start, start + rows.batch_size))
-            parts.append(rows.residuals(some, rows.raw(rows.units(some[HIDDEN], xp), some[OUTPUT], xp), xp))
+        parts = []
+        for start in range(0, len(values[HIDDEN]), assembly.batch_size):
+            some = take(values, slice(start, start + assembly.batch_size))
+            parts.append(assembly.residuals(some, assembly.raw(assembly.units(some[HIDDEN], xp), some[OUTPUT], xp), xp))
         return [xp.concatenate(column) for column in zip(*parts, strict=True)]
 
     return forward
@@ -53,56 +53,51 @@ def bound(builder: Builder, network: Network, probes: Sequence[Probe]) -> Forwar
 
 @dataclass(frozen=True, eq=False)
 class AllWeightsFit:
-    builder: Builder
-    likelihood: Likelihood
-    blueprint: Blueprint
+    task: Task
+    architecture: Architecture
     covariance: Floats
-    density: Density
+    density: JointDensity
 
     @classmethod
-    def trained(
-        cls, builder: Builder, likelihood: Likelihood, context: Context, num_skipped: int = 0
-    ) -> "AllWeightsFit":
-        with np.errstate(all="ignore"):
-            blueprint = choose(builder, likelihood, context, num_skipped)
-            covariance, is_conditioned = blueprint.fit.spread()[1], builder.model.settings.physics == "conditioned"
-            density = density_of(blueprint.fit, covariance, likelihood, is_conditioned)
-        return cls(builder, likelihood, blueprint, covariance, density)
+    @np.errstate(all="ignore")
+    def trained(cls, task: Task, context: Context, num_skipped: int = 0) -> "AllWeightsFit":
+        architecture = choose(task, context, num_skipped)
+        covariance = architecture.estimate.laplace()[1]
+        return cls(task, architecture, covariance, density_of(task, architecture.estimate, covariance))
 
     @property
-    def network(self) -> Network:
-        return self.blueprint.fit.rows.network
+    def network(self) -> Perceptron:
+        return self.density.assembly.network
 
     @cached_property
     def target(self) -> Target:
-        density, network, fit = self.density, self.network, self.blueprint.fit
-        forward = bound(self.builder, network, self.likelihood.probes)
+        density, network, prior, likelihood = self.density, self.network, self.task.prior, self.task.likelihood
+        forward, size = bound(self.task, network, likelihood.probes), network.num_output_weights
         hidden = HiddenState(
-            draw=lambda z, rng: self._weights(z, rng.standard_normal((len(z), fit.output.size))),
-            predict=lambda values: self.likelihood.run(forward, values),
+            draw=lambda z, rng: self._weights(z, rng.standard_normal((len(z), size))),
+            predict=lambda values: likelihood.run(forward, values),
         )
 
         def predict(z: Floats) -> Floats:
-            return hidden.predict(self.builder.prior.values(z) | self._weights(z, np.zeros((len(z), fit.output.size))))
+            return hidden.predict(prior.values(z) | self._weights(z, np.zeros((len(z), size))))
 
         def traced(z: Array) -> Array:
             import jax.numpy as xp
 
             return density.log_likelihood(z[None], xp)[0]
 
-        is_large = len(fit.rows.inputs[()]) * (network.num_hidden + network.num_output_weights) >= LARGE_DRAW
         predictor = Predictor(predict, log_likelihood=partial(density.in_batches, density.log_likelihood))
-        gradient = Gradient.by_jax(traced, is_large)
-        return Target(self.builder.prior, self.likelihood, predictor, gradient, latent=self._latent(), hidden=hidden)
+        gradient = Gradient.by_jax(traced, len(density.assembly.inputs[()]) * network.num_weights >= LARGE_DRAW)
+        return Target(prior, likelihood, predictor, gradient, latent=self._latent(), hidden=hidden)
 
     def prepared(self) -> Prepared:
-        state = {"network": NETWORK.dump(self.network), "solves": self.builder.solve_columns}
+        state = {"network": NETWORK.dump(self.network), "solves": self.task.table}
         return Prepared(self.target, state, self._review, has_evidence=False)
 
     def _latent(self) -> Latent:
         density, is_deep = self.density, len(self.network.widths) > 1
         groups = np.concatenate([np.zeros(density.num_normals, np.intp), 1 + self.network.groups])
-        has_move = not density.integrated or len(groups) > _MOST_UNMOVED
+        has_move = not density.integrated or len(groups) > MAX_WEIGHTS_UNMOVED
         # The move renews the last hidden layer, and only long trajectories carry the layers before it.
         # Those run to their full length whatever the step, and with longer steps some diverge.
         return Latent(
@@ -111,66 +106,76 @@ class AllWeightsFit:
             num_whitened=density.num_normals,
             tree_depth=10 if not has_move else 9 if is_deep else 6,
             acceptance=0.9875 if is_deep and has_move else 0.95,
-            gibbs_move=self._redrawn if has_move else None,
+            gibbs_move=partial(redraw_units, density) if has_move else None,
             starts=self._starts,
             watched=self._watched,
             remedy='leave weights = "all" out of [pinn]',
         )
 
-    def _redrawn(self, z: Floats, rng: Generator) -> Floats:
-        with np.errstate(all="ignore"):
-            return redraw_units(self.density, z, rng)
-
     def _weights(self, z: Floats, spare_normals: Floats) -> Values:
-        normals, hidden = self.density.split(z)
-        output = self.density.in_batches(
-            self.density.output_weights, z, spare_normals if self.density.integrated else normals
-        )
+        density, (normals, hidden) = self.density, self.density.split(z)
+        output = density.in_batches(density.output_weights, z, spare_normals if density.integrated else normals)
         # Single precision halves the stored posterior, and its error is far below any weight's spread.
         return {HIDDEN: hidden.astype(np.float32), OUTPUT: output}
 
+    @np.errstate(all="ignore")
     def _starts(self, count: int, rng: Generator) -> tuple[Floats, Floats]:
         """Each chain gets hidden weights of its own from the prior, trained only until they fit."""
-        fit, points = self.blueprint.fit, []
-        with np.errstate(all="ignore"):
-            for _ in range(count):
-                tether = rng.standard_normal(len(fit.tether))
-                own = train(replace(fit, hidden=tether, tether=tether).with_best_output(fit.raw), tolerance=1.0)
-                both = np.array(
-                    [np.concatenate([f.z, np.zeros(self.density.num_normals), f.hidden]) for f in (own, fit)]
-                )
-                points.append(both[0 if np.isfinite(own.loss + self.target.log_likelihood(both[:1])[0]) else 1])
+        best, points = self.architecture.estimate, []
+        for draw in rng.standard_normal((count, len(best.hidden))):
+            own = train(replace(best, hidden=draw, prior_draw=draw).with_best_output(best.raw), min_gain=1.0)
+            both = np.array([np.concatenate([e.z, np.zeros(self.density.num_normals), e.hidden]) for e in (own, best)])
+            points.append(both[0 if np.isfinite(own.loss + self.target.log_likelihood(both[:1])[0]) else 1])
         return np.array(points), self.covariance
 
     def _watched(self, z: Floats, values: Values) -> dict[str, Floats]:
         """Single weights have many equivalent modes. Their mean square, and each state at a few points, have one."""
-        hidden, system = self.density.split(z)[1], self.builder.system
-        inside = system.geometry.interior(_NUM_WATCHED_POINTS)
+        hidden, system = self.density.split(z)[1], self.task.formulation.system
+        inside = system.geometry.interior(NUM_WATCHED_POINTS)
         points = dict(zip(system.coordinates, inside.T, strict=True))
         places = [", ".join(f"{name} = {x[i]:.4g}" for name, x in points.items()) for i in range(len(inside))]
-        points |= {name: np.repeat(column[:1], len(inside)) for name, column in self.builder.solve_columns.items()}
+        points |= {name: np.repeat(column[:1], len(inside)) for name, column in self.task.table.items()}
         probes = [Probe(state, (0,) * len(points), points, len(inside), "[model] states") for state in system.states]
         found = {"the mean square of the hidden weights": np.vecdot(hidden, hidden) / hidden.shape[1]}
-        for state, answer in zip(system.states, bound(self.builder, self.network, probes)(values, np), strict=True):
+        for state, answer in zip(system.states, bound(self.task, self.network, probes)(values, np), strict=True):
             found |= {f"{state} at {place}": draws for place, draws in zip(places, answer.T, strict=True)}
         return found
 
+    @np.errstate(all="ignore")
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
-        blueprint, density, settings = self.blueprint, self.density, self.builder.model.settings
-        z, fit = draws.flat[:: max(1, len(draws.flat) // NUM_TRIED)], blueprint.fit
+        architecture, density, assembly = self.architecture, self.density, self.density.assembly
+        z, best = draws.flat[:: max(1, len(draws.flat) // NUM_TRIED)], architecture.estimate
         values = completed(self.target, z, context.rng("review"))
-        with np.errstate(all="ignore"):
-            unseen = residual_size(blueprint.unseen, z, values[HIDDEN], values[OUTPUT])
-            rough = is_rough(density, z, context.rng("linearisation"))
-        if unseen > MOST_UNSEEN and blueprint.next_network and not context.max_runs:
-            return self.trained(self.builder, self.likelihood, context, blueprint.next_network).prepared()
+        unseen = residual_size(architecture.unseen, z, values[HIDDEN], values[OUTPUT])
+        rough = is_rough(density, z, context.rng("linearisation"))
+        if unseen > MAX_UNSEEN and architecture.next_network and not context.max_runs:
+            return self.trained(self.task, context, architecture.next_network).prepared()
         if rough and draws.converged and density.num_steps < MAX_STEPS:
             return replace(self, density=replace(density, num_steps=min(density.num_steps + 2, MAX_STEPS))).prepared()
-        at_fit = self.builder.prior.values(fit.z[None]) | {HIDDEN: fit.hidden[None], OUTPUT: fit.output[None]}
-        details = described(blueprint, settings) | {
+        places = [block.row_set.place for block in assembly.physics]
+        details = {
+            "layers": self.network.widths,
+            "activation": self.network.activation,
+            "num_weights": self.network.num_weights,
+            "points": architecture.num_points if assembly.physics else 0,
+            "residual_sd": dict(zip(places, assembly.residual_sds.tolist(), strict=True)),
             "unseen_residual": unseen,
             "output_layer": "integrated" if density.integrated else "sampled",
-            "point_estimate": {name: float(x[0]) for name, x in reported(self.target, fit.z[None], at_fit).items()},
         }
-        findings = faults(blueprint, settings, unseen, rough)
-        return Review(findings=findings, details=details, record={"loss": np.array(fit.losses)})
+        at_best = best.values | {HIDDEN: best.hidden[None], OUTPUT: best.output[None]}
+        estimate = reported(self.target, best.z[None], at_best)
+        return review_of(self.task, list(self._faults(unseen, rough)), details, estimate, best.losses)
+
+    def _faults(self, unseen: float, rough: bool) -> Iterator[Finding]:
+        # A network that the user fixed is the stated problem, however well it stands for the equations.
+        kind = "network" if self.task.formulation.settings.layers else "not_converged"
+        remedy = 'Give [pinn] more `layers` or `points`, or leave weights = "all" out.'
+        if unseen > MAX_UNSEEN:
+            message = f"Between the collocation points the equations are missed by {unseen:.3g} residual sds."
+            yield Finding(kind, f"{message} {remedy}")
+        if not self.architecture.is_tight:
+            message = "The network cannot meet the equations as closely as these readings call for."
+            yield Finding(kind, f"{message} {remedy}")
+        if rough:
+            message = "The equations are too nonlinear across this posterior for the conditioning to be accurate."
+            yield Finding("not_converged", f'{message} Give narrower priors, or leave weights = "all" out of [pinn].')

@@ -12,8 +12,8 @@ import numpy as np
 from retrodict.language.arrays import Array, Namespace
 from retrodict.numerics.linalg import cholesky, substitute
 
-_MOST_SWEPT = 32
-_ROUNDING = 1e-14
+MAX_SWEPT = 32  # On a matrix no larger, sweeps compile and run faster than calls to LAPACK.
+JITTER = 1e-14  # Of the diagonal: keeps a matrix positive where rounding would swamp the prior.
 
 
 def gram(rows: Array, xp: Namespace = np) -> Array:
@@ -21,14 +21,19 @@ def gram(rows: Array, xp: Namespace = np) -> Array:
 
 
 def regularised(products: Array) -> Array:
-    """Add the prior's identity, and enough to keep the matrix positive where rounding would swamp that."""
+    """Add the prior's identity, and jitter."""
     identity = np.eye(products.shape[-1])
-    return products * (1 + _ROUNDING * identity) + identity
+    return products * (1 + JITTER * identity) + identity
 
 
 def factorise(products: Array, xp: Namespace = np) -> Array:
     """From `gram`. NaN for the draws that hold anything but numbers."""
     return cholesky(regularised(products), xp)
+
+
+def joint_factor(matrices: list[Array], xp: Namespace = np) -> Array:
+    """Of several sets of rows together."""
+    return factorise(gram(xp.concatenate(matrices, axis=1), xp), xp)
 
 
 def log_volume(factor: Array, xp: Namespace = np) -> Array:
@@ -49,22 +54,22 @@ def log_integral(rows: Array, xp: Namespace = np) -> Array:
     """The log of the factor's mean under the prior. In JAX, for one draw."""
     if xp is np:
         return log_mass(factorise(gram(rows)))
-    return _with_own_slope()(rows[0])[None]
+    return _with_own_gradient()(rows[0])[None]
 
 
 @cache
-def _with_own_slope() -> Any:
-    """The slope in the rows is rows @ -(inverse + v v'), with v = (best weights, 1): far less work than JAX's own."""
+def _with_own_gradient() -> Any:
+    """The gradient in the rows is rows @ -(inverse + v v'), with v = (best weights, 1): far cheaper than JAX's own."""
     import jax
     import jax.numpy as jnp
 
     def forward(rows: Array) -> tuple[Array, Array]:
         size = rows.shape[-1]
-        value, curvature = (_by_sweeps if size <= _MOST_SWEPT else _by_factor)(gram(rows, jnp))
-        return value, rows @ curvature
+        value, sensitivity = (_by_sweeps if size <= MAX_SWEPT else _by_factor)(gram(rows, jnp))
+        return value, rows @ sensitivity
 
     function = jax.custom_vjp(lambda rows: forward(rows)[0])
-    function.defvjp(forward, lambda slope, weight: (-weight * slope,))
+    function.defvjp(forward, lambda gradient, weight: (-weight * gradient,))
     return function
 
 
@@ -79,7 +84,7 @@ def _by_factor(products: Array) -> tuple[Array, Array]:
 
 
 def _by_sweeps(products: Array) -> tuple[Array, Array]:
-    """Goodnight's (1979) sweep operator. On a small matrix it compiles and runs faster than calls to LAPACK."""
+    """Goodnight's (1979) sweep operator."""
     import jax
     import jax.numpy as jnp
 

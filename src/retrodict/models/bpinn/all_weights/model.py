@@ -1,33 +1,23 @@
 """The B-PINN of Yang, Meng and Karniadakis (2021), in which a sampler moves every weight."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from retrodict.errors import ProblemError
 from retrodict.inference.model import Prepared, Scope
-from retrodict.likelihood.signature import Forward, Probe, distinct_points
-from retrodict.models.bpinn.all_weights.blocks import Builder
+from retrodict.likelihood.signature import Forward, Probe
 from retrodict.models.bpinn.all_weights.fit import NETWORK, AllWeightsFit, bound
 from retrodict.models.bpinn.shared.model import NetworkModel
+from retrodict.models.bpinn.shared.task import Task
+from retrodict.problem.dataset import label_of
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AllWeights(NetworkModel):
-    def __post_init__(self) -> None:
-        remedy = 'Use method = "solver", or give each smooth piece a state of its own.'
-        for jump in self.system.jumps:
-            raise ProblemError(f"{jump.line}: a network is smooth and cannot jump. {remedy}")
-        for statement in (*self.system.equations, *self.system.conditions):
-            if statement.hides_step:
-                raise ProblemError(f"{statement.line}: a network is smooth, and a d(...) here holds a step. {remedy}")
-
-    def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
-        self.check(scope.likelihood.probes)
-        self.refuse_nonlinear_rest()
-        builder = Builder(self, distinct_points(scope.likelihood.probes, self.system.columns)[0], scope.prior)
-        return AllWeightsFit.trained(builder, scope.likelihood, context).prepared()
+    def train(self, task: Task, scope: Scope, context: Context) -> Prepared:
+        return AllWeightsFit.trained(task, context).prepared()
 
     def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
         self.check(probes)
@@ -35,4 +25,11 @@ class AllWeights(NetworkModel):
             raise ProblemError(
                 'With weights = "all" the state is known only after a fit. Leave that key out of [pinn] for this.'
             )
-        return bound(Builder(self, state["solves"], scope.prior), NETWORK.load(state["network"]), probes)
+        task = replace(self.task(scope), table=state["solves"])
+        for probe in probes:
+            if (is_new := task.experiments_of(probe) >= task.num_experiments).any():
+                asked = ", ".join(f"{name} = {label_of(probe.points[name][is_new.argmax()])}" for name in task.table)
+                raise ProblemError(
+                    f"{probe.place}: the network was not trained for {asked}. Ask for a fitted experiment."
+                )
+        return bound(task, NETWORK.load(state["network"]), probes)

@@ -1,4 +1,4 @@
-"""A fully connected network whose weights are stored as standard normals.
+"""A multilayer perceptron whose weights are stored as standard normals.
 
 `hidden` is (draw, weight): each layer's (input + 1, unit) matrix in turn, with the biases as its last row.
 """
@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from retrodict.language.algebra import differentiate
 from retrodict.language.arrays import Array, Floats, Namespace
@@ -18,8 +17,8 @@ from retrodict.models.bpinn.shared.jets import Axes, Jet, activate, coordinate_j
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Network:
-    """It has one output for each state of each solve: `offsets + scales * (units, 1) @ output weights`."""
+class Perceptron:
+    """It has one output for each state of each experiment: `offsets + scales * (units, 1) @ output weights`."""
 
     widths: list[int]
     activation: str
@@ -45,7 +44,11 @@ class Network:
         return len(self.scales) * (self.widths[-1] + 1)
 
     @property
-    def groups(self) -> NDArray[np.intp]:
+    def num_weights(self) -> int:
+        return self.num_hidden + self.num_output_weights
+
+    @property
+    def groups(self) -> np.ndarray:
         """Labels the hidden weights: one label for the weights of each layer, and one for its biases."""
         counts = [count for rows, width in self.shapes for count in ((rows - 1) * width, width)]
         return np.repeat(np.arange(len(counts)), counts)
@@ -69,22 +72,27 @@ class Network:
     def layer(self, index: int, inputs: Jet, matrix: Array, xp: Namespace = np) -> Jet:
         return activate(self._function, self._sums(index, inputs, matrix, xp), xp)
 
-    def slopes(self, inputs: Jet, hidden: Floats, pulls: Jet) -> Floats:
-        """For one draw, the slope (point, weight) of each point's sum of `pulls` times `units`."""
+    def jacobian(self, inputs: Jet, hidden: Floats, cotangents: Jet) -> Floats:
+        """Backpropagation, for one draw: (point, weight) of each point's sum of `cotangents` times `units`."""
         matrices, parts = self.matrices(hidden), []
         before = [self.units(inputs, hidden, depth=index) for index in range(len(matrices))]
         for index in reversed(range(len(matrices))):
-            steepness = activate(
+            derivative = activate(
                 differentiate(self._function, Name("a")), self._sums(index, before[index], matrices[index], np)
             )
-            on_sums = {axes: np.zeros_like(steepness[()]) for axes in inputs}
-            for axes, pull in pulls.items():
+            on_sums = {axes: np.zeros_like(derivative[()]) for axes in inputs}
+            for axes, cotangent in cotangents.items():
                 for part, rest in splits(axes):
-                    on_sums[part] += pull * steepness[rest]
+                    on_sums[part] += cotangent * derivative[rest]
             given = np.stack([before[index][axes].reshape(len(inputs[()]), -1) for axes in on_sums], axis=-1)
-            of_weights = self.weight_sds[index] * given @ np.stack([pull[0] for pull in on_sums.values()], axis=1)
+            of_weights = (
+                self.weight_sds[index] * given @ np.stack([cotangent[0] for cotangent in on_sums.values()], axis=1)
+            )
             parts += [self.bias_sds[index] * on_sums[()][0], of_weights.reshape(len(given), -1)]
-            pulls = {axes: self.weight_sds[index] * pull @ matrices[index][0, :-1].T for axes, pull in on_sums.items()}
+            cotangents = {
+                axes: self.weight_sds[index] * cotangent @ matrices[index][0, :-1].T
+                for axes, cotangent in on_sums.items()
+            }
         return np.hstack(parts[::-1])
 
     @property
@@ -98,7 +106,7 @@ class Network:
             stacked, size = xp.concatenate(list(inputs.values()), axis=1) @ weights, inputs[()].shape[1]
             sums = {axes: stacked[:, i * size : (i + 1) * size] for i, axes in enumerate(inputs)}
         else:
-            # The first layer is linear in the coordinates: its slopes are its weights, and the rest is zero.
+            # The first layer is linear in the coordinates: its first derivatives are its weights, and the rest is zero.
             sums |= {axes: weights[:, axes[0], None] / self.half_span[axes] for axes in inputs if len(axes) == 1}
             sums[()] = sum(inputs[()][:, axis, None] * weights[:, axis, None] for axis in range(len(self.centre)))
         return sums | {(): sums[()] + biases}

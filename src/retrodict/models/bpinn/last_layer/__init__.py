@@ -1,1 +1,1 @@
-"""The default B-PINN: a wide network that is Bayesian in its output layer."""
+"""The default B-PINN: B-spline collocation, seen as a wide network that is Bayesian in its output layer."""

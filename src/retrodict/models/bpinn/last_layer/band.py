@@ -45,7 +45,7 @@ class BandCholesky:
         """One vector for each matrix, or any number for a batch of one."""
         return self._substitute(self._substitute(vectors, "N"), "T")
 
-    def colour(self, normals: Floats) -> Floats:
+    def sample(self, normals: Floats) -> Floats:
         """Turn standard normals into draws whose precision is the matrix."""
         return self._substitute(normals, "T")
 

@@ -1,33 +1,40 @@
-"""Is the network good enough? Residuals at unseen points, and what another network would change."""
+"""A posteriori error estimates: residuals at unseen points, and what another network would change."""
 
 from typing import TypeAlias
 
 import numpy as np
 
+from retrodict.inference.error import Discrepancy, derived, weighted_sd
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer.collocation import Evaluator, state_design
+from retrodict.models.bpinn.last_layer.collocation import state_design
+from retrodict.models.bpinn.last_layer.design import Evaluator
 from retrodict.models.bpinn.last_layer.output_layer import Solution
-from retrodict.models.bpinn.last_layer.search import Anchor
+from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 
 TOLERANCE = 0.04
 """How far a finer network may move a quantile, in sds. What is left after all refinement is about twice that."""
-MAX_RELATIVE_RESIDUAL = 0.03
-_CHECK_SEED = 1
+QUANTILE_PER_MEAN = 1.2  # A quantile moves by little more than the bound on the shift of a mean.
+STATE_LENIENCY = 5  # The state as a whole, which predictions will ask for, may move by so many times as much.
+LEAST_DERIVED_SD, LEAST_STATE_SD = 2e-3, 5e-3  # As shares of their size, for what is known all but exactly.
+MAX_RELATIVE_RESIDUAL = 0.03  # Of a line's terms.
+STATED_SD_MARGIN = 1.5  # An rms residual within so many stated sds is what the user allowed.
+CHECK_SEED = 1
 
 Residuals: TypeAlias = dict[str, dict[str, float]]
 
 
-def unseen_residuals(anchor: Anchor, z: Floats, weights: Floats, count: int) -> Residuals:
+def unseen_residuals(point: LinearisationPoint, z: Floats, weights: Floats, count: int) -> Residuals:
     """For each line, at points that the fit never used: the rms residual, and its size beside the line's terms."""
-    task, network = anchor.output.task, anchor.output.network
-    geometry, rng, values = task.formulation.geometry, np.random.default_rng(_CHECK_SEED), task.prior.values(z)
+    task, rng, values = point.task, np.random.default_rng(CHECK_SEED), point.task.prior.values(z)
     found = {}
-    for statement, law in task.formulation.laws.items():
-        places = geometry.on(statement.faces, count // 4, rng) if statement.faces else [geometry.interior(count, rng)]
-        evaluator = Evaluator(law, task.everywhere(*places), network, task.prior)
-        residuals, slopes = evaluator.with_slopes(values, evaluator.design.values(weights))
-        sizes = np.abs(evaluator.design.change(weights)) + task.typical(network.scales, law.channels)[:, None]
-        terms = np.mean(np.sum(np.abs(slopes) * sizes, axis=1))
+    for statement, formulas in task.formulation.residuals.items():
+        sites = task.spread_over(statement, count // 4 if statement.faces else count, rng)
+        evaluator = Evaluator(formulas, sites, point.network, task.prior)
+        residuals, partials = evaluator.with_partials(values, weights)
+        sizes = (
+            np.abs(evaluator.design.change(weights)) + task.typical(point.network.scales, formulas.channels)[:, None]
+        )
+        terms = np.mean(np.sum(np.abs(partials) * sizes, axis=1))
         found[statement.line] = {
             "rms": float(np.sqrt(np.mean(residuals**2))),
             "relative": float(np.mean(np.abs(residuals)) / terms) if residuals.any() else 0.0,
@@ -35,92 +42,70 @@ def unseen_residuals(anchor: Anchor, z: Floats, weights: Floats, count: int) -> 
     return found
 
 
-def worst_residual(residuals: Residuals) -> float:
-    return float(np.max([0.0, *(line["relative"] for line in residuals.values())]))
+def residuals_at_mode(point: LinearisationPoint) -> Residuals:
+    return unseen_residuals(point, point.z[None], point.weights[None], 400)
 
 
-def unmet_lines(anchor: Anchor, residuals: Residuals) -> list[str]:
-    """The lines whose residual is neither small beside their terms nor within the sd that the user allows."""
-    allowed = 1.5 * (anchor.output.task.formulation.settings.residual_sd or 0)
+def unmet_lines(point: LinearisationPoint, residuals: Residuals | None = None) -> list[str]:
+    """The lines whose residual, by default at the mode, is neither small beside their terms nor within a stated sd."""
+    allowed = STATED_SD_MARGIN * (point.task.formulation.settings.residual_sd or 0)
     return [
         line
-        for line, found in residuals.items()
+        for line, found in (residuals or residuals_at_mode(point)).items()
         if not (found["relative"] < MAX_RELATIVE_RESIDUAL or found["rms"] < allowed)
     ]
 
 
-def residuals_at_mode(anchor: Anchor) -> Residuals:
-    return unseen_residuals(anchor, anchor.z[None], anchor.weights[None], 400)
-
-
-def is_enough(anchor: Anchor, finer: Anchor, is_fixed: bool) -> bool:
-    """Judged at a few draws from the Gaussian about the mode, before any engine has run."""
-    if unmet_lines(anchor, residuals_at_mode(anchor)):
+def is_enough(point: LinearisationPoint, finer: LinearisationPoint, is_fixed: bool) -> bool:
+    """Judged at a few antithetic draws from the Laplace approximation, before any engine has run."""
+    if unmet_lines(point):
         return False
-    count = 0 if is_fixed or not len(anchor.z) else max(2, min(anchor.output.batch_size, 8))
-    normals = np.random.default_rng(0).standard_normal((count, len(anchor.z)))
-    normals = np.concatenate([np.zeros((1, len(anchor.z))), normals, -normals])
-    # Each axis gets a spread of one sd, however few the draws.
-    normals /= np.maximum(_size(normals), 1e-9)
-    z = anchor.z + normals @ anchor.axes
-    own = anchor.solve(z)
-    # Where the posterior is thinner than its Gaussian likeness, draws count for less.
-    log_posteriors = anchor.output.log_likelihood(z, own) - np.sum(z**2, axis=1) / 2
-    shares = np.exp(np.minimum(log_posteriors - anchor.log_posterior + np.sum(normals**2, axis=1) / 2, 0))
+    count = 0 if is_fixed or not len(point.z) else max(2, min(point.output.batch_size, 8))
+    normals = np.random.default_rng(0).standard_normal((count, len(point.z)))
+    normals = np.concatenate([np.zeros((1, len(point.z))), normals, -normals])
+    normals /= np.maximum(_rms(normals, 0), 1e-9)  # Each axis gets a spread of one sd, however few the draws.
+    z = point.z + normals @ point.root.T
+    own = point.solve(z)
+    # Importance weights, cut off at one: where the posterior is thinner than its approximation, draws count for less.
+    log_shares = point.output.log_posterior(z, own) - point.log_density + np.sum(normals**2, axis=1) / 2
+    shares = np.exp(np.minimum(log_shares, 0))
     kept = shares > 1e-3
-    return posterior_move(anchor, finer, z[kept], own.take(kept), shares[kept] / shares[kept].sum())[0] < TOLERANCE
+    return posterior_shift(point, finer, z[kept], own.take(kept), shares[kept])[0] < TOLERANCE
 
 
-def posterior_move(first: Anchor, second: Anchor, z: Floats, own: Solution, shares: Floats) -> tuple[float, float]:
+def posterior_shift(
+    first: LinearisationPoint, second: LinearisationPoint, z: Floats, own: Solution, shares: Floats
+) -> tuple[float, float]:
     """How far the second network would move any quantile of the first's posterior, in sds; and its log evidence.
 
-    `z` and `shares` are weighted draws from that posterior, and `own` is the first network's solution at them.
+    `z` are draws from that posterior, in proportion to `shares`, and `own` is the first network's solution at them.
     """
-    other = second.solve(z)
+    other, shares = second.solve(z), shares / shares.sum()
     changes = second.output.log_likelihood(z, other) - first.output.log_likelihood(z, own)
     if not np.isfinite(changes).all():
         return np.inf, np.inf
-    # Reweighting by exp(changes) shifts no mean by more than their sd (Cauchy-Schwarz), and a quantile by little more.
-    moves = [1.2 * _sd(changes, shares)]
-    scatter = _scatter(first)
-    derived = [_derived(first, z, own.weights), _derived(second, z, other.weights)]
+    # What the physics leaves free widens each quantity, beside the spread that the parameters give it.
+    scatter = np.zeros((1, len(first.weights)))
+    if not first.output.is_pinned:
+        scatter = first.cholesky.sample(np.random.default_rng(CHECK_SEED).standard_normal((16, len(first.weights))))
+    quantities = _derived(first, z, own.weights)
     free = _derived(first, np.tile(first.z, (len(scatter), 1)), first.weights + scatter).std(axis=0)
-    moves += list(
-        _shift(derived[0], derived[1], shares)
-        / np.maximum(np.hypot(_sd(derived[0], shares), free), 2e-3 * _size(derived[0]))
-    )
-    # The state as a whole, which predictions will ask for, may move by a few times as much.
-    sites = first.output.task.everywhere(first.output.task.formulation.geometry.interior(300))
-    design = state_design(first.output.network, sites)
-    states, others = design.values(own.weights), state_design(second.output.network, sites).values(other.weights)
-    spread = np.hypot(_size(_sd(states, shares).T), _size(design.change(scatter).std(axis=0).T))
-    moves += list(_size(_shift(states, others, shares).T) / np.maximum(5 * spread, 0.025 * first.output.network.scales))
-    return float(np.max(np.nan_to_num(moves, nan=0.0, posinf=np.inf))), abs(float(shares @ changes))
+    sds = np.maximum(np.hypot(weighted_sd(quantities, shares), free), LEAST_DERIVED_SD * _rms(quantities, 0))
+    of_derived = (_derived(second, z, other.weights) - quantities) / sds
+
+    sites = first.task.everywhere(first.task.formulation.geometry.interior(300))
+    design = state_design(first.network, sites)
+    states, others = design.values(own.weights), state_design(second.network, sites).values(other.weights)
+    sds = _rms(np.hypot(weighted_sd(states, shares), design.change(scatter).std(axis=0)), -1)
+    of_states = _rms(others - states, -1) / (STATE_LENIENCY * np.maximum(sds, LEAST_STATE_SD * first.network.scales))
+
+    discrepancy = Discrepancy(QUANTILE_PER_MEAN * changes, np.nan_to_num(np.hstack([of_derived, of_states])))
+    return discrepancy.shift(shares), abs(float(shares @ changes))
 
 
-def _scatter(anchor: Anchor) -> Floats:
-    """Draws of the weights about their mode."""
-    if anchor.output.rule == "pinned":
-        return np.zeros((1, len(anchor.weights)))
-    return anchor.spread.colour(np.random.default_rng(_CHECK_SEED).standard_normal((16, len(anchor.weights))))
+def _derived(point: LinearisationPoint, z: Floats, weights: Floats) -> Floats:
+    return derived(point.task.likelihood, z, point.output.readings.predictions(point.task.prior.values(z), weights))
 
 
-def _derived(anchor: Anchor, z: Floats, weights: Floats) -> Floats:
-    """(draw, quantity)."""
-    task = anchor.output.task
-    values = task.prior.values(z)
-    found = task.likelihood.derived(values, anchor.output.readings.predictions(values, weights), len(z))
-    return np.column_stack([np.zeros((len(z), 0)), *found.values()])
-
-
-def _sd(draws: Floats, shares: Floats) -> Floats:
-    deviations = draws - np.tensordot(shares, draws, 1)
-    return np.sqrt(np.tensordot(shares, deviations**2, 1) / max(1 - float(shares @ shares), 0.1))
-
-
-def _shift(first: Floats, second: Floats, shares: Floats) -> Floats:
-    return np.sqrt(np.tensordot(shares, (second - first) ** 2, 1))
-
-
-def _size(x: Floats) -> Floats:
-    return np.sqrt(np.mean(x**2, axis=0))
+def _rms(x: Floats, axis: int) -> Floats:
+    return np.sqrt(np.mean(x**2, axis=axis))

@@ -1,4 +1,4 @@
-"""The residuals of the equations and conditions at their points, scaled so that no loss weight need be chosen."""
+"""Least-squares collocation: each line's residuals at its points, scaled so that no loss weight need be chosen."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,36 +6,16 @@ from functools import cached_property
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.language.program import Program
-from retrodict.models.bpinn.last_layer.corners import corner_factors
-from retrodict.models.bpinn.last_layer.design import Design
-from retrodict.models.bpinn.last_layer.formulation import Formulas
-from retrodict.models.bpinn.last_layer.network import Channel, Network
-from retrodict.models.bpinn.last_layer.points import face_points, interior_points, is_inside
+from retrodict.models.bpinn.last_layer.design import Design, Evaluator
+from retrodict.models.bpinn.last_layer.network import Network
+from retrodict.models.bpinn.last_layer.points import corner_factors, face_points, interior_points, is_inside
+from retrodict.models.bpinn.last_layer.readings import Readings
 from retrodict.models.bpinn.last_layer.splines import SplineLayer
-from retrodict.models.bpinn.last_layer.task import Sites, Task
+from retrodict.models.bpinn.shared.formulation import Channel, Formulas
+from retrodict.models.bpinn.shared.task import Sites, Task
 from retrodict.models.equations.statements import Statement
 from retrodict.numerics.points import lattice
-from retrodict.priors.prior import Prior, Values
-
-
-class Evaluator:
-    """Formulas at fixed sites. Results are (..., point), with the leading axes of the values and the channels."""
-
-    def __init__(self, formulas: Formulas, sites: Sites, network: Network, prior: Prior) -> None:
-        self.formulas, self.sites, self.prior = formulas, sites, prior
-        self.design = Design(network, formulas.channels, sites.points, sites.experiments)
-
-    def __call__(self, values: Values, channels: Floats) -> list[Floats]:
-        return self._run(self.formulas.program, values, channels)
-
-    def with_slopes(self, values: Values, channels: Floats) -> tuple[Floats, Floats]:
-        """The first formula, and its slopes as (draw, channel, point)."""
-        first, *slopes = self._run(self.formulas.program_with_slopes, values, channels)
-        return first, np.stack(np.broadcast_arrays(first, *slopes)[1:], axis=1)
-
-    def _run(self, program: Program, values: Values, channels: Floats) -> list[Floats]:
-        return self.prior.evaluate(program, values, self.sites.columns, list(np.moveaxis(channels, -2, 0)))
+from retrodict.priors.prior import Values
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +24,7 @@ class Term:
 
     evaluator: Evaluator
     factors: Floats
-    emphasis: Floats | float
+    of_corners: Floats | float
     """The part of `factors` that is owed to corners of the region."""
     is_stated: bool
     """Whether the user gave the sd. Otherwise the residuals are still to be divided by the one that is chosen."""
@@ -57,8 +37,8 @@ class Term:
         return self.evaluator(values, self.design.values(weights))[0] * self._divided(sd)
 
     def linearise(self, values: Values, weights: Floats, sd: float) -> tuple[Floats, Floats]:
-        residuals, slopes = self.evaluator.with_slopes(values, self.design.values(weights))
-        return residuals * self._divided(sd), slopes * self._divided(sd)
+        residuals, partials = self.evaluator.with_partials(values, weights)
+        return residuals * self._divided(sd), partials * self._divided(sd)
 
     def _divided(self, sd: float) -> Floats:
         return self.factors if self.is_stated else self.factors / sd
@@ -66,6 +46,8 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Collocation:
+    """A task, discretised on one network."""
+
     task: Task
     network: Network
     z: Floats
@@ -76,7 +58,11 @@ class Collocation:
 
     @cached_property
     def terms(self) -> list[Term]:
-        return [self._term(statement, law) for statement, law in self.task.formulation.laws.items()]
+        return [self._term(statement, formulas) for statement, formulas in self.task.formulation.residuals.items()]
+
+    @cached_property
+    def readings(self) -> Readings:
+        return Readings(self.task, self.network)
 
     @cached_property
     def interior(self) -> Sites:
@@ -86,12 +72,12 @@ class Collocation:
         return self.task.everywhere(geometry.interior(self.num_points or 0))
 
     @cached_property
-    def sample(self) -> Sites:
-        """A few points that see the whole state, fronts included."""
+    def sample(self) -> Design:
+        """The raw outputs at a few points that see the whole state, fronts included."""
         geometry, layer = self.task.formulation.geometry, self.network.layer
         centres = [lattice([axis.centres for axis in layer.axes])] if isinstance(layer, SplineLayer) else []
         points = np.concatenate([*centres, geometry.interior(4 ** len(geometry.domain) + 12)])
-        return self.task.everywhere(points[is_inside(geometry, points)])
+        return state_design(self.network, self.task.everywhere(points[is_inside(geometry, points)]))
 
     @cached_property
     def num_entries(self) -> int:
@@ -103,10 +89,8 @@ class Collocation:
         squares = np.zeros(len(self.interior.points))
         for term in self.terms:
             if term.evaluator.sites is self.interior:
-                cells = term.design.cells
-                squares += np.bincount(cells, (term.residuals(values, weights[None], 1.0)[0] / term.emphasis) ** 2)[
-                    cells
-                ]
+                errors = term.residuals(values, weights[None], 1.0)[0] / term.of_corners
+                squares += np.bincount(term.design.cells, errors**2)[term.design.cells]
         return np.sqrt(squares)
 
     def length(self, steps: Floats) -> Floats:
@@ -114,32 +98,27 @@ class Collocation:
         return self.lengths_by_state(steps).max(axis=1)
 
     def lengths_by_state(self, steps: Floats) -> Floats:
-        return np.sqrt(np.mean(self._gauge.change(steps) ** 2, axis=2)) / self.network.scales
+        return np.sqrt(np.mean(self.sample.change(steps) ** 2, axis=2)) / self.network.scales
 
-    @cached_property
-    def _gauge(self) -> Design:
-        return state_design(self.network, self.sample)
-
-    def _term(self, statement: Statement, law: Formulas) -> Term:
-        sites = self.task.everywhere(*self._on(statement)) if statement.faces else self.interior
-        evaluator = Evaluator(law, sites, self.network, self.task.prior)
+    def _term(self, statement: Statement, formulas: Formulas) -> Term:
+        sites = self._on_faces(statement) if statement.faces else self.interior
+        evaluator = Evaluator(formulas, sites, self.network, self.task.prior)
         design, stated = evaluator.design, self.task.formulation.settings.residual_sd
         if stated and not statement.faces:
             return Term(evaluator, np.full(design.num_points, 1 / stated), 1.0, is_stated=True)
         # Divided by its sensitivity to the units, a cell's residual is an error in the state, as a share of its scale.
-        _, slopes = evaluator.with_slopes(self.task.prior.values(self.z[None]), design.values(self.weights[None]))
-        squares = np.bincount(design.cells, design.sensitivity(slopes[0]))
+        _, partials = evaluator.with_partials(self.task.prior.values(self.z[None]), self.weights[None])
+        squares = np.bincount(design.cells, design.sensitivity(partials[0]))
         usable = np.isfinite(squares) & (squares > 0)
         squares = np.where(usable, squares, squares[usable].max() if usable.any() else 1.0)
         geometry, layer = self.task.formulation.geometry, self.network.layer
-        emphasis = corner_factors(geometry, layer, sites.points) if isinstance(layer, SplineLayer) else 1.0
-        return Term(evaluator, emphasis / np.sqrt(squares[design.cells]), emphasis, is_stated=False)
+        of_corners = corner_factors(geometry, layer, sites.points) if isinstance(layer, SplineLayer) else 1.0
+        return Term(evaluator, of_corners / np.sqrt(squares[design.cells]), of_corners, is_stated=False)
 
-    def _on(self, statement: Statement) -> tuple[Floats, Floats]:
-        geometry, layer = self.task.formulation.geometry, self.network.layer
-        if isinstance(layer, SplineLayer):
-            return face_points(geometry, layer, statement.faces)
-        return geometry.on(statement.faces, max((self.num_points or 0) // 2, 32))
+    def _on_faces(self, statement: Statement) -> Sites:
+        if isinstance(layer := self.network.layer, SplineLayer):
+            return self.task.everywhere(*face_points(self.task.formulation.geometry, layer, statement.faces))
+        return self.task.spread_over(statement, max((self.num_points or 0) // 2, 32))
 
 
 def state_design(network: Network, sites: Sites) -> Design:

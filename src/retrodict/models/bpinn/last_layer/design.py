@@ -1,4 +1,4 @@
-"""The linear map from output weights to the states and their derivatives at a set of points."""
+"""Design matrices: the linear map from output weights to the states and their derivatives at a set of points."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,16 +7,19 @@ import numpy as np
 from scipy import sparse
 
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer.layer import Indices
-from retrodict.models.bpinn.last_layer.network import Channel, Network
+from retrodict.language.program import Program
+from retrodict.models.bpinn.last_layer.network import Network
+from retrodict.models.bpinn.shared.formulation import Channel, Formulas
+from retrodict.models.bpinn.shared.task import Sites
+from retrodict.priors.prior import Prior, Values
 
-LARGE_BLOCK = 100
+LARGE_BLOCK = 100  # Weights in one cell. The Hessian's blocks are then added one by one, to save memory.
 
 
 class Design:
-    """Arrays called `values`, `slopes` and `pulls` have the shape (draw, channel, point)."""
+    """Arrays called `values`, `partials` and `cotangents` have the shape (draw, channel, point)."""
 
-    def __init__(self, network: Network, channels: Sequence[Channel], points: Floats, experiments: Indices) -> None:
+    def __init__(self, network: Network, channels: Sequence[Channel], points: Floats, experiments: np.ndarray) -> None:
         layer = network.layer
         self.network, self.channels, self.num_points = network, list(channels), len(points)
         self._activations = np.array(layer.activations(points, [channel.orders for channel in channels]))
@@ -34,42 +37,33 @@ class Design:
         return int(self._activations.size + num_cells * num_units**2)
 
     def change(self, steps: Floats) -> Floats:
-        """What steps in the weights do to the values."""
-        return (self._matrix @ steps.T).T.reshape(len(steps), len(self.channels), self.num_points)
+        """What steps (..., weight) do to the values."""
+        changes = (self._matrix @ steps.reshape(-1, self.network.size).T).T
+        return changes.reshape(*steps.shape[:-1], len(self.channels), self.num_points)
+
+    def residual_change(self, steps: Floats, partials: Floats) -> Floats:
+        """Jacobian-vector product, for residuals that have these partials in the values."""
+        return np.einsum("...cp,...cp->...p", self.change(steps), partials)
 
     def values(self, weights: Floats) -> Floats:
         return self.change(weights) + self._offsets
 
-    def gradient(self, pulls: Floats) -> Floats:
+    def gradient(self, cotangents: Floats) -> Floats:
         """From a gradient in the values to the gradient in the weights."""
-        return (self._matrix.T @ pulls.reshape(len(pulls), -1).T).T
+        return (self._matrix.T @ cotangents.reshape(len(cotangents), -1).T).T
 
-    def sensitivity(self, slopes: Floats) -> Floats:
+    def sensitivity(self, partials: Floats) -> Floats:
         """For one draw: how much each point's residual moves when one unit moves by its state's scale, squared."""
-        scaled = slopes * self.network.scales[[channel.state for channel in self.channels]][:, None]
-        return np.sum(np.square(self.rows(scaled)), axis=1)
+        scaled = partials * self.network.scales[[channel.state for channel in self.channels]][:, None]
+        by_state = [np.einsum("cp,cpu->pu", scaled[own], self._activations[own]) for own in self._by_state.values()]
+        return np.sum(np.hstack(by_state) ** 2, axis=1)
 
-    def rows(self, slopes: Floats) -> Floats:
-        """For one draw: the slope of each point's residual in the weights that `columns` lists, (point, entry)."""
-        return np.hstack(
-            [np.einsum("cp,cpu->pu", slopes[own], self._activations[own]) for own in self._by_state.values()]
-        )
-
-    @property
-    def columns(self) -> Indices:
-        return np.hstack([self._first + state for state in self._by_state])
-
-    def add_curvature(self, slopes: Floats, bands: Floats) -> None:
-        """Add J'J to `bands`, with J the Jacobian of residuals that have these slopes in the design's values."""
+    def add_hessian(self, partials: Floats, bands: Floats) -> None:
+        """Gauss-Newton Hessian: add J'J to `bands`, for residuals that have these partials in the design's values."""
         members, activations, numbers = self._groups
-        grouped = slopes[:, :, members]
-        rows = np.concatenate(
-            [
-                np.einsum("dcgp,cgpu->dgpu", grouped[:, own], activations[state])
-                for state, own in self._by_state.items()
-            ],
-            axis=3,
-        )
+        grouped = partials[:, :, members]
+        parts = [np.einsum("dcgp,cgpu->dgpu", grouped[:, own], activations[i]) for i, own in self._by_state.items()]
+        rows = np.concatenate(parts, axis=3)
         if numbers.shape[1] >= LARGE_BLOCK:
             _add_one_by_one(rows, numbers, bands)
             return
@@ -85,14 +79,14 @@ class Design:
         return {state: [i for i, other in enumerate(states) if other == state] for state in sorted(set(states))}
 
     @cached_property
-    def _groups(self) -> tuple[Indices, dict[int, Floats], Indices]:
+    def _groups(self) -> tuple[np.ndarray, dict[int, Floats], np.ndarray]:
         """Points of one cell share a dense block: who is in each, their activations, and which weights it is about."""
         members, present = _equal_groups(self.cells)
         activations = {
             state: np.ascontiguousarray(self._activations[own][:, members] * present[:, :, None])
             for state, own in self._by_state.items()
         }
-        return members, activations, self.columns[members[:, 0]]
+        return members, activations, np.hstack([self._first[members[:, 0]] + state for state in self._by_state])
 
     @cached_property
     def _scatter(self) -> sparse.csc_array:
@@ -104,14 +98,33 @@ class Design:
         return sparse.csc_array((np.ones(len(places)), places, starts), (self.network.size * width, lower.size))
 
 
+class Evaluator:
+    """Formulas at fixed sites. Results are (..., point), with the leading axes of the values and the channels."""
+
+    def __init__(self, formulas: Formulas, sites: Sites, network: Network, prior: Prior) -> None:
+        self.formulas, self.sites, self.prior = formulas, sites, prior
+        self.design = Design(network, formulas.channels, sites.points, sites.experiments)
+
+    def __call__(self, values: Values, channels: Floats) -> list[Floats]:
+        return self._run(self.formulas.program, values, channels)
+
+    def with_partials(self, values: Values, weights: Floats) -> tuple[Floats, Floats]:
+        """The first formula, and its partial derivatives as (draw, channel, point)."""
+        first, *partials = self._run(self.formulas.program_with_partials, values, self.design.values(weights))
+        return first, np.stack(np.broadcast_arrays(first, *partials)[1:], axis=1)
+
+    def _run(self, program: Program, values: Values, channels: Floats) -> list[Floats]:
+        return self.prior.evaluate(program, values, self.sites.columns, list(np.moveaxis(channels, -2, 0)))
+
+
 def _band_places(numbers: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
     """For blocks about these weights: which entries lie in the lower triangle, and where in the flattened band."""
     below = numbers[..., :, None] - numbers[..., None, :]
     return below >= 0, (numbers[..., None, :] * width + below)[below >= 0]
 
 
-def _add_one_by_one(rows: Floats, numbers: Indices, bands: Floats) -> None:
-    """Large blocks would not all fit in memory. Most are alike but for a shift."""
+def _add_one_by_one(rows: Floats, numbers: np.ndarray, bands: Floats) -> None:
+    """Most blocks are alike but for a shift."""
     width, pattern = bands.shape[2], np.empty(0, int)
     for group, own in enumerate(numbers):
         if not np.array_equal(pattern, own - own.min()):
@@ -121,15 +134,14 @@ def _add_one_by_one(rows: Floats, numbers: Indices, bands: Floats) -> None:
             band.reshape(-1)[own.min() * width :][places] += (row.T @ row)[lower]
 
 
-def _equal_groups(cells: Indices) -> tuple[Indices, np.ndarray]:
+def _equal_groups(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Points as (group, member), each group within one cell, and which places are taken rather than padding."""
     counts = np.bincount(cells)
     size = int(np.quantile(counts, 0.75, method="higher"))
     num_groups = -(-counts // size)
     order = np.argsort(cells, kind="stable")
-    places = (
-        np.arange(len(cells)) + ((np.cumsum(num_groups) - num_groups) * size - np.cumsum(counts) + counts)[cells[order]]
-    )
+    padding = num_groups * size - counts
+    places = np.arange(len(cells)) + (np.cumsum(padding) - padding)[cells[order]]
     members = np.full((num_groups.sum(), size), -1)
     members.ravel()[places] = order
     return np.where(members < 0, members[:, :1], members), members >= 0

@@ -1,27 +1,26 @@
-"""Training the hidden layer: move the knots until every cell makes the same error (de Boor's equidistribution)."""
+"""De Boor's equidistribution, which trains the hidden layer: move the knots until every cell makes the same error."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer.architecture import carried_over, splines_of
+from retrodict.models.bpinn.last_layer.architecture import carried_over
 from retrodict.models.bpinn.last_layer.collocation import Collocation, state_design
-from retrodict.models.bpinn.last_layer.layer import Indices
-from retrodict.models.bpinn.last_layer.splines import Axis, SplineLayer
+from retrodict.models.bpinn.last_layer.splines import SplineBasis, SplineLayer
 
-STEEPEST_GRADING = 0.3
-"""Neighbouring cells differ in width by about this fraction at most."""
-UNRESOLVED, NEGLIGIBLE = 3e-3, 1e-9
-"""Errors, as shares of the state's scale."""
-LEAST_CONTRAST = 2.0
-"""Even knots are kept unless one place needs this many times the density of another."""
+STEEPEST_GRADING = 0.3  # Neighbouring cells differ in width by about this fraction at most.
+UNRESOLVED, NEGLIGIBLE = 3e-3, 1e-9  # Errors, as shares of the state's scale.
+LEAST_CONTRAST = 2.0  # Even knots are kept unless one place needs this many times the density of another.
+LEAST_DENSITY = 0.3  # Of the mean, so that no part of the domain is left bare.
+LEAST_SHARE = 0.6  # Of its cells that an axis keeps in one move, since the errors are only estimates.
+SAME_WIDTH = 0.1  # A layer whose cells would all change by a smaller fraction is kept, which saves a solve.
 
 
-def trained(collocation: Collocation, z: Floats, weights: Floats) -> SplineLayer:
+def equidistributed(collocation: Collocation, z: Floats, weights: Floats) -> SplineLayer:
     """A layer of about the same size, with its cells shared among the axes and spread along each as the state needs."""
     network, sites, task = collocation.network, collocation.interior, collocation.task
-    layer = splines_of(network)
+    layer = network.splines
     # Beyond an outline the state is anything at all, which spoils the test below nearby. The residual bounds it.
     is_cut = task.formulation.geometry.region and task.formulation.system.equations
     most = 3 * collocation.cell_errors(task.prior.values(z[None]), weights) if is_cut else np.inf
@@ -38,20 +37,20 @@ def trained(collocation: Collocation, z: Floats, weights: Floats) -> SplineLayer
         needs.append(_cells_needed(axis, axis.cell_of(sites.points[:, index]), np.minimum(errors, most), volumes))
     shares = np.array([need.mean() for need in needs])
     shares = np.maximum(shares, 1e-3 * shares.max())
-    shares = np.clip(shares / np.exp(np.log(shares).mean()), 0.6, 1 / 0.6)
+    shares = np.clip(shares / np.exp(np.log(shares).mean()), LEAST_SHARE, 1 / LEAST_SHARE)
     shares /= np.exp(np.log(shares).mean())
     axes = [
-        _equidistributed(axis, need, max(round(axis.num_cells * share), axis.degree + 1 if axis.periodic else 2))
+        _equidistributed_along(axis, need, max(round(axis.num_cells * share), axis.degree + 1 if axis.periodic else 2))
         for axis, need, share in zip(layer.axes, needs, shares, strict=True)
     ]
     is_same = all(
-        new.num_cells == old.num_cells and np.allclose(np.diff(new.edges) / np.diff(old.edges), 1, atol=0.1)
+        new.num_cells == old.num_cells and np.allclose(np.diff(new.edges) / np.diff(old.edges), 1, atol=SAME_WIDTH)
         for new, old in zip(axes, layer.axes, strict=True)
     )
     return layer if is_same else SplineLayer(tuple(axes))
 
 
-def _cells_needed(axis: Axis, cells: Indices, errors: Floats, volumes: Floats) -> Floats:
+def _cells_needed(axis: SplineBasis, cells: np.ndarray, errors: Floats, volumes: Floats) -> Floats:
     """How many cells each one along an axis should become, up to a common factor."""
     total = np.bincount(cells, volumes, axis.num_cells)
     squares = np.bincount(cells, volumes * errors**2, axis.num_cells) / np.where(total > 0, total, 1)
@@ -60,13 +59,13 @@ def _cells_needed(axis: Axis, cells: Indices, errors: Floats, volumes: Floats) -
     return errors ** (1 / axis.degree) * np.sqrt(1 + errors / UNRESOLVED)
 
 
-def _equidistributed(axis: Axis, need: Floats, num_cells: int) -> Axis:
+def _equidistributed_along(axis: SplineBasis, need: Floats, num_cells: int) -> SplineBasis:
     length = axis.edges[-1] - axis.edges[0]
     fine = axis.divided(8 * axis.num_cells)
     density = np.interp(fine.centres, axis.centres, need / np.diff(axis.edges))
     if density.max() < LEAST_CONTRAST * density.min():
         return replace(axis, edges=np.linspace(axis.edges[0], axis.edges[-1], num_cells + 1))
-    widths = 1 / np.maximum(density, 0.3 * need.sum() / length)
+    widths = 1 / np.maximum(density, LEAST_DENSITY * need.sum() / length)
     for _ in range(4):
         widths *= np.sum(np.diff(fine.edges) / widths) / num_cells
         slack = STEEPEST_GRADING * (fine.centres - axis.edges[0])

@@ -18,18 +18,16 @@ from scipy import sparse
 from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer.band import BandCholesky, to_band
 from retrodict.models.bpinn.last_layer.collocation import Collocation
-from retrodict.models.bpinn.last_layer.layer import Smoothness
 from retrodict.models.bpinn.last_layer.network import Network
 from retrodict.models.bpinn.last_layer.readings import Misfit, Readings
-from retrodict.models.bpinn.last_layer.task import Task
+from retrodict.models.bpinn.shared.task import Task
 from retrodict.priors.prior import Values, take
 
-MAX_STEPS = 40
-BATCH_ENTRIES = 2_000_000
-SMALL_STEP = 3e-4
-"""Of the state's scale. The error left after a Gauss-Newton step is near the square of that step."""
-SMALL_DECREMENT = 2e-3
-"""The squared length of a step, in posterior sds of the weights."""
+MAX_STEPS = 40  # Of Gauss-Newton. A draw that needs more counts as failed.
+BATCH_ENTRIES = 2_000_000  # Trades memory against NumPy's cost per call.
+SMALL_STEP = 3e-4  # Of the state's scale. The error left after a Gauss-Newton step is near the square of that step.
+SMALL_DECREMENT = 2e-3  # Newton decrement: the squared length of a step, in posterior sds of the weights.
+CONTRACTION, LEAST_DAMPING = 0.9, 0.2  # While steps shrink less than the first, as little as the second is taken.
 
 
 class Solution(NamedTuple):
@@ -46,15 +44,16 @@ class Solution(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class OutputLayer:
     collocation: Collocation
-    readings: Readings
     rule: Literal["pinned", "conditioned", "penalty"]
     residual_sd: float
     """In units of the state's scale: each residual is divided by its sensitivity to the units."""
     lengths: Floats
+    """Of the state's prior along each coordinate, as shares of all the cells."""
     tuned_cells: Floats
+    """Of the layer that the prior was chosen for. A finer layer keeps them, so that the two have the same prior."""
     amplitude: float
-    """The size of the state's prior, in units of its scale. The two fields before are its `Smoothness`."""
-    trust: float = 1.0
+    """The size of the state's prior, in units of its scale."""
+    inverse_temperature: float = 1.0
     """The power of the likelihood. Below one only while the network is too coarse to follow the readings."""
 
     @property
@@ -66,8 +65,16 @@ class OutputLayer:
         return self.collocation.task
 
     @property
+    def readings(self) -> Readings:
+        return self.collocation.readings
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.rule == "pinned"
+
+    @property
     def num_entries(self) -> int:
-        return self.collocation.num_entries + self.readings.num_entries * (self.rule != "pinned")
+        return self.collocation.num_entries + (0 if self.is_pinned else self.readings.num_entries)
 
     @property
     def batch_size(self) -> int:
@@ -81,26 +88,27 @@ class OutputLayer:
         return Solution(*map(np.concatenate, zip(*parts, strict=True)))
 
     def log_likelihood(self, z: Floats, solution: Solution) -> Floats:
-        total = (
-            self.trust * self.readings.log_likelihood(self.task.prior.values(z), solution.weights) + solution.log_occam
-        )
-        return np.where(np.isnan(total), -np.inf, total)
+        of_readings = self.readings.log_likelihood(self.task.prior.values(z), solution.weights)
+        return np.fmax(self.inverse_temperature * of_readings + solution.log_occam, -np.inf)
+
+    def log_posterior(self, z: Floats, solution: Solution) -> Floats:
+        return self.log_likelihood(z, solution) - np.sum(z**2, axis=1) / 2
 
     def physics(self, values: Values, weights: Floats) -> tuple[Floats, Floats]:
-        """The gradient and Gauss-Newton curvature of -log p(a) N(r)."""
-        gradient, curvature = (self._precision @ weights.T).T, np.repeat(self._prior_bands, len(weights), axis=0)
+        """The gradient and Gauss-Newton Hessian of -log p(a) N(r)."""
+        gradient, hessian = (self._precision @ weights.T).T, np.repeat(self._prior_bands, len(weights), axis=0)
         for term in self.collocation.terms:
-            residuals, slopes = term.linearise(values, weights, self.residual_sd)
-            gradient += term.design.gradient(residuals[:, None] * slopes)
-            term.design.add_curvature(slopes, curvature)
-        return gradient, curvature
+            residuals, partials = term.linearise(values, weights, self.residual_sd)
+            gradient += term.design.gradient(residuals[:, None] * partials)
+            term.design.add_hessian(partials, hessian)
+        return gradient, hessian
 
-    def spread(self, values: Values, weights: Floats) -> BandCholesky:
+    def cholesky(self, values: Values, weights: Floats) -> BandCholesky:
         """The factor of the weights' posterior precision."""
         return _factor(self.physics(values, weights)[1], self._misfits(values, weights))
 
     def _misfits(self, values: Values, weights: Floats) -> list[Misfit]:
-        return [] if self.rule == "pinned" else self.readings.linearise(values, weights, self.trust)
+        return [] if self.is_pinned else self.readings.linearise(values, weights, self.inverse_temperature)
 
     def _solve(self, values: Values, start: Floats) -> Solution:
         """Gauss-Newton, damped by the length of its steps. A line search would crawl along the physics' thin valley."""
@@ -112,8 +120,8 @@ class OutputLayer:
             done, lost = np.isfinite(log_occam), np.isnan(lengths)
             found.weights[active[done]] = (weights[active] + steps)[done]
             found.log_occam[active[done]] = log_occam[done]
-            shrinking = lengths < 0.9 * previous[active]
-            damping[active] = np.clip(damping[active] * np.where(shrinking, 2, 0.6), 0.2, 1)
+            shrinking = lengths < CONTRACTION * previous[active]
+            damping[active] = np.clip(damping[active] * np.where(shrinking, 2, 0.6), LEAST_DAMPING, 1)
             previous[active] = np.where(lost, np.inf, lengths)
             longest = 1 + self.collocation.length(weights[active]) / 2
             moves = steps * np.minimum(damping[active], longest / lengths)[:, None]
@@ -127,28 +135,28 @@ class OutputLayer:
 
     def _step(self, values: Values, weights: Floats) -> tuple[Floats, Floats, Floats]:
         """The Gauss-Newton step, the log Occam factor for draws where it is the last one (else NaN), and its length."""
-        gradient, curvature = self.physics(values, weights)
+        gradient, hessian = self.physics(values, weights)
         misfits = self._misfits(values, weights)
         gradient = sum((misfit.gradient() for misfit in misfits), gradient)
-        factor = _factor(curvature, misfits)
+        factor = _factor(hessian, misfits)
         steps = -factor.solve(gradient)
         lengths = self.collocation.length(steps)
-        if self.rule == "pinned":
+        if self.is_pinned:
             done = (lengths < SMALL_STEP) | (self.task.formulation.is_affine & np.isfinite(lengths))
             return steps, np.where(done, 0.0, np.nan), lengths
         done = (-np.sum(gradient * steps, axis=1) < SMALL_DECREMENT) | (lengths < SMALL_STEP**2)
         if not done.any():
             return steps, np.full(len(weights), np.nan), lengths
         if self.rule == "penalty":
-            log_occam = -(self._energy(values, weights + steps) + factor.log_determinant) / 2
+            log_occam = -(self._loss(values, weights + steps) + factor.log_determinant) / 2
         else:
             # The readings pull the weights from the mode of the physics alone, and this is what that costs.
-            alone = BandCholesky(curvature)
+            alone = BandCholesky(hessian)
             pull = sum((each.gradient() + each.pull_back(each.change(steps)) for each in misfits), np.zeros_like(steps))
             log_occam = -(np.sum(pull * alone.solve(pull), axis=1) + factor.log_determinant - alone.log_determinant) / 2
         return steps, np.where(done, log_occam, np.nan), lengths
 
-    def _energy(self, values: Values, weights: Floats) -> Floats:
+    def _loss(self, values: Values, weights: Floats) -> Floats:
         squares = [
             np.sum(term.residuals(values, weights, self.residual_sd) ** 2, axis=1) for term in self.collocation.terms
         ]
@@ -156,7 +164,7 @@ class OutputLayer:
 
     @cached_property
     def _precision(self) -> sparse.csr_array:
-        return self.network.precision(Smoothness(self.lengths, self.tuned_cells)) / self.amplitude**2
+        return self.network.precision(self.lengths, self.tuned_cells) / self.amplitude**2
 
     @cached_property
     def _prior_bands(self) -> Floats:

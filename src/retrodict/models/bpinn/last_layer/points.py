@@ -1,19 +1,22 @@
-"""Where the equations and conditions are imposed."""
+"""Collocation points for a spline layer, and their weights near corners."""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer.splines import Axis, SplineLayer
+from retrodict.models.bpinn.last_layer.splines import SplineBasis, SplineLayer
 from retrodict.models.equations.geometry import Face, Geometry
+from retrodict.models.equations.shapes import Polygon
 from retrodict.numerics.points import lattice
 
-MAX_OUTLINE_POINTS = 3000
+MAX_OUTLINE_POINTS = 3000  # However fine the finest cell, which otherwise sets their spacing.
+REENTRANT_SHARE = 0.55  # Of a full turn around a corner: clearly more than a straight edge has.
 
 
-def points_per_cell(axis: Axis, num_coordinates: int) -> int:
+def points_per_cell(axis: SplineBasis, num_coordinates: int) -> int:
     """Along one axis: at least as many points as units, and plenty more where that is cheap."""
     margin = 1.25 if num_coordinates < 4 else 1.0
     return max({1: 4, 2: 3}.get(num_coordinates, 2), math.ceil(margin * axis.num_units / axis.num_cells))
@@ -67,3 +70,32 @@ def _outline(geometry: Geometry, layer: SplineLayer, face: Face) -> tuple[Floats
     repeated = np.repeat(points, len(times), axis=0)
     repeated[:, geometry.coordinates.index(time)] = np.tile(times, len(points))
     return repeated, np.repeat(normals, len(times), axis=0)
+
+
+def corner_factors(geometry: Geometry, layer: SplineLayer, points: Floats) -> Floats:
+    """Kondratiev's weighted norm: factors for residuals, growing with the distance from any re-entrant corner.
+
+    The state's gradient is infinite there. Plain least squares would miss the equation everywhere to smooth it.
+    """
+    if not len(corners := _reentrant_corners(geometry)):
+        return np.ones(len(points))
+    plane = [geometry.coordinates.index(name) for name in geometry.space]
+    span = (geometry.high - geometry.low)[plane].mean()
+    widths = np.array([np.diff(layer.axes[i].edges)[layer.axes[i].cell_of(points[:, i])] for i in plane]) / span
+    distances = np.linalg.norm(points[:, None, plane] - corners, axis=2).min(axis=1) / span + widths.max(axis=0)
+    usual = np.sqrt(np.prod([1 / layer.axes[i].num_cells for i in plane]))
+    return distances * np.sqrt(widths.prod(axis=0)) / widths.min(axis=0) ** 2 * usual
+
+
+@lru_cache(maxsize=8)
+def _reentrant_corners(geometry: Geometry) -> Floats:
+    """(corner, 2)."""
+    corners = [shape.corners for shape in geometry.shapes.values() if isinstance(shape, Polygon)]
+    if not (corners and geometry.region):
+        return np.empty((0, 2))
+    low, high = np.array([geometry.domain[name] for name in geometry.space]).T
+    angles = (np.arange(72) + 0.5) * np.pi / 36
+    directions = np.column_stack([np.cos(angles), np.sin(angles)])
+    rings = np.concatenate(corners)[:, None] + 1e-6 * (high - low).min() * directions
+    inside = geometry.region(rings.reshape(-1, 2)).reshape(rings.shape[:2]) & np.all((rings > low) & (rings < high), 2)
+    return np.concatenate(corners)[inside.mean(axis=1) > REENTRANT_SHARE]

@@ -13,27 +13,27 @@ from retrodict.language.arrays import Floats, Namespace
 from retrodict.likelihood.signature import Forward, Probe, distinct_points
 from retrodict.models.bpinn.last_layer import checks, storage
 from retrodict.models.bpinn.last_layer.band import BandCholesky
-from retrodict.models.bpinn.last_layer.network import Network
+from retrodict.models.bpinn.last_layer.output_layer import BATCH_ENTRIES
 from retrodict.models.bpinn.last_layer.readings import Probed
-from retrodict.models.bpinn.last_layer.search import Anchor
-from retrodict.models.bpinn.last_layer.shortcut import interpolate
-from retrodict.models.bpinn.last_layer.splines import SplineLayer
-from retrodict.models.bpinn.last_layer.task import Task
+from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 from retrodict.models.bpinn.last_layer.trainer import Trainer
 from retrodict.models.bpinn.last_layer.training import train
+from retrodict.models.bpinn.shared.task import Task
 from retrodict.models.equations.prediction_error import few_draws
 from retrodict.models.solver.model import Solver
 from retrodict.models.solver.shared.form import Unsolvable
 from retrodict.models.solver.surrogate import answer_many
+from retrodict.numerics.polynomial import Polynomial
 from retrodict.priors.prior import Prior, Values, num_draws, take
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
 Z_KEY, SEED_KEY = "pinn:z", "pinn:seed"
 """What marks values as posterior draws: their `z`, and a seed for what the physics leaves free."""
-BATCH_WEIGHTS = 2_000_000
 MAX_NETWORKS = 8
 """For one call with values that are not posterior draws. Draws that none of them can solve count as failed."""
+RESIDUAL_MARGIN, SMALL_RESIDUAL = 3, 1e-5
+"""A network serves draws whose residuals are within the first factor of its own, or below the second."""
 
 
 class NetworkForward:
@@ -41,91 +41,76 @@ class NetworkForward:
         self._task, self._probes, self._state = task, probes, state
 
     @cached_property
-    def _anchor(self) -> Anchor:
-        return storage.from_plain(self._state["anchor"], self._task)
+    def _point(self) -> LinearisationPoint:
+        return storage.load_point(self._state["anchor"], self._task)
 
+    @np.errstate(all="ignore")
     def __call__(self, values: Values, xp: Namespace = np) -> list[Floats]:
         count = num_draws(values)
         answers = [np.full((count, probe.size), np.nan) for probe in self._probes]
         is_fitted = Z_KEY in values and self._state and self._task.covers(self._probes)
-        with np.errstate(all="ignore"):
-            for draws, probed, weights in (self._fitted if is_fitted else self._afresh)(values, count):
-                for answer, found in zip(answers, probed(take(values, draws), weights), strict=True):
-                    answer[draws] = found
+        for draws, probed, weights in (self._fitted if is_fitted else self._afresh)(values, count):
+            for answer, found in zip(answers, probed(take(values, draws), weights), strict=True):
+                answer[draws] = found
         return answers
 
+    @np.errstate(all="ignore")
     def errors(self, values: Values) -> list[Floats] | None:
         """(draw, point): a draw of the network's own error, which is about its difference from the other network."""
         state = self._state
         if not (Z_KEY in values and state.get("other") and self._task.covers(self._probes)):
             return None
         some = take(few_draws(values), slice(None, None, 3))
-        pair = self._anchor, storage.from_plain(state["other"], self._task)
-        with np.errstate(all="ignore"):
-            own, other = (
-                self._probed_on(self._task, anchor.output.network)(some, anchor.solve(some[Z_KEY]).weights)
-                for anchor in pair
-            )
+        pair = self._point, storage.load_point(state["other"], self._task)
+        own, other = (Probed(self._task, p.network, self._probes)(some, p.solve(some[Z_KEY]).weights) for p in pair)
         normals = np.array([np.random.default_rng([int(seed), 1]).standard_normal() for seed in values[SEED_KEY]])
         shares = normals[:, None] + bool(state["can_grow"])  # Centred on the finer of the two.
         return [shares * np.nan_to_num((b - a).mean(0)) for a, b in zip(own, other, strict=True)]
 
     def _fitted(self, values: Values, count: int) -> Iterator[tuple[np.ndarray, Probed, Floats]]:
-        anchor, state = self._anchor, self._state
+        point, state = self._point, self._state
         # Draws that differ only in what the state does not depend on share one solve.
         is_shared = state.get("interpolant") or not len(state["model_axes"])
-        step = max(1, BATCH_WEIGHTS // len(anchor.weights)) if is_shared else anchor.output.batch_size
+        step = max(1, BATCH_ENTRIES // len(point.weights)) if is_shared else point.output.batch_size
         for draws in _batches(count, step):
             z = values[Z_KEY][draws]
             if state.get("interpolant"):
-                weights = interpolate(state["interpolant"], z[:, state["model_axes"]])
+                weights = Polynomial(**state["interpolant"])(z[:, state["model_axes"]])
             else:
-                weights = np.tile(anchor.weights, (len(z), 1)) if is_shared else anchor.solve(z).weights
-            if anchor.output.rule != "pinned":
-                spread = anchor.spread if is_shared else anchor.output.spread(take(values, draws), weights)
-                weights = weights + _scatter(spread, values[SEED_KEY][draws], weights)
+                weights = np.tile(point.weights, (len(z), 1)) if is_shared else point.solve(z).weights
+            if not point.output.is_pinned:
+                cholesky = point.cholesky if is_shared else point.output.cholesky(take(values, draws), weights)
+                weights = weights + _scatter(cholesky, values[SEED_KEY][draws], weights)
             yield draws, self._probed, weights
 
     def _afresh(self, values: Values, count: int) -> Iterator[tuple[np.ndarray, Probed, Floats]]:
         """The equations alone, by a network trained at one draw, then by others for the draws that it fails."""
-        task = replace(
-            self._task.without_readings(), table=distinct_points(self._probes, self._task.formulation.system.columns)[0]
-        )
+        table = distinct_points(self._probes, self._task.formulation.system.columns)[0]
+        task = replace(self._task.without_readings(), table=table)
         z = values[Z_KEY] if Z_KEY in values else _to_z(task.prior, values, count)
         left = np.arange(count)
         for _ in range(MAX_NETWORKS):
             if not len(left):
                 return
             try:
-                anchor = train(Trainer(task, z[left[0]], is_fixed=True)).anchor
+                point = train(Trainer(task, z[left[0]], is_fixed=True)).point
             except ProblemError:
                 left = left[1:]
                 continue
-            weights = anchor.solve(z[left]).weights
-            errors = _residual_sizes(anchor, z[left], weights)
-            kept = (errors <= max(3 * errors[0], 1e-5)) & (
-                not checks.unmet_lines(anchor, checks.residuals_at_mode(anchor))
-            )
-            if anchor.output.rule != "pinned":
+            weights = point.solve(z[left]).weights
+            errors = _residual_sizes(point, z[left], weights)
+            kept = (errors <= max(RESIDUAL_MARGIN * errors[0], SMALL_RESIDUAL)) & (not checks.unmet_lines(point))
+            if not point.output.is_pinned:
                 seeds = values[SEED_KEY][left] if SEED_KEY in values else left
-                for some in _batches(len(left), anchor.output.batch_size):
-                    spread = anchor.output.spread(task.prior.values(z[left[some]]), weights[some])
-                    weights[some] += _scatter(spread, seeds[some], weights)
-            yield left[kept], self._probed_on(task, anchor.output.network), weights[kept]
+                for some in _batches(len(left), point.output.batch_size):
+                    cholesky = point.output.cholesky(task.prior.values(z[left[some]]), weights[some])
+                    weights[some] += _scatter(cholesky, seeds[some], weights)
+            yield left[kept], Probed(task, point.network, self._probes), weights[kept]
             left = left[1:][~kept[1:]]
-
-    def _probed_on(self, task: Task, network: Network) -> Probed:
-        highest = network.layer.axes[0].degree - 1 if isinstance(network.layer, SplineLayer) else np.inf
-        for probe in self._probes:
-            if max(probe.orders) > highest:
-                raise ProblemError(
-                    f"{probe.place}: the network gives derivatives up to order {highest}. Ask for a lower one."
-                )
-        return Probed(task, network, self._probes)
 
     @cached_property
     def _probed(self) -> Probed:
-        return self._probed_on(self._task, self._anchor.output.network)
+        return Probed(self._task, self._point.network, self._probes)
 
 
 def bound(task: Task, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
@@ -133,7 +118,7 @@ def bound(task: Task, probes: Sequence[Probe], scope: Scope, state: State, conte
     predictor, solver = NetworkForward(task, probes, state), None
     if context.is_for_plot:
         return predictor
-    if state and state["anchor"]["output"]["rule"] == "pinned" and not task.formulation.is_stated:
+    if state and state["anchor"]["output"]["rule"] == "pinned" and not task.formulation.settings.fixes_network:
         with suppress(Unsolvable):
             solver = Solver.of(task.formulation.system)
 
@@ -164,14 +149,12 @@ def _to_z(prior: Prior, values: Values, count: int) -> Floats:
     return z
 
 
-def _scatter(spread: BandCholesky, seeds: np.ndarray, weights: Floats) -> Floats:
-    return spread.colour(
-        np.array([np.random.default_rng(int(seed)).standard_normal(weights.shape[1]) for seed in seeds])
-    )
+def _scatter(cholesky: BandCholesky, seeds: np.ndarray, weights: Floats) -> Floats:
+    normals = [np.random.default_rng(int(seed)).standard_normal(weights.shape[1]) for seed in seeds]
+    return cholesky.sample(np.array(normals))
 
 
-def _residual_sizes(anchor: Anchor, z: Floats, weights: Floats) -> Floats:
-    values, terms = anchor.output.task.prior.values(z), anchor.output.collocation.terms
-    return np.sqrt(
-        sum((np.mean(term.residuals(values, weights, 1.0) ** 2, axis=1) for term in terms), np.zeros(len(z)))
-    )
+def _residual_sizes(point: LinearisationPoint, z: Floats, weights: Floats) -> Floats:
+    values, terms = point.task.prior.values(z), point.output.collocation.terms
+    squares = [np.mean(term.residuals(values, weights, 1.0) ** 2, axis=1) for term in terms]
+    return np.sqrt(sum(squares, np.zeros(len(z))))

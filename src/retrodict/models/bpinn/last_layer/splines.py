@@ -1,4 +1,4 @@
-"""The automatic hidden layer: products of B-splines, whose knots are its trainable weights.
+"""Tensor-product B-splines: the automatic hidden layer, whose knots are its trainable weights.
 
 Local units make every matrix banded, and can crowd into a front without disturbing the rest of the domain.
 """
@@ -14,13 +14,14 @@ from scipy.interpolate import BSpline
 from scipy.special import factorial
 
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer.layer import Indices, Orders, Smoothness
+from retrodict.models.bpinn.shared.jets import Orders
 
 STIFFEST = 1e11
+"""A term of the prior that only says how smooth the state is within a cell would drown the others in rounding."""
 
 
 @dataclass(frozen=True, eq=False)
-class Axis:
+class SplineBasis:
     """The B-splines along one coordinate."""
 
     edges: Floats
@@ -39,10 +40,10 @@ class Axis:
     def centres(self) -> Floats:
         return (self.edges[1:] + self.edges[:-1]) / 2
 
-    def cell_of(self, x: Floats) -> Indices:
+    def cell_of(self, x: Floats) -> np.ndarray:
         return np.clip(np.searchsorted(self.edges, x, side="right") - 1, 0, self.num_cells - 1)
 
-    def units_of(self, cells: Indices) -> Indices:
+    def units_of(self, cells: np.ndarray) -> np.ndarray:
         units = cells[:, None] + np.arange(self.degree + 1)
         if not self.periodic:
             return units
@@ -61,7 +62,7 @@ class Axis:
         return (self.centres[:, None] + halves * offsets).ravel(), (halves * weights).ravel()
 
     @cached_property
-    def roughness(self) -> tuple[Indices, Indices, Floats]:
+    def roughness(self) -> tuple[np.ndarray, np.ndarray, Floats]:
         """The mean square of each derivative as a quadratic form: rows, columns, and entries as (order, entry).
 
         Distances are counted in cells, so a front that the knots have gathered around is as smooth as the rest.
@@ -77,13 +78,13 @@ class Axis:
         entries = [np.bincount(places.ravel(), blocks.ravel()) for blocks in by_cell.swapaxes(2, 3) @ by_cell]
         return pairs // self.num_units, pairs % self.num_units, np.array(entries)
 
-    def projection(self, other: "Axis") -> Floats:
+    def projection(self, other: "SplineBasis") -> Floats:
         """The matrix from the weights of another axis' units to those of these that fit them best."""
         x, _ = self.nodes(self.degree + 1)
         own, others = (axis._matrix(x, axis.activations(x, 0)) for axis in (self, other))
         return np.linalg.solve((own.T @ own).toarray(), (own.T @ others).toarray())
 
-    def divided(self, num_cells: int) -> "Axis":
+    def divided(self, num_cells: int) -> "SplineBasis":
         """The same spread of knots, with another number of cells."""
         places = np.linspace(0, self.num_cells, num_cells + 1)
         return replace(self, edges=np.interp(places, np.arange(self.num_cells + 1), self.edges))
@@ -108,7 +109,7 @@ class Axis:
 
 @dataclass(frozen=True, eq=False)
 class SplineLayer:
-    axes: tuple[Axis, ...]
+    axes: tuple[SplineBasis, ...]
 
     @property
     def num_units(self) -> int:
@@ -120,36 +121,39 @@ class SplineLayer:
 
     @property
     def reach(self) -> int:
+        """The largest difference between the numbers of two units that one point excites."""
         spans = [min(axis.degree * (1 + axis.periodic), axis.num_units - 1) for axis in self.axes]
         return int(np.dot(spans, self._strides))
 
     @property
-    def numbering(self) -> Indices:
+    def numbering(self) -> np.ndarray:
         """Each unit's number, with a dimension for each axis."""
         return np.tensordot(self._strides, np.indices([axis.num_units for axis in self.axes]), 1)
 
-    def cell_of(self, points: Floats) -> Indices:
+    def cell_of(self, points: Floats) -> np.ndarray:
+        """Points of one cell excite the same units."""
         cells = [axis.cell_of(x) for axis, x in zip(self.axes, points.T, strict=True)]
         return np.ravel_multi_index(cells, self.num_cells)
 
-    def units_at(self, points: Floats) -> Indices:
+    def units_at(self, points: Floats) -> np.ndarray:
+        """(point, unit): the units that each point excites."""
         along = zip(self.axes, points.T, self._strides, strict=True)
         return _rowwise(np.add, [axis.units_of(axis.cell_of(x)) * stride for axis, x, stride in along])
 
     def activations(self, points: Floats, orders: Sequence[Orders]) -> list[Floats]:
+        """Each derivative of those units, as (point, unit)."""
         factors = [
             {order: axis.activations(points[:, i], order) for order in {each[i] for each in orders}}
             for i, axis in enumerate(self.axes)
         ]
         return [_rowwise(np.multiply, [factors[i][order] for i, order in enumerate(each)]) for each in orders]
 
-    def precision(self, smoothness: Smoothness) -> sparse.sparray:
-        """The squared-exponential kernel's norm is a series in the derivatives, and this is its first terms."""
-        lengths, highest = smoothness.lengths, self.axes[0].degree
+    def precision(self, lengths: Floats, tuned_cells: Floats) -> sparse.sparray:
+        """Squared-exponential prior for a state of size one: the first terms of its norm, a series in derivatives."""
+        highest = self.axes[0].degree
         orders = np.moveaxis(np.indices([highest + 1] * len(self.axes)), 0, -1)
         series = np.prod(lengths ** (2.0 * orders) / (2.0**orders * factorial(orders)), axis=-1)
-        # A term that only says how smooth the state is within a cell would drown the others in rounding.
-        series = np.minimum(series, STIFFEST / np.prod((np.pi * smoothness.num_cells) ** (2.0 * orders), axis=-1))
+        series = np.minimum(series, STIFFEST / np.prod((np.pi * tuned_cells) ** (2.0 * orders), axis=-1))
         entries = series * (orders.sum(axis=-1) <= highest) / np.prod(np.sqrt(2 * np.pi) * lengths)
         rows = columns = np.zeros((), np.int32)
         for axis, stride in zip(self.axes, self._strides, strict=True):
@@ -165,13 +169,9 @@ class SplineLayer:
         return SplineLayer(tuple(axis.divided(count) for axis, count in zip(self.axes, counts, strict=True)))
 
     @cached_property
-    def _slowest_first(self) -> list[int]:
-        """The order of numbering that gives the narrowest band."""
-        return sorted(range(len(self.axes)), key=lambda i: -self.axes[i].num_units / (1 + self.axes[i].periodic))
-
-    @cached_property
     def _strides(self) -> list[int]:
-        order = self._slowest_first
+        """The longest axis is numbered slowest, which gives the narrowest band."""
+        order = sorted(range(len(self.axes)), key=lambda i: -self.axes[i].num_units / (1 + self.axes[i].periodic))
         return [math.prod(self.axes[j].num_units for j in order[order.index(i) + 1 :]) for i in range(len(order))]
 
 

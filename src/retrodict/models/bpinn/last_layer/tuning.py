@@ -7,22 +7,27 @@ from typing import NamedTuple
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer.architecture import splines_of
 from retrodict.models.bpinn.last_layer.band import BandCholesky
 from retrodict.models.bpinn.last_layer.output_layer import OutputLayer
-from retrodict.models.bpinn.last_layer.search import Anchor, anchored
+from retrodict.models.bpinn.last_layer.search import LinearisationPoint, linearise
 from retrodict.models.bpinn.last_layer.splines import SplineLayer
 
 AFFORDABLE_MISFIT = 8.0
 """The chi-squared of all the residuals that the network cannot remove. Much more would bias the parameters."""
-FINEST_SD, MOST_FREEDOM = 1e-7, 0.1
+PINNED_SD, PINNED_SD_WITH_SHAPES = 1e-10, 1e-6
+"""Units that an outline leaves with next to no points need the prior to count for something."""
+FINEST_SD, MAX_FREEDOM = 1e-7, 0.1
 """A state is settled if residuals of the first size move it by less than the second, as shares of its scale."""
-USUAL_LENGTH = 0.25
+BOUNDARY_VALUE_SD = 500 * FINEST_SD
+"""In place of the first. An initial-value problem has its solution however sensitive, so its test is more lenient."""
+USUAL_LENGTH, SHORTEST_LENGTH = 0.25, 0.003  # Of the state's prior, as shares of the domain.
+LARGEST_AMPLITUDE = 300  # Of that prior, in scales of the state.
+PRIOR_STEP = 1.5  # The factor by which the search changes a length. The amplitude changes by its square.
 LEAST_GAIN = 0.25
 """In log evidence, for a change in the prior of the state to be kept."""
 
 
-class Shortfall(NamedTuple):
+class Defect(NamedTuple):
     """The part of the residuals that is the network's own fault, rather than the pull of the readings."""
 
     weights: Floats
@@ -37,64 +42,60 @@ class Shortfall(NamedTuple):
         return min(math.sqrt(self.squares / AFFORDABLE_MISFIT), max(self.error, 0.01))
 
 
-def shortfall(anchor: Anchor) -> Shortfall:
-    output, weights = anchor.output, anchor.weights[None]
-    values = output.task.prior.values(anchor.z[None])
+def defect_of(point: LinearisationPoint) -> Defect:
+    output, weights = point.output, point.weights[None]
     terms = [term for term in output.collocation.terms if not term.is_stated]
-    linearised = [(term.design, *term.linearise(values, weights, 1.0)) for term in terms]
+    linearised = [(term.design, *term.linearise(point.values, weights, 1.0)) for term in terms]
     squares = sum(float(np.sum(residuals**2)) for _, residuals, _ in linearised)
-    if output.rule != "pinned" and squares > 1e-14:
+    if not output.is_pinned and squares > 1e-14:
         # One damped step that ignores the readings: too short to reach some other solution, such as a flat one.
         damped = replace(output, residual_sd=np.sqrt(squares / 3))
-        gradient = np.sum([design.gradient(r[:, None] * slopes) for design, r, slopes in linearised], axis=0)
-        step = -BandCholesky(damped.physics(values, weights)[1]).solve(gradient / damped.residual_sd**2)
-        left = sum(np.sum((r + np.sum(design.change(step) * slopes, axis=1)) ** 2) for design, r, slopes in linearised)
+        gradient = np.sum([design.gradient(r[:, None] * partials) for design, r, partials in linearised], axis=0)
+        step = -BandCholesky(damped.physics(point.values, weights)[1]).solve(gradient / damped.residual_sd**2)
+        left = sum(np.sum((r + design.residual_change(step, partials)) ** 2) for design, r, partials in linearised)
         if left < squares:
             weights, squares = weights + step, float(left)
     num_cells = max((term.design.cells.max() + 1 for term in terms), default=1)
-    return Shortfall(weights[0], squares, math.sqrt(squares / num_cells))
+    return Defect(weights[0], squares, math.sqrt(squares / num_cells))
 
 
-def trust_for(anchor: Anchor, error: float) -> float:
-    """Readings finer than the network's own error would bend it into wiggles, so they are blurred to that error."""
-    output = anchor.output
-    misfits = output.readings.linearise(output.task.prior.values(anchor.z[None]), anchor.weights[None], 1.0)
-    parts = [d.sensitivity(slopes[0]) for each in misfits for d, slopes in zip(each.designs, each.slopes, strict=True)]
+def inverse_temperature_for(point: LinearisationPoint, error: float) -> float:
+    """Tempering: readings finer than the network's own error would bend it into wiggles, so they are blurred."""
+    misfits = point.output.readings.linearise(point.values, point.weights[None], 1.0)
+    parts = [d.sensitivity(own[0]) for each in misfits for d, own in zip(each.designs, each.partials, strict=True)]
     excess = 4 * error**2 * np.median(np.concatenate(parts)) if parts else 0
     return float(1 / excess) if excess > 2 else 1.0
 
 
-def held_to(output: OutputLayer, residual_sd: float) -> OutputLayer:
+def pinned(output: OutputLayer, residual_sd: float | None = None) -> OutputLayer:
     """By the equations alone. The prior then only holds what they do not reach, such as the units in a hole."""
-    cells = np.array(splines_of(output.network).num_cells, float)
-    return replace(
-        output, rule="pinned", residual_sd=residual_sd, lengths=1 / cells, tuned_cells=cells, amplitude=1.0, trust=1.0
-    )
+    residual_sd = residual_sd or (PINNED_SD_WITH_SHAPES if output.task.formulation.geometry.region else PINNED_SD)
+    cells = np.array(output.network.splines.num_cells, float)
+    tight = replace(output, rule="pinned", residual_sd=residual_sd, inverse_temperature=1.0)
+    return replace(tight, lengths=1 / cells, tuned_cells=cells, amplitude=1.0)
 
 
 def freedom(output: OutputLayer, z: Floats, weights: Floats, residual_sd: float) -> Floats:
     """How far each state strays, as a share of its scale, in draws from the prior that are held to the equations."""
-    held = held_to(output, residual_sd)
+    held = pinned(output, residual_sd)
     normals = np.random.default_rng(0).standard_normal((4, len(weights)))
-    draws = held.spread(output.task.prior.values(z[None]), weights[None]).colour(normals)
+    draws = held.cholesky(output.task.prior.values(z[None]), weights[None]).sample(normals)
     return output.collocation.lengths_by_state(draws).max(axis=0)
 
 
-def is_pinned(output: OutputLayer, z: Floats, weights: Floats) -> bool:
-    """An initial-value problem has its solution however sensitive, so it gets the more lenient test."""
-    if output.task.formulation.evolving_states:
-        return bool(freedom(output, z, weights, FINEST_SD).max() < MOST_FREEDOM)
-    return bool(freedom(output, z, weights, 500 * FINEST_SD).max() < MOST_FREEDOM)
+def settles_state(output: OutputLayer, z: Floats, weights: Floats) -> bool:
+    sd = FINEST_SD if output.task.formulation.evolving_states else BOUNDARY_VALUE_SD
+    return bool(freedom(output, z, weights, sd).max() < MAX_FREEDOM)
 
 
-def with_best_prior(anchor: Anchor, factor: float) -> Anchor:
-    """The lengths and amplitude with the highest evidence, searched one at a time in steps of `factor`."""
-    output, weights, z = anchor.output, anchor.weights, anchor.z[None]
+def with_best_prior(point: LinearisationPoint) -> LinearisationPoint:
+    """Empirical Bayes: the lengths and amplitude with the highest evidence, by coordinate search."""
+    output, weights, z = point.output, point.weights, point.z[None]
     layer = output.network.layer
     num_lengths = len(output.lengths) if isinstance(layer, SplineLayer) else 0
-    best = anchor.log_posterior + anchor.z @ anchor.z / 2 + _log_hyperprior(output)
+    best = point.log_density + point.z @ point.z / 2 + _log_hyperprior(output)
     for index in range(num_lengths + 1):
-        for step in (factor, 1 / factor):
+        for step in (PRIOR_STEP, 1 / PRIOR_STEP):
             start = output
             while trial := _stepped(output, index if index < num_lengths else None, step):
                 solution = trial.solve(z, weights[None])
@@ -103,7 +104,7 @@ def with_best_prior(anchor: Anchor, factor: float) -> Anchor:
                 output, weights, best = trial, solution.weights[0], score
             if output is not start:
                 break
-    return anchor if output is anchor.output else anchored(output, anchor.z, weights) or anchor
+    return point if output is point.output else linearise(output, point.z, weights) or point
 
 
 def _stepped(output: OutputLayer, axis: int | None, factor: float) -> OutputLayer | None:
@@ -111,9 +112,9 @@ def _stepped(output: OutputLayer, axis: int | None, factor: float) -> OutputLaye
     if axis is None:
         amplitude = output.amplitude * factor**2
         least = 0.999 if isinstance(output.network.layer, SplineLayer) else 0.05
-        return replace(output, amplitude=amplitude) if least < amplitude < 300 else None
+        return replace(output, amplitude=amplitude) if least < amplitude < LARGEST_AMPLITUDE else None
     lengths = output.lengths * np.where(np.arange(len(output.lengths)) == axis, factor, 1)
-    return replace(output, lengths=lengths) if 0.003 < lengths[axis] < 1 else None
+    return replace(output, lengths=lengths) if SHORTEST_LENGTH < lengths[axis] < 1 else None
 
 
 def _log_hyperprior(output: OutputLayer) -> float:

@@ -1,17 +1,18 @@
-"""The reasons, in words, why a fit's numbers may not be the posterior of the stated problem."""
+"""What the user is told: the network that was chosen, and why a fit may not be the stated problem's posterior."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer import checks, tuning
-from retrodict.models.bpinn.last_layer.search import Anchor
+from retrodict.models.bpinn.last_layer.network import DenseLayer
+from retrodict.models.bpinn.last_layer.search import LinearisationPoint
+from retrodict.numerics.modes import LEAST_SHARE, Mode
 from retrodict.problem.finding import Finding
 from retrodict.runtime.serialisation import State
 
-MOST_MOVE = 1.75 * checks.TOLERANCE
+MAX_SHIFT = 1.75 * checks.TOLERANCE
 """Looser than what growth aims at, since both are estimates from a few draws."""
 PENALTY = Finding(
     "penalty",
@@ -20,34 +21,56 @@ PENALTY = Finding(
 )
 
 
-def network_faults(anchor: Anchor, residuals: checks.Residuals, move: float | None) -> list[str]:
+def described(point: LinearisationPoint) -> State:
+    output, layer, formulation = point.output, point.network.layer, point.task.formulation
+    coordinates, states = formulation.geometry.coordinates, formulation.system.states
+    if isinstance(layer, DenseLayer):
+        activation = formulation.settings.activation or "tanh"
+        hidden: State = {"layers": list(layer.widths), "activation": activation, "feature_scale": layer.steepness}
+    else:
+        hidden = {
+            "layers": [layer.num_units],
+            "activation": f"B-spline of degree {layer.axes[0].degree}",
+            "cells": dict(zip(coordinates, layer.num_cells, strict=True)),
+            "feature_scale": dict(zip(coordinates, output.lengths.tolist(), strict=True)),
+        }
+    return hidden | {
+        "num_weights": output.network.size,
+        "weight_sd": dict(zip(states, (output.amplitude * output.network.scales).tolist(), strict=True)),
+        "points": sum(term.design.num_points for term in output.collocation.terms),
+        "residual_sd": formulation.settings.residual_sd,
+        "relative_residual_sd": output.residual_sd if formulation.residuals else None,
+        "equations_settle_state": output.is_pinned,
+    }
+
+
+def network_faults(point: LinearisationPoint, residuals: checks.Residuals, shift: float | None) -> list[str]:
     """Those that a finer network could cure."""
-    formulation = anchor.output.task.formulation
-    settings = formulation.settings
+    settings = point.task.formulation.settings
     remedy = 'Smooth any step or sharp corner in the problem, shorten the domain, or try method = "solver".'
-    if formulation.is_stated or settings.points or settings.residual_sd:
+    if settings.fixes_network or settings.points or settings.residual_sd:
         remedy = "Widen [pinn] layers, add points, or leave [pinn] out so that the network is chosen for you."
     faults = [
         f"The network cannot represent the state. At unseen points the residual of {line} is "
         f"{residuals[line]['relative']:.1%} of its terms."
-        for line in checks.unmet_lines(anchor, residuals)
+        for line in checks.unmet_lines(point, residuals)
     ]
-    if move is None and not formulation.is_stated and settings.physics != "penalty":
+    if shift is None and not settings.fixes_network and settings.physics != "penalty":
         faults.append("No finer network could be solved, to check this one against.")
-    elif move == np.inf:
+    elif shift == np.inf:
         faults.append("The network's equations cannot be solved at some of the posterior's draws.")
-    elif move is not None and move >= MOST_MOVE:
-        faults.append(f"At the limit of its size, refining the network still moves the posterior by {move:.2g} sd.")
+    elif shift is not None and shift >= MAX_SHIFT:
+        faults.append(f"At the limit of its size, refining the network still moves the posterior by {shift:.2g} sd.")
     return [f"{fault} {remedy}" for fault in faults]
 
 
-def lost_start(anchor: Anchor) -> list[str]:
+def lost_start(point: LinearisationPoint) -> list[str]:
     """Growth from a tiny start can hide in the residuals' rounding, and then no refinement shows it."""
-    formulation = anchor.output.task.formulation
-    if formulation.is_stated or not (formulation.may_settle_state and formulation.evolving_states):
+    formulation = point.task.formulation
+    if formulation.settings.fixes_network or not (formulation.may_settle_state and formulation.evolving_states):
         return []
-    freedom = tuning.freedom(anchor.output, anchor.z, anchor.weights, max(anchor.output.residual_sd, tuning.FINEST_SD))
-    if freedom[formulation.evolving_states].max() < tuning.MOST_FREEDOM:
+    freedom = tuning.freedom(point.output, point.z, point.weights, max(point.output.residual_sd, tuning.FINEST_SD))
+    if freedom[formulation.evolving_states].max() < tuning.MAX_FREEDOM:
         return []
     return [
         "The equations magnify a change in the initial state so much that it is lost in the "
@@ -55,9 +78,8 @@ def lost_start(anchor: Anchor) -> list[str]:
     ]
 
 
-def missed_modes(anchor: Anchor, rivals: Sequence[State], z: Floats) -> list[str]:
-    modes = [anchor, *(replace(anchor, **rival) for rival in rivals)]
-    heaviest = max(mode.log_mass for mode in modes)
-    if not rivals or all(mode.is_near(z).any() for mode in modes if mode.log_mass > heaviest - 4):
+def missed_modes(modes: Sequence[Mode], z: Floats) -> list[str]:
+    least = max(mode.log_mass for mode in modes) + np.log(LEAST_SHARE)
+    if len(modes) == 1 or all(mode.is_near(z).any() for mode in modes if mode.log_mass > least):
         return []
     return ["The posterior has several modes and the draws miss one. Choose between them with `require` or the priors."]

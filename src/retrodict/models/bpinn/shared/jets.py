@@ -1,4 +1,4 @@
-"""Derivatives carried forward through a network's layers, by Faà di Bruno's formula.
+"""Taylor-mode differentiation: derivatives carried forward through a network's layers by Faà di Bruno's formula.
 
 A jet maps each derivative to its array. A derivative is the sorted coordinates that it is taken along: (0, 0, 1).
 """
@@ -17,6 +17,8 @@ from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.language.program import Program
 from retrodict.language.tree import Name, Node
 
+Orders: TypeAlias = tuple[int, ...]
+"""How often to differentiate along each coordinate."""
 Axes: TypeAlias = tuple[int, ...]
 Jet: TypeAlias = dict[Axes, Array]
 
@@ -28,18 +30,18 @@ def axes_of(orders: Sequence[int]) -> Axes:
 def coordinate_jet(points: Floats, centre: Floats, half_span: Floats, wanted: Iterable[Axes]) -> Jet:
     """Of (point, coordinate), shifted and scaled, with every derivative that the wanted ones are built from."""
     needed = sorted({part for axes in wanted for part, _ in splits(axes)})
-    slopes = np.diag(1 / half_span)
-    jet = {axes: np.zeros_like(points) + (slopes[axes] if len(axes) == 1 else 0) for axes in needed}
+    jacobian = np.diag(1 / half_span)
+    jet = {axes: np.zeros_like(points) + (jacobian[axes] if len(axes) == 1 else 0) for axes in needed}
     return jet | {(): (points - centre) / half_span}
 
 
 def activate(activation: Node, inner: Jet, xp: Namespace = np) -> Jet:
     """The jet of an expression in `a`, given the jet of `a`. In `inner`, a derivative that is None is zero."""
-    outer = _slopes(activation, max(map(len, inner)))({"a": inner[()]}, xp=xp)
+    outer = _derivatives(activation, max(map(len, inner)))({"a": inner[()]}, xp=xp)
 
     def terms(axes: Axes) -> Iterator[Array]:
         for parts, count in Counter(tuple(sorted(parts)) for parts in _partitions(axes)).items():
-            factors = [inner[part] for part in parts] + [count] * (count > 1)
+            factors = [inner[part] for part in parts] + ([count] if count > 1 else [])
             if all(factor is not None for factor in factors):
                 yield outer[len(parts)] * reduce(operator.mul, factors) if factors else outer[0]
 
@@ -55,7 +57,7 @@ def splits(axes: Axes) -> list[tuple[Axes, Axes]]:
 
 
 @cache
-def _slopes(activation: Node, order: int) -> Program:
+def _derivatives(activation: Node, order: int) -> Program:
     return Program(list(itertools.accumulate([Name("a")] * order, differentiate, initial=activation)))
 
 

@@ -1,39 +1,59 @@
 """What the two B-PINNs have in common as models."""
 
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from retrodict.errors import ProblemError
-from retrodict.inference.model import Traits
-from retrodict.language.algebra import is_affine
+import numpy as np
+
+from retrodict.inference.model import Prepared, Review, Scope, Traits
+from retrodict.language.arrays import Floats
 from retrodict.language.tree import Node, symbols_in
+from retrodict.likelihood.signature import distinct_points
+from retrodict.models.bpinn.shared.formulation import Formulation
 from retrodict.models.bpinn.shared.settings import PinnSettings
+from retrodict.models.bpinn.shared.task import Task
 from retrodict.models.equations.base import EquationModel
 from retrodict.models.equations.system import System
+from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Problem
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class NetworkModel(EquationModel):
-    settings: PinnSettings
-    ansatz: Mapping[str, Node]
+    formulation: Formulation
 
     @classmethod
     def of(cls, system: System, settings: PinnSettings) -> Self:
-        ansatz = settings.ansatz_trees(system)
+        formulation = Formulation(system, settings)
         conditioning = ", normalised so that the equations leave the parameters' priors unchanged"
         description = (
             "The state was represented by a Bayesian physics-informed neural network (Yang, Meng and Karniadakis 2021)"
             f"{conditioning if settings.physics == 'conditioned' else ''}."
         )
         return cls(
-            signature=system.signature(symbols_in(*ansatz.values()) & set(system.resolver.parameters)),
+            signature=system.signature(symbols_in(*formulation.ansatz.values()) & set(system.resolver.parameters)),
             traits=Traits(is_trained=True, method="pinn", description=description),
             system=system,
-            settings=settings,
-            ansatz=ansatz,
+            formulation=formulation,
         )
+
+    @abstractmethod
+    def train(self, task: Task, scope: Scope, context: Context) -> Prepared:
+        """Choose a network by deterministic fits, and give the posterior that goes with it."""
+
+    def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
+        self.check(scope.likelihood.probes)
+        self.formulation.refuse_nonlinear_rest()
+        with np.errstate(all="ignore"):
+            return self.train(self.task(scope), scope, context)
+
+    def task(self, scope: Scope) -> Task:
+        experiments = distinct_points(scope.likelihood.probes, self.system.columns)[0]
+        return Task(self.formulation, scope.prior, scope.likelihood, experiments, self.signature)
 
     def residuals(self) -> dict[str, Node]:
         return {equation.text: equation.residual for equation in self.system.equations}
@@ -41,20 +61,11 @@ class NetworkModel(EquationModel):
     def by_other_method(self, problem: Problem) -> Problem:
         return problem.replace(model={**problem.model, "method": "solver"}, pinn={}, engine={})
 
-    def refuse_nonlinear_rest(self) -> None:
-        """A network would settle on any root of the equations, stable or not."""
-        system, time = self.system, self.system.geometry.time
-        uses = system.uses(*(equation.residual for equation in system.equations))
-        if not time or all(is_affine(equation.residual, uses) for equation in system.equations):
-            return
-        axis = system.coordinates.index(time)
-        for condition in system.conditions:
-            for use in (
-                system.uses(condition.residual) if (time, -1) in map(system.geometry.side, condition.faces) else ()
-            ):
-                if use.orders[axis] >= max((u.orders[axis] for u in uses if u.name == use.name), default=0) > 0:
-                    raise ProblemError(
-                        f"{condition.line}: nonlinear equations may have several steady states, and a B-PINN cannot "
-                        "tell which is stable. State the initial value, or start the domain early enough for the "
-                        "state to come to rest."
-                    )
+
+def review_of(
+    task: Task, findings: Sequence[Finding], details: State, estimate: Mapping[str, Floats], losses: Sequence[float]
+) -> Review:
+    """With what both kinds report: the form of the posterior, and the deterministic fit's `estimate` and `losses`."""
+    settings, point_estimate = task.formulation.settings, {name: float(x[0]) for name, x in estimate.items()}
+    details = {"weights": settings.weights, "physics": settings.physics, **details, "point_estimate": point_estimate}
+    return Review(findings=findings, details=details, record={"loss": np.array(losses)})

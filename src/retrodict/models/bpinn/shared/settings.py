@@ -15,10 +15,8 @@ from retrodict.models.equations.system import System
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import check_keys, from_mapping
 
-MAX_LAYERS = 12
-MAX_WIDTH = 5000
-MAX_WEIGHTS = 200_000
-MAX_POINTS = 100_000
+# Limits on input, checked before anything of that size is built.
+MAX_LAYERS, MAX_WIDTH, MAX_WEIGHTS, MAX_POINTS = 12, 5000, 200_000, 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +42,14 @@ class PinnSettings:
         for key in ("weight_sd", "residual_sd"):
             if (sd := getattr(self, key)) is not None and not 0 < sd < math.inf:
                 raise ProblemError(f"[pinn] {key} is {sd:g}, but it must be positive. Correct it, or leave it out.")
+
+    @property
+    def fixes_network(self) -> bool:
+        return bool(self.layers or self.activation or self.weight_sd)
+
+    @property
+    def activation_function(self) -> str:
+        return "sin" if self.activation in ("sin", "sine") else "tanh"
 
     @classmethod
     def of(cls, problem: Problem) -> "PinnSettings":

@@ -1,4 +1,4 @@
-"""Blocks joined to a network: their residuals, and those residuals as linear functions of the output weights."""
+"""Assembly of blocks on a network: their residuals, and those residuals as linear functions of the output weights."""
 
 import operator
 from collections.abc import Sequence
@@ -11,25 +11,25 @@ import numpy as np
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.language.program import Program
 from retrodict.models.bpinn.all_weights.blocks import Block, Use
-from retrodict.models.bpinn.all_weights.network import Network
+from retrodict.models.bpinn.all_weights.network import Perceptron
 from retrodict.models.bpinn.shared.jets import Jet
 from retrodict.priors.prior import Prior, Values
 
 Raw: TypeAlias = list[list[Array]]
 """For each block, the value (draw, row) of each of its uses."""
-_BATCH_ENTRIES = 100_000
+BATCH_ENTRIES = 100_000  # So many stay in the processor's cache.
 
 
 class Linear(NamedTuple):
-    """A block's residual is near `constant + sum(slope * use)`, where the uses are taken without their offsets."""
+    """A block's residual is near `constant + sum(partial * use)`, where the uses are taken without their offsets."""
 
     constant: Array
-    slopes: list[Array]
+    partials: list[Array]
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    network: Network
+class Assembly:
+    network: Perceptron
     prior: Prior
     physics: Sequence[Block]
     readings: Sequence[Block]
@@ -46,38 +46,32 @@ class Rows:
 
     @property
     def batch_size(self) -> int:
-        """So many draws at a time stay in the processor's cache."""
         size = self.network.num_output_weights
-        return max(1, _BATCH_ENTRIES // ((len(self.inputs[()]) + size) * max(size, *self.network.widths)))
+        return max(1, BATCH_ENTRIES // ((len(self.inputs[()]) + size) * max(size, *self.network.widths)))
+
+    @cached_property
+    def places(self) -> list[list[tuple[Use, slice]]]:
+        """For each block, its uses and where their points lie in `inputs`. Uses at the same points share a place."""
+        places, end = [], 0
+        for block in self.blocks:
+            seen: dict[bytes, slice] = {}
+            for use in block.uses:
+                if use.points.tobytes() not in seen:
+                    seen[use.points.tobytes()] = slice(end, end := end + len(use.points))
+            places.append([(use, seen[use.points.tobytes()]) for use in block.uses])
+        return places
 
     @cached_property
     def inputs(self) -> Jet:
-        wanted = [use.axes for block in self.blocks for use in block.uses.values()]
-        points = np.concatenate([np.empty((0, len(self.network.centre))), *self._layout[0]])
-        return self.network.inputs(points, [(), *wanted])
-
-    @property
-    def places(self) -> list[list[tuple[Use, slice]]]:
-        """For each block, its uses and where their points lie in `inputs`."""
-        return self._layout[1]
-
-    @cached_property
-    def _layout(self) -> tuple[list[Floats], list[list[tuple[Use, slice]]]]:
-        sets, places, end = [], [], 0
-        for block in self.blocks:
-            seen: dict[bytes, slice] = {}
-            for use in block.uses.values():
-                if use.points.tobytes() not in seen:
-                    seen[use.points.tobytes()] = slice(end, end := end + len(use.points))
-                    sets.append(use.points)
-            places.append([(use, seen[use.points.tobytes()]) for use in block.uses.values()])
-        return sets, places
+        by_start = {place.start: use.points for pairs in self.places for use, place in pairs}
+        points = np.concatenate([np.empty((0, len(self.network.centre))), *by_start.values()])
+        return self.network.inputs(points, [(), *(use.axes for block in self.blocks for use in block.uses)])
 
     def units(self, hidden: Array, xp: Namespace = np) -> Jet:
         return self.network.units(self.inputs, hidden, xp)
 
     def offset(self, use: Use) -> Floats:
-        return self.network.offsets[use.outputs] * (not use.axes)
+        return np.zeros(len(use.outputs)) if use.axes else self.network.offsets[use.outputs]
 
     def raw(self, units: Jet, output_weights: Array, xp: Namespace = np) -> Raw:
         """`output_weights` is (draw, weight), unit after unit, with the outputs' biases last."""
@@ -99,36 +93,35 @@ class Rows:
 
     def residuals(self, values: Values, raw: Raw, xp: Namespace = np) -> list[Array]:
         return [
-            self._in_sds(index, self.evaluate(block.residual_program, index, values, raw, xp)[0])
+            self._in_sds(index, self.evaluate(block.residual.program, index, values, raw, xp)[0])
             for index, block in enumerate(self.blocks)
         ]
 
     def log_noise(self, values: Values, raw: Raw, xp: Namespace = np) -> Array:
         """The sum of the readings' log sds."""
         return sum(
-            xp.log(self.evaluate(block.sd_program, index, values, raw, xp)[0]).sum(-1)
+            xp.log(self.evaluate(block.formulas.program, index, values, raw, xp)[1]).sum(-1)
             for index, block in enumerate(self.readings, len(self.physics))
         )
 
     def linearise(self, values: Values, raw: Raw, xp: Namespace = np) -> list[Linear]:
         found = []
         for index, block in enumerate(self.blocks):
-            constant, *slopes = (
-                self._in_sds(index, x) for x in self.evaluate(block.slope_program, index, values, raw, xp)
-            )
-            for slope, value, use in zip(slopes, raw[index], block.uses.values(), strict=True):
-                constant = constant - slope * (value - self.offset(use))
-            found.append(Linear(constant, slopes))
+            unscaled = self.evaluate(block.residual.program_with_partials, index, values, raw, xp)
+            constant, *partials = (self._in_sds(index, x) for x in unscaled)
+            for partial, value, use in zip(partials, raw[index], block.uses, strict=True):
+                constant = constant - partial * (value - self.offset(use))
+            found.append(Linear(constant, partials))
         return found
 
     def matrices(self, linears: Sequence[Linear], units: Jet, xp: Namespace = np) -> list[Array]:
         """[A b] (draw, row, weight + 1) of each block that `linears` covers: its residuals are A @ weights + b."""
         count, _, width = units[()].shape
         num_outputs, found = len(self.network.scales), []
-        for (constant, slopes), pairs, block in zip(linears, self.places, self.blocks, strict=False):
+        for (constant, partials), pairs, block in zip(linears, self.places, self.blocks, strict=False):
             of_units, of_biases = [np.zeros((1, 1, width, num_outputs))], [np.zeros((1, 1, num_outputs))]
-            for slope, (use, place) in zip(slopes, pairs, strict=True):
-                weight = slope[..., None] * np.diag(self.network.scales)[use.outputs]
+            for partial, (use, place) in zip(partials, pairs, strict=True):
+                weight = partial[..., None] * np.diag(self.network.scales)[use.outputs]
                 of_units.append(units[use.axes][:, place, :, None] * weight[:, :, None])
                 of_biases += [] if use.axes else [weight]
             lead = (count, block.row_set.size)
