@@ -1,13 +1,24 @@
-"""Errors that are the user's to fix, and the hints that go with them."""
+"""Errors that are the user's to fix, findings that the user should read, and the hints that go with them."""
 
 import difflib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 
 class ProblemError(ValueError):
     """The input cannot be used. The message names the place, the fault and the remedy."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something the user should know about a fit."""
+
+    kind: str
+    """One word for programs, such as "misfit" or "failed_runs"."""
+    message: str
+    """Plain sentences: what was found, and the remedy."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from retrodict.errors import ProblemError, encodable
+from retrodict.errors import Finding, ProblemError, encodable
 from retrodict.fitting import history
 from retrodict.fitting.choice import ASKED
 from retrodict.fitting.run import Options, run_fit, set_up
 from retrodict.fitting.updating import with_more_data
 from retrodict.inference.setup import Setup
 from retrodict.models.simulator.cache.store import copy_database
-from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import check_keys
 from retrodict.results import prediction
@@ -34,9 +33,8 @@ from retrodict.results.result import Result
 from retrodict.results.storage import read_result
 from retrodict.results.text import as_text
 from retrodict.runtime.checkpoint import Checkpoint
-from retrodict.runtime.context import Context
+from retrodict.runtime.context import Context, Workspace
 from retrodict.runtime.serialisation import State, replacing
-from retrodict.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -9,9 +9,9 @@ from target_kit import ready
 import retrodict as rd
 from retrodict.engines.importance.engine import Smc
 from retrodict.engines.nuts.engine import Nuts
+from retrodict.errors import Finding
 from retrodict.fitting.choice import automatic
 from retrodict.inference.engine import Draws
-from retrodict.problem.finding import Finding
 
 
 def groups(count, prior="normal(0, 1)", model=None, **more):

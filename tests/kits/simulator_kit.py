@@ -11,8 +11,7 @@ import psutil
 from target_kit import ready
 
 import retrodict as rd
-from retrodict.runtime.context import Context
-from retrodict.runtime.workspace import Workspace
+from retrodict.runtime.context import Context, Workspace
 
 X = np.array([0.0, 1.0, 2.0, 3.0, 4.0, 5.0])
 Y = np.array([0.9, 1.7, 1.9, 2.6, 2.8, 3.6])

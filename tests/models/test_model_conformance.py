@@ -17,8 +17,7 @@ from retrodict.inference.setup import assemble
 from retrodict.inference.target import completed, fitted
 from retrodict.models.kinds import KINDS
 from retrodict.results import schema
-from retrodict.runtime.context import Context
-from retrodict.runtime.workspace import Workspace
+from retrodict.runtime.context import Context, Workspace
 
 T, LATER, SD = np.linspace(0.2, 2, 8), [0.5, 2.5], 0.02
 Y = np.exp(-1.3 * T) + SD * np.random.default_rng(0).standard_normal(len(T))

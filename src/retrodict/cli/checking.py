@@ -17,8 +17,7 @@ from retrodict.language.functions import is_text
 from retrodict.problem.dataset import Dataset, is_missing, label_of
 from retrodict.problem.problem import Problem
 from retrodict.results.text import aligned, bullets
-from retrodict.runtime.context import Context
-from retrodict.runtime.workspace import Workspace
+from retrodict.runtime.context import Context, Workspace
 
 _NUM_TRIALS = 3
 

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from retrodict.errors import ProblemError
+from retrodict.errors import Finding, ProblemError
 from retrodict.fitting.conclusion import with_findings
 from retrodict.inference.setup import Setup, assemble
 from retrodict.models.kinds import build_model
-from retrodict.problem.finding import Finding
 from retrodict.results.result import Result
 from retrodict.results.summary import half_width
 

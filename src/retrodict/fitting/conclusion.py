@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from retrodict.engines.optimise.separation import modes_finding
-from retrodict.errors import listing
+from retrodict.errors import Finding, listing
 from retrodict.fitting.exploration import Exploration
 from retrodict.fitting.failures import failure_findings
 from retrodict.fitting.maxima import best_fit_of, mode_of
@@ -16,8 +16,8 @@ from retrodict.inference.setup import Setup
 from retrodict.inference.target import Target, completed, fitted, reported
 from retrodict.language.arrays import Floats
 from retrodict.priors.prior import take
-from retrodict.problem.finding import Finding
-from retrodict.results.findings.diagnosis import diagnose
+from retrodict.results.findings.parameters import check_fields, check_priors, check_tradeoffs
+from retrodict.results.findings.residuals import check_residuals
 from retrodict.results.result import Result, thinning_indices
 from retrodict.results.schema import FORMAT_VERSION
 from retrodict.results.summary import as_json, summarise
@@ -88,7 +88,7 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
     result = with_findings(result, [*draws.findings, *review.findings, *failures, *setup.findings])
     if result.summary["converged"] and target.prior.dimension and all(f.kind != "modes" for f in result.findings):
         result = with_findings(result, modes_finding(target, z[:, : target.prior.dimension]))
-    return with_findings(result, [*diagnose(result), *_undefined(quantities)])
+    return with_findings(result, [*_diagnose(result), *_undefined(quantities)])
 
 
 def _final_target(found: Exploration, setup: Setup, context: Context) -> Target:
@@ -124,3 +124,15 @@ def _undefined(reported: Mapping[str, Floats]) -> list[Finding]:
     names = [name for name, x in reported.items() if not np.isfinite(x).all()]
     message = f"{listing(names)} is not a finite number for some draws, so it has no summary. Correct its definition."
     return [Finding("undefined", message)] if names else []
+
+
+def _diagnose(result: Result) -> list[Finding]:
+    """Every check, in the order in which a reader should see them. Draws that are not the posterior get none."""
+    if not result.summary["converged"] or not result.setup.prior.dimension or not result.setup.problem.data:
+        return []
+    prior, values = result.setup.prior, result.some_values(2000)
+    # Between separate modes everything looks correlated.
+    one_mode = all(finding.kind != "modes" for finding in result.findings)
+    tradeoffs, named = check_tradeoffs(prior.reported(values)) if one_mode else ([], set())
+    priors = check_priors(result, np.clip(prior.to_z(values), -1e6, 1e6), named)
+    return [*check_fields(result), *check_residuals(result), *priors, *tradeoffs]

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retrodict.errors import ProblemError
+from retrodict.errors import Finding, ProblemError
 from retrodict.fitting.choice import Choice, automatic
 from retrodict.inference.engine import Draws
 from retrodict.inference.model import Prepared, Review
 from retrodict.inference.target import Target
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from retrodict.errors import Finding
 from retrodict.fitting.exploration import Exploration
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 

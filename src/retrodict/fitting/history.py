@@ -11,8 +11,7 @@ from retrodict.fitting.updating import model_for_refit
 from retrodict.inference.setup import Setup, assemble
 from retrodict.results.result import Result
 from retrodict.results.summary import describe
-from retrodict.runtime.context import silent
-from retrodict.runtime.workspace import Workspace
+from retrodict.runtime.context import Workspace, silent
 
 
 def num_rows(setup: Setup) -> int:

@@ -20,11 +20,10 @@ from retrodict.results.folder import CHECKPOINT_FILE
 from retrodict.results.result import Result
 from retrodict.results.schema import problem_contents
 from retrodict.runtime.checkpoint import Checkpoint
-from retrodict.runtime.context import Context, Progress, num_cores, silent
+from retrodict.runtime.context import Context, Progress, Workspace, num_cores, silent
 from retrodict.runtime.devices import gpu_for
 from retrodict.runtime.serialisation import State, fingerprint
 from retrodict.runtime.threads import one_blas_thread
-from retrodict.runtime.workspace import Workspace
 from retrodict.version import __version__
 
 MAX_ESS, MAX_WORKERS = 1_000_000, 1024

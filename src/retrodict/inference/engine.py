@@ -6,11 +6,11 @@ from typing import Protocol
 
 import numpy as np
 
+from retrodict.errors import Finding
 from retrodict.inference.parts import Gradient
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.priors.prior import Values
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from retrodict.errors import did_you_mean
+from retrodict.errors import Finding, did_you_mean
 from retrodict.language.functions import is_text
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver
@@ -13,7 +13,6 @@ from retrodict.likelihood.observation import Observation
 from retrodict.likelihood.signature import Signature
 from retrodict.priors.prior import Prior
 from retrodict.problem.dataset import Dataset, absent_labels
-from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Problem
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from retrodict.errors import Finding
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
@@ -15,7 +16,6 @@ from retrodict.likelihood.signature import Forward, Probe, Signature
 from retrodict.numerics.rows import Columns
 from retrodict.priors.prior import Prior
 from retrodict.problem.dataset import Dataset
-from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Problem
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State

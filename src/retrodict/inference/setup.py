@@ -5,24 +5,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retrodict.errors import ProblemError, listing, located
+from retrodict.errors import Finding, ProblemError, listing, located
 from retrodict.inference import input_warnings
 from retrodict.inference.model import Model, Scope
 from retrodict.language.parser import parse_observation
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import Call, Name, names_in, symbols_in, walk
 from retrodict.likelihood.correlation import lags_in
-from retrodict.likelihood.derived import derived_quantities
-from retrodict.likelihood.likelihood import Likelihood
+from retrodict.likelihood.likelihood import Likelihood, derived_quantities
 from retrodict.likelihood.observation import Observation
-from retrodict.likelihood.row_set import RowSet
-from retrodict.likelihood.signature import Signature
+from retrodict.likelihood.signature import RowSet, Signature
 from retrodict.numerics.rows import distinct_rows
 from retrodict.priors.builder import StatedPriors
 from retrodict.priors.distributions.spec import NOISE_OPTIONS, DistributionSpec
 from retrodict.priors.prior import Prior
 from retrodict.problem.dataset import Dataset, compared_with_text, is_missing, label_of, read_dataset
-from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Data, Problem
 from retrodict.problem.series import Series
 from retrodict.problem.settings import as_tuple

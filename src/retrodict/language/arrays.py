@@ -1,5 +1,6 @@
 """The two array namespaces, so that each formula is written once for NumPy and for JAX."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,3 +11,15 @@ Array: TypeAlias = Any
 Floats: TypeAlias = NDArray[np.float64]
 Namespace: TypeAlias = Any
 """`numpy` or `jax.numpy`; always called `xp`."""
+
+
+@cache
+def special(xp: Namespace) -> Any:
+    """`scipy.special`, or its differentiable twin. Imported on first use, because start-up time counts."""
+    if xp is np:
+        import scipy.special
+
+        return scipy.special
+    from retrodict.language.traced_special import TracedSpecial
+
+    return TracedSpecial()

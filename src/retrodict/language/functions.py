@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.language.arrays import Array, Namespace
-from retrodict.language.special import special
+from retrodict.language.arrays import Array, Namespace, special
 
 
 @dataclass(frozen=True)

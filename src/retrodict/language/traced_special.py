@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 import scipy.special
-
-from retrodict.language.arrays import Array
+from jax import Array
 
 _NATIVE = {"erf", "erfc", "erfinv", "gammaln", "digamma", "ndtr", "ndtri", "log_ndtr", "xlogy", "xlog1py", "i0", "i1"}
 
@@ -34,7 +33,7 @@ class TracedSpecial:
 @cache
 def _on_host(name: str) -> Callable[..., Array]:
     # Floats cross as pairs of 32-bit words: XLA calls back on its own thread, where JAX would round them to 32 bits.
-    def compute(words: Array) -> Array:
+    def compute(words: np.ndarray) -> np.ndarray:
         args = np.moveaxis(np.ascontiguousarray(words).view(float)[..., 0], -1, 0)
         with np.errstate(all="ignore"):
             result = getattr(scipy.special, name)(*args)
@@ -48,7 +47,7 @@ def _on_host(name: str) -> Callable[..., Array]:
             jax.pure_callback(compute, answer, words, vmap_method="broadcast_all"), float
         )
 
-    def jvp(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    def jvp(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
         # Central differences: a sampler needs only approximate gradients, since it accepts on exact values.
         moving = [
             i for i, tangent in enumerate(tangents) if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)

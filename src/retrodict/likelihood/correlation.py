@@ -9,7 +9,7 @@ from retrodict.language.functions import is_text
 from retrodict.language.printer import show
 from retrodict.language.program import Program
 from retrodict.language.tree import ZERO, Call, Node, names_in, substitute, symbols_in, walk
-from retrodict.likelihood.row_set import RowSet
+from retrodict.likelihood.signature import RowSet
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.correlated import DenseFactor, MarkovFactor
 from retrodict.priors.prior import Prior, Values

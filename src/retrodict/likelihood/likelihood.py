@@ -1,18 +1,26 @@
-"""The one likelihood that serves every model and engine."""
+"""The one likelihood that serves every model and engine, and the `[define]` entries reported like parameters."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from retrodict.errors import ProblemError
+from retrodict.language.algebra import expand_derivatives
 from retrodict.language.arrays import Array, Namespace
+from retrodict.language.functions import is_text
 from retrodict.language.program import Program, refuse_text
-from retrodict.language.tree import Apply, Node, applications
+from retrodict.language.resolver import Resolver
+from retrodict.language.tree import Apply, Name, Node, Number, Text, applications, names_in, substitute, symbols_in
+from retrodict.likelihood.correlation import lags_in
 from retrodict.likelihood.observation import Observation
-from retrodict.likelihood.row_set import RowSet
-from retrodict.likelihood.signature import Forward, Probe, Signature
+from retrodict.likelihood.signature import Forward, Probe, RowSet, Signature
+from retrodict.numerics.rows import Columns
+from retrodict.priors.builder import group_columns
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.prior import Prior, Values, num_draws
+from retrodict.problem.dataset import Dataset, label_of
 
 
 class Likelihood:
@@ -98,3 +106,31 @@ class Likelihood:
         )
         results = self.prior.evaluate(self._derived_program, values, {}, given)
         return {name: np.broadcast_to(x, (count, 1))[:, 0] for name, x in zip(self.derived_names, results, strict=True)}
+
+
+def derived_quantities(
+    resolver: Resolver, prior: Prior, signature: Signature, datasets: Sequence[Dataset]
+) -> dict[str, Node]:
+    """The definitions that are one number per draw, or one per draw and group or experiment."""
+    tables: list[Columns] = [unknown.group_columns for unknown in prior.unknowns.values() if unknown.group_columns]
+    if signature.experiments:
+        with suppress(ProblemError):  # The model itself explains a column that varies within an experiment.
+            constants = [name for name in signature.conditions if name not in signature.domain]
+            tables.append(group_columns(datasets, signature.experiments, constants))
+    derived = {}
+    for name in resolver.written:
+        node = expand_derivatives(resolver.definitions[name])
+        free = set(names_in(node)) - set(prior.unknowns)
+        if not symbols_in(node) & {*prior.unknowns, *signature.outputs} or lags_in(node):
+            continue
+        if not free:
+            derived[name] = node
+        elif columns := next((table for table in tables if free <= set(table)), None):
+            for index, group in enumerate(next(iter(columns.values()))):
+                derived[f"{name}[{label_of(group)}]"] = _in_row(node, columns, index)
+    return derived
+
+
+def _in_row(node: Node, columns: Columns, index: int) -> Node:
+    cells = {name: Text(str(x[index])) if is_text(x) else Number(float(x[index])) for name, x in columns.items()}
+    return substitute(node, {Name(name): cell for name, cell in cells.items()})

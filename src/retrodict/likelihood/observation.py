@@ -10,8 +10,7 @@ from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
 from retrodict.language.tree import Apply, Name, Node, names_in, symbols_in, walk
 from retrodict.likelihood.correlation import NoiseCorrelation
-from retrodict.likelihood.row_set import RowSet
-from retrodict.likelihood.signature import Probe, Signature
+from retrodict.likelihood.signature import Probe, RowSet, Signature
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.correlated import Correlated

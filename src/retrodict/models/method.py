@@ -3,14 +3,13 @@
 import pkgutil
 from dataclasses import replace
 
-from retrodict.errors import ProblemError, listing
+from retrodict.errors import Finding, ProblemError, listing
 from retrodict.inference.model import Model
 from retrodict.likelihood.signature import Signature
 from retrodict.models.bpinn.shared.settings import PinnSettings
 from retrodict.models.equations.system import System
 from retrodict.models.solver.model import Solver
 from retrodict.models.solver.shared.form import Unsolvable
-from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Problem
 
 _NETWORKS = {

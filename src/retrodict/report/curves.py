@@ -27,8 +27,7 @@ from retrodict.results.findings.residuals import residuals
 from retrodict.results.prediction import Predicted, predict_draws
 from retrodict.results.quantities import Quantity
 from retrodict.results.result import Result, thinning_indices
-from retrodict.runtime.context import Context
-from retrodict.runtime.workspace import Workspace
+from retrodict.runtime.context import Context, Workspace
 
 # These keep the page small and quick to draw.
 _MOST_POINTS, _MOST_PANELS, _MOST_CURVES, _NUM_DRAWS, _CURVE_POINTS = 2000, 6, 12, 200, 150

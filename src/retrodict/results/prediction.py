@@ -15,8 +15,7 @@ from retrodict.language.program import Program
 from retrodict.language.tree import Apply, applications, names_in
 from retrodict.likelihood.kriging import Kriging
 from retrodict.likelihood.observation import Observation
-from retrodict.likelihood.row_set import RowSet
-from retrodict.likelihood.signature import Probe
+from retrodict.likelihood.signature import Probe, RowSet
 from retrodict.numerics.rows import Columns
 from retrodict.priors.prior import Values, take
 from retrodict.problem.settings import check_type

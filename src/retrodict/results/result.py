@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.errors import Finding, ProblemError, did_you_mean, listing
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.priors.prior import Values, take
-from retrodict.problem.finding import Finding
 from retrodict.runtime.serialisation import State
 
 

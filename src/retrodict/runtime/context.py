@@ -5,10 +5,11 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.random import Generator
@@ -16,10 +17,10 @@ from numpy.random import Generator
 from retrodict.errors import encodable
 from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.serialisation import State
-from retrodict.runtime.workspace import Workspace
 
 Progress: TypeAlias = Callable[[str, float, float | None], None]
 """Called with what is being done, how much is done, and the total if it is known."""
+Resource = TypeVar("Resource")
 
 
 def num_cores() -> int:
@@ -28,6 +29,25 @@ def num_cores() -> int:
 
 def silent(task: str, done: float, total: float | None) -> None:
     """Show no progress."""
+
+
+class Workspace:
+    """What outlasts one call of an immutable model: its workers, and its runs, which are stored in any `folder`."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder, self.lock = folder, threading.RLock()
+        self._resources: dict[Hashable, Any] = {}
+
+    def resource(self, key: Hashable, make: Callable[[], Resource]) -> Resource:
+        """Made on first use. It must have a `close`, after which it can be used again."""
+        with self.lock:
+            if key not in self._resources:
+                self._resources[key] = make()
+            return self._resources[key]
+
+    def close(self) -> None:
+        for resource in self._resources.values():
+            resource.close()
 
 
 @dataclass(frozen=True, kw_only=True)

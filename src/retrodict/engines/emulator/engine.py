@@ -7,10 +7,9 @@ import numpy as np
 from retrodict.engines.emulator.active_learning import ActiveLearning
 from retrodict.engines.emulator.training_set import TrainingSet
 from retrodict.engines.importance.engine import Smc
-from retrodict.errors import ProblemError
+from retrodict.errors import Finding, ProblemError
 from retrodict.inference.engine import Draws, only_nuts
 from retrodict.inference.target import Target
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 from retrodict.runtime.threads import one_blas_thread

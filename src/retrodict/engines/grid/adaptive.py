@@ -20,7 +20,7 @@ from retrodict.engines.grid.cells import (
 from retrodict.engines.grid.evaluation import CellEvaluator
 from retrodict.engines.grid.runs import KeptRuns
 from retrodict.engines.grid.sampling import CellSampler
-from retrodict.errors import ProblemError
+from retrodict.errors import Finding, ProblemError
 from retrodict.inference.engine import Draws
 from retrodict.language.arrays import Floats
 from retrodict.numerics.weights import (
@@ -32,7 +32,6 @@ from retrodict.numerics.weights import (
     resample,
     resampled_size,
 )
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 

@@ -8,14 +8,13 @@ from scipy.special import ndtr
 from retrodict.engines.grid.axes import REACH, Axes, divide
 from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
 from retrodict.engines.grid.runs import MAX_KEPT, KeptRuns
-from retrodict.errors import ProblemError, listing
+from retrodict.errors import Finding, ProblemError, listing
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.points import NUMBERS_IN_MEMORY, lattice
 from retrodict.numerics.weights import LEVELS, log_sum_exp, normalised
 from retrodict.priors.distributions.continuous import LogNormal, Symmetric
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 
 DIVISIONS = {1: 200, 2: 50, 3: 20, 4: 12}

@@ -19,11 +19,10 @@ from retrodict.engines.importance.transport import draws_needed
 from retrodict.engines.optimise.multistart import UNSEEN_LIMIT, ModeSearch, find_modes
 from retrodict.engines.optimise.objective import affordable
 from retrodict.engines.optimise.separation import separate_modes
-from retrodict.errors import ProblemError, listing
+from retrodict.errors import Finding, ProblemError, listing
 from retrodict.inference.engine import Draws, only_nuts
 from retrodict.inference.target import Target
 from retrodict.numerics.modes import log_standard_normal
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 

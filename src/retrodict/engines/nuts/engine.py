@@ -12,10 +12,9 @@ from retrodict.engines.nuts.chains import Chains
 from retrodict.engines.nuts.diagnostics import WATCHED_ESS, Assessment, assess
 from retrodict.engines.nuts.starts import ChainStarts, find_start
 from retrodict.engines.nuts.warm_up import FIRST_STEP, schedule, tuning_of, warm_up
-from retrodict.errors import ProblemError
+from retrodict.errors import Finding, ProblemError
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 from retrodict.runtime.threads import one_blas_thread

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from retrodict.engines.optimise.maxima import squared_distance
-from retrodict.errors import listing
+from retrodict.errors import Finding, listing
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import LEAST_SHARE, Mode
 from retrodict.priors.prior import Prior
-from retrodict.problem.finding import Finding
 from retrodict.runtime.serialisation import State
 
 MAX_NAMED = 4  # Modes, and parameters of each, in the finding.

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from retrodict.errors import ProblemError, did_you_mean, located
+from retrodict.inference.model import Model
 from retrodict.language.algebra import call, differentiate, expand_derivatives, solved_for
 from retrodict.language.arrays import Floats
 from retrodict.language.parser import NAME, parse, parse_equation
@@ -233,3 +234,28 @@ def _number(node: Node) -> float:
     if not isinstance(node, Number):
         raise ProblemError(f"{show(node)} must be a number or a constant. Rescale the coordinate to make it one.")
     return node.value
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EquationModel(Model):
+    """What the solver and the B-PINNs have in common as models."""
+
+    system: System
+
+    def contains(self, points: Floats) -> np.ndarray:
+        return self.system.geometry.contains(points)
+
+    def check(self, probes: Sequence[Probe]) -> None:
+        """Refuse points outside the domain."""
+        geometry = self.system.geometry
+        for probe in probes:
+            if any(probe.orders[len(geometry.domain) :]):
+                raise ProblemError(f"{probe.place}: {probe.output} can be differentiated only in its coordinates.")
+            if not (inside := geometry.contains(points := self.system.points(probe))).all():
+                index = int(np.argmin(inside))
+                place = ", ".join(f"{name} = {x:g}" for name, x in zip(geometry.domain, points[index], strict=True))
+                ranges = ", ".join(f"{name} from {a:g} to {b:g}" for name, (a, b) in geometry.domain.items())
+                raise ProblemError(
+                    f"{probe.locate(index)}: {place} is outside the {'region' if geometry.region else 'domain'} "
+                    f"({ranges}). Widen [model] domain, or leave the point out."
+                )

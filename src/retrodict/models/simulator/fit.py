@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.errors import Finding
 from retrodict.inference.engine import Draws
 from retrodict.inference.model import Failures, Prepared, Review, Scope
 from retrodict.inference.parts import Gradient, Predictor, RunSource
@@ -20,7 +21,6 @@ from retrodict.models.simulator.rows.trials import TRIAL_DRAWS
 from retrodict.models.simulator.workers.job import SLOW_SECONDS
 from retrodict.models.simulator.workers.repeats import first_change
 from retrodict.priors.prior import Values, num_draws, take
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State, fingerprint
 

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from retrodict.errors import Finding
 from retrodict.inference.engine import Draws
 from retrodict.inference.error import Discrepancy, derived
 from retrodict.inference.model import Failures, Prepared, Review, Scope
@@ -17,7 +18,6 @@ from retrodict.models.solver.accuracy import RELATIVE_ERROR, estimate_error, fin
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.shared import costs
 from retrodict.priors.prior import Values
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 
 LARGEST_SHIFT = 0.06  # In posterior sds. It leaves room below 0.1 for the error of the estimate itself.

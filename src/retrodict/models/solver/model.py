@@ -9,9 +9,8 @@ import numpy as np
 from retrodict.inference.model import Prepared, Scope, Traits
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Forward, Probe
-from retrodict.models.equations.base import EquationModel
 from retrodict.models.equations.prediction_error import few_draws, range_probes
-from retrodict.models.equations.system import System
+from retrodict.models.equations.system import EquationModel, System
 from retrodict.models.solver.accuracy import refine_for_prediction, refine_for_values
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.choice import BackendFactory, choose_backend

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.errors import listing
+from retrodict.errors import Finding, listing
 from retrodict.inference.engine import Draws
 from retrodict.inference.model import Failures, Prepared, Review
 from retrodict.inference.parts import Predictor
@@ -17,7 +17,6 @@ from retrodict.models.table.next_runs import first_batch, next_batch
 from retrodict.models.table.prediction import fitted_state
 from retrodict.models.table.scales import outside
 from retrodict.numerics.points import spread_out
-from retrodict.problem.finding import Finding
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, share_for

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.errors import ProblemError, listing, located
+from retrodict.errors import Finding, ProblemError, listing, located
 from retrodict.inference.input_warnings import caution_about
 from retrodict.language.functions import is_text
 from retrodict.models.table.rows import LongTable, uncertainty_of
 from retrodict.numerics.rows import number_rows
 from retrodict.problem.dataset import as_text, is_missing
-from retrodict.problem.finding import Finding
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple
 from retrodict.tables import MAX_ROWS, Table, read_table

@@ -5,8 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from retrodict.language.arrays import Array, Namespace
-from retrodict.language.special import special
+from retrodict.language.arrays import Array, Namespace, special
 
 LOG_HALF = float(np.log(0.5))
 

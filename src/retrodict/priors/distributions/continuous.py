@@ -4,8 +4,7 @@ from abc import abstractmethod
 
 import numpy as np
 
-from retrodict.language.arrays import Array, Namespace
-from retrodict.language.special import special
+from retrodict.language.arrays import Array, Namespace, special
 from retrodict.priors.distributions.base import LOG_HALF, Distribution, log_complement
 
 _LOG_ROOT_TWO_PI = 0.5 * float(np.log(2 * np.pi))

@@ -5,8 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from retrodict.language.arrays import Array, Namespace
-from retrodict.language.special import special
+from retrodict.language.arrays import Array, Namespace, special
 from retrodict.priors.distributions.base import Distribution
 
 _VARIANCE_FLOOR = 0.1  # Where almost nothing is expected, one count would otherwise look infinitely far off.

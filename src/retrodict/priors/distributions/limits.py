@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from retrodict.language.arrays import Array
-from retrodict.language.special import special
+from retrodict.language.arrays import Array, special
 from retrodict.priors.distributions.base import LOG_HALF, Distribution, log_complement
 
 

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import special
 
-from retrodict.errors import listing
+from retrodict.errors import Finding, listing
 from retrodict.language.arrays import Array, Floats
 from retrodict.priors.distributions.spec import DistributionSpec
-from retrodict.problem.finding import Finding
 from retrodict.results.result import Result
 
 # Heuristics, each of which trades missed faults against needless warnings.

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from retrodict.errors import listing
+from retrodict.errors import Finding, listing
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.printer import show
 from retrodict.language.tree import names_in, symbols_in
 from retrodict.likelihood.observation import Observation
-from retrodict.problem.finding import Finding
 from retrodict.results.result import Result
 
 FALSE_ALARMS = 0.01

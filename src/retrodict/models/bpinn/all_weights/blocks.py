@@ -13,8 +13,7 @@ from retrodict.language.algebra import call
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import ONE, Apply, Name, Node, Number
 from retrodict.likelihood.observation import Observation
-from retrodict.likelihood.row_set import RowSet
-from retrodict.likelihood.signature import Probe
+from retrodict.likelihood.signature import Probe, RowSet
 from retrodict.models.bpinn.shared.formulation import Formulas
 from retrodict.models.bpinn.shared.jets import Axes, axes_of
 from retrodict.models.bpinn.shared.task import Sites, Task, as_normal

@@ -1,21 +1,39 @@
-"""The default B-PINN as a model."""
+"""The default B-PINN: the marginal posterior of the parameters, with the network's output weights integrated out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 from numpy.random import Generator
 
-from retrodict.inference.model import Prepared, Scope
+from retrodict.errors import Finding
+from retrodict.inference.engine import Draws
+from retrodict.inference.model import Prepared, Review, Scope
+from retrodict.inference.parts import HiddenState, Predictor
+from retrodict.inference.target import Target
+from retrodict.language.arrays import Floats
 from retrodict.likelihood.signature import Forward, Probe
-from retrodict.models.bpinn.last_layer import storage
-from retrodict.models.bpinn.last_layer.fit import LastLayerFit
-from retrodict.models.bpinn.last_layer.prediction import bound
+from retrodict.models.bpinn.last_layer import checks, storage, verdict
+from retrodict.models.bpinn.last_layer.growth import refine
+from retrodict.models.bpinn.last_layer.output_layer import Solution
+from retrodict.models.bpinn.last_layer.prediction import SEED_KEY, Z_KEY, bound
+from retrodict.models.bpinn.last_layer.search import linearise
 from retrodict.models.bpinn.last_layer.trainer import Trainer
 from retrodict.models.bpinn.last_layer.training import train
-from retrodict.models.bpinn.shared.model import NetworkModel
+from retrodict.models.bpinn.shared.model import NetworkModel, review_of
 from retrodict.models.bpinn.shared.task import Task
+from retrodict.numerics.modes import Mode
+from retrodict.numerics.polynomial import Polynomial, num_terms
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
+
+COSTLY_ENTRIES = 100_000  # About a millisecond a step.
+MAX_EMULATED_AXES = 8  # With more, an emulator needs too many runs to be worth it.
+BATCH_SIZE = 512  # Draws whose weights are held at once.
+MAX_ROUNDS = 3  # Of refining after a review; each runs the engine again.
+FEW_DRAWS = 12  # For a check that costs a solve at each. A cheap network gets four times as many.
+MAX_TERMS = 30  # Of the polynomial surrogate for the weights, which needs two solves for each.
+SURROGATE_TOLERANCE = 0.05  # Its leave-one-out error, over the state's posterior spread.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,3 +50,92 @@ class LastLayer(NetworkModel):
     def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
         self.check(probes)
         return bound(self.task(scope), probes, scope, state, context)
+
+
+class LastLayerFit:
+    """Unless the equations pin the state down, predictions have a last column for the log Occam factor."""
+
+    def __init__(self, task: Task, scope: Scope, context: Context, trained: State, number: int = 0) -> None:
+        self._task, self._scope, self._context, self._trained, self._number = task, scope, context, trained, number
+        self.point = storage.load_point(trained["anchor"], task)
+        self._is_pinned, self._is_costly = self.point.output.is_pinned, self.point.output.num_entries > COSTLY_ENTRIES
+        self.model_axes = task.likelihood.model_axes if self._is_pinned else np.arange(task.prior.dimension)
+
+    def prepared(self) -> Prepared:
+        point, likelihood = self.point, self._task.likelihood
+        state = {key: self._trained[key] for key in ("anchor", "other", "can_grow")} | {"model_axes": self.model_axes}
+        predictor = Predictor(
+            lambda z: np.vstack([self._predict(z[i : i + BATCH_SIZE]) for i in range(0, max(len(z), 1), BATCH_SIZE)]),
+            self._context.count_runs,
+            seconds=1e-3,
+            is_slow=self._is_costly and 0 < len(self.model_axes) <= MAX_EMULATED_AXES,
+            has_correction=not self._is_pinned,
+            is_local=True,
+        )
+        forward = bound(self._task, likelihood.probes, self._scope, state, self._context)
+        hidden = HiddenState(
+            draw=lambda z, rng: {Z_KEY: z, SEED_KEY: rng.integers(2**31, size=len(z))},
+            predict=lambda values: likelihood.run(forward, values),
+        )
+        start = None if self._trained["rivals"] else Mode(z=point.z, log_density=point.log_density, root=point.root)
+        target = Target(self._task.prior, likelihood, predictor, start=start, hidden=hidden)
+        # Unless pinned, the evidence would depend on the prior of the state, which the user did not choose.
+        return Prepared(target, state, self._review, has_evidence=self._is_pinned)
+
+    @np.errstate(all="ignore")
+    def _review(self, draws: Draws, context: Context) -> Review | Prepared:
+        point, trained, num_axes = self.point, self._trained, len(self.model_axes)
+        context.progress("Checking the network", 0, None)
+        degree = max(degree for degree in range(3) if num_terms(num_axes, degree) <= MAX_TERMS)
+        z = draws.some(max(2 * num_terms(num_axes, degree) + 4, FEW_DRAWS) if self._is_costly else 4 * FEW_DRAWS)
+        own = point.solve(z)
+        residuals = checks.unseen_residuals(point, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)
+        shift, bias = self._shift(z, own) if trained["other"] else (None, 0.0)
+        faults, beyond_cure = verdict.network_faults(point, residuals, shift), verdict.lost_start(point)
+        if faults and not beyond_cure and trained["can_grow"] and self._number < MAX_ROUNDS:
+            return self._refined(z, own, context).prepared()
+        missed = verdict.missed_modes([point, *map(storage.load_mode, trained["rivals"])], draws.flat)
+        findings = [Finding("not_converged", fault) for fault in (*beyond_cure, *faults, *missed)]
+        findings += [verdict.PENALTY] if point.output.rule == "penalty" else []
+        details = verdict.described(point) | {"unseen_residuals": residuals, "finer_network_moves_sd": shift}
+        review = review_of(self._task, findings, details, self._task.prior.reported(point.values), trained["losses"])
+        has_surrogate = self._is_costly and len(point.z) and np.isfinite(own.weights).all()
+        state = {"interpolant": self._surrogate(z, own.weights, degree) if degree else None} if has_surrogate else {}
+        return replace(review, state=state, log_evidence_error=2 * bias)  # The finer network has an error too.
+
+    def _shift(self, z: Floats, own: Solution) -> tuple[float, float]:
+        other, some = (
+            storage.load_point(self._trained["other"], self._task),
+            slice(FEW_DRAWS if self._is_costly else None),
+        )
+        return checks.posterior_shift(self.point, other, z[some], own.take(some), np.ones(len(z[some])))
+
+    def _surrogate(self, z: Floats, weights: Floats, degree: int) -> State | None:
+        """The weights as a polynomial in the parameters, if that is accurate, so that many draws cost few solves."""
+        x, length = z[:, self.model_axes], self.point.output.collocation.length
+        polynomial = Polynomial.fit(x, weights, degree)
+        errors, spreads = length(polynomial.leave_one_out(x, weights)), length(weights - weights.mean(axis=0))
+        is_accurate = np.sqrt(np.mean(errors**2)) < SURROGATE_TOLERANCE * np.sqrt(np.mean(spreads**2)) + 1e-6
+        return vars(polynomial) if is_accurate else None
+
+    def _predict(self, z: Floats) -> Floats:
+        if self._is_pinned:
+            z = np.where(np.isin(np.arange(z.shape[1]), self.model_axes), z, self.point.z)
+        with np.errstate(all="ignore"):
+            solution = self.point.solve(z)
+        predictions = self.point.output.readings.predictions(self._task.prior.values(z), solution.weights)
+        return predictions if self._is_pinned else np.column_stack([predictions, solution.log_occam])
+
+    def _refined(self, z: Floats, own: Solution, context: Context) -> "LastLayerFit":
+        """Train on from the finer network, at the best of the draws in case the engine found a better mode."""
+
+        def train(_: Generator) -> State:
+            finer = storage.load_point(self._trained["other"], self._task)
+            log_densities = self.point.output.log_posterior(z, own)
+            if log_densities.max() > self.point.log_density + 1:
+                best = z[np.argmax(log_densities)]
+                finer = linearise(finer.output, best, finer.solve(best[None]).weights[0]) or finer
+            trainer = Trainer(self._task, finer.z, progress=context.progress, losses=list(self._trained["losses"]))
+            return storage.dump(refine(trainer, finer), trainer.losses)
+
+        return LastLayerFit(self._task, self._scope, self._context, context.once("network", train), self._number + 1)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from retrodict.errors import Finding
 from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer import checks, tuning
 from retrodict.models.bpinn.last_layer.network import DenseLayer
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 from retrodict.numerics.modes import LEAST_SHARE, Mode
-from retrodict.problem.finding import Finding
 from retrodict.runtime.serialisation import State
 
 MAX_SHIFT = 1.75 * checks.TOLERANCE

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from retrodict.errors import Finding
 from retrodict.inference.model import Prepared, Review, Scope, Traits
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Node, symbols_in
@@ -14,9 +15,7 @@ from retrodict.likelihood.signature import distinct_points
 from retrodict.models.bpinn.shared.formulation import Formulation
 from retrodict.models.bpinn.shared.settings import PinnSettings
 from retrodict.models.bpinn.shared.task import Task
-from retrodict.models.equations.base import EquationModel
-from retrodict.models.equations.system import System
-from retrodict.problem.finding import Finding
+from retrodict.models.equations.system import EquationModel, System
 from retrodict.problem.problem import Problem
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from retrodict.language.arrays import Array, Floats
-from retrodict.likelihood.row_set import RowSet
+from retrodict.likelihood.signature import RowSet
 from retrodict.models.bpinn.shared.formulation import Formulas
 from retrodict.models.bpinn.shared.task import Task, as_normal
 

@@ -12,8 +12,7 @@ from retrodict.language.parser import parse
 from retrodict.language.tree import Name, Node, substitute
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.observation import Observation
-from retrodict.likelihood.row_set import RowSet
-from retrodict.likelihood.signature import Probe, Signature
+from retrodict.likelihood.signature import Probe, RowSet, Signature
 from retrodict.models.bpinn.shared.formulation import Channel, Formulation
 from retrodict.models.equations.geometry import Face
 from retrodict.models.equations.statements import Statement, normal_name

@@ -11,10 +11,9 @@ from retrodict.language.arrays import Array, Floats
 from retrodict.language.tree import Node
 from retrodict.models.solver.ode.initial_state import InitialState
 from retrodict.models.solver.shared.batch import SolveBatch, StateQuery, interleave
-from retrodict.models.solver.stepping.events import EventSchedule
 from retrodict.models.solver.stepping.integration import NUM_SAMPLES, TimeIntegration
 from retrodict.models.solver.stepping.lsoda import FIRST_TOLERANCE
-from retrodict.models.solver.stepping.semi_discrete import SemiDiscrete
+from retrodict.models.solver.stepping.semi_discrete import EventSchedule, SemiDiscrete
 from retrodict.numerics.differences import FORWARD_STEP, forward_jacobian
 
 _TIGHTEST_TOLERANCE = 1e-13  # Rounding is not far below.

@@ -9,7 +9,7 @@ import numpy as np
 
 from retrodict.language.arrays import Array
 from retrodict.models.solver.shared.batch import StateQuery, side_by_side
-from retrodict.models.solver.stepping.events import EventSchedule, just_inside
+from retrodict.models.solver.stepping.semi_discrete import EventSchedule, just_inside
 
 MAX_STEPS = 4096  # Reverse-mode differentiation needs a bound.
 

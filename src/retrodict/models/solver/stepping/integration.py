@@ -13,9 +13,8 @@ from retrodict.models.solver.shared.backend import Backend
 from retrodict.models.solver.shared.batch import MAX_LANES, SolveBatch, StateQuery
 from retrodict.models.solver.shared.form import Form
 from retrodict.models.solver.shared.switches import Switches
-from retrodict.models.solver.stepping.events import EventSchedule
 from retrodict.models.solver.stepping.lsoda import FIRST_TOLERANCE, StepControl
-from retrodict.models.solver.stepping.semi_discrete import SemiDiscrete
+from retrodict.models.solver.stepping.semi_discrete import EventSchedule, SemiDiscrete
 from retrodict.models.solver.stepping.stepper import TimeStepper
 
 NUM_SAMPLES = 17  # Even times at which the states are also taken, to learn their sizes.

@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from retrodict.language.arrays import Array, Floats
-from retrodict.models.solver.stepping.events import just_inside
-from retrodict.models.solver.stepping.semi_discrete import SemiDiscrete
+from retrodict.models.solver.stepping.semi_discrete import SemiDiscrete, just_inside
 
 FIRST_TOLERANCE = 1e-5  # Relative, before any refinement.
 _STEPS_PER_ROUND = 500  # At that tolerance. After each round, the lanes that hold the others up are moved aside.

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from retrodict.language.arrays import Array, Floats
-from retrodict.models.solver.stepping.events import EventSchedule
 from retrodict.models.solver.stepping.lsoda import StepControl, advance
+from retrodict.models.solver.stepping.semi_discrete import EventSchedule
 
 _BLOCK_SIZE = 2_000_000  # Numbers of the trajectory that are held in memory at once.
 
