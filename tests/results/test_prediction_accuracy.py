@@ -5,6 +5,7 @@ import pytest
 from scipy.special import erfc, logsumexp
 
 import retrodict as rd
+from retrodict.numerics.rows import thinned
 
 X, T = np.tile([0.3, 0.6], 5), np.repeat(np.linspace(0.4, 1, 5), 2)
 
@@ -35,7 +36,7 @@ def solved():
 def check_early_points(posterior):
     x, t = np.array([0.004, 0.02, 0.2, 0.5]), np.array([0.0002, 0.001, 0.02, 0.7])
     found = posterior.predict_draws(x=x, t=t, what="u", num_draws=500)["u"].curve
-    exact = slab(x, t, posterior.result.some_values(500)["D"])
+    exact = slab(x, t, thinned(posterior.result.values, 500)["D"])
     assert (np.abs(found - exact).mean(0) < 0.15 * exact.std(0)).all()
 
 
@@ -58,7 +59,7 @@ def test_a_late_decay_keeps_its_digits():
     data = rd.Data({"t": [1, 2], "y": np.exp([-0.7, -1.4])}, observe="y ~ normal(c, 0.001)")
     posterior = rd.fit(rd.Problem(parameters={"k": "uniform(0.1, 2)"}, model=model, data=data))
     found = posterior.predict_draws(t=[30], what="c", num_draws=200)["c"].curve[:, 0]
-    np.testing.assert_allclose(found, np.exp(-30 * posterior.result.some_values(200)["k"]), rtol=0.01)
+    np.testing.assert_allclose(found, np.exp(-30 * thinned(posterior.result.values, 200)["k"]), rtol=0.01)
 
 
 def test_the_error_of_the_evidence_covers_that_of_the_mesh():

@@ -15,10 +15,10 @@ from retrodict.fitting.maxima import best_fit_of, mode_of
 from retrodict.inference.setup import Setup
 from retrodict.inference.target import Target, completed, fitted, reported
 from retrodict.language.arrays import Floats
-from retrodict.priors.prior import take
+from retrodict.numerics.rows import take, thinned
 from retrodict.results.findings.parameters import check_fields, check_priors, check_tradeoffs
 from retrodict.results.findings.residuals import check_residuals
-from retrodict.results.result import Result, thinning_indices
+from retrodict.results.result import Result
 from retrodict.results.schema import FORMAT_VERSION
 from retrodict.results.summary import as_json, summarise
 from retrodict.runtime.context import Context
@@ -34,7 +34,7 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
     context.progress("Summing up", 0, None)
     values = draws.values or completed(target, z, context.rng("complete"))
     quantities = {name: np.reshape(x, draws.z.shape[:2]) for name, x in reported(target, z, values).items()}
-    index = thinning_indices(len(z), _num_fitted(target, setup, context))
+    index = thinned(np.arange(len(z)), _num_fitted(target, setup, context))
     predictions = np.empty((0, target.likelihood.num_terms))
     if len(index):
         predictions = fitted(target, z[index], take(values, index))
@@ -130,7 +130,7 @@ def _diagnose(result: Result) -> list[Finding]:
     """Every check, in the order in which a reader should see them. Draws that are not the posterior get none."""
     if not result.summary["converged"] or not result.setup.prior.dimension or not result.setup.problem.data:
         return []
-    prior, values = result.setup.prior, result.some_values(2000)
+    prior, values = result.setup.prior, thinned(result.values, 2000)
     # Between separate modes everything looks correlated.
     one_mode = all(finding.kind != "modes" for finding in result.findings)
     tradeoffs, named = check_tradeoffs(prior.reported(values)) if one_mode else ([], set())

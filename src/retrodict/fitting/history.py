@@ -9,6 +9,7 @@ from retrodict.errors import ProblemError
 from retrodict.fitting.run import Options, run_fit
 from retrodict.fitting.updating import model_for_refit
 from retrodict.inference.setup import Setup, assemble
+from retrodict.numerics.rows import take
 from retrodict.results.result import Result
 from retrodict.results.summary import describe
 from retrodict.runtime.context import Workspace, silent
@@ -44,8 +45,7 @@ def after(result: Result, count: int, options: Options, workspace: Workspace | N
             unread = {name: np.where(is_early, dataset.columns[name], np.nan) for name in observed}
             datasets.append(replace(dataset, columns={**dataset.columns, **unread}))
         elif count > 0:
-            columns = {name: column[:count] for name, column in dataset.columns.items()}
-            datasets.append(replace(dataset, columns=columns, rows=dataset.rows[:count]))
+            datasets.append(replace(dataset, columns=take(dataset.columns, slice(count)), rows=dataset.rows[:count]))
         count -= len(dataset.rows)
     problem = setup.problem.replace(data=setup.problem.data[: len(datasets)])
     early = assemble(problem, model_for_refit(setup), datasets, setup.input_tables, prior=setup.prior)

@@ -10,7 +10,8 @@ from retrodict.language.printer import show
 from retrodict.language.program import Program
 from retrodict.language.tree import Call, Node, applications, walk
 from retrodict.likelihood.observation import Observation
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import take
+from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 

@@ -15,7 +15,7 @@ from retrodict.likelihood.correlation import lags_in
 from retrodict.likelihood.likelihood import Likelihood, derived_quantities
 from retrodict.likelihood.observation import Observation
 from retrodict.likelihood.signature import RowSet, Signature
-from retrodict.numerics.rows import distinct_rows
+from retrodict.numerics.rows import distinct_rows, take
 from retrodict.priors.builder import StatedPriors
 from retrodict.priors.distributions.spec import NOISE_OPTIONS, DistributionSpec
 from retrodict.priors.prior import Prior
@@ -172,7 +172,7 @@ def _complete_rows(
     gaps = {word: is_missing(dataset.columns[word]) for word in needed}
     dropped = np.any([np.zeros(len(dataset.rows), bool), *gaps.values()], axis=0)
     kept = ~dropped if dropped.any() else slice(None)
-    columns = {word: column[kept] for word, column in dataset.columns.items()}
+    columns = take(dataset.columns, kept)
     rows = dataset.rows[kept]
     if not with_readings:
         columns[name] = np.full(len(rows), np.nan)

@@ -10,7 +10,8 @@ from retrodict.inference.parts import Gradient, HiddenState, Latent, Predictor, 
 from retrodict.language.arrays import Array, Floats
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.numerics.modes import Mode
-from retrodict.priors.prior import Prior, Values, take
+from retrodict.numerics.rows import in_batches, size_of
+from retrodict.priors.prior import Prior, Values
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,17 +81,14 @@ class Target:
             result[allowed] = (self.predictor.log_likelihood or staged)(z[allowed])
         return result
 
-    def in_batches(self, compute: Callable[[Array], Array], z: Array) -> Array:
+    def in_batches(self, compute: Callable[..., Array], *draws: Floats | Values) -> Array:
         """Apply `compute` to so few draws at a time that their predictions fit in memory, and join the results."""
-        width = self.likelihood.num_terms + sum(
-            o.correlation.size for o in self.likelihood.observations if o.correlation
-        )
-        step = max(1, self.predictor.batch_size // max(width, 1))
-        parts = [z[start : start + step] for start in range(0, len(z), step)] or [z]
-        if self.predictor.num_threads == 1 or len(parts) < 4:
-            return np.concatenate([compute(part) for part in parts])
+        correlations = [o.correlation.size for o in self.likelihood.observations if o.correlation]
+        size = max(1, self.predictor.batch_size // max(self.likelihood.num_terms + sum(correlations), 1))
+        if self.predictor.num_threads == 1 or size_of(draws[0]) <= 3 * size:
+            return in_batches(compute, size, *draws)
         with ThreadPoolExecutor(self.predictor.num_threads) as pool:
-            return np.concatenate(list(pool.map(compute, parts)))
+            return in_batches(compute, size, *draws, each=pool.map)
 
     def emulated(
         self, function: Callable[[Floats], Floats], batch_size: int | None = None, *, shows_failures: bool = False
@@ -113,10 +111,7 @@ def completed(target: Target, z: Floats, rng: np.random.Generator) -> Values:
 
 def fitted(target: Target, z: Floats, values: Values) -> Floats:
     """The likelihood's predictions (draw, term) at completed draws."""
-    predict = target.hidden.predict if target.hidden else None
-    return target.in_batches(
-        lambda index: predict(take(values, index)) if predict else target.predict(z[index]), np.arange(len(z))
-    )
+    return target.in_batches(target.hidden.predict, values) if target.hidden else target.in_batches(target.predict, z)
 
 
 def reported(target: Target, z: Floats, values: Values) -> dict[str, Floats]:
@@ -125,9 +120,7 @@ def reported(target: Target, z: Floats, values: Values) -> dict[str, Floats]:
     if not likelihood.derived_needs_model:
         return target.prior.reported(values) | likelihood.derived(values, None, len(z))
 
-    def derive(index: np.ndarray) -> Floats:
-        some = take(values, index)
-        return np.column_stack(list(likelihood.derived(some, fitted(target, z[index], some), len(index)).values()))
+    def derive(z: Floats, values: Values) -> dict[str, Floats]:
+        return likelihood.derived(values, fitted(target, z, values), len(z))
 
-    table = target.in_batches(derive, np.arange(len(z)))
-    return target.prior.reported(values) | dict(zip(likelihood.derived_names, table.T, strict=True))
+    return target.prior.reported(values) | target.in_batches(derive, z, values)

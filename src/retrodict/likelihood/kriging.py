@@ -9,8 +9,8 @@ import numpy as np
 
 from retrodict.language.arrays import Floats
 from retrodict.likelihood.correlation import NoiseCorrelation
-from retrodict.numerics.rows import Columns
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import Columns, joined, take
+from retrodict.priors.prior import Values
 
 LEAST_SD = 1e-6
 """Of a reading that the old ones fix exactly. It keeps that reading's density finite."""
@@ -30,9 +30,7 @@ class Kriging:
 
     def __init__(self, correlation: NoiseCorrelation, columns: Columns, size: int, is_joint: bool) -> None:
         self.correlation, self.is_joint, count = correlation, is_joint, correlation.row_set.size
-        both = {
-            name: np.concatenate([correlation.row_set.columns[name], columns[name]]) for name in correlation.columns
-        }
+        both = joined([{name: correlation.row_set.columns[name] for name in correlation.columns}, columns])
         self._places, self._experiments = correlation.places(both, count + size)
         self._new, self.needed = np.arange(count, count + size), np.arange(count)
         if correlation.is_markov:

@@ -16,10 +16,10 @@ from retrodict.language.tree import Apply, Name, Node, Number, Text, application
 from retrodict.likelihood.correlation import lags_in
 from retrodict.likelihood.observation import Observation
 from retrodict.likelihood.signature import Forward, Probe, RowSet, Signature
-from retrodict.numerics.rows import Columns
+from retrodict.numerics.rows import Columns, size_of
 from retrodict.priors.builder import group_columns
 from retrodict.priors.distributions.base import Distribution
-from retrodict.priors.prior import Prior, Values, num_draws
+from retrodict.priors.prior import Prior, Values
 from retrodict.problem.dataset import Dataset, label_of
 
 
@@ -61,7 +61,7 @@ class Likelihood:
     def run(self, forward: Forward, values: Values, xp: Namespace = np, count: int = 0) -> Array:
         """The predictions (draw, term), from a model that is bound to `probes`. With no unknowns, give a `count`."""
         with np.errstate(all="ignore"):
-            return self.predictions(values, forward(values, xp), count or num_draws(values), xp)
+            return self.predictions(values, forward(values, xp), count or size_of(values), xp)
 
     def predictions(self, values: Values, probed: Sequence[Array], count: int, xp: Namespace = np) -> Array:
         """(draw, term), for `count` draws, from the model's answer to `probes`."""

@@ -51,9 +51,7 @@ class Probe:
         return self.place if self.rows is None else f"{self.place}, row {self.rows[index]}"
 
 
-def distinct_points(
-    probes: Sequence[Probe], conditions: Sequence[str]
-) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+def distinct_points(probes: Sequence[Probe], conditions: Sequence[str]) -> tuple[Columns, list[np.ndarray]]:
     """The probes' points without repeats, in order of first appearance, and where each probe's points lie in them."""
     return distinct_rows([(probe.points, probe.size) for probe in probes], conditions)
 

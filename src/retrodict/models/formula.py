@@ -12,7 +12,8 @@ from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.signature import Forward, Probe
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import take
+from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.devices import Gpu, gpu_for
 from retrodict.runtime.serialisation import State

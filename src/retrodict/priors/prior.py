@@ -227,18 +227,3 @@ class Prior:
         mean, sd, length = self.evaluate(unknown.program, values, {}, xp=xp)
         coefficients = values[unknown.name] * unknown.basis.amplitudes(sd, length, xp)
         return unknown.basis.evaluate(coefficients, args, orders, xp) + (0.0 if any(orders) else mean)
-
-
-def take(values: Values, index: Any) -> Values:
-    """Some of the draws."""
-    return {name: value[index] for name, value in values.items()}
-
-
-def num_draws(values: Values) -> int:
-    """With no unknowns there is one."""
-    return max(map(len, values.values()), default=1)
-
-
-def thinned(values: Values, count: int) -> Values:
-    """Up to that many of the draws, evenly spaced."""
-    return take(values, np.unique(np.linspace(0, num_draws(values) - 1, count).astype(int)))

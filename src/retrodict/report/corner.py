@@ -11,9 +11,10 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtr
 
 from retrodict.language.arrays import Floats
+from retrodict.numerics.rows import thinned
 from retrodict.problem.settings import as_tuple, check_type
 from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, plain, wants_log
-from retrodict.results.result import Result, thinning_indices
+from retrodict.results.result import Result
 
 _MOST_SHOWN, _NUM_BINS, _MOST_DOTS = 6, 36, 3000
 
@@ -139,8 +140,8 @@ def _histogram(ax: Axes, marginal: Marginal) -> None:
 
 
 def _pair(ax: Axes, across: Marginal, down: Marginal) -> None:
-    some = thinning_indices(len(across.draws), _MOST_DOTS)
-    ax.plot(across.draws[some], down.draws[some], ".", color=BLUE, markersize=2.5, alpha=0.25, markeredgewidth=0)
+    x, y = thinned(across.draws, _MOST_DOTS), thinned(down.draws, _MOST_DOTS)
+    ax.plot(x, y, ".", color=BLUE, markersize=2.5, alpha=0.25, markeredgewidth=0)
     for colour in across.marks.keys() & down.marks.keys():
         ax.plot(across.marks[colour], down.marks[colour], "+", color=colour, markersize=11, markeredgewidth=1.6)
     ax.set_ylim(down.edges[0], down.edges[-1])

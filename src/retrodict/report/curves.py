@@ -18,15 +18,14 @@ from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.tree import names_in
 from retrodict.likelihood.observation import Observation
-from retrodict.numerics.rows import Columns, number_rows
-from retrodict.priors.prior import take
+from retrodict.numerics.rows import Columns, number_rows, take, thinned
 from retrodict.problem.dataset import label_of
 from retrodict.problem.settings import check_type
 from retrodict.report.canvas import COLOURS, GREY, RED, Panel, label_axes, legend_above, plain, wants_log
 from retrodict.results.findings.residuals import residuals
 from retrodict.results.prediction import Predicted, predict_draws
 from retrodict.results.quantities import Quantity
-from retrodict.results.result import Result, thinning_indices
+from retrodict.results.result import Result
 from retrodict.runtime.context import Context, Workspace
 
 # These keep the page small and quick to draw.
@@ -57,7 +56,7 @@ class PlotLayout:
 
 
 def plot_layout(o: Observation, setup: Setup) -> PlotLayout:
-    shown = thinning_indices(o.size, _MOST_POINTS)
+    shown = thinned(np.arange(o.size), _MOST_POINTS)
     columns = {name: o.row_set.columns[name][shown] for name in names_in(*o.spec.signal) if name in o.row_set.columns}
     per = {setup.signature.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
     groups = [name for name in columns if name in per]
@@ -125,7 +124,7 @@ def _at_readings(result: Result, index: int, shown: np.ndarray) -> list[Floats]:
     likelihood, (values, predictions) = result.setup.likelihood, result.fitted_draws(_NUM_DRAWS)
     o = likelihood.observations[index]
     terms = [predictions[:, part][:, shown] for part in likelihood.term_slices[index]]
-    arguments = o.arguments(values, terms, take(dict(o.row_set.columns), shown))
+    arguments = o.arguments(values, terms, take(o.row_set.columns, shown))
     return [np.broadcast_to(x, (len(predictions), len(shown))) for x in arguments]
 
 
@@ -138,9 +137,7 @@ def _between_readings(result: Result, layout: PlotLayout) -> list[tuple[Floats, 
         size = max(60, _CURVE_POINTS * 3 // max(3, num_groups), min(600, 10 * len(members) // num_groups))
         lines.append(np.geomspace(*ends, size) if wants_log(x) else np.linspace(low, high, size))
         nearest.append(members[np.minimum(np.searchsorted(x[members], lines[-1]), len(members) - 1)])
-    points = take(dict(o.row_set.columns), layout.shown[np.concatenate(nearest)]) | {
-        layout.along: np.concatenate(lines)
-    }
+    points = take(o.row_set.columns, layout.shown[np.concatenate(nearest)]) | {layout.along: np.concatenate(lines)}
     spec = replace(o.spec, correlation=None)
     predicted = draws_to_plot(result, _NUM_DRAWS, [Quantity(o.name, spec.nodes, (), {}, spec)], points)[o.name]
     parts = pairwise(accumulate(map(len, lines), initial=0))
@@ -193,7 +190,7 @@ def _true_curves(result: Result, layout: PlotLayout, truth: Mapping[str, Any]) -
         low, high = setup.signature.domain.get(layout.along, (layout.x[0], layout.x[-1]))
         line = np.linspace(low, high, _CURVE_POINTS)
         return [(line, known(line))]
-    values = result.some_values(1)
+    values = thinned(result.values, 1)
     for name, unknown in setup.prior.unknowns.items():
         if None not in (given := [truth.get(label, truth.get(name)) for label in unknown.labels]):
             values[name] = np.array(given, float).reshape(values[name].shape)

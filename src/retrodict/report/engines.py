@@ -11,10 +11,10 @@ from matplotlib.collections import PolyCollection
 
 from retrodict.fitting import history
 from retrodict.fitting.run import Options
-from retrodict.priors.prior import take
+from retrodict.numerics.rows import take, thinned
 from retrodict.report.canvas import BLUE, COLOURS, GREY, LOG_RATIO, ORANGE, Panel, label_axes, legend_above, wants_log
 from retrodict.report.corner import most_correlated, with_unit
-from retrodict.results.result import Result, thinning_indices
+from retrodict.results.result import Result
 
 _MOST_PANELS, _MOST_CELLS = 4, 5000
 
@@ -105,7 +105,7 @@ def _draw_history(label: str, table: Mapping[str, np.ndarray], ax: Axes) -> None
 
 def _draw_trace(result: Result, name: str, ax: Axes) -> None:
     chains = result.reported[name]
-    shown = thinning_indices(chains.shape[1], 400)
+    shown = thinned(np.arange(chains.shape[1]), 400)
     for chain, colour in zip(chains, COLOURS, strict=False):
         ax.plot(shown, chain[shown], color=colour, linewidth=0.5, alpha=0.7)
     label_axes(ax, "draw", with_unit(result, name))
@@ -122,12 +122,12 @@ def _draw_loss(loss: np.ndarray, ax: Axes) -> None:
 
 
 def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
-    shown = thinning_indices(len(runs["values"]), _MOST_CELLS)
-    names, batches = [name for name in runs["names"] if name in result.reported][:2], runs["batch"][shown]
+    values, batches = thinned(runs["values"], _MOST_CELLS), thinned(runs["batch"], _MOST_CELLS)
+    names = [name for name in runs["names"] if name in result.reported][:2]
     if not names:
         ax.set_axis_off()
         return
-    points = [runs["values"][shown, list(runs["names"]).index(name)] for name in names]
+    points = [values[:, list(runs["names"]).index(name)] for name in names]
     draws = [result.reported[name].ravel()[:1000] for name in names]
     if len(names) == 1:
         ax.axvspan(*np.quantile(draws[0], [0.025, 0.975]), color=ORANGE, alpha=0.4, linewidth=0, label="posterior")

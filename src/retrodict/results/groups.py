@@ -6,9 +6,9 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.errors import ProblemError, did_you_mean, listing, located
-from retrodict.numerics.rows import Columns
+from retrodict.numerics.rows import Columns, take
 from retrodict.priors.builder import group_columns
-from retrodict.priors.prior import Prior, Unknown, take
+from retrodict.priors.prior import Prior, Unknown
 from retrodict.problem.dataset import Dataset, as_text
 from retrodict.problem.series import find_labels
 from retrodict.results.result import Result

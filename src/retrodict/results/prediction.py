@@ -16,8 +16,8 @@ from retrodict.language.tree import Apply, applications, names_in
 from retrodict.likelihood.kriging import Kriging
 from retrodict.likelihood.observation import Observation
 from retrodict.likelihood.signature import Probe, RowSet
-from retrodict.numerics.rows import Columns
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import Columns, joined, size_of, take, thinned
+from retrodict.priors.prior import Values
 from retrodict.problem.settings import check_type
 from retrodict.results.conditions import conditions_for
 from retrodict.results.groups import columns_of_groups, with_groups
@@ -69,11 +69,6 @@ def prepare(result: Result, question: Question, context: Context) -> tuple[Resul
     return with_groups(result, columns, question.new_groups, context.rng("new groups")), wanted, columns
 
 
-def num_rows(columns: Columns) -> int:
-    """A quantity that needs no condition is predicted once."""
-    return len(next(iter(columns.values()), [0]))
-
-
 def predict_draws(
     result: Result, count: int, wanted: Sequence[Quantity], columns: Columns, context: Context, is_joint: bool = False
 ) -> dict[str, Predicted]:
@@ -81,7 +76,7 @@ def predict_draws(
 
     Under correlated noise, `is_joint` draws the new readings together. Otherwise each is right only by itself.
     """
-    setup, values, size = result.setup, result.some_values(count), num_rows(columns)
+    setup, values, size = result.setup, thinned(result.values, count), size_of(columns)
     row_sets = {quantity: _row_set(quantity, columns, size, setup) for quantity in wanted}
     probes = {q: row_set.probes(q.nodes, setup.signature, setup.prior) for q, row_set in row_sets.items()}
     old_readings = {q: readings for q in wanted if (readings := _old_readings(q, columns, size, setup, is_joint))}
@@ -135,7 +130,7 @@ def _old_readings(quantity: Quantity, columns: Columns, size: int, setup: Setup,
     )
     if setup.model.traits.runs_user_code:  # It knows the data's own probes by their rows.
         return _OldReadings(o, kriging, o.row_set, o.probes)
-    row_set = RowSet(o.row_set.place, take(dict(o.row_set.columns), kriging.needed), len(kriging.needed))
+    row_set = RowSet(o.row_set.place, take(o.row_set.columns, kriging.needed), len(kriging.needed))
     return _OldReadings(o, kriging, row_set, row_set.probes(quantity.nodes, setup.signature, setup.prior))
 
 
@@ -147,7 +142,7 @@ def num_prediction_draws(result: Result, asked: int | None) -> int:
 def predict_table(result: Result, question: Question, context: Context) -> dict[str, np.ndarray]:
     """A row for each quantity and point: the conditions, `quantity`, then `curve_*` and `reading_*` summaries."""
     result, wanted, columns = prepare(result, question, context)
-    count, size = num_prediction_draws(result, question.num_draws), num_rows(columns)
+    count, size = num_prediction_draws(result, question.num_draws), size_of(columns)
     in_one_piece = result.setup.model.traits.runs_user_code  # Its rows may depend on each other.
     if question.num_draws is None:
         count = min(count, max(_NUM_SLOW_DRAWS if in_one_piece else _MIN_DRAWS, _MAX_NUMBERS // size))
@@ -156,15 +151,14 @@ def predict_table(result: Result, question: Question, context: Context) -> dict[
     assumed = assumptions(wanted, columns)
     for start in range(0, size, step):
         context.progress("Predicting", start, size)
-        some = take(dict(columns), slice(start, start + step))
+        some = take(columns, slice(start, start + step))
         for name, draws in predict_draws(result, count, wanted, some, context.within(f"{start}")).items():
             reading = np.full((1, draws.curve.shape[1]), np.nan) if draws.reading is None else draws.reading
             figures = {f"curve_{key}": x for key, x in describe(draws.curve).items()}
             figures |= {f"reading_{key}": x for key, x in describe(reading).items()}
             labels = {key: np.full(draws.curve.shape[1], x) for key, x in assumed[name].items()}
             parts[name].append(some | labels | figures)
-    rows = [part for of_quantity in parts.values() for part in of_quantity]
-    return {key: np.concatenate([part[key] for part in rows]) for key in rows[0]}
+    return joined(map(joined, parts.values()))
 
 
 def assumptions(wanted: Sequence[Quantity], columns: Columns) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,8 @@ import numpy as np
 from retrodict.errors import Finding, ProblemError, did_you_mean, listing
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import thinned
+from retrodict.priors.prior import Values
 from retrodict.runtime.serialisation import State
 
 
@@ -49,17 +50,7 @@ class Result:
             found += labels
         return found
 
-    def some_values(self, count: int) -> Values:
-        """That many draws, spread evenly over all of them."""
-        return take(self.values, thinning_indices(self.num_draws, count))
-
     def fitted_draws(self, most: int | None = None) -> tuple[Values, Floats]:
         """The values that `fitted` belongs to, and `fitted`."""
-        index = thinning_indices(len(self.fitted), most or len(self.fitted))
-        return take(self.some_values(len(self.fitted)), index), self.fitted[index]
-
-
-def thinning_indices(total: int, count: int) -> np.ndarray:
-    """Up to `count` evenly spaced indices below `total`."""
-    count = min(count, total)
-    return np.arange(count) * total // max(count, 1)
+        count = most or len(self.fitted)
+        return thinned(thinned(self.values, len(self.fitted)), count), thinned(self.fitted, count)

@@ -17,10 +17,10 @@ from retrodict.fitting.run import Options, run_fit
 from retrodict.inference.setup import assemble
 from retrodict.language.arrays import Floats
 from retrodict.models.kinds import build_model
+from retrodict.numerics.rows import thinned
 from retrodict.posterior import Location, as_options, as_problem, frame
 from retrodict.problem.dataset import Dataset
 from retrodict.problem.problem import Problem
-from retrodict.results.result import thinning_indices
 from retrodict.runtime.context import silent
 from retrodict.studies.parallel import each
 from retrodict.studies.simulation import design_of, make_data
@@ -148,7 +148,7 @@ def _trial(fitted: _Stated, source: _Stated, options: Options, index: int) -> tu
     ranks = {}
     for name in [name for name in result.reported if name in truth]:
         # With ties and a uniform jitter the rank is exactly uniform.
-        draws = result.reported[name].ravel()[thinning_indices(result.num_draws, min(_DRAWS_RANKED, options.ess // 4))]
+        draws = thinned(result.reported[name].ravel(), min(_DRAWS_RANKED, options.ess // 4))
         below, tied = np.sum(draws < truth[name]), np.sum(draws == truth[name])
         ranks[name] = float((below + rng.uniform() * (tied + 1)) / (len(draws) + 1))
     return ranks, result.summary["converged"]

@@ -7,6 +7,7 @@ import numpy as np
 
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
+from retrodict.numerics.rows import thinned
 from retrodict.numerics.weights import PARETO_K_LIMIT, log_sum_exp, pareto_smooth
 from retrodict.posterior import Location, Posterior, as_posterior, frame
 from retrodict.priors.distributions.limits import Censored
@@ -101,7 +102,7 @@ def _leave_one_out(result: Result) -> tuple[Floats, Floats]:
     likelihood, (values, predictions) = result.setup.likelihood, result.fitted_draws()
     if not result.setup.signature.outputs:  # A formula can be run afresh, on more draws than were stored.
         count = min(result.num_draws, _MAX_DRAWS, _MAX_NUMBERS // likelihood.num_readings)
-        values = result.some_values(count)
+        values = thinned(result.values, count)
         predictions = likelihood.run(result.setup.model.bind([], result.setup, result.state, Context()), values)
     scores, pareto_ks = np.full((2, likelihood.num_readings), np.nan)
     # With correlated noise the densities are each given the earlier readings, not given all the others.

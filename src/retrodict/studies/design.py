@@ -10,12 +10,13 @@ from scipy import linalg, special
 from retrodict.errors import ProblemError, listing
 from retrodict.language.arrays import Floats
 from retrodict.numerics.points import monomials
+from retrodict.numerics.rows import size_of, thinned
 from retrodict.numerics.weights import log_sum_exp
 from retrodict.posterior import Location, Posterior, as_posterior, frame
 from retrodict.priors.distributions.spec import DistributionSpec
 from retrodict.results import prediction
 from retrodict.results.prediction import Question
-from retrodict.results.result import Result, thinning_indices
+from retrodict.results.result import Result
 from retrodict.runtime.context import Context
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def suggest(
 
 def ranking(result: Result, question: Question, context: Context, on: Sequence[str]) -> dict[str, np.ndarray]:
     result, wanted, columns = prediction.prepare(result, question, context)
-    size = prediction.num_rows(columns)
+    size = size_of(columns)
     if size * len(wanted) > MAX_CANDIDATES:
         raise ProblemError(
             f"{size * len(wanted):,} candidates are past the limit of {MAX_CANDIDATES:,}. Thin them out."
@@ -123,7 +124,7 @@ def _regression_basis(result: Result, on: Sequence[str], count: int) -> Floats |
     names = result.labels(on)
     if set(names) >= set(result.setup.prior.labels):
         return None
-    draws = np.array([result.reported[name].ravel()[thinning_indices(result.num_draws, count)] for name in names])
+    draws = np.array([thinned(result.reported[name].ravel(), count) for name in names])
     for name in np.array(names)[~np.isfinite(draws).all(1)]:
         raise ProblemError(f"{name} is not a finite number at every draw. Ask about another quantity.")
     draws = (draws - draws.mean(1, keepdims=True)) / (draws.std(1, keepdims=True) + 1e-300)

@@ -16,6 +16,7 @@ from retrodict.language.functions import is_text
 from retrodict.language.parser import parse_observation
 from retrodict.language.tree import names_in
 from retrodict.models.kinds import build_model
+from retrodict.numerics.rows import thinned
 from retrodict.posterior import Location, as_problem, frame
 from retrodict.priors.prior import Prior, Values
 from retrodict.problem.dataset import Dataset, header_of
@@ -151,7 +152,7 @@ def _predictions(design: Setup, values: Values, context: Context) -> Floats:
             "The equations could not be solved without data, so nothing can be simulated. Give every condition."
         )
     # One draw: where the equations leave the state open, it comes from the network's prior.
-    answers = solved.setup.model.bind(probes, solved.setup, solved.state, context)(solved.some_values(1), np)
+    answers = solved.setup.model.bind(probes, solved.setup, solved.state, context)(thinned(solved.values, 1), np)
     return design.likelihood.predictions(values, answers, 1)
 
 

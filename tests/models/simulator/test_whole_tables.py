@@ -9,6 +9,7 @@ from simulator_kit import PYTHON, predict, target_of, write
 import retrodict as rd
 from retrodict.inference.engine import Draws
 from retrodict.inference.model import Prepared
+from retrodict.numerics.rows import thinned
 
 T = np.arange(24.0)
 FLOW = np.where(T % 8 < 3, 4.0, 0.0)
@@ -227,7 +228,7 @@ def fits():
 
 def check_prediction(posterior, function, whole, rows, **asked):
     found = posterior.predict_draws(num_draws=5, **asked)["y"].curve
-    values = posterior.result.some_values(5)
+    values = thinned(posterior.result.values, 5)
     reference = [function(*whole, *pair)[rows] for pair in zip(values["gain"], values["keep"], strict=True)]
     np.testing.assert_allclose(found, reference, rtol=1e-7)
 

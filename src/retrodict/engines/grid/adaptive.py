@@ -5,24 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from retrodict.engines.grid.axes import Axes, divide
-from retrodict.engines.grid.cells import (
-    MAX_CELLS,
-    NOTHING_FITS,
-    Boxes,
-    Cells,
-    divisible,
-    fresh,
-    join,
-    record,
-    split,
-    take,
-)
+from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, Boxes, Cells, divisible, fresh, record, split
 from retrodict.engines.grid.evaluation import CellEvaluator
 from retrodict.engines.grid.runs import KeptRuns
 from retrodict.engines.grid.sampling import CellSampler
 from retrodict.errors import Finding, ProblemError
 from retrodict.inference.engine import Draws
 from retrodict.language.arrays import Floats
+from retrodict.numerics.rows import joined, take
 from retrodict.numerics.weights import (
     PARETO_K_LIMIT,
     log_mean,
@@ -197,7 +187,7 @@ class CellRefinement:
         return state | {"done": True, "stopped_by": "cells" if len(cells.centre) + more > MAX_CELLS else "runs"}
 
     def _added(self, state: State, cells: Cells, boxes: Boxes) -> State:
-        return state | {"cells": join([cells, self.evaluator.evaluate(boxes)])._asdict(), "runs": self.runs.kept}
+        return state | {"cells": joined([cells, self.evaluator.evaluate(boxes)])._asdict(), "runs": self.runs.kept}
 
 
 def _shares(cells: Cells) -> Floats:

@@ -1,7 +1,7 @@
 """Cells: boxes that tile the prior, and what is known of the posterior in each."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from retrodict.engines.grid.axes import Axes
 from retrodict.engines.grid.runs import NOT_KEPT
 from retrodict.engines.grid.stencil import NEIGHBOUR, Stencil
 from retrodict.language.arrays import Floats
+from retrodict.numerics.rows import joined, take
 from retrodict.runtime.serialisation import State
 
 MAX_CELLS = 200_000
@@ -60,17 +61,6 @@ class Cells(NamedTuple):
     """(cell, axis): how much a split along each axis would help."""
 
 
-Table = TypeVar("Table", Boxes, Cells)
-
-
-def take(table: Table, index: Any) -> Table:
-    return type(table)(*(column[index] for column in table))
-
-
-def join(tables: Sequence[Table]) -> Table:
-    return type(tables[0])(*map(np.concatenate, zip(*tables, strict=True)))
-
-
 def fresh(centre: Floats, half: Floats, axes: Axes, stencil: Stencil) -> Boxes:
     """Boxes with no parent."""
     rows = np.full((len(centre), len(stencil.offsets)), NOT_KEPT, np.int32)
@@ -97,7 +87,7 @@ def split(cells: Cells, along: np.ndarray, stencil: Stencil) -> Boxes:
             )
             for side, inherited in zip((-1, 0, 1), stencil.inherited[axis], strict=True)
         ]
-        boxes, along = join([take(boxes, ~cut), *children]), np.concatenate([along[~cut], *[along[cut]] * 3])
+        boxes, along = joined([take(boxes, ~cut), *children]), np.concatenate([along[~cut], *[along[cut]] * 3])
     return boxes
 
 

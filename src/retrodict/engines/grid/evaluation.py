@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import ndtr
 
-from retrodict.engines.grid.cells import Boxes, Cells, divisible, join, take
+from retrodict.engines.grid.cells import Boxes, Cells, divisible
 from retrodict.engines.grid.density import GridDensity
 from retrodict.engines.grid.peaks import HUGE, LinearModels, find_peaks, steadied
 from retrodict.engines.grid.runs import KeptRuns
@@ -13,6 +13,7 @@ from retrodict.language.arrays import Floats
 from retrodict.numerics.differences import central_jacobian
 from retrodict.numerics.least_squares import Searches
 from retrodict.numerics.points import NUMBERS_IN_MEMORY
+from retrodict.numerics.rows import in_batches, take
 
 MAX_BEND = 0.7
 """How far a model may bend in a cell that counts as linear: in noise sds over all readings, and in log density."""
@@ -31,13 +32,12 @@ class CellEvaluator:
         self.cells_at_once = max(1, NUMBERS_IN_MEMORY // (len(self.stencil.offsets) * max(runs.width, 1)))
 
     def evaluate(self, boxes: Boxes) -> Cells:
-        parts = []
-        for start in range(0, len(boxes.centre), self.cells_at_once):
-            some = take(boxes, slice(start, start + self.cells_at_once))
-            predictions, valid, rows = self.nodes(some)
+        def evaluate_some(index: np.ndarray) -> Cells:
+            predictions, valid, rows = self.nodes(some := take(boxes, index))
             with np.errstate(all="ignore"):
-                parts.append(self._judge(some._replace(rows=rows), predictions, valid))
-        return join(parts)
+                return self._judge(some._replace(rows=rows), predictions, valid)
+
+        return in_batches(evaluate_some, self.cells_at_once, np.arange(len(boxes.centre)))
 
     def nodes(self, boxes: Boxes | Cells) -> tuple[Floats, np.ndarray, np.ndarray]:
         """Predictions (cell, node, term), zero where there are none; where there are some; and the runs' rows."""
@@ -77,7 +77,7 @@ class CellEvaluator:
         if (wild := ~gentle & ~empty).any():
             at_peak = (peak[wild], log_peak[wild], shift[wild])
             top[wild] = upper_bound(
-                self.density, linear.take(wild), bends[wild], predictions[wild], valid[wild], *at_peak
+                self.density, take(linear, wild), bends[wild], predictions[wild], valid[wild], *at_peak
             )
         # What still bends in the narrowest of cells is a jump, and no value between its sides is ever predicted.
         top = np.where(~divisible(boxes).all(1) & (top > log_peak + MAX_JUMP), log_peak + MAX_JUMP, top)

@@ -13,6 +13,7 @@ from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.points import NUMBERS_IN_MEMORY, lattice
+from retrodict.numerics.rows import in_batches
 from retrodict.numerics.weights import LEVELS, log_sum_exp, normalised
 from retrodict.priors.distributions.continuous import LogNormal, Symmetric
 from retrodict.runtime.context import Context
@@ -107,17 +108,15 @@ class FixedGrid:
         return log_mass, noise, half
 
     def _log_mass(self, noise: Floats, half: Floats, errors: Floats | None) -> Floats:
-        step, parts = max(1, NUMBERS_IN_MEMORY // (len(noise) * max(self.predictions.shape[1], 8))), []
-        for start in range(0, len(self.x), step):
-            part = (slice(start, start + step), None)
-            z, predictions = self.axes.z(self.x[part], noise), self.predictions[part]
-            parts.append(
-                self.target.score(z, predictions)
-                if errors is None
-                else widened_score(self.target, z, predictions, errors[part])
-            )
+        def score(cells: np.ndarray) -> Floats:
+            z, predictions = self.axes.z(self.x[cells, None], noise), self.predictions[cells, None]
+            if errors is None:
+                return self.target.score(z, predictions)
+            return widened_score(self.target, z, predictions, errors[cells, None])
+
+        size = NUMBERS_IN_MEMORY // (len(noise) * max(self.predictions.shape[1], 8))
         log_noise_prior = (np.log(2 * half) - (noise**2 + np.log(2 * np.pi)) / 2).sum(1)
-        log_mass = np.concatenate(parts) + self.log_prior[:, None] + log_noise_prior
+        log_mass = in_batches(score, size, np.arange(len(self.x))) + self.log_prior[:, None] + log_noise_prior
         if not np.isfinite(log_mass).any():
             raise ProblemError(NOTHING_FITS)
         return log_mass

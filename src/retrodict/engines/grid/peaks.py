@@ -8,6 +8,7 @@ from retrodict.engines.grid.density import CLOSE_ENOUGH, GridDensity
 from retrodict.language.arrays import Floats
 from retrodict.numerics.differences import central_jacobian, gradient_and_hessian, stencil
 from retrodict.numerics.least_squares import LevenbergMarquardt, Searches, new_searches
+from retrodict.numerics.rows import take
 
 DIFFERENCE = 1e-3  # In half-widths of a cell, and in prior sds of the noise.
 STEP_LENGTHS = np.array([1.0, 0.3, 0.03])
@@ -24,9 +25,6 @@ class LinearModels(NamedTuple):
     """(cell, term)."""
     jacobian: Floats
     """(cell, axis, term)."""
-
-    def take(self, index: np.ndarray) -> "LinearModels":
-        return LinearModels(*(column[index] for column in self))
 
     def at(self, points: Floats) -> tuple[Floats, Floats, Floats]:
         """`x`, the noise parameters and the predictions at points (cell, point, axis)."""
@@ -45,11 +43,11 @@ def find_peaks(density: GridDensity, linear: LinearModels, noise: Floats) -> Sea
         is_noise_unfitted = (batch["num_steps"] == 0) & (noise.size > 0)
         batch["predicted_gain"] = np.where(is_noise_unfitted, np.inf, np.vecdot(step, batch["gradient"]) / 2)
         trials = batch["point"][:, None] + STEP_LENGTHS[:, None] * step[:, None]
-        return {"point": trials, "log_density": density.log_total(*linear.take(batch["cell"]).at(trials))}
+        return {"point": trials, "log_density": density.log_total(*take(linear, batch["cell"]).at(trials))}
 
     def relinearise(batch: Searches) -> None:
         if (going := batch["predicted_gain"] > METHOD.tolerance).any():
-            some, points = linear.take(batch["cell"][going]), batch["point"][going]
+            some, points = take(linear, batch["cell"][going]), batch["point"][going]
             points[:, size:] = density.best_noise(*(part[:, 0] for part in some.at(points[:, None])))
             for name, column in (_quadratic(density, some, points) | {"point": points}).items():
                 batch[name][going] = column

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import expit, logit
 
-from retrodict.engines.grid.cells import Cells, take
+from retrodict.engines.grid.cells import Cells
 from retrodict.engines.grid.evaluation import CellEvaluator
 from retrodict.language.arrays import Floats
 from retrodict.numerics.points import NUMBERS_IN_MEMORY
+from retrodict.numerics.rows import in_batches, joined, members, take
 from retrodict.numerics.weights import PARETO_K_LIMIT, least_effective_size, normalised, pareto_k, resample
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
@@ -68,11 +69,8 @@ class CellSampler:
         """(draw, term) by interpolation alone, from the cell that holds each point, or the nearest with runs."""
         x, cells = self.axes.x(z), self.cells
         known = np.flatnonzero(np.isfinite(cells.log_mass))
-        centre, half, step = cells.centre[known], cells.half[known], max(1, NUMBERS_IN_MEMORY // len(known))
-        distances = (
-            np.abs((x[start : start + step, None] - centre) / half).max(-1) for start in range(0, len(x), step)
-        )
-        cell = known[np.concatenate([part.argmin(1) for part in distances])]
+        centre, half, size = cells.centre[known], cells.half[known], NUMBERS_IN_MEMORY // len(known)
+        cell = known[in_batches(lambda x: np.abs((x[:, None] - centre) / half).max(-1).argmin(1), size, x)]
         return self._interpolate(cell, np.clip((x - cells.centre[cell]) / cells.half[cell], -1, 1))
 
     def _beside_failures(self) -> np.ndarray:
@@ -105,8 +103,7 @@ class CellSampler:
         interpolated = state["interpolate"][cell]
         if np.count_nonzero(~interpolated) > self.context.runs_left:
             return state | {"done": True, "short_of_runs": reached < self.context.ess}
-        new = self._draw(cell, interpolated, rng)
-        return state | {"draws": WeightedDraws(*map(np.concatenate, zip(earlier, new, strict=True)))._asdict()}
+        return state | {"draws": joined([earlier, self._draw(cell, interpolated, rng)])._asdict()}
 
     def _draw(self, cell: np.ndarray, interpolated: np.ndarray, rng: Generator) -> WeightedDraws:
         cells, size = self.cells, len(self.axes)
@@ -120,20 +117,18 @@ class CellSampler:
         return WeightedDraws(z, cell, scores + self.axes.log_prior(x, noise) - log_proposal, interpolated)
 
     def _score(self, z: Floats, cell: np.ndarray, offsets: Floats) -> Floats:
-        step = max(1, NUMBERS_IN_MEMORY // max(self.runs.width, 1))
-        parts = [slice(start, start + step) for start in range(0, len(z), step)]
-        return np.concatenate([[], *(self.target.score(z[p], self._interpolate(cell[p], offsets[p])) for p in parts)])
+        size = NUMBERS_IN_MEMORY // max(self.runs.width, 1)
+        return in_batches(lambda z, *at: self.target.score(z, self._interpolate(*at)), size, z, cell, offsets)
 
     def _interpolate(self, cell: np.ndarray, offsets: Floats) -> Floats:
-        evaluator, order = self.evaluator, np.argsort(cell, kind="stable")
-        distinct, starts = np.unique(cell[order], return_index=True)
-        members, basis = np.split(order, starts[1:]), evaluator.stencil.basis(offsets)
+        evaluator, rows_in = self.evaluator, members(cell)
+        distinct, basis = list(rows_in), evaluator.stencil.basis(offsets)
         predictions = np.empty((len(cell), self.runs.width))
         for first in range(0, len(distinct), evaluator.cells_at_once):
-            part = slice(first, first + evaluator.cells_at_once)
-            polynomials = evaluator.stencil.fit(*evaluator.nodes(take(self.cells, distinct[part]))[:2])
-            for rows, coefficients in zip(members[part], polynomials, strict=True):
-                predictions[rows] = basis[rows] @ coefficients
+            some = distinct[first : first + evaluator.cells_at_once]
+            polynomials = evaluator.stencil.fit(*evaluator.nodes(take(self.cells, some))[:2])
+            for own, coefficients in zip(some, polynomials, strict=True):
+                predictions[rows_in[own]] = basis[rows_in[own]] @ coefficients
         return predictions
 
     def _confirm(self, draws: WeightedDraws, rng: Generator) -> State:

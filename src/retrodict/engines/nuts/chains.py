@@ -1,6 +1,5 @@
 """Running the chains side by side."""
 
-from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from functools import partial
 
@@ -12,6 +11,7 @@ from retrodict.engines.nuts.centring import Centring, GaussianFactor
 from retrodict.engines.nuts.kernel import RUN_LENGTH, Kernel, Trace, Tuning, differentiable
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats
+from retrodict.numerics.rows import joined
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -39,9 +39,9 @@ class Chains:
         length = RUN_LENGTH // 5 if self.move else RUN_LENGTH
         for start in range(0, len(gains), length):
             run = partial(self._run, self._kernels[by_differences], tuning, gains[start : start + length])
-            runs.append(_joined(np.stack, self.pool.map(run, positions, log_steps, rngs)))
+            runs.append(joined(self.pool.map(run, positions, log_steps, rngs), np.stack))
             positions, log_steps = runs[-1].positions[:, -1], runs[-1].log_steps[:, -1]
-        trace = _joined(np.hstack, runs)
+        trace = joined(runs, np.hstack)
         self.context.tally["runs"] += int(trace.num_leapfrogs.sum())
         stopped = np.nonzero(trace.diverged)
         trace.diverged[stopped] = ~self._met_edge(trace.ends[stopped], tuning.centring)
@@ -58,7 +58,7 @@ class Chains:
             moved = self.centring.from_z(z, tuning.centring)
             traces.append(kernel(moved, log_step, tuning, np.array([gain]), rng))
             position, log_step = traces[-1].positions[0], traces[-1].log_steps[0]
-        return _joined(np.concatenate, traces)
+        return joined(traces)
 
     def _log_density(self, y: Array, factor: GaussianFactor) -> Array:
         z, log_jacobian = self.centring.to_z(y, factor, jnp)
@@ -69,7 +69,3 @@ class Chains:
         with np.errstate(all="ignore"):
             inside = [self.target.allowed(self.centring.to_z(ends[:, side], factor)[0]) for side in (0, 1)]
         return ~(inside[0] & inside[1]) & np.isfinite(ends).all(axis=(1, 2))
-
-
-def _joined(join: Callable[..., Array], traces: Iterable[Trace]) -> Trace:
-    return Trace(*map(join, zip(*traces, strict=True)))

@@ -13,6 +13,7 @@ from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.least_squares import Searches
 from retrodict.numerics.modes import NEGLIGIBLE_ESTIMATE, Mode
+from retrodict.numerics.rows import joined, take
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -60,8 +61,7 @@ def find_modes(target: Target, context: Context) -> ModeSearch:
         spare = context.runs_left - reserve
         wanted = first if not tried else min(3 * tried, thorough - tried) if tried < thorough else tried
         count = max(min(wanted, (most if tried < most else utmost) - tried, spare // each), 1)
-        ends = _optimise(before, context.within(f"from {tried}"), count, reserve)
-        ends = {name: np.concatenate([state["ends"][name], column]) for name, column in ends.items()}
+        ends = joined([state["ends"], _optimise(before, context.within(f"from {tried}"), count, reserve)])
         maxima, tried, spare = LocalMaxima(objective, ends), tried + count, context.runs_left - reserve
         enough = maxima.settled(before) if tried >= thorough else maxima.unanimous()
         if tried >= most:
@@ -93,7 +93,7 @@ def _optimise(known: LocalMaxima, context: Context, count: int, reserve: int) ->
         return {"done": True, "ends": searches} if is_spent or not active else searches
 
     ends = context.iterate("climb", lambda rng: searches_from(_starts(known, rng, count, spare)), step)["ends"]
-    return {name: column[np.isfinite(ends["log_density"])] for name, column in ends.items()}
+    return take(ends, np.isfinite(ends["log_density"]))
 
 
 def _describe(maxima: LocalMaxima, spare: int) -> State:

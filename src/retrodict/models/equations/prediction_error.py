@@ -9,9 +9,8 @@ from retrodict.language.arrays import Floats
 from retrodict.likelihood.signature import Probe
 from retrodict.models.equations.geometry import Geometry
 from retrodict.numerics.points import lattice
-from retrodict.priors.prior import Values, num_draws, take
 
-NUM_DRAWS = 8  # At which a prediction is checked. Each costs a solve at several refinements.
+NUM_CHECKED = 8  # At which a prediction is checked. Each costs a solve at several refinements.
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,6 @@ class Allowance:
 AIM = Allowance(0.06, 2e-4, 1e-6)
 LIMIT = Allowance(0.15, 0.0, 2e-3)
 """Past this a prediction is refused."""
-
-
-def few_draws(values: Values) -> Values:
-    count = num_draws(values)
-    return take(values, np.unique(np.linspace(0, count - 1, NUM_DRAWS).astype(int)))
 
 
 def range_probes(probes: Sequence[Probe], geometry: Geometry) -> list[Probe]:

@@ -11,10 +11,9 @@ from retrodict.language.arrays import Array, Namespace
 from retrodict.language.program import Program
 from retrodict.language.tree import Name, Node, names_in, symbols_in
 from retrodict.likelihood.signature import Probe, Signature
-from retrodict.models.simulator.sequence import size_of
 from retrodict.models.simulator.workers.job import RunSpec
-from retrodict.numerics.rows import Columns
-from retrodict.priors.prior import Prior, Values, num_draws
+from retrodict.numerics.rows import Columns, size_of
+from retrodict.priors.prior import Prior, Values
 from retrodict.problem.problem import Problem
 
 
@@ -72,7 +71,7 @@ class Arguments:
 
     def rows(self, values: Values, labels: Columns, prior: Prior, xp: Namespace = np) -> Array:
         """(draw, number)."""
-        count = num_draws(values)
+        count = size_of(values)
         numbers = prior.evaluate(self._programs[0], values, labels, xp=xp)
         return xp.concatenate([xp.zeros((count, 0)), *(xp.broadcast_to(x, (count, 1)) for x in numbers)], axis=1)
 

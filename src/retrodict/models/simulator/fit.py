@@ -20,7 +20,8 @@ from retrodict.models.simulator.rows.layout import LayoutPlanner
 from retrodict.models.simulator.rows.trials import TRIAL_DRAWS
 from retrodict.models.simulator.workers.job import SLOW_SECONDS
 from retrodict.models.simulator.workers.repeats import first_change
-from retrodict.priors.prior import Values, num_draws, take
+from retrodict.numerics.rows import size_of, take, thinned
+from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State, fingerprint
 
@@ -99,7 +100,7 @@ class SimulatorFit:
         return self.evaluator.run(values)
 
     def _flat(self, values: Values) -> Floats:
-        return np.column_stack([np.empty((num_draws(values), 0)), *(values[each.name] for each in self._unknowns)])
+        return np.column_stack([np.empty((size_of(values), 0)), *(values[each.name] for each in self._unknowns)])
 
     def _named(self, points: Floats) -> Values:
         parts = np.split(points, np.cumsum([len(unknown.labels) for unknown in self._unknowns], dtype=int), axis=1)
@@ -113,7 +114,7 @@ class SimulatorFit:
         most = min(MAX_OFFERED, max(1, MAX_OFFERED_NUMBERS // evaluator.plan.needed.size))
         parts = [part for part in np.array_split(points, len(points) // most + 1) if part.size]
         known = np.concatenate([own[:0], *(x[evaluator.stored(self._named(x), self._snapshot_id)[0]] for x in parts)])
-        if not (points := np.unique(np.concatenate([known[:: len(known) // (most + 1) + 1], own]), axis=0)).size:
+        if not (points := np.unique(np.concatenate([thinned(known, most), own]), axis=0)).size:
             return {}, np.empty((0, self.likelihood.num_terms))
         found, probed = evaluator.stored(values := self._named(points), None)
         return take(values, found), self.likelihood.predictions(values, probed, len(points))[found]

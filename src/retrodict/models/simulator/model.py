@@ -4,8 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from retrodict.errors import ProblemError
 from retrodict.inference.model import Model, Prepared, Scope, Traits
 from retrodict.language.arrays import Array, Namespace
@@ -17,7 +15,8 @@ from retrodict.models.simulator.fit import SimulatorFit
 from retrodict.models.simulator.rows.layout import LayoutPlanner, RowPolicy
 from retrodict.models.simulator.workers.job import Code
 from retrodict.models.simulator.workers.pool import Tracer, WorkerPool
-from retrodict.priors.prior import Values, num_draws, take
+from retrodict.numerics.rows import in_batches
+from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -78,9 +77,7 @@ class SimulatorModel(Model):
         def forward(values: Values, xp: Namespace) -> list[Array]:
             layout, _ = planner.layout(values, is_posterior=bool(state))
             evaluator = CachedEvaluator(planner.plan(layout), planner.pool, context)
-            step = max(1, MAX_NUMBERS // evaluator.plan.needed.size)
-            parts = [evaluator.run(take(values, slice(at, at + step))) for at in range(0, num_draws(values), step)]
-            return [np.concatenate(answers) for answers in zip(*parts, strict=True)]
+            return in_batches(evaluator.run, MAX_NUMBERS // evaluator.plan.needed.size, values)
 
         return forward
 

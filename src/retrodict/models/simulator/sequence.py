@@ -1,11 +1,9 @@
 """Tables of conditions as sequences: the column that they advance along, and where one's rows lie in another."""
 
-from typing import Any
-
 import numpy as np
 
 from retrodict.language.functions import is_text
-from retrodict.numerics.rows import Columns, distinct_rows, nearest
+from retrodict.numerics.rows import Columns, distinct_rows, nearest, size_of, take
 
 ROUNDING = 1e-9
 """Conditions closer than this, as a share of their size, were computed in different ways and are the same."""
@@ -13,19 +11,6 @@ EVENNESS = 0.01
 """Steps within this share of each other are equal, as times that were rounded for a file show them."""
 ADVANCING, TIME_ADVANCING = 0.7, 0.5
 """An axis, or time, moves one way in at least this share of its steps. The rest may be returns to the start."""
-
-
-def size_of(table: Columns) -> int:
-    """With no columns there is one row."""
-    return max(map(len, table.values()), default=1)
-
-
-def rows_of(table: Columns, index: Any) -> Columns:
-    return {name: column[index] for name, column in table.items()}
-
-
-def joined(*tables: Columns) -> Columns:
-    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
 def distinct(table: Columns) -> Columns:
@@ -43,7 +28,7 @@ def is_time(name: str) -> bool:
 def sorted_by_time(table: Columns) -> Columns:
     """By time, if it has that."""
     times = [column for name, column in table.items() if is_time(name)]
-    return rows_of(table, np.argsort(times[0], kind="stable")) if times else table
+    return take(table, np.argsort(times[0], kind="stable")) if times else table
 
 
 def snapped(values: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -9,10 +9,12 @@ import numpy as np
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.likelihood.signature import Probe
-from retrodict.models.equations.prediction_error import AIM, LIMIT, Allowance
+from retrodict.models.equations.prediction_error import AIM, LIMIT, NUM_CHECKED, Allowance
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.backend import Backend
+from retrodict.models.solver.surrogate import num_solves
+from retrodict.numerics.rows import thinned
 from retrodict.priors.prior import Values
 from retrodict.problem.dataset import label_of
 
@@ -49,14 +51,14 @@ def finer(backend: Backend, refinement: float, excess: float) -> float | None:
 
 
 def refine_for_prediction(
-    solver: BoundSolver, probes: Sequence[Probe], values: Values, refinement: float, num_solved: int
+    solver: BoundSolver, probes: Sequence[Probe], values: Values, refinement: float
 ) -> tuple[float, list[Floats], list[Floats]]:
     """The refinement, from the fit's up, at which the probes are right; their answers; and the error each can bear.
 
     `solver` is for the probes and then their `range_probes`. Raises ProblemError for a point that it cannot resolve.
     """
     backend, count = solver.backend, len(probes)
-    answers = cache(lambda refinement: solver.answer(values, refinement))
+    answers = cache(lambda refinement: solver.answer(thinned(values, NUM_CHECKED), refinement))
 
     def allowed(allowance: Allowance) -> list[Floats]:
         found = answers(refinement)
@@ -71,7 +73,7 @@ def refine_for_prediction(
 
     aim = AIM if backend.meshed else replace(AIM, range=AIM.range**3)  # A tighter tolerance costs little.
     while (excess := error(aim)) > 1 and (wanted := finer(backend, refinement, excess)):
-        if backend.seconds(wanted) * solver.num_solves * num_solved > costs.PREDICTION and error(LIMIT) <= 1:
+        if backend.seconds(wanted) * num_solves(solver, values) > costs.PREDICTION and error(LIMIT) <= 1:
             break
         refinement = wanted
     if error(LIMIT) > 1:

@@ -13,7 +13,8 @@ from retrodict.likelihood.signature import Probe, distinct_points
 from retrodict.models.equations.system import System
 from retrodict.models.solver.choice import BackendFactory
 from retrodict.models.solver.shared.batch import SolveBatch, StateQuery
-from retrodict.priors.prior import Unknown, Values, num_draws
+from retrodict.numerics.rows import size_of
+from retrodict.priors.prior import Unknown, Values
 from retrodict.problem.series import find_labels
 
 _SOLVES_AT_ONCE = 16  # Experiments in one batch stop at each other's times, so there should not be many.
@@ -41,7 +42,7 @@ class BoundSolver:
 
     def table(self, values: Values) -> Floats:
         """(draw, number): the values that the equations use."""
-        count = num_draws(values)
+        count = size_of(values)
         return np.column_stack([np.empty((count, 0)), *(values[name] for name in self.parameters)])
 
     def groups_at(self, name: str, probe: int) -> np.ndarray | None:
@@ -60,7 +61,7 @@ class BoundSolver:
 
     def solve(self, values: Values, refinement: float) -> tuple[list[Floats], np.ndarray]:
         """The answers, and which draws the solver gave up on, as opposed to finding them impossible."""
-        count = num_draws(values)
+        count = size_of(values)
         if not any(len(query.points) for query in self.queries) or not count:
             return [np.empty((count, len(query.points))) for query in self.queries], np.zeros(count, bool)
         with np.errstate(all="ignore"):

@@ -9,14 +9,15 @@ import numpy as np
 from retrodict.inference.model import Prepared, Scope, Traits
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Forward, Probe
-from retrodict.models.equations.prediction_error import few_draws, range_probes
+from retrodict.models.equations.prediction_error import range_probes
 from retrodict.models.equations.system import EquationModel, System
 from retrodict.models.solver.accuracy import refine_for_prediction, refine_for_values
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.choice import BackendFactory, choose_backend
 from retrodict.models.solver.fit import SolverFit
-from retrodict.models.solver.surrogate import answer_many, num_solved
-from retrodict.priors.prior import Values, take
+from retrodict.models.solver.surrogate import answer_many
+from retrodict.numerics.rows import take
+from retrodict.priors.prior import Values
 from retrodict.problem.problem import Problem
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
@@ -56,10 +57,10 @@ class Solver(EquationModel):
     def refined(
         self, probes: Sequence[Probe], scope: Scope, values: Values, least: float
     ) -> tuple[float, list[Floats], list[Floats]]:
-        """The refinement that the probes need, their answers at `few_draws`, and the error that each point can bear."""
+        """The refinement that the probes need, their answers at a few draws, and the error that each point can bear."""
         solver = self.bound([*probes, *range_probes(probes, self.system.geometry)], scope)
         with np.errstate(all="ignore"):
-            return refine_for_prediction(solver, probes, few_draws(values), least, num_solved(solver, values))
+            return refine_for_prediction(solver, probes, values, least)
 
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         bind = partial(self.bound, scope=scope)

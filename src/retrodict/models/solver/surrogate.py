@@ -6,7 +6,8 @@ from retrodict.language.arrays import Floats
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.shared import costs
 from retrodict.numerics.polynomial import Polynomial, fekete_points, num_terms
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import take
+from retrodict.priors.prior import Values
 
 _DEGREES = (2, 3, 5)  # Tried in turn, until one passes the check.
 _NUM_HELD_OUT = 12
@@ -43,10 +44,10 @@ def answer_many(solver: BoundSolver, values: Values, refinement: float) -> list[
     return solver.answer(values, refinement)
 
 
-def num_solved(solver: BoundSolver, values: Values) -> int:
-    """How many draws `answer_many` is likely to solve."""
+def num_solves(solver: BoundSolver, values: Values) -> int:
+    """How many solves `answer_many` is likely to make."""
     count, num_axes = solver.table(values).shape
-    return min(count, _num_needed(num_axes, _DEGREES[1]))
+    return solver.num_solves * min(count, _num_needed(num_axes, _DEGREES[1]))
 
 
 def _num_needed(num_axes: int, degree: int) -> int:

@@ -44,7 +44,7 @@ def prepared(matched: MatchedRuns, local: Emulation | None = None) -> Prepared:
     failures = Failures(counts=(int((~succeeded(matched.predictions)).sum()), len(matched.predictions)))
 
     def review(draws: Draws, context: Context) -> Review | Prepared:
-        rng, z = context.rng("table"), _thinned(draws)
+        rng, z = context.rng("table"), draws.some(POPULATION_SIZE)
         error, omitted = cross_validation_error(emulation, matched.values, z, rng)
         refit = error > TOLERANCE and draws.converged
         for nearer in matched.local_surrogates(z) if refit and not local else ():
@@ -58,10 +58,6 @@ def prepared(matched: MatchedRuns, local: Emulation | None = None) -> Prepared:
         return Prepared(widened, state, lambda draws, context: verdict, has_evidence=False, failures=failures)
 
     return Prepared(target, state, review, failures=failures)
-
-
-def _thinned(draws: Draws) -> Floats:
-    return draws.flat[:: len(draws.flat) // POPULATION_SIZE + 1]
 
 
 def _review_empty(matched: MatchedRuns, draws: Draws, context: Context) -> Review:
@@ -80,7 +76,7 @@ def _weight_of_readings(emulation: Emulation, z: Floats, error: float) -> float:
 def _verdict(matched: MatchedRuns, draws: Draws, error: float, omitted: str, share: float, rng: Generator) -> Review:
     """`error` was shown by leaving out what is `omitted`, and leaves the readings a `share` of their weight."""
     assert matched.global_surrogate
-    planner, z = Planner(matched.global_surrogate, rng), _thinned(draws)
+    planner, z = Planner(matched.global_surrogate, rng), draws.some(POPULATION_SIZE)
     border = border_error(planner.emulation, planner.population(z)) if planner.emulation.feasibility else 0.0
     beyond = outside(matched.good_values, matched.prior.values(draws.flat))
     extrapolated = [name for name, which in beyond.items() if which.mean() > MAX_OUTSIDE]

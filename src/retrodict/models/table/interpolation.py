@@ -14,8 +14,7 @@ from retrodict.language.arrays import Floats
 from retrodict.models.table.reading import TableContents, TableSettings
 from retrodict.models.table.rows import TableQuery, uncertainty_of
 from retrodict.models.table.scales import InputScales, choices_of_scales, inside
-from retrodict.numerics.rows import nearest
-from retrodict.priors.prior import take
+from retrodict.numerics.rows import nearest, take
 from retrodict.surrogate.emulation import MAX_KEPT, Emulation, InputTransform, emulate
 from retrodict.surrogate.interpolant import succeeded
 
@@ -32,7 +31,7 @@ class MatchedRuns:
         self.settings, self.contents, self.prior, self.likelihood = settings, contents, scope.prior, scope.likelihood
         self.query = TableQuery(contents.rows, self.likelihood.probes)
         self.complete_runs = self.query.complete_runs()
-        self.values = take(dict(contents.rows.values), self.complete_runs)
+        self.values = take(contents.rows.values, self.complete_runs)
         self.predictions = self._terms(self.query.gather(self.complete_runs))
         """(run, term), sorted by the runs' values."""
         self.good_values = take(self.values, succeeded(self.predictions))
@@ -68,8 +67,7 @@ class MatchedRuns:
         assert self.global_surrogate
         predictions, values = self.global_surrogate.predict(z), self.prior.values(z)
         if local:
-            window = {name: column[local.runs] for name, column in self.values.items()}
-            near = inside(window, values) & ~np.isnan(predictions[:, 0])
+            near = inside(take(self.values, local.runs), values) & ~np.isnan(predictions[:, 0])
             predictions[near] = local.mean(z[near])
         if levels := self.levels:
             index = {name: nearest(x, values[name]) for name, x in levels.items()}

@@ -7,7 +7,8 @@ from retrodict.language.arrays import Floats
 from retrodict.models.table.interpolation import MatchedRuns
 from retrodict.models.table.rounding import shortened
 from retrodict.numerics.points import spread_out
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import take
+from retrodict.priors.prior import Values
 from retrodict.problem.settings import as_tuple
 from retrodict.surrogate.acquisition import Planner, informative, initial_design, query_by_committee
 
@@ -27,7 +28,7 @@ def first_batch(matched: MatchedRuns, rng: Generator) -> dict[str, np.ndarray]:
     ranks = np.column_stack([np.unique(column[partial], return_inverse=True)[1] for column in rows.values.values()])
     runs = partial[spread_out(ranks / (ranks.max(0) + 1), [len(partial) // 2], 2 * count)]
     lacking = np.isnan(query.pivot(np.zeros(len(rows.run)), runs))
-    return _rows(matched, take(dict(rows.values), runs), lacking)
+    return _rows(matched, take(rows.values, runs), lacking)
 
 
 def next_batch(

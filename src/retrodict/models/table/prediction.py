@@ -9,7 +9,8 @@ from retrodict.language.arrays import Floats
 from retrodict.likelihood.signature import Forward, Probe
 from retrodict.models.table.rows import LongTable, TableQuery
 from retrodict.models.table.scales import InputScales, inside
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import take, thinned
+from retrodict.priors.prior import Values
 from retrodict.runtime.serialisation import Schema, State
 from retrodict.surrogate.gaussian_process import GaussianProcess, squared_distances
 from retrodict.surrogate.interpolant import Interpolant, succeeded, train_interpolant
@@ -57,7 +58,7 @@ def _predict_fitted(query: TableQuery, whole: GaussianProcess, x: Floats, is_che
     in_logs = errors[1] < errors[0]
     answers = np.where(in_logs, both[1](x), both[0](x))
     if is_checked and len(x) > MIN_CHECKED:
-        some = x[:: len(x) // MAX_CHECKED + 1]
+        some = thinned(x, MAX_CHECKED)
         error = np.where(in_logs, _likely_error(both[1], near, some), _likely_error(both[0], near, some))
         allowed = MAX_ERROR * answers.std(0) + RELATIVE_SLACK * np.abs(answers).max(0)
         for point in np.concatenate(query.positions)[error > allowed][:1]:
@@ -80,7 +81,7 @@ def predict_unfitted(query: TableQuery, choices: list[InputScales], values: Valu
     """With no readings to say which runs matter, each draw is interpolated from its neighbours. NaN off the table."""
     runs = query.complete_runs()
     outputs = np.concatenate(query.gather(runs), axis=1)
-    good, tabled = succeeded(outputs), take(dict(query.rows.values), runs)
+    good, tabled = succeeded(outputs), take(query.rows.values, runs)
     answers = np.full((len(choices[0](values)), outputs.shape[1]), np.nan)
     if good.sum() < 2:
         return query.split(answers)

@@ -12,7 +12,7 @@ from retrodict.errors import Finding, ProblemError, listing, located
 from retrodict.inference.input_warnings import caution_about
 from retrodict.language.functions import is_text
 from retrodict.models.table.rows import LongTable, uncertainty_of
-from retrodict.numerics.rows import number_rows
+from retrodict.numerics.rows import number_rows, take
 from retrodict.problem.dataset import as_text, is_missing
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple
@@ -83,13 +83,11 @@ def _is_unwritten(path: Path) -> bool:
 def _sorted_into_runs(tables: list[Table], settings: TableSettings, parameters: list[str]) -> LongTable:
     size, names = sum(map(len, tables)), as_tuple(settings.outputs)
     values = {name: _key_column(tables, settings.header(name), labels=False) for name in parameters}
-    run, first = number_rows([_without_jitter(column) for column in values.values()], size)
-    values = {name: column[first] for name, column in values.items()}
+    run, first_of_run = number_rows([_without_jitter(column) for column in values.values()], size)
     conditions = {
         name: _key_column(tables, settings.header(name), labels=True) for name in as_tuple(settings.conditions)
     }
-    setting, first = number_rows(list(conditions.values()), size)
-    conditions = {name: column[first] for name, column in conditions.items()}
+    setting, first_of_setting = number_rows(list(conditions.values()), size)
     outputs = {}
     for name in names:
         outputs[name] = _joined([table.numbers(settings.header(name), finite=False) for table in tables])
@@ -97,7 +95,7 @@ def _sorted_into_runs(tables: list[Table], settings: TableSettings, parameters: 
             if tables and all(table.has(settings.header(spelling)) for table in tables):
                 stated = [table.numbers(settings.header(spelling), finite=False) for table in tables]
                 outputs.setdefault(uncertainty_of(name), _joined(stated))
-    rows = LongTable(values, conditions, run, setting, outputs)
+    rows = LongTable(take(values, first_of_run), take(conditions, first_of_setting), run, setting, outputs)
     _check_repeats(rows, tables, settings)
     return rows
 

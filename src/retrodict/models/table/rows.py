@@ -1,7 +1,7 @@
 """The rows of a long table, sorted into runs and conditions, and those of them that probes ask for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.likelihood.signature import Probe, distinct_points
 from retrodict.models.table.rounding import match
-from retrodict.numerics.rows import Columns, number_rows
+from retrodict.numerics.rows import Columns, number_rows, take
 from retrodict.problem.dataset import label_of
 
 
@@ -34,13 +34,8 @@ class LongTable:
         renumbered = np.full(self.num_runs, -1, np.int32)
         renumbered[runs] = np.arange(len(runs))
         kept = renumbered[self.run] >= 0
-        return replace(
-            self,
-            values={name: column[runs] for name, column in self.values.items()},
-            run=renumbered[self.run[kept]],
-            setting=self.setting[kept],
-            outputs={name: column[kept] for name, column in self.outputs.items()},
-        )
+        values, outputs = take(self.values, runs), take(self.outputs, kept)
+        return LongTable(values, self.conditions, renumbered[self.run[kept]], self.setting[kept], outputs)
 
     def codes(self, points: Columns, size: int) -> list[np.ndarray]:
         """A code for each setting, and one for each of `size` points, equal where they agree up to rounding."""

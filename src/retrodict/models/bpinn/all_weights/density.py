@@ -30,6 +30,7 @@ from retrodict.models.bpinn.all_weights.assembly import Assembly, Linear, Raw
 from retrodict.models.bpinn.all_weights.training import Estimate
 from retrodict.models.bpinn.shared.jets import Jet
 from retrodict.models.bpinn.shared.task import Task
+from retrodict.numerics.rows import in_batches
 from retrodict.priors.prior import Values
 
 MAX_STEPS = 6  # Of Gauss-Newton, each of which adds to the cost of every gradient.
@@ -71,8 +72,7 @@ class JointDensity:
 
     @np.errstate(all="ignore")
     def in_batches(self, compute: Callable[..., Floats], *arrays: Floats) -> Floats:
-        step = self.assembly.batch_size
-        return np.concatenate([compute(*(a[i : i + step] for a in arrays)) for i in range(0, len(arrays[0]), step)])
+        return in_batches(compute, self.assembly.batch_size, *arrays)
 
     def split(self, z: Array) -> tuple[Array, Array]:
         """e and h."""

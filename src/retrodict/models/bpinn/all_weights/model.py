@@ -12,7 +12,7 @@ from retrodict.inference.engine import Draws
 from retrodict.inference.model import Prepared, Review, Scope
 from retrodict.inference.parts import LARGE_DRAW, Gradient, HiddenState, Latent, Predictor
 from retrodict.inference.target import Target, completed, reported
-from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.arrays import Array, Floats
 from retrodict.likelihood.signature import Forward, Probe
 from retrodict.models.bpinn.all_weights.architecture import MAX_UNSEEN, Architecture, choose, residual_size
 from retrodict.models.bpinn.all_weights.assembly import Assembly
@@ -23,7 +23,8 @@ from retrodict.models.bpinn.all_weights.redraw import redraw_units
 from retrodict.models.bpinn.all_weights.training import train
 from retrodict.models.bpinn.shared.model import NetworkModel, review_of
 from retrodict.models.bpinn.shared.task import Task
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import in_batches
+from retrodict.priors.prior import Values
 from retrodict.problem.dataset import label_of
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import Schema, State
@@ -63,14 +64,10 @@ def bound(task: Task, network: Perceptron, probes: Sequence[Probe]) -> Forward:
     """For values that hold the weights."""
     assembly = Assembly(network, task.prior, [], [probe_block(task, probe) for probe in probes], np.empty(0))
 
-    def forward(values: Values, xp: Namespace) -> list[Array]:
-        parts = []
-        for start in range(0, len(values[HIDDEN]), assembly.batch_size):
-            some = take(values, slice(start, start + assembly.batch_size))
-            parts.append(assembly.residuals(some, assembly.raw(assembly.units(some[HIDDEN], xp), some[OUTPUT], xp), xp))
-        return [xp.concatenate(column) for column in zip(*parts, strict=True)]
+    def answers(values: Values) -> list[Array]:
+        return assembly.residuals(values, assembly.raw(assembly.units(values[HIDDEN]), values[OUTPUT]))
 
-    return forward
+    return lambda values, xp: in_batches(answers, assembly.batch_size, values)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from retrodict.models.bpinn.last_layer.collocation import state_design
 from retrodict.models.bpinn.last_layer.design import Evaluator
 from retrodict.models.bpinn.last_layer.output_layer import Solution
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint
+from retrodict.numerics.rows import take
 
 TOLERANCE = 0.04
 """How far a finer network may move a quantile, in sds. What is left after all refinement is about twice that."""
@@ -70,7 +71,7 @@ def is_enough(point: LinearisationPoint, finer: LinearisationPoint, is_fixed: bo
     log_shares = point.output.log_posterior(z, own) - point.log_density + np.sum(normals**2, axis=1) / 2
     shares = np.exp(np.minimum(log_shares, 0))
     kept = shares > 1e-3
-    return posterior_shift(point, finer, z[kept], own.take(kept), shares[kept])[0] < TOLERANCE
+    return posterior_shift(point, finer, z[kept], take(own, kept), shares[kept])[0] < TOLERANCE
 
 
 def posterior_shift(

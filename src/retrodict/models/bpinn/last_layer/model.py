@@ -24,6 +24,7 @@ from retrodict.models.bpinn.shared.model import NetworkModel, review_of
 from retrodict.models.bpinn.shared.task import Task
 from retrodict.numerics.modes import Mode
 from retrodict.numerics.polynomial import Polynomial, num_terms
+from retrodict.numerics.rows import in_batches, take
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -65,7 +66,7 @@ class LastLayerFit:
         point, likelihood = self.point, self._task.likelihood
         state = {key: self._trained[key] for key in ("anchor", "other", "can_grow")} | {"model_axes": self.model_axes}
         predictor = Predictor(
-            lambda z: np.vstack([self._predict(z[i : i + BATCH_SIZE]) for i in range(0, max(len(z), 1), BATCH_SIZE)]),
+            lambda z: in_batches(self._predict, BATCH_SIZE, z),
             self._context.count_runs,
             seconds=1e-3,
             is_slow=self._is_costly and 0 < len(self.model_axes) <= MAX_EMULATED_AXES,
@@ -108,7 +109,7 @@ class LastLayerFit:
             storage.load_point(self._trained["other"], self._task),
             slice(FEW_DRAWS if self._is_costly else None),
         )
-        return checks.posterior_shift(self.point, other, z[some], own.take(some), np.ones(len(z[some])))
+        return checks.posterior_shift(self.point, other, z[some], take(own, some), np.ones(len(z[some])))
 
     def _surrogate(self, z: Floats, weights: Floats, degree: int) -> State | None:
         """The weights as a polynomial in the parameters, if that is accurate, so that many draws cost few solves."""

@@ -21,7 +21,8 @@ from retrodict.models.bpinn.last_layer.collocation import Collocation
 from retrodict.models.bpinn.last_layer.network import Network
 from retrodict.models.bpinn.last_layer.readings import Misfit, Readings
 from retrodict.models.bpinn.shared.task import Task
-from retrodict.priors.prior import Values, take
+from retrodict.numerics.rows import in_batches, take
+from retrodict.priors.prior import Values
 
 MAX_STEPS = 40  # Of Gauss-Newton. A draw that needs more counts as failed.
 BATCH_ENTRIES = 2_000_000  # Trades memory against NumPy's cost per call.
@@ -36,9 +37,6 @@ class Solution(NamedTuple):
     weights: Floats
     log_occam: Floats
     """What the integral over the weights adds to the log likelihood at their mode."""
-
-    def take(self, draws: slice | np.ndarray) -> "Solution":
-        return Solution(self.weights[draws], self.log_occam[draws])
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +79,7 @@ class OutputLayer:
         return max(1, BATCH_ENTRIES // self.num_entries)
 
     def solve(self, z: Floats, start: Floats) -> Solution:
-        parts = [
-            self._solve(self.task.prior.values(z[i : i + self.batch_size]), start[i : i + self.batch_size])
-            for i in range(0, len(z), self.batch_size)
-        ]
-        return Solution(*map(np.concatenate, zip(*parts, strict=True)))
+        return in_batches(self._solve, self.batch_size, z, start)
 
     def log_likelihood(self, z: Floats, solution: Solution) -> Floats:
         of_readings = self.readings.log_likelihood(self.task.prior.values(z), solution.weights)
@@ -110,10 +104,10 @@ class OutputLayer:
     def _misfits(self, values: Values, weights: Floats) -> list[Misfit]:
         return [] if self.is_pinned else self.readings.linearise(values, weights, self.inverse_temperature)
 
-    def _solve(self, values: Values, start: Floats) -> Solution:
+    def _solve(self, z: Floats, start: Floats) -> Solution:
         """Gauss-Newton, damped by the length of its steps. A line search would crawl along the physics' thin valley."""
         found = Solution(np.full(start.shape, np.nan), np.full(len(start), np.nan))
-        active, weights = np.arange(len(start)), start.copy()
+        values, active, weights = self.task.prior.values(z), np.arange(len(start)), start.copy()
         taken, damping, previous = np.zeros_like(start), np.ones(len(start)), np.full(len(start), np.inf)
         for _ in range(MAX_STEPS):
             steps, log_occam, lengths = self._step(take(values, active), weights[active])

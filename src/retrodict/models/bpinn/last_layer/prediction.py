@@ -19,12 +19,13 @@ from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 from retrodict.models.bpinn.last_layer.trainer import Trainer
 from retrodict.models.bpinn.last_layer.training import train
 from retrodict.models.bpinn.shared.task import Task
-from retrodict.models.equations.prediction_error import few_draws
+from retrodict.models.equations.prediction_error import NUM_CHECKED
 from retrodict.models.solver.model import Solver
 from retrodict.models.solver.shared.form import Unsolvable
 from retrodict.models.solver.surrogate import answer_many
 from retrodict.numerics.polynomial import Polynomial
-from retrodict.priors.prior import Prior, Values, num_draws, take
+from retrodict.numerics.rows import size_of, take, thinned
+from retrodict.priors.prior import Prior, Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -32,6 +33,7 @@ Z_KEY, SEED_KEY = "pinn:z", "pinn:seed"
 """What marks values as posterior draws: their `z`, and a seed for what the physics leaves free."""
 MAX_NETWORKS = 8
 """For one call with values that are not posterior draws. Draws that none of them can solve count as failed."""
+NUM_COMPARED = 3  # Draws at which the two networks are compared. Each costs two solves.
 RESIDUAL_MARGIN, SMALL_RESIDUAL = 3, 1e-5
 """A network serves draws whose residuals are within the first factor of its own, or below the second."""
 
@@ -46,7 +48,7 @@ class NetworkForward:
 
     @np.errstate(all="ignore")
     def __call__(self, values: Values, xp: Namespace = np) -> list[Floats]:
-        count = num_draws(values)
+        count = size_of(values)
         answers = [np.full((count, probe.size), np.nan) for probe in self._probes]
         is_fitted = Z_KEY in values and self._state and self._task.covers(self._probes)
         for draws, probed, weights in (self._fitted if is_fitted else self._afresh)(values, count):
@@ -60,7 +62,7 @@ class NetworkForward:
         state = self._state
         if not (Z_KEY in values and state.get("other") and self._task.covers(self._probes)):
             return None
-        some = take(few_draws(values), slice(None, None, 3))
+        some = thinned(values, NUM_COMPARED)
         pair = self._point, storage.load_point(state["other"], self._task)
         own, other = (Probed(self._task, p.network, self._probes)(some, p.solve(some[Z_KEY]).weights) for p in pair)
         normals = np.array([np.random.default_rng([int(seed), 1]).standard_normal() for seed in values[SEED_KEY]])
@@ -125,7 +127,7 @@ def bound(task: Task, probes: Sequence[Probe], scope: Scope, state: State, conte
     def forward(values: Values, xp: Namespace) -> list[Floats]:
         if solver:
             refinement, exact, allowed = solver.refined(probes, scope, values, 1.0)
-            triples = zip(predictor(few_draws(values)), exact, allowed, strict=True)
+            triples = zip(predictor(thinned(values, NUM_CHECKED)), exact, allowed, strict=True)
             if any((np.abs(found - right) > 2 * most).any() for found, right, most in triples):
                 return answer_many(solver.bound(probes, scope), values, refinement)
         answers, errors = predictor(values), None if solver else predictor.errors(values)

@@ -16,7 +16,7 @@ from retrodict.likelihood.signature import Probe, RowSet, Signature
 from retrodict.models.bpinn.shared.formulation import Channel, Formulation
 from retrodict.models.equations.geometry import Face
 from retrodict.models.equations.statements import Statement, normal_name
-from retrodict.numerics.rows import Columns, distinct_rows
+from retrodict.numerics.rows import Columns, distinct_rows, size_of
 from retrodict.priors.prior import Prior
 from retrodict.problem.dataset import as_text
 
@@ -61,7 +61,7 @@ class Task:
 
     @property
     def num_experiments(self) -> int:
-        return max(map(len, self.table.values()), default=1)
+        return size_of(self.table)
 
     def everywhere(self, points: Floats, normals: Floats | None = None, place: str = "") -> Sites:
         """The same points in every experiment."""

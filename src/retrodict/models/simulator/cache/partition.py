@@ -17,6 +17,7 @@ from retrodict.models.simulator.sequence import first_matches, is_same
 from retrodict.models.simulator.workers.job import RunResults
 from retrodict.models.simulator.workers.repeats import ReferenceRun
 from retrodict.numerics.points import spread_out
+from retrodict.numerics.rows import members
 from retrodict.runtime.serialisation import fingerprint, pack, unpack
 
 MAX_DONORS, MAX_SAMPLED = 64, 2000
@@ -90,12 +91,10 @@ class Partition:
         blocks, positions = places >> 32, places & 0xFFFFFFFF
         values, seconds = np.full((len(places), *self.group.spec.shape), np.nan), 0.0
         hits = np.flatnonzero(places >= 0)
-        hits = hits[np.argsort(blocks[hits], kind="stable")]
-        for wanted in np.split(hits, np.flatnonzero(np.diff(blocks[hits])) + 1) if len(hits) else []:
-            block = int(blocks[wanted[0]])
+        for block, own in members(blocks[hits]).items():
             ((each, outputs),) = self.store.execute("SELECT seconds, outputs FROM runs WHERE id = ?", block)
-            values[wanted] = self._outputs(outputs)[positions[wanted]]
-            seconds += each * len(wanted)
+            values[hits[own]] = self._outputs(outputs)[positions[hits[own]]]
+            seconds += each * len(own)
         return values, seconds
 
     def samples(self, count: int) -> list[ReferenceRun]:

@@ -7,7 +7,7 @@ import numpy as np
 from retrodict.language.functions import is_text
 from retrodict.language.tree import Name, Node, applications
 from retrodict.models.simulator.sequence import is_time, snapped
-from retrodict.numerics.rows import Columns, distinct_rows
+from retrodict.numerics.rows import Columns, distinct_rows, joined, take
 from retrodict.problem.series import Series
 
 
@@ -39,7 +39,7 @@ class InputPoints:
         _, (series_of,) = distinct_rows([(table, size)], labels)
         parts, is_whole = [], True
         for series in range(series_of.max() + 1):
-            own = {name: column[series_of == series] for name, column in table.items()}
+            own = take(table, series_of == series)
             places = np.union1d(own[axis], snapped(self.points, own[axis]))
             if len(places) > len(np.unique(own[axis])):
                 if any(name != axis and (column != column[0]).any() for name, column in own.items()):
@@ -48,4 +48,4 @@ class InputPoints:
                 own = {name: np.repeat(column[:1], len(places)) for name, column in own.items()} | {axis: places}
                 is_whole = False
             parts.append(own)
-        return table if is_whole else {name: np.concatenate([part[name] for part in parts]) for name in table}
+        return table if is_whole else joined(parts)

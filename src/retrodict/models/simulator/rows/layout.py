@@ -18,9 +18,9 @@ from retrodict.models.simulator.arguments import Arguments, RunLayout, RunPlan
 from retrodict.models.simulator.rows.input_points import InputPoints
 from retrodict.models.simulator.rows.placement import CLOCK, Placement, RowSource
 from retrodict.models.simulator.rows.trials import TrialRuns
-from retrodict.models.simulator.sequence import axis_of, distinct, is_same, joined, rows_of, size_of, sorted_by_time
+from retrodict.models.simulator.sequence import axis_of, distinct, is_same, sorted_by_time
 from retrodict.models.simulator.workers.pool import WorkerPool
-from retrodict.numerics.rows import Columns, distinct_rows
+from retrodict.numerics.rows import Columns, distinct_rows, joined, members, size_of, take
 from retrodict.priors.prior import Values
 from retrodict.problem.dataset import Dataset, is_missing
 
@@ -53,7 +53,7 @@ class LayoutPlanner:
         points, places = distinct_points(self.probes, self.arguments.conditions)
         _, (group_of,) = distinct_rows([(points, size_of(points))], self.arguments.splitting)
         order = np.argsort(group_of, kind="stable")
-        tables = [rows_of(points, members) for members in np.split(order, np.cumsum(np.bincount(group_of))[:-1])]
+        tables = [take(points, own) for own in members(group_of).values()] or [points]
         return RunLayout(tables, [np.argsort(order)[place] for place in places], is_compact=True)
 
     @cached_property
@@ -81,7 +81,7 @@ class LayoutPlanner:
         groups = [group for group in self._groups if any(source.is_wanted for source in group)]
         widest = [list(map(self._widest, group)) for group in groups]
         # Tables end to end, or with replicates, are out of order for a solver that would take one as it should be.
-        candidates = [joined(*widest[0]), self.compact.tables[0], sorted_by_time(distinct(widest[0][0]))]
+        candidates = [joined(widest[0]), self.compact.tables[0], sorted_by_time(distinct(widest[0][0]))]
         if not trials.choose_draw(candidates) or all(map(trials.is_pointwise, widest)):
             return self.compact
         tables: list[Columns] = []
@@ -107,9 +107,9 @@ class LayoutPlanner:
         codes = distinct_rows([(table, size_of(table)) for table in tables], self.arguments.splitting)[1]
         groups: dict[int, list[RowSource]] = {}
         for number, source in enumerate(self.sources):
-            around = _members(codes[len(self.sources) + number])
-            for group, members in _members(codes[number]).items():
-                groups.setdefault(group, []).append(source.part(members, around[group]))
+            around = members(codes[len(self.sources) + number])
+            for group, own in members(codes[number]).items():
+                groups.setdefault(group, []).append(source.part(own, around[group]))
         return [groups[group] for group in sorted(groups)]
 
     def _gather(self, scope: Scope) -> None:
@@ -161,7 +161,7 @@ class LayoutPlanner:
             empty = (f"{name} is empty in row {dataset.rows[i]}" for i in gaps for name in columns if lacking[name][i])
             source = RowSource(
                 f"[[data]] {block + 1} ({dataset.label})",
-                rows_of(columns, positions),
+                take(columns, positions),
                 self._num_ids + positions,
                 is_read[positions],
                 is_wanted=is_wanted,
@@ -180,9 +180,3 @@ class LayoutPlanner:
 def _is_at(probe: Probe, columns: Columns) -> bool:
     """Whether it asks at the rows themselves, unlike `u(t=0)`."""
     return all(name in columns and np.array_equal(x, columns[name]) for name, x in probe.points.items())
-
-
-def _members(codes: np.ndarray) -> dict[int, np.ndarray]:
-    order = np.argsort(codes, kind="stable")
-    groups, starts = np.unique(codes[order], return_index=True)
-    return dict(zip(groups.tolist(), np.split(order, starts[1:]), strict=True))

@@ -18,13 +18,10 @@ from retrodict.models.simulator.sequence import (
     is_even,
     is_same,
     is_time,
-    joined,
-    rows_of,
-    size_of,
     snapped,
     sorted_by_time,
 )
-from retrodict.numerics.rows import Columns
+from retrodict.numerics.rows import Columns, joined, size_of, take
 
 MAX_STEP_GROWTH = 2
 """Rows continue an uneven series if no step is longer than this many of its longest."""
@@ -62,11 +59,11 @@ class RowSource:
         return not self.is_asked and not self.is_update
 
     def part(self, rows: np.ndarray, rows_around: np.ndarray) -> "RowSource":
-        part = replace(self, table=rows_of(self.table, rows), ids=self.ids[rows], is_read=self.is_read[rows])
+        part = replace(self, table=take(self.table, rows), ids=self.ids[rows], is_read=self.is_read[rows])
         if self.around is None or self.within is None or len(rows_around) == len(rows):
             return replace(part, around=None, within=None)
         within = np.searchsorted(rows_around, self.within[rows])
-        return replace(part, around=rows_of(self.around, rows_around), within=within)
+        return replace(part, around=take(self.around, rows_around), within=within)
 
 
 class Placement:
@@ -116,10 +113,10 @@ class Placement:
         table, trials = source.table, self.trials
         if not (np.diff(table[found[0]]) * found[1] < 0).any() or not trials.is_grid_independent(fitted):
             return False
-        path = joined(rows_of(fitted, [0]), table)
+        path = joined([take(fitted, [0]), table])
         order = np.append(0, 1 + np.argsort(table[found[0]] * found[1], kind="stable"))
         every = np.arange(len(order))
-        return trials.works(path) and not trials.agree(rows_of(path, order), every, path, order, ROUGH)
+        return trials.works(path) and not trials.agree(take(path, order), every, path, order, ROUGH)
 
     def _among(self, source: RowSource, known: range) -> tuple[int, np.ndarray] | None:
         """Where the source's rows are rows of a table. A block of data that has no axis is a series of its own."""
@@ -143,7 +140,7 @@ class Placement:
         if not (found := axis_of(table)) or (np.diff(table[found[0]]) * found[1] < 0).any():
             return None
         axis, way = found
-        new = distinct(rows_of(source.table, first_matches(table, source.table) < 0))
+        new = distinct(take(source.table, first_matches(table, source.table) < 0))
         constant, places = _constant_columns(table), snapped(new[axis], table[axis])
         if not len(places) or np.isin(places, table[axis]).any() or len(np.unique(places)) < len(places):
             return None
@@ -151,9 +148,9 @@ class Placement:
         continues = _continues(table[axis] * way, places * way)
         if _varies(table, new, [name for name in constant if is_text(table[name]) or not continues]):
             return None
-        both = joined(table, new)
+        both = joined([table, new])
         order = np.argsort(both[axis] * way, kind="stable")
-        merged, moved = rows_of(both, order), np.argsort(order)[: size_of(table)]
+        merged, moved = take(both, order), np.argsort(order)[: size_of(table)]
         # More data may change the old rows, as where outputs are normalised. A question may not.
         if not (continues and not source.is_asked) and not (
             trials.works(merged) and trials.agree(table, np.arange(len(moved)), merged, moved)
@@ -213,7 +210,7 @@ class Placement:
                 f"{place}. {_DEPENDS}, but its other columns are not known there. Make those inputs too, or give "
                 "the table a row for each point, with the readings left empty."
             )
-        found = first_matches(full, rows_of(table, index))
+        found = first_matches(full, take(table, index))
         steps = np.diff(full[axis][: found.max() + 1])
         steps = steps[steps * np.median(steps) > 0] if len(steps) else steps
         was_even = is_even(np.diff(self.inputs.points)) or is_even(np.diff(np.unique(table[axis])))
@@ -226,10 +223,10 @@ class Placement:
 
     def _without_replicates(self, source: RowSource, table: Columns, index: np.ndarray) -> tuple[Columns, np.ndarray]:
         """Rows that repeat are part of the series, as for days without rain, unless they repeat its axis too."""
-        trials, own = self.trials, rows_of(table, index)
+        trials, own = self.trials, take(table, index)
         if not trials.works(table, index[source.is_read]):
             # Many solvers refuse a time that repeats or goes back, and some models a row that nobody measured.
-            for fewer in (distinct(table), sorted_by_time(distinct(table)), distinct(rows_of(own, source.is_read))):
+            for fewer in (distinct(table), sorted_by_time(distinct(table)), distinct(take(own, source.is_read))):
                 found = np.maximum(first_matches(fewer, own), 0)
                 if trials.works(fewer, found[source.is_read]):
                     return fewer, found
@@ -283,7 +280,7 @@ def _lies_amid(table: Columns, other: Columns) -> bool:
         return False
     axis = found[0]
     is_within = other[axis].min() < table[axis][0] < other[axis].max()
-    shared = rows_of(table, np.isin(snapped(table[axis], other[axis]), other[axis]))
+    shared = take(table, np.isin(snapped(table[axis], other[axis]), other[axis]))
     conflicts = len(shared[axis]) and first_matches(other, shared).min() < 0
     return bool(is_within and not conflicts and not _varies(other, table, _constant_columns(other)))
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from retrodict.language.arrays import Floats
 from retrodict.models.simulator.arguments import Arguments
-from retrodict.models.simulator.sequence import distinct, first_matches, golden_sequence, joined, rows_of, size_of
+from retrodict.models.simulator.sequence import distinct, first_matches, golden_sequence
 from retrodict.models.simulator.workers import repeats
 from retrodict.models.simulator.workers.pool import WorkerPool
-from retrodict.numerics.rows import Columns
-from retrodict.priors.prior import Prior, Values, num_draws, take, thinned
+from retrodict.numerics.rows import Columns, joined, size_of, take, thinned
+from retrodict.priors.prior import Prior, Values
 from retrodict.runtime.serialisation import fingerprint
 
 TRIAL_DRAWS = 8
@@ -40,7 +40,7 @@ class TrialRuns:
     ) -> None:
         self.arguments, self.prior, self.pool, self.used = arguments, prior, pool, list(used)
         self.values = thinned(values, TRIAL_DRAWS)
-        self.draws = list(range(num_draws(self.values)))
+        self.draws = list(range(size_of(self.values)))
         self.is_posterior = is_posterior and len(self.draws) >= NUM_DRAWS
         self._runs: dict[tuple[str, int], repeats.ReferenceRun] = {}
         self._repeat_sd = cache(partial(repeats.repeat_sd, pool))
@@ -73,7 +73,7 @@ class TrialRuns:
 
     def is_pointwise(self, tables: Sequence[Columns]) -> bool:
         """Whether each output depends on its own row alone: some inner rows give the same by themselves, backwards."""
-        table = joined(*tables)
+        table = joined(tables)
         whole, rows = self.outputs(table), distinct(table)
         allowed = repeats.tolerance_of(whole, EXACT)
         if not np.isfinite(whole).any() or not self._same(whole[:, first_matches(table, table)], whole, allowed, table):
@@ -83,7 +83,7 @@ class TrialRuns:
         inner = inner[golden_sequence(size_of(rows))[inner] < SHARE_OF_ROWS][::-1]
         # The last row of several tables may be the only one with its setting.
         for chosen in [inner, [-1]] if len(inner) and len(tables) > 1 else [inner if len(inner) else [-1]]:
-            found = first_matches(some := rows_of(rows, chosen), table)
+            found = first_matches(some := take(rows, chosen), table)
             if not self._same(self.outputs(some)[:, found], np.where(found >= 0, whole, np.nan), allowed, table):
                 return False
         return True
@@ -107,12 +107,12 @@ class TrialRuns:
         """Whether leaving out rows after the first changes nothing, as for an adaptive solver."""
         size = size_of(table)
         kept = np.union1d(np.arange(0, size, 2), size - 1)
-        return size < 3 or self.agree(table, kept, rows_of(table, kept), np.arange(len(kept)))
+        return size < 3 or self.agree(table, kept, take(table, kept), np.arange(len(kept)))
 
     def is_causal(self, table: Columns) -> bool:
         """Whether outputs depend on no later row, unlike those that are centred, normalised or smoothed."""
         early = np.arange(size_of(table) * 2 // 3 or 1)
-        return self.agree(table, early, rows_of(table, early), early)
+        return self.agree(table, early, take(table, early), early)
 
     def uses_step_size(self, table: Columns, axis: str) -> bool:
         """Whether it steps by the axis, not once for each row: then a row just after another changes nothing."""
@@ -120,7 +120,7 @@ class TrialRuns:
         index = np.sort(np.concatenate([np.arange(size), np.arange(0, size - 1, 2)]))
         is_added = np.append(False, np.diff(index) == 0)
         places = own[index] + 1e-6 * is_added * np.append(np.diff(own), 0)[index]
-        refined = {**rows_of(table, index), axis: places}
+        refined = {**take(table, index), axis: places}
         return self.agree(table, np.arange(size), refined, np.flatnonzero(~is_added), floor=ROUGH)
 
     def _same(self, found: Floats, expected: Floats, allowed: Floats, table: Columns) -> bool:

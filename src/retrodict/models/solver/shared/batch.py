@@ -9,8 +9,8 @@ import numpy as np
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.language.program import Program
 from retrodict.language.tree import Apply, Node, walk
-from retrodict.numerics.rows import Columns
-from retrodict.priors.prior import Prior, Values, take
+from retrodict.numerics.rows import Columns, take
+from retrodict.priors.prior import Prior, Values
 
 MAX_LANES = 1024
 Bound: TypeAlias = Callable[[Sequence[Array]], list[Array]]
