@@ -9,7 +9,6 @@ from target_kit import ready
 import retrodict as rd
 from retrodict.engines.importance.engine import Smc
 from retrodict.engines.nuts.engine import Nuts
-from retrodict.errors import Finding
 from retrodict.fitting.choice import automatic
 from retrodict.inference.engine import Draws
 
@@ -39,7 +38,7 @@ def test_the_order_follows_the_size_the_pooling_and_the_gradient():
 def failing(message, **more):
     def run(engine, target, context):
         z = target.prior.sample(context.rng("failed"), 100)[None]
-        return Draws(z=z, ess=100, converged=False, findings=[Finding("not_converged", message)], **more)
+        return Draws(z=z, ess=100, faults=[message], **more)
 
     return run
 

@@ -30,7 +30,7 @@ class Ready(Target):
 
     def failures_at(self, z):
         """What a fit would say of the failed runs so far, if these were its draws."""
-        found = Exploration(self.prepared, None, Draws(z=z[None], ess=len(z), converged=True), Review())
+        found = Exploration(self.prepared, None, Draws(z=z[None], ess=len(z)), Review())
         return failure_findings(found, self, dict(self.context.tally), self.context)[0]
 
 

@@ -51,7 +51,7 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
     summary = {
         "format_version": FORMAT_VERSION,
         "title": setup.problem.title,
-        "converged": bool(draws.converged),
+        "converged": draws.converged,
         "engine": found.choice.name if found.choice else None,
         "engine_reason": found.reason,
         "method": setup.model.traits.method,
@@ -85,7 +85,8 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
         record=draws.record | review.record,
         next_runs=review.next_runs,
     )
-    result = with_findings(result, [*draws.findings, *review.findings, *failures, *setup.findings])
+    faults = [Finding("not_converged", fault) for fault in draws.faults]
+    result = with_findings(result, [*faults, *draws.findings, *review.findings, *failures, *setup.findings])
     if result.summary["converged"] and target.prior.dimension and all(f.kind != "modes" for f in result.findings):
         result = with_findings(result, modes_finding(target, z[:, : target.prior.dimension]))
     return with_findings(result, [*_diagnose(result), *_undefined(quantities)])

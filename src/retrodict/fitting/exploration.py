@@ -63,7 +63,7 @@ def explore(prepared: Prepared, asked: Choice | None, context: Context) -> Explo
 
 def _from_prior(target: Target, context: Context) -> Draws:
     z = target.prior.sample(context.rng("prior"), context.ess) if target.dimension else np.zeros((context.ess, 0))
-    return Draws(z=z[None], ess=context.ess, converged=True)
+    return Draws(z=z[None], ess=context.ess)
 
 
 def _first_to_converge(target: Target, asked: Choice | None, context: Context) -> tuple[Choice, Draws]:

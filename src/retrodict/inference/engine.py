@@ -21,8 +21,8 @@ class Draws:
     """Equally weighted draws, (chain, draw, axis). Engines without chains give one chain, in random order."""
     ess: float | Mapping[str, float]
     """The effective size of these draws: one figure for all, or one for each reported quantity."""
-    converged: bool
-    """When false, a finding of kind "not_converged" says why and what to do."""
+    faults: Sequence[str] = ()
+    """Each says why the draws cannot be trusted, and what to do. They become findings of the kind "not_converged"."""
     has_unresolved_modes: bool = False
     """Chains cannot see modes that they have missed, so a second engine is then no remedy."""
     gradient: Gradient | None = None
@@ -39,6 +39,10 @@ class Draws:
     """A few figures for summary.json, such as Pareto k or the number of divergences. No arrays."""
     record: State = field(default_factory=dict)
     """Plain data for plots, stored with the posterior: cells, runs."""
+
+    @property
+    def converged(self) -> bool:
+        return not self.faults
 
     @property
     def flat(self) -> Floats:

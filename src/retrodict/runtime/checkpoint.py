@@ -5,7 +5,7 @@ from pathlib import Path
 
 from retrodict.runtime.serialisation import State, is_packed, pack, replacing, unpack
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SECONDS_BETWEEN_WRITES = 1.0
 _WORK_PER_WRITE = 20  # However large the state, writing takes no more than a twentieth of the time.
 

@@ -36,7 +36,7 @@ def ranks_of_truth(formula, seed):
     y = blank.predict(truth)[0] + blank.prior.values(truth)["s"] * rng.standard_normal(len(x))
     target, context = prepare(formula, x, y, seed)
     draws = Grid().run(target, context)
-    assert draws.converged, (seed, draws.findings)
+    assert draws.converged, (seed, draws.faults)
     return [*(draws.flat < truth).mean(0), (target.log_likelihood(draws.flat) < target.log_likelihood(truth)).mean()]
 
 

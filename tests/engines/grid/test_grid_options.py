@@ -49,8 +49,8 @@ def watched(target, **changes):
 
 def assert_not_converged(draws, words):
     assert not draws.converged
-    assert [finding.kind for finding in draws.findings] == ["not_converged"]
-    assert words in draws.findings[0].message
+    (fault,) = draws.faults
+    assert words in fault and not draws.findings
 
 
 def assert_agree(values, expected, sds):

@@ -19,7 +19,7 @@ def fit(parameters, observe, require=(), divisions=None, **columns):
     context = Context(seed=0, workers=1)
     target = ready(problem, context)
     draws = Grid(divisions=divisions or {}).run(target, context)
-    assert draws.converged, draws.findings
+    assert draws.converged, draws.faults
     assert draws.ess >= 2000
     return draws, target.prior.values(draws.flat)
 

@@ -9,7 +9,7 @@ from target_kit import ready
 
 import retrodict as rd
 from retrodict.engines.importance.chains import run_chains
-from retrodict.engines.importance.coverage import coverage_points, unreached_fault
+from retrodict.engines.importance.coverage import coverage_points, unreached_faults
 from retrodict.engines.importance.engine import Smc
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.tempering import temper
@@ -152,13 +152,13 @@ def test_tempering_and_chains_alone_give_the_posterior_and_the_evidence():
     target = target_of(problem_of(TWO_NORMALS, "y ~ normal(b - a^2, 0.02)", y=[1.0]))
     particles, mixture = temper(target, target.context, 2000, 10**6)
     coverage = coverage_points(find_modes(target, target.context).modes)
-    outcome = run_chains(target, target.context, particles, mixture, coverage, 10**6)
+    draws = run_chains(target, target.context, particles, mixture, coverage, 10**6)
     a = np.linspace(-4, 4, 20_000)
     log_density = stats.norm.logpdf(a) + stats.norm(0, (1 + 0.02**2) ** 0.5).logpdf(a**2 + 1)
-    assert outcome.fault is None
-    assert_follows(outcome.z[:, 0], outcome.ess, a, log_density)
+    assert draws.converged
+    assert_follows(draws.flat[:, 0], draws.ess, a, log_density)
     exact = special.logsumexp(log_density) + np.log(a[1] - a[0])
-    assert outcome.log_evidence == pytest.approx(exact, abs=4.5 * outcome.log_evidence_error)
+    assert draws.log_evidence == pytest.approx(exact, abs=4.5 * draws.log_evidence_error)
 
 
 def test_chains_that_cannot_cross_between_modes_say_so():
@@ -166,16 +166,16 @@ def test_chains_that_cannot_cross_between_modes_say_so():
     modes = find_modes(target, target.context).modes
     z = np.repeat([mode.z for mode in modes], 250, axis=0)
     particles = {"z": z, "log_likelihood": target.log_likelihood(z), "step": 1.0}
-    outcome = run_chains(target, target.context, particles, Mixture.of_mode(modes[0]), coverage_points(modes), 100_000)
-    assert "stuck" in outcome.fault
+    draws = run_chains(target, target.context, particles, Mixture.of_mode(modes[0]), coverage_points(modes), 100_000)
+    assert "stuck" in draws.faults[0]
 
 
 def test_a_proposal_that_misses_a_known_mode_is_caught():
     target = target_of(two_modes())
     modes = find_modes(target, target.context).modes
     both = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in modes])
-    assert "26.9%" in unreached_fault(coverage_points(modes), Mixture.of_mode(modes[0]), modes[0].log_mass)
-    assert unreached_fault(coverage_points(modes), both, modes[0].log_mass) is None
+    assert "26.9%" in unreached_faults(coverage_points(modes), Mixture.of_mode(modes[0]), modes[0].log_mass)[0]
+    assert unreached_faults(coverage_points(modes), both, modes[0].log_mass) == []
 
 
 @pytest.mark.parametrize("size", [2, 4, 12])
@@ -239,7 +239,7 @@ def test_a_budget_of_runs_is_kept(budget):
     draws = Smc().run(target, target.context)
     assert target.context.tally["runs"] <= budget
     assert not draws.converged
-    assert "max_runs" in draws.findings[0].message
+    assert "max_runs" in draws.faults[0]
 
 
 class Remembering(Checkpoint):

@@ -214,7 +214,7 @@ def test_dependence_that_only_the_posterior_shows_is_found():
     with target_of(stated) as target:
         assert target.fit.evaluator.plan.layout.is_compact
 
-        draws = Draws(z=np.tile([0.6, 2.2], (1, 10, 1)) + 1e-3 * np.arange(10)[:, None], ess=10, converged=True)
+        draws = Draws(z=np.tile([0.6, 2.2], (1, 10, 1)) + 1e-3 * np.arange(10)[:, None], ess=10)
         assert isinstance(target.prepared.review(draws, target.context.within("review")), Prepared)
         assert not target.fit.evaluator.plan.layout.is_compact
 

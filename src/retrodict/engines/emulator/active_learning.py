@@ -116,7 +116,7 @@ class ActiveLearning:
         if not (spent or accurate):
             return {"done": False, "population": z[:POPULATION_SIZE]}
         fault = need if accurate or need == "search" else max(errors, key=errors.__getitem__)
-        kept = {key: getattr(draws, key) for key in ("z", "ess", "converged", "log_evidence", "log_evidence_error")}
+        kept = {key: getattr(draws, key) for key in ("z", "ess", "faults", "log_evidence", "log_evidence_error")}
         findings = [vars(finding) for finding in draws.findings]
         return {"done": True, "draws": kept, "findings": findings, "errors": errors, "share": share, "fault": fault}
 

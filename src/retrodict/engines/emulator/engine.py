@@ -65,21 +65,20 @@ def _posterior(target: Target, state: State, runs: TrainingSet) -> Draws:
     emulation, draws, fault = runs.emulation(target), Draws(**state["draws"]), state["fault"]
     assert emulation
     error = float(np.hypot(*state["errors"].values()))
-    findings = [Finding(**finding) for finding in state["findings"]]
+    faults = list(draws.faults)
     if fault:
-        message = (
+        faults.append(
             f"The emulator stopped at its budget of {runs.num_made} runs, when {_FAULTS[fault]} The numbers are the "
             "best so far, widened by its error. Raise max_runs in [engine] and fit again: stored runs are reused."
         )
-        findings.append(Finding("not_converged", message))
-    has_evidence = not fault and draws.log_evidence_error is not None
+        has_evidence = not fault and draws.log_evidence_error is not None
     return replace(
         draws,
-        converged=draws.converged and not fault,
+        faults=faults,
         log_evidence=draws.log_evidence if has_evidence else None,
         log_evidence_error=float(np.hypot(draws.log_evidence_error or 0, error)) if has_evidence else None,
         target=emulation.as_target(state["share"]),
-        findings=findings,
+        findings=[Finding(**finding) for finding in state["findings"]],
         details={
             "emulator_error": error,
             "error_at_fresh_runs": state["confirmed"] if np.isfinite(state["confirmed"]) else None,
@@ -100,13 +99,8 @@ def _prior(loop: ActiveLearning, runs: TrainingSet) -> Draws:
         )
     only = usable[0] if len(usable) else np.full(target.likelihood.num_terms, np.nan)
     message = "max_runs leaves too few runs to learn from, so these draws are the prior's. Raise it to 50 or more."
-    return Draws(
-        z=target.prior.sample(context.rng("prior"), context.ess)[None],
-        ess=context.ess,
-        converged=False,
-        target=_constant(target, only),
-        findings=[Finding("not_converged", message)],
-    )
+    z = target.prior.sample(context.rng("prior"), context.ess)
+    return Draws(z=z[None], ess=context.ess, faults=[message], target=_constant(target, only))
 
 
 def _with_one_run(target: Target, context: Context) -> Draws:

@@ -9,7 +9,7 @@ from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, Boxes, Cells, 
 from retrodict.engines.grid.evaluation import CellEvaluator
 from retrodict.engines.grid.runs import KeptRuns
 from retrodict.engines.grid.sampling import CellSampler
-from retrodict.errors import Finding, ProblemError
+from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws
 from retrodict.language.arrays import Floats
 from retrodict.numerics.rows import joined, take
@@ -67,11 +67,10 @@ def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min
     return Draws(
         z=draws.z[None, chosen],
         ess=ess,
-        converged=not fault,
+        faults=[fault] if fault else [],
         log_evidence=log_mean(draws.log_weight),
         log_evidence_error=log_mean_error(draws.log_weight),
         target=target.emulated(sampler.predict) if target.predictor.is_slow or context.max_runs else None,
-        findings=[Finding("not_converged", fault)] if fault else [],
         details={"cells": len(held), "interpolation_error": interpolation_error, "pareto_k": tail},
         record=record(axes.names, *axes.bounds(cells.centre[held], cells.half[held]), probability[held]),
     )

@@ -8,7 +8,7 @@ from scipy.special import ndtr
 from retrodict.engines.grid.axes import REACH, Axes, divide
 from retrodict.engines.grid.cells import MAX_CELLS, NOTHING_FITS, record
 from retrodict.engines.grid.runs import MAX_KEPT, KeptRuns
-from retrodict.errors import Finding, ProblemError, listing
+from retrodict.errors import ProblemError, listing
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
@@ -62,10 +62,9 @@ class FixedGrid:
         return Draws(
             z=z[None],
             ess=float(count),
-            converged=not faults,
+            faults=[" ".join(faults) + advice] if faults else [],
             log_evidence=float(log_sum_exp(log_mass.ravel())),
             target=self.target.emulated(self._nearest) if are_runs_scarce else None,
-            findings=[Finding("not_converged", " ".join(faults) + advice)] if faults else [],
             details={"cells": len(self.x)},
             record=record(self.axes.names, *bounds, joint.sum(1)),
         )

@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.importance.coverage import unreached_fault
+from retrodict.engines.importance.coverage import unreached_faults
 from retrodict.engines.importance.mixture import Mixture
-from retrodict.engines.importance.sampler import Outcome, log_posterior
+from retrodict.engines.importance.sampler import log_posterior
 from retrodict.engines.importance.tempering import move
+from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import log_standard_normal
@@ -23,7 +24,7 @@ MEMORY_LIMIT = 0.12
 
 def run_chains(
     target: Target, context: Context, particles: State, mixture: Mixture, coverage: State, budget: int
-) -> Outcome | None:
+) -> Draws | None:
     """None if `budget` draws allow no useful length. The spread between so many chains measures their error."""
     count = len(particles["z"])
     max_rounds = (budget - count) // (MOVES_PER_ROUND * count)
@@ -37,29 +38,29 @@ def run_chains(
         path = state["path"] if rounds % state["spacing"] else [*state["path"], moved]
         if len(path) < 2 * NUM_KEPT:
             return state | {"path": path}
-        ess, fault = _judge(particles, path[NUM_KEPT:], context.ess)
+        ess, faults = _judge(particles, path[NUM_KEPT:], context.ess)
         context.progress("Running chains", min(ess, context.ess), context.ess)
-        if fault and 2 * rounds <= max_rounds:
+        if faults and 2 * rounds <= max_rounds:
             return state | {"path": path[1::2], "spacing": 2 * state["spacing"]}
         z = rng.permutation(np.concatenate([kept["z"] for kept in path[NUM_KEPT:]]))
         log_weights = moved["log_likelihood"] + log_standard_normal(moved["z"]) - mixture.log_density(moved["z"])
         log_evidence, error = _bridge(target, mixture, log_weights, rng)
         log_reach = float(np.quantile(log_weights, 0.995)) - log_evidence
-        outcome = Outcome(
-            z=z,
+        draws = Draws(
+            z=z[None],
             ess=ess,
-            fault=fault or unreached_fault(coverage, mixture, log_evidence, log_reach),
+            faults=faults or unreached_faults(coverage, mixture, log_evidence, log_reach),
             log_evidence=log_evidence,
             log_evidence_error=error,
             details={"sampler": "chains", "proposal_parts": len(mixture.components)},
         )
-        return {"done": True, "outcome": dict(vars(outcome))}
+        return {"done": True, "draws": dict(vars(draws))}
 
     start = {"particles": particles, "path": [], "rounds": 0, "spacing": 1}
-    return Outcome(**context.iterate("chains", lambda rng: start, round_)["outcome"])
+    return Draws(**context.iterate("chains", lambda rng: start, round_)["draws"])
 
 
-def _judge(start: State, kept: list[State], wanted: int) -> tuple[float, str | None]:
+def _judge(start: State, kept: list[State], wanted: int) -> tuple[float, list[str]]:
     """The effective size of the kept draws in bulk and tails, and any sign that they have not settled."""
     x = np.array([np.column_stack([particles["z"], particles["log_likelihood"]]) for particles in (start, *kept)])
     x, count = x[..., x[-1].std(0) > 1e-9 * np.abs(x[-1]).mean(0)], x.shape[1]
@@ -68,10 +69,10 @@ def _judge(start: State, kept: list[State], wanted: int) -> tuple[float, str | N
     centred = (below - below[1:].mean((0, 1))) / below[1:].std((0, 1))
     ess = float(min(count / centred[1:].mean(0).var(0).max(), count * len(kept)))
     if (centred[0] * centred[1]).mean(0).max() > MEMORY_LIMIT + 4 / count**0.5:
-        return ess, "some particles are stuck where tempering left them"
+        return ess, ["some particles are stuck where tempering left them"]
     if np.abs((centred[-1] - centred[1]).mean(0)).max() > 4.5 * (2 / count) ** 0.5:
-        return ess, "the particles are still drifting"
-    return ess, None if ess >= wanted else f"the particles' paths are worth only {ess:,.0f} independent draws"
+        return ess, ["the particles are still drifting"]
+    return ess, [] if ess >= wanted else [f"the particles' paths are worth only {ess:,.0f} independent draws"]
 
 
 def _bridge(target: Target, mixture: Mixture, of_posterior: Floats, rng: Generator) -> tuple[float, float]:

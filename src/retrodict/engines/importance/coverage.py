@@ -22,7 +22,7 @@ def coverage_points(modes: Sequence[Mode], profiles: Sequence[Profile] = ()) -> 
     }
 
 
-def unreached_fault(coverage: State, mixture: Mixture, log_evidence: float, log_reach: float = 0.0) -> str | None:
+def unreached_faults(coverage: State, mixture: Mixture, log_evidence: float, log_reach: float = 0.0) -> list[str]:
     """A clause that says so, if a notable part of the posterior lies where the mixture hardly ever draws.
 
     Markov chains get further than their mixture, to places of weight up to `log_reach`.
@@ -32,7 +32,7 @@ def unreached_fault(coverage: State, mixture: Mixture, log_evidence: float, log_
     missed = coverage["log_mass"][log_weights > limit]
     mass = np.exp(np.minimum(missed - log_evidence, 50)).sum()
     fault = f"the draws miss a peak or ridge that holds about {mass / (1 + mass):.1%} of the posterior"
-    return fault if mass > NOTABLE_SHARE else None
+    return [fault] if mass > NOTABLE_SHARE else []
 
 
 def with_lost_restored(coverage: State, mixture: Mixture, original: Mixture, log_evidence: float) -> Mixture:

@@ -13,13 +13,13 @@ from retrodict.engines.importance.degenerate import (
     without_peaks,
 )
 from retrodict.engines.importance.mixture import Mixture
-from retrodict.engines.importance.sampler import ImportanceSampler, Outcome
+from retrodict.engines.importance.sampler import ImportanceSampler
 from retrodict.engines.importance.tempering import temper
 from retrodict.engines.importance.transport import draws_needed
 from retrodict.engines.optimise.multistart import UNSEEN_LIMIT, ModeSearch, find_modes
 from retrodict.engines.optimise.objective import affordable
 from retrodict.engines.optimise.separation import separate_modes
-from retrodict.errors import Finding, ProblemError, listing
+from retrodict.errors import ProblemError, listing
 from retrodict.inference.engine import Draws, only_nuts
 from retrodict.inference.target import Target
 from retrodict.numerics.modes import log_standard_normal
@@ -63,55 +63,43 @@ class Smc:
         found = find_modes(target, context)
         if context.once("exact", lambda rng: {"exact": fits_exactly(target, found.modes[0].z)})["exact"]:
             if has_readings_to_spare(target):
-                findings = [Finding("not_converged", _EXACT_FIT)]
-                return Draws(
-                    z=found.modes[0].z[None, None], ess=1, converged=False, findings=findings, has_unresolved_modes=True
-                )
+                return Draws(z=found.modes[0].z[None, None], ess=1, faults=[_EXACT_FIT], has_unresolved_modes=True)
             found = without_peaks(target, context)
-        outcome = self._sample(target, context, found)
-        if not len(outcome.z):
-            outcome = replace(outcome, z=np.array([mode.z for mode in found.modes]))
-        unresolved = _unresolved(target, context, found, outcome)
-        fault = unresolved or (outcome.fault and _advice(outcome.fault, target, context))
-        modes, findings = separate_modes(target.prior, found.modes, outcome.z) if not outcome.fault else ([], [])
-        return Draws(
-            z=outcome.z[None],
-            ess=outcome.ess,
-            converged=not fault,
-            has_unresolved_modes=bool(unresolved),
-            log_evidence=outcome.log_evidence,
-            log_evidence_error=outcome.log_evidence_error,
-            findings=[Finding("not_converged", fault), *findings] if fault else findings,
-            details=outcome.details
-            | {"starts": found.num_starts, "modes": modes, "unresolved_modes": bool(unresolved)},
-        )
+        draws = self._sample(target, context, found)
+        if not len(draws.flat):
+            draws = replace(draws, z=np.array([[mode.z for mode in found.modes]]))
+        unresolved = _unresolved(target, context, found, draws)
+        faults = [unresolved] if unresolved else [_advice(fault, target, context) for fault in draws.faults]
+        modes, findings = separate_modes(target.prior, found.modes, draws.flat) if draws.converged else ([], [])
+        details = draws.details | {"starts": found.num_starts, "modes": modes, "unresolved_modes": bool(unresolved)}
+        return replace(draws, faults=faults, has_unresolved_modes=bool(unresolved), findings=findings, details=details)
 
-    def _sample(self, target: Target, context: Context, found: ModeSearch) -> Outcome:
+    def _sample(self, target: Target, context: Context, found: ModeSearch) -> Draws:
         # Beyond the size asked for, more draws make the quantiles steadier; they are taken where they are cheap.
         goal = affordable(target, SURPLUS_SECONDS, int(1.25 * context.ess), int(2.3 * context.ess))
         budget = max(affordable(target, IMPORTANCE_SECONDS, 60_000, 250_000), 30 * goal)
         sampler = ImportanceSampler(target=target, context=context, modes=found.modes, goal=goal, budget=budget)
         mixture = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in found.modes])
-        outcome, mixture, coverage = sampler.run(mixture, coverage_points(found.modes))
+        draws, mixture, coverage = sampler.run(mixture, coverage_points(found.modes))
         # The optimiser is blind along counts and steps, so there tempering looks for what they missed.
         sighted = not (target.prior.discrete or found.flat_axes)
-        if (sighted and not outcome.fault) or target.start or _unseen(target, found):
-            return outcome
+        if (sighted and draws.converged) or target.start or _unseen(target, found):
+            return draws
 
         count = max(self.num_particles, context.ess, 2 * draws_needed(target.dimension))
         most = count * affordable(target, TEMPERING_SECONDS / count, 100, 1600)
         if not (tempered := temper(target, context, count, _allowance(context, "tempering", most))):
-            return outcome
+            return draws
         particles, fitted = tempered
         sampler = replace(sampler, context=context.within("tempered"), modes=(), budget=budget // 2)
-        outcome, _, _ = sampler.run(Mixture.of_parts([(0.0, fitted), (-1.0, mixture)]), coverage)
-        if not outcome.fault:
-            return outcome
+        draws, _, _ = sampler.run(Mixture.of_parts([(0.0, fitted), (-1.0, mixture)]), coverage)
+        if draws.converged:
+            return draws
 
         highest = (particles["log_likelihood"] + log_standard_normal(particles["z"])).max()
         if highest < found.modes[0].log_density - 30 - 2 * target.dimension:
-            return outcome  # Tempering never found the heaviest mode, and its chains would not either.
-        return run_chains(target, context, particles, fitted, coverage, _allowance(context, "chains", most)) or outcome
+            return draws  # Tempering never found the heaviest mode, and its chains would not either.
+        return run_chains(target, context, particles, fitted, coverage, _allowance(context, "chains", most)) or draws
 
 
 def _allowance(context: Context, stage: str, most: int) -> int:
@@ -123,7 +111,7 @@ def _unseen(target: Target, found: ModeSearch) -> bool:
     return found.unseen > UNSEEN_LIMIT and not target.prior.discrete
 
 
-def _unresolved(target: Target, context: Context, found: ModeSearch, outcome: Outcome) -> str | None:
+def _unresolved(target: Target, context: Context, found: ModeSearch, draws: Draws) -> str | None:
     """Why modes may have been missed, however well those found were sampled."""
     if _unseen(target, found):
         budget = " A larger max_runs may help." if context.max_runs else ""
@@ -134,10 +122,10 @@ def _unresolved(target: Target, context: Context, found: ModeSearch, outcome: Ou
         )
 
     def check(rng: np.random.Generator) -> State:
-        return {"names": ignored_parameters(target, found.flat_axes, outcome.z, rng)}
+        return {"names": ignored_parameters(target, found.flat_axes, draws.flat, rng)}
 
     # Interpolated runs are flat where there are none, and their model gives its own verdict.
-    suspect = found.flat_axes and not outcome.fault and not (target.runs and target.runs.is_closed)
+    suspect = found.flat_axes and draws.converged and not (target.runs and target.runs.is_closed)
     if suspect and (names := context.once("needle", check)["names"]):
         return (
             f"No value tried for {listing(names)} changes the fit, so a narrow range that explains the data may have "

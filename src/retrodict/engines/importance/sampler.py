@@ -7,11 +7,12 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.importance.adaptation import FITTED_SHARE, refit
-from retrodict.engines.importance.coverage import coverage_points, unreached_fault, with_lost_restored
+from retrodict.engines.importance.coverage import coverage_points, unreached_faults, with_lost_restored
 from retrodict.engines.importance.mixture import HOPELESS, Mixture
 from retrodict.engines.importance.ridges import follow_ridges, most_runs, segments
 from retrodict.engines.importance.transport import draws_needed
 from retrodict.engines.optimise.objective import affordable
+from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import Mode, log_standard_normal
@@ -41,20 +42,6 @@ good cover a proposal is kept if the goal is then cheap to reach, and with full 
 HIGH_EFFICIENCY = 0.45  # With this share of effective draws, a refit could save little more than half of the rest.
 LEAST_EFFICIENCY = 0.02
 """Below this share of effective draws, the weights are too wild to judge their own error."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
-    """What one way of sampling achieved."""
-
-    z: Floats
-    """Equally weighted draws, (draw, axis), in random order."""
-    ess: float
-    fault: str | None
-    """Why the draws cannot be trusted, as a clause."""
-    details: State
-    log_evidence: float | None = None
-    log_evidence_error: float | None = None
 
 
 def log_posterior(target: Target, z: Floats, mixture: Mixture) -> Floats:
@@ -89,13 +76,13 @@ class ImportanceSampler:
     budget: int
     """The most draws to weigh."""
 
-    def run(self, mixture: Mixture, coverage: State) -> tuple[Outcome, Mixture, State]:
-        """Also gives the last proposal, and the coverage points with those of any ridge added."""
+    def run(self, mixture: Mixture, coverage: State) -> tuple[Draws, Mixture, State]:
+        """The draws, with any fault as a clause; the last proposal; and the coverage points, with any ridge's added."""
         start: State = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "coverage": coverage}
         start["original"] = start["mixture"]
         start["next"] = min(start["next"], 2 * self.goal, affordable(self.target, 2.0, self.goal, MAX_BATCH))
         state = self.context.iterate("importance", lambda rng: start, self._step)
-        return Outcome(**state["outcome"]), Mixture.from_plain(state["mixture"]), state["coverage"]
+        return Draws(**state["draws"]), Mixture.from_plain(state["mixture"]), state["coverage"]
 
     def _afresh(self, mixture: Mixture, cover: float) -> State:
         """Only the last proposal's draws count, since a proposal flatters the draws that it was fitted to."""
@@ -119,7 +106,7 @@ class ImportanceSampler:
         self.context.progress("Sampling", min(size, self.goal), self.goal)
         flat = flattened(log_weights, state["log_posterior"], z.shape[1])
         efficiency, cover, lacking = size / len(z), effective_size(flat) / len(z), (self.goal / size - 1) * len(z)
-        is_sound = efficiency > LEAST_EFFICIENCY and not _fault(state, mixture)
+        is_sound = efficiency > LEAST_EFFICIENCY and not _faults(state, mixture)
         is_near = lacking < 2 * max(self.goal, len(z))
         is_cheap = is_near or efficiency > HIGH_EFFICIENCY or min(3 * efficiency, cover) > FULL_COVER
         is_good = is_cheap and cover > (GOOD_COVER if len(history) < PATIENCE else GOOD_COVER / 3)
@@ -163,40 +150,38 @@ class ImportanceSampler:
         most = MAX_BATCH // (3 * draws_needed(self.target.dimension))
         parts = [(log_sum_exp(ridge.log_mass), segments(ridge, most, rng)) for ridge in ridges]
         mixture = Mixture.of_parts(parts + [(mode.log_mass, Mixture.of_mode(mode)) for mode in apart])
-        return self._afresh(mixture, 1.0) | {
-            "coverage": coverage_points(self.modes, ridges),
-            "original": mixture.plain(),
-        }
+        coverage = coverage_points(self.modes, ridges)
+        return self._afresh(mixture, 1.0) | {"coverage": coverage, "original": mixture.plain()}
 
     def _finish(self, state: State, mixture: Mixture, rng: Generator) -> State:
-        outcome = _weigh(state["z"], _log_weights(state), self.context.ess, rng)
-        outcome.details.update(refits=len(state["history"]), proposal_parts=len(mixture.components))
-        plain = vars(outcome) | {"fault": _fault(state, mixture) or outcome.fault}
-        return {"done": True, "mixture": state["mixture"], "coverage": state["coverage"], "outcome": plain}
+        draws = _weigh(state["z"], _log_weights(state), self.context.ess, rng)
+        draws.details.update(refits=len(state["history"]), proposal_parts=len(mixture.components))
+        plain = vars(draws) | {"faults": _faults(state, mixture) or draws.faults}
+        return {"done": True, "mixture": state["mixture"], "coverage": state["coverage"], "draws": plain}
 
 
-def _fault(state: State, mixture: Mixture) -> str | None:
+def _faults(state: State, mixture: Mixture) -> list[str]:
     if (k := pareto_k(_log_weights(state))) >= PARETO_K_LIMIT:
-        return f"a few draws carry most of the weight (Pareto k is {k:.2f}, not under {PARETO_K_LIMIT})"
-    return unreached_fault(state["coverage"], mixture, log_mean(_log_weights(state)))
+        return [f"a few draws carry most of the weight (Pareto k is {k:.2f}, not under {PARETO_K_LIMIT})"]
+    return unreached_faults(state["coverage"], mixture, log_mean(_log_weights(state)))
 
 
 def _log_weights(state: State) -> Floats:
     return state["log_posterior"] - state["log_proposal"]
 
 
-def _weigh(z: Floats, log_weights: Floats, wanted: int, rng: Generator) -> Outcome:
+def _weigh(z: Floats, log_weights: Floats, wanted: int, rng: Generator) -> Draws:
     if not np.isfinite(log_weights).any():
-        return Outcome(z=z[:0], ess=0.0, fault="no draw had any weight", details={})
+        return Draws(z=z[None, :0], ess=0.0, faults=["no draw had any weight"])
     weights, k, kish = normalised(log_weights), pareto_k(log_weights), effective_size(log_weights)
     # With this many, rounding the weights to whole counts loses little.
     index = resample(weights, int(max(min(2.5 * kish, 8 * wanted), min(wanted, 1000))), rng)
     ess = resampled_size(z, index)
     short = ess < max(wanted, LEAST_EFFICIENCY * len(z) / 2)
-    return Outcome(
-        z=z[index],
+    return Draws(
+        z=z[None, index],
         ess=ess,
-        fault=f"{len(z):,} weighted draws are worth only {ess:,.0f} independent ones" if short else None,
+        faults=[f"{len(z):,} weighted draws are worth only {ess:,.0f} independent ones"] if short else [],
         log_evidence=log_mean(log_weights),
         log_evidence_error=log_mean_error(log_weights),
         details={"sampler": "importance", "pareto_k": k if np.isfinite(k) else None},

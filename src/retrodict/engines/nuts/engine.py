@@ -12,7 +12,7 @@ from retrodict.engines.nuts.chains import Chains
 from retrodict.engines.nuts.diagnostics import WATCHED_ESS, Assessment, assess
 from retrodict.engines.nuts.starts import ChainStarts, find_start
 from retrodict.engines.nuts.warm_up import FIRST_STEP, schedule, tuning_of, warm_up
-from retrodict.errors import Finding, ProblemError
+from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.runtime.context import Context
@@ -135,16 +135,14 @@ class _NutsRun:
 
     def result(self, state: State) -> Draws:
         found = self._assessment(state)
-        faults = self._faults(state, found)
         num_transitions = state["length"] * len(state["positions"])
         return Draws(
             z=found.z,
             values=found.values,
             ess={name: each.ess for name, each in found.reported.items()},
             r_hat={name: each.r_hat for name, each in found.reported.items()},
-            converged=not faults,
+            faults=self._faults(state, found),
             gradient=self.target.gradient,
-            findings=[Finding("not_converged", fault) for fault in faults],
             details={
                 "num_chains": len(state["positions"]),
                 "num_transitions": num_transitions,
