@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -26,6 +26,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     folded = {option.casefold(): option for option in sorted(known)}
     close = difflib.get_close_matches(name.casefold(), folded, n=1)
     return f" Did you mean {folded[close[0]]!r}?" if close else ""
+
+
+def choices(name: str, known: Collection[str]) -> str:
+    """As `did_you_mean`, but it lists the known names if none is close."""
+    return did_you_mean(name, known) or f" Use one of {listing(known)}."
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:

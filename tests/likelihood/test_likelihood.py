@@ -38,7 +38,7 @@ def test_correlated_noise_is_the_multivariate_normal(written, kernel, is_markov)
         stats.multivariate_normal.logpdf(Y, 1.5 * T, covariance)
     )
     values = {"a": np.array([1.5]), "tau": np.array([0.8])}
-    (noise,) = target.likelihood.noise(values, target.likelihood.run(lambda values, xp: [], values))
+    (noise,) = target.likelihood.noise(values, target.likelihood.run(lambda values, xp: [], values)).values()
     drawn = noise.sample(np.random.default_rng(0), (20_000, 6))
     np.testing.assert_allclose(np.cov(drawn.T) / np.outer(0.5 + T, 0.5 + T), kernel(np.abs(T[:, None] - T)), atol=0.04)
 

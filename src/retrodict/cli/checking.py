@@ -83,7 +83,7 @@ def _trials(setup: Setup, context: Context) -> str:
     seconds = (time.perf_counter() - start) / len(z)
     shown = dict(list(setup.prior.reported(values).items())[:8])
     rows = [[name, *(f"{x:.4g}" for x in draws)] for name, draws in shown.items()]
-    for o, noise in zip(setup.likelihood.observations, setup.likelihood.noise(values, predictions), strict=True):
+    for o, noise in setup.likelihood.noise(values, predictions).items():
         with np.errstate(all="ignore"):
             curves = np.broadcast_to(noise.curve, (len(z), o.size))
         ranges = ["failed" if np.isnan(c).any() else f"{c.min():.4g} to {c.max():.4g}" for c in curves]

@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from retrodict.cli.main import CONVERGED, main
-from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.errors import ProblemError, choices
 
 FOLDER = Path(__file__).parents[1] / "examples"
 
@@ -20,9 +20,7 @@ def example(arguments: Namespace) -> int:
         print("\nCopy one here with: retrodict example NAME")
         return CONVERGED
     if name not in problems:
-        raise ProblemError(
-            f"There is no example {name!r}.{did_you_mean(name, problems) or f' Use one of {listing(problems)}.'}"
-        )
+        raise ProblemError(f"There is no example {name!r}.{choices(name, problems)}")
     files = [path for path in sorted(problems[name].parent.iterdir()) if path.is_file()]
     for path in files:
         if (here := Path(path.name)).exists() and here.read_bytes() != path.read_bytes():

@@ -6,7 +6,7 @@ import threading
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from retrodict.results.result import Result
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import replacing
 from retrodict.tables import write_csv
+from retrodict.tables.write import as_integers
 
 _SECONDS_BETWEEN_LINES = 10.0  # Of progress in a log.
 
@@ -51,7 +52,7 @@ def refuse_to_overwrite(out: Path | None, mark: str) -> None:
 
 
 def write_table(columns: Mapping[str, Any], out: Path | None) -> None:
-    columns = {name: _whole(np.asarray(column)) for name, column in columns.items()}
+    columns = {name: as_integers(np.asarray(column)) for name, column in columns.items()}
     if out is None:
         write_csv(sys.stdout, columns)
         return
@@ -59,12 +60,6 @@ def write_table(columns: Mapping[str, Any], out: Path | None) -> None:
     with replacing(out) as scratch:
         write_csv(scratch, columns)
     print(f"Wrote {out}", file=sys.stderr)
-
-
-def _whole(column: np.ndarray) -> np.ndarray:
-    """Counts and numbered groups read 4, not 4.0."""
-    whole = column.dtype.kind == "f" and np.all(np.abs(column) < 2**53) and np.all(column % 1 == 0)
-    return column.astype(np.int64) if whole else column
 
 
 class ProgressDisplay:
@@ -102,9 +97,5 @@ def working(arguments: Namespace) -> Iterator[dict[str, Any]]:
     """The fit options that were typed, with a display. Meanwhile, what a user's model prints goes to standard error."""
     names = ("seed", "engine", "ess", "workers", "scheduler", "audit", "fresh")
     given = {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
-    display = ProgressDisplay()
-    try:
-        with redirect_stdout(sys.stderr):
-            yield given | {"progress": display}
-    finally:
-        display.close()
+    with closing(ProgressDisplay()) as display, redirect_stdout(sys.stderr):
+        yield given | {"progress": display}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.errors import ProblemError, choices
 from retrodict.inference.engine import Engine
 from retrodict.inference.target import Target
 from retrodict.problem.settings import check_keys, check_type, from_mapping
@@ -38,9 +38,7 @@ def asked_engine(stated: Mapping[str, Any], override: str | None) -> Choice | No
     check_type(in_file, str, "[engine] name")
     name = override or in_file
     if name not in (known := ["auto", *ENGINES]):
-        raise ProblemError(
-            f"There is no engine {name!r}.{did_you_mean(name, known) or f' Use one of {listing(known)}.'}"
-        )
+        raise ProblemError(f"There is no engine {name!r}.{choices(name, known)}")
     options = {key: value for key, value in stated.items() if key not in ("name", "max_runs") and name == in_file}
     if name == "auto":
         check_keys(options, ["name", "max_runs"], "[engine], which names no engine,")

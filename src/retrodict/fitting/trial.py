@@ -26,14 +26,11 @@ def check_model_answers(setup: Setup, prepared: Prepared, context: Context) -> N
     for count in (2, 16, most):
         z = prior.sample(context.rng("trial"), count)
         values = prior.values(z)
-        predictions = predictor.function(z)
-        usable = [
-            _usable(noise, count, o)
-            for o, noise in zip(likelihood.observations, likelihood.noise(values, predictions), strict=True)
-        ]
+        noises = likelihood.noise(values, predictor.function(z))
+        usable = [_usable(noise, count, o) for o, noise in noises.items()]
         if np.all([each.all(axis=1) for each in usable], axis=0).any():
             return
-    for o, each, noise in zip(likelihood.observations, usable, likelihood.noise(values, predictions), strict=True):
+    for (o, noise), each in zip(noises.items(), usable, strict=True):
         if not each.all(axis=1).any():
             index = int(np.argmin(each.sum(axis=0)))
             broken = [rule for holds, rule in noise.rules() if not np.broadcast_to(holds, each.shape)[0, index]]
@@ -45,7 +42,7 @@ def check_model_answers(setup: Setup, prepared: Prepared, context: Context) -> N
             )
             raise ProblemError(
                 f"{o.row_set.place}: the model gives no answer at any of {count} draws from the priors. In row "
-                f"{index + 1 if o.row_set.rows is None else o.row_set.rows[index]}, {fault}. Correct the model or the "
+                f"{o.row_set.row_number(index)}, {fault}. Correct the model or the "
                 "priors, or leave such rows out with `where`."
             )
 

@@ -1,6 +1,6 @@
 """A problem with its names resolved, its tables read and its input checked."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,23 +73,22 @@ def assemble(
             inputs[name] = Series(name, stated, input_tables[name])
     prior = prior or priors.build(read, inputs, signature.domain)
 
-    every_spec = [spec for block in specs for _, spec in block]
-    signals = symbols_in(*(node for spec in every_spec for node in spec.signal))
-    costly = frozenset(signature.parameters if signature.outputs else signals & set(problem.parameters))
     observations, findings = [], []
     for block, dataset in enumerate(read):
         for name, spec in specs[block]:
             place = f"[[data]] {block + 1} ({dataset.label}), {name}"
             row_set, dropped = _complete_rows(place, name, spec, dataset, with_readings)
             findings += dropped
-            if row_set.size:
-                observations.append(_observation(name, spec, row_set, block, signature, prior, costly, with_readings))
+            if not row_set.size:
+                continue
+            observations.append(Observation(name, spec, row_set, block, signature, prior))
+            if with_readings:
+                with located(place):
+                    observations[-1].check_readings(signature.outputs)
     if problem.data and not observations:
         raise ProblemError(f"There is nothing to fit: {findings[0].message}")
-    likelihood = Likelihood(
-        observations, derived_quantities(resolver, prior, signature, read), signature, prior, costly
-    )
-    used = symbols_in(*(node for spec in every_spec for node in spec.nodes)) | signature.parameters
+    likelihood = Likelihood(observations, derived_quantities(resolver, prior, signature, read), signature, prior)
+    used = symbols_in(*(node for block in specs for _, spec in block for node in spec.nodes)) | signature.parameters
     findings += [
         *model.findings,
         *input_warnings.unused_parameters(problem, prior, used),
@@ -182,24 +181,5 @@ def _complete_rows(
         f"{'rows' if dropped.sum() > 1 else 'row'} {listing(map(str, dataset.rows[dropped]), 6)}. "
         "Fill them in if they were measured."
     )
-    return RowSet(place, columns, len(rows), rows, np.flatnonzero(~dropped)), [
-        Finding("missing", message)
-    ] if dropped.any() else []
-
-
-def _observation(
-    name: str,
-    spec: DistributionSpec,
-    row_set: RowSet,
-    block: int,
-    signature: Signature,
-    prior: Prior,
-    costly: Collection[str],
-    checked: bool,
-) -> Observation:
-    probes = row_set.probes(spec.nodes, signature, prior)
-    with located(row_set.place):
-        observation = Observation(name, spec, row_set, block, probes, signature, prior, costly)
-        if checked:
-            observation.check_readings(signature.outputs)
-    return observation
+    row_set = RowSet(place, columns, len(rows), rows, np.flatnonzero(~dropped))
+    return row_set, [Finding("missing", message)] if dropped.any() else []

@@ -1,7 +1,7 @@
 """The one likelihood that serves every model and engine, and the `[define]` entries reported like parameters."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -31,15 +31,12 @@ class Likelihood:
     """
 
     def __init__(
-        self,
-        observations: Sequence[Observation],
-        derived: Mapping[str, Node],
-        signature: Signature,
-        prior: Prior,
-        costly: Collection[str] = (),
-    ):
+        self, observations: Sequence[Observation], derived: Mapping[str, Node], signature: Signature, prior: Prior
+    ) -> None:
         self.observations, self.prior = observations, prior
-        self.model_parameters, self.model_axes = frozenset(costly), prior.axes(costly)
+        signals = symbols_in(*(node for o in observations for node in o.spec.signal)) & set(prior.unknowns)
+        costly = signature.parameters if signature.outputs else frozenset(signals)
+        self.model_parameters, self.model_axes = costly, prior.axes(costly)
         """The unknowns that predictions depend on, and the axes of `z` that those do. The rest only enter the noise."""
         self.derived_names = list(derived)
         """The `[define]` entries that are one number per draw."""
@@ -52,7 +49,7 @@ class Likelihood:
         """All that the model is asked for: each observation's probes in turn, then those of derived quantities."""
         starts = itertools.accumulate((o.size for o in observations for _ in o.terms), initial=0)
         bounds = itertools.starmap(slice, itertools.pairwise(starts))
-        self.term_slices = [[next(bounds) for _ in o.terms] for o in observations]
+        self.term_slices = {o: [next(bounds) for _ in o.terms] for o in observations}
         """For each observation, where its terms lie in the predictions."""
         self._num_scored = sum(o.size * len(o.terms) for o in observations)
         self.num_terms = self._num_scored + len(extra)
@@ -67,43 +64,35 @@ class Likelihood:
         """(draw, term), for `count` draws, from the model's answer to `probes`."""
         answers, parts = iter(probed), []
         for o in self.observations:
-            terms = self.prior.evaluate(
-                o.term_program, values, o.row_set.columns, [next(answers) for _ in o.probes], xp
-            )
+            terms = o.terms_at(values, [next(answers) for _ in o.probes], xp)
             refuse_text(o.terms, terms)
             parts += [xp.broadcast_to(term, (count, o.size)) for term in terms]
         parts += [xp.broadcast_to(answer, (count, 1)) for answer in answers]
         return parts[0] if len(parts) == 1 else xp.concatenate([*parts, xp.zeros((count, 0))], axis=-1)
 
-    def noise(self, values: Values, predictions: Array, xp: Namespace = np) -> list[Distribution]:
+    def noise(self, values: Values, predictions: Array, xp: Namespace = np) -> dict[Observation, Distribution]:
         """The distribution of each observation's readings."""
-        return [
-            o.noise(values, [predictions[..., part] for part in parts], xp)
-            for o, parts in zip(self.observations, self.term_slices, strict=True)
-        ]
+        return {o: o.noise(values, [predictions[..., at] for at in self.term_slices[o]], xp) for o in self.observations}
 
     def log_total(self, values: Values, predictions: Array, xp: Namespace = np) -> Array:
         """The log likelihood (...). Minus infinity for a failed run or an impossible noise level, never NaN."""
         total = xp.zeros(predictions.shape[:-1])
         with np.errstate(all="ignore"):
-            for o, noise in zip(self.observations, self.noise(values, predictions, xp), strict=True):
+            for o, noise in self.noise(values, predictions, xp).items():
                 total = total + noise.log_total(o.observed)
         return xp.where(total < np.inf, total, -np.inf)
 
     def each(self, quantity: str, values: Values, predictions: Array, xp: Namespace = np) -> Array:
         """(..., reading) of a `Distribution` method at the readings: "log_density", "residual" or "to_normal"."""
         with np.errstate(all="ignore"):
-            pairs = zip(self.observations, self.noise(values, predictions, xp), strict=True)
-            parts = [getattr(noise, quantity)(o.observed) for o, noise in pairs]
+            parts = [getattr(noise, quantity)(o.observed) for o, noise in self.noise(values, predictions, xp).items()]
         lead = np.broadcast_shapes(predictions.shape[:-1], *(part.shape[:-1] for part in parts))
         parts = [xp.broadcast_to(part, (*lead, part.shape[-1])) for part in parts]
         return parts[0] if len(parts) == 1 else xp.concatenate([*parts, xp.zeros((*lead, 0))], axis=-1)
 
     def derived(self, values: Values, predictions: Array | None, count: int) -> dict[str, Array]:
         """Each derived quantity, (draw,). `predictions` may be None unless `derived_needs_model`."""
-        given = (
-            [] if predictions is None else [predictions[:, i : i + 1] for i in range(self._num_scored, self.num_terms)]
-        )
+        given = [] if predictions is None else list(predictions.T[self._num_scored : self.num_terms, :, None])
         results = self.prior.evaluate(self._derived_program, values, {}, given)
         return {name: np.broadcast_to(x, (count, 1))[:, 0] for name, x in zip(self.derived_names, results, strict=True)}
 

@@ -1,16 +1,16 @@
 """One `column ~ distribution(...)` line, with its readings."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from retrodict.errors import ProblemError
+from retrodict.errors import ProblemError, located
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
 from retrodict.language.tree import Apply, Name, Node, names_in, symbols_in, walk
 from retrodict.likelihood.correlation import NoiseCorrelation
-from retrodict.likelihood.signature import Probe, RowSet, Signature
+from retrodict.likelihood.signature import RowSet, Signature
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.correlated import Correlated
@@ -26,26 +26,18 @@ class Observation:
     """
 
     def __init__(
-        self,
-        name: str,
-        spec: DistributionSpec,
-        row_set: RowSet,
-        block: int,
-        probes: Mapping[Apply, Probe],
-        signature: Signature,
-        prior: Prior,
-        costly: Collection[str],
+        self, name: str, spec: DistributionSpec, row_set: RowSet, block: int, signature: Signature, prior: Prior
     ) -> None:
         self.name, self.spec, self.row_set, self.prior = name, spec, row_set, prior
         self.block = block
         """Which `[[data]]` block it comes from."""
-        self.probes = probes
-        self.terms = _terms(spec, signature.outputs, set(prior.unknowns) - set(costly))
-        self.term_program = Program(self.terms, given=self.probes)
-        self._argument_program = Program(list(spec.arguments.values()), given=self.terms)
-        self.correlation = (
-            NoiseCorrelation(spec.correlation, row_set, prior, signature.experiments) if spec.correlation else None
-        )
+        self.probes = row_set.probes(spec.nodes, signature, prior)
+        self.terms = _terms(spec, signature.outputs, set(prior.unknowns) - signature.parameters)
+        with located(row_set.place):
+            self._term_program = Program(self.terms, given=self.probes)
+            self._argument_program = Program(list(spec.arguments.values()), given=self.terms)
+            node = spec.correlation
+            self.correlation = NoiseCorrelation(node, row_set, prior, signature.experiments) if node else None
 
     @property
     def observed(self) -> np.ndarray:
@@ -54,6 +46,10 @@ class Observation:
     @property
     def size(self) -> int:
         return self.row_set.size
+
+    def terms_at(self, values: Values, answers: Sequence[Array], xp: Namespace = np) -> list[Array]:
+        """From the model's answers to `probes`."""
+        return self.prior.evaluate(self._term_program, values, self.row_set.columns, answers, xp)
 
     def arguments(self, values: Values, terms: Sequence[Array], columns: Columns, xp: Namespace = np) -> list[Array]:
         """Those of the noise, at any of the rows."""
@@ -69,14 +65,13 @@ class Observation:
         """Refuse uncertainties and readings that no value of the unknowns could make possible."""
         unknown = {*self.prior.unknowns, *outputs}
         fixed = {key: node for key, node in self.spec.arguments.items() if not symbols_in(node) & unknown}
-        known = dict(
-            zip(fixed, self.prior.evaluate(Program(list(fixed.values())), {}, self.row_set.columns), strict=True)
-        )
-        refuse_text(fixed.values(), known.values())
+        arrays = self.prior.evaluate(Program(list(fixed.values())), {}, self.row_set.columns)
+        refuse_text(fixed.values(), arrays)
+        known = dict(zip(fixed, arrays, strict=True))
         for key, value in known.items():
             positive = key in self.spec.family.positive
             if (index := self._first(np.isnan(value) | (positive & (value <= 0)))) is not None:
-                row = f" in row {self._row(index)}" if names_in(fixed[key]) else ""
+                row = f" in row {self.row_set.row_number(index)}" if names_in(fixed[key]) else ""
                 raise ProblemError(
                     f"The {key}, {show(fixed[key])}, is {np.broadcast_to(value, self.size)[index]:g}{row}, "
                     f"but it must be {'positive' if positive else 'a number'}. "
@@ -86,23 +81,19 @@ class Observation:
         with np.errstate(all="ignore"):
             noise = self.spec.bind([known.get(key, np.nan) for key in self.spec.arguments], np)
             y, (low, high) = self.observed, noise.support
-            ruled_out = (
-                (y < low) | (y > high) | (self.spec.name == "lognormal") & (y <= 0) | noise.discrete & (y % 1 != 0)
-            )
+            has_no_log = (self.spec.name == "lognormal") & (y <= 0)
+            ruled_out = (y < low) | has_no_log | (y > high) | noise.discrete & (y % 1 != 0)
             for key, beyond in (("censored_below", np.greater), ("censored_above", np.less)):
                 ruled_out &= beyond(y, known.get(key, np.nan)) if key in self.spec.arguments else True
         if (index := self._first(ruled_out)) is not None:
             raise ProblemError(
-                f"{self.name} is {y[index]:g} in row {self._row(index)}, which {self.spec.name} noise cannot give. "
-                "Correct that row, leave it out with `where`, or choose other noise."
+                f"{self.name} is {y[index]:g} in row {self.row_set.row_number(index)}, which {self.spec.name} noise "
+                "cannot give. Correct that row, leave it out with `where`, or choose other noise."
             )
 
     def _first(self, faulty: Array) -> int | None:
         found = np.flatnonzero(np.broadcast_to(faulty, self.size))
         return int(found[0]) if found.size else None
-
-    def _row(self, index: int) -> int:
-        return index + 1 if self.row_set.rows is None else int(self.row_set.rows[index])
 
 
 def _terms(spec: DistributionSpec, outputs: Collection[str], cheap: set[str]) -> list[Node]:

@@ -12,7 +12,7 @@ from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.language.program import Declared, Program
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.base import Distribution
-from retrodict.priors.distributions.continuous import Logarithmic
+from retrodict.priors.distributions.continuous import Logarithmic, Normal
 from retrodict.priors.distributions.spec import DistributionSpec
 from retrodict.priors.field import FieldBasis
 from retrodict.problem.dataset import label_of
@@ -102,16 +102,15 @@ class Prior:
         values: Values = {}
         with np.errstate(all="ignore"):
             for name, unknown in self.unknowns.items():
-                value = z[..., unknown.axes]
-                if unknown.spec:
-                    value = self.distribution(name, values, xp).from_normal(value)
+                value = self.distribution(name, values, xp).from_normal(z[..., unknown.axes])
                 values[name] = value[..., 0] if unknown.is_number else value
         return values
 
     def distribution(self, name: str, values: Values, xp: Namespace = np) -> Distribution:
         """The prior of one unknown given those before it, with arguments that broadcast to (..., group or 1)."""
         unknown = self.unknowns[name]
-        assert unknown.spec, "a field has no single distribution"
+        if not unknown.spec:  # A field's terms are scaled only when it is evaluated.
+            return Normal(xp, 0.0, 1.0)
         known = _FIXED if xp is np and not unknown.needs else {}
         if unknown not in known:
             arguments = self.evaluate(unknown.program, values, unknown.group_columns, xp=xp)
@@ -121,37 +120,31 @@ class Prior:
     def to_z(self, values: Values) -> Floats:
         """The inverse of `values`; infinite at or beyond the edge of a prior."""
         with np.errstate(all="ignore"):
-            parts = [
-                self.distribution(name, values).to_normal(x) if unknown.spec else x
-                for name, unknown, x in self._with_last_axis(values)
-            ]
+            parts = [self.distribution(name, values).to_normal(x) for name, x in self._with_last_axis(values).items()]
         return np.concatenate(parts, axis=-1)
 
     def log_density(self, values: Values) -> Floats:
         """The prior density in the user's units, before `require`."""
         total: Array = 0.0
         with np.errstate(all="ignore"):
-            for name, unknown, x in self._with_last_axis(values):
-                each = (
-                    self.distribution(name, values).log_density(x) if unknown.spec else -(x**2 + np.log(2 * np.pi)) / 2
-                )
-                total = total + (each + np.zeros_like(x)).sum(-1)
+            for name, x in self._with_last_axis(values).items():
+                total = total + (self.distribution(name, values).log_density(x) + np.zeros_like(x)).sum(-1)
         return total
 
     def log_stated_density(self, values: Values) -> Floats:
         """As `log_density`, but on the scale that each prior is stated on: logs for loguniform and lognormal."""
         total = self.log_density(values)
         with np.errstate(all="ignore"):
-            for _, unknown, x in self._with_last_axis(values):
-                if unknown.spec and issubclass(unknown.spec.family, Logarithmic):
+            for name, x in self._with_last_axis(values).items():
+                if (spec := self.unknowns[name].spec) and issubclass(spec.family, Logarithmic):
                     total = total + np.log(x).sum(-1)
         return total
 
-    def _with_last_axis(self, values: Values) -> list[tuple[str, Unknown, Array]]:
-        return [
-            (name, unknown, np.asarray(values[name], float)[..., None] if unknown.is_number else values[name])
+    def _with_last_axis(self, values: Values) -> Values:
+        return {
+            name: np.asarray(values[name], float)[..., None] if unknown.is_number else values[name]
             for name, unknown in self.unknowns.items()
-        ]
+        }
 
     def reported(self, values: Values) -> dict[str, Array]:
         """One array (...) for each number that the summary lists; fields are left out."""

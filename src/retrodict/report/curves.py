@@ -26,7 +26,7 @@ from retrodict.results.findings.residuals import residuals
 from retrodict.results.prediction import Predicted, predict_draws
 from retrodict.results.quantities import Quantity
 from retrodict.results.result import Result
-from retrodict.runtime.context import Context, Workspace
+from retrodict.runtime.context import Context
 
 # These keep the page small and quick to draw.
 _MOST_POINTS, _MOST_PANELS, _MOST_CURVES, _NUM_DRAWS, _CURVE_POINTS = 2000, 6, 12, 200, 150
@@ -89,8 +89,8 @@ def can_run(result: Result) -> bool:
 
 
 def draws_to_plot(result: Result, count: int, wanted: Sequence[Quantity], points: Columns) -> dict[str, Predicted]:
-    with closing(Workspace()) as workspace:
-        context = Context(workspace=workspace, is_for_plot=True)
+    context = Context(is_for_plot=True)
+    with closing(context.workspace):
         return predict_draws(result, min(count, result.num_draws), wanted, points, context)
 
 
@@ -98,14 +98,14 @@ def fit_panels(result: Result, truth: Mapping[str, Any] | None = None, fan: int 
     """`fan` draws that many single curves instead of the bands."""
     check_type(truth, Mapping[str, Any] | None, "truth")
     panels = []
-    for index, o in enumerate(result.setup.likelihood.observations[:_MOST_PANELS] if len(result.fitted) else []):
+    for o in result.setup.likelihood.observations[:_MOST_PANELS] if len(result.fitted) else []:
         layout = plot_layout(o, result.setup)
         if layout.along:
             caption = f"{o.name}. The dark band holds the model's curve, the pale band a new reading, each at 95%."
-            panels.append(Panel(caption + layout.note, partial(_draw_curves, result, index, layout, truth, fan)))
+            panels.append(Panel(caption + layout.note, partial(_draw_curves, result, layout, truth, fan)))
         else:
             caption = f"{o.name} against the model. Thick bars hold the model, thin bars a new reading, each at 95%."
-            panels.append(Panel(caption + layout.note, partial(_draw_against_model, result, index, layout)))
+            panels.append(Panel(caption + layout.note, partial(_draw_against_model, result, layout)))
     return panels
 
 
@@ -119,11 +119,10 @@ def residual_panels(result: Result) -> list[Panel]:
     ]
 
 
-def _at_readings(result: Result, index: int, shown: np.ndarray) -> list[Floats]:
+def _at_readings(result: Result, layout: PlotLayout) -> list[Floats]:
     """The noise's arguments, (draw, reading), from the stored predictions."""
-    likelihood, (values, predictions) = result.setup.likelihood, result.fitted_draws(_NUM_DRAWS)
-    o = likelihood.observations[index]
-    terms = [predictions[:, part][:, shown] for part in likelihood.term_slices[index]]
+    o, shown, (values, predictions) = layout.observation, layout.shown, result.fitted_draws(_NUM_DRAWS)
+    terms = [predictions[:, part][:, shown] for part in result.setup.likelihood.term_slices[o]]
     arguments = o.arguments(values, terms, take(o.row_set.columns, shown))
     return [np.broadcast_to(x, (len(predictions), len(shown))) for x in arguments]
 
@@ -154,14 +153,14 @@ def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Flo
     return curves, np.quantile(curves, BAND, axis=0), np.quantile(readings, BAND, axis=0)
 
 
-def _draw_curves(result: Result, index: int, layout: PlotLayout, truth: Any, fan: int, ax: Axes) -> None:
+def _draw_curves(result: Result, layout: PlotLayout, truth: Any, fan: int, ax: Axes) -> None:
     o, x, several = layout.observation, layout.x, len(layout.groups) > 1
     y, lines = o.observed[layout.shown], None
     if can_run(result):
         with suppress(ProblemError):  # The line may cross a hole in the domain.
             lines = _between_readings(result, layout)
     if lines is None:
-        arguments = _at_readings(result, index, layout.shown)
+        arguments = _at_readings(result, layout)
         lines = [(x[members], [argument[:, members] for argument in arguments]) for members in layout.groups.values()]
     for i, ((label, members), (line, arguments)) in enumerate(zip(layout.groups.items(), lines, strict=True)):
         colour, (curves, curve, reading) = COLOURS[i % len(COLOURS)], _bands(o, arguments)
@@ -204,9 +203,9 @@ def _true_curves(result: Result, layout: PlotLayout, truth: Mapping[str, Any]) -
     return [(line, np.ravel(o.spec.bind(arguments, np).curve)) for line, arguments in lines]
 
 
-def _draw_against_model(result: Result, index: int, layout: PlotLayout, ax: Axes) -> None:
+def _draw_against_model(result: Result, layout: PlotLayout, ax: Axes) -> None:
     o, y = layout.observation, layout.observation.observed[layout.shown]
-    _, curve, reading = _bands(o, _at_readings(result, index, layout.shown))
+    _, curve, reading = _bands(o, _at_readings(result, layout))
     ax.vlines(y, reading[0], reading[2], color=COLOURS[0], alpha=0.3, linewidth=0.8, label="new reading")
     ax.vlines(y, curve[0], curve[2], color=COLOURS[0], linewidth=2.5, label="model")
     ax.plot(y, curve[1], **_dots(len(y), "black"))

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.errors import ProblemError, choices
 from retrodict.problem.settings import check_keys
 from retrodict.report import corner, curves, engines, maps
 from retrodict.report.canvas import Panel, draw
@@ -27,8 +27,6 @@ PLOTS: dict[str, Callable[..., list[Panel]]] = {
 
 def plot(result: Result, kind: str, ax: Any = None, **options: Any) -> Any:
     if kind not in PLOTS:
-        raise ProblemError(
-            f"There is no plot {kind!r}.{did_you_mean(kind, PLOTS) or f' Choose from {listing(PLOTS)}.'}"
-        )
+        raise ProblemError(f"There is no plot {kind!r}.{choices(kind, PLOTS)}")
     check_keys(options, list(inspect.signature(PLOTS[kind]).parameters)[1:], f"The {kind} plot")
     return draw(PLOTS[kind](result, **options), ax)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.errors import ProblemError, choices, listing, located
 from retrodict.numerics.rows import Columns, take
 from retrodict.priors.builder import group_columns
 from retrodict.priors.prior import Prior, Unknown
@@ -61,10 +61,9 @@ def _widened(unknown: Unknown, columns: Columns, allow_new: bool) -> Unknown:
     if not new:
         return unknown
     if not allow_new:
-        hint = did_you_mean(new[0], labels) or f" Use one of {listing(labels)}."
         raise ProblemError(
-            f"{unknown.name} has no value for {new[0]!r}.{hint} If this {per} is new, ask for --new-groups "
-            "(new_groups=True in Python)."
+            f"{unknown.name} has no value for {new[0]!r}.{choices(new[0], labels)} If this {per} is new, ask for "
+            "--new-groups (new_groups=True in Python)."
         )
     if len(new) > MAX_NEW_GROUPS:
         raise ProblemError(f"{len(new):,} new groups are past the limit of {MAX_NEW_GROUPS:,}. Give fewer at a time.")

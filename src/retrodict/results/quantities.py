@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.errors import ProblemError, choices, listing, located
 from retrodict.inference.setup import Setup
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.parser import parse
@@ -71,9 +71,7 @@ def _named(text: str, observed: Mapping[str, Quantity], setup: Setup) -> Quantit
         for name in _columns_in([node], setup):
             if name not in conditions_of(setup):
                 options = [*observed, *setup.resolver.functions, *setup.problem.define, *setup.problem.parameters]
-                raise ProblemError(
-                    f"The problem has no {name!r}.{did_you_mean(name, options) or f' It has {listing(options)}.'}"
-                )
+                raise ProblemError(f"The problem has no {name!r}.{choices(name, options)}")
     return Quantity(text, [node], _columns_in([node], setup), _constants([d.columns for d in setup.datasets]))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.errors import Finding, ProblemError, did_you_mean, listing
+from retrodict.errors import Finding, ProblemError, choices
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.numerics.rows import thinned
@@ -45,8 +45,7 @@ class Result:
         for name in names:
             labels = [label for label in self.reported if name in (label, label.partition("[")[0])]
             if not labels:
-                hint = did_you_mean(str(name), self.reported) or f" Choose from {listing(self.reported)}."
-                raise ProblemError(f"The fit reports no {name!r}.{hint}")
+                raise ProblemError(f"The fit reports no {name!r}.{choices(str(name), self.reported)}")
             found += labels
         return found
 

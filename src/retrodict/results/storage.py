@@ -12,7 +12,7 @@ from retrodict.errors import ProblemError
 from retrodict.problem.problem import Problem
 from retrodict.results.result import Result
 from retrodict.results.schema import FORMAT_VERSION, dump, load
-from retrodict.runtime.serialisation import State, pack, unpack
+from retrodict.runtime.serialisation import pack, unpack
 
 POSTERIOR_FILE = "posterior.nc"
 _ARCHIVE = "retrodict_archive"
@@ -35,11 +35,9 @@ def encode(result: Result) -> bytes:
 
 def read_result(path: Path, model: Callable[..., Any] | Problem | None = None) -> Result:
     """`model` supplies a function or command, or the folder that a table of runs lies in."""
-    return load(*_read_archive(path / POSTERIOR_FILE if path.is_dir() else path), model)
-
-
-def _read_archive(path: Path) -> tuple[State, int]:
     import h5py
+
+    path = path / POSTERIOR_FILE if path.is_dir() else path
 
     if not path.is_file():
         raise ProblemError(f"There is no posterior at {path}. Give the folder that `retrodict fit` wrote.")
@@ -54,7 +52,7 @@ def _read_archive(path: Path) -> tuple[State, int]:
         ) from None
     if stored is None:
         raise ProblemError(f"{path} has format {version}, from a later retrodict. Upgrade to open it.")
-    return stored, version
+    return load(stored, version, model)
 
 
 def _add_posterior(group: Any, result: Result) -> None:

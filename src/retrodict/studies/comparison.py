@@ -91,7 +91,7 @@ def _check_comparable(results: Mapping[str, Result]) -> None:
 def _num_probabilities(result: Result) -> int:
     """How many readings are scored by a probability, as counts and censored ones are, and not by a density."""
     likelihood, count = result.setup.likelihood, 0
-    for o, noise in zip(likelihood.observations, likelihood.noise(*result.fitted_draws(1)), strict=True):
+    for o, noise in likelihood.noise(*result.fitted_draws(1)).items():
         limited = (o.observed <= noise.low) | (o.observed >= noise.high) if isinstance(noise, Censored) else False
         count += o.size if noise.discrete else int(np.sum(limited))
     return count

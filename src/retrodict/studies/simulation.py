@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.errors import ProblemError, did_you_mean, listing, located
+from retrodict.errors import ProblemError, choices, listing, located
 from retrodict.fitting.run import Options, run_fit
 from retrodict.inference.setup import Setup, assemble
 from retrodict.language.arrays import Floats
@@ -86,7 +86,7 @@ def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tu
         for _ in range(1 if set(truth) >= set(design.prior.labels) else _ATTEMPTS):
             values = _allowed_values(design.prior, truth, rng)
             predictions = _predictions(design, values, context)
-            pairs = zip(likelihood.observations, likelihood.noise(values, predictions), strict=True)
+            pairs = likelihood.noise(values, predictions).items()
             with np.errstate(all="ignore"):
                 made = [noise.sample(context.rng("noise", i), (1, o.size))[0] for i, (o, noise) in enumerate(pairs)]
             if all(np.isfinite(readings).all() for readings in made):
@@ -108,8 +108,7 @@ def _allowed_values(prior: Prior, truth: Mapping[str, float], rng: Generator) ->
     """One draw of the unknowns that are not given, such that all together meet `require`."""
     settable = {*prior.labels, *(name for name, unknown in prior.unknowns.items() if unknown.spec)}
     for name in set(truth) - settable:
-        hint = did_you_mean(name, settable) or f" Use {listing(sorted(settable))}."
-        raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{hint}")
+        raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{choices(name, sorted(settable))}")
     for _ in range(1 if set(truth) >= set(prior.labels) else _ATTEMPTS_TO_MEET_REQUIRE):
         if np.all(prior.allowed(values := _true_values(prior, truth, prior.sample(rng, 1)))):
             return values
@@ -121,13 +120,9 @@ def _true_values(prior: Prior, truth: Mapping[str, float], z: Floats) -> Values:
     values: Values = {}
     for name, unknown in prior.unknowns.items():
         with np.errstate(all="ignore"):
-            drawn = (
-                prior.distribution(name, values).from_normal(z[:, unknown.axes]) if unknown.spec else z[:, unknown.axes]
-            )
-        given = np.array(
-            [[truth.get(label, truth.get(name, x)) for label, x in zip(unknown.labels, drawn[0], strict=True)]], float
-        )
-        values[name] = given[:, 0] if unknown.is_number else given
+            (drawn,) = prior.distribution(name, values).from_normal(z[:, unknown.axes])
+        given = [truth.get(label, truth.get(name, x)) for label, x in zip(unknown.labels, drawn, strict=True)]
+        values[name] = np.array(given if unknown.is_number else [given], float)
     return values
 
 

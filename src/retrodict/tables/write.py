@@ -28,6 +28,12 @@ def _line(cells: Sequence[str]) -> str:
     return ",".join(cells if any(cells) else ("NaN", *cells[1:])) + "\n"
 
 
+def as_integers(column: np.ndarray, below: int = 2**53) -> np.ndarray:
+    """If all are whole numbers, so that counts read 4, not 4.0, which programs can take as integers or as floats."""
+    is_whole = column.dtype.kind == "f" and np.all(np.abs(column) < below) and np.all(column % 1 == 0)
+    return column.astype(np.int64) if is_whole else column
+
+
 def write_csv(destination: str | os.PathLike[str] | TextIO, columns: Mapping[str, ArrayLike]) -> None:
     """Write columns as CSV: floats in full, NaN as an empty cell, and text such that no spreadsheet runs it."""
     if isinstance(destination, str | os.PathLike):

@@ -19,7 +19,7 @@ class GridDensity:
         self.axes, self.prior, self.likelihood = axes, axes.target.prior, axes.target.likelihood
         self._reading_of_term = np.zeros(self.likelihood.num_terms, int)
         start = 0
-        for observation, parts in zip(self.likelihood.observations, self.likelihood.term_slices, strict=True):
+        for observation, parts in self.likelihood.term_slices.items():
             for part in parts:
                 self._reading_of_term[part] = np.arange(start, start + observation.size)
             start += observation.size
@@ -58,10 +58,9 @@ class GridDensity:
         values = self.prior.values(self.axes.z(x, noise))
         trials = np.stack([predictions, predictions + step])
         ratios = []
-        for observation, spec in zip(self.likelihood.observations, self.likelihood.noise(values, trials), strict=True):
-            residual = (spec.inner if isinstance(spec, Correlated) else spec).residual(
-                observation.observed
-            ) * spec.scale
+        for observation, spec in self.likelihood.noise(values, trials).items():
+            alone = spec.inner if isinstance(spec, Correlated) else spec
+            residual = alone.residual(observation.observed) * spec.scale
             residual, centre = (np.broadcast_to(a, (2, len(x), observation.size)) for a in (residual, spec.centre))
             ratios.append(residual[0] / (centre[1] - centre[0]))
         reading = np.pad(self._reading_of_term, (0, step.shape[1] - len(self._reading_of_term)))

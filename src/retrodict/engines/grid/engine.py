@@ -7,7 +7,7 @@ from typing import Literal
 from retrodict.engines.grid.adaptive import fit_adaptive
 from retrodict.engines.grid.axes import Axes
 from retrodict.engines.grid.fixed import FixedGrid, check_noise
-from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.errors import ProblemError, choices, listing
 from retrodict.inference.engine import Draws, only_nuts
 from retrodict.inference.target import Target
 from retrodict.runtime.context import Context
@@ -59,7 +59,7 @@ class Grid:
 def _check_option(option: str, given: Mapping[str, float], axes: Axes) -> None:
     for name, value in given.items():
         if name not in axes.names:
-            hint = did_you_mean(name, axes.names) or f" Use {listing(axes.names)}."
+            hint = choices(name, axes.names)
             raise ProblemError(f"[engine] {option} names {name!r}, which is not a parameter of the model.{hint}")
         if not value > 0:
             raise ProblemError(f"[engine] {option} is {value} for {name}, but it must be above zero. Raise it.")

@@ -75,10 +75,8 @@ class CellEvaluator:
         gentle = (shift < 1) & np.isfinite(log_peak) & ~blind
         top = log_peak + swing
         if (wild := ~gentle & ~empty).any():
-            at_peak = (peak[wild], log_peak[wild], shift[wild])
-            top[wild] = upper_bound(
-                self.density, take(linear, wild), bends[wild], predictions[wild], valid[wild], *at_peak
-            )
+            runs = np.where(valid[wild, :, None], predictions[wild], np.nan)
+            top[wild] = upper_bound(self.density, take(linear, wild), bends[wild], runs, peak[wild], shift[wild])
         # What still bends in the narrowest of cells is a jump, and no value between its sides is ever predicted.
         top = np.where(~divisible(boxes).all(1) & (top > log_peak + MAX_JUMP), log_peak + MAX_JUMP, top)
         top = np.where(empty, -np.inf, boxes.log_top if blind.all() else top)

@@ -219,8 +219,8 @@ def widened_score(target: Target, z: Floats, predictions: Floats, errors: Floats
     likelihood, values = target.likelihood, target.prior.values(z)
     total = np.zeros(z.shape[:-1]) - target.prior.log_allowed_mass
     with np.errstate(all="ignore"):
-        specs, shifted = likelihood.noise(values, predictions), likelihood.noise(values, predictions + errors)
-        for observation, spec, moved in zip(likelihood.observations, specs, shifted, strict=True):
-            wider = type(spec)(np, *spec.args[:-1], spec.args[-1] + np.abs(moved.centre - spec.centre))
+        shifted = likelihood.noise(values, predictions + errors)
+        for observation, spec in likelihood.noise(values, predictions).items():
+            wider = type(spec)(np, *spec.args[:-1], spec.args[-1] + np.abs(shifted[observation].centre - spec.centre))
             total = total + wider.log_total(observation.observed)
     return np.where(target.prior.allowed(values) & (total < np.inf), total, -np.inf)

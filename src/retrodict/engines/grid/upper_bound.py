@@ -15,23 +15,15 @@ SMALL = 1e-4
 
 
 def upper_bound(
-    density: GridDensity,
-    linear: LinearModels,
-    bends: Floats,
-    predictions: Floats,
-    valid: np.ndarray,
-    peak: Floats,
-    log_peak: Floats,
-    shift: Floats,
+    density: GridDensity, linear: LinearModels, bends: Floats, runs: Floats, peak: Floats, shift: Floats
 ) -> Floats:
     """The log density if the model's uncertainty all fell in the readings' favour: the lower of two such bounds.
 
-    One lets each prediction take any value that the neighbouring runs leave open. The other starts from the `peak`
+    One lets each prediction take any value that the cell's `runs` leave open. The other starts from the `peak`
     of the linear model, and lets the residuals as a whole shrink by the `shift` that the `bends` can cause.
     """
     x, noise, best = (part[:, 0] for part in linear.at(peak[:, None]))
-    least = np.where(valid[..., None], predictions, np.inf).min(1)
-    most = np.where(valid[..., None], predictions, -np.inf).max(1)
+    least, most = np.nanmin(runs, axis=1), np.nanmax(runs, axis=1)
     error = SAFETY * np.abs(bends).sum(1)
     reach = error + np.abs(linear.jacobian).sum(1)
 
@@ -52,7 +44,7 @@ def upper_bound(
     anywhere = np.where((ratio < 1e-3) & (np.abs(floor) > 10 * np.abs(ideal).max(1, keepdims=True)), floor, anywhere)
 
     misfit = np.linalg.norm(density.each(x, noise, best, "residual")[0], axis=-1)
-    kept = np.where(np.isfinite(log_peak), np.fmax(1 - SAFETY * shift / misfit, 0), 0.0)
+    kept = np.where(np.isfinite(density.log_total(x, noise, best)), np.fmax(1 - SAFETY * shift / misfit, 0), 0.0)
     # Under heavy-tailed noise an outlier would take all of the shrinkage, so no reading gets less than its own error.
     left = np.minimum(kept[:, None] * np.abs(best - ideal), np.maximum(np.abs(best - ideal) - error, 0))
     optimistic = np.concatenate([anywhere, ideal + np.sign(best - ideal) * left])

@@ -20,7 +20,7 @@ def fits_exactly(target: Target, z: Floats) -> bool:
     if not objective.noise.size:
         return False
     noises = target.likelihood.noise(target.prior.values(z[None]), objective.predict(z[None]))
-    return any(np.max(noise.scale) < 1e-13 * np.max(np.abs(noise.centre)) for noise in noises)
+    return any(np.max(noise.scale) < 1e-13 * np.max(np.abs(noise.centre)) for noise in noises.values())
 
 
 def has_readings_to_spare(target: Target) -> bool:

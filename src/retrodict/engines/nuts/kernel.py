@@ -1,7 +1,7 @@
 """The one compiled program: a short run of NumPyro's NUTS transitions."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ RUN_LENGTH = 25
 _DIFFERENCE = 1e-4  # In posterior sds.
 _UNKNOWN = 1e300
 """The potential of a point not yet evaluated: any real one is preferred to it."""
+LogDensity: TypeAlias = Callable[[Array, Any], Array]
 
 
 class Tuning(NamedTuple):
@@ -49,12 +50,7 @@ class Kernel:
     """Compiles once, for any number of threads. The density's constants, such as readings, become arguments."""
 
     def __init__(
-        self,
-        log_density: Callable[[Array, Any], Array],
-        position: Floats,
-        tuning: Tuning,
-        by_differences: bool,
-        gpu: Gpu,
+        self, log_density: LogDensity, position: Floats, tuning: Tuning, by_differences: bool, gpu: Gpu
     ) -> None:
         differentiate = _with_differences if by_differences else jax.value_and_grad
         with jax_on(gpu):
@@ -93,7 +89,7 @@ def differentiable(gradient: Gradient) -> Callable[[Array], Array]:
     return function
 
 
-def _potential(log_density: Callable[[Array, Any], Array]) -> Callable[..., Array]:
+def _potential(log_density: LogDensity) -> Callable[..., Array]:
     return lambda x, origin, metric, centring: -log_density(origin + metric.unwhiten(x, jnp), centring)
 
 

@@ -53,11 +53,11 @@ class Geometry:
 
     def contains(self, points: Floats) -> np.ndarray:
         """Whether each point lies in the region or on its edge, to within rounding."""
-        span, inside = self.high - self.low, self._inside(points, _ROUNDING)
+        span, inside = self.high - self.low, self.is_inside(points)
         if self.region:
             for step in np.indices((3, 3)).reshape(2, -1).T - 1:
-                moved = points[:, self._plane] + _NEAR_OUTLINE * step * span[self._plane]
-                inside |= self.region(moved) & self._in_box(points, _ROUNDING)
+                moved = points[:, self.plane] + _NEAR_OUTLINE * step * span[self.plane]
+                inside |= self.region(moved) & self._in_box(points)
         return inside
 
     def interior(self, count: int, rng: Generator | None = None) -> Floats:
@@ -95,7 +95,7 @@ class Geometry:
 
     def size(self, face: Face) -> float:
         """Its length, area or volume, in a box scaled to sides of one; 1 for a single point."""
-        whole = self.shapes[face.shape].perimeter / (self.high - self.low)[self._plane].mean() if face.shape else 1.0
+        whole = self.shapes[face.shape].perimeter / (self.high - self.low)[self.plane].mean() if face.shape else 1.0
         return float(whole * self._share(face))
 
     def on(self, faces: Sequence[Face], count: int, rng: Generator | None = None) -> tuple[Floats, Floats]:
@@ -111,20 +111,21 @@ class Geometry:
         return np.concatenate([points for points, _ in parts]), np.concatenate([normals for _, normals in parts])
 
     @property
-    def _plane(self) -> list[int]:
+    def plane(self) -> list[int]:
         return [self.coordinates.index(name) for name in self.space]
 
     def _snapped(self, name: str, value: float) -> float:
         low, high = self.domain[name]
         return next((end for end in (low, high) if abs(value - end) <= _ROUNDING * (high - low)), value)
 
-    def _in_box(self, points: Floats, slack: float) -> np.ndarray:
-        margin = slack * (self.high - self.low)
+    def _in_box(self, points: Floats) -> np.ndarray:
+        margin = _ROUNDING * (self.high - self.low)
         return np.all((points >= self.low - margin) & (points <= self.high + margin), axis=1)
 
-    def _inside(self, points: Floats, slack: float) -> np.ndarray:
-        inside = self._in_box(points, slack)
-        return inside & self.region(points[:, self._plane]) if self.region else inside
+    def is_inside(self, points: Floats) -> np.ndarray:
+        """Without the slack that `contains` allows readings on an outline, which can be wider than a cell."""
+        inside = self._in_box(points)
+        return inside & self.region(points[:, self.plane]) if self.region else inside
 
     def _share(self, face: Face) -> float:
         """How much of the face belongs to the region."""
@@ -134,14 +135,14 @@ class Geometry:
 
     def _spread(self, face: Face, count: int, rng: Generator | None) -> tuple[Floats, Floats]:
         fixed, span = dict(face.fixed), self.high - self.low
-        free = [i for i, name in enumerate(self.domain) if name not in fixed and not (face.shape and i in self._plane)]
+        free = [i for i, name in enumerate(self.domain) if name not in fixed and not (face.shape and i in self.plane)]
         shares = _lattice(count, len(free) + bool(face.shape), rng)
         points = np.tile([fixed.get(name, low) for name, (low, _) in self.domain.items()], (len(shares), 1))
         points[:, free] += shares[:, bool(face.shape) :] * span[free]
         normals = np.zeros_like(points)
         if face.shape:
-            points[:, self._plane], normals[:, self._plane] = self.shapes[face.shape].outline(shares[:, 0])
-            ahead, behind = (self._inside(points + sign * 1e-7 * span.min() * normals, _ROUNDING) for sign in (1, -1))
+            points[:, self.plane], normals[:, self.plane] = self.shapes[face.shape].outline(shares[:, 0])
+            ahead, behind = (self.is_inside(points + sign * 1e-7 * span.min() * normals) for sign in (1, -1))
             # A shape that does not cut the region marks a line inside it.
             kept = ahead != behind if self.region else ahead | behind
             return points[kept], np.where(ahead & ~behind, -1.0, 1.0)[kept, None] * normals[kept]
@@ -150,7 +151,7 @@ class Geometry:
             normals[:, self.coordinates.index(name)] = (fixed[name] == high) - (fixed[name] == low)
         normals /= np.maximum(np.linalg.norm(normals, axis=1, keepdims=True), 1)
         is_point = set(self.space) <= set(fixed)
-        kept = self.contains(points) if is_point else self._inside(points - 1e-7 * span * normals, _ROUNDING)
+        kept = self.contains(points) if is_point else self.is_inside(points - 1e-7 * span * normals)
         return points[kept], normals[kept]
 
 

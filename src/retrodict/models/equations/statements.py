@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.errors import ProblemError, choices, did_you_mean
 from retrodict.language.algebra import call, expand_derivatives, sum_of
 from retrodict.language.parser import COMPARISONS, Equation
 from retrodict.language.printer import show
@@ -124,8 +124,7 @@ def along_normal(root: Node, space: Sequence[str]) -> Node:
 
 def _check_coordinate(name: str, coordinates: Sequence[str]) -> None:
     if name not in coordinates:
-        hint = did_you_mean(name, coordinates) or f" The domain has {listing(coordinates)}."
-        raise ProblemError(f"{name!r} is not a coordinate.{hint}")
+        raise ProblemError(f"{name!r} is not a coordinate.{choices(name, coordinates)}")
 
 
 def _check_derivatives(sides: Sequence[Node], resolver: Resolver, states: Sequence[str], is_condition: bool) -> None:

@@ -18,6 +18,7 @@ from retrodict.models.simulator.files import FileSnapshot
 from retrodict.models.simulator.workers.job import STOP_SIGNALS, Call, Code, RunFailure, RunSpec, Stopped, describe_exit
 from retrodict.numerics.rows import nearest, number_rows
 from retrodict.tables import Table, read_table
+from retrodict.tables.write import as_integers
 
 PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)(?::([+ ]?\d{0,2}\.\d{1,2}[eEfgG]))?\}")
 PATHS = {"conditions": "retrodict_conditions.csv", "output": "retrodict_output.csv"}
@@ -92,15 +93,9 @@ class ExternalProgram(Code):
 
 def _write_conditions(path: Path, columns: Mapping[str, np.ndarray]) -> None:
     """Not by `write_csv`, whose guard against spreadsheets would change a label such as +ve."""
-    rows = zip(*(_plain(column).tolist() for column in columns.values()), strict=True)
+    rows = zip(*(as_integers(column, below=2**31).tolist() for column in columns.values()), strict=True)
     with path.open("w", encoding="utf-8", newline="") as stream:
         csv.writer(stream, lineterminator="\n").writerows([columns, *rows])
-
-
-def _plain(column: np.ndarray) -> np.ndarray:
-    """Whole numbers without a point, which programs can read as integers and as floats."""
-    whole = column.dtype == float and np.all((np.abs(column) < 2**31) & (column == np.round(column)))
-    return column.astype(int) if whole else column
 
 
 def _read(path: Path, spec: RunSpec) -> np.ndarray:

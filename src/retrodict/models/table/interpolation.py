@@ -86,12 +86,7 @@ class MatchedRuns:
 
     def source(self) -> RunSource:
         has_errors = {uncertainty_of(probe.output) for probe in self.likelihood.probes} <= set(self.query.rows.outputs)
-        return RunSource(
-            stored=lambda: (self.values, self.predictions),
-            is_closed=True,
-            levels=self.levels,
-            uncertainty=self._uncertainty if has_errors else None,
-        )
+        return RunSource(is_closed=True, levels=self.levels, uncertainty=self._uncertainty if has_errors else None)
 
     def _emulate(self, runs: np.ndarray) -> Emulation | None:
         def transform(scales: InputScales) -> InputTransform:

@@ -40,7 +40,7 @@ def residuals(result: Result) -> list[Residuals]:
     likelihood, found = result.setup.likelihood, []
     if len(predictions) < 2:
         return []
-    for o, noise in zip(likelihood.observations, likelihood.noise(values, predictions), strict=True):
+    for o, noise in likelihood.noise(values, predictions).items():
         with np.errstate(all="ignore"):
             scores = np.broadcast_to(noise.to_normal(o.observed), (len(predictions), o.size))
             if not np.isfinite(scores).all():  # Far out, a count's tail probability underflows.

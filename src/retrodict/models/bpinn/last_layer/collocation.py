@@ -8,7 +8,7 @@ import numpy as np
 from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer.design import Design, Evaluator
 from retrodict.models.bpinn.last_layer.network import Network
-from retrodict.models.bpinn.last_layer.points import corner_factors, face_points, interior_points, is_inside
+from retrodict.models.bpinn.last_layer.points import corner_factors, face_points, interior_points
 from retrodict.models.bpinn.last_layer.readings import Readings
 from retrodict.models.bpinn.last_layer.splines import SplineLayer
 from retrodict.models.bpinn.shared.formulation import Channel, Formulas
@@ -77,7 +77,7 @@ class Collocation:
         geometry, layer = self.task.formulation.geometry, self.network.layer
         centres = [lattice([axis.centres for axis in layer.axes])] if isinstance(layer, SplineLayer) else []
         points = np.concatenate([*centres, geometry.interior(4 ** len(geometry.domain) + 12)])
-        return state_design(self.network, self.task.everywhere(points[is_inside(geometry, points)]))
+        return state_design(self.network, self.task.everywhere(points[geometry.is_inside(points)]))
 
     @cached_property
     def num_entries(self) -> int:

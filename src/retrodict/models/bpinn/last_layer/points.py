@@ -29,19 +29,13 @@ def interior_points(geometry: Geometry, layer: SplineLayer) -> Floats:
         return points
     # A cell that the outline cuts may keep few of its own points, or none.
     outlines = [_outline(geometry, layer, Face(shape=name))[0] for name in geometry.shapes]
-    return np.concatenate([points[is_inside(geometry, points)], *outlines])
+    return np.concatenate([points[geometry.is_inside(points)], *outlines])
 
 
 def face_points(geometry: Geometry, layer: SplineLayer, faces: Sequence[Face]) -> tuple[Floats, Floats]:
     """Points and outward normals."""
     parts = [(_outline if face.shape else _flat)(geometry, layer, face) for face in faces]
     return np.concatenate([points for points, _ in parts]), np.concatenate([normals for _, normals in parts])
-
-
-def is_inside(geometry: Geometry, points: Floats) -> np.ndarray:
-    """Without the slack that readings on an outline are allowed, which can be wider than a cell."""
-    plane = [geometry.coordinates.index(name) for name in geometry.space]
-    return geometry.region(points[:, plane]) if geometry.region else np.ones(len(points), bool)
 
 
 def _flat(geometry: Geometry, layer: SplineLayer, face: Face) -> tuple[Floats, Floats]:
@@ -52,7 +46,7 @@ def _flat(geometry: Geometry, layer: SplineLayer, face: Face) -> tuple[Floats, F
     points = lattice([np.array([fixed[name]]) if name in fixed else axis.nodes(per_cell)[0] for name, axis in axes])
     some, normals = geometry.on([face], 16)
     inward = 1e-9 * (geometry.high - geometry.low) * normals[0]
-    points = np.concatenate([points[is_inside(geometry, points - inward)], some]) if geometry.region else points
+    points = np.concatenate([points[geometry.is_inside(points - inward)], some]) if geometry.region else points
     return points, np.tile(normals[0], (len(points), 1))
 
 
@@ -79,7 +73,7 @@ def corner_factors(geometry: Geometry, layer: SplineLayer, points: Floats) -> Fl
     """
     if not len(corners := _reentrant_corners(geometry)):
         return np.ones(len(points))
-    plane = [geometry.coordinates.index(name) for name in geometry.space]
+    plane = geometry.plane
     span = (geometry.high - geometry.low)[plane].mean()
     widths = np.array([np.diff(layer.axes[i].edges)[layer.axes[i].cell_of(points[:, i])] for i in plane]) / span
     distances = np.linalg.norm(points[:, None, plane] - corners, axis=2).min(axis=1) / span + widths.max(axis=0)

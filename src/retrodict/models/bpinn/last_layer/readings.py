@@ -64,8 +64,7 @@ def ties_distant_points(task: Task) -> bool:
 
 
 def _noise_of(observation: Observation, values: Values, answers: Sequence[Floats]) -> Distribution:
-    terms = observation.prior.evaluate(observation.term_program, values, observation.row_set.columns, answers)
-    return observation.noise(values, terms)
+    return observation.noise(values, observation.terms_at(values, answers))
 
 
 @dataclass(frozen=True, eq=False)

@@ -73,8 +73,7 @@ class LayoutPlanner:
         """From trial runs at some of the draws, and their cost in model runs. Raises ProblemError if none is right."""
         if self.is_plain or not any(source.is_wanted for source in self.sources):
             return self.compact, 0
-        used = sorted({self.arguments.outputs.index(probe.output) for probe in self.probes})
-        trials = TrialRuns(self.arguments, self.prior, self.pool, values, used, is_posterior)
+        trials = TrialRuns(self.plan(self.compact), self.pool, values, is_posterior)
         return self._choose(trials), -(-trials.num_runs // len(self.compact.tables))
 
     def _choose(self, trials: TrialRuns) -> RunLayout:

@@ -6,12 +6,12 @@ from functools import cache, partial
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.models.simulator.arguments import Arguments
+from retrodict.models.simulator.arguments import RunPlan
 from retrodict.models.simulator.sequence import distinct, first_matches, golden_sequence
 from retrodict.models.simulator.workers import repeats
 from retrodict.models.simulator.workers.pool import WorkerPool
 from retrodict.numerics.rows import Columns, joined, size_of, take, thinned
-from retrodict.priors.prior import Prior, Values
+from retrodict.priors.prior import Values
 from retrodict.runtime.serialisation import fingerprint
 
 TRIAL_DRAWS = 8
@@ -29,16 +29,9 @@ SHARE_OF_ROWS = 0.4
 class TrialRuns:
     """At `values`, of which the first is the draw to try first. `used` are the outputs that matter, by number."""
 
-    def __init__(
-        self,
-        arguments: Arguments,
-        prior: Prior,
-        pool: WorkerPool,
-        values: Values,
-        used: Sequence[int],
-        is_posterior: bool,
-    ) -> None:
-        self.arguments, self.prior, self.pool, self.used = arguments, prior, pool, list(used)
+    def __init__(self, plan: RunPlan, pool: WorkerPool, values: Values, is_posterior: bool) -> None:
+        self.arguments, self.prior, self.pool = plan.arguments, plan.prior, pool
+        self.used = np.flatnonzero(plan.needed.any(1))
         self.values = thinned(values, TRIAL_DRAWS)
         self.draws = list(range(size_of(self.values)))
         self.is_posterior = is_posterior and len(self.draws) >= NUM_DRAWS
