@@ -110,10 +110,8 @@ class Posterior:
     def summary(self) -> "DataFrame":
         """A row for each parameter and derived quantity."""
         lines = self.info["parameters"]
-        keys: Mapping[str, Any] = next(iter(lines.values()), {})
-        columns = {
-            key: np.array([line[key] for line in lines.values()], str if key == "unit" else float) for key in keys
-        }
+        kinds = {key: str if key == "unit" else float for key in next(iter(lines.values()), ())}
+        columns = {key: np.array([line[key] for line in lines.values()], kind) for key, kind in kinds.items()}
         return frame({"parameter": list(lines), **columns}).set_index("parameter")
 
     def draws(self) -> "DataFrame":
@@ -124,12 +122,10 @@ class Posterior:
         """The grid's most probable cells, with their bounds."""
         if not (cells := self.result.record.get("cells")):
             raise ProblemError('Only a grid fit has cells. Fit with engine="grid".')
-        bounds = {
-            f"{name}_{side}": cells[side][:, i] for i, name in enumerate(cells["names"]) for side in ("low", "high")
-        }
-        return frame(bounds | {"probability": cells["probability"]}).sort_values(
-            "probability", ascending=False, ignore_index=True
-        )
+        names, sides = cells["names"], ("low", "high")
+        bounds = {f"{name}_{side}": cells[side][:, i] for i, name in enumerate(names) for side in sides}
+        table = frame(bounds | {"probability": cells["probability"]})
+        return table.sort_values("probability", ascending=False, ignore_index=True)
 
     def predict(
         self,

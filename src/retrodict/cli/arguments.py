@@ -147,4 +147,4 @@ def _fit_options(command: argparse.ArgumentParser, writes: bool) -> None:
     if writes:
         command.add_argument("--fresh", action="store_true", help="reuse neither the checkpoint nor stored runs")
         command.add_argument("--json", action="store_true", help="print the summary as JSON, and nothing else")
-        command.add_argument("--no-report", action="store_true", help="do not write report.html")
+        command.add_argument("--no-report", action="store_false", dest="report", help="do not write report.html")

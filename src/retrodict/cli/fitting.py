@@ -16,7 +16,7 @@ from retrodict.results.storage import POSTERIOR_FILE
 def fit(arguments: Namespace) -> int:
     out = arguments.out or Path(f"{arguments.problem.stem}-fit")
     with working(arguments) as options:
-        posterior = library.fit(arguments.problem, out=out, report=not arguments.no_report, **options)
+        posterior = library.fit(arguments.problem, out=out, report=arguments.report, **options)
     return _show(posterior, out, arguments.json)
 
 
@@ -24,9 +24,7 @@ def update(arguments: Namespace) -> int:
     out = arguments.out or Path(f"{arguments.fit.resolve().name}+{arguments.table.stem}")
     with working(arguments) as options:
         earlier = library.load(arguments.fit, arguments.problem)
-        posterior = earlier.update(
-            arguments.table, block=arguments.block, out=out, report=not arguments.no_report, **options
-        )
+        posterior = earlier.update(arguments.table, block=arguments.block, out=out, report=arguments.report, **options)
     if out.resolve() != arguments.fit.resolve():
         print(f"{arguments.fit} is unchanged. To add further readings, update {out}.", file=sys.stderr)
     return _show(posterior, out, arguments.json)

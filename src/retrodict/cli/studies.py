@@ -31,9 +31,8 @@ def compare(arguments: Namespace) -> int:
             "-" if np.isnan(x := columns[key][i]) else f"{x:.2f} ± {np.nan_to_num(columns[f'{key}_error'][i]):.2f}"
             for key in ("log_evidence", "loo", "loo_difference")
         )
-        rows.append(
-            [name, evidence, _cell(columns["probability"][i]), loo, behind, _cell(columns["loo_unreliable"][i])]
-        )
+        probability, unreliable = _cell(columns["probability"][i]), _cell(columns["loo_unreliable"][i])
+        rows.append([name, evidence, probability, loo, behind, unreliable])
     print(f"{aligned(rows)}\n\nHigher is better. A difference under twice its error settles nothing.")
     if np.isnan(columns["log_evidence"]).any():
         print("Probabilities need the evidence of every fit. Where nuts ran, refit with --engine smc to get it.")

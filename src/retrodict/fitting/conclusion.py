@@ -7,14 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from retrodict.engines.optimise.point_estimates import best_fit, map_estimate
 from retrodict.engines.optimise.separation import modes_finding
 from retrodict.errors import Finding, listing
 from retrodict.fitting.exploration import Exploration
 from retrodict.fitting.failures import failure_findings
-from retrodict.fitting.maxima import best_fit_of, mode_of
 from retrodict.inference.setup import Setup
 from retrodict.inference.target import Target, completed, fitted, reported
 from retrodict.language.arrays import Floats
+from retrodict.language.tree import symbols_in
 from retrodict.numerics.rows import take, thinned
 from retrodict.results.findings.parameters import check_fields, check_priors, check_tradeoffs
 from retrodict.results.findings.residuals import check_residuals
@@ -26,6 +27,8 @@ from retrodict.version import __version__
 
 _FITTED_DRAWS, _FITTED_NUMBERS, _SLOW_FITTED_DRAWS = 1000, 2_000_000, 16
 """How many predictions at the readings are stored for checks and plots: bounded in size, and few if each is a run."""
+_MOST_UNKNOWNS = 300
+"""For the two point estimates, the mode and the best fit. Each step of their search takes a run for each unknown."""
 
 
 def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
@@ -38,8 +41,8 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
     predictions = np.empty((0, target.likelihood.num_terms))
     if len(index):
         predictions = fitted(target, z[index], take(values, index))
-    mode = mode_of(target, z) if found.choice else {}
-    best, best_log_likelihood = best_fit_of(target, z, setup) if found.prepared.has_evidence else ({}, None)
+    mode = _mode(target, z) if found.choice else {}
+    best, best_log_likelihood = _best_fit(target, z, setup) if found.prepared.has_evidence else ({}, None)
     failures, failure_details = failure_findings(found, target, runs, context)
     lines = {}
     for name, x in quantities.items():
@@ -137,3 +140,37 @@ def _diagnose(result: Result) -> list[Finding]:
     tradeoffs, named = check_tradeoffs(prior.reported(values)) if one_mode else ([], set())
     priors = check_priors(result, np.clip(prior.to_z(values), -1e6, 1e6), named)
     return [*check_fields(result), *check_residuals(result), *priors, *tradeoffs]
+
+
+def _mode(target: Target, z: Floats) -> dict[str, float]:
+    return _named(target, top) if _can_climb(target) and (top := map_estimate(target, z)) is not None else {}
+
+
+def _best_fit(target: Target, z: Floats, setup: Setup) -> tuple[dict[str, float], float | None]:
+    """With the log likelihood there."""
+    prior, likelihood = target.prior, target.likelihood
+    is_free = any(unknown.basis for unknown in prior.unknowns.values())  # A field could follow any readings.
+    if is_free or not likelihood.num_readings or not _can_climb(target) or not (found := best_fit(target, z)):
+        return {}, None
+    top, log_likelihood = found
+    if target.predictor.is_local:  # It is not to be trusted beyond the draws.
+        axes, scored = target.model_axes, target.log_likelihood(z[:: len(z) // 32 + 1]) + prior.log_allowed_mass
+        is_within = ((top >= z.min(0)) & (top <= z.max(0)))[axes].all()
+        if not is_within and log_likelihood > scored.max() + 1:
+            return {}, None
+    scoring = likelihood.model_parameters | symbols_in(*(n for o in likelihood.observations for n in o.spec.nodes))
+    idle = set(prior.unknowns) - scoring
+    idle |= {name for name, node in setup.resolver.definitions.items() if symbols_in(node) & idle}
+    return {name: x for name, x in _named(target, top).items() if name.partition("[")[0] not in idle}, log_likelihood
+
+
+def _can_climb(target: Target) -> bool:
+    """Over a network's weights a peak means nothing, and for a slow or large model the search costs too much."""
+    return not target.latent and not target.predictor.is_slow and 0 < target.dimension <= _MOST_UNKNOWNS
+
+
+def _named(target: Target, z: Floats) -> dict[str, float]:
+    values = target.prior.values(z[None])
+    is_hidden = target.hidden and target.likelihood.derived_needs_model
+    quantities = target.prior.reported(values) if is_hidden else reported(target, z[None], values)
+    return {name: x[0] for name, x in quantities.items()}

@@ -23,9 +23,8 @@ def default_counts(setup: Setup, most: int) -> list[int]:
     """From the first reading, every count of rows if there are few; else more at the start, where each tells most."""
     first, total = setup.likelihood.observations[0], num_rows(setup)
     skipped = sum(len(dataset.rows) for dataset in setup.datasets[: first.block])
-    skipped += min(
-        int(np.min(np.asarray(o.row_set.index))) for o in setup.likelihood.observations if o.block == first.block
-    )
+    read = [np.asarray(o.row_set.index) for o in setup.likelihood.observations if o.block == first.block]
+    skipped += int(np.concatenate(read).min())
     steps = range(1, total - skipped + 1) if total - skipped <= most else np.geomspace(1, total - skipped, most)
     return sorted({skipped + round(step) for step in steps})
 

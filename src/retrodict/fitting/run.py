@@ -18,7 +18,6 @@ from retrodict.models.kinds import build_model
 from retrodict.problem.problem import Problem
 from retrodict.results.folder import CHECKPOINT_FILE
 from retrodict.results.result import Result
-from retrodict.results.schema import problem_contents
 from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context, Progress, Workspace, num_cores, silent
 from retrodict.runtime.devices import gpu_for
@@ -87,9 +86,8 @@ def run_fit(
     try:
         result = _fit(setup, state or {}, asked, context)
         if second:
-            result = audited(
-                result, _fit(second, {}, None, replace(options.context(), checkpoint=checkpoint, path="audit/"))
-            )
+            audit_context = replace(options.context(), checkpoint=checkpoint, path="audit/")
+            result = audited(result, _fit(second, {}, None, audit_context))
     except KeyboardInterrupt:
         with suppress(OSError):
             checkpoint.write()
@@ -106,9 +104,6 @@ def _fit(setup: Setup, state: State, asked: Choice | None, context: Context) -> 
 
 def _key(setup: Setup, options: Options) -> str:
     """Changes with anything that changes the answer."""
-    contents = problem_contents(setup)
-    tables = [
-        [table["columns"], table["unfiltered"]] for table in (*contents["datasets"], *contents["inputs"].values())
-    ]
+    tables = [[table.columns, table.unfiltered] for table in (*setup.datasets, *setup.input_tables.values())]
     settings = [__version__, int(options.seed), options.engine, int(options.ess)]
-    return fingerprint([contents["problem"], tables, setup.model.identity(), settings])
+    return fingerprint([setup.problem.stated(), tables, setup.model.identity(), settings])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from retrodict.errors import ProblemError
-from retrodict.inference.input_warnings import caution_about
+from retrodict.inference.input_warnings import cautions_about
 from retrodict.inference.model import Model
 from retrodict.inference.setup import Setup, assemble
 from retrodict.models.kinds import build_model
@@ -41,8 +41,7 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
         # Separate blocks are independent, so readings whose noise is correlated must share one.
         datasets = [_joined(dataset, added) if i == like else dataset for i, dataset in enumerate(setup.datasets)]
         joint = assemble(setup.problem, model, datasets, setup.input_tables)
-    findings = [caution_about(added.label, caution) for caution in cautions]
-    return replace(joint, findings=[*findings, *joint.findings])
+    return replace(joint, findings=[*cautions_about(added.label, cautions), *joint.findings])
 
 
 def _repeats(old: Dataset, new: Dataset) -> list[str]:

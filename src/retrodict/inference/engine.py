@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
-
 from retrodict.errors import Finding
 from retrodict.inference.parts import Gradient
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.numerics.rows import thinned
 from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
@@ -50,8 +49,8 @@ class Draws:
         return self.z.reshape(self.z.shape[0] * self.z.shape[1], self.z.shape[2])
 
     def some(self, count: int) -> Floats:
-        """(draw, axis), evenly spaced. With no unknowns all draws are alike, and one is given."""
-        return self.flat[np.linspace(0, len(self.flat) - 1, count if self.z.shape[2] else 1).astype(int)]
+        """Up to so many, evenly spaced. With no unknowns all draws are alike, and one is given."""
+        return thinned(self.flat, count if self.z.shape[2] else 1)
 
 
 class Engine(Protocol):

@@ -38,9 +38,8 @@ class Discrepancy:
     def shift(self, weights: Floats | None = None) -> float:
         """The most that a mean moves, in posterior sds."""
         weights = np.full(len(self.log_likelihood), 1 / len(self.log_likelihood)) if weights is None else weights
-        return float(
-            np.sqrt(weights @ self.quantities**2).max(initial=float(weighted_sd(self.log_likelihood, weights)))
-        )
+        of_parameters = float(weighted_sd(self.log_likelihood, weights))
+        return float(np.sqrt(weights @ self.quantities**2).max(initial=of_parameters))
 
     def log_evidence_change(self, weights: Floats | None = None) -> float:
         return abs(float(np.average(self.log_likelihood, weights=weights)))

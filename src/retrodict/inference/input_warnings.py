@@ -46,15 +46,14 @@ def hidden_columns(problem: Problem, datasets: Sequence[Dataset]) -> Iterator[Fi
 
 
 def cautions(tables: Sequence[Dataset], observations: Sequence[Observation]) -> Iterator[Finding]:
-    found = [(table.label, caution) for table in tables for caution in table.cautions]
-    found += [
-        (o.row_set.place, caution) for o in observations for caution in absent_labels(o.spec.nodes, o.row_set.columns)
-    ]
-    return (caution_about(place, caution) for place, caution in found)
+    for table in tables:
+        yield from cautions_about(table.label, table.cautions)
+    for o in observations:
+        yield from cautions_about(o.row_set.place, absent_labels(o.spec.nodes, o.row_set.columns))
 
 
-def caution_about(place: str, caution: str) -> Finding:
-    return Finding("reading", f"{place}: {caution} Check that this is what you meant.")
+def cautions_about(place: str, cautions: Sequence[str]) -> list[Finding]:
+    return [Finding("reading", f"{place}: {caution} Check that this is what you meant.") for caution in cautions]
 
 
 def inputs_overrun(prior: Prior, signature: Signature, observations: Sequence[Observation]) -> Iterator[Finding]:
@@ -64,9 +63,8 @@ def inputs_overrun(prior: Prior, signature: Signature, observations: Sequence[Ob
         for o in observations:
             for use in applications(o.spec.nodes, [name]):
                 if symbols_in(*use.args) <= set(o.row_set.columns):
-                    needed.append(
-                        dict(zip(series.over, prior.evaluate(Program(use.args), {}, o.row_set.columns), strict=True))
-                    )
+                    arguments = prior.evaluate(Program(use.args), {}, o.row_set.columns)
+                    needed.append(dict(zip(series.over, arguments, strict=True)))
         for column, knots in zip(series.over, series.knots, strict=True):
             asked = np.concatenate([knots, *(np.ravel(places[column]) for places in needed if column in places)])
             if not series.step and not is_text(asked) and np.ptp(asked) > 1.25 * np.ptp(knots) > 0:

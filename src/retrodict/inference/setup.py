@@ -42,7 +42,7 @@ class Setup(Scope):
 def assemble(
     problem: Problem,
     model: Model,
-    datasets: Sequence[Dataset | None] = (),
+    datasets: Sequence[Dataset] = (),
     input_tables: Mapping[str, Dataset] | None = None,
     *,
     with_readings: bool = True,
@@ -57,11 +57,8 @@ def assemble(
     resolver = problem.resolver(signature.outputs, signature.conditions)
     priors = StatedPriors(problem, resolver, signature.outputs)
     specs = [_specs(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
-    read = [
-        (datasets[i] if i < len(datasets) else None) or _read(i, specs[i], priors, model, with_readings)
-        for i in range(len(specs))
-    ]
-    if signature.experiments and not (len(datasets) >= len(read) and all(datasets)):
+    read = [*datasets, *(_read(i, specs[i], priors, model, with_readings) for i in range(len(datasets), len(specs)))]
+    if signature.experiments and len(read) > len(datasets):
         _check_constant(read, signature)
     input_tables, inputs = dict(input_tables or {}), {}
     for name, stated in problem.inputs.items():

@@ -9,7 +9,7 @@ import numpy as np
 from retrodict.inference.parts import Gradient, HiddenState, Latent, Predictor, RunSource, Widening
 from retrodict.language.arrays import Array, Floats
 from retrodict.likelihood.likelihood import Likelihood
-from retrodict.numerics.modes import Mode
+from retrodict.numerics.modes import Mode, log_standard_normal
 from retrodict.numerics.rows import in_batches, size_of
 from retrodict.priors.prior import Prior, Values
 
@@ -62,6 +62,11 @@ class Target:
         if self.predictor.has_correction:
             total = np.fmax(total + predictions[..., -1], -np.inf)
         return np.where(self.prior.allowed(values), total, -np.inf) + np.zeros(z.shape[:-1])
+
+    def log_posterior(self, z: Floats, predictions: Floats | None = None) -> Floats:
+        """Up to the evidence. Without `predictions`, the model is run."""
+        log_likelihood = self.log_likelihood(z) if predictions is None else self.score(z, predictions)
+        return np.fmax(log_likelihood + log_standard_normal(z), -np.inf)
 
     def residuals(self, z: Array, predictions: Array) -> Floats:
         """(..., reading), in units of the noise at `z`. With normal noise, least squares of these is exact."""

@@ -8,7 +8,7 @@ import numpy as np
 from retrodict.errors import ProblemError
 from retrodict.language.functions import CONSTANTS, FUNCTIONS
 from retrodict.language.parser import parse
-from retrodict.language.tree import ONE, ZERO, Apply, Call, Name, Node, Number, substitute, transform, walk
+from retrodict.language.tree import ONE, ZERO, Apply, Call, Name, Node, Number, is_call, substitute, transform, walk
 
 MAX_NODES = 50_000
 
@@ -65,7 +65,7 @@ def differentiate(root: Node, variable: Node) -> Node:
         if node is variable:
             continue
         inner = [derivatives[child] for child in node.children]
-        if isinstance(node, Call) and node.function == "where":
+        if is_call(node, "where"):
             # Not a sum of products, so that a NaN in the branch not taken stays out.
             derivatives[node] = call("where", node.args[0], *inner[1:])
         elif isinstance(node, Call | Apply):
@@ -81,7 +81,7 @@ def expand_derivatives(root: Node) -> Node:
 
     A step inside `d`, such as `where(x < 1, a, b)`, is given a derivative of zero: its jump is not represented.
     """
-    return transform(root, lambda n: differentiate(*n.args) if isinstance(n, Call) and n.function == "d" else n)
+    return transform(root, lambda n: differentiate(*n.args) if is_call(n, "d") else n)
 
 
 def is_affine(root: Node, variables: Iterable[Node]) -> bool:

@@ -9,7 +9,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.functions import FUNCTIONS, is_text
 from retrodict.language.printer import show
-from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, walk
+from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, is_call, walk
 
 Declared = Mapping[str, Callable[[Sequence[Array], tuple[int, ...]], Array]]
 """How to compute each `Apply`, from its arguments and derivative orders."""
@@ -32,7 +32,7 @@ class Program:
         self._names = [(slot[node], node.name) for node in computed if isinstance(node, Name)]
         self._results = [slot[root] for root in roots]
         steps = [node for node in computed if isinstance(node, Call | Apply)]
-        if any(isinstance(node, Call) and node.function == "lag" for node in steps):
+        if any(is_call(node, "lag") for node in steps):
             raise ProblemError("lag(column) can be used only in the correlation= of a noise. Remove it elsewhere.")
         self.calls_declared = any(isinstance(node, Apply) for node in steps)
         # Dropping each array after its last use keeps long tables in little memory.

@@ -9,7 +9,19 @@ from retrodict.language.algebra import call, check_size, expand_derivatives
 from retrodict.language.functions import ALIASES, CONSTANTS, FUNCTIONS
 from retrodict.language.parser import COMPARISONS, NAME
 from retrodict.language.printer import show
-from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, names_in, substitute, transform, walk
+from retrodict.language.tree import (
+    Apply,
+    Call,
+    Name,
+    Node,
+    Number,
+    Text,
+    is_call,
+    names_in,
+    substitute,
+    transform,
+    walk,
+)
 
 MAX_DERIVATIVE_ORDER = 8
 _LOGIC = ("and", "or", "not")
@@ -43,9 +55,9 @@ class Resolver:
 
     def resolve_test(self, root: Node) -> Node:
         """As `resolve`, for a true-or-false test. Any number would pass as true, so `run == 1 or 2` is refused."""
-        for part in walk(root, stop=lambda node: not _is_call(node, _LOGIC)):
+        for part in walk(root, stop=lambda node: not is_call(node, *_LOGIC)):
             meant = self.definitions.get(part.name, part) if isinstance(part, Name) else part
-            if not _is_call(meant, (*COMPARISONS, *_LOGIC)):
+            if not is_call(meant, *COMPARISONS, *_LOGIC):
                 raise ProblemError(f"{show(part)} is not a comparison. Write each in full, as in run == 1 or run == 2.")
         return self.resolve(root)
 
@@ -93,9 +105,8 @@ class Resolver:
                 )
             known = [word for word in (*FUNCTIONS, *ALIASES, *self.functions) if NAME.fullmatch(word)]
             raise ProblemError(f"There is no function {name!r}.{did_you_mean(name, known) or ' To multiply, write *.'}")
-        if any(isinstance(arg, Text) for arg in node.args) and (
-            name not in ("==", "!=") or not all(isinstance(arg, Text | Name) for arg in node.args)
-        ):
+        is_plain_comparison = name in ("==", "!=") and all(isinstance(arg, Text | Name) for arg in node.args)
+        if any(isinstance(arg, Text) for arg in node.args) and not is_plain_comparison:
             raise ProblemError(
                 f"In {show(node)}, quoted text can only be compared with a column, by == or !=. Remove the quotes or, "
                 "for dates, make them a number under `columns` and compare that."
@@ -107,10 +118,6 @@ class Resolver:
             noun = "argument" if num_args == 1 else "arguments"
             raise ProblemError(f"{show(node)}: {node.function} takes {num_args} unnamed {noun}.")
         return call(name, *node.args)
-
-
-def _is_call(node: Node, functions: Collection[str]) -> bool:
-    return isinstance(node, Call) and node.function in functions
 
 
 def _derivative(node: Call) -> Node:

@@ -10,6 +10,7 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 _NATIVE = {"erf", "erfc", "erfinv", "gammaln", "digamma", "ndtr", "ndtri", "log_ndtr", "xlogy", "xlog1py", "i0", "i1"}
 
@@ -43,23 +44,19 @@ def _on_host(name: str) -> Callable[..., Array]:
     def call(*args: Array) -> Array:
         words = jax.lax.bitcast_convert_type(jnp.stack(args, axis=-1), jnp.uint32)
         answer = jax.ShapeDtypeStruct((*args[0].shape, 2), jnp.uint32)
-        return jax.lax.bitcast_convert_type(
-            jax.pure_callback(compute, answer, words, vmap_method="broadcast_all"), float
-        )
+        returned = jax.pure_callback(compute, answer, words, vmap_method="broadcast_all")
+        return jax.lax.bitcast_convert_type(returned, float)
 
     def jvp(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
         # Central differences: a sampler needs only approximate gradients, since it accepts on exact values.
-        moving = [
-            i for i, tangent in enumerate(tangents) if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
-        ]
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
         steps = [1e-6 * jnp.where(arg == 0, 1e-3, jnp.abs(arg)) for arg in args]
         shifts = [(None, 0), *((i, sign) for i in moving for sign in (1, -1))]
         # One call for the value and all its neighbours, since leaving JAX costs far more than the function.
         found = call(*(jnp.stack([x + sign * steps[j] * (i == j) for i, sign in shifts]) for j, x in enumerate(args)))
         partials = [(found[2 * k + 1] - found[2 * k + 2]) / (2 * steps[i]) for k, i in enumerate(moving)]
-        return found[0], sum(
-            tangents[i] * jnp.where(jnp.isfinite(x), x, 0.0) for i, x in zip(moving, partials, strict=True)
-        )
+        partials = [jnp.where(jnp.isfinite(partial), partial, 0.0) for partial in partials]
+        return found[0], sum(tangents[i] * partial for i, partial in zip(moving, partials, strict=True))
 
     call.defjvp(jvp, symbolic_zeros=True)
     return lambda *args: call(*jnp.broadcast_arrays(*(jnp.asarray(arg, float) for arg in args)))

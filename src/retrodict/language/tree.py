@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import WeakValueDictionary
 
 _NODES: WeakValueDictionary[tuple[Any, ...], "Node"] = WeakValueDictionary()
@@ -63,6 +63,10 @@ class Apply(Node):
 
 
 ZERO, ONE = Number(0.0), Number(1.0)
+
+
+def is_call(node: Node, *functions: str) -> TypeGuard[Call]:
+    return isinstance(node, Call) and node.function in functions
 
 
 def walk(*roots: Node, stop: Callable[[Node], bool] | None = None) -> list[Node]:

@@ -8,7 +8,7 @@ from retrodict.language.arrays import Array, Namespace
 from retrodict.language.functions import is_text
 from retrodict.language.printer import show
 from retrodict.language.program import Program
-from retrodict.language.tree import ZERO, Call, Node, names_in, substitute, symbols_in, walk
+from retrodict.language.tree import ZERO, Call, Node, is_call, names_in, substitute, symbols_in, walk
 from retrodict.likelihood.signature import RowSet
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.correlated import DenseFactor, MarkovFactor
@@ -18,7 +18,7 @@ MAX_DENSE_READINGS = 3000
 
 
 def lags_in(*roots: Node) -> list[Node]:
-    return [node for node in walk(*roots) if isinstance(node, Call) and node.function == "lag"]
+    return [node for node in walk(*roots) if is_call(node, "lag")]
 
 
 class NoiseCorrelation:
@@ -35,9 +35,8 @@ class NoiseCorrelation:
                 "such as exp(-lag(t)/tau)."
             )
         self._arguments, self._experiments = Program([lag.children[0] for lag in lags]), experiments or ""
-        self.columns = [
-            name for name in dict.fromkeys([*names_in(*lags), self._experiments]) if name in row_set.columns
-        ]
+        placing = dict.fromkeys([*names_in(*lags), self._experiments])
+        self.columns = [name for name in placing if name in row_set.columns]
         """Those that say where a reading lies."""
         places, experiment = self.places(row_set.columns, row_set.size)
         if not all(np.all(np.abs(place) < 1e300) for place in places):

@@ -55,10 +55,8 @@ class Kriging:
         return np.atleast_2d(found * (self._experiments[first] == self._experiments[second]))
 
     def _markov(self, values: Values, scores: Floats, normals: Floats) -> Conditional:
-        left, right = (
-            self._between(values, side, self._new) * exists
-            for side, exists in zip(self._sides, self._has_side, strict=True)
-        )
+        sides = zip(self._sides, self._has_side, strict=True)
+        left, right = (self._between(values, side, self._new) * exists for side, exists in sides)
         earlier, later = (scores[:, np.searchsorted(self.needed, side)] for side in self._sides)
         mean, sd = _bridge(left, earlier, right, later)
         sample, count = mean + sd * normals, self._new[0]

@@ -52,9 +52,8 @@ def _check_each_state_governed(system: System) -> None:
         uses = system.uses(*(equation.residual for equation in system.equations))
         changing = {use.name for use in uses if any(use.orders)}
         free = [state for state in system.states if state not in changing] or list(system.states)
-        lines = [
-            s.line for s in (*system.equations, *system.conditions) if system.state(free[0]) in system.uses(s.residual)
-        ]
+        statements = (*system.equations, *system.conditions)
+        lines = [each.line for each in statements if system.state(free[0]) in system.uses(each.residual)]
         count = "1 equation" if len(system.equations) == 1 else f"{len(system.equations)} equations"
         raise ProblemError(
             f"{lines[0] if lines else '[model] states'}: there are {len(system.states)} states but {count}. "

@@ -7,8 +7,6 @@ import numpy as np
 
 Columns: TypeAlias = Mapping[str, np.ndarray]
 """Arrays of equal length, of floats or of text."""
-
-
 Rows = TypeVar("Rows")
 """An array, or several in a mapping or a named tuple."""
 
@@ -34,16 +32,16 @@ def thinned(table: Rows, count: int) -> Rows:
 def joined(tables: Iterable[Rows], join: Callable[[Any], Any] = np.concatenate) -> Rows:
     """End to end, column by column. The columns may also be in lists."""
     parts: list[Any] = list(tables)
-    if isinstance(first := parts[0], np.ndarray):
-        return join(parts)
-    if isinstance(first, Mapping):
+    if isinstance(first := parts[0], Mapping):
         return cast(Rows, {name: join([part[name] for part in parts]) for name in first})
+    if not isinstance(first, list | tuple):
+        return join(parts)
     columns = map(join, zip(*parts, strict=True))
     return cast(Rows, list(columns) if isinstance(first, list) else type(first)(*columns))
 
 
 def in_batches(compute: Callable[..., Rows], size: int, *tables: Any, each: Callable[..., Any] = map) -> Rows:
-    """`compute(*tables)`, for `size` rows at a time or at least one. `each` may be an executor's `map`."""
+    """`compute` on arrays or mappings, `size` rows at a time or at least one. `each` may be an executor's `map`."""
     size = max(size, 1)
     batches = [slice(start, start + size) for start in range(0, max(size_of(tables[0]), 1), size)]
     return joined(each(lambda batch: compute(*(take(table, batch) for table in tables)), batches))

@@ -12,7 +12,7 @@ from retrodict.language.functions import is_text
 from retrodict.language.parser import parse
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver, in_order
-from retrodict.language.tree import ZERO, Call, Node, names_in, symbols_in
+from retrodict.language.tree import ZERO, Call, Node, is_call, names_in, symbols_in
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.spec import PRIOR_OPTIONS, DistributionSpec, bind_arguments
 from retrodict.priors.field import FieldBasis
@@ -36,7 +36,7 @@ class StatedPriors:
         for name, parameter in problem.parameters.items():
             written = problem.prior_of(name)
             with located(f"[parameters] {name}"):
-                if isinstance(written, Call) and written.function == "field":
+                if is_call(written, "field"):
                     self.nodes[name] = self._field_arguments(name, written)
                 else:
                     self.specs[name] = DistributionSpec.read(written, resolver, PRIOR_OPTIONS)
@@ -76,9 +76,8 @@ class StatedPriors:
             for node in self.requirements
             for groups in [set(names_in(node)) - set(parameters)]
         ]
-        starts = {
-            name: x for name in prior.unknowns if name in self.specs and (x := parameters[name].start) is not None
-        }
+        hints = {name: parameters[name].start for name in prior.unknowns if name in self.specs}
+        starts = {name: start for name, start in hints.items() if start is not None}
         prior = replace(prior, requirements=requirements, starts=starts)
         if prior.log_allowed_mass == -np.inf:
             raise ProblemError("No draw from the priors meets `require`. Loosen it, or move the priors to meet it.")

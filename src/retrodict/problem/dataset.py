@@ -14,7 +14,7 @@ from retrodict.language.functions import is_text
 from retrodict.language.parser import COMPARISONS, NAME, parse
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver
-from retrodict.language.tree import Call, Name, Node, Text, names_in, symbols_in, walk
+from retrodict.language.tree import Name, Node, Text, is_call, names_in, symbols_in, walk
 from retrodict.problem.problem import Problem, TableSource
 from retrodict.problem.settings import check_keys
 from retrodict.tables import MissingColumn, Table, read_table
@@ -68,7 +68,7 @@ def _text_comparisons(roots: Sequence[Node]) -> list[tuple[str, str]]:
     return [
         (column.name, label.value)
         for node in walk(*roots)
-        if isinstance(node, Call) and node.function in COMPARISONS
+        if is_call(node, *COMPARISONS)
         for column, label in (node.args, node.args[::-1])
         if isinstance(column, Name) and isinstance(label, Text)
     ]
@@ -93,10 +93,9 @@ def read_dataset(
     filtering = names_in(keep) if keep else []
     headers = {name: header_of(name, source) for name in (*names, *filtering)}
     declared = [*problem.parameters, *problem.define, *resolver.functions]
+    wanted = list(dict.fromkeys(headers.values()))
     try:
-        table = read_table(
-            _location(source, problem), list(dict.fromkeys(headers.values())), sheet=source.sheet, reserved=declared
-        )
+        table = read_table(_location(source, problem), wanted, sheet=source.sheet, reserved=declared)
     except MissingColumn as error:
         raise _undeclared(error, source, declared) from None
 
@@ -143,7 +142,7 @@ def _same_series(
     series = np.ones(len(kept), bool)
     numbers = [np.diff(x) for x in columns.values() if not is_text(x)]
     if not any((steps > 0).all() or (steps < 0).all() for steps in numbers):
-        for test in walk(keep, stop=lambda node: not (isinstance(node, Call) and node.function == "and")):
+        for test in walk(keep, stop=lambda node: not is_call(node, "and")):
             if _picks_labels(test):
                 series &= Program([test])(deciding)[0] != 0
     if series.sum() == kept.sum():
@@ -152,11 +151,9 @@ def _same_series(
 
 
 def _picks_labels(test: Node) -> bool:
-    if isinstance(test, Call) and test.function == "or":
+    if is_call(test, "or"):
         return all(map(_picks_labels, test.args))
-    return isinstance(test, Call) and (
-        test.function == "==" or bool(test.function == "!=" and compared_with_text(test))
-    )
+    return is_call(test, "==") or (is_call(test, "!=") and bool(compared_with_text(test)))
 
 
 def label_of(value: Any) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from retrodict.errors import ProblemError, located
 from retrodict.language.parser import NAME, parse
 from retrodict.language.resolver import Resolver
-from retrodict.language.tree import Call, Name, Node, Number
+from retrodict.language.tree import Name, Node, Number, is_call
 from retrodict.problem.settings import as_tuple, check_keys, check_type, from_mapping
 from retrodict.tables import read_text
 
@@ -169,7 +169,7 @@ class Problem:
         found = {name: as_tuple(series.over) for name, series in self.inputs.items()}
         for name, parameter in self.parameters.items():
             prior = self.prior_of(name)
-            if isinstance(prior, Call) and prior.function == "field":
+            if is_call(prior, "field"):
                 plain = prior.args[: len(prior.args) - len(prior.keywords)]
                 found[name] = tuple(arg.name for arg in plain if isinstance(arg, Name))
             elif parameter.per:

@@ -45,16 +45,13 @@ def _from_table(setup: Setup, table: Any, wanted: Sequence[Quantity], names: Seq
     renames = {name: data.columns[name] for name, data in spellings if sought.positions(header_of(name, data), headers)}
     texts = compared_with_text(*(node for quantity in wanted for node in quantity.nodes))
     texts |= {name for dataset in setup.datasets for name, column in dataset.columns.items() if is_text(column)}
-    groups = {parameter.per or "" for parameter in setup.problem.parameters.values()} | {
-        setup.signature.experiments or ""
-    }
+    groups = {parameter.per or "" for parameter in setup.problem.parameters.values()}
+    groups.add(setup.signature.experiments or "")
 
     def read(columns: Mapping[str, Any]) -> Dataset:
         held = [name for name in names if name in columns or sought.positions(name, headers)]
-        problem = setup.problem.replace(folder=".")
-        return read_dataset(
-            TableSource(table, columns=columns), problem, setup.resolver, held, texts=texts, groups=groups
-        )
+        source, problem = TableSource(table, columns=columns), setup.problem.replace(folder=".")
+        return read_dataset(source, problem, setup.resolver, held, texts=texts, groups=groups)
 
     try:
         found = read(renames)

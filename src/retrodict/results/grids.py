@@ -1,12 +1,13 @@
 """Evenly spaced points over a model's domain, for maps and norms."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from retrodict.inference.model import Model
 from retrodict.language.arrays import Floats
+from retrodict.numerics.points import lattice
 
 _POINTS_ALONG = {1: 201, 2: 45, 3: 13, 4: 7}
 
@@ -41,6 +42,4 @@ def box_grid(box: Mapping[str, tuple[float, float]], most_varied: int = 4) -> Ev
 
 def domain_grid(model: Model, most_varied: int = 4) -> EvaluationGrid:
     grid = box_grid(model.signature.domain, most_varied)
-    return EvaluationGrid(
-        grid.axes, model.contains(np.column_stack(list(grid.inside.values()))).reshape(grid.mask.shape)
-    )
+    return replace(grid, mask=model.contains(lattice(list(grid.axes.values()))).reshape(grid.mask.shape))

@@ -125,9 +125,8 @@ def _old_readings(quantity: Quantity, columns: Columns, size: int, setup: Setup,
     o, known = quantity.follows, {**quantity.defaults, **columns}
     if not o or not o.correlation or not set(o.correlation.columns) <= set(known):
         return None
-    kriging = Kriging(
-        o.correlation, {name: np.broadcast_to(known[name], size) for name in o.correlation.columns}, size, is_joint
-    )
+    places = {name: np.broadcast_to(known[name], size) for name in o.correlation.columns}
+    kriging = Kriging(o.correlation, places, size, is_joint)
     if setup.model.traits.runs_user_code:  # It knows the data's own probes by their rows.
         return _OldReadings(o, kriging, o.row_set, o.probes)
     row_set = RowSet(o.row_set.place, take(o.row_set.columns, kriging.needed), len(kriging.needed))
@@ -194,9 +193,8 @@ def _row_set(quantity: Quantity, columns: Columns, size: int, setup: Setup) -> R
     boxes = {name: unknown.basis.box for name, unknown in setup.prior.unknowns.items() if unknown.basis}
     for use in applications(quantity.nodes, boxes):
         if set(names_in(use)) <= set(filled) and not any(arg.children for arg in use.args):
-            for x, (low, high) in zip(
-                setup.prior.evaluate(Program(use.args), {}, filled), boxes[use.name], strict=True
-            ):
+            places = setup.prior.evaluate(Program(use.args), {}, filled)
+            for x, (low, high) in zip(places, boxes[use.name], strict=True):
                 if np.any((x < low - 1e-9 * (high - low)) | (x > high + 1e-9 * (high - low))):
                     raise ProblemError(
                         f"The field {use.name} was fitted from {low:g} to {high:g}. Predict within that."

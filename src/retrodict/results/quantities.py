@@ -44,11 +44,10 @@ def quantities(setup: Setup, what: str | Sequence[str] | None = None) -> list[Qu
         same = [other for other in setup.likelihood.observations if (other.name, other.spec) == (o.name, o.spec)]
         same = [o] if o.correlation else same  # Blocks are independent, so each has a forecast of its own.
         defaults = _constants([other.row_set.columns for other in same])
-        name = o.name if o is same[0] and o.name not in observed else f"{o.name} ({o.block + 1})"
         if o is same[0]:
-            observed[name] = Quantity(
-                name, spec.nodes, _columns_in(shaping, setup), defaults, spec, o if o.correlation else None
-            )
+            name = o.name if o.name not in observed else f"{o.name} ({o.block + 1})"
+            follows = o if o.correlation else None
+            observed[name] = Quantity(name, spec.nodes, _columns_in(shaping, setup), defaults, spec, follows)
     if what is None:
         what = list(observed) or setup.signature.outputs
     return [_named(text, observed, setup) for text in ([what] if isinstance(what, str) else what)]

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from retrodict.errors import ProblemError
 from retrodict.inference.model import Model, Scope, Traits
-from retrodict.inference.setup import Setup, assemble
+from retrodict.inference.setup import assemble
 from retrodict.likelihood.signature import Probe, Signature
 from retrodict.models.kinds import PROGRAMS, build_model
 from retrodict.problem.dataset import Dataset
@@ -38,14 +38,6 @@ class AbsentModel(Model):
         )
 
 
-def problem_contents(setup: Setup) -> State:
-    return {
-        "problem": setup.problem.stated(),
-        "datasets": list(map(_DATASET.dump, setup.datasets)),
-        "inputs": {name: _DATASET.dump(table) for name, table in setup.input_tables.items()},
-    }
-
-
 def dump(result: Result) -> State:
     signature = result.setup.signature
     model = {
@@ -55,7 +47,13 @@ def dump(result: Result) -> State:
         "text_conditions": sorted(signature.text_conditions),
         "state": result.state,
     }
-    return problem_contents(result.setup) | {"model": model, "result": _RESULT.dump(result)}
+    return {
+        "problem": result.setup.problem.stated(),
+        "datasets": list(map(_DATASET.dump, result.setup.datasets)),
+        "inputs": {name: _DATASET.dump(table) for name, table in result.setup.input_tables.items()},
+        "model": model,
+        "result": _RESULT.dump(result),
+    }
 
 
 def load(stored: State, version: int, model: Callable[..., Any] | Problem | None) -> Result:

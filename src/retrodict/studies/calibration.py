@@ -118,9 +118,8 @@ def calibrate(
         raise ProblemError(
             "The simulation and the fit share no parameter, so nothing can be checked. Use the same names."
         )
-    return Calibration(
-        {name: np.array([ranks[name] for ranks, _ in outcomes]) for name in names}, sum(not ok for _, ok in outcomes)
-    )
+    num_unconverged = sum(not converged for _, converged in outcomes)
+    return Calibration({name: np.array([ranks[name] for ranks, _ in outcomes]) for name in names}, num_unconverged)
 
 
 def rank_tests(ranks: Floats) -> dict[str, float]:

@@ -37,9 +37,8 @@ def comparison(fits: Mapping[str, Posterior | Location] | Sequence[Posterior | L
     named = fits if isinstance(fits, Mapping) else {_name(fit, i): fit for i, fit in enumerate(as_tuple(fits))}
     results = {name: as_posterior(fit).result for name, fit in named.items()}
     _check_comparable(results)
-    evidence, error = (
-        np.array([r.summary[key] for r in results.values()], float) for key in ("log_evidence", "log_evidence_error")
-    )
+    evidence = np.array([result.summary["log_evidence"] for result in results.values()], float)
+    error = np.array([result.summary["log_evidence_error"] for result in results.values()], float)
     scores, pareto_ks = (np.array(part) for part in zip(*map(_leave_one_out, results.values()), strict=True))
     totals, root_n = scores.sum(1), np.sqrt(scores.shape[1])
     behind = scores - scores[np.argmax(np.nan_to_num(totals, nan=-np.inf))]

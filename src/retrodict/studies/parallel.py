@@ -87,9 +87,8 @@ def _local_pool(size: int, stack: ExitStack) -> Executor:
     # Unlike the standard library's pool, loky takes lambdas, never forks, and needs no guard in the user's script.
     from loky import ProcessPoolExecutor
 
-    pool = ProcessPoolExecutor(
-        size, env=_ONE_THREAD | SHARING_A_GPU, timeout=30, initializer=_end_with, initargs=(os.getpid(),)
-    )
+    environment = _ONE_THREAD | SHARING_A_GPU
+    pool = ProcessPoolExecutor(size, env=environment, timeout=30, initializer=_end_with, initargs=(os.getpid(),))
     stack.callback(pool.shutdown, kill_workers=True)
     return pool
 

@@ -139,9 +139,8 @@ def _predictions(design: Setup, values: Values, context: Context) -> Floats:
     fixed = {name: float(x[0]) for name, x in values.items()}
     forward = problem.replace(parameters={}, define={**problem.define, **fixed}, data=(), require=(), engine={})
     with located("Solving the equations to simulate"):
-        solved = run_fit(
-            assemble(forward, build_model(forward), (), design.input_tables), Options(seed=context.seed, ess=100)
-        )
+        setup = assemble(forward, build_model(forward), (), design.input_tables)
+        solved = run_fit(setup, Options(seed=context.seed, ess=100))
     if not solved.summary["converged"] or not design.model.residuals():
         raise ProblemError(
             "The equations could not be solved without data, so nothing can be simulated. Give every condition."

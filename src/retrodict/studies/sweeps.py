@@ -10,7 +10,7 @@ import numpy as np
 from retrodict.errors import ProblemError, did_you_mean, listing, located
 from retrodict.language.parser import MAX_LENGTH, parse_observation
 from retrodict.language.printer import show
-from retrodict.language.tree import Call, Name, Number
+from retrodict.language.tree import Call, Name, Number, is_call
 from retrodict.posterior import Location, Posterior, as_options, as_problem, fit, frame
 from retrodict.priors.distributions.spec import FAMILIES
 from retrodict.problem.problem import Problem
@@ -122,10 +122,8 @@ def _medians(posterior: Posterior) -> dict[str, float]:
 def _changed(problem: Problem, setting: str, value: Any) -> Problem:
     if setting == "where":
         check_type(value, str, "A row filter")
-        blocks = [
-            replace(data, where=f"({data.where}) and ({value})" if data.where else value) for data in problem.data
-        ]
-        return problem.replace(data=blocks)
+        filters = {data: f"({data.where}) and ({value})" if data.where else value for data in problem.data}
+        return problem.replace(data=[replace(data, where=filters[data]) for data in problem.data])
     if setting == "noise":
         check_type(value, float, "A noise level")
         lines = [[_with_noise(text, value, problem) for text in as_tuple(data.observe)] for data in problem.data]
@@ -146,7 +144,7 @@ def _changed(problem: Problem, setting: str, value: Any) -> Problem:
 def _level(text: str) -> tuple[str, Call, int]:
     """An `observe` line, and which of its arguments is the noise level."""
     name, noise = parse_observation(text)
-    if isinstance(noise, Call) and noise.function in ("normal", "lognormal", "student_t", "laplace"):
+    if is_call(noise, "normal", "lognormal", "student_t", "laplace"):
         names = FAMILIES[noise.function].arguments
         keys = [*names[: len(noise.args) - len(noise.keywords)], *noise.keywords]
         if names[-1] in keys:

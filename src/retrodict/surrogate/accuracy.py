@@ -33,9 +33,8 @@ def expected_error(emulation: Emulation, z: Floats, rng: Generator) -> float:
     inside = np.flatnonzero(target.score(emulation.z, whole.outputs) >= np.median(target.score(z, predictions)) - 2)
     if not len(inside):
         return error
-    missed = Discrepancy.between(
-        target, emulation.z[inside], whole.outputs[inside], whole(whole.process.x[inside]), sds
-    ).each()
+    actual, interpolated = whole.outputs[inside], whole(whole.process.x[inside])
+    missed = Discrepancy.between(target, emulation.z[inside], actual, interpolated, sds).each()
     return max(error, robust_rms(missed))
 
 

@@ -10,10 +10,10 @@ from scipy.special import ndtri
 from retrodict.inference.error import Discrepancy
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.modes import NEGLIGIBLE, log_standard_normal
+from retrodict.numerics.modes import NEGLIGIBLE
 from retrodict.numerics.weights import normalised
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, derived_sds, robust_rms
-from retrodict.surrogate.emulation import Emulation, log_posterior
+from retrodict.surrogate.emulation import Emulation
 from retrodict.surrogate.gaussian_process import most_informative
 from retrodict.surrogate.interpolant import lengths, succeeded
 from retrodict.surrogate.search import Candidate, around, optimise, secondary_modes
@@ -69,7 +69,7 @@ class Planner:
     def expected_gain(self) -> float:
         """How much higher the log posterior is predicted to be at the first candidate than at the best run."""
         z = np.stack([self.emulation.z[0], self.candidates[0].z])
-        best, candidate = log_posterior(self.emulation.target, z, self.emulation.mean(z))
+        best, candidate = self.emulation.target.log_posterior(z, self.emulation.mean(z))
         return float(np.nan_to_num(candidate - best, nan=0.0))
 
     def search(self, count: int) -> Floats:
@@ -99,10 +99,8 @@ class Planner:
         unclear = border_error(emulation, population) > TOLERANCE / 2
         num_probes = count if len(safe) < count else count * 3 // 4 if unclear else 0
         modes = (self.candidates[:1] if self.expected_gain > 1 else []) + self.unresolved_modes[:1]
-        fixed = np.vstack(
-            [*(mode.z for mode in modes), query_by_committee(emulation, population, num_probes, self.rng)]
-        )
-        return informative(emulation, fixed, safe, count)
+        probes = query_by_committee(emulation, population, num_probes, self.rng)
+        return informative(emulation, np.vstack([*(mode.z for mode in modes), probes]), safe, count)
 
     def population(self, earlier: Floats, share: float = DESIGN_SHARE) -> Floats:
         """Rough draws from the widened posterior by DE-MC, started from earlier ones and about each resolved mode."""
@@ -149,8 +147,8 @@ class Planner:
         emulation, axes = self.emulation, self.emulation.target.model_axes
         points = np.tile(emulation.z[0], (len(z), 1))
         points[:, axes] = z[:, axes]
-        best = log_posterior(emulation.target, emulation.z[0], emulation.interpolant.outputs[0])
-        return bool(log_posterior(emulation.target, points, predictions).max() > best - len(axes) - NEGLIGIBLE)
+        best = emulation.target.log_posterior(emulation.z[0], emulation.interpolant.outputs[0])
+        return bool(emulation.target.log_posterior(points, predictions).max() > best - len(axes) - NEGLIGIBLE)
 
 
 def initial_design(target: Target, count: int, rng: Generator) -> Floats:
@@ -182,7 +180,7 @@ def query_by_committee(emulation: Emulation, z: Floats, count: int, rng: Generat
 
 def _differential_evolution(target: Target, z: Floats, rng: Generator) -> Floats:
     """DE-MC (ter Braak 2006): propose z + gamma (a - b), for two other members. Empty if no point is possible."""
-    current, size = target.log_likelihood(z) + log_standard_normal(z), z.shape[1]
+    current, size = target.log_posterior(z), z.shape[1]
     if not np.isfinite(current).any():
         return z[:0]
     for sweep in range(NUM_SWEEPS):
@@ -192,7 +190,7 @@ def _differential_evolution(target: Target, z: Floats, rng: Generator) -> Floats
             z, current = z[chosen], current[chosen]
         gamma = 2.38 / np.sqrt(2 * size) * np.exp(rng.uniform(-2, 0.5, (POPULATION_SIZE, 1)))
         trials = z + gamma * (rng.permutation(z) - rng.permutation(z))
-        proposed = target.log_likelihood(trials) + log_standard_normal(trials)
+        proposed = target.log_posterior(trials)
         moved = proposed - current > -rng.exponential(size=POPULATION_SIZE)
         z, current = np.where(moved[:, None], trials, z), np.where(moved, proposed, current)
     return z

@@ -10,7 +10,6 @@ from numpy.random import Generator
 from retrodict.inference.parts import Widening
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.modes import log_standard_normal
 from retrodict.numerics.points import spread_out
 from retrodict.surrogate.feasibility import FeasibilityClassifier, fit_classifier
 from retrodict.surrogate.interpolant import Interpolant, TrainedInterpolant, lengths, succeeded, train_interpolant
@@ -131,23 +130,19 @@ def _without_false_optima(interpolant: Interpolant, residuals: Callable[[Floats]
     return interpolant
 
 
-def log_posterior(target: Target, z: Floats, predictions: Floats) -> Floats:
-    return np.fmax(target.score(z, predictions) + log_standard_normal(z), -np.inf)
-
-
 def _with_best_noise(target: Target, z: Floats, predictions: Floats) -> tuple[Floats, Floats]:
     """The runs with the noise that suits the best of them, by random search, and their log posterior densities."""
     z, others = z.copy(), np.setdiff1d(np.arange(target.dimension), target.model_axes)
     z[:, others] = 0
     rng = np.random.default_rng(0)
     for _ in range(2 if len(others) else 0):
-        best = int(log_posterior(target, z, predictions).argmax())
+        best = int(target.log_posterior(z, predictions).argmax())
         for step in np.geomspace(2, 0.01, 10 + 2 * min(len(others), 15)):
             trials = np.tile(z[best], (32, 1))
             trials[1:, others] += step * rng.standard_normal((31, len(others)))
-            z[best] = trials[log_posterior(target, trials, predictions[best]).argmax()]
+            z[best] = trials[target.log_posterior(trials, predictions[best]).argmax()]
         z[:, others] = z[best, others]
-    return z, log_posterior(target, z, predictions)
+    return z, target.log_posterior(z, predictions)
 
 
 def _thinned(x: Floats, log_densities: Floats) -> np.ndarray:

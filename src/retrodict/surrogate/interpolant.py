@@ -91,9 +91,8 @@ def train_interpolant(transforms: Sequence[Floats], outputs: Floats, residuals: 
             process = fit_process(x, y, x[0], _directions(x, y, remoteness), remoteness)
             interpolant = Interpolant(process, outputs, in_logs)
             errors = lengths(residuals(interpolant.left_out()[:num_near]) - actual[:num_near])
-            amplitude = np.sqrt(
-                np.mean((lengths(process.loo_residuals(y)) ** 2 * np.diag(process.precision))[:num_near])
-            )
+            squares = lengths(process.loo_residuals(y)) ** 2 * np.diag(process.precision)
+            amplitude = np.sqrt(np.mean(squares[:num_near]))
             loss = float(np.log(errors + 1e-4).mean())
             trials.append(TrainedInterpolant(interpolant, transform, float(amplitude), num_near, loss))
     return min(trials, key=lambda trial: trial.loss)

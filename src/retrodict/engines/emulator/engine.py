@@ -71,7 +71,7 @@ def _posterior(target: Target, state: State, runs: TrainingSet) -> Draws:
             f"The emulator stopped at its budget of {runs.num_made} runs, when {_FAULTS[fault]} The numbers are the "
             "best so far, widened by its error. Raise max_runs in [engine] and fit again: stored runs are reused."
         )
-        has_evidence = not fault and draws.log_evidence_error is not None
+    has_evidence = not fault and draws.log_evidence_error is not None
     return replace(
         draws,
         faults=faults,

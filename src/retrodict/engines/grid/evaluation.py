@@ -120,9 +120,8 @@ class CellEvaluator:
         # A split across the posterior is worth more than one along it, since two of the three parts then drop out.
         narrow = 1 / (0.3 + spread)
         # Readings that are wildly uncertain count alike, or the wildest would choose every split.
-        bent = _relative(
-            np.linalg.norm(shifts / (1 + 0.01 * shifts.sum(1, keepdims=True)), axis=-1) @ cured * np.sqrt(narrow)
-        )
+        capped = shifts / (1 + 0.01 * shifts.sum(1, keepdims=True))
+        bent = _relative(np.linalg.norm(capped, axis=-1) @ cured * np.sqrt(narrow))
         extent = _relative(half / (self.axes.high - self.axes.low))
         edge = _relative(np.abs(valid @ self.stencil.offsets) + 0.3 * extent)
         complete = valid[:, : self.stencil.size].all(1, keepdims=True)
@@ -138,9 +137,8 @@ def _borrowed(coefficients: Floats, predictions: Floats, valid: np.ndarray, half
     """For cells with too few runs to fit: their mean, and one bend as large as the other cells' steepest change."""
     size, borrowed = half.shape[1], np.zeros_like(coefficients[blind])
     seen = np.abs(coefficients[~blind])
-    steepest = ((seen[:, 1 : size + 1] + seen[:, size + 1 :].sum(1, keepdims=True)) / half[~blind, :, None]).max(
-        0, initial=0
-    )
+    changes = seen[:, 1 : size + 1] + seen[:, size + 1 :].sum(1, keepdims=True)
+    steepest = (changes / half[~blind, :, None]).max(0, initial=0)
     borrowed[:, 0] = predictions[blind].sum(1) / np.maximum(valid[blind].sum(1, keepdims=True), 1)
     borrowed[:, -1] = 2 * half[blind] @ steepest
     return borrowed

@@ -24,9 +24,8 @@ class Stencil:
     def __init__(self, size: int) -> None:
         steps = np.array([s for s in itertools.product((0, -1, 1), repeat=size) if np.count_nonzero(s) <= 2])
         self.size = len(steps) + size
-        self.offsets = np.concatenate(
-            [steps * NEIGHBOUR, np.eye(size) * OFF_LATTICE, lattice([np.array([-CORNER, CORNER])] * size)]
-        )
+        corners = lattice([np.array([-CORNER, CORNER])] * size)
+        self.offsets = np.concatenate([steps * NEIGHBOUR, np.eye(size) * OFF_LATTICE, corners])
         """(node, axis): `size` nodes, then the corners."""
         powers = np.concatenate([steps % 3, 3 * np.eye(size, dtype=int)])
         self.powers = np.array(sorted(powers.tolist(), key=lambda p: (sum(p), p[::-1])))

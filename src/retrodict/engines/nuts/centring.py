@@ -80,9 +80,8 @@ class Centring:
         assert member.spec
         distribution = self.prior.distribution(member.name, values, xp)
         with np.errstate(all="ignore"):
-            low, high = (
-                _straightened(member.spec.name, distribution.from_normal(np.array([q])), xp) for q in (-1.0, 1.0)
-            )
+            quantiles = [distribution.from_normal(np.array([sds])) for sds in (-1.0, 1.0)]
+            low, high = (_straightened(member.spec.name, quantile, xp) for quantile in quantiles)
             return (high + low) / 2, (high - low) / 2
 
 

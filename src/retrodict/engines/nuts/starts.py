@@ -84,7 +84,7 @@ def _near(mode: Mode, target: Target, rng: Generator) -> Floats:
     """A draw from the mode's normal approximation, pulled in as far as it takes to be plausible."""
     offset = Metric.of(mode.covariance, len(mode.z)).unwhiten(rng.standard_normal(len(mode.z)))
     z = mode.z + np.append(0.5 ** np.arange(8), 0)[:, None] * offset
-    log_density = target.log_likelihood(z) - np.sum(z * z, axis=1) / 2
+    log_density = target.log_posterior(z)
     return z[np.argmax(log_density >= log_density[-1] - len(mode.z) - 5)]
 
 

@@ -84,10 +84,5 @@ def _recentred(trace: Trace, tuning: Tuning, chains: Chains) -> State:
     positions = centring.from_z(centring.to_z(trace.positions, tuning.centring)[0], factor)
     # The gradients were of the old coordinates, so the draws alone must give the next metric.
     sds = np.clip(positions.std(axis=(0, 1)), 1e-12, 1)
-    metric = Metric(np.diag(sds[:num_dense]), sds[num_dense:])
-    return {
-        "positions": positions[:, -1],
-        "centring": list(factor),
-        "metric": list(metric),
-        "log_step": np.log(FIRST_STEP),
-    }
+    metric, log_step = Metric(np.diag(sds[:num_dense]), sds[num_dense:]), np.log(FIRST_STEP)
+    return {"positions": positions[:, -1], "centring": list(factor), "metric": list(metric), "log_step": log_step}

@@ -52,10 +52,8 @@ def _describe(prior: Prior, groups: list[Floats]) -> tuple[list[State], list[Fin
     ]
     if len(groups) < 2:
         return table, []
-    apart = {
-        name: np.ptp([mode["values"][name] for mode in table]) / (max(own[name].std() for own in values) or np.inf)
-        for name in values[0]
-    }
+    widths = {name: max(own[name].std() for own in values) or np.inf for name in values[0]}
+    apart = {name: np.ptp([mode["values"][name] for mode in table]) / width for name, width in widths.items()}
     names = sorted(apart, key=lambda name: -apart[name])[:MAX_NAMED]
     names = [name for name in apart if name in names[:1] or (name in names and apart[name] > 1)]
     places = [

@@ -12,7 +12,7 @@ from retrodict.language.arrays import Floats
 from retrodict.language.parser import parse
 from retrodict.language.printer import show
 from retrodict.language.resolver import Resolver
-from retrodict.language.tree import Call, Name, Node, Number, walk
+from retrodict.language.tree import Call, Name, Node, Number, is_call, walk
 
 _BRACKETED_CORNER = re.compile(r"(?<=[(,])\s*[(\[]([^()\[\],]+,[^()\[\],]+)[)\]]")
 
@@ -96,7 +96,7 @@ def read_region(text: str, shapes: Mapping[str, Shape]) -> Callable[[Floats], np
             raise ProblemError(
                 f"{node.name!r} is not a shape.{did_you_mean(node.name, shapes) or ' Add it to shapes.'}"
             )
-        if not isinstance(node, Name) and not (isinstance(node, Call) and node.function in ("+", "-", "*")):
+        if not isinstance(node, Name) and not is_call(node, "+", "-", "*"):
             raise ProblemError(f"{show(node)} is not a region. Join `box` and named shapes with +, - and *.")
 
     def contains(points: Floats) -> np.ndarray:

@@ -16,6 +16,7 @@ from retrodict.language.tree import (
     Node,
     Number,
     applications,
+    is_call,
     names_in,
     substitute,
     transform,
@@ -115,7 +116,7 @@ def along_normal(root: Node, space: Sequence[str]) -> Node:
     """Write out each `d(expression, normal)`."""
 
     def change(node: Node) -> Node:
-        if not (isinstance(node, Call) and node.function == "d" and node.args[1] is Name("normal")):
+        if not (is_call(node, "d") and node.args[1] is Name("normal")):
             return node
         return sum_of(call("*", Name(normal_name(name)), Call("d", (node.args[0], Name(name)))) for name in space)
 
@@ -130,11 +131,11 @@ def _check_coordinate(name: str, coordinates: Sequence[str]) -> None:
 def _check_derivatives(sides: Sequence[Node], resolver: Resolver, states: Sequence[str], is_condition: bool) -> None:
     coordinates = resolver.functions[states[0]]
     for node in walk(*sides):
-        if isinstance(node, Call) and node.function == "lag":
+        if is_call(node, "lag"):
             raise ProblemError("lag(...) belongs in the correlation of a noise distribution. Remove it here.")
-        if isinstance(node, Call) and node.function == "/":
+        if is_call(node, "/"):
             _check_not_leibniz(node, states, coordinates)
-        if not (isinstance(node, Call) and node.function == "d"):
+        if not is_call(node, "d"):
             continue
         inner, variable = node.args[0], show(node.args[1])
         if variable != "normal":

@@ -14,7 +14,7 @@ from retrodict.language.algebra import call, differentiate, expand_derivatives, 
 from retrodict.language.arrays import Floats
 from retrodict.language.parser import NAME, parse, parse_equation
 from retrodict.language.printer import show
-from retrodict.language.tree import Apply, Call, Name, Node, Number, applications, names_in, symbols_in, walk
+from retrodict.language.tree import Apply, Name, Node, Number, applications, is_call, names_in, symbols_in, walk
 from retrodict.likelihood.signature import Probe, Signature
 from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
 from retrodict.models.equations.shapes import read_region, read_shape
@@ -104,13 +104,13 @@ class System:
         def jumps(node: Node) -> bool:
             if isinstance(node, Apply):
                 return node.name in self._stepwise and (self._stepwise[node.name] or any(node.orders))
-            return isinstance(node, Call) and node.function in STEPS
+            return is_call(node, *STEPS)
 
         return [node for node in walk(*roots) if jumps(node) and coordinate in names_in(node)]
 
     def hides_step(self, root: Node) -> bool:
         """Whether a `d(...)` in the tree differentiates something that jumps along its coordinate."""
-        derivatives = [node.args for node in walk(root) if isinstance(node, Call) and node.function == "d"]
+        derivatives = [node.args for node in walk(root) if is_call(node, "d")]
         return any(self.steps([expand_derivatives(inner)], show(variable)) for inner, variable in derivatives)
 
     def _check_names(self, problem: Problem) -> None:

@@ -89,9 +89,8 @@ class SourceFile:
         modules, packages = imported_files(path) if path.is_file() else ([path], set())
         root = Path(os.path.commonpath([folder, *modules, *files]))
         snapshot = FileSnapshot.take([*modules, *files], root, "[model] function and files")
-        return cls(
-            root, os.path.relpath(folder, root), os.path.relpath(path, root), name, snapshot, frozenset(packages)
-        )
+        relative_folder, file = os.path.relpath(folder, root), os.path.relpath(path, root)
+        return cls(root, relative_folder, file, name, snapshot, frozenset(packages))
 
     def load(self, root: Path) -> Callable[..., Any]:
         """Import the file afresh from under `root`."""

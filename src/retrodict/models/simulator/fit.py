@@ -150,9 +150,8 @@ class SimulatorFit:
                 "own folder, as with tempfile.TemporaryDirectory()."
             )
             findings.append(Finding("serial_runs", message))
-        return Review(
-            findings=findings, state=reference_state(evaluator.partitions), num_reused_runs=evaluator.num_reused
-        )
+        state = reference_state(evaluator.partitions)
+        return Review(findings=findings, state=state, num_reused_runs=evaluator.num_reused)
 
     def _changes(self, context: Context) -> list[Finding]:
         """The first run shows an edit since. A later one, made beside others, shows runs that disturb each other."""

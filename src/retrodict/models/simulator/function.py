@@ -131,9 +131,8 @@ def _headers(problem: Problem, required: list[str]) -> set[str]:
         observed = [text.partition("~")[0].strip() for text in as_tuple(data.observe)]
         for wanted in (required or observed, []):
             with suppress(ProblemError):
-                headers |= set(
-                    read_dataset(data, problem, problem.reaching([data.where]).resolver(), wanted, labels=wanted).unused
-                )
+                resolver = problem.reaching([data.where]).resolver()
+                headers |= set(read_dataset(data, problem, resolver, wanted, labels=wanted).unused)
                 break
         headers -= set(observed)
     return headers

@@ -98,12 +98,11 @@ def _verdict(matched: MatchedRuns, draws: Draws, error: float, omitted: str, sha
 
 
 def _unexplored(planner: Planner) -> bool:
+    if not planner.fits_poorly:
+        return False
     interpolant = planner.emulation.interpolant
     far = spread_out(interpolant.process.x, [0], 16)[1:]
-    return (
-        planner.fits_poorly
-        and planner.relative_error(interpolant.left_out()[far], interpolant.outputs[far]) > MAX_RELATIVE_ERROR
-    )
+    return planner.relative_error(interpolant.left_out()[far], interpolant.outputs[far]) > MAX_RELATIVE_ERROR
 
 
 def _why_empty(matched: MatchedRuns) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from retrodict.errors import Finding, ProblemError, listing, located
-from retrodict.inference.input_warnings import caution_about
+from retrodict.inference.input_warnings import cautions_about
 from retrodict.language.functions import is_text
 from retrodict.models.table.rows import LongTable, uncertainty_of
 from retrodict.numerics.rows import number_rows, take
@@ -72,7 +72,7 @@ def read_runs(problem: Problem, settings: TableSettings, needed: Collection[str]
         rows = _sorted_into_runs(tables, settings, parameters)
     headers = tables[-1].headers if tables else []
     labels = [table.label for table in tables]
-    findings = [caution_about(table.label, caution) for table in tables for caution in table.cautions]
+    findings = [finding for table in tables for finding in cautions_about(table.label, table.cautions)]
     return TableContents(rows, headers, labels, [Path(path).name for path in unwritten], findings)
 
 

@@ -25,9 +25,7 @@ def choices_of_scales(prior: Prior, runs: Mapping[str, Floats]) -> list[InputSca
     """Logarithms where the runs lie more evenly in them; and, if it differs, wherever they are defined."""
     names, drawn = list(runs), prior.values(prior.sample(np.random.default_rng(0), 2000))
     positive = np.array([min(runs[name].min(), drawn[name].min()) > 0 for name in names])
-    even = np.array(
-        [is_positive and _is_geometric(runs[name]) for name, is_positive in zip(names, positive, strict=True)]
-    )
+    even = np.array([positive[index] and _is_geometric(runs[name]) for index, name in enumerate(names)])
     choices = []
     for in_logs in [even] if (even == positive).all() else [even, positive]:
         unscaled = InputScales(names, in_logs, np.ones(len(names)))

@@ -93,9 +93,8 @@ def _outliers(scores: Floats, level: float, coarse: bool) -> np.ndarray:
     if len(scores) >= _MIN_READINGS and not coarse:  # An estimated noise level has grown to cover the outlier.
         limit = min(limit, max(_MIN_OUTLIER, -special.stdtrit(_MAD_EFFICIENCY * len(scores), chance) * robust_sd))
     outlying = np.abs(scores - np.median(scores)) > limit
-    return (
-        outlying & (np.abs(scores) > _MIN_OUTLIER) & (outlying.sum() <= max(1, len(scores) // 10)) & (len(scores) > 3)
-    )
+    are_few = outlying.sum() <= max(1, len(scores) // 10) and len(scores) > 3
+    return outlying & (np.abs(scores) > _MIN_OUTLIER) & are_few
 
 
 def _pattern(
@@ -113,9 +112,8 @@ def _pattern(
     rhos = {key: _excess_autocorrelation(scores, hat_root, np.lexsort([codes[key], series[key]])) for key in ordered}
     along = [key for key in sorted(trends, key=trends.__getitem__) if trends[key] < level][:3]
     closest = max(rhos, key=rhos.__getitem__, default="")
-    is_correlated = rhos.get(closest, 0) > max(
-        _MIN_AUTOCORRELATION, -special.ndtri(level) / np.sqrt(_residual_dof(hat_root))
-    )
+    by_chance = -special.ndtri(level) / np.sqrt(_residual_dof(hat_root))
+    is_correlated = rhos.get(closest, 0) > max(_MIN_AUTOCORRELATION, by_chance)
     if along or (is_correlated and too_big):
         message = (
             f"The model misses {name}: the residuals follow a pattern along "

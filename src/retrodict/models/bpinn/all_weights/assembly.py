@@ -92,10 +92,8 @@ class Assembly:
         return [xp.broadcast_to(x, np.broadcast_shapes(np.shape(x), (1, row_set.size))) for x in results]
 
     def residuals(self, values: Values, raw: Raw, xp: Namespace = np) -> list[Array]:
-        return [
-            self._in_sds(index, self.evaluate(block.residual.program, index, values, raw, xp)[0])
-            for index, block in enumerate(self.blocks)
-        ]
+        programs = enumerate(block.residual.program for block in self.blocks)
+        return [self._in_sds(index, self.evaluate(program, index, values, raw, xp)[0]) for index, program in programs]
 
     def log_noise(self, values: Values, raw: Raw, xp: Namespace = np) -> Array:
         """The sum of the readings' log sds."""

@@ -125,9 +125,8 @@ class JointDensity:
         values, units = assembly.prior.values(z), assembly.units(self.split(z)[1])
         matrices = self.matrices(values, units)
         weights = gaussian.weights(gaussian.joint_factor(matrices), normals)
-        pairs = zip(
-            assembly.residuals(values, assembly.raw(units, weights)), _linear_residuals(matrices, weights), strict=True
-        )
+        residuals = assembly.residuals(values, assembly.raw(units, weights))
+        pairs = zip(residuals, _linear_residuals(matrices, weights), strict=True)
         errors = np.hstack([exact - linear for exact, linear in pairs])[:, : assembly.num_physics_rows]
         return np.nan_to_num(np.sqrt(np.sum(errors**2, axis=1) / max(errors.shape[1], 1)), nan=np.inf)
 

@@ -165,7 +165,7 @@ class AllWeightsFit:
     @np.errstate(all="ignore")
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
         architecture, density, assembly = self.architecture, self.density, self.density.assembly
-        z, best = draws.flat[:: max(1, len(draws.flat) // NUM_TRIED)], architecture.estimate
+        z, best = draws.some(NUM_TRIED), architecture.estimate
         values = completed(self.target, z, context.rng("review"))
         unseen = residual_size(architecture.unseen, z, values[HIDDEN], values[OUTPUT])
         rough = is_rough(density, z, context.rng("linearisation"))

@@ -77,22 +77,16 @@ class Perceptron:
         matrices, parts = self.matrices(hidden), []
         before = [self.units(inputs, hidden, depth=index) for index in range(len(matrices))]
         for index in reversed(range(len(matrices))):
-            derivative = activate(
-                differentiate(self._function, Name("a")), self._sums(index, before[index], matrices[index], np)
-            )
+            sd, sums = self.weight_sds[index], self._sums(index, before[index], matrices[index], np)
+            derivative = activate(differentiate(self._function, Name("a")), sums)
             on_sums = {axes: np.zeros_like(derivative[()]) for axes in inputs}
             for axes, cotangent in cotangents.items():
                 for part, rest in splits(axes):
                     on_sums[part] += cotangent * derivative[rest]
             given = np.stack([before[index][axes].reshape(len(inputs[()]), -1) for axes in on_sums], axis=-1)
-            of_weights = (
-                self.weight_sds[index] * given @ np.stack([cotangent[0] for cotangent in on_sums.values()], axis=1)
-            )
+            of_weights = sd * given @ np.stack([cotangent[0] for cotangent in on_sums.values()], axis=1)
             parts += [self.bias_sds[index] * on_sums[()][0], of_weights.reshape(len(given), -1)]
-            cotangents = {
-                axes: self.weight_sds[index] * cotangent @ matrices[index][0, :-1].T
-                for axes, cotangent in on_sums.items()
-            }
+            cotangents = {axes: sd * cotangent @ matrices[index][0, :-1].T for axes, cotangent in on_sums.items()}
         return np.hstack(parts[::-1])
 
     @property

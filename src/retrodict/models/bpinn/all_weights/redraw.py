@@ -53,9 +53,8 @@ def _factors(density: JointDensity, z: Floats) -> list[tuple[list[Linear], int]]
 class _Integral:
     def __init__(self, assembly: Assembly, linears: list[Linear], power: int, present: Jet, candidates: Jet) -> None:
         self.power, self.size = power, len(assembly.network.scales)
-        self.matrix, proposals = (
-            np.concatenate(assembly.matrices(linears, jet), axis=1)[0] for jet in (present, candidates)
-        )
+        self.matrix = np.concatenate(assembly.matrices(linears, present), axis=1)[0]
+        proposals = np.concatenate(assembly.matrices(linears, candidates), axis=1)[0]
         self.proposals = proposals[:, : -self.size - 1].reshape(len(proposals), -1, NUM_PROPOSALS * self.size)
 
     def scores(self, unit: int, turn: int) -> Floats:

@@ -40,9 +40,8 @@ def first_layer(task: Task) -> SplineLayer:
     axes = []
     for name, (low, high) in geometry.domain.items():
         periodic = name in geometry.periodic
-        axes.append(
-            SplineBasis(np.linspace(low, high, max(num_cells, degree + 1 if periodic else 0) + 1), degree, periodic)
-        )
+        edges = np.linspace(low, high, max(num_cells, degree + 1 if periodic else 0) + 1)
+        axes.append(SplineBasis(edges, degree, periodic))
     return SplineLayer(tuple(axes))
 
 

@@ -32,9 +32,8 @@ def unseen_residuals(point: LinearisationPoint, z: Floats, weights: Floats, coun
         sites = task.spread_over(statement, count // 4 if statement.faces else count, rng)
         evaluator = Evaluator(formulas, sites, point.network, task.prior)
         residuals, partials = evaluator.with_partials(values, weights)
-        sizes = (
-            np.abs(evaluator.design.change(weights)) + task.typical(point.network.scales, formulas.channels)[:, None]
-        )
+        typical = task.typical(point.network.scales, formulas.channels)
+        sizes = np.abs(evaluator.design.change(weights)) + typical[:, None]
         terms = np.mean(np.sum(np.abs(partials) * sizes, axis=1))
         found[statement.line] = {
             "rms": float(np.sqrt(np.mean(residuals**2))),

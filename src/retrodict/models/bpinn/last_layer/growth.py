@@ -65,11 +65,8 @@ def _first_point(trainer: Trainer) -> LinearisationPoint:
         start = output.collocation.weights
         is_costly = is_tied or len(z) > LOOSE_UNKNOWNS or output.num_entries > LOOSE_ENTRIES
         is_direct = may_be_pinned and (is_costly or not task.likelihood.observations)
-        if (
-            is_direct
-            and tuning.settles_state(output, z, start)
-            and (point := linearise(tuning.pinned(output), z, start))
-        ):
+        is_settled = is_direct and tuning.settles_state(output, z, start)
+        if is_settled and (point := linearise(tuning.pinned(output), z, start)):
             return point
         if point := linearise(trainer.first_output(layer, z, is_banded=False) if is_tied else output, z, start):
             return trainer.tightened(point, LOOSE_SD)

@@ -105,10 +105,8 @@ class LastLayerFit:
         return replace(review, state=state, log_evidence_error=2 * bias)  # The finer network has an error too.
 
     def _shift(self, z: Floats, own: Solution) -> tuple[float, float]:
-        other, some = (
-            storage.load_point(self._trained["other"], self._task),
-            slice(FEW_DRAWS if self._is_costly else None),
-        )
+        other = storage.load_point(self._trained["other"], self._task)
+        some = slice(FEW_DRAWS if self._is_costly else None)
         return checks.posterior_shift(self.point, other, z[some], take(own, some), np.ones(len(z[some])))
 
     def _surrogate(self, z: Floats, weights: Floats, degree: int) -> State | None:

@@ -151,9 +151,8 @@ class OutputLayer:
         return steps, np.where(done, log_occam, np.nan), lengths
 
     def _loss(self, values: Values, weights: Floats) -> Floats:
-        squares = [
-            np.sum(term.residuals(values, weights, self.residual_sd) ** 2, axis=1) for term in self.collocation.terms
-        ]
+        residuals = [term.residuals(values, weights, self.residual_sd) for term in self.collocation.terms]
+        squares = [np.sum(each**2, axis=1) for each in residuals]
         return sum(squares, np.sum(weights * (self._precision @ weights.T).T, axis=1))
 
     @cached_property

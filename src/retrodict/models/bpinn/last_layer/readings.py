@@ -116,11 +116,9 @@ class Misfit:
 class Readings:
     def __init__(self, task: Task, network: Network) -> None:
         self.task, self.network = task, network
-        likelihood = task.likelihood
-        self._observed = {
-            o: Probed(task, network, list(o.probes.values())) for o in likelihood.observations if o.probes
-        }
-        self._derived = Probed(task, network, likelihood.probes[sum(len(o.probes) for o in self._observed) :])
+        observations = [o for o in task.likelihood.observations if o.probes]
+        self._observed = {o: Probed(task, network, list(o.probes.values())) for o in observations}
+        self._derived = Probed(task, network, task.likelihood.probes[sum(len(o.probes) for o in observations) :])
         self.num_entries = sum(e.design.num_entries for each in self._observed.values() for e in each.evaluators)
 
     def predictions(self, values: Values, weights: Floats) -> Floats:

@@ -69,9 +69,8 @@ class SplineBasis:
         """
         x, weights = self.nodes(self.degree + 1)
         local = self.num_cells * np.exp(np.interp(x, self.centres, np.log(np.diff(self.edges))))
-        values = [
-            self.activations(x, k) * (local**k * np.sqrt(weights / local))[:, None] for k in range(self.degree + 1)
-        ]
+        factors = [local**order * np.sqrt(weights / local) for order in range(self.degree + 1)]
+        values = [self.activations(x, order) * factor[:, None] for order, factor in enumerate(factors)]
         by_cell = np.reshape(values, (len(values), self.num_cells, self.degree + 1, -1))
         units = self.units_of(np.arange(self.num_cells))
         pairs, places = np.unique(units[:, :, None] * self.num_units + units[:, None, :], return_inverse=True)

@@ -152,9 +152,8 @@ class Placement:
         order = np.argsort(both[axis] * way, kind="stable")
         merged, moved = take(both, order), np.argsort(order)[: size_of(table)]
         # More data may change the old rows, as where outputs are normalised. A question may not.
-        if not (continues and not source.is_asked) and not (
-            trials.works(merged) and trials.agree(table, np.arange(len(moved)), merged, moved)
-        ):
+        is_more_data = continues and not source.is_asked
+        if not (is_more_data or (trials.works(merged) and trials.agree(table, np.arange(len(moved)), merged, moved))):
             return None
         beyond = (places * way)[places * way > table[axis][-1] * way]
         if len(beyond) and not _continues(table[axis] * way, beyond) and not trials.is_grid_independent(table):

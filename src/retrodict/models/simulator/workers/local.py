@@ -163,9 +163,8 @@ class WorkerRegistry:
                 raise RuntimeError("The fit has stopped.")
             idle = [worker for worker in self.workers if not worker.busy]
             # An executor's process is not told when a fit ends, so the next fit clears up after it.
-            self._release(
-                [w for w in idle if w.token != payload.token and time.monotonic() - w.last_used > IDLE_SECONDS]
-            )
+            others = [worker for worker in idle if worker.token != payload.token]
+            self._release([worker for worker in others if time.monotonic() - worker.last_used > IDLE_SECONDS])
             if worker := next((worker for worker in idle if worker.token == payload.token), None):
                 worker.busy = True
                 return worker

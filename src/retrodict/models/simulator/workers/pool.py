@@ -64,9 +64,8 @@ class WorkerPool:
         """The time of a run, lately."""
         # Only a supervised worker can track files.
         shared = Isolation.TRACK if self.remote or local.can_fork() else Isolation.LOCK_FOLDER
-        self.policy = IsolationPolicy(
-            shared if code.shares_folder else Isolation.LOCK_FILES, across_machines=self.remote
-        )
+        isolation = shared if code.shares_folder else Isolation.LOCK_FILES
+        self.policy = IsolationPolicy(isolation, across_machines=self.remote)
         self._sendable_seconds = 0.0
         self._threads: ThreadPoolExecutor | None = None
         self._client: Any = None

@@ -111,12 +111,10 @@ class _Sparsity:
             if volumes.scheme.mixed or np.count_nonzero(offset) <= 1:
                 near = cells + np.array(offset)[:, None]
                 kept = ((near >= 0) & (near < np.array(shape)[:, None]) | np.array(periodic)[:, None]).all(0)
-                pairs.append(
-                    volumes.position[[np.flatnonzero(kept), np.ravel_multi_index(near[:, kept], shape, "wrap")]]
-                )
-        self.rows, self.columns = (
-            np.hstack(pairs)[:, :, None] * count + np.indices((count, count)).reshape(2, 1, -1)
-        ).reshape(2, -1)
+                neighbours = np.ravel_multi_index(near[:, kept], shape, "wrap")
+                pairs.append(volumes.position[[np.flatnonzero(kept), neighbours]])
+        component_pairs = np.indices((count, count)).reshape(2, 1, -1)
+        self.rows, self.columns = (np.hstack(pairs)[:, :, None] * count + component_pairs).reshape(2, -1)
 
     def newton_step(
         self, volumes: Volumes, state: Floats, residual: Floats, differences: Floats, inertia: float = 0.0

@@ -155,9 +155,8 @@ class Volumes(SemiDiscrete):
         """(lane, node, ...): each layer's cells between its two edges, which are extrapolated if not given."""
         nodes = np.broadcast_to(cells, (len(self.batch), self.num_cells)).reshape(-1, *self.shape)
         for index, axis in enumerate(self.axes):
-            inner = nodes.reshape(
-                len(nodes), math.prod(nodes.shape[1 : index + 1]), axis.num_layers, axis.num_cells, -1
-            )
+            before = math.prod(nodes.shape[1 : index + 1])
+            inner = nodes.reshape(len(nodes), before, axis.num_layers, axis.num_cells, -1)
             given = edges[index]
             ends = [self._cornered(end) if index else end for end in given] if given else extrapolated(inner)
             whole = np.concatenate([ends[0], inner, ends[1]], axis=-2)

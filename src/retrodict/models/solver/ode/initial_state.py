@@ -8,7 +8,7 @@ from retrodict.errors import ProblemError, listing
 from retrodict.language.algebra import differentiate, is_affine
 from retrodict.language.arrays import Array, Floats
 from retrodict.language.printer import show
-from retrodict.language.tree import ONE, Call, symbols_in, walk
+from retrodict.language.tree import ONE, is_call, symbols_in, walk
 from retrodict.models.solver.ode.continuation import Linearised, find_roots, is_stable
 from retrodict.models.solver.shared.batch import Bound, SolveBatch, Staged, interleave
 from retrodict.models.solver.shared.form import Form, Unsolvable
@@ -31,7 +31,7 @@ class InitialState(InitialConditions):
             raise Unsolvable(f"the conditions at the start of {form.time} do not fix every state")
         jacobian = [differentiate(residual, free) for residual in residuals for free in self.free]
         self._system = Staged([*residuals, *jacobian], [form.clock, *self.free])
-        denominators = [n.args[1] for n in walk(*residuals) if isinstance(n, Call) and n.function == "/"]
+        denominators = [n.args[1] for n in walk(*residuals) if is_call(n, "/")]
         poles = [node for node in denominators if form.uses(node) and is_affine(node, self.free)]
         self._poles = Staged([ONE, *poles], [form.clock, *self.free])
         self._state = Staged(self.values, [form.clock, *self.free])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from retrodict.inference.model import Scope
 from retrodict.language.arrays import Array
-from retrodict.language.tree import Call, walk
+from retrodict.language.tree import is_call, walk
 from retrodict.models.solver.shared.batch import SolveBatch, StateQuery
 from retrodict.models.solver.shared.form import Form
 
@@ -28,7 +28,7 @@ class Backend(ABC):
         """`typical` lies at the middle of the prior, and serves for estimates."""
         self.form, self.typical = form, typical
         specs = [node for observation in scope.likelihood.observations for node in observation.spec.nodes]
-        logs = [node for node in walk(*specs) if isinstance(node, Call) and node.function in ("log", "log2", "log10")]
+        logs = [node for node in walk(*specs) if is_call(node, "log", "log2", "log10")]
         self.in_logs = bool(form.uses(*logs))
 
     @abstractmethod

@@ -11,7 +11,7 @@ from retrodict.language.algebra import call, differentiate, expand_derivatives, 
 from retrodict.language.arrays import Floats
 from retrodict.language.printer import show
 from retrodict.language.program import Program
-from retrodict.language.tree import Apply, Call, Name, Node, Number, applications, substitute, walk
+from retrodict.language.tree import Apply, Name, Node, Number, applications, is_call, substitute, walk
 from retrodict.models.equations.statements import Statement, normal_name
 from retrodict.models.equations.system import System
 from retrodict.models.solver.shared.batch import Staged
@@ -116,10 +116,7 @@ class Form:
     def _conservative(self, equation: Statement) -> Node:
         """The outermost derivatives in space are not expanded, so that a flux stays whole across a step."""
 
-        def is_derivative(node: Node) -> bool:
-            return isinstance(node, Call) and node.function == "d"
-
-        outermost = filter(is_derivative, walk(equation.stated, stop=is_derivative))
+        outermost = [node for node in walk(equation.stated, stop=lambda node: is_call(node, "d")) if is_call(node, "d")]
         tree = substitute(equation.stated, {node: self._whole(node, equation.line) for node in outermost})
         divergences: dict[Node, Node] = {}
         for use in self.uses(tree):

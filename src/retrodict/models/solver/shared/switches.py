@@ -10,7 +10,7 @@ from retrodict.language.algebra import call, differentiate, is_affine, plug_in
 from retrodict.language.arrays import Array, Floats
 from retrodict.language.functions import is_text
 from retrodict.language.parser import COMPARISONS
-from retrodict.language.tree import ZERO, Apply, Call, Name, Node, Number, symbols_in, walk
+from retrodict.language.tree import ZERO, Apply, Call, Name, Node, Number, is_call, symbols_in, walk
 from retrodict.models.solver.shared.batch import SolveBatch, Staged, side_by_side
 from retrodict.models.solver.shared.form import Form
 from retrodict.problem.series import Series
@@ -112,5 +112,5 @@ def _crossings(
             yield call("/", a, b), None
         case Call("exp", (exponent,)) if kinks:
             for part in walk(exponent):
-                if isinstance(part, Call) and part.function == "^" and part.args[1] is Number(2.0):
+                if is_call(part, "^") and part.args[1] is Number(2.0):
                     yield from [(part.args[0], _ORIGIN)] if is_affine(part.args[0], [variable]) else []

@@ -66,9 +66,8 @@ class TimeIntegration(Backend):
     def _sizes(self, system: SemiDiscrete) -> Array:
         """(lane, component): a guess at how large each gets, erring low. A small start may be a seed that grows."""
         form, xp, state, typical = self.form, system.batch.xp, system.first_state, self._typical_sizes
-        first, rate = (
-            xp.abs(each).reshape(len(state), -1, len(typical)).max(1) for each in (state, system.rhs(form.start, state))
-        )
+        by_component = (len(state), -1, len(typical))
+        first, rate = (xp.abs(each).reshape(by_component).max(1) for each in (state, system.rhs(form.start, state)))
         reach = xp.where(rate > 0, xp.maximum(rate * (form.end - form.start), 1e-20 * typical), typical)
         return xp.minimum(xp.where(first > 0, first, reach), typical)
 
