@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -167,7 +167,7 @@ class Posterior:
     @contextmanager
     def running(self, **options: Any) -> Iterator[Context]:
         """A context in which to run the model again, with the fit's seed and stored runs. Workers stop at its end."""
-        with closing(self._workspace):
+        with self._workspace.in_use():
             yield Options(seed=self.info["seed"], **options).context(self._workspace)
 
     def update(

@@ -3,7 +3,7 @@
 import numbers
 import time
 from concurrent.futures import Executor
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -96,7 +96,7 @@ def run_fit(
 
 
 def _fit(setup: Setup, state: State, asked: Choice | None, context: Context) -> Result:
-    with closing(context.workspace), one_blas_thread(with_scipy=bool(setup.model.traits.method)):
+    with context.workspace.in_use(), one_blas_thread(with_scipy=bool(setup.model.traits.method)):
         prepared = setup.model.prepare(setup, state, context)
         check_model_answers(setup, prepared, context)
         return conclude(explore(prepared, asked, context), setup, context)

@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Executor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -35,7 +36,7 @@ class Workspace:
     """What outlasts one call of an immutable model: its workers, and its runs, which are stored in any `folder`."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.folder, self.lock = folder, threading.RLock()
+        self.folder, self.lock, self._turn = folder, threading.RLock(), threading.RLock()
         self._resources: dict[Hashable, Any] = {}
 
     def resource(self, key: Hashable, make: Callable[[], Resource]) -> Resource:
@@ -44,6 +45,12 @@ class Workspace:
             if key not in self._resources:
                 self._resources[key] = make()
             return self._resources[key]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Threads take turns, since one that closed the workers and the store would do so under the others' feet."""
+        with self._turn, closing(self):
+            yield
 
     def close(self) -> None:
         for resource in self._resources.values():

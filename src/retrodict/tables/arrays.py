@@ -22,7 +22,8 @@ def cell_text(value: object) -> str:
         size = abs(value)
         minutes, seconds = divmod(size.days * 86400 + size.seconds, 60)
         fraction = f"{size.microseconds:06}{getattr(size, 'nanoseconds', 0):03}".removesuffix("000")
-        return f"{'-' * (value < dt.timedelta())}{minutes // 60}:{minutes % 60:02}:{seconds:02}.{fraction}"
+        sign = "-" if value < dt.timedelta() else ""
+        return f"{sign}{minutes // 60}:{minutes % 60:02}:{seconds:02}.{fraction}"
     if isinstance(value, dt.datetime):
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, float) and value.is_integer() and abs(value) < LONG_INTEGER:

@@ -166,7 +166,8 @@ def _refuse_stopwatch(cells: list[str]) -> None:
 def _below_microsecond(cell: str) -> float:
     """The seconds that Python's dates and durations leave out."""
     match = _FINE.search(cell)
-    return float(f"{'-' * cell.startswith('-')}0.000000{match[1]}") if match else 0.0
+    seconds = float(f"0.000000{match[1]}") if match else 0.0
+    return -seconds if cell.startswith("-") else seconds
 
 
 def _origin(since: dt.date | dt.time | str, moments: list[Moment], format: str | None) -> tuple[Moment, str]:

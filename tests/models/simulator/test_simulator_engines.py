@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from simulator_kit import SD, X, Y, assert_exact, calls, function_file, problem, program_file
@@ -72,6 +74,13 @@ def test_update_and_predict_after_loading(tmp_path):
     assert_exact(posterior)
     expected = (10 * posterior["a"] + posterior["b"]).mean()
     np.testing.assert_allclose(posterior.predict(x=[10.0])["curve_mean"], expected, rtol=0.01)
+
+
+def test_threads_may_predict_from_one_posterior(tmp_path):
+    posterior = rd.fit(problem(function_file(tmp_path), tmp_path), engine="grid", out=tmp_path / "out", report=False)
+    with ThreadPoolExecutor(3) as pool:
+        found = pool.map(lambda x: posterior.predict(x=[x], num_draws=200)["curve_mean"][0], np.arange(9.0))
+    np.testing.assert_allclose(list(found), posterior["a"].mean() * np.arange(9) + posterior["b"].mean(), atol=0.1)
 
 
 def test_another_model_than_the_one_fitted_is_refused(tmp_path):
