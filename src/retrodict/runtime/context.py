@@ -75,6 +75,8 @@ class Context:
     """Counts that survive a resume: "runs" and "failed_runs"."""
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held while the tally is changed."""
+    stop: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
+    """Set to 1 on an interrupt, for compiled code in other threads to poll. Only the main thread gets signals."""
     is_for_plot: bool = False
     """Whether predictions are only to be looked at, so that they need not be refined."""
     path: str = ""

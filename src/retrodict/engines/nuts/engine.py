@@ -53,7 +53,11 @@ class Nuts:
         start = find_start(target, self.num_chains, context)
         with one_blas_thread(), ThreadPoolExecutor(min(self.num_chains, context.workers)) as pool:
             sampler = _NutsRun(self, Chains(target, context, pool), start)
-            return sampler.result(context.iterate("chains", sampler.begin, sampler.step))
+            try:
+                return sampler.result(context.iterate("chains", sampler.begin, sampler.step))
+            except KeyboardInterrupt:
+                context.stop[0] = 1
+                raise
 
 
 class _NutsRun:
