@@ -11,6 +11,7 @@ from retrodict.language.parser import parse
 from retrodict.language.tree import ONE, ZERO, Apply, Call, Name, Node, Number, is_call, substitute, transform, walk
 
 MAX_NODES = 50_000
+_CENTRAL_STEP = 1e-5  # Relative. It leaves errors of truncation and of rounding that are both near 1e-10.
 
 
 def call(function: str, *args: Node) -> Node:
@@ -60,20 +61,30 @@ def differentiate(root: Node, variable: Node) -> Node:
 
     Call `expand_derivatives` first if the tree holds `d(...)`.
     """
-    derivatives: dict[Node, Node] = {variable: ONE}
-    for node in walk(root, stop=lambda node: node is variable):
-        if node is variable:
+    (derivative,) = tangents([root], {variable: ONE})
+    check_size(derivative)
+    return derivative
+
+
+def tangents(roots: Sequence[Node], seeds: Mapping[Node, Node], or_differences: bool = False) -> list[Node]:
+    """Forward-mode differentiation: how fast each tree changes, given how fast the `seeds` do.
+
+    With `or_differences`, a function that has no formula for its derivative gets a central difference.
+    """
+    found = dict(seeds)
+    for node in walk(*roots, stop=seeds.__contains__):
+        if node in seeds:
             continue
-        inner = [derivatives[child] for child in node.children]
+        inner = [found[child] for child in node.children]
         if is_call(node, "where"):
             # Not a sum of products, so that a NaN in the branch not taken stays out.
-            derivatives[node] = call("where", node.args[0], *inner[1:])
+            found[node] = call("where", node.args[0], *inner[1:])
         elif isinstance(node, Call | Apply):
-            derivatives[node] = sum_of(call("*", _partial(node, i), d) for i, d in enumerate(inner) if d is not ZERO)
+            moving = [(index, tangent) for index, tangent in enumerate(inner) if tangent is not ZERO]
+            found[node] = sum_of(call("*", _partial(node, i, or_differences), tangent) for i, tangent in moving)
         else:
-            derivatives[node] = ZERO
-    check_size(derivatives[root])
-    return derivatives[root]
+            found[node] = ZERO
+    return [found[root] for root in roots]
 
 
 def expand_derivatives(root: Node) -> Node:
@@ -150,9 +161,11 @@ def _may_vanish(residual: Node, unknown: Node) -> bool:
     return not isinstance(differentiate(residual, unknown), Number)
 
 
-def _partial(node: Call | Apply, index: int) -> Node:
+def _partial(node: Call | Apply, index: int, or_differences: bool) -> Node:
     if isinstance(node, Apply):
         return Apply(node.name, node.args, tuple(order + (i == index) for i, order in enumerate(node.orders)))
+    if or_differences and not (node.function in FUNCTIONS and FUNCTIONS[node.function].partials[index]):
+        return _central_difference(node, index)
     formula = _derivative_rule(node.function, index)
     arguments: dict[Node, Node] = {Name(letter): arg for letter, arg in zip("abc", node.args, strict=False)}
     filled = dict(arguments)
@@ -160,6 +173,13 @@ def _partial(node: Call | Apply, index: int) -> Node:
         if part not in arguments:
             filled[part] = call(part.function, *(filled[arg] for arg in part.args)) if isinstance(part, Call) else part
     return filled[formula]
+
+
+def _central_difference(node: Call, index: int) -> Node:
+    x = node.args[index]
+    step = call("*", Number(_CENTRAL_STEP), call("where", x, call("abs", x), ONE))
+    ahead, behind = (Call(node.function, (*node.args[:index], call(s, x, step), *node.args[index + 1 :])) for s in "+-")
+    return call("/", call("-", ahead, behind), call("*", Number(2.0), step))
 
 
 @cache

@@ -1,6 +1,6 @@
 """Hash-consed expression trees: equal trees are one object, so they compare at once and are computed once."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 from weakref import WeakValueDictionary
@@ -83,6 +83,16 @@ def walk(*roots: Node, stop: Callable[[Node], bool] | None = None) -> list[Node]
             stack.append((node, True))
             stack.extend((child, False) for child in reversed(node.children))
     return list(done)
+
+
+def largest_without(roots: Sequence[Node], excluded: Iterable[Node]) -> list[Node]:
+    """The largest subtrees that hold none of the excluded nodes, which a loop over those need not compute again."""
+    excluded = set(excluded)
+    free: set[Node] = set()
+    for node in walk(*roots, stop=excluded.__contains__):
+        if node not in excluded and free.issuperset(node.children):
+            free.add(node)
+    return [node for node in walk(*roots, stop=lambda node: node in free or node in excluded) if node in free]
 
 
 def with_children(node: Node, children: tuple[Node, ...]) -> Node:

@@ -1,6 +1,6 @@
 """Solves that run side by side, one for each draw and experiment, and expressions prepared for them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.language.program import Program
-from retrodict.language.tree import Apply, Node, walk
+from retrodict.language.tree import Apply, Node, largest_without
 from retrodict.numerics.rows import Columns, take
 from retrodict.priors.prior import Prior, Values
 
@@ -71,8 +71,8 @@ class Staged:
 
     def __init__(self, roots: Sequence[Node], varying: Sequence[Node] = (), fixed: Sequence[Node] = ()) -> None:
         self.roots = roots
-        placed = _largest_without(roots, varying)
-        constants = _largest_without(placed, fixed)
+        placed = largest_without(roots, varying)
+        constants = largest_without(placed, fixed)
         self._constants = Program(constants)
         self._placed = Program(placed, given=[*constants, *fixed])
         self._varying = Program(roots, given=[*placed, *varying])
@@ -101,12 +101,3 @@ def side_by_side(parts: Sequence[Array], xp: Namespace = np) -> Array:
     parts = [np.empty((1, 0)), *map(xp.atleast_2d, parts)]
     rows = max(len(part) for part in parts)
     return xp.concatenate([xp.broadcast_to(part, (rows, part.shape[1])) for part in parts], axis=1)
-
-
-def _largest_without(roots: Sequence[Node], excluded: Collection[Node]) -> list[Node]:
-    excluded = set(excluded)
-    free: set[Node] = set()
-    for node in walk(*roots, stop=excluded.__contains__):
-        if node not in excluded and free.issuperset(node.children):
-            free.add(node)
-    return [node for node in walk(*roots, stop=lambda node: node in free or node in excluded) if node in free]

@@ -1,0 +1,85 @@
+"""The code of the functions that a problem declares: measured inputs, and unknown fields."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from retrodict.compiled.code import REALS, WHOLES, Memory, Operand, Value
+from retrodict.compiled.elementary import sine
+from retrodict.compiled.functions import whole_power
+from retrodict.language.functions import is_text
+from retrodict.priors.field import FieldBasis
+from retrodict.problem.series import Series
+
+
+def series_arguments(series: Series) -> dict[str, Any]:
+    knots = {f"{series.name}:{axis}": knots for axis, knots in enumerate(series.knots) if not is_text(knots)}
+    return knots | {f"{series.name}:": series.table}
+
+
+def write_series(series: Series, args: Sequence[Value], orders: Sequence[int]) -> Value:
+    """Multilinear or stepwise interpolation. Along an axis of text, the argument is the label's position."""
+    code = args[0].code
+    table, total = code.array(f"{series.name}:"), code.cast(0.0, REALS)
+    for corner in itertools.product(*(_neighbours(series, *each) for each in zip(itertools.count(), args, orders))):
+        index = corner[0][0]
+        for (along, _), size in zip(corner[1:], series.table.shape[1:], strict=True):
+            index = index * size + along
+        total = total + math.prod((weight for _, weight in corner), start=table[index])  # type: ignore[type-var,operator]
+    return total
+
+
+def _neighbours(series: Series, axis: int, x: Value, order: int) -> list[tuple[Value, Operand]]:
+    if is_text(known := series.knots[axis]):
+        return [(x.convert("fptosi", WHOLES), 1.0)]
+    knots = x.code.array(f"{series.name}:{axis}")
+    if series.step or len(known) == 1 or order > 1:
+        return [(_last_at_or_before(known, knots, x, len(known) - 1), float(order == 0))]
+    left = _last_at_or_before(known, knots, x, len(known) - 2)
+    low, right = knots[left], left + 1
+    gap = knots[right] - low
+    share = (x - low) / gap
+    if order:
+        slope = ((share >= 0.0) & (share <= 1.0)).choose(1.0 / gap, 0.0)
+        return [(left, -slope), (right, slope)]
+    share = share.at_least(0.0).at_most(1.0)
+    return [(left, 1.0 - share), (right, share)]
+
+
+def _last_at_or_before(known: np.ndarray, knots: Memory, x: Value, last: int) -> Value:
+    """Bisection, from 0 to `last`, within as far of a linear guess as these knots can be. NaN counts as largest."""
+    code = x.code
+    if not last:
+        return code.cast(0, WHOLES)
+    rate = (len(known) - 1) / (known[-1] - known[0])
+    reach = int(np.abs((known - known[0]) * rate - np.arange(len(known))).max() + 1.01)
+    x = (x < known[-1]).choose(x, known[-1]).at_least(known[0])
+    guess = ((x - known[0]) * rate).convert("fptosi", WHOLES)
+    found, depth = code.variable((guess - reach).at_least(0).at_most(last), WHOLES), (2 * reach).bit_length()
+    for turn in code.range(depth):
+        tried = (found.value + (code.cast(1 << (depth - 1), WHOLES) >> turn)).at_most(last)
+        found.update(knots[tried] <= x, tried)
+    return found.value
+
+
+def field_arguments(name: str, basis: FieldBasis) -> dict[str, Any]:
+    return {f"{name}:": basis.frequencies}
+
+
+def write_field(name: str, basis: FieldBasis, numbers: Memory, args: Sequence[Value], orders: Sequence[int]) -> Value:
+    """The sum of `FieldBasis.sines`, or a derivative of it, from the mean and then the scaled coefficients."""
+    code = numbers.code
+    frequencies, total = code.array(f"{name}:"), code.variable(0.0)
+    offsets = [x - origin for x, origin in zip(args, basis.origin, strict=True)]
+    for term in code.range(len(basis)):
+        product = numbers[term + 1]
+        for axis, (offset, order) in enumerate(zip(offsets, orders, strict=True)):
+            frequency = frequencies[term * len(args) + axis]
+            product = product * sine(offset * frequency + order * np.pi / 2)
+            product = product * whole_power(frequency, order) if order else product
+        total.value = total.value + product
+    scaled = total.value * float(np.sqrt(2 / basis.widths).prod())
+    return scaled if any(orders) else scaled + numbers[0]

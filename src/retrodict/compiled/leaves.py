@@ -1,0 +1,113 @@
+"""What compiled trees read: the numbers of a draw, and those of a row of conditions. Text becomes numbers here."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from retrodict.errors import ProblemError
+from retrodict.language.arrays import Floats
+from retrodict.language.functions import is_text
+from retrodict.language.printer import show
+from retrodict.language.program import Program, refuse_text
+from retrodict.language.tree import Apply, Name, Node, largest_without, substitute, symbols_in, walk, with_children
+from retrodict.numerics.rows import Columns, size_of
+from retrodict.priors.prior import Prior, Unknown, Values
+from retrodict.problem.series import find_labels
+
+
+class Leaves:
+    """The `roots` rewritten in `unknowns`, `conditions`, the `given` nodes, inputs and fields.
+
+    In row r, `unknowns[j]` is column `index[r, j]` of `table(values)`, which is how a `per` parameter finds its group.
+    `conditions[j]`, a largest part that needs the columns alone, is `condition_table[r, j]`.
+    """
+
+    def __init__(
+        self, roots: Sequence[Node], given: Collection[Node], prior: Prior, columns: Columns, num_rows: int
+    ) -> None:
+        self._prior, self._columns, self._num_rows = prior, columns, num_rows
+        self.unknowns: list[Node] = []
+        self.conditions: list[Node] = []
+        self.fields: dict[str, int] = {}
+        """Where among `unknowns` each has its mean, after which come its coefficients."""
+        self._starts: dict[Unknown, int] = {}
+        self._index: list[np.ndarray | int] = []
+        self._condition_table: list[Floats] = []
+        is_given = set(given).__contains__
+        uses = [node for node in walk(*roots, stop=is_given) if isinstance(node, Name | Apply)]
+        varying = [*given, *(node for node in uses if node.name in prior.unknowns)]
+        known = set(largest_without(roots, varying))
+        swaps: dict[Node, Node] = {node: node for node in given}
+        for node in walk(*roots, stop=lambda node: is_given(node) or node in known or self._is_group(node)):
+            if node not in swaps and not (node in known and is_text(self._computed(node))):
+                swaps[node] = self._known(node) if node in known else self._rewritten(node, swaps)
+        refuse_text(texts := [root for root in roots if root not in swaps], map(self._computed, texts))
+        self.roots = [substitute(root, swaps) for root in roots]
+        self.index = _side_by_side(self._index, num_rows, np.int64)
+        self.condition_table = _side_by_side(self._condition_table, num_rows, float)
+
+    def table(self, values: Values) -> Floats:
+        """(draw, number). A field's coefficients are scaled by their amplitudes."""
+        count, parts = size_of(values), []
+        for unknown in self._starts:
+            if not unknown.basis:
+                parts.append(values[unknown.name])
+                continue
+            mean, sd, length = self._prior.evaluate(unknown.program, values, {})
+            parts += [mean + np.zeros((count, 1)), values[unknown.name] * unknown.basis.amplitudes(sd, length, np)]
+        return np.column_stack(parts) if parts else np.empty((count, 0))
+
+    def _is_group(self, node: Node) -> bool:
+        unknown = self._prior.unknowns.get(node.name) if isinstance(node, Apply) else None
+        return unknown is not None and unknown.groups is not None
+
+    def _computed(self, node: Node) -> np.ndarray:
+        return self._prior.evaluate(Program([node]), {}, self._columns)[0]
+
+    def _known(self, node: Node) -> Node:
+        return self._condition(self._computed(node)) if symbols_in(node) else node
+
+    def _condition(self, column: np.ndarray) -> Node:
+        self.conditions.append(Name(f"condition:{len(self.conditions)}"))
+        self._condition_table.append(column)
+        return self.conditions[-1]
+
+    def _unknown(self, unknown: Unknown, offset: np.ndarray | int) -> Node:
+        start = self._starts.setdefault(unknown, sum(len(each.labels) + bool(each.basis) for each in self._starts))
+        self.unknowns.append(Name(f"unknown:{len(self.unknowns)}"))
+        self._index.append(start + offset)
+        return self.unknowns[-1]
+
+    def _rewritten(self, node: Node, swaps: dict[Node, Node]) -> Node:
+        name = node.name if isinstance(node, Name | Apply) else ""
+        unknown, series = self._prior.unknowns.get(name), self._prior.inputs.get(name)
+        if unknown and unknown.is_number:
+            return self._unknown(unknown, 0)
+        if unknown and unknown.groups is not None:
+            return self._unknown(unknown, self._labels(node, 0, unknown.groups))
+        if unknown and name not in self.fields:
+            self.fields[name] = len(self.unknowns)
+            for offset in range(len(unknown.labels) + 1):
+                self._unknown(unknown, offset)
+        children = []
+        for axis, child in enumerate(node.children):
+            if series and is_text(series.knots[axis]):
+                children.append(self._condition(self._labels(node, axis, series.knots[axis]) * 1.0))
+            elif child in swaps:
+                children.append(swaps[child])
+            else:
+                refuse_text([child], [self._computed(child)])
+        return with_children(node, tuple(children))
+
+    def _labels(self, use: Node, axis: int, labels: np.ndarray) -> np.ndarray:
+        assert isinstance(use, Apply)
+        if not symbols_in(use.args[axis]) <= {*self._columns, *self._prior.inputs}:
+            raise ProblemError(f"In {show(use)}, only a column or a fixed label can pick the group. Use where(...).")
+        return find_labels(labels, np.ravel(self._computed(use.args[axis])), use.name)
+
+
+def _side_by_side(columns: Sequence[np.ndarray | int], num_rows: int, dtype: type) -> np.ndarray:
+    table: np.ndarray = np.empty((num_rows, len(columns)), dtype)
+    for index, column in enumerate(columns):
+        table[:, index] = column
+    return table
