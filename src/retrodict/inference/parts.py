@@ -1,8 +1,8 @@
 """The parts of which a model composes its target. Engines ask for these, and never what kind of model it is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.random import Generator
@@ -16,6 +16,20 @@ from retrodict.runtime.devices import Gpu, gpu_for
 
 LARGE_DRAW = 100_000
 """A draw that works through so many numbers is worth compiling, or sending to a GPU."""
+
+
+class Linearised(Protocol):
+    """A model's answers at some draws, with their Jacobian in the values."""
+
+    @property
+    def answers(self) -> list[Floats]:
+        """(draw, point) for each probe."""
+
+    def near(self, values: Values) -> list[Floats]:
+        """The answers (draw, neighbour, point) to first order, at values (draw, neighbour, ...)."""
+
+    def pull_back(self, cotangents: Sequence[Floats]) -> Values:
+        """From a function's derivatives in the answers to those in the unknowns that the model uses."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,8 @@ class Predictor:
     """Whether it gives NaN where the model would fail, which a mere interpolation does not."""
     log_likelihood: Callable[[Floats], Floats] | None = None
     """Both stages in one, where that is quicker or the only way."""
+    linearised: Callable[[Values], Linearised] | None = None
+    """Where differences between separate runs would be dearer, or would show a solver's changing steps."""
     gpu: Gpu = None
 
     @classmethod
