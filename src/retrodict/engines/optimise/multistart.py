@@ -23,8 +23,9 @@ MIN_STEPS, TYPICAL_STEPS, MAX_STEPS = 12, 25, 150
 UNSEEN_LIMIT = 0.02  # The share of the posterior that may lie in modes not found.
 MAX_MODES, MAX_STARTS = 128, 2048
 NUM_PARENTS = 8  # The best maxima, whose mutations are starts.
-MAX_FULL_HESSIAN = 200
-"""With more axes, second differences cost too much, and the Gauss-Newton Hessian serves."""
+MAX_FULL_HESSIAN, MAX_IF_GROUPED = 200, 30
+"""With more axes, second differences cost too much, and the Gauss-Newton Hessian serves. With `per` groups each run
+grows with the axes too."""
 SEARCH_SECONDS, THOROUGH_SECONDS = 8.0, 1.0
 """The most effort, and the least unless all searches agree, as `affordable` reckons it."""
 
@@ -106,7 +107,8 @@ def _describe(maxima: LocalMaxima, spare: int) -> State:
     order = np.argsort(-maxima.log_mass, kind="stable")[:MAX_MODES]
     order = order[maxima.log_mass[order] > maxima.log_mass[order[0]] - NEGLIGIBLE_ESTIMATE]
     modes = [{"z": maxima.z[i], "log_density": float(maxima.log_density[i]), "root": maxima.roots[i]} for i in order]
-    if len(signal) <= MAX_FULL_HESSIAN:
+    is_grouped = any(unknown.groups is not None for unknown in objective.target.prior.unknowns.values())
+    if len(signal) <= (MAX_IF_GROUPED if is_grouped else MAX_FULL_HESSIAN):
         each = len(signal) * (len(signal) + 1) + 2
         num_full = max(min(affordable(objective.target, 1.0, each, 32 * each), spare) // each, 0)
         for mode, i in zip(modes[:num_full], order, strict=False):

@@ -46,6 +46,19 @@ class Objective:
             predictions[allowed] = target.in_batches(target.predict, flat[allowed])
         return predictions.reshape(*z.shape[:-1], self._width)
 
+    def predict_around(self, z: Floats) -> Floats:
+        """As `predict`, for sets (set, point, axis) that lie close to their first points. One solve may serve a set."""
+        target, likelihood, flat = self.target, self.target.likelihood, z.reshape(-1, z.shape[-1])
+        allowed = target.allowed(flat).reshape(z.shape[:-1])
+        if not target.predictor.linearised or not allowed[:, 0].all():
+            return self.predict(z)
+        with np.errstate(all="ignore"):
+            answers = target.predictor.linearised(target.prior.values(z[:, 0])).near(target.prior.values(z))
+            answers = [answer.reshape(len(flat), -1) for answer in answers]
+            predictions = likelihood.predictions(target.prior.values(flat), answers, len(flat))
+        target.predictor.count(np.isnan(predictions).any(-1)[allowed.ravel()])
+        return np.where(allowed[..., None], predictions.reshape(*allowed.shape, -1), np.nan)
+
     def score(self, z: Floats, predictions: Floats) -> Floats:
         """The log density, given the predictions at `z`."""
         total = self.target.score(z, predictions) + self.log_prior(z)

@@ -131,7 +131,7 @@ def _linearise(objective: Objective, z: Floats, difference: Floats) -> _Linearis
     points = forward_points(z, difference, objective.signal)
     difference = (points[:, 1:] - points[:, :1]).sum(-1)  # As rounding left it.
     runs = np.concatenate([[True], objective.costly])
-    predictions = objective.predict(points[:, runs])
+    predictions = objective.predict_around(points[:, runs])
     if not runs.all():
         predictions = predictions[:, np.where(runs, np.cumsum(runs) - 1, 0)]
     residuals = objective.target.residuals(points, predictions)
