@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from retrodict.studies.calibration import calibrate
     from retrodict.studies.comparison import compare
     from retrodict.studies.design import suggest
+    from retrodict.studies.evaluation import evaluate
     from retrodict.studies.simulation import simulate
     from retrodict.studies.sweeps import sweep
 
@@ -25,6 +26,7 @@ __all__ = [
     "__version__",
     "calibrate",
     "compare",
+    "evaluate",
     "fit",
     "load",
     "simulate",
@@ -38,6 +40,7 @@ _HOMES = {
     **dict.fromkeys(["Posterior", "fit", "load"], "posterior"),
     "calibrate": "studies.calibration",
     "compare": "studies.comparison",
+    "evaluate": "studies.evaluation",
     "simulate": "studies.simulation",
     "suggest": "studies.design",
     "sweep": "studies.sweeps",

@@ -35,6 +35,13 @@ def parser() -> argparse.ArgumentParser:
     _problem(check)
     _seed(check)
 
+    evaluate = command("evaluate", "evaluation", "score the model at one point, and show it beside the readings")
+    _problem(evaluate)
+    _set(evaluate, "a value; any that is not given is its `start`, else its prior's median")
+    evaluate.add_argument("--json", action="store_true", help="print JSON, and write nothing unless --out is given")
+    evaluate.add_argument("--out", type=Path, metavar="DIR", help="for the table and plot (default: NAME-evaluation)")
+    _workers(evaluate)
+
     example = command("example", "examples", "list the examples, or copy one here")
     example.add_argument("name", nargs="?", metavar="NAME")
     example.add_argument("--fit", action="store_true", help="also fit it")
@@ -83,7 +90,7 @@ def _add_studies(command: Any) -> None:
 
     simulate = command("simulate", "studies", "make data at the rows of the problem's tables")
     _problem(simulate)
-    _truth(simulate, "a true value; any that is not given is drawn from its prior")
+    _set(simulate, "a true value; any that is not given is drawn from its prior")
     simulate.add_argument("--block", type=int, metavar="N", help="which [[data]] block to write, if there are several")
     _csv(simulate)
     _seed(simulate)
@@ -102,7 +109,7 @@ def _add_studies(command: Any) -> None:
         "setting", metavar="SETTING", help="a key such as pinn.residual_sd or define.K, or: where, noise"
     )
     sweep.add_argument("values", nargs="+", metavar="VALUE")
-    _truth(sweep, "a true value, to simulate the data instead of reading them")
+    _set(sweep, "a true value, to simulate the data instead of reading them")
     sweep.add_argument("--reference", metavar="'NAME = EXPRESSION'", help="report the relative L2 error against this")
     sweep.add_argument("--out", type=Path, metavar="DIR", help="default: NAME-sweep")
     _fit_options(sweep, writes=False)
@@ -122,7 +129,7 @@ def _draws(command: argparse.ArgumentParser) -> None:
     command.add_argument("--new-groups", action="store_true", help="take labels that the data lack for new groups")
 
 
-def _truth(command: argparse.ArgumentParser, purpose: str) -> None:
+def _set(command: argparse.ArgumentParser, purpose: str) -> None:
     command.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=f"{purpose}; repeatable")
 
 

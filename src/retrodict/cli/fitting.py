@@ -15,14 +15,14 @@ from retrodict.results.storage import POSTERIOR_FILE
 
 def fit(arguments: Namespace) -> int:
     out = arguments.out or Path(f"{arguments.problem.stem}-fit")
-    with working(arguments) as options:
+    with working(arguments, is_whole_fit=True) as options:
         posterior = library.fit(arguments.problem, out=out, report=arguments.report, **options)
     return _show(posterior, out, arguments.json)
 
 
 def update(arguments: Namespace) -> int:
     out = arguments.out or Path(f"{arguments.fit.resolve().name}+{arguments.table.stem}")
-    with working(arguments) as options:
+    with working(arguments, is_whole_fit=True) as options:
         earlier = library.load(arguments.fit, arguments.problem)
         posterior = earlier.update(arguments.table, block=arguments.block, out=out, report=arguments.report, **options)
     if out.resolve() != arguments.fit.resolve():

@@ -3,6 +3,7 @@
 import errno
 import importlib
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,13 @@ CONVERGED, FAILED, BAD_INPUT, NOT_CONVERGED = 0, 1, 2, 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    status = _run(argv)
+    if argv is None and status == FAILED:
+        _leave_native_calls()
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
     arguments = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -24,8 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return getattr(importlib.import_module(f"retrodict.cli.{module}"), name)(arguments)
     except ProblemError as error:
         return _stop(str(error), BAD_INPUT)
-    except KeyboardInterrupt:
-        return _stop("Stopped. The same command resumes the fit." if name in ("fit", "update") else "Stopped.", FAILED)
+    except KeyboardInterrupt as interrupt:
+        lines = ["Stopped. The same command resumes the fit.", *getattr(interrupt, "__notes__", ())]
+        return _stop("\n".join(lines) if name in ("fit", "update") else "Stopped.", FAILED)
     except MemoryError:
         return _stop("Out of memory. Use fewer rows, a smaller network or a lower --ess.", FAILED)
     except BrokenPipeError:
@@ -39,6 +48,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _stop(f"{error}. Check the path and its permissions." if error.errno else str(error), FAILED)
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _leave_native_calls() -> None:
+    """Python's own exit would wait for a compilation or a chain. Files and workers have been seen to by now."""
+    from retrodict.runtime.threads import has_abandoned_calls
+
+    if has_abandoned_calls():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(FAILED)
 
 
 def _stop(message: str, status: int) -> int:

@@ -2,10 +2,8 @@
 
 import re
 import sys
-import threading
-import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -13,17 +11,18 @@ from typing import Any
 import numpy as np
 
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
+from retrodict.cli.progress import ProgressDisplay
+from retrodict.errors import ProblemError
 from retrodict.numerics.rows import Columns
 from retrodict.posterior import Posterior, load
 from retrodict.results.folder import check_replaceable
 from retrodict.results.prediction import Question
 from retrodict.results.result import Result
+from retrodict.results.text import aligned
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import replacing
 from retrodict.tables import write_csv
 from retrodict.tables.write import as_integers
-
-_SECONDS_BETWEEN_LINES = 10.0  # Of progress in a log.
 
 
 def ask(
@@ -62,40 +61,49 @@ def write_table(columns: Mapping[str, Any], out: Path | None) -> None:
     print(f"Wrote {out}", file=sys.stderr)
 
 
-class ProgressDisplay:
-    """On standard error: a bar on a terminal, an occasional line in a log."""
-
-    def __init__(self) -> None:
-        self._bar: Any = None
-        self._task, self._lock = "", threading.Lock()
-        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-
-    def __call__(self, task: str, done: float, total: float | None) -> None:
-        with self._lock:
-            if sys.stderr.isatty():
-                self._draw(task, done, total)
-            elif time.monotonic() > self._next_line or task.startswith("Resuming"):
-                print(task + (f": {done:.0f} of {total:.0f}" if total else ""), file=sys.stderr, flush=True)
-                self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-
-    def _draw(self, task: str, done: float, total: float | None) -> None:
-        from tqdm import tqdm
-
-        if task != self._task or self._bar.total != total:
-            self.close()
-            layout = "{desc} {percentage:3.0f}% |{bar:30}| {elapsed}" if total else "{desc} {elapsed}"
-            self._bar, self._task = tqdm(desc=task, total=total, leave=False, bar_format=layout, miniters=0), task
-        self._bar.update(min(done, total or done) - self._bar.n)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
 @contextmanager
-def working(arguments: Namespace) -> Iterator[dict[str, Any]]:
+def working(arguments: Namespace, is_whole_fit: bool = False) -> Iterator[dict[str, Any]]:
     """The fit options that were typed, with a display. Meanwhile, what a user's model prints goes to standard error."""
     names = ("seed", "engine", "ess", "workers", "scheduler", "audit", "fresh")
     given = {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
-    with closing(ProgressDisplay()) as display, redirect_stdout(sys.stderr):
-        yield given | {"progress": display}
+    with closing(ProgressDisplay(is_whole_fit)) as display, redirect_stdout(sys.stderr):
+        yield given | {"progress": display} | ({"time_left": display.time_left} if is_whole_fit else {})
+
+
+def study_path(study: str, mark: str, arguments: Namespace) -> Path:
+    """Checked before any work, with the figure beside it, which is the study's own only if the table is too."""
+    out = arguments.out or Path(f"{arguments.problem.stem}-{study}")
+    if out.exists() and not out.is_dir():
+        raise ProblemError(f"--out {out} is a file, but {study} writes a folder. Choose another name.")
+    refuse_to_overwrite(table := out / f"{study}.csv", mark)
+    check_replaceable(table.with_suffix(".png"), rb"(?s)\x89PNG.{,100}Matplotlib" if table.exists() else None)
+    return table
+
+
+def save_study(table: Path, columns: Mapping[str, np.ndarray], panels: Sequence[Any]) -> None:
+    from retrodict.report.canvas import save
+
+    write_table(columns, table)
+    if panels:
+        save(panels, figure := table.with_suffix(".png"))
+        print(f"Wrote {figure}", file=sys.stderr)
+
+
+def given_values(settings: Sequence[str]) -> dict[str, float]:
+    values = {}
+    for setting in settings:
+        name, _, value = setting.rpartition("=")
+        try:
+            values[name.strip()] = float(value)
+        except ValueError:
+            raise ProblemError(f"--set {setting} gives no number. Write it as --set g=9.81.") from None
+    return values
+
+
+def as_cell(value: Any) -> str:
+    return ("-" if np.isnan(value) else f"{value:.5g}") if isinstance(value, float) else str(value)
+
+
+def columns_as_text(columns: Mapping[str, np.ndarray]) -> str:
+    cells = [[key, *map(as_cell, column)] for key, column in columns.items()]
+    return aligned(list(zip(*(column for column in cells if set(column[1:]) != {"-"}), strict=True)))

@@ -4,18 +4,27 @@ import os
 import sys
 import tomllib
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
-from retrodict.cli.output import ask, refuse_to_overwrite, status_of, working, write_table
+from retrodict.cli.output import (
+    as_cell,
+    ask,
+    columns_as_text,
+    given_values,
+    refuse_to_overwrite,
+    save_study,
+    status_of,
+    study_path,
+    working,
+    write_table,
+)
 from retrodict.errors import ProblemError, printable
 from retrodict.problem.problem import Problem
-from retrodict.results.folder import check_replaceable
 from retrodict.results.text import aligned
 from retrodict.studies import calibration, comparison, design, simulation, sweeps
 
@@ -31,7 +40,7 @@ def compare(arguments: Namespace) -> int:
             "-" if np.isnan(x := columns[key][i]) else f"{x:.2f} ± {np.nan_to_num(columns[f'{key}_error'][i]):.2f}"
             for key in ("log_evidence", "loo", "loo_difference")
         )
-        probability, unreliable = _cell(columns["probability"][i]), _cell(columns["loo_unreliable"][i])
+        probability, unreliable = as_cell(columns["probability"][i]), as_cell(columns["loo_unreliable"][i])
         rows.append([name, evidence, probability, loo, behind, unreliable])
     print(f"{aligned(rows)}\n\nHigher is better. A difference under twice its error settles nothing.")
     if np.isnan(columns["log_evidence"]).any():
@@ -44,7 +53,7 @@ def compare(arguments: Namespace) -> int:
 def suggest(arguments: Namespace) -> int:
     refuse_to_overwrite(arguments.out, "information_bits")
     posterior, columns = ask(arguments, partial(design.ranking, on=arguments.on or ()))
-    print(_as_text({key: column[:_BEST_SHOWN] for key, column in columns.items()}))
+    print(columns_as_text({key: column[:_BEST_SHOWN] for key, column in columns.items()}))
     if arguments.out:
         write_table(columns, arguments.out)
     return status_of(posterior)
@@ -62,7 +71,7 @@ def simulate(arguments: Namespace) -> int:
             f"The problem has {len(problem.data)} [[data]] blocks. Write each with --block N and the same --seed."
         )
     with working(arguments):
-        made = simulation.simulate(problem, _truth(arguments.set), seed=arguments.seed or 0)
+        made = simulation.simulate(problem, given_values(arguments.set), seed=arguments.seed or 0)
     _show_truth(made.truth)
     write_table(made.problem.data[block - 1].file, arguments.out)
     return CONVERGED
@@ -71,58 +80,28 @@ def simulate(arguments: Namespace) -> int:
 def calibrate(arguments: Namespace) -> int:
     from retrodict.report.studies import rank_panels
 
-    table = _table_path("calibration", "coverage_50", arguments)
+    table = study_path("calibration", "coverage_50", arguments)
     with working(arguments) as options:
         outcome = calibration.calibrate(
             arguments.problem, fits=arguments.fits, simulate_with=arguments.simulate_with, **options
         )
-    print(f"{_as_text(outcome.columns())}\n\n{printable(outcome.verdict)}")
-    _save(table, outcome.columns(), rank_panels(outcome.ranks))
+    print(f"{columns_as_text(outcome.columns())}\n\n{printable(outcome.verdict)}")
+    save_study(table, outcome.columns(), rank_panels(outcome.ranks))
     return CONVERGED if outcome.passed else NOT_CONVERGED
 
 
 def sweep(arguments: Namespace) -> int:
     values = arguments.values if arguments.setting == "where" else [_value(word) for word in arguments.values]
-    table = _table_path("sweep", "divergences", arguments)
+    table = study_path("sweep", "divergences", arguments)
     with working(arguments) as options:
-        truth = _truth(arguments.set)
+        truth = given_values(arguments.set)
         outcome = sweeps.sweep(
             arguments.problem, arguments.setting, values, truth=truth, reference=arguments.reference, **options
         )
     _show_truth(outcome.truth)
-    print(_as_text(outcome.columns()))
-    _save(table, outcome.columns(), outcome.panels())
+    print(columns_as_text(outcome.columns()))
+    save_study(table, outcome.columns(), outcome.panels())
     return CONVERGED if all(posterior.converged for posterior in outcome.posteriors) else NOT_CONVERGED
-
-
-def _table_path(study: str, mark: str, arguments: Namespace) -> Path:
-    """Checked before any work, with the figure beside it, which is the study's own only if the table is too."""
-    out = arguments.out or Path(f"{arguments.problem.stem}-{study}")
-    if out.exists() and not out.is_dir():
-        raise ProblemError(f"--out {out} is a file, but {study} writes a folder. Choose another name.")
-    refuse_to_overwrite(table := out / f"{study}.csv", mark)
-    check_replaceable(table.with_suffix(".png"), rb"(?s)\x89PNG.{,100}Matplotlib" if table.exists() else None)
-    return table
-
-
-def _save(table: Path, columns: Mapping[str, np.ndarray], panels: Sequence[Any]) -> None:
-    from retrodict.report.canvas import save
-
-    write_table(columns, table)
-    if panels:
-        save(panels, figure := table.with_suffix(".png"))
-        print(f"Wrote {figure}", file=sys.stderr)
-
-
-def _truth(settings: Sequence[str]) -> dict[str, float]:
-    truth = {}
-    for setting in settings:
-        name, _, value = setting.rpartition("=")
-        try:
-            truth[name.strip()] = float(value)
-        except ValueError:
-            raise ProblemError(f"--set {setting} gives no number. Write it as --set g=9.81.") from None
-    return truth
 
 
 def _show_truth(truth: Mapping[str, float]) -> None:
@@ -136,12 +115,3 @@ def _value(word: str) -> Any:
         return tomllib.loads(f"value = {word}")["value"]
     except tomllib.TOMLDecodeError:
         return word
-
-
-def _cell(value: Any) -> str:
-    return ("-" if np.isnan(value) else f"{value:.5g}") if isinstance(value, float) else str(value)
-
-
-def _as_text(columns: Mapping[str, np.ndarray]) -> str:
-    cells = [[key, *map(_cell, column)] for key, column in columns.items()]
-    return aligned(list(zip(*(column for column in cells if set(column[1:]) != {"-"}), strict=True)))

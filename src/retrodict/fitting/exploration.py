@@ -8,7 +8,7 @@ import numpy as np
 
 from retrodict.errors import Finding, ProblemError
 from retrodict.fitting.choice import Choice, automatic
-from retrodict.inference.engine import Draws
+from retrodict.inference.engine import Draws, Engine
 from retrodict.inference.model import Prepared, Review
 from retrodict.inference.target import Target
 from retrodict.runtime.context import Context
@@ -71,12 +71,18 @@ def _first_to_converge(target: Target, asked: Choice | None, context: Context) -
     first, *others = [asked] if asked else automatic(target)
     if reason := (engine := first.build()).refuses(target):
         raise ProblemError(reason)
-    draws = engine.run(target, context.within(first.name))
+    draws = _run(engine, target, context.within(first.name))
     if draws.converged or context.max_runs or draws.has_unresolved_modes:
         return first, draws
     for choice in others:
         with suppress(ProblemError):  # It cannot serve this problem, which is no fault of the user's.
             engine = choice.build()
-            if not engine.refuses(target) and (second := engine.run(target, context.within(choice.name))).converged:
+            if not engine.refuses(target) and (second := _run(engine, target, context.within(choice.name))).converged:
                 return choice, second
     return first, draws
+
+
+def _run(engine: Engine, target: Target, context: Context) -> Draws:
+    draws = engine.run(target, context)
+    context.forecast.forget()
+    return draws

@@ -77,7 +77,7 @@ def history(
     stages = [(0, drawn, 0.0, True)]
     for done, count in enumerate(counts):
         options.progress("Posterior after each row", done, len(counts))
-        fit = after(result, count, replace(options, progress=silent), workspace)
+        fit = after(result, count, replace(options, progress=silent, time_left=None), workspace)
         stages.append((count, dict(fit.reported), information_bits(fit), fit.summary["converged"]))
     rows = [
         {"rows": count, "parameter": name, **describe(np.ravel(x)), "information_bits": bits, "converged": converged}

@@ -2,8 +2,8 @@
 
 import numbers
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from retrodict.fitting.audit import audited, by_other_method
 from retrodict.fitting.choice import Choice, asked_engine, run_budget
 from retrodict.fitting.conclusion import conclude
 from retrodict.fitting.exploration import explore
+from retrodict.fitting.interruption import interruptible
 from retrodict.fitting.trial import check_model_answers
 from retrodict.inference.setup import Setup, assemble
 from retrodict.models.kinds import build_model
@@ -21,6 +22,7 @@ from retrodict.results.result import Result
 from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context, Progress, Workspace, num_cores, silent
 from retrodict.runtime.devices import gpu_for
+from retrodict.runtime.forecast import Forecast, TimeLeft
 from retrodict.runtime.serialisation import State, fingerprint
 from retrodict.runtime.threads import one_blas_thread
 from retrodict.version import __version__
@@ -41,6 +43,7 @@ class Options:
     audit: bool = False
     fresh: bool = False
     progress: Progress = silent
+    time_left: Callable[[TimeLeft | None], None] | None = None
 
     def __post_init__(self) -> None:
         for name, least, most in [("seed", 0, 2**63), ("ess", 50, MAX_ESS), ("workers", 1, MAX_WORKERS)]:
@@ -82,16 +85,14 @@ def run_fit(
     checkpoint = Checkpoint(out / CHECKPOINT_FILE, _key(setup, options), options.fresh) if out else Checkpoint()
     if checkpoint.resumed:
         options.progress("Resuming from the checkpoint", 0, None)
-    context = replace(options.context(workspace), checkpoint=checkpoint, max_runs=run_budget(problem.engine))
-    try:
+    forecast = Forecast(None if second else options.time_left)  # Nothing is known of how long an audit takes.
+    budget = run_budget(problem.engine)
+    context = replace(options.context(workspace), checkpoint=checkpoint, max_runs=budget, forecast=forecast)
+    with interruptible(setup.prior, context):
         result = _fit(setup, state or {}, asked, context)
         if second:
             audit_context = replace(options.context(), checkpoint=checkpoint, path="audit/")
             result = audited(result, _fit(second, {}, None, audit_context))
-    except KeyboardInterrupt:
-        with suppress(OSError):
-            checkpoint.write()
-        raise
     return replace(result, summary=result.summary | {"seconds": round(time.perf_counter() - start, 3)})
 
 

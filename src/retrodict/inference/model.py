@@ -14,11 +14,14 @@ from retrodict.language.tree import Node
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.signature import Forward, Probe, Signature
 from retrodict.numerics.rows import Columns
-from retrodict.priors.prior import Prior
+from retrodict.priors.prior import Prior, Values
 from retrodict.problem.dataset import Dataset
 from retrodict.problem.problem import Problem
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
+
+LOG_LIKELIHOOD_TOLERANCE = 5e-4
+"""Three decimals, for `Model.predict_precisely`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +108,13 @@ class Model(ABC):
     @abstractmethod
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         """`state` is that of the fit which this one updates, or empty."""
+
+    def predict_precisely(self, scope: Scope, values: Values, context: Context) -> tuple[Floats, float | None]:
+        """The likelihood's predictions at one point, with no fit; and the error in their log likelihood, if known.
+
+        A model that can refine itself does so until that error is within `LOG_LIKELIHOOD_TOLERANCE`.
+        """
+        return scope.likelihood.run(self.bind(scope.likelihood.probes, scope, {}, context), values, count=1), 0.0
 
     def check(self, probes: Sequence[Probe]) -> None:  # noqa: B027
         """Raise ProblemError for probes that the model can never answer, without solving or running anything."""

@@ -54,6 +54,10 @@ class PlotLayout:
         size = self.observation.size
         return f" {len(self.shown):,} of {size:,} readings are shown." if len(self.shown) < size else ""
 
+    def legend(self, group: str) -> str | None:
+        """None where it would not fit."""
+        return plain(group) if len(self.groups) <= 6 and len(group) <= 20 else None
+
 
 def plot_layout(o: Observation, setup: Setup) -> PlotLayout:
     shown = thinned(np.arange(o.size), _MOST_POINTS)
@@ -119,6 +123,16 @@ def residual_panels(result: Result) -> list[Panel]:
     ]
 
 
+def point_panels(setup: Setup, predicted: Floats) -> list[Panel]:
+    """The model at one point, from its prediction (reading,) of every reading."""
+    observations = setup.likelihood.observations
+    parts = np.split(predicted, np.cumsum([o.size for o in observations])[:-1])
+    return [
+        Panel(f"{o.name} and the model at one point.", partial(_draw_point, plot_layout(o, setup), part))
+        for o, part in zip(observations[:_MOST_CURVES], parts, strict=False)
+    ]
+
+
 def _at_readings(result: Result, layout: PlotLayout) -> list[Floats]:
     """The noise's arguments, (draw, reading), from the stored predictions."""
     o, shown, (values, predictions) = layout.observation, layout.shown, result.fitted_draws(_NUM_DRAWS)
@@ -171,15 +185,12 @@ def _draw_curves(result: Result, layout: PlotLayout, truth: Any, fan: int, ax: A
                 name = None if several else meaning
                 ax.fill_between(line, band[0], band[2], color=colour, alpha=alpha, linewidth=0, label=name)
             ax.plot(line, curve[1], color=colour, linewidth=1)
-        name = (plain(label) if len(layout.groups) <= 6 and len(label) <= 20 else None) if several else "measured"
+        name = layout.legend(label) if several else "measured"
         ax.plot(x[members], y[members], **_dots(len(x), colour if several else "black"), label=name)
     if truth:
         for i, (line, curve) in enumerate(_true_curves(result, layout, truth)):
             ax.plot(line, curve, "--", color=RED, linewidth=1, label=None if i else "truth")
-    ax.set_xscale("log" if wants_log(x) else "linear")
-    ax.set_yscale("log" if o.spec.name == "lognormal" and wants_log(y) else "linear")
-    label_axes(ax, layout.along, o.name)
-    legend_above(ax)
+    _finish_curves(layout, ax)
 
 
 def _true_curves(result: Result, layout: PlotLayout, truth: Mapping[str, Any]) -> list[tuple[Floats, Floats]]:
@@ -211,6 +222,29 @@ def _draw_against_model(result: Result, layout: PlotLayout, ax: Axes) -> None:
     ax.plot(y, curve[1], **_dots(len(y), "black"))
     ax.plot(ends := [y.min(), y.max()], ends, color=GREY, linewidth=0.8)
     label_axes(ax, f"measured {o.name}", "model")
+    legend_above(ax)
+
+
+def _draw_point(layout: PlotLayout, predicted: Floats, ax: Axes) -> None:
+    o, several = layout.observation, len(layout.groups) > 1
+    y, predicted = o.observed[layout.shown], predicted[layout.shown]
+    if not layout.along:
+        ax.plot(y, predicted, **_dots(len(y), "black"))
+        ax.plot(ends := [y.min(), y.max()], ends, color=GREY, linewidth=0.8)
+        label_axes(ax, f"measured {o.name}", "model")
+        return
+    for i, (label, members) in enumerate(layout.groups.items()):
+        colour, x = COLOURS[i % len(COLOURS)], layout.x[members]
+        ax.plot(x, predicted[members], color=colour, linewidth=1, label=layout.legend(label) if several else "model")
+        ax.plot(x, y[members], **_dots(len(y), colour if several else "black"), label=None if several else "measured")
+    _finish_curves(layout, ax)
+
+
+def _finish_curves(layout: PlotLayout, ax: Axes) -> None:
+    o = layout.observation
+    ax.set_xscale("log" if wants_log(layout.x) else "linear")
+    ax.set_yscale("log" if o.spec.name == "lognormal" and wants_log(o.observed[layout.shown]) else "linear")
+    label_axes(ax, layout.along, o.name)
     legend_above(ax)
 
 

@@ -15,6 +15,7 @@ from platformdirs import user_cache_path
 
 from retrodict.language.arrays import Array
 from retrodict.runtime.devices import Gpu, jax_on
+from retrodict.runtime.threads import interruptible_pool
 
 # Halves the time to compile a sampler for the CPU, and the result runs as fast. Later JAX refuses the option.
 _OPTIONS: dict[str, str | bool] = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -80,13 +81,19 @@ def cache_folder() -> Path | None:
 
 
 def compile_cached(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """In another thread, since it can take many seconds and Ctrl-C should not wait for it."""
+    with interruptible_pool(1) as pool:
+        return pool.submit(_compile, lowered).result()
+
+
+def _compile(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     """JAX writes entries in place, so a killed fit can leave half of one, which JAX itself would never replace."""
     if (folder := cache_folder()) and os.access(folder, os.W_OK):
         # An error that is not the cache's comes again below.
-        with suppress(Exception), _cache_in(folder, strict=True):
+        with suppress(Exception), jax.enable_x64(True), _cache_in(folder, strict=True):
             return lowered.compile(_OPTIONS)
         _remove_truncated(folder)
-    with _cache_in(folder, strict=False):
+    with jax.enable_x64(True), _cache_in(folder, strict=False):
         return lowered.compile(_OPTIONS)
 
 

@@ -16,7 +16,9 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.errors import encodable
+from retrodict.runtime.best_point import BestPoint
 from retrodict.runtime.checkpoint import Checkpoint
+from retrodict.runtime.forecast import Bound, Forecast
 from retrodict.runtime.serialisation import State
 
 Progress: TypeAlias = Callable[[str, float, float | None], None]
@@ -70,6 +72,8 @@ class Context:
     fresh: bool = False
     """Whether to make every run again. The runs stored earlier are not served, but are not deleted either."""
     progress: Progress = silent
+    forecast: Forecast = field(default_factory=Forecast)
+    best: BestPoint = field(default_factory=BestPoint)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     tally: Counter[str] = field(default_factory=Counter)
     """Counts that survive a resume: "runs" and "failed_runs"."""
@@ -89,6 +93,11 @@ class Context:
     def count_runs(self, failed: np.ndarray) -> None:
         with self.lock:
             self.tally.update(runs=len(failed), failed_runs=int(failed.sum()))
+        self.forecast.reach(self.tally["runs"])
+
+    def expect_runs(self, count: float, bound: Bound = "about") -> None:
+        """Say how many more model runs the engine needs in all, for the time left that is shown."""
+        self.forecast.expect(self.tally["runs"], min(count, self.runs_left), bound)
 
     def start_again(self) -> None:
         """Forget what was resumed from the checkpoint."""

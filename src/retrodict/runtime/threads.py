@@ -1,14 +1,17 @@
-"""Keeping linear algebra to one thread."""
+"""Keeping linear algebra to one thread, and waiting for other threads without missing an interrupt."""
 
 import importlib
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 # The limit is the whole process's, so among fits in several threads only the last to end may lift it.
 _lock, _limits, _num_holders = threading.Lock(), ExitStack(), 0
+_POOL_NAME = "retrodict-native"
 
 
 @contextmanager
@@ -27,3 +30,22 @@ def one_blas_thread(with_scipy: bool = True) -> Iterator[None]:
             _num_holders -= 1
             if not _num_holders:
                 _limits.close()
+
+
+@contextmanager
+def interruptible_pool(num_threads: int, stop: np.ndarray | None = None) -> Iterator[ThreadPoolExecutor]:
+    """For native calls, which no signal breaks. An interrupt sets `stop`, and leaves them to end in the background."""
+    pool, wait = ThreadPoolExecutor(num_threads, _POOL_NAME), True
+    try:
+        yield pool
+    except KeyboardInterrupt:
+        wait = False
+        if stop is not None:
+            stop[0] = 1
+        raise
+    finally:
+        pool.shutdown(wait, cancel_futures=True)
+
+
+def has_abandoned_calls() -> bool:
+    return any(thread.name.startswith(_POOL_NAME) for thread in threading.enumerate())

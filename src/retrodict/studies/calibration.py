@@ -109,7 +109,7 @@ def calibrate(
     ours, theirs = ([(o.name, o.block, o.size) for o in setup.likelihood.observations] for setup in (design, source))
     if ours != theirs:
         raise ProblemError("The two problems observe different columns or rows. Give them the same [[data]] tables.")
-    alone = replace(settings, workers=1, executor=None, scheduler=None, progress=silent)
+    alone = replace(settings, workers=1, executor=None, scheduler=None, progress=silent, time_left=None)
     fitted, simulated = ((setup.problem, setup.datasets, setup.input_tables) for setup in (design, source))
     trial = partial(_trial, fitted, simulated, alone)
     outcomes = each(trial, range(fits), settings.context(), "Fitting simulated data")

@@ -10,6 +10,7 @@ from numpy.random import Generator
 
 from retrodict.errors import ProblemError, choices, listing, located
 from retrodict.fitting.run import Options, run_fit
+from retrodict.inference.model import Model
 from retrodict.inference.setup import Setup, assemble
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
@@ -60,15 +61,20 @@ def simulate(problem: Problem | Location, truth: Mapping[str, float] | None = No
     return Simulation(made, problem.replace(data=blocks))
 
 
-def design_of(problem: Problem, datasets: Sequence[Dataset] = (), inputs: Mapping[str, Dataset] | None = None) -> Setup:
-    """The problem without its readings. Equations go to the solver if it applies, as the more exact method."""
-    if not problem.data:
-        raise ProblemError("There is nothing to simulate. Add a [[data]] block with a table of the conditions.")
+def untrained_model(problem: Problem) -> Model:
+    """The problem's model, but with equations given to the solver if it applies, which is exact and needs no fit."""
     model = build_model(problem)
     if model.traits.is_trained and (other := model.by_other_method(problem)):
         with suppress(ProblemError):
-            model = build_model(other)
-    design = assemble(problem, model, datasets, inputs, with_readings=False)
+            return build_model(other)
+    return model
+
+
+def design_of(problem: Problem, datasets: Sequence[Dataset] = (), inputs: Mapping[str, Dataset] | None = None) -> Setup:
+    """The problem without its readings."""
+    if not problem.data:
+        raise ProblemError("There is nothing to simulate. Add a [[data]] block with a table of the conditions.")
+    design = assemble(problem, untrained_model(problem), datasets, inputs, with_readings=False)
     observed = {(o.block, o.name) for o in design.likelihood.observations}
     for o in design.likelihood.observations:
         if used := [name for name in names_in(*o.spec.nodes) if (o.block, name) in observed]:
@@ -104,19 +110,23 @@ def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tu
     return {name: float(x[0]) for name, x in known.items()}, datasets
 
 
+def check_settable(prior: Prior, given: Mapping[str, float]) -> None:
+    settable = {*prior.labels, *(name for name, unknown in prior.unknowns.items() if unknown.spec)}
+    for name in set(given) - settable:
+        raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{choices(name, sorted(settable))}")
+
+
 def _allowed_values(prior: Prior, truth: Mapping[str, float], rng: Generator) -> Values:
     """One draw of the unknowns that are not given, such that all together meet `require`."""
-    settable = {*prior.labels, *(name for name, unknown in prior.unknowns.items() if unknown.spec)}
-    for name in set(truth) - settable:
-        raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{choices(name, sorted(settable))}")
+    check_settable(prior, truth)
     for _ in range(1 if set(truth) >= set(prior.labels) else _ATTEMPTS_TO_MEET_REQUIRE):
-        if np.all(prior.allowed(values := _true_values(prior, truth, prior.sample(rng, 1)))):
+        if np.all(prior.allowed(values := values_given(prior, truth, prior.sample(rng, 1)))):
             return values
     raise ProblemError(f"The values given for {listing(truth)} do not meet `require`. Choose others, or loosen it.")
 
 
-def _true_values(prior: Prior, truth: Mapping[str, float], z: Floats) -> Values:
-    """Each unknown in turn, so that those drawn follow those given."""
+def values_given(prior: Prior, truth: Mapping[str, float], z: Floats) -> Values:
+    """Each unknown in turn, so that those taken from `z` (1, axis) follow those given."""
     values: Values = {}
     for name, unknown in prior.unknowns.items():
         with np.errstate(all="ignore"):

@@ -10,8 +10,10 @@ from retrodict.engines.emulator.training_set import TrainingSet
 from retrodict.engines.importance.engine import Smc
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.runtime.best_point import BestPoint
 from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context
+from retrodict.runtime.forecast import Forecast
 from retrodict.runtime.serialisation import State
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, expected_error, share_for
 from retrodict.surrogate.acquisition import MAX_RELATIVE_ERROR, POPULATION_SIZE, Planner, initial_design
@@ -42,6 +44,7 @@ class ActiveLearning:
     def step(self, state: State, rng: Generator) -> State:
         runs = TrainingSet(**state["runs"])
         self.context.progress("Running the model", runs.num_made, self.context.max_runs)
+        self.context.expect_runs(self.budget - runs.num_made, "up to")
         count, spent = self._batch_size(runs), runs.num_made >= self.budget
         if not (spent or runs.num_made or len(runs.z) >= count):
             return self._run(state, initial_design(self.target, count, rng))[0]
@@ -50,6 +53,8 @@ class ActiveLearning:
             if spent or runs.num_made >= MAX_BARREN * count:
                 return state | {"done": True}
             return self._run(state, self.target.prior.sample(rng, count))[0]
+        best = emulation.z[:1]
+        self.context.best.offer(best, self.target.log_posterior(best, runs.predictions[emulation.runs[:1]]))
         planner = Planner(emulation, rng)
         need = self._need(state, runs, planner)
         if spent or not need:
@@ -106,8 +111,8 @@ class ActiveLearning:
         if not spent and math.hypot(*errors.values()) > TOLERANCE:
             return {"done": False}
         share = share_for(errors["emulator"])
-        # Sampling is cheap to repeat, and is no charge on the budget of runs.
-        context = replace(self.context, checkpoint=Checkpoint(), max_runs=None)
+        # Sampling is cheap to repeat, and is no charge on the budget of runs. Its densities may be widened.
+        context = replace(self.context, checkpoint=Checkpoint(), max_runs=None, forecast=Forecast(), best=BestPoint())
         draws = Smc().run(emulation.as_target(share), context.within(f"after {len(state['runs']['z'])}"))
         z = draws.flat[:1000]
         if share > 0.9:

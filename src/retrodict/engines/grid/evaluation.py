@@ -87,6 +87,10 @@ class CellEvaluator:
         volume = _log_volume(root, peak[:, :size], spread) + np.log(boxes.half).sum(1)
         sure = complete & self.runs.allowed(x[:, 0])
         is_linear = gentle & sure & (np.maximum(shift, swing) < MAX_BEND)
+        # Elsewhere the peak is only a guess, and the run at the centre stands for the cell.
+        z = self.axes.z(np.where(is_linear[:, None], x[:, 0], boxes.centre), noise[:, 0])[valid[:, 0]]
+        known = np.where(is_linear[:, None], best[:, 0], predictions[:, 0])[valid[:, 0]]
+        self.runs.context.best.offer(z, self.axes.target.log_posterior(z, known))
         simple = is_linear | complete & (shift < 1e-6)
         priority = np.where(simple[:, None], 1 / spread, self._priority(boxes.half, shifts, spread, valid, gentle))
         return Cells(

@@ -39,6 +39,7 @@ class FixedGrid:
         self.x = lattice(self.levels)
         self.low, self.high = lattice([e[:-1] for e in self.edges]), lattice([e[1:] for e in self.edges])
         self.log_prior = np.log(np.where(axes.closed, self.high - self.low, _normal_mass(self.low, self.high))).sum(1)
+        context.expect_runs(len(self.x))
         self.predictions = context.once("runs", lambda _: {"runs": KeptRuns(axes, context).make(self.x)})["runs"]
 
     def fit(self, model_error: str | None) -> Draws:

@@ -101,7 +101,8 @@ class CellSampler:
             return state | {"done": True}
         cell = np.sort(resample(self.shares, count, rng))
         interpolated = state["interpolate"][cell]
-        if np.count_nonzero(~interpolated) > self.context.runs_left:
+        self.context.expect_runs(num_runs := int((~interpolated).sum()), "about" if tried else "at least")
+        if num_runs > self.context.runs_left:
             return state | {"done": True, "short_of_runs": reached < self.context.ess}
         return state | {"draws": joined([earlier, self._draw(cell, interpolated, rng)])._asdict()}
 

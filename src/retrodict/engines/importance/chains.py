@@ -32,6 +32,7 @@ def run_chains(
         return None
 
     def round_(state: State, rng: Generator) -> State:
+        context.expect_runs(2 * count * max(2 * NUM_KEPT - len(state["path"]), 1) * state["spacing"], "at least")
         moved = move(target, mixture, state["particles"], 1.0, MOVES_PER_ROUND, rng)
         rounds = state["rounds"] + 1
         state = state | {"particles": moved, "rounds": rounds}

@@ -98,6 +98,7 @@ class ImportanceSampler:
     def _step(self, state: State, rng: Generator) -> State:
         mixture = Mixture.from_plain(state["mixture"])
         room = min(self.budget - state["spent"], self.context.runs_left)
+        self._forecast(state)
         state, room = state | self._draw(state, mixture, rng, max(min(state["next"], room), 1)), room - state["next"]
         z, log_weights, history = state["z"], _log_weights(state), state["history"]
         if room <= 0 or not np.isfinite(log_weights).any():
@@ -125,6 +126,13 @@ class ImportanceSampler:
             return state | changes
         return state | self._refitted(state, mixture, flat)
 
+    def _forecast(self, state: State) -> None:
+        """A proposal that already has draws is being kept. A new one may yet be refitted."""
+        if len(state["z"]):
+            self.context.expect_runs(state["next"])
+        else:
+            self.context.expect_runs(max(state["next"], self.goal), "at least")
+
     def _refitted(self, state: State, mixture: Mixture, flat: Floats) -> State:
         *earlier, cover = state["history"]
         max_components = min(MAX_COMPONENTS, MAX_BATCH // (7 * draws_needed(self.target.dimension))) if earlier else 0
@@ -137,6 +145,7 @@ class ImportanceSampler:
     def _draw(self, state: State, mixture: Mixture, rng: Generator, count: int) -> State:
         z = mixture.sample(rng, count)
         new = {"z": z, "log_posterior": log_posterior(self.target, z, mixture), "log_proposal": mixture.log_density(z)}
+        self.context.best.offer(z, new["log_posterior"])
         return {name: np.concatenate([state[name], x]) for name, x in new.items()} | {"spent": state["spent"] + count}
 
     def _along_ridges(self, cover: float, rng: Generator) -> State | None:

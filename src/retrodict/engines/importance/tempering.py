@@ -43,6 +43,8 @@ def temper(target: Target, context: Context, count: int, budget: int) -> tuple[S
         particles = state["particles"] | {"z": z[index], "log_likelihood": log_likelihood[index]}
         particles = move(target, mixture, particles, power, MOVES_PER_STAGE, rng)
         context.progress("Tempering", stages, None)
+        context.best.offer(particles["z"], particles["log_likelihood"] + log_standard_normal(particles["z"]))
+        context.expect_runs(2 * count, "at least")
         done = power == 1 or stages >= max_stages
         return {"particles": particles, "mixture": mixture.plain(), "power": power, "stages": stages, "done": done}
 

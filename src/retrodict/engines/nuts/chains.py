@@ -1,6 +1,6 @@
 """Running the chains side by side."""
 
-from concurrent.futures import Executor
+from concurrent.futures import CancelledError, Executor
 from functools import partial
 
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ class Chains:
         assert target.gradient
         self.gpu, self._log_likelihood = target.gradient.gpu, differentiable(target.gradient)
         self._kernels: dict[bool, Kernel] = {}
+        self.num_transitions = 0
+        """Of each chain, in this process."""
 
     def advance(self, state: State, tuning: Tuning, gains: Floats, rng: Generator) -> Trace:
         """One transition for each gain, as arrays (chain, transition, ...) in the coordinates of `Centring`.
@@ -34,6 +36,7 @@ class Chains:
         if by_differences not in self._kernels:
             self.context.progress("Compiling", 0, None)
             self._kernels[by_differences] = Kernel(self._log_density, positions[0], tuning, by_differences, self.gpu)
+            self.context.progress("Running chains", 0, None)
         rngs = [np.random.default_rng(seed) for seed in rng.integers(2**63, size=len(positions))]
         log_steps, runs = np.full(len(positions), state["log_step"]), []
         length = RUN_LENGTH // 5 if self.move else RUN_LENGTH
@@ -41,6 +44,9 @@ class Chains:
             run = partial(self._run, self._kernels[by_differences], tuning, gains[start : start + length])
             runs.append(joined(self.pool.map(run, positions, log_steps, rngs), np.stack))
             positions, log_steps = runs[-1].positions[:, -1], runs[-1].log_steps[:, -1]
+            self.num_transitions += runs[-1].positions.shape[1]
+            self.context.forecast.reach(self.num_transitions, "transitions")
+        self.context.best.offer_unscored(self.centring.to_z(positions[0], tuning.centring)[0])
         trace = joined(runs, np.hstack)
         self.context.tally["runs"] += int(trace.num_leapfrogs.sum())
         stopped = np.nonzero(trace.diverged)
@@ -54,6 +60,8 @@ class Chains:
             return kernel(position, log_step, tuning, gains, rng)
         traces = []
         for gain in gains:
+            if self.context.stop[0]:
+                raise CancelledError
             z = self.move(self.centring.to_z(position, tuning.centring)[0], rng)
             moved = self.centring.from_z(z, tuning.centring)
             traces.append(kernel(moved, log_step, tuning, np.array([gain]), rng))

@@ -1,7 +1,6 @@
 """The `nuts` engine: warm up, sample until everything has mixed, and start again with more care if that fails."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,13 +10,13 @@ from retrodict.engines.nuts.centring import GaussianFactor
 from retrodict.engines.nuts.chains import Chains
 from retrodict.engines.nuts.diagnostics import WATCHED_ESS, Assessment, assess
 from retrodict.engines.nuts.starts import ChainStarts, find_start
-from retrodict.engines.nuts.warm_up import FIRST_STEP, schedule, tuning_of, warm_up
+from retrodict.engines.nuts.warm_up import FIRST_STEP, Window, schedule, tuning_of, warm_up
 from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
-from retrodict.runtime.threads import one_blas_thread
+from retrodict.runtime.threads import interruptible_pool, one_blas_thread
 
 MAX_CHAINS = 64
 MAX_DIVERGENT, MAX_DIVERGENT_LATENT = 0.001, 0.004
@@ -51,13 +50,9 @@ class Nuts:
 
     def run(self, target: Target, context: Context) -> Draws:
         start = find_start(target, self.num_chains, context)
-        with one_blas_thread(), ThreadPoolExecutor(min(self.num_chains, context.workers)) as pool:
+        with one_blas_thread(), interruptible_pool(min(self.num_chains, context.workers), context.stop) as pool:
             sampler = _NutsRun(self, Chains(target, context, pool), start)
-            try:
-                return sampler.result(context.iterate("chains", sampler.begin, sampler.step))
-            except KeyboardInterrupt:
-                context.stop[0] = 1
-                raise
+            return sampler.result(context.iterate("chains", sampler.begin, sampler.step))
 
 
 class _NutsRun:
@@ -86,15 +81,24 @@ class _NutsRun:
 
     def step(self, state: State, rng: Generator) -> State:
         windows = schedule(self.chains, state["attempt"])
+        self._forecast(state, windows[state["window"] :])
         if state["window"] < len(windows) and self.context.runs_left:
+            self.context.progress("Warming up", state["window"], len(windows))
             changes = warm_up(state, windows[state["window"]], self.chains, rng)
             if not (changes["has_gradients"] or state["by_differences"] or self.latent):
                 return self.begin(rng) | {"by_differences": True}
-            self.context.progress("Warming up", state["window"] + 1, len(windows))
             return state | changes | {"window": state["window"] + 1}
-        state = self._sampled(state, rng)
         self.context.progress("Sampling", state["length"], state["goal"])
+        state = self._sampled(state, rng)
         return state | self._next(state)
+
+    def _forecast(self, state: State, windows: list[Window]) -> None:
+        """Until the metric is learnt, the cost of a transition says little about that of later ones."""
+        if self.context.max_runs or any(window.learns != "step" for window in windows):
+            self.context.forecast.forget()
+            return
+        left = sum(window.length for window in windows) + state["goal"] - state["length"]
+        self.context.forecast.expect(self.chains.num_transitions, left, unit="transitions")
 
     def _sampled(self, state: State, rng: Generator) -> State:
         count = min(_STRIDE, state["goal"] - state["length"]) if self.context.runs_left else 10

@@ -13,7 +13,7 @@ from retrodict.engines.optimise.multistart import find_modes
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats
 from retrodict.numerics.differences import forward_jacobian
-from retrodict.numerics.modes import LEAST_SHARE, NEGLIGIBLE_DENSITY, Mode
+from retrodict.numerics.modes import LEAST_SHARE, NEGLIGIBLE_DENSITY, Mode, log_standard_normal
 from retrodict.numerics.points import spread_out
 from retrodict.numerics.weights import normalised
 from retrodict.runtime.compilation import Compiled
@@ -62,6 +62,7 @@ def find_start(target: Target, count: int, context: Context) -> ChainStarts:
             return dict(zip(("positions", "covariance"), latent.starts(count, rng), strict=True))
 
         found = context.once("starts", ask)
+        context.best.offer_unscored(found["positions"].mean(axis=0))
         factor, scales = Metric.of(found["covariance"], num_dense)
         return ChainStarts(found["positions"], Metric(factor, np.concatenate([scales, np.ones(len(latent.groups))])))
     grouped = [unknown.axes for unknown in target.prior.unknowns.values() if unknown.groups is not None]
@@ -129,6 +130,7 @@ def _potential(target: Target, context: Context) -> Potential:
     def potential(z: Floats) -> tuple[float, Floats]:
         context.tally["runs"] += 1
         log_likelihood, gradient = map(np.asarray, function(z))
+        context.best.offer(z[None], log_likelihood + log_standard_normal(z[None]))
         return (float(z @ z / 2 - log_likelihood), z - gradient) if np.isfinite(gradient).all() else (np.inf, z)
 
     return potential

@@ -46,6 +46,7 @@ def find_modes(target: Target, context: Context) -> ModeSearch:
     objective, context = Objective(target), context.within("modes")
     if known := target.start:
         located = context.once("located", lambda rng: {"log_density": float(objective.log_density(known.z[None])[0])})
+        context.best.offer(known.z[None], np.array([located["log_density"]]))
         return ModeSearch([replace(known, **located)])
     each = TYPICAL_STEPS * runs_per_step(objective)
     most = affordable(target, SEARCH_SECONDS / each, 8, MAX_STARTS)
@@ -90,6 +91,8 @@ def _optimise(known: LocalMaxima, context: Context, count: int, reserve: int) ->
         searches = Optimiser(known.objective, TOLERANCE, MAX_STEPS, is_promising).step(searches)
         total, active = len(searches["z"]), int(searches["active"].sum())
         context.progress("Searching for modes", total - active, total)
+        context.best.offer(searches["z"], searches["log_density"])
+        context.expect_runs(active * runs_per_step(known.objective) + context.ess, "at least")
         is_spent = context.runs_left - reserve < active * runs_per_step(known.objective)
         return {"done": True, "ends": searches} if is_spent or not active else searches
 

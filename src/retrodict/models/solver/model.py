@@ -15,6 +15,7 @@ from retrodict.models.solver.accuracy import refine_for_prediction, refine_for_v
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.choice import BackendFactory, choose_backend
 from retrodict.models.solver.fit import SolverFit
+from retrodict.models.solver.precision import refine_for_log_likelihood
 from retrodict.models.solver.surrogate import answer_many
 from retrodict.numerics.rows import take
 from retrodict.priors.prior import Values
@@ -53,6 +54,9 @@ class Solver(EquationModel):
             return answer_many(solver, values, refinement)
 
         return forward
+
+    def predict_precisely(self, scope: Scope, values: Values, context: Context) -> tuple[Floats, float]:
+        return refine_for_log_likelihood(self.bound(scope.likelihood.probes, scope), scope.likelihood, values, context)
 
     def refined(
         self, probes: Sequence[Probe], scope: Scope, values: Values, least: float

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from retrodict.errors import ProblemError, located
 from retrodict.inference.model import Model, Prepared, Scope, Traits
+from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.parser import parse_observation
 from retrodict.language.tree import symbols_in
@@ -16,6 +17,7 @@ from retrodict.models.table.prediction import bind_fitted, predict_unfitted
 from retrodict.models.table.reading import TableContents, TableSettings, read_runs
 from retrodict.models.table.rows import TableQuery
 from retrodict.models.table.scales import choices_of_scales
+from retrodict.priors.prior import Values
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, check_keys, from_mapping
 from retrodict.runtime.context import Context
@@ -39,6 +41,9 @@ class RunTable(Model):
         query.check()
         choices = choices_of_scales(scope.prior, query.rows.values)
         return lambda values, xp: predict_unfitted(query, choices, values)
+
+    def predict_precisely(self, scope: Scope, values: Values, context: Context) -> tuple[Floats, None]:
+        return super().predict_precisely(scope, values, context)[0], None
 
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         if not scope.likelihood.probes:

@@ -51,6 +51,7 @@ def choose(task: Task, context: Context, num_skipped: int) -> Architecture:
         context.progress("Training the network", attempt, None)
         found = chooser.architecture(layers[0], count)
         estimate = found.estimate
+        context.best.offer_unscored(estimate.z)
         more_points = _misfit(replace(estimate, assembly=found.unseen)) > MAX_UNSEEN / 2 and not settings.points
         larger = (not found.is_tight or _misfit(estimate) > 1 or _misses_readings(estimate)) and len(layers) > 1
         count, layers = 2 * count if more_points else count, layers[1:] if larger else layers

@@ -43,7 +43,7 @@ class LastLayer(NetworkModel):
 
     def train(self, task: Task, scope: Scope, context: Context) -> Prepared:
         def trained(_: Generator) -> State:
-            trainer = Trainer(task, scope.prior.start(), progress=context.progress)
+            trainer = Trainer(task, scope.prior.start(), progress=context.progress, best=context.best)
             return storage.dump(train(trainer), trainer.losses)
 
         return LastLayerFit(task, scope, context, context.once("network", trained)).prepared()

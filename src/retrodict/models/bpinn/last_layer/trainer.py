@@ -16,6 +16,7 @@ from retrodict.models.bpinn.last_layer.search import LinearisationPoint, maximis
 from retrodict.models.bpinn.last_layer.splines import SplineLayer
 from retrodict.models.bpinn.shared.scales import FirstGuess
 from retrodict.models.bpinn.shared.task import Task
+from retrodict.runtime.best_point import BestPoint
 from retrodict.runtime.context import Progress, silent
 
 LOOSEST_SD = 0.1  # Of the residuals at first, as a share of the state's scale.
@@ -41,6 +42,7 @@ class Trainer:
     """Where to start, or with `is_fixed` where to stay."""
     is_fixed: bool = False
     progress: Progress = silent
+    best: BestPoint = field(default_factory=BestPoint)
     losses: list[float] = field(default_factory=list)
     """Minus the log posterior after each step, on whichever network was in use."""
 
@@ -79,6 +81,7 @@ class Trainer:
         self.progress(f"Training a network of {len(point.weights):,} output weights", len(self.losses), None)
         point, path = (point, [point.log_density]) if self.is_fixed else maximise(point, *effort)
         self.losses.extend(np.negative(path))
+        self.best.offer_unscored(point.z)  # Densities on different networks cannot be compared.
         return point
 
     def tightened(self, point: LinearisationPoint, tightest: float) -> LinearisationPoint:

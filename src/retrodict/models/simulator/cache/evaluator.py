@@ -47,7 +47,7 @@ class CachedEvaluator:
     """Makes the runs of one plan. It starts with the stored runs that still hold."""
 
     def __init__(self, plan: RunPlan, pool: WorkerPool, context: Context, *, may_adopt: bool = False) -> None:
-        self.plan, self.pool, self.progress, self.lock = plan, pool, context.progress, context.workspace.lock
+        self.plan, self.pool, self.context, self.lock = plan, pool, context, context.workspace.lock
         self.store = context.workspace.resource(RunStore, lambda: RunStore(context.workspace.folder))
         with self.lock:
             self.partitions = [Partition(self.store, pool.code.digest, g, fresh=context.fresh) for g in plan.groups]
@@ -111,7 +111,8 @@ class CachedEvaluator:
                     batch.partition.failures.stop_if_hopeless(batch_done=False)
                 done, seconds = done + len(index), seconds + len(index) * results.seconds
                 if seconds > QUIET_SECONDS:
-                    self.progress("Running the model", done, total)
+                    self.context.progress("Running the model", done, total)
+                    self.context.forecast.reach(self.context.tally["runs"] + done / len(batches))
         return seconds
 
     def _retry_failures(self, batches: Sequence[RunBatch]) -> None:
