@@ -94,6 +94,10 @@ class Value:
     def any(self) -> "Value":
         return self.convert("bitcast", f"i{WIDTH}").differs(0)
 
+    def sum(self) -> "Value":
+        """Over the lanes, in order."""
+        return self.code.call(f"llvm.vector.reduce.fadd.v{WIDTH}f64", [self.code.cast(0.0, REAL), self], REAL)
+
     def convert(self, instruction: str, kind: str) -> "Value":
         return self.code.emit(kind, f"{instruction} {self} to {kind}")
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,15 +71,33 @@ def field_arguments(name: str, basis: FieldBasis) -> dict[str, Any]:
 
 def write_field(name: str, basis: FieldBasis, numbers: Memory, args: Sequence[Value], orders: Sequence[int]) -> Value:
     """The sum of `FieldBasis.sines`, or a derivative of it, from the mean and then the scaled coefficients."""
-    code = numbers.code
-    frequencies, total = code.array(f"{name}:"), code.variable(0.0)
+    total = numbers.code.variable(0.0)
+    for term, shape in _sines(name, basis, args, orders):
+        total.value = total.value + numbers[term + 1] * shape
+    return total.value if any(orders) else total.value + numbers[0]
+
+
+def write_field_gradient(
+    name: str, basis: FieldBasis, sums: Memory, args: Sequence[Value], orders: Sequence[int], weight: Value
+) -> None:
+    """Add to `sums` the derivatives of `weight` times the field in its `numbers`, summed over the lanes."""
+    if not any(orders):
+        sums[0] = sums[0] + weight.sum()
+    for term, shape in _sines(name, basis, args, orders):
+        sums[term + 1] = sums[term + 1] + weight.equals(0.0).choose(0.0, weight * shape).sum()
+
+
+def _sines(
+    name: str, basis: FieldBasis, args: Sequence[Value], orders: Sequence[int]
+) -> Iterator[tuple[Value | int, Value]]:
+    """A loop over the terms."""
+    code = args[0].code
+    frequencies = code.array(f"{name}:")
     offsets = [x - origin for x, origin in zip(args, basis.origin, strict=True)]
     for term in code.range(len(basis)):
-        product = numbers[term + 1]
+        product = code.cast(float(np.sqrt(2 / basis.widths).prod()), REALS)
         for axis, (offset, order) in enumerate(zip(offsets, orders, strict=True)):
             frequency = frequencies[term * len(args) + axis]
             product = product * sine(offset * frequency + order * np.pi / 2)
             product = product * whole_power(frequency, order) if order else product
-        total.value = total.value + product
-    scaled = total.value * float(np.sqrt(2 / basis.widths).prod())
-    return scaled if any(orders) else scaled + numbers[0]
+        yield term, product

@@ -1,6 +1,7 @@
 """What compiled trees read: the numbers of a draw, and those of a row of conditions. Text becomes numbers here."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
-from retrodict.language.tree import Apply, Name, Node, largest_without, substitute, symbols_in, walk, with_children
+from retrodict.language.tree import Apply, Name, Node, substitute, symbols_in, walk, with_children
 from retrodict.numerics.rows import Columns, size_of
 from retrodict.priors.prior import Prior, Unknown, Values
 from retrodict.problem.series import find_labels
@@ -30,26 +31,37 @@ class Leaves:
         self.conditions: list[Node] = []
         self.fields: dict[str, int] = {}
         """Where among `unknowns` each has its mean, after which come its coefficients."""
-        self._starts: dict[Unknown, int] = {}
-        self._index: list[np.ndarray | int] = []
-        self._condition_table: list[Floats] = []
+        self.starts: dict[Unknown, int] = {}
+        """Where each begins in `table(values)`."""
+        self.index_columns: list[np.ndarray | int] = []
+        self.condition_columns: list[Floats] = []
         is_given = set(given).__contains__
-        uses = [node for node in walk(*roots, stop=is_given) if isinstance(node, Name | Apply)]
-        varying = [*given, *(node for node in uses if node.name in prior.unknowns)]
-        known = set(largest_without(roots, varying))
+        known: set[Node] = set()
+        for node in walk(*roots, stop=is_given):
+            is_unknown = isinstance(node, Name | Apply) and node.name in prior.unknowns
+            if not (is_given(node) or is_unknown) and known.issuperset(node.children):
+                known.add(node)
         swaps: dict[Node, Node] = {node: node for node in given}
         for node in walk(*roots, stop=lambda node: is_given(node) or node in known or self._is_group(node)):
             if node not in swaps and not (node in known and is_text(self._computed(node))):
                 swaps[node] = self._known(node) if node in known else self._rewritten(node, swaps)
         refuse_text(texts := [root for root in roots if root not in swaps], map(self._computed, texts))
         self.roots = [substitute(root, swaps) for root in roots]
-        self.index = _side_by_side(self._index, num_rows, np.int64)
-        self.condition_table = _side_by_side(self._condition_table, num_rows, float)
+        self.size = sum(map(_size_in_table, self.starts))
+        """The numbers of one draw."""
+
+    @cached_property
+    def index(self) -> np.ndarray:
+        return _side_by_side(self.index_columns, self._num_rows, np.int64)
+
+    @cached_property
+    def condition_table(self) -> Floats:
+        return _side_by_side(self.condition_columns, self._num_rows, float)
 
     def table(self, values: Values) -> Floats:
         """(draw, number). A field's coefficients are scaled by their amplitudes."""
         count, parts = size_of(values), []
-        for unknown in self._starts:
+        for unknown in self.starts:
             if not unknown.basis:
                 parts.append(values[unknown.name])
                 continue
@@ -69,13 +81,13 @@ class Leaves:
 
     def _condition(self, column: np.ndarray) -> Node:
         self.conditions.append(Name(f"condition:{len(self.conditions)}"))
-        self._condition_table.append(column)
+        self.condition_columns.append(column)
         return self.conditions[-1]
 
     def _unknown(self, unknown: Unknown, offset: np.ndarray | int) -> Node:
-        start = self._starts.setdefault(unknown, sum(len(each.labels) + bool(each.basis) for each in self._starts))
+        start = self.starts.setdefault(unknown, sum(map(_size_in_table, self.starts)))
         self.unknowns.append(Name(f"unknown:{len(self.unknowns)}"))
-        self._index.append(start + offset)
+        self.index_columns.append(start + offset)
         return self.unknowns[-1]
 
     def _rewritten(self, node: Node, swaps: dict[Node, Node]) -> Node:
@@ -104,6 +116,10 @@ class Leaves:
         if not symbols_in(use.args[axis]) <= {*self._columns, *self._prior.inputs}:
             raise ProblemError(f"In {show(use)}, only a column or a fixed label can pick the group. Use where(...).")
         return find_labels(labels, np.ravel(self._computed(use.args[axis])), use.name)
+
+
+def _size_in_table(unknown: Unknown) -> int:
+    return unknown.axes.stop - unknown.axes.start + bool(unknown.basis)
 
 
 def _side_by_side(columns: Sequence[np.ndarray | int], num_rows: int, dtype: type) -> np.ndarray:
