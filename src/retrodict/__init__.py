@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from retrodict.studies.comparison import compare
     from retrodict.studies.design import suggest
     from retrodict.studies.evaluation import evaluate
+    from retrodict.studies.log_likelihood import log_likelihood
     from retrodict.studies.simulation import simulate
     from retrodict.studies.sweeps import sweep
 
@@ -29,6 +30,7 @@ __all__ = [
     "evaluate",
     "fit",
     "load",
+    "log_likelihood",
     "simulate",
     "suggest",
     "sweep",
@@ -41,6 +43,7 @@ _HOMES = {
     "calibrate": "studies.calibration",
     "compare": "studies.comparison",
     "evaluate": "studies.evaluation",
+    "log_likelihood": "studies.log_likelihood",
     "simulate": "studies.simulation",
     "suggest": "studies.design",
     "sweep": "studies.sweeps",

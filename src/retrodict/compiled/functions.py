@@ -16,6 +16,10 @@ def _intrinsic(name: str) -> Callable[..., Value]:
     return lambda first, *others: first.apply(name, *others)
 
 
+def _times(logarithm: Callable[[Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda a, b: (a.equals(0.0) & b.equals(b)).choose(0.0, a * logarithm(b))
+
+
 def _mod(a: Value, b: Value) -> Value:
     """With the sign of the divisor, as in NumPy."""
     rest = a % b
@@ -42,6 +46,7 @@ _WRITERS: dict[str, Callable[..., Value]] = {
     "/": operator.truediv,
     "^": elementary.power,
     "neg": operator.neg,
+    "absorbing*": lambda a, b: (a.equals(0.0) | b.equals(0.0)).choose(0.0, a * b),
     "<": _test(operator.lt),
     "<=": _test(operator.le),
     ">": _test(operator.gt),
@@ -61,6 +66,8 @@ _WRITERS: dict[str, Callable[..., Value]] = {
     "expm1": elementary.expm1,
     "log": elementary.log,
     "log1p": elementary.log1p,
+    "xlogy": _times(elementary.log),
+    "xlog1py": _times(elementary.log1p),
     "logistic": lambda a: 1.0 / (elementary.exp(-a) + 1.0),
     "sin": elementary.sine,
     "cos": partial(elementary.sine, is_cosine=True),

@@ -55,6 +55,8 @@ class Predictor:
     """Whether it gives NaN where the model would fail, which a mere interpolation does not."""
     log_likelihood: Callable[[Floats], Floats] | None = None
     """Both stages in one, where that is quicker or the only way."""
+    forward: Forward | None = None
+    """The model as bound to the likelihood's probes, for values that come from no `z`."""
     linearised: Callable[[Values], Linearised] | None = None
     """Where differences between separate runs would be dearer, or would show a solver's changing steps."""
     gpu: Gpu = None
@@ -62,9 +64,11 @@ class Predictor:
     @classmethod
     def of(cls, forward: Forward, likelihood: Likelihood, context: Context, **options: Any) -> "Predictor":
         """From a model that is bound to the likelihood's probes."""
-        return cls(
-            lambda z: likelihood.run(forward, likelihood.prior.values(z), count=len(z)), context.count_runs, **options
-        )
+
+        def function(z: Floats) -> Floats:
+            return likelihood.run(forward, likelihood.prior.values(z), count=len(z))
+
+        return cls(function, context.count_runs, forward=forward, **options)
 
 
 @dataclass(frozen=True)

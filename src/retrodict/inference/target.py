@@ -88,8 +88,7 @@ class Target:
 
     def in_batches(self, compute: Callable[..., Array], *draws: Floats | Values) -> Array:
         """Apply `compute` to so few draws at a time that their predictions fit in memory, and join the results."""
-        correlations = [o.correlation.size for o in self.likelihood.observations if o.correlation]
-        size = max(1, self.predictor.batch_size // max(self.likelihood.num_terms + sum(correlations), 1))
+        size = max(1, self.predictor.batch_size // max(self.likelihood.size, 1))
         if self.predictor.num_threads == 1 or size_of(draws[0]) <= 3 * size:
             return in_batches(compute, size, *draws)
         with ThreadPoolExecutor(self.predictor.num_threads) as pool:

@@ -6,7 +6,7 @@ from functools import cache, partial, reduce
 import numpy as np
 
 from retrodict.errors import ProblemError
-from retrodict.language.functions import CONSTANTS, FUNCTIONS
+from retrodict.language.functions import CONSTANTS, OPERATIONS
 from retrodict.language.parser import parse
 from retrodict.language.tree import ONE, ZERO, Apply, Call, Name, Node, Number, is_call, substitute, transform, walk
 
@@ -17,9 +17,9 @@ _CENTRAL_STEP = 1e-5  # Relative. It leaves errors of truncation and of rounding
 def call(function: str, *args: Node) -> Node:
     """`Call`, with constants folded and sums and products with 0 and 1 dropped."""
     numbers = [arg.value for arg in args if isinstance(arg, Number)]
-    if len(numbers) == len(args) and function in FUNCTIONS:
+    if len(numbers) == len(args) and function in OPERATIONS:
         with np.errstate(all="ignore"):
-            return Number(float(FUNCTIONS[function].compute(np, *numbers)))
+            return Number(float(OPERATIONS[function].compute(np, *numbers)))
     match function, args:
         case ("+", (Number(0), kept)) | ("+" | "-", (kept, Number(0))) | ("*", (Number(1), kept)):
             return kept
@@ -85,6 +85,25 @@ def tangents(roots: Sequence[Node], seeds: Mapping[Node, Node], or_differences: 
         else:
             found[node] = ZERO
     return [found[root] for root in roots]
+
+
+def adjoints(root: Node, variables: Sequence[Node]) -> dict[Node, Node]:
+    """Reverse-mode differentiation: the derivative in each of the variables, which may hold one another.
+
+    In the chain rule zero absorbs NaN and infinity, so neither a branch not taken nor sqrt(D*t) at t = 0 spoils it.
+    """
+    nodes, moving = walk(root), set(variables)
+    for node in nodes:
+        if not moving.isdisjoint(node.children):
+            moving.add(node)
+    found: dict[Node, Node] = {root: ONE}
+    for node in reversed(nodes):
+        for index, child in enumerate(node.children):
+            if child in moving and isinstance(node, Call | Apply):
+                factors = found.get(node, ZERO), _partial(node, index, or_differences=True)
+                is_plain = any(isinstance(factor, Number) and np.isfinite(factor.value) for factor in factors)
+                found[child] = call("+", found.get(child, ZERO), call("*" if is_plain else "absorbing*", *factors))
+    return {variable: found.get(variable, ZERO) for variable in variables}
 
 
 def expand_derivatives(root: Node) -> Node:
@@ -164,7 +183,7 @@ def _may_vanish(residual: Node, unknown: Node) -> bool:
 def _partial(node: Call | Apply, index: int, or_differences: bool) -> Node:
     if isinstance(node, Apply):
         return Apply(node.name, node.args, tuple(order + (i == index) for i, order in enumerate(node.orders)))
-    if or_differences and not (node.function in FUNCTIONS and FUNCTIONS[node.function].partials[index]):
+    if or_differences and not (node.function in OPERATIONS and OPERATIONS[node.function].partials[index]):
         return _central_difference(node, index)
     formula = _derivative_rule(node.function, index)
     arguments: dict[Node, Node] = {Name(letter): arg for letter, arg in zip("abc", node.args, strict=False)}
@@ -184,7 +203,7 @@ def _central_difference(node: Call, index: int) -> Node:
 
 @cache
 def _derivative_rule(function: str, index: int) -> Node:
-    text = FUNCTIONS[function].partials[index] if function in FUNCTIONS else None
+    text = OPERATIONS[function].partials[index] if function in OPERATIONS else None
     if text is None:
         raise ProblemError(f"{function}(...) cannot be differentiated in argument {index + 1}. Write it another way.")
     return substitute(parse(text), {Name(name): Number(value) for name, value in CONSTANTS.items()})

@@ -10,7 +10,7 @@ Array: TypeAlias = Any
 """A NumPy array, or a JAX array when `xp` is `jax.numpy`."""
 Floats: TypeAlias = NDArray[np.float64]
 Namespace: TypeAlias = Any
-"""`numpy` or `jax.numpy`; always called `xp`."""
+"""`numpy`, `jax.numpy` or `symbolic.SYMBOLIC`; always called `xp`."""
 
 
 @cache
@@ -20,6 +20,8 @@ def special(xp: Namespace) -> Any:
         import scipy.special
 
         return scipy.special
+    if hasattr(xp, "special"):
+        return xp.special
     from retrodict.language.traced_special import TracedSpecial
 
     return TracedSpecial()

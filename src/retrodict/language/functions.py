@@ -119,6 +119,25 @@ FUNCTIONS: dict[str, BuiltIn] = {
     "k1": _special("k1", "-(k0(a) + besselk(2, a))/2"),
 }
 
+
+def _absorbing_product(xp: Namespace, a: Array, b: Array) -> Array:
+    return xp.where((a == 0) | (b == 0), 0.0, a * b)
+
+
+OPERATIONS = FUNCTIONS | {
+    "absorbing*": BuiltIn(_absorbing_product, ("b", "a")),
+    "xlogy": _special("xlogy", "log(b)", "where(a == 0, 0, a/b)"),
+    "xlog1py": _special("xlog1py", "log1p(b)", "where(a == 0, 0, a/(1 + b))"),
+    "ndtr": _special("ndtr", "exp(-a^2/2)/sqrt(2*pi)"),
+    "log_ndtr": _special("log_ndtr", "sqrt(2/pi)/erfcx(-a/sqrt(2))"),
+    **{name: _special(name, None) for name in ("ndtri_exp", "erfinv")},
+    **{name: _special(name, None, None) for name in ("stdtr", "stdtrit", "gammaincinv", "gammainccinv")},
+    "gammainc": _special("gammainc", None, "exp((a - 1)*log(b) - b - lgamma(a))"),
+    "gammaincc": _special("gammaincc", None, "-exp((a - 1)*log(b) - b - lgamma(a))"),
+    **{name: _special(name, None, None, None) for name in ("betainc", "betaincc", "betaincinv", "betainccinv")},
+}
+"""With those that only densities and gradients use, and that users cannot write."""
+
 ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     "ln": "log",

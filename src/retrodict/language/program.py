@@ -7,7 +7,7 @@ import numpy as np
 
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Namespace
-from retrodict.language.functions import FUNCTIONS, is_text
+from retrodict.language.functions import OPERATIONS, is_text
 from retrodict.language.printer import show
 from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, is_call, walk
 
@@ -61,7 +61,7 @@ class Program:
             args = [slots[i] for i in inputs]
             try:
                 if isinstance(node, Call):
-                    slots[index] = FUNCTIONS[node.function].compute(xp, *args)
+                    slots[index] = OPERATIONS[node.function].compute(xp, *args)
                 else:
                     slots[index] = (declared or {})[node.name](args, node.orders)
             except TypeError:

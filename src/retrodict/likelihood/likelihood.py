@@ -54,6 +54,10 @@ class Likelihood:
         self._num_scored = sum(o.size * len(o.terms) for o in observations)
         self.num_terms = self._num_scored + len(extra)
         self.num_readings = sum(o.size for o in observations)
+        correlations = [o.correlation for o in observations if o.correlation]
+        self.is_independent = not correlations
+        self.size = self.num_terms + sum(correlation.size for correlation in correlations)
+        """How many numbers it takes to score one draw."""
 
     def run(self, forward: Forward, values: Values, xp: Namespace = np, count: int = 0) -> Array:
         """The predictions (draw, term), from a model that is bound to `probes`. With no unknowns, give a `count`."""

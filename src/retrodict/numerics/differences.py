@@ -9,6 +9,7 @@ from retrodict.language.arrays import Array, Floats
 
 FORWARD_STEP = 1e-6
 """For a scale of one. It balances truncation against the error of a function that is good to 12 digits."""
+_MAX_SHRINKINGS = 4
 
 
 def forward_points(x: Floats, step: Floats | float = FORWARD_STEP, axes: np.ndarray | None = None) -> Floats:
@@ -25,6 +26,28 @@ def forward_jacobian(
     """f(x), and (f(x + step) - f(x)) / step. `function` takes (..., point, axis) to (..., point, output)."""
     values = function(forward_points(x, step, axes))
     return values[..., 0, :], (values[..., 1:, :] - values[..., :1, :]) / np.expand_dims(step, -1)
+
+
+def adaptive_gradient(log_density: Callable[[Floats], Floats], x: Floats, steps: Floats) -> tuple[float, Floats]:
+    """The value, and central differences. A step shrinks while it spans a tenth of an sd, or meets a wall on a side.
+
+    At a wall itself the difference is one-sided. An axis whose step is NaN gets NaN.
+    """
+    (centre,), slopes, steps = log_density(x[None]), np.full(len(x), np.nan), steps.copy()
+    axes = np.flatnonzero(np.isfinite(steps + centre))
+    for _ in range(_MAX_SHRINKINGS):
+        if not axes.size:
+            break
+        step = (x + steps)[axes] - x[axes]  # As rounding leaves it.
+        ahead, behind = (log_density(forward_points(x, sign * step, axes)[1:]) - centre for sign in (1, -1))
+        bend = np.abs(ahead + behind)
+        one_sided = np.where(np.isfinite(ahead), ahead, -behind)
+        slopes[axes] = np.where(np.isfinite(bend), (ahead - behind) / 2, one_sided) / step
+        steps[axes] *= np.where(np.isfinite(bend), np.maximum(0.01 / np.sqrt(bend), 1e-3), 0.1)
+        # Far from the peak a slope dwarfs its own change, and is then exact enough.
+        is_short = np.isfinite(bend) & (bend < np.maximum(0.01, 1e-3 * np.abs(ahead - behind)))
+        axes = axes[~is_short & (steps[axes] > 1e-12 * np.abs(x[axes]))]
+    return float(centre), slopes
 
 
 @cache

@@ -45,6 +45,13 @@ class FieldBasis:
         squares = (self.frequencies**2).sum(1)
         return sd * (2 * np.pi * length**2) ** (len(self.box) / 4) * xp.exp(-squares * length**2 / 4)
 
+    def pull_back(self, terms: Array, sd: Array, length: Array, cotangents: Array) -> tuple[Array, Array, Array]:
+        """From a function's derivatives in `terms * amplitudes(sd, length)` to those in the three."""
+        unscaled = cotangents * self.amplitudes(1.0, length, np)
+        log_slopes = len(self.box) / (2 * length) - (self.frequencies**2).sum(1) * length / 2
+        in_length = (unscaled * terms * sd * log_slopes).sum(-1, keepdims=True)
+        return unscaled * sd, (unscaled * terms).sum(-1, keepdims=True), in_length
+
     def evaluate(self, coefficients: Array, args: Sequence[Array], orders: Sequence[int], xp: Namespace) -> Array:
         """The sum, or a derivative of it, from coefficients (..., term) at points that broadcast to (..., point)."""
         if xp is np and all(np.ndim(x) <= 1 and np.size(x) * len(self) <= _MAX_CACHED for x in args):

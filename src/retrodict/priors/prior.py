@@ -10,7 +10,7 @@ import numpy as np
 
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.language.program import Declared, Program
-from retrodict.numerics.rows import Columns
+from retrodict.numerics.rows import Columns, size_of
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.continuous import Logarithmic, Normal
 from retrodict.priors.distributions.spec import DistributionSpec
@@ -145,6 +145,13 @@ class Prior:
             name: np.asarray(values[name], float)[..., None] if unknown.is_number else values[name]
             for name, unknown in self.unknowns.items()
         }
+
+    def as_table(self, values: Values) -> Floats:
+        """(draw, axis): the values side by side, each where it lies in `z`."""
+        return np.column_stack([np.empty((size_of(values), 0)), *(values[name] for name in self.unknowns)])
+
+    def from_table(self, table: Floats) -> Values:
+        return {name: table[:, u.axes.start if u.is_number else u.axes] for name, u in self.unknowns.items()}
 
     def reported(self, values: Values) -> dict[str, Array]:
         """One array (...) for each number that the summary lists; fields are left out."""

@@ -68,7 +68,7 @@ def evaluate(problem: Problem | Location, values: Mapping[str, float] | None = N
     -0.919 -2.303
     """
     check_keys(options, ["workers", "executor", "scheduler", "progress"], "The call")
-    setup, context = _set_up(as_problem(problem)), as_options(options).context()
+    setup, context = set_up_for_scoring(as_problem(problem)), as_options(options).context()
     prior, likelihood = setup.prior, setup.likelihood
     point = _point(prior, {} if values is None else values)
     with closing(context.workspace):
@@ -88,7 +88,7 @@ def evaluate(problem: Problem | Location, values: Mapping[str, float] | None = N
     )
 
 
-def _set_up(problem: Problem) -> Setup:
+def set_up_for_scoring(problem: Problem) -> Setup:
     if not problem.data:
         raise ProblemError("There is nothing to score. Add a [[data]] block with a file and what to observe.")
     if (model := untrained_model(problem)).traits.is_trained:

@@ -1,0 +1,145 @@
+"""The log likelihood as a prepared function, for other samplers and optimisers."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from retrodict.compiled.kernel import Threads
+from retrodict.errors import ProblemError, choices, listing
+from retrodict.inference.differentiation import Differentiable
+from retrodict.inference.setup import Setup
+from retrodict.language.arrays import Array, Floats
+from retrodict.numerics.rows import in_batches, size_of, take
+from retrodict.posterior import Location, as_options, as_problem
+from retrodict.priors.prior import Unknown, Values
+from retrodict.problem.problem import Problem
+from retrodict.problem.settings import check_keys
+from retrodict.runtime.context import Context
+from retrodict.studies.evaluation import set_up_for_scoring
+
+
+class LogLikelihood:
+    """Call it with `{name: number or array of draws}`. The arrays broadcast, and the result has their shape.
+
+    A `per` parameter or a field has one more axis, the last, whose entries `labels` names. Groups may also be given
+    one by one, as `"k[Ann]"`. Where the model fails, or `require` does not hold, the result is minus infinity.
+    """
+
+    def __init__(self, setup: Setup, context: Context) -> None:
+        self._prior, self._workspace = setup.prior, context.workspace
+        weakref.finalize(self, context.workspace.close)
+        prepared, likelihood = setup.model.prepare(setup, {}, context), setup.likelihood
+        if not prepared.can_predict:
+            raise ProblemError("The table has too few runs to interpolate. Make those that `retrodict fit` asks for.")
+        predictor = prepared.target.predictor
+        forward = predictor.forward or setup.model.bind(likelihood.probes, setup, prepared.state, context)
+        self._function = Differentiable(likelihood, forward, predictor.linearised, Threads(context.workers))
+
+    @cached_property
+    def labels(self) -> dict[str, list[str]]:
+        """Each parameter, with a label for each of its groups or terms."""
+        return {name: unknown.labels for name, unknown in self._prior.unknowns.items()}
+
+    def __call__(self, values: Mapping[str, ArrayLike]) -> Array:
+        shape, flat = self._flattened(values)
+        totals = np.full(size_of(flat), -np.inf)
+        for allowed, found in self._where_allowed(self._function.log_total, flat):
+            totals[allowed] = found
+        return totals.reshape(shape)[()]
+
+    def gradient(self, values: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """The derivative in each of the names given, in its own units. NaN where the result is minus infinity."""
+        return self.value_and_gradient(values)[1]
+
+    def value_and_gradient(self, values: Mapping[str, ArrayLike]) -> tuple[Array, dict[str, Array]]:
+        """Both, for the price of the gradient."""
+        shape, flat = self._flattened(values)
+        totals, table = np.full(size_of(flat), -np.inf), np.empty((size_of(flat), self._prior.dimension))
+        for allowed, found in self._where_allowed(self._gradient_table, flat):
+            totals[allowed], table[allowed] = found[:, 0], found[:, 1:]
+        table[totals == -np.inf] = np.nan
+        table = table.reshape(*shape, self._prior.dimension)
+        return totals.reshape(shape)[()], {name: table[..., self._places[name]][()] for name in values}
+
+    def close(self) -> None:
+        """End a simulator's workers, as dropping this object does too. A later call starts them again."""
+        self._workspace.close()
+
+    def _gradient_table(self, values: Values) -> Floats:
+        totals, derivatives = self._function.gradient(values)
+        return np.column_stack([totals, self._prior.as_table(derivatives)])
+
+    def _where_allowed(self, compute: Callable[[Values], Floats], values: Values) -> list[tuple[Array, Floats]]:
+        """The draws that are finite and meet `require`, with their results; nothing if there are none."""
+        allowed = np.isfinite(self._prior.as_table(values)).all(1) & self._prior.allowed(values)
+        if not allowed.any():
+            return []
+        return [(allowed, in_batches(compute, self._function.batch_size, take(values, allowed)))]
+
+    @cached_property
+    def _places(self) -> dict[str, int | slice]:
+        """Where each name that may be given lies in the prior's table."""
+        whole = {name: unknown.axes for name, unknown in self._prior.unknowns.items()}
+        return whole | {label: axis for axis, label in enumerate(self._prior.labels)}
+
+    def _flattened(self, values: Mapping[str, ArrayLike]) -> tuple[tuple[int, ...], Values]:
+        """The shape of the draws, and every unknown with one leading axis."""
+        if not isinstance(values, Mapping):
+            raise ProblemError(f"Give the values as a dict with the keys {listing(self.labels)}.")
+        arrays = {name: self._checked(name, x) for name, x in values.items()}
+        shapes = {name: x.shape[:-1] if self._is_array(name) else x.shape for name, x in arrays.items()}
+        try:
+            shape = np.broadcast_shapes(*set(shapes.values()))
+        except ValueError:
+            shown = listing(f"{name} {shape}" for name, shape in shapes.items() if shape)
+            raise ProblemError(f"The shapes of the draws differ: {shown}. Give each as many, or one.") from None
+        if missing := [label for unknown in self._prior.unknowns.values() for label in self._missing(unknown, arrays)]:
+            raise ProblemError(f"No value is given for {listing(missing)}. Give one for every parameter.")
+        table = np.empty((*shape, self._prior.dimension))
+        for name, x in arrays.items():
+            table[..., self._places[name]] = x
+        return shape, self._prior.from_table(table.reshape(int(np.prod(shape)), self._prior.dimension))
+
+    def _is_array(self, name: str) -> bool:
+        return isinstance(self._places[name], slice)
+
+    def _checked(self, name: str, value: ArrayLike) -> Floats:
+        if name not in self._places:
+            hint = choices(str(name), self._places if "[" in str(name) else self.labels)
+            raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{hint}")
+        try:
+            x = np.asarray(value, float)
+        except (TypeError, ValueError):
+            raise ProblemError(f"The value given for {name} is not a number or an array of numbers.") from None
+        if self._is_array(name) and x.ndim and x.shape[-1] != len(labels := self.labels[name]):
+            raise ProblemError(
+                f"{name} has the shape {x.shape}, but its last axis must hold {len(labels)}: {listing(labels)}."
+            )
+        return x
+
+    def _missing(self, unknown: Unknown, given: Mapping[str, Floats]) -> list[str]:
+        absent = [label for label in self.labels[unknown.name] if label not in given]
+        if unknown.name not in given:
+            return [unknown.name] if absent == self.labels[unknown.name] else absent
+        if not unknown.is_number and len(absent) < len(self.labels[unknown.name]):
+            raise ProblemError(f"{unknown.name} is given both whole and in part. Keep one or the other.")
+        return []
+
+
+def log_likelihood(problem: Problem | Location, **options: Any) -> LogLikelihood:
+    """The log density of the readings as a function of the parameters, at the accuracy with which a fit starts.
+
+    Prepare it once and call it with many draws at a time. Options: `workers`, `executor` and `scheduler`, as for `fit`.
+
+    >>> import retrodict as rd
+    >>> data = rd.Data({"y": [1.0]}, observe="y ~ normal(level, 1)")
+    >>> function = rd.log_likelihood(rd.Problem(parameters={"level": "uniform(0, 10)"}, data=data))
+    >>> print(function({"level": [1, 3]}).round(3), function.gradient({"level": 3})["level"])
+    [-0.919 -2.919] -2.0
+    """
+    check_keys(options, ["workers", "executor", "scheduler"], "The call")
+    return LogLikelihood(set_up_for_scoring(as_problem(problem)), as_options(options).context())
