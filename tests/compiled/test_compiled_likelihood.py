@@ -91,6 +91,14 @@ def test_groups_fields_inputs_and_special_functions_agree_with_numpy(mean):
     check_against_numpy(likelihood, likelihood.prior.values(z))
 
 
+@pytest.mark.parametrize("noise", ["normal(k*sin(x), exp(a*x)", "lognormal(k*x, 1"])
+def test_markov_noise_agrees_with_numpy(noise):
+    parameters = {"a": "normal(0, 0.5)", "k": {"prior": "normal(0, 1)", "per": "kind"}}
+    table = TABLE | {"x": np.random.default_rng(0).permutation(X)}
+    likelihood = likelihood_of(f"y ~ {noise}, correlation=exp(-lag(x)/a))", parameters, table)
+    check_against_numpy(likelihood, likelihood.prior.values(np.random.default_rng(0).standard_normal((20, 4))))
+
+
 def test_a_draw_gets_the_same_numbers_whatever_the_workers_and_its_batch():
     rng = np.random.default_rng(0)
     table = {"x": rng.uniform(0, 2, 50_001), "y": rng.normal(size=50_001), "kind": rng.integers(5, size=50_001)}

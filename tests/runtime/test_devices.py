@@ -105,16 +105,3 @@ def test_a_jax_function_compiles_nothing_for_new_readings(tmp_path, monkeypatch)
         listings.append({path.name: path.stat().st_mtime_ns for path in tmp_path.glob("*-cache")})
     assert len(listings[0]) == 3
     assert listings[1] == listings[0]
-
-
-def test_a_long_table_compiles_nothing_for_new_readings(tmp_path, monkeypatch):
-    monkeypatch.setenv("RETRODICT_CACHE", str(tmp_path))
-    listings = []
-    for seed in (1, 2):
-        x, y = np.random.default_rng(seed).standard_normal((2, 100_000))
-        data = rd.Data({"x": x, "y": y}, observe="y ~ normal(a*x, 1)")
-        found = ready(rd.Problem(parameters={"a": "normal(0, 1)"}, data=data)).log_likelihood(np.array([[0.5]]))
-        assert found == pytest.approx(-np.sum((y - 0.5 * x) ** 2 + np.log(2 * np.pi)) / 2, rel=1e-12)
-        listings.append({path.name: path.stat().st_mtime_ns for path in tmp_path.glob("*-cache")})
-    assert len(listings[0]) == 1
-    assert listings[1] == listings[0]

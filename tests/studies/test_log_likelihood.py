@@ -60,8 +60,16 @@ def test_every_kind_of_model_gives_the_closed_form(kind, tmp_path):
     check(rd.log_likelihood(problem_of(**sections(tmp_path)), workers=1), exact(**DRAWS), tolerance)
 
 
-@pytest.mark.parametrize("is_correlated", [False, True])
-def test_a_models_own_jacobian_is_used_in_place_of_runs(is_correlated):
+LAGS = np.abs(T - T[:, None])
+CORRELATIONS = {
+    "": (None, 1e-12),
+    ", correlation=exp(-lag(t))": (np.exp(-LAGS), 1e-12),
+    ", correlation=1/(1 + lag(t))": (1 / (1 + LAGS), 1e-4),
+}
+
+
+@pytest.mark.parametrize("noise", CORRELATIONS)
+def test_a_models_own_jacobian_is_used_in_place_of_runs(noise):
     @dataclass
     class Decay:
         k: np.ndarray
@@ -76,18 +84,18 @@ def test_a_models_own_jacobian_is_used_in_place_of_runs(is_correlated):
         def pull_back(self, cotangents):
             return {"k": -(cotangents[0] * self.answers[0]) @ T}
 
-    function = rd.log_likelihood(
-        problem_of(f"y ~ normal(a*u, sd{', correlation=exp(-lag(t))' * is_correlated})", model=ODE)
-    )
+    function = rd.log_likelihood(problem_of(f"y ~ normal(a*u, sd{noise})", model=ODE))
+    matrix, tolerance = CORRELATIONS[noise]
     function._function = replace(function._function, forward=None, linearised=lambda values: Decay(values["k"]))
-    slopes = exact(**DRAWS, correlation=np.exp(-np.abs(T - T[:, None])) if is_correlated else None)[1]
     for name, slope in function.gradient(DRAWS).items():
-        assert_allclose(slope, slopes[name], rtol=1e-4 if is_correlated else 1e-12)
+        assert_allclose(slope, exact(**DRAWS, correlation=matrix)[1][name], rtol=tolerance)
 
 
-def test_correlated_noise_gives_the_closed_form():
-    function = rd.log_likelihood(problem_of("y ~ normal(a*exp(-k*t), sd, correlation=exp(-lag(t)))"))
-    check(function, exact(**DRAWS, correlation=np.exp(-np.abs(T - T[:, None]))), 1e-4)
+@pytest.mark.parametrize("noise", CORRELATIONS)
+def test_correlated_noise_gives_the_closed_form(noise):
+    matrix, tolerance = CORRELATIONS[noise]
+    function = rd.log_likelihood(problem_of(f"y ~ normal(a*exp(-k*t), sd{noise})"))
+    check(function, exact(**DRAWS, correlation=matrix), tolerance)
 
 
 def test_differences_suit_a_prior_far_too_wide_and_the_edge_of_require():

@@ -10,67 +10,106 @@ from retrodict.compiled.kernel import Threads
 from retrodict.compiled.rows import RowKernel, summed_by_name
 from retrodict.language.arrays import Floats
 from retrodict.language.symbolic import SYMBOLIC, Symbol
-from retrodict.language.tree import ZERO, Name, Node
+from retrodict.language.tree import ZERO, Name, Node, names_in, substitute
+from retrodict.likelihood.correlation import NoiseCorrelation
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.observation import Observation
-from retrodict.priors.distributions.base import Distribution
-from retrodict.priors.prior import Values
+from retrodict.priors.distributions.correlated import Correlated, MarkovFactor
+from retrodict.priors.prior import Prior, Values
 
-_READING = "observed:"  # A parameter may have the name of the observed column.
+# No name of a user's has a colon in it.
+_READING, _GAP, _LINKED, _BEFORE = Name("observed:"), Name("gap:"), Name("linked:"), "previous:"
 
 
 class CompiledLikelihood:
-    """It gives what `Likelihood` does, to rounding. `answers` are the model's to the probes, for `count` draws."""
+    """It gives what `Likelihood` does, to rounding. `answers` are the model's to the probes, for `count` draws.
+
+    Correlated noise must be Markov.
+    """
 
     def __init__(self, likelihood: Likelihood, threads: Threads) -> None:
-        self._observations, self._threads = likelihood.observations, threads
+        self.lines = [Line(o, threads) for o in likelihood.observations]
 
     def predictions(self, values: Values, answers: Sequence[Floats], count: int) -> Floats:
         """As `Likelihood.predictions`."""
-        parts = [
-            kernel.each(values, own, count).reshape(count, len(o.terms) * o.size)
-            for kernel, o, own in zip(self._terms, self._observations, self._shared_out(answers), strict=True)
-        ]
-        parts += answers[sum(len(o.probes) for o in self._observations) :]
+        parts = [line.predictions(values, own, count) for line, own in self._with_answers(answers)]
+        parts += answers[sum(len(line.observation.probes) for line in self.lines) :]
         return parts[0] if len(parts) == 1 else np.hstack([np.empty((count, 0)), *parts])
 
     def log_total(self, values: Values, answers: Sequence[Floats], count: int) -> tuple[Floats, np.ndarray]:
-        """As `Likelihood.log_total`, and which draws predict NaN. The noise must be independent."""
-        pairs = zip(self._densities, self._shared_out(answers), strict=True)
-        return _totals([kernel.sums(values, own, count) for kernel, own in pairs], count)
+        """As `Likelihood.log_total`, and which draws predict NaN."""
+        return _totals([line.sums(values, own, count) for line, own in self._with_answers(answers)], count)
 
     def gradient(self, values: Values, answers: Sequence[Floats], count: int) -> tuple[Floats, Values, list[Floats]]:
         """The log likelihood, its derivatives in the unknowns at fixed answers, and those in the answers."""
-        pairs = zip(self._densities, self._shared_out(answers), strict=True)
-        found = [kernel.gradient(values, own, count) for kernel, own in pairs]
+        found = [line.gradient(values, own, count) for line, own in self._with_answers(answers)]
         cotangents = [cotangent for _, _, own in found for cotangent in own]
         cotangents += map(np.zeros_like, answers[len(cotangents) :])
         return _totals([each[0] for each in found], count)[0], summed_by_name([each[1] for each in found]), cotangents
 
-    @cached_property
-    def _terms(self) -> list[RowKernel]:
-        return [self._kernel(o, o.terms) for o in self._observations]
-
-    @cached_property
-    def _densities(self) -> list[RowKernel]:
-        return [self._kernel(o, [_noise(o).log_density(_reading()).tree, _fails(o)]) for o in self._observations]
-
-    def _kernel(self, o: Observation, roots: Sequence[Node]) -> RowKernel:
-        columns = {**o.row_set.columns, _READING: o.observed}
-        return RowKernel(roots, list(o.probes), o.prior, columns, o.size, self._threads)
-
-    def _shared_out(self, answers: Sequence[Floats]) -> Iterator[list[Floats]]:
+    def _with_answers(self, answers: Sequence[Floats]) -> Iterator[tuple["Line", list[Floats]]]:
         each = iter(answers)
-        return ([next(each) for _ in o.probes] for o in self._observations)
+        return ((line, [next(each) for _ in line.observation.probes]) for line in self.lines)
 
 
-def _reading() -> Symbol:
-    return Symbol(Name(_READING))
+class Line:
+    """One observation. Under Markov noise each row also has the columns and answers of the reading before it."""
 
+    def __init__(self, o: Observation, threads: Threads) -> None:
+        self.observation, self._threads = o, threads
+        self._columns, self._given = {**o.row_set.columns, _READING.name: o.observed}, list[Node](o.probes)
+        self._noise = o.spec.bind(list(map(Symbol, o.spec.arguments.values())), SYMBOLIC)
+        if o.correlation:
+            self._correlate(o.correlation)
 
-def _noise(o: Observation) -> Distribution:
-    assert not o.correlation
-    return o.spec.bind(list(map(Symbol, o.spec.arguments.values())), SYMBOLIC)
+    @cached_property
+    def log_density(self) -> Node:
+        return self._noise.log_density(Symbol(_READING)).tree
+
+    @cached_property
+    def residual(self) -> Node:
+        return self._noise.residual(Symbol(_READING)).tree
+
+    def predictions(self, values: Values, answers: list[Floats], count: int) -> Floats:
+        size = len(self.observation.terms) * self.observation.size
+        return self._terms.each(values, self._widened(answers), count).reshape(count, size)
+
+    def sums(self, values: Values, answers: list[Floats], count: int) -> Floats:
+        """(draw, 2): the log density, and how many rows predict NaN."""
+        return self._density.sums(values, self._widened(answers), count)
+
+    def gradient(self, values: Values, answers: list[Floats], count: int) -> tuple[Floats, Values, list[Floats]]:
+        sums, derivatives, cotangents = self._density.gradient(values, self._widened(answers), count)
+        if correlation := self.observation.correlation:
+            for own, as_previous in zip(cotangents, cotangents[len(answers) :], strict=False):
+                own[:, correlation.previous] += as_previous
+        return sums, derivatives, cotangents[: len(answers)]
+
+    @cached_property
+    def _terms(self) -> RowKernel:
+        return self.kernel(self.observation.terms, self.observation.prior)
+
+    @cached_property
+    def _density(self) -> RowKernel:
+        return self.kernel([self.log_density, _fails(self.observation)], self.observation.prior)
+
+    def kernel(self, roots: Sequence[Node], prior: Prior) -> RowKernel:
+        return RowKernel(roots, self._given, prior, self._columns, self.observation.size, self._threads)
+
+    def _correlate(self, correlation: NoiseCorrelation) -> None:
+        o, program = self.observation, correlation.program
+        names = [name for name in (_READING.name, *names_in(*o.spec.nodes)) if name not in o.prior.unknowns]
+        self._columns |= {_BEFORE + name: self._columns[name][correlation.previous] for name in names}
+        self._columns |= {_GAP.name: correlation.gaps[0], _LINKED.name: correlation.linked * 1.0}
+        swaps: dict[Node, Node] = {probe: Name(f"{_BEFORE}{index}") for index, probe in enumerate(o.probes)}
+        self._given += swaps.values()
+        swaps |= {Name(name): Name(_BEFORE + name) for name in names}
+        rho = Symbol(substitute(program.roots[0], {program.given[0]: _GAP})) * Symbol(_LINKED)
+        self._noise = Correlated(self._noise, MarkovFactor(SYMBOLIC, rho, swaps, correlation.order))
+
+    def _widened(self, answers: list[Floats]) -> list[Floats]:
+        correlation = self.observation.correlation
+        return [*answers, *(answer[:, correlation.previous] for answer in answers)] if correlation else answers
 
 
 def _fails(o: Observation) -> Node:

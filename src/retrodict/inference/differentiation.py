@@ -32,7 +32,7 @@ class Differentiable:
 
     @cached_property
     def _compiled(self) -> CompiledLikelihood | None:
-        return CompiledLikelihood(self.likelihood, self.threads) if self.likelihood.is_independent else None
+        return None if self.likelihood.has_dense_noise else CompiledLikelihood(self.likelihood, self.threads)
 
     @cached_property
     def batch_size(self) -> int:

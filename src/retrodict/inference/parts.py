@@ -10,6 +10,7 @@ from numpy.random import Generator
 from retrodict.language.arrays import Array, Floats
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.signature import Forward
+from retrodict.numerics.least_squares import NormalEquations
 from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.devices import Gpu, gpu_for
@@ -30,6 +31,18 @@ class Linearised(Protocol):
 
     def pull_back(self, cotangents: Sequence[Floats]) -> Values:
         """From a function's derivatives in the answers to those in the unknowns that the model uses."""
+
+
+class LeastSquares(Protocol):
+    """Sums over a table that is too long for its Jacobian to be worth storing. Derivatives are in the values."""
+
+    def log_total(self, values: Values) -> Floats:
+        """The log likelihood, with no run counted."""
+
+    def normal_equations(self, values: Values) -> NormalEquations: ...
+
+    def pull(self, values: Values, other: Values) -> Floats:
+        """J r, with the Jacobian at `values` and the residuals at `other`."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,7 @@ class Predictor:
     """The model as bound to the likelihood's probes, for values that come from no `z`."""
     linearised: Callable[[Values], Linearised] | None = None
     """Where differences between separate runs would be dearer, or would show a solver's changing steps."""
+    least_squares: LeastSquares | None = None
     gpu: Gpu = None
 
     @classmethod

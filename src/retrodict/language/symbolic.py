@@ -1,12 +1,13 @@
 """An array namespace that builds trees, so that a density written for NumPy can be compiled and differentiated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import EllipsisType
 from typing import Any
 
 from retrodict.language.algebra import call
 from retrodict.language.functions import ALIASES, OPERATIONS
-from retrodict.language.tree import Call, Node, Number
+from retrodict.language.tree import Call, Node, Number, substitute
 
 
 def tree_of(value: "Symbol | float") -> Node:
@@ -39,6 +40,10 @@ class Symbol:
     __radd__, __rsub__, __rmul__, __rand__, __ror__ = (_operator(name, True) for name in ("+", "-", "*", "and", "or"))
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, ("<", "<=", ">", ">=", "==", "!="))
     __neg__, __rtruediv__ = _operator("neg"), _operator("/", True)
+
+    def __getitem__(self, index: tuple[EllipsisType, Mapping[Node, Node]]) -> "Symbol":
+        """The same at other rows, which `[..., swaps]` picks by saying what each column is called there."""
+        return Symbol(substitute(self.tree, index[1]))
 
     def __truediv__(self, other: "Symbol | float") -> "Symbol":
         # A scale is seldom different in each row, and then its reciprocal is taken outside the loop.

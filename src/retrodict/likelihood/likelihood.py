@@ -55,7 +55,7 @@ class Likelihood:
         self.num_terms = self._num_scored + len(extra)
         self.num_readings = sum(o.size for o in observations)
         correlations = [o.correlation for o in observations if o.correlation]
-        self.is_independent = not correlations
+        self.has_dense_noise = not all(correlation.is_markov for correlation in correlations)
         self.size = self.num_terms + sum(correlation.size for correlation in correlations)
         """How many numbers it takes to score one draw."""
 

@@ -1,7 +1,7 @@
 """The model when there is no `[model]`: the formula stands in `observe` or `[define]`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from retrodict.inference.model import Model, Prepared, Scope
 from retrodict.inference.parts import LARGE_DRAW, Gradient, Predictor
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.tree import walk
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.signature import Forward, Probe
-from retrodict.numerics.rows import take
+from retrodict.numerics.rows import in_batches, take
 from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.devices import Gpu, gpu_for
@@ -20,6 +21,12 @@ from retrodict.runtime.serialisation import State
 
 _BATCH_SIZE = 2**16
 """Small enough for the processor's cache."""
+_COMPILED_BATCH = 2**28
+"""Readings scored in one call of compiled code, between reports of progress."""
+_WORTH_COMPILING = 20_000
+"""Operations in a draw. With fewer, NumPy scores a fit's draws in the time that loading the compiler would take."""
+_WORTH_SUMMING = 5000
+"""Readings. With fewer, compiling the normal equations takes longer than the search saves by them."""
 
 
 class Formula(Model):
@@ -30,8 +37,10 @@ class Formula(Model):
 
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         likelihood, is_large = scope.likelihood, scope.likelihood.num_terms >= LARGE_DRAW
-        if (gpu := gpu_for(is_large)) or is_large:
-            predictor = _compiled_predictor(likelihood, gpu, context)
+        if gpu := gpu_for(is_large):
+            predictor = _on_gpu(likelihood, gpu, context)
+        elif _num_operations(likelihood) >= _WORTH_COMPILING and not likelihood.has_dense_noise:
+            predictor = _compiled(likelihood, context)
         else:
             predictor = Predictor.of(
                 _no_outputs, likelihood, context, batch_size=_BATCH_SIZE, num_threads=context.workers
@@ -43,8 +52,38 @@ def _no_outputs(values: Values, xp: Namespace) -> list[Array]:
     return []
 
 
-def _compiled_predictor(likelihood: Likelihood, gpu: Gpu, context: Context) -> Predictor:
-    """Compiled, a draw is one pass over the readings. For a long table that repays the import of JAX even on a CPU."""
+def _num_operations(likelihood: Likelihood) -> int:
+    return sum(o.size * len(walk(*o.spec.nodes)) for o in likelihood.observations)
+
+
+def _compiled(likelihood: Likelihood, context: Context) -> Predictor:
+    """A draw is one pass over the readings, which stores no prediction."""
+    from retrodict.compiled.kernel import Threads
+    from retrodict.compiled.likelihood import CompiledLikelihood
+    from retrodict.compiled.normal_equations import CompiledLeastSquares
+
+    prior, compiled = likelihood.prior, CompiledLikelihood(likelihood, Threads(context.workers, context.stop))
+
+    def predict(z: Floats) -> Floats:
+        return compiled.predictions(prior.values(z), [], len(z))
+
+    def log_likelihood(z: Floats) -> Floats:
+        totals, failed = compiled.log_total(prior.values(z), [], len(z))
+        context.count_runs(failed)
+        return totals - prior.log_allowed_mass
+
+    is_long = likelihood.num_readings >= _WORTH_SUMMING and CompiledLeastSquares.serves(likelihood)
+    return Predictor(
+        predict,
+        context.count_runs,
+        batch_size=_BATCH_SIZE,
+        log_likelihood=partial(in_batches, log_likelihood, _COMPILED_BATCH // likelihood.num_terms),
+        forward=_no_outputs,
+        least_squares=CompiledLeastSquares(compiled, prior) if is_long else None,
+    )
+
+
+def _on_gpu(likelihood: Likelihood, gpu: Gpu, context: Context) -> Predictor:
     prior = likelihood.prior
 
     @cache

@@ -6,7 +6,7 @@ accepts the best, adapts the damping and decides when to stop.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ UNDERESTIMATE = 100
 """A gain of so many tolerances shows that the quadratic model is wrong, however little it predicts."""
 GAIN_WEIGHT = 0.3
 """Of the last step in `mean_gain`, which so remembers about three."""
+FAR_RESIDUAL = 3.0
 
 Searches: TypeAlias = dict[str, Any]
 """Arrays with a row for each search. They are plain data, so that a checkpoint can hold them."""
@@ -26,6 +27,20 @@ Propose: TypeAlias = Callable[[Searches], dict[str, Any]]
 """Gives arrays (search, trial, ...), the least damped trial first: `log_density`, any `damping` that was used, and
 whatever else an accepted trial replaces. It may also write to the searches, as to their `predicted_gain`."""
 Point = TypeVar("Point")
+
+
+class NormalEquations(NamedTuple):
+    """Sums over the residuals r and their Jacobian J (axis, reading), with a row for each search."""
+
+    log_density: Floats
+    gradient: Floats
+    gauss_newton: Floats
+    """J Jᵀ"""
+    pull: Floats
+    """J r"""
+    squares: Floats
+    num_far: np.ndarray
+    """How many lie beyond `FAR_RESIDUAL`."""
 
 
 def new_searches(log_density: Floats, damping: float = 0.0, **columns: np.ndarray) -> Searches:

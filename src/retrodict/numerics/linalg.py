@@ -4,6 +4,8 @@ import numpy as np
 
 from retrodict.language.arrays import Array, Floats, Namespace
 
+LARGEST_FACTOR = 1e140  # Sums of products of two are still finite.
+
 
 def cholesky(matrices: Array, xp: Namespace = np) -> Array:
     """From their lower triangles. NaN for each that is not positive definite, or holds anything but numbers."""
@@ -32,9 +34,13 @@ def substitute(lower: Array, vectors: Array, xp: Namespace = np, transposed: boo
     return x
 
 
+def matvec(matrices: Floats, vectors: Floats) -> Floats:
+    return (matrices @ vectors[..., None])[..., 0]
+
+
 def finite(x: Floats) -> Floats:
     """Zero in place of whatever is not a number or would overflow when squared."""
-    return np.where(np.abs(x) < 1e140, x, 0.0)
+    return np.where(np.abs(x) < LARGEST_FACTOR, x, 0.0)
 
 
 def equilibrated(matrix: Floats) -> tuple[Floats, Floats]:

@@ -49,7 +49,7 @@ class Unknown:
     def is_number(self) -> bool:
         return self.basis is None and self.groups is None
 
-    @property
+    @cached_property
     def labels(self) -> list[str]:
         """A name for each of its axes."""
         if self.basis:
@@ -80,7 +80,7 @@ class Prior:
         axes = slice(self.dimension, self.dimension + len(unknown.labels))
         return replace(self, unknowns={**self.unknowns, unknown.name: replace(unknown, axes=axes)})
 
-    @property
+    @cached_property
     def labels(self) -> list[str]:
         """A name for each axis of `z`."""
         return [label for unknown in self.unknowns.values() for label in unknown.labels]

@@ -42,7 +42,7 @@ class LogLikelihood:
     @cached_property
     def labels(self) -> dict[str, list[str]]:
         """Each parameter, with a label for each of its groups or terms."""
-        return {name: unknown.labels for name, unknown in self._prior.unknowns.items()}
+        return {name: list(unknown.labels) for name, unknown in self._prior.unknowns.items()}
 
     def __call__(self, values: Mapping[str, ArrayLike]) -> Array:
         shape, flat = self._flattened(values)

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from retrodict.engines.optimise.linearisation import ByDifferences, FromSums, Linearisation, linearising
 from retrodict.engines.optimise.objective import Objective
 from retrodict.language.arrays import Floats
-from retrodict.numerics.differences import FORWARD_STEP, forward_points, gradient_and_hessian, stencil
+from retrodict.numerics.differences import FORWARD_STEP, gradient_and_hessian, stencil
 from retrodict.numerics.least_squares import LevenbergMarquardt, Searches, damped_steps, limited, new_searches
-from retrodict.numerics.linalg import finite, inverse_root, solve
+from retrodict.numerics.linalg import finite, inverse_root, matvec, solve
 
 DAMPINGS = np.array([1 / 16, 1, 16])
 """Each step tries these multiples of a search's damping, since one call with more points costs little more."""
@@ -50,7 +52,7 @@ class Optimiser:
             increase=DAMPINGS[-1] / DAMPINGS[0],
         )
         points_each = max(len(self.objective.signal) + len(DAMPINGS), len(self._noise_stencil))
-        searches = method.step(searches, self._propose, self._fit_noise, self.objective.batch_size(points_each))
+        searches = method.step(searches, self._propose, self._fit_noise, self._model.batch_size(points_each))
         return searches | {"active": searches["active"] & self.is_promising(searches)}
 
     def run(self, searches: Searches) -> Searches:
@@ -58,32 +60,36 @@ class Optimiser:
             searches = self.step(searches)
         return searches
 
+    @cached_property
+    def _model(self) -> ByDifferences | FromSums:
+        return linearising(self.objective)
+
     def _propose(self, batch: Searches) -> dict[str, Floats]:
         objective, axes, z = self.objective, self.objective.signal, batch["z"]
         last, prior_precision = batch["difference"][:, axes], objective.prior_precision[axes]
-        here = _linearise(objective, z, last)
-        batch.update(log_density=here.log_density, predictions=here.predictions, predicted_gain=np.zeros(len(z)))
+        here, num_readings = self._model.linearise(z, last), objective.target.likelihood.num_readings
+        sums = here.sums
+        batch.update(log_density=sums.log_density, predictions=here.predictions, predicted_gain=np.zeros(len(z)))
         if not axes.size:
-            return {"log_density": here.log_density[:, None]}
-        batch["hessian"][:, axes[:, None], axes] = hessian = here.jacobian @ here.jacobian.mT + np.diag(prior_precision)
+            return {"log_density": sums.log_density[:, None]}
+        batch["hessian"][:, axes[:, None], axes] = hessian = sums.gauss_newton + np.diag(prior_precision)
         diagonal = np.diagonal(hessian, axis1=1, axis2=2)
-        batch["difference"][:, axes] = difference = _next_difference(here, diagonal, last)
+        batch["difference"][:, axes] = difference = _next_difference(here, num_readings, diagonal, last)
         unsure = (here.blocked | (np.abs(last) > 100 * np.abs(difference))).any(1)
-        batch["predicted_gain"] = np.where(unsure, np.inf, np.vecdot(here.gradient, solve(hessian, here.gradient)) / 2)
+        batch["predicted_gain"] = np.where(unsure, np.inf, np.vecdot(sums.gradient, solve(hessian, sums.gradient)) / 2)
 
         damping = np.clip(batch["damping"], prior_precision.min() / 4, 1e6 * diagonal.max(1))
         dampings = np.where(np.isnan(damping), 1e-3 * diagonal.max(1), damping)[:, None] * DAMPINGS
-        gradients = np.repeat(here.gradient[:, None], len(DAMPINGS), 1)
+        gradients = np.repeat(sums.gradient[:, None], len(DAMPINGS), 1)
         # Far from the data a heavy-tailed likelihood is nearly flat, but least squares still knows the way.
-        far = (np.abs(here.residuals) > 3).sum(1) > here.residuals.shape[1] / 2
-        gradients[far, 0] = (-(here.jacobian @ here.residuals[..., None])[..., 0] - prior_precision * z[:, axes])[far]
+        far = sums.num_far > num_readings / 2
+        gradients[far, 0] = (-sums.pull - prior_precision * z[:, axes])[far]
         steps = limited(damped_steps(hessian, gradients, dampings), z[:, None, axes])
         trials = np.repeat(z[:, None], len(DAMPINGS), 1)
         trials[..., axes] += steps
-        predictions = objective.predict(trials)
-        scores = objective.score(trials, predictions)
+        predictions, scores = self._model.run(trials)
         damped = hessian + dampings[:, :1, None] * np.eye(len(axes))
-        _accelerate(objective, here, damped, steps[:, 0], (trials[:, 0], predictions[:, 0], scores[:, 0]))
+        _accelerate(self._model, here, damped, steps[:, 0], (trials[:, 0], predictions[:, 0], scores[:, 0]))
         return {"z": trials, "predictions": predictions, "log_density": scores, "damping": dampings}
 
     @property
@@ -99,7 +105,7 @@ class Optimiser:
         def moved(steps: Floats) -> tuple[Floats, Floats]:
             points = np.repeat(z[:, None], steps.shape[-2], 1)
             points[..., axes] += steps
-            return points, self.objective.score(points, batch["predictions"][:, None])
+            return points, self._model.rescore(points, batch["predictions"][:, None])
 
         around = moved(NOISE_DIFFERENCE * self._noise_stencil)[1]
         gradient, hessian = map(finite, gradient_and_hessian(around, len(axes), NOISE_DIFFERENCE))
@@ -113,62 +119,29 @@ class Optimiser:
         batch["predicted_gain"] += np.vecdot(gradient, step) / 2
 
 
-@dataclass(frozen=True)
-class _Linearisation:
-    """About each search's point, along the signal axes."""
-
-    predictions: Floats
-    log_density: Floats
-    residuals: Floats
-    jacobian: Floats
-    """(search, axis, reading)"""
-    gradient: Floats
-    blocked: np.ndarray
-    """Where the difference ran into a wall or a failed run."""
-
-
-def _linearise(objective: Objective, z: Floats, difference: Floats) -> _Linearisation:
-    points = forward_points(z, difference, objective.signal)
-    difference = (points[:, 1:] - points[:, :1]).sum(-1)  # As rounding left it.
-    runs = np.concatenate([[True], objective.costly])
-    predictions = objective.predict_around(points[:, runs])
-    if not runs.all():
-        predictions = predictions[:, np.where(runs, np.cumsum(runs) - 1, 0)]
-    residuals = objective.target.residuals(points, predictions)
-    # Mirrored predictions make the difference central in the likelihood, where the curvature is, at no further run.
-    ahead = objective.score(points, predictions)
-    behind = objective.score(2 * points[:, :1] - points[:, 1:], 2 * predictions[:, :1] - predictions[:, 1:])
-    change = np.where(np.isfinite(behind), (ahead[:, 1:] - behind) / 2, ahead[:, 1:] - ahead[:, :1])
-    jacobian = finite((residuals[:, 1:] - residuals[:, :1]) / difference[..., None])
-    gradient, blocked = finite(change / difference), ~np.isfinite(ahead[:, 1:])
-    return _Linearisation(predictions[:, 0].copy(), ahead[:, 0], finite(residuals[:, 0]), jacobian, gradient, blocked)
-
-
-def _next_difference(here: _Linearisation, hessian_diagonal: Floats, last: Floats) -> Floats:
+def _next_difference(here: Linearisation, num_readings: int, hessian_diagonal: Floats, last: Floats) -> Floats:
     """A thousandth of the way that changes the misfit markedly, reversed where it was blocked."""
-    misfit = np.sqrt(np.vecdot(here.residuals, here.residuals) / max(here.residuals.shape[1], 1))
+    misfit = np.sqrt(here.sums.squares / max(num_readings, 1))
     size = np.clip(1e-3 * np.maximum(misfit, 1)[:, None] / np.sqrt(hessian_diagonal), 1e-12, MAX_DIFFERENCE)
     return np.where(here.blocked, -last, np.copysign(size, last))
 
 
 def _accelerate(
-    objective: Objective, here: _Linearisation, damped: Floats, step: Floats, trial: tuple[Floats, ...]
+    model: ByDifferences | FromSums, here: Linearisation, damped: Floats, step: Floats, trial: tuple[Floats, ...]
 ) -> None:
     """Geodesic acceleration (Transtrum and Sethna 2012): bend a poor trial back into its valley, in place."""
-    z, predictions, score = trial
-    change = (step[:, None] @ here.jacobian)[:, 0]
-    predicted = np.vecdot(here.gradient, step) - np.vecdot(change, change) / 2
+    (z, predictions, score), sums, axes = trial, here.sums, model.objective.signal
+    change = matvec(sums.gauss_newton, step)
+    predicted = np.vecdot(sums.gradient - change / 2, step)
     short = np.isfinite(score)
     for _ in range(NUM_CORRECTIONS):
-        short &= (score - here.log_density < predicted / 2) & (predicted > 1e-6)
+        short &= (score - sums.log_density < predicted / 2) & (predicted > 1e-6)
         if not (index := np.flatnonzero(short)).size:
             return
-        bend = finite(objective.target.residuals(z[index], predictions[index]) - (here.residuals + change)[index])
-        back = solve(damped[index], (here.jacobian[index] @ bend[..., None])[..., 0])
+        bend = here.pull(index, z[index], predictions[index]) - (sums.pull + change)[index]
         moved = z[index]
-        moved[:, objective.signal] -= limited(back, moved[:, objective.signal])
-        new_predictions = objective.predict(moved)
-        new_score = objective.score(moved, new_predictions)
+        moved[:, axes] -= limited(solve(damped[index], bend), moved[:, axes])
+        new_predictions, new_score = model.run(moved)
         short[index] = better = new_score > score[index]
         z[short], predictions[short], score[short] = moved[better], new_predictions[better], new_score[better]
 
