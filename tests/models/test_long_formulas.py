@@ -50,12 +50,16 @@ def test_the_compiled_normal_equations_match_differences(noise):
     objective, z = Objective(ready(problem_of(f"y ~ {noise})"))), NOISE[:12].reshape(4, 3) / 2
     methods = linearising(objective), ByDifferences(objective)
     assert isinstance(methods[0], FromSums)
-    exact, differenced = (method.linearise(z, np.full((4, 2), 1e-5)) for method in methods)
-    for found, expected in zip(exact.sums, differenced.sums, strict=True):
-        assert_allclose(found, expected, rtol=1e-4)
-    index, other = np.array([1, 3]), z[:2]
-    predictions = objective.predict(other)
-    assert_allclose(exact.pull(index, other, predictions), differenced.pull(index, other, predictions), rtol=1e-4)
+    step, index, other = np.full((4, 2), 1e-5), np.array([1, 3]), z[:2]
+
+    def results(method, step):
+        here = method.linearise(z, step)
+        return [*here.sums, here.pull(index, other, objective.predict(other))]
+
+    for exact, ahead, behind in zip(
+        results(methods[0], step), results(methods[1], step), results(methods[1], -step), strict=True
+    ):
+        assert_allclose(exact, (ahead + behind) / 2, rtol=1e-5)
 
 
 def test_an_unknown_that_moves_a_jump_is_left_to_differences():

@@ -35,7 +35,8 @@ def corner_panels(result: Result, truth: Mapping[str, float] | None = None, name
     check_type(truth, Mapping[str, float] | None, "truth")
     names = result.labels(as_tuple(names))
     truth = {label: x for name, x in (truth or {}).items() for label in result.labels([name])}
-    unknowns = [name for name in result.reported if name in set(result.setup.prior.labels)] or list(result.reported)
+    labels = set(result.setup.prior.labels)
+    unknowns = [name for name in result.reported if name in labels] or list(result.reported)
     usable = [name for name in names or unknowns if np.isfinite(result.reported[name]).all()]
     chosen = usable if names else most_correlated(result, usable, _MOST_SHOWN)
     if not chosen:
