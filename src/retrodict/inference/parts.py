@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.language.arrays import Array, Floats
+from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.signature import Forward
 from retrodict.numerics.least_squares import NormalEquations
-from retrodict.priors.prior import Values
+from retrodict.priors.prior import Prior, Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.devices import Gpu, gpu_for
 
@@ -110,14 +110,24 @@ class Gradient:
         """Through a bound model that JAX can trace. A whole-number parameter has none."""
         prior = likelihood.prior
 
-        def log_likelihood(z: Array) -> Array:
-            import jax.numpy as xp
+        def log_total(values: Values, xp: Namespace) -> Array:
+            return likelihood.log_total(values, likelihood.run(forward, values, xp), xp)
 
-            values = prior.values(z[None], xp)
-            total = likelihood.log_total(values, likelihood.run(forward, values, xp), xp) - prior.log_allowed_mass
-            return xp.where(prior.allowed(values, xp), total, -np.inf)[0]
+        log_likelihood = traced_in_z(log_total, prior)
 
         return None if prior.discrete else cls.by_jax(log_likelihood, is_large, is_costly)
+
+
+def traced_in_z(log_total: Callable[[Values, Namespace], Array], prior: Prior) -> Callable[[Array], Array]:
+    """From a function of one draw's values to the target's log likelihood at one point, for JAX."""
+
+    def log_likelihood(z: Array) -> Array:
+        import jax.numpy as xp
+
+        values = prior.values(z[None], xp)
+        return xp.where(prior.allowed(values, xp), log_total(values, xp) - prior.log_allowed_mass, -np.inf)[0]
+
+    return log_likelihood
 
 
 @dataclass(frozen=True)

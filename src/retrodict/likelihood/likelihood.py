@@ -12,7 +12,18 @@ from retrodict.language.arrays import Array, Namespace
 from retrodict.language.functions import is_text
 from retrodict.language.program import Program, refuse_text
 from retrodict.language.resolver import Resolver
-from retrodict.language.tree import Apply, Name, Node, Number, Text, applications, names_in, substitute, symbols_in
+from retrodict.language.tree import (
+    Apply,
+    Name,
+    Node,
+    Number,
+    Text,
+    applications,
+    names_in,
+    substitute,
+    symbols_in,
+    walk,
+)
 from retrodict.likelihood.correlation import lags_in
 from retrodict.likelihood.observation import Observation
 from retrodict.likelihood.signature import Forward, Probe, RowSet, Signature
@@ -58,6 +69,11 @@ class Likelihood:
         self.has_dense_noise = not all(correlation.is_markov for correlation in correlations)
         self.size = self.num_terms + sum(correlation.size for correlation in correlations)
         """How many numbers it takes to score one draw."""
+
+    @property
+    def num_operations(self) -> int:
+        """In the expressions of one draw, over all rows."""
+        return sum(o.size * len(walk(*o.spec.nodes)) for o in self.observations)
 
     def run(self, forward: Forward, values: Values, xp: Namespace = np, count: int = 0) -> Array:
         """The predictions (draw, term), from a model that is bound to `probes`. With no unknowns, give a `count`."""

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from retrodict.inference.model import Model, Prepared, Scope
-from retrodict.inference.parts import LARGE_DRAW, Gradient, Predictor
+from retrodict.inference.parts import LARGE_DRAW, Gradient, Predictor, traced_in_z
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats, Namespace
-from retrodict.language.tree import walk
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.signature import Forward, Probe
 from retrodict.numerics.rows import in_batches, take
@@ -38,22 +37,34 @@ class Formula(Model):
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         likelihood, is_large = scope.likelihood, scope.likelihood.num_terms >= LARGE_DRAW
         if gpu := gpu_for(is_large):
-            predictor = _on_gpu(likelihood, gpu, context)
-        elif _num_operations(likelihood) >= _WORTH_COMPILING and not likelihood.has_dense_noise:
+            gradient = Gradient.of(_no_outputs, likelihood, is_large)
+            return Prepared(Target(scope.prior, likelihood, _on_gpu(likelihood, gpu, context), gradient))
+        if likelihood.num_operations >= _WORTH_COMPILING and not likelihood.has_dense_noise:
             predictor = _compiled(likelihood, context)
         else:
             predictor = Predictor.of(
                 _no_outputs, likelihood, context, batch_size=_BATCH_SIZE, num_threads=context.workers
             )
-        return Prepared(Target(scope.prior, likelihood, predictor, Gradient.of(_no_outputs, likelihood, is_large)))
+        return Prepared(
+            Target(scope.prior, likelihood, predictor, None if scope.prior.discrete else _gradient(likelihood))
+        )
 
 
 def _no_outputs(values: Values, xp: Namespace) -> list[Array]:
     return []
 
 
-def _num_operations(likelihood: Likelihood) -> int:
-    return sum(o.size * len(walk(*o.spec.nodes)) for o in likelihood.observations)
+def _gradient(likelihood: Likelihood) -> Gradient:
+    def log_total(values: Values, xp: Namespace) -> Array:
+        return chosen()(values, xp)
+
+    @cache
+    def chosen() -> Callable[[Values, Namespace], Array]:
+        from retrodict.inference.formula_gradient import traced_log_total
+
+        return traced_log_total(likelihood)
+
+    return Gradient.by_jax(traced_in_z(log_total, likelihood.prior), is_large=False)
 
 
 def _compiled(likelihood: Likelihood, context: Context) -> Predictor:

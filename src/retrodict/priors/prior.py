@@ -146,9 +146,9 @@ class Prior:
             for name, unknown in self.unknowns.items()
         }
 
-    def as_table(self, values: Values) -> Floats:
+    def as_table(self, values: Values, xp: Namespace = np) -> Array:
         """(draw, axis): the values side by side, each where it lies in `z`."""
-        return np.column_stack([np.empty((size_of(values), 0)), *(values[name] for name in self.unknowns)])
+        return xp.column_stack([np.empty((size_of(values), 0)), *(values[name] for name in self.unknowns)])
 
     def from_table(self, table: Floats) -> Values:
         return {name: table[:, u.axes.start if u.is_number else u.axes] for name, u in self.unknowns.items()}

@@ -100,8 +100,13 @@ def test_a_cliff_inside_the_posterior_ends_in_divergences_and_advice():
 
 
 def test_differences_stand_in_for_a_gradient_that_is_not_a_number():
-    data = rd.Data({"y": [1.0]}, observe="y ~ normal(where(a > 100, sqrt(a - 100), a), 1)")
-    info = rd.fit(rd.Problem(parameters={"a": "normal(0, 1)"}, data=data, engine="nuts")).info
+    import jax.numpy as jnp
+
+    def u(a):
+        return jnp.where(a > 100, jnp.sqrt(a - 100), a)
+
+    data = rd.Data({"y": [1.0]}, observe="y ~ normal(u, 1)")
+    info = rd.fit(rd.Problem(parameters={"a": "normal(0, 1)"}, model=u, data=data, engine="nuts")).info
     assert info["converged"]
     assert_matches(info["parameters"]["a"], stats.norm(0.5, 0.5**0.5).ppf([0.05, 0.5, 0.95]), 0.5**0.5)
 
