@@ -28,7 +28,8 @@ def test_the_order_follows_the_size_the_pooling_and_the_gradient():
     pooled = {"prior": "normal(m, 1)", "m": "normal(0, 1)"}
     assert names(groups(3)) == ["smc", "nuts"]
     assert names(groups(80)) == ["nuts", "smc"]
-    assert names(groups(3, **pooled)) == ["nuts", "smc"]
+    assert names(groups(3, **pooled)) == ["smc", "nuts"]
+    assert names(groups(12, **pooled)) == ["nuts", "smc"]
     assert names(groups(3, model=ode, **pooled)) == ["smc", "nuts"]
     assert names(groups(20, model=ode, **pooled)) == ["nuts", "smc"]
     assert names(replace(groups(80), gradient=None)) == ["smc"]

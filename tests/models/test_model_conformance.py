@@ -191,7 +191,7 @@ def test_a_failed_run_scores_minus_infinity(target):
 def test_a_gradient_matches_differences(kind, target):
     import jax
 
-    assert bool(target.gradient) == (kind in ("formula", "traced function", "ode", "all weights"))
+    assert bool(target.gradient) == (kind in ("formula", "traced function", "ode", "finite volumes", "all weights"))
     if target.gradient:
         z = near_the_mode(target)[0]
         with jax.enable_x64(True):

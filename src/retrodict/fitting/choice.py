@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from retrodict.errors import ProblemError, choices
+from retrodict.inference.costs import nuts_seconds, smc_seconds
 from retrodict.inference.engine import Engine
 from retrodict.inference.target import Target
 from retrodict.problem.settings import check_keys, check_type, from_mapping
@@ -18,8 +19,8 @@ ENGINES = {
     "emulator": "retrodict.engines.emulator.engine:Emulator",
 }
 ASKED = "it was asked for"
-MOST_FOR_SMC, MOST_IF_NESTED, MOST_IF_POOLED_AND_COSTLY = 60, 25, 12
-"""Unknowns. Priors that use other unknowns make funnels, where nuts wins sooner unless its gradients are costly."""
+MOST_FOR_SMC = 60
+"""Unknowns. Beyond, nuts is the more likely to converge, whatever it costs."""
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,15 @@ def run_budget(stated: Mapping[str, Any]) -> int | None:
 
 
 def automatic(target: Target) -> Iterator[Choice]:
-    """The engines to try, in order."""
-    pooled = any(unknown.groups is not None and unknown.needs for unknown in target.prior.unknowns.values())
+    """The engines to try, in order: first that which is expected to be quickest."""
     count = "1 unknown" if target.dimension == 1 else f"{target.dimension} unknowns"
     if target.latent:
         yield Choice("nuts", "the network's weights are unknowns too", {})
     elif target.predictor.is_slow:
         yield Choice("emulator", "model runs are costly", {})
-    elif target.dimension > _most_for_smc(target, pooled) and target.gradient:
-        yield Choice("nuts", f"the model has gradients and {count}{', pooled over groups' if pooled else ''}", {})
+    elif target.gradient and _suits_nuts(target):
+        pooled = ", pooled over groups" if target.prior.is_pooled else ""
+        yield Choice("nuts", f"the model has gradients and {count}{pooled}", {})
         yield Choice("smc", "nuts did not converge", {})
     else:
         yield Choice("smc", f"the model is cheap and has {count}", {})
@@ -73,12 +74,9 @@ def automatic(target: Target) -> Iterator[Choice]:
             yield Choice("nuts", "smc did not converge", {})
 
 
-def _most_for_smc(target: Target, pooled: bool) -> int:
-    unknowns = target.prior.unknowns.values()
-    if any(unknown.spec and unknown.spec.name in ("gamma", "beta", "student_t") for unknown in unknowns):
-        return MOST_FOR_SMC  # JAX lacks their quantiles.
-    if target.gradient and target.gradient.is_costly:
-        return MOST_IF_POOLED_AND_COSTLY if pooled else MOST_FOR_SMC
-    if pooled:
-        return 0
-    return MOST_IF_NESTED if any(unknown.needs for unknown in unknowns) else MOST_FOR_SMC
+def _suits_nuts(target: Target) -> bool:
+    if target.dimension > MOST_FOR_SMC:
+        return True
+    if any(u.spec and u.spec.name in ("gamma", "beta", "student_t") for u in target.prior.unknowns.values()):
+        return False  # JAX lacks their quantiles.
+    return nuts_seconds(target) < smc_seconds(target)

@@ -92,21 +92,21 @@ class Gradient:
     _: KW_ONLY
     is_traceable: bool = False
     """Whether JAX can compile the function into a sampler. Otherwise it is called back."""
-    is_costly: bool = False
-    """Whether one gradient takes as long as many runs of a batch."""
+    seconds: float = 0.0
+    """A guess at the model's own part of one call."""
     gpu: Gpu = None
 
     @classmethod
-    def by_jax(cls, log_likelihood: Callable[[Array], Array], is_large: bool, is_costly: bool = False) -> "Gradient":
+    def by_jax(cls, log_likelihood: Callable[[Array], Array], is_large: bool, seconds: float = 0.0) -> "Gradient":
         def function(z: Array) -> tuple[Array, Array]:
             import jax
 
             return jax.value_and_grad(log_likelihood)(z)
 
-        return cls(function, is_traceable=True, is_costly=is_costly, gpu=gpu_for(is_large))
+        return cls(function, is_traceable=True, seconds=seconds, gpu=gpu_for(is_large))
 
     @classmethod
-    def of(cls, forward: Forward, likelihood: Likelihood, is_large: bool, is_costly: bool = False) -> "Gradient | None":
+    def of(cls, forward: Forward, likelihood: Likelihood, is_large: bool, seconds: float = 0.0) -> "Gradient | None":
         """Through a bound model that JAX can trace. A whole-number parameter has none."""
         prior = likelihood.prior
 
@@ -115,7 +115,7 @@ class Gradient:
 
         log_likelihood = traced_in_z(log_total, prior)
 
-        return None if prior.discrete else cls.by_jax(log_likelihood, is_large, is_costly)
+        return None if prior.discrete else cls.by_jax(log_likelihood, is_large, seconds)
 
 
 def traced_in_z(log_total: Callable[[Values, Namespace], Array], prior: Prior) -> Callable[[Array], Array]:

@@ -89,6 +89,11 @@ class Prior:
     def discrete(self) -> bool:
         return any(unknown.spec and unknown.spec.family.discrete for unknown in self.unknowns.values())
 
+    @property
+    def is_pooled(self) -> bool:
+        """Whether some groups' prior has unknowns of its own."""
+        return any(unknown.groups is not None and unknown.needs for unknown in self.unknowns.values())
+
     def axes(self, names: Collection[str]) -> np.ndarray:
         """The axes of `z` that the named unknowns depend on, in order. Other names are ignored."""
         chosen = np.zeros(self.dimension, bool)

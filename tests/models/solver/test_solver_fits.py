@@ -8,7 +8,7 @@ from solver_kit import Solved
 from target_kit import ready
 
 import retrodict as rd
-from retrodict.models.solver.finite_volume import mesh
+from retrodict.models.solver.finite_volume import refinement
 from retrodict.models.solver.surrogate import answer_many
 
 HEAT = {
@@ -50,7 +50,7 @@ def test_the_mesh_is_refined_until_the_posterior_is_right(tmp_path):
 
 
 def test_a_mesh_that_cannot_be_refined_is_not_converged(monkeypatch):
-    monkeypatch.setattr(mesh, "MAX_CELLS_ALONG", 64)
+    monkeypatch.setattr(refinement, "MAX_CELLS_ALONG", 64)
     problem, quantiles, sd = heated()
     posterior = rd.fit(problem)
     shift = abs(np.median(posterior["k"]) - quantiles[1]) / sd
@@ -108,7 +108,7 @@ def test_many_predictions_are_interpolated_only_where_that_is_right(monkeypatch,
     counts, solve = [], ode.solver.backend.solve
     monkeypatch.setattr(ode.solver.backend, "seconds", lambda refinement: 1.0)
     monkeypatch.setattr(
-        ode.solver.backend, "solve", lambda lanes, *rest: counts.append(len(lanes)) or solve(lanes, *rest)
+        ode.solver.backend, "solve", lambda values, *rest: counts.append(len(values["k"])) or solve(values, *rest)
     )
     assert_allclose(answer_many(ode.solver, {"k": k}, 1.0)[0], np.sin(k[:, None] * t), atol=0.01)
     assert sum(counts) <= most_solves

@@ -4,14 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from retrodict.inference.costs import draw_seconds
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import symbols_in
 from retrodict.numerics.modes import log_standard_normal
 from retrodict.numerics.points import NUMBERS_IN_MEMORY
-
-SECONDS_PER_DRAW, SECONDS_PER_TERM, SECONDS_IF_SLOW = 3e-6, 2e-8, 0.1
-"""Guesses for a draw of a large batch. Nothing is timed, so that a seed always gives the same numbers."""
 
 
 class Objective:
@@ -76,6 +74,4 @@ class Objective:
 
 def affordable(target: Target, seconds: float, least: int, most: int) -> int:
     """How many draws take about that long, within limits."""
-    run = SECONDS_IF_SLOW if target.predictor.is_slow else target.predictor.seconds
-    each = SECONDS_PER_DRAW + SECONDS_PER_TERM * target.likelihood.num_terms + run
-    return int(min(max(seconds / each, least), most))
+    return int(min(max(seconds / draw_seconds(target), least), most))

@@ -13,7 +13,7 @@ from retrodict.models.equations.prediction_error import AIM, LIMIT, NUM_CHECKED,
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.backend import Backend
-from retrodict.models.solver.surrogate import num_solves
+from retrodict.models.solver.surrogate import num_solved
 from retrodict.numerics.rows import thinned
 from retrodict.priors.prior import Values
 from retrodict.problem.dataset import label_of
@@ -42,7 +42,7 @@ def estimate_error(backend: Backend, refinement: float, distance: Callable[[floa
 
 def finer(backend: Backend, refinement: float, excess: float) -> float | None:
     """What should bring an error that is `excess` times too large within bounds; None at the solver's limits."""
-    factor = np.clip(1.3 * excess ** (1 / 3 if backend.extrapolated else 1 / 2), 1.5, 8 if backend.meshed else 30)
+    factor = np.clip(1.3 * excess ** (1 / backend.order), 1.5, 8 if backend.meshed else 30)
     # Halves keep the cells of the coarser meshes in exact proportion.
     wanted = float(np.ceil(2 * refinement * factor) / 2)
     while wanted >= _LEAST_GAIN * refinement and not backend.can_refine_to(wanted):
@@ -73,7 +73,7 @@ def refine_for_prediction(
 
     aim = AIM if backend.meshed else replace(AIM, range=AIM.range**3)  # A tighter tolerance costs little.
     while (excess := error(aim)) > 1 and (wanted := finer(backend, refinement, excess)):
-        if backend.seconds(wanted) * num_solves(solver, values) > costs.PREDICTION and error(LIMIT) <= 1:
+        if solver.seconds(wanted) * num_solved(solver, values) > costs.PREDICTION and error(LIMIT) <= 1:
             break
         refinement = wanted
     if error(LIMIT) > 1:
@@ -93,10 +93,10 @@ def refine_for_values(solver: BoundSolver, values: Values) -> tuple[float, float
 
     def distance(refinement: float, other: float) -> float:
         sizes: dict[object, float] = {}
-        for query, answer in zip(solver.queries, answers(refinement), strict=True):
-            sizes[query.use] = np.fmax.reduce(np.abs(answer), axis=None, initial=sizes.get(query.use, 1e-300))
-        triples = zip(solver.queries, answers(refinement), answers(other), strict=True)
-        gaps = [np.sqrt(np.mean(((a - b) / sizes[query.use]) ** 2, axis=1)) for query, a, b in triples if a.size]
+        for use, answer in zip(solver.uses, answers(refinement), strict=True):
+            sizes[use] = np.fmax.reduce(np.abs(answer), axis=None, initial=sizes.get(use, 1e-300))
+        triples = zip(solver.uses, answers(refinement), answers(other), strict=True)
+        gaps = [np.sqrt(np.mean(((a - b) / sizes[use]) ** 2, axis=1)) for use, a, b in triples if a.size]
         return float(np.fmax.reduce(gaps, axis=None, initial=0.0))
 
     refinement = 1.0

@@ -5,19 +5,17 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
 
-from retrodict.inference.model import Scope
 from retrodict.models.equations.system import System
-from retrodict.models.solver.finite_volume.mesh import MethodOfLines
+from retrodict.models.solver.finite_volume.lines import MethodOfLines
+from retrodict.models.solver.finite_volume.scheme import Scheme
 from retrodict.models.solver.finite_volume.steady import Steady
-from retrodict.models.solver.finite_volume.volumes import Scheme
 from retrodict.models.solver.ode.boundary_value import BoundaryValue, point_conditions
 from retrodict.models.solver.ode.initial_state import InitialState
 from retrodict.models.solver.ode.initial_value import InitialValue
-from retrodict.models.solver.shared.backend import Backend
-from retrodict.models.solver.shared.batch import SolveBatch
+from retrodict.models.solver.shared.backend import Backend, Request
 from retrodict.models.solver.shared.form import Form, Unsolvable
 
-BackendFactory: TypeAlias = Callable[[Scope, SolveBatch], Backend]
+BackendFactory: TypeAlias = Callable[[Request], Backend]
 
 
 def choose_backend(system: System) -> BackendFactory:

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
 from retrodict.errors import Finding
+from retrodict.inference.costs import is_worth_emulating
 from retrodict.inference.engine import Draws
 from retrodict.inference.error import Discrepancy, derived
 from retrodict.inference.model import Failures, Prepared, Review, Scope
-from retrodict.inference.parts import LARGE_DRAW, Gradient, Predictor
+from retrodict.inference.parts import Gradient, Predictor
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Probe
 from retrodict.models.solver.accuracy import RELATIVE_ERROR, estimate_error, finer, reference, refine_for_values
 from retrodict.models.solver.bound import BoundSolver
+from retrodict.models.solver.sensitivities import Directions, Sensitivities, traced
 from retrodict.models.solver.shared import costs
 from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
@@ -38,12 +40,14 @@ class SolverFit:
 
     @cached_property
     def target(self) -> Target:
-        likelihood, backend = self.scope.likelihood, self.solver.backend
-        is_slow = self._seconds > costs.worth_an_emulator(backend.meshed, len(likelihood.model_axes))
-        seconds = costs.nominal_run(len(self.solver.system.coordinates))
-        predictor = Predictor.of(self._forward, likelihood, self.context, seconds=seconds, is_slow=is_slow)
-        is_large = likelihood.num_terms >= LARGE_DRAW
-        gradient = Gradient.of(self._forward, likelihood, is_large, is_costly=True) if backend.traceable else None
+        likelihood, gradient = self.scope.likelihood, None
+        is_slow = is_worth_emulating(self._seconds, len(likelihood.model_axes))
+        predictor = Predictor.of(self._forward, likelihood, self.context, seconds=self._seconds, is_slow=is_slow)
+        if self.solver.backend.has_derivatives:
+            seconds = self._seconds * max(self._directions.num_lanes, costs.USUAL_LANES / self.solver.num_solves)
+            gradient = Gradient.of(self._forward, likelihood, is_large=False, seconds=seconds)
+            if self._is_varied:
+                predictor = replace(predictor, linearised=partial(Sensitivities.of, self._directions, self.refinement))
         return Target(self.scope.prior, likelihood, predictor, gradient)
 
     def prepared(self) -> Prepared:
@@ -53,27 +57,43 @@ class SolverFit:
         return Prepared(self.target, review=self._review_values)
 
     def for_noise(self) -> "SolverFit":
-        """This fit, or one with a tighter tolerance if the readings are so precise that steps would show in them.
+        """This fit, or a finer one if the solver's error would show in the readings, at the middle of the prior.
 
-        The steps depend on which draws are solved together, so their error would look like noise to an engine.
+        Steps change from draw to draw, so their error would look like noise to an engine. A mesh's error is smooth,
+        and is left to the review unless it exceeds the noise and a finer mesh is cheap.
         """
         backend = self.solver.backend
-        if backend.meshed or not self.scope.likelihood.num_readings:
+        if not self.scope.likelihood.num_readings or not self.solver.uses:
             return self
         z, pair = self.scope.prior.start()[None], (self.refinement, reference(backend, self.refinement))
         with np.errstate(all="ignore"):
             first, second = (self.target.residuals(z, self._predictions(z, refinement)) for refinement in pair)
-            excess = np.linalg.norm(np.nan_to_num(first - second, posinf=0, neginf=0)) / LARGEST_SHIFT
-        if excess > 1 and (wanted := finer(backend, self.refinement, 10 * excess)):
-            return replace(self, refinement=wanted).for_noise()
-        return self
+            gap = np.linalg.norm(np.nan_to_num(first - second, posinf=0, neginf=0))
+        excess = gap / first.size**0.5 if backend.meshed else gap / LARGEST_SHIFT
+        wanted = finer(backend, self.refinement, 1 if backend.meshed else 10 * excess) if excess > 1 else None
+        if not wanted or (backend.meshed and self.solver.seconds(wanted) > costs.FIRST_MESH):
+            return self
+        return replace(self, refinement=wanted).for_noise()
 
     @cached_property
     def _seconds(self) -> float:
-        return self.solver.backend.seconds(self.refinement) * self.solver.num_solves if self.solver.queries else 0.0
+        return self.solver.seconds(self.refinement)
+
+    @cached_property
+    def _directions(self) -> Directions:
+        return Directions(self.solver)
+
+    @property
+    def _is_varied(self) -> bool:
+        """Whether the readings depend on unknowns through the equations."""
+        return bool(self.solver.places and len(self.solver.request.points))
 
     def _forward(self, values: Values, xp: Namespace) -> list[Array]:
-        return self.solver.answer(values, self.refinement, xp)
+        if xp is np:
+            return self.solver.answer(values, self.refinement)
+        if self._is_varied:
+            return traced(self._directions, self.refinement, values, xp)
+        return self.solver.answer(self.solver.request.middle, self.refinement)
 
     def _predictions(self, z: Floats, refinement: float) -> Floats:
         values = self.scope.prior.values(z)
@@ -123,7 +143,7 @@ class SolverFit:
         system, probes = self.solver.system, list(self.scope.likelihood.probes)
         if probes or not system.columns:
             points = dict(zip(system.coordinates, system.geometry.interior(_NUM_POINTS).T, strict=True))
-            points |= {name: np.repeat(column[:1], _NUM_POINTS) for name, column in self.solver.columns.items()}
+            points |= {name: np.repeat(column[:1], _NUM_POINTS) for name, column in self.solver.request.columns.items()}
             probes += [Probe(state, (0,) * len(points), points, _NUM_POINTS, "[model]") for state in system.states]
         if not probes:
             return Review()
@@ -136,7 +156,7 @@ class SolverFit:
             review = replace(review, findings=[Finding("not_converged", message)])
         elif error > _LARGEST_RELATIVE_ERROR:
             review = _too_coarse(f"The solver's error at its finest is about {error:.2g} of the state.", review.details)
-        if refinement == self.refinement or not self.solver.queries:
+        if refinement == self.refinement or not self.solver.uses:
             return review
         return Prepared(replace(self, refinement=refinement).target, review=lambda draws, context: review)
 

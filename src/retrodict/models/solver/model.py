@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from retrodict.compiled.kernel import Threads
 from retrodict.inference.model import Prepared, Scope, Traits
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Forward, Probe
@@ -40,34 +41,36 @@ class Solver(EquationModel):
         """Raises Unsolvable where no solver applies."""
         return cls(signature=system.signature(), traits=_TRAITS, system=system, make_backend=choose_backend(system))
 
-    def bound(self, probes: Sequence[Probe], scope: Scope) -> BoundSolver:
+    def bound(self, probes: Sequence[Probe], scope: Scope, context: Context) -> BoundSolver:
         self.check(probes)
-        return BoundSolver(self.system, probes, scope, self.make_backend)
+        return BoundSolver(self.system, probes, scope, self.make_backend, Threads(context.workers, context.stop))
 
     def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
-        solver = self.bound(probes, scope)
+        solver = self.bound(probes, scope, context)
 
         def forward(values: Values, xp: Namespace) -> list[Array]:
             refinement = state.get("fineness") or refine_for_values(solver, take(values, slice(2)))[0]
             if not context.is_for_plot:
-                refinement = self.refined(probes, scope, values, refinement)[0]
+                refinement = self.refined(probes, scope, values, refinement, context)[0]
             return answer_many(solver, values, refinement)
 
         return forward
 
     def predict_precisely(self, scope: Scope, values: Values, context: Context) -> tuple[Floats, float]:
-        return refine_for_log_likelihood(self.bound(scope.likelihood.probes, scope), scope.likelihood, values, context)
+        return refine_for_log_likelihood(
+            self.bound(scope.likelihood.probes, scope, context), scope.likelihood, values, context
+        )
 
     def refined(
-        self, probes: Sequence[Probe], scope: Scope, values: Values, least: float
+        self, probes: Sequence[Probe], scope: Scope, values: Values, least: float, context: Context
     ) -> tuple[float, list[Floats], list[Floats]]:
         """The refinement that the probes need, their answers at a few draws, and the error that each point can bear."""
-        solver = self.bound([*probes, *range_probes(probes, self.system.geometry)], scope)
+        solver = self.bound([*probes, *range_probes(probes, self.system.geometry)], scope, context)
         with np.errstate(all="ignore"):
             return refine_for_prediction(solver, probes, values, least)
 
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
-        bind = partial(self.bound, scope=scope)
+        bind = partial(self.bound, scope=scope, context=context)
         return SolverFit(bind, bind(scope.likelihood.probes), scope, context).for_noise().prepared()
 
     def by_other_method(self, problem: Problem) -> Problem:

@@ -1,44 +1,146 @@
-"""Forward sensitivities of a traced solve, in as few directions as will do.
+"""Derivatives of a solver's answers, by differences between lanes that take the same steps.
 
-A solve sees one group of a per-group unknown, so one tangent along all its groups gives the derivative in each.
+A solve sees one group of a per-group unknown, so one direction along all its groups gives the derivative in each.
 """
 
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-import jax
 import numpy as np
 
-from retrodict.language.arrays import Array
-from retrodict.priors.prior import Values
+from retrodict.compiled.host import WIDTH
+from retrodict.compiled.kernel import Threads
+from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.tree import Name, applications
+from retrodict.models.solver.bound import BoundSolver
+from retrodict.priors.distributions.continuous import Logarithmic
+from retrodict.priors.prior import Unknown, Values
+from retrodict.problem.series import find_labels
+
+_STEP = 1e-7  # Relative. It balances rounding, which a solve amplifies, against curvature.
+_PRIOR_REACH = 100  # A step is sized by the value, but by no more or less than this factor from the prior's width.
 
 
-def with_forward_sensitivities(
-    solve: Callable[[Values], list[Array]],
-    values: Values,
-    directions: Mapping[str, int],
-    groups_at: Callable[[str, int], np.ndarray | None],
-) -> list[Array]:
-    """`solve` at one draw, with derivatives that work in either mode."""
-    ends = itertools.pairwise(itertools.accumulate(directions.values(), initial=0))
-    places = dict(zip(directions, itertools.starmap(slice, ends), strict=True))
-    wrapped = jax.custom_jvp(solve)
+class Directions:
+    """The lanes that give all the derivatives of a solver's answers, in the columns of its `table`."""
 
-    @wrapped.defjvp
-    def jvp(primals: tuple[Values], tangents: tuple[Values]) -> tuple[list[Array], list[Array]]:
-        def shifted(shifts: Array) -> tuple[list[Array], list[Array]]:
-            answers = solve({name: primals[0][name] + shifts[place] for name, place in places.items()})
-            return answers, answers
+    def __init__(self, solver: BoundSolver) -> None:
+        self.solver, request, prior = solver, solver.request, solver.prior
+        self.plain = np.zeros(0, int)
+        """The columns that have a direction each."""
+        self.grouped: list[np.ndarray] = []
+        """For each further direction, the column that it means at each point."""
+        moved, reach = [], []
+        ends = solver.table(prior.values(np.outer([-1, 1], np.ones(prior.dimension))))
+        for name, place in solver.places.items():
+            unknown, columns = prior.unknowns[name], np.arange(ends.shape[1])[place].reshape(-1)
+            is_relative = unknown.spec and issubclass(unknown.spec.family, Logarithmic)
+            reach += [
+                [0, np.inf] if is_relative else np.ptp(ends[:, c]) / 2 * _PRIOR_REACH ** np.array([-1.0, 1])
+                for c in columns
+            ]
+            if unknown.per and unknown.groups is not None and self._sees_own_group(unknown):
+                self.grouped.append(
+                    columns[find_labels(unknown.groups, request.columns[unknown.per], name)][request.solve_at]
+                )
+                moved.append(columns)
+            else:
+                self.plain = np.append(self.plain, columns)
+        self._least, self._most = np.reshape(reach, (-1, 2)).T
+        self.count = len(self.plain) + len(self.grouped)
+        self.tied = min(WIDTH, 1 << self.count.bit_length())
+        num_groups = -(-self.count // (self.tied - 1)) if self.count else 1
+        self._lanes = np.flatnonzero(np.arange(num_groups * self.tied) % self.tied)[: self.count]
+        self._moves = np.zeros((num_groups * self.tied, ends.shape[1]))
+        for lane, columns in zip(self._lanes, [*self.plain, *moved], strict=True):
+            self._moves[lane, columns] = 1
 
-        jacobians, answers = jax.jacfwd(shifted, has_aux=True)(np.zeros(sum(directions.values())))
-        return answers, [
-            sum((own[..., place] * seen(tangents[0], name, probe)).sum(-1) for name, place in places.items())
-            for probe, own in enumerate(jacobians)
-        ]
+    @property
+    def num_lanes(self) -> int:
+        return len(self._moves)
 
-    def seen(tangents: Values, name: str, probe: int) -> Array:
-        """(point or 1, direction)"""
-        groups = groups_at(name, probe)
-        return tangents[name].reshape(1, -1) if groups is None else tangents[name][0, groups, None]
+    def at(self, table: Floats, refinement: float, threads: Threads | None = None) -> tuple[Floats, Floats]:
+        """The answers (draw, point), and their derivatives (draw, direction, point)."""
+        steps = table + _STEP * np.clip(np.abs(table), self._least, self._most) - table
+        lanes = (table[:, None] + self._moves * steps[:, None]).reshape(len(table) * self.num_lanes, -1)
+        found = self.solver.solve(self.solver.values(lanes), refinement, threads, self.tied)[0]
+        found = found.reshape(len(table), self.num_lanes, -1)
+        slopes = found[:, self._lanes] - found[:, :1]
+        slopes[:, : len(self.plain)] /= steps[:, self.plain, None]
+        for direction, columns in enumerate(self.grouped, len(self.plain)):
+            slopes[:, direction] /= steps[:, columns]
+        return found[:, 0], slopes
 
-    return wrapped({name: values[name] for name in places}) if places else solve(values)
+    def change(self, slopes: Array, shifts: Array) -> Array:
+        """Of the answers (draw, neighbour, point), for shifts of the table (draw, neighbour, column)."""
+        total = shifts[..., self.plain] @ slopes[:, : len(self.plain)]
+        for direction, columns in enumerate(self.grouped, len(self.plain)):
+            total = total + shifts[..., columns] * slopes[:, None, direction]
+        return total
+
+    def _sees_own_group(self, unknown: Unknown) -> bool:
+        """Not if the equations also name some group outright."""
+        system = self.solver.system
+        uses = applications(system.roots, [unknown.name])
+        return unknown.per in system.columns and all(use.args == (Name(unknown.per),) for use in uses)
+
+
+@dataclass(frozen=True, eq=False)
+class Sensitivities:
+    """A solver's answers at some draws, with their Jacobian."""
+
+    directions: Directions
+    table: Floats
+    found: Floats
+    slopes: Floats
+
+    @classmethod
+    def of(cls, directions: Directions, refinement: float, values: Values) -> "Sensitivities":
+        table = directions.solver.table(values)
+        with np.errstate(all="ignore"):
+            return cls(directions, table, *directions.at(table, refinement))
+
+    @cached_property
+    def answers(self) -> list[Floats]:
+        return self.directions.solver.by_probe(self.found)
+
+    def near(self, values: Values) -> list[Floats]:
+        solver = self.directions.solver
+        shifts = solver.table(values) - self.table[:, None]
+        return solver.by_probe(self.found[:, None] + self.directions.change(self.slopes, shifts))
+
+    def pull_back(self, cotangents: Sequence[Floats]) -> Values:
+        directions, weights, total = self.directions, np.hstack(list(cotangents)), np.zeros(self.table.shape)
+        total[:, directions.plain] = (self.slopes[:, : len(directions.plain)] @ weights[..., None])[..., 0]
+        for direction, columns in enumerate(directions.grouped, len(directions.plain)):
+            np.add.at(total.T, columns, (self.slopes[:, direction] * weights).T)
+        return directions.solver.values(total)
+
+
+def traced(directions: Directions, refinement: float, values: Values, xp: Namespace) -> list[Array]:
+    """The answers as JAX can differentiate them. It calls the solver back, in the thread that runs its program."""
+    import jax
+    from jax.experimental.buffer_callback import buffer_callback
+
+    solver = directions.solver
+    table, threads = solver.table(values, xp), Threads(1, solver.threads.stop)
+
+    def fill(_: object, out: Array, table: Array) -> None:
+        out = np.asarray(out)
+        try:
+            with np.errstate(all="ignore"):
+                out[:, 0], out[:, 1:] = directions.at(np.asarray(table), refinement, threads)
+        except KeyboardInterrupt:  # The main thread has it too, and does not wait for the answer.
+            out[...] = np.nan
+
+    shape = jax.ShapeDtypeStruct((len(table), 1 + directions.count, len(solver.request.points)), table.dtype)
+    both = buffer_callback(fill, shape, vmap_method="sequential")
+    function = jax.custom_jvp(lambda table: both(table)[:, 0])
+
+    @function.defjvp
+    def jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        found = both(primals[0])
+        return found[:, 0], directions.change(found[:, 1:], tangents[0][:, None])[:, 0]
+
+    return solver.by_probe(function(table))

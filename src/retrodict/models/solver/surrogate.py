@@ -17,11 +17,11 @@ _LEAST_SAVING = 4  # A degree is tried only if it solves so many times fewer dra
 
 def answer_many(solver: BoundSolver, values: Values, refinement: float) -> list[Floats]:
     """As `solver.answer`, to which it falls back unless the polynomial is right at draws that it has not seen."""
-    x = solver.table(values)
+    x: Floats = solver.table(values)
     count, num_axes = x.shape
     if not num_axes and count > 1:
         return [np.repeat(answer, count, axis=0) for answer in solver.answer(take(values, [0]), refinement)]
-    if count * solver.num_solves * solver.backend.seconds(refinement) < costs.WORTH_A_SURROGATE:
+    if count * solver.seconds(refinement) < costs.WORTH_A_SURROGATE:
         return solver.answer(values, refinement)
     x = np.where((x > 0).all(0), np.log(np.maximum(x, 1e-300)), x)
     held_out, solved = np.linspace(0, count - 1, _NUM_HELD_OUT).astype(int), dict[int, Floats]()
@@ -40,14 +40,14 @@ def answer_many(solver: BoundSolver, values: Values, refinement: float) -> list[
         fitted = _interpolated(x, nodes, known, degree)
         allowed = _TOLERANCE * fitted.std(0) + _negligible(solver, known)
         if (np.abs(fitted[held_out] - exact(held_out)) <= allowed).all():
-            return np.split(fitted, np.cumsum([len(query.points) for query in solver.queries])[:-1], axis=1)
+            return solver.by_probe(fitted)
     return solver.answer(values, refinement)
 
 
-def num_solves(solver: BoundSolver, values: Values) -> int:
-    """How many solves `answer_many` is likely to make."""
+def num_solved(solver: BoundSolver, values: Values) -> int:
+    """How many of the draws `answer_many` is likely to solve for."""
     count, num_axes = solver.table(values).shape
-    return solver.num_solves * min(count, _num_needed(num_axes, _DEGREES[1]))
+    return min(count, _num_needed(num_axes, _DEGREES[1]))
 
 
 def _num_needed(num_axes: int, degree: int) -> int:
@@ -66,6 +66,5 @@ def _interpolated(x: Floats, nodes: np.ndarray, known: Floats, degree: int) -> F
 
 def _negligible(solver: BoundSolver, known: Floats) -> Floats:
     """For each point, an error that the solver itself would not notice."""
-    sizes = [len(query.points) for query in solver.queries]
-    largest = [np.abs(part).max(initial=0) for part in np.split(known, np.cumsum(sizes)[:-1], axis=1)]
-    return 1e-5 * np.abs(known).max(0) + 1e-4 * solver.backend.floor * np.repeat(largest, sizes)
+    largest = [np.full(part.shape[1], np.abs(part).max(initial=0)) for part in solver.by_probe(known)]
+    return 1e-5 * np.abs(known).max(0) + 1e-4 * solver.backend.floor * np.concatenate(largest)

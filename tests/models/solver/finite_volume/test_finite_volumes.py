@@ -71,7 +71,36 @@ MANUFACTURED = {
         [("#", "t = 0"), ("#", "boundary")],
         {},
     ),
+    "wave, bounded": (
+        LINE | SPAN,
+        "sin(9*x - 5*t)",
+        "d(#, t, t) - d((1 + x)*d(#, x), x) + sin(#)",
+        [("#", "t = 0"), ("d(#, t)", "t = 0"), ("#", "x = 0"), ("d(#, x) + #", "x = 1")],
+        {},
+    ),
+    "wave, 2D": (
+        SQUARE | SPAN,
+        "sin(3*x + 2*y - 5*t)",
+        "d(#, t, t) - d(#, x, x) - d(#, y, y)",
+        [("#", "t = 0"), ("d(#, t)", "t = 0"), ("#", "boundary")],
+        {},
+    ),
+    "third order": (
+        LINE | SPAN,
+        "exp(sin(2*pi*x - t))",
+        "d(#, t) + #*d(#, x) + 0.001*d(#, x, x, x)",
+        [("#", "t = 0")],
+        {"periodic": "x"},
+    ),
+    "fourth order": (
+        LINE | SPAN,
+        "exp(sin(2*pi*x - t))",
+        "d(#, t) + #*d(#, x) + 0.01*d(#, x, x) + 0.001*d(#, x, x, x, x)",
+        [("#", "t = 0")],
+        {"periodic": "x"},
+    ),
 }
+HIGH_ORDERS = {"sphere": 4, "wave, bounded": 4, "wave, 2D": 4, "wave, periodic": 6, "third order": 6, "fourth order": 6}
 
 
 def error_of(pde, exact, refinement, d="", **options):
@@ -91,12 +120,15 @@ def manufactured(name):
 
 
 @pytest.mark.parametrize("name", MANUFACTURED)
-def test_halving_the_cells_quarters_the_error(name):
+def test_the_error_falls_at_the_order_of_the_scheme(name, monkeypatch):
+    monkeypatch.setattr("retrodict.models.solver.stepping.integration.FIRST_TOLERANCE", 1e-9)
     pde, exact = manufactured(name)
     coarse, fine = (error_of(pde, exact, refinement) for refinement in (0.5, 1))
     assert fine < 5e-3
     # Advection alone is of third order away from the sides.
-    assert 1.7 < np.log2(coarse / fine) < (3.1 if name == "advection" else 2.3)
+    order = HIGH_ORDERS.get(name, 2)
+    assert order - 0.3 < np.log2(coarse / fine) < order + (1.1 if name == "advection" else 0.3 if order == 2 else 1.1)
+    assert pde.solver.backend.describe(1)["order"] == order
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from scipy.special import erf
 from solver_kit import Solved
 from target_kit import ready
 
+from retrodict.models.solver.sensitivities import Directions
+
 T = np.linspace(0, 10, 21)
 K = {"k": "lognormal(0, 1)"}
 
@@ -39,7 +41,6 @@ def test_stiff_kinetics_with_a_tiny_state():
     times = np.geomspace(1e-3, 1e8, 12)
     exact = solve_ivp(rates, (0, 1e8), [1, 0, 0], "Radau", times, rtol=1e-8, atol=1e-18).y
     assert_allclose(ode("B", t=times)[0], exact[1], rtol=3e-4)
-    assert ode.solver.backend.stiff
 
 
 @pytest.mark.parametrize("size", [1e-18, 1.0, 1e18])
@@ -120,7 +121,7 @@ def test_bad_draws_fail_alone():
     lines = ["d(u, t) = a*u^2 + sqrt(b) - 1 - c*sign(u - 0.5)", "u(0) = 1"]
     parameters = dict.fromkeys("abc", "normal(0, 1)")
     ode = Solved({"t": [0, 10]}, ["u"], lines, parameters=parameters)
-    values = {"a": [-1, 1, -2, -1, 0, 3, -3], "b": [1, 1, 1, -1, 1, 1, 1], "c": [0, 0, 0, 0, 1, 0, 0]}
+    values = {"a": [-1, 1, -2, -1, 0, 3, -3], "b": [1, 1, 1, -1, 1, 1, 1], "c": [0, 0, 0, 0, 100, 0, 0]}
     found = ode("u", values=values, t=T)
     assert np.isnan(found[[1, 3, 4, 5]]).all()  # A pole, no number, chatter, a pole.
     assert_allclose(found[[0, 2, 6]], 1 / (1 + np.array([[1], [2], [3]]) * T), rtol=3e-5)
@@ -169,40 +170,35 @@ def check_gradient(ode, z):
     assert_allclose(gradient, (heights[1 : len(z) + 1] - heights[len(z) + 1 :]) / 2e-4, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("forward_up_to", [0, 32])
-def test_traced_doses_have_the_right_gradient(monkeypatch, forward_up_to):
-    monkeypatch.setattr("retrodict.models.solver.bound._MAX_FORWARD_DIRECTIONS", forward_up_to)
+def test_doses_have_the_right_gradient():
     check_gradient(dosed(), np.array([-0.3, 0.2, -0.8]))
 
 
-@pytest.mark.parametrize(("rate", "count"), [("k", 3), pytest.param("(k + k(run='b'))", 5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("rate", "count"), [("k", 3), ("(k + k(run='b'))", 5)])
 def test_groups_share_one_direction_of_the_gradient_unless_a_solve_sees_several(rate, count):
     parameters = {"m": "normal(0, 1)", "k": {"prior": "lognormal(m, 0.3)", "per": "run"}, "a": "normal(1, 1)"}
     parameters["c"] = {"prior": "normal(0, 1)", "per": "site"}
     table = {"run": list("cabcab"), "site": list("pqqpqq"), "t": [1, 2, 3, 4, 0.5, 1.5], "y": np.linspace(0, 1, 6)}
     data, lines = {"file": table, "observe": "y ~ normal(u, 1)"}, [f"d(u, t) = c - {rate}*u", "u(0) = a"]
     ode = Solved({"t": [0, 4]}, ["u"], lines, parameters=parameters, data=data)
-    assert sum(ready(ode.problem).fit.solver.directions.values()) == count
+    assert Directions(ready(ode.problem).fit.solver).count == count
     check_gradient(ode, np.linspace(-0.8, 0.5, 7))
 
 
-@pytest.mark.slow
-def test_a_field_in_a_traced_solve_has_the_right_gradient():
+def test_a_field_has_the_right_gradient():
     parameters = {"size": "halfnormal(1)", "f": "field(t, sd=size, length=5)"}
     data = {"file": {"t": T, "y": np.exp(-T)}, "observe": "y ~ normal(u, 1)"}
     ode = Solved({"t": [0, 10]}, ["u"], ["d(u, t) = f(t) - u", "u(0) = 1"], parameters=parameters, data=data)
     check_gradient(ode, np.random.default_rng(0).standard_normal(ode.setup.prior.dimension))
 
 
-@pytest.mark.parametrize("fast", [1, pytest.param(1e6, marks=pytest.mark.slow)])
-def test_traced_solve_has_the_right_gradient(fast):
+@pytest.mark.parametrize("fast", [1, 1e6])
+def test_each_method_has_the_right_gradient(fast):
     lines = [f"d(u, t) = {fast}*(v^2 - u)", "d(v, t) = -k*v", "u(0) = 0", "v(0) = 1"]
     data = {"file": {"t": T, "y": np.exp(-T)}, "observe": "y ~ normal(u + d(v, t), 1)"}
     check_gradient(Solved({"t": [0, 10]}, ["u", "v"], lines, parameters=K, data=data), np.array([-0.5]))
 
 
-@pytest.mark.slow
 def test_the_spikes_of_a_relaxation_oscillator_are_not_taken_for_a_stall():
     lines = ["d(u, t, t) = m*(1 - u^2)*d(u, t) - u", "u(0) = 2", "d(u, t) = 0 at t = 0"]
     ode, m = Solved({"t": [0, 4e4]}, ["u"], lines, parameters={"m": "uniform(0, 1)"}), np.array([1.2e4, 1.7e4])

@@ -126,10 +126,10 @@ def bound(task: Task, probes: Sequence[Probe], scope: Scope, state: State, conte
 
     def forward(values: Values, xp: Namespace) -> list[Floats]:
         if solver:
-            refinement, exact, allowed = solver.refined(probes, scope, values, 1.0)
+            refinement, exact, allowed = solver.refined(probes, scope, values, 1.0, context)
             triples = zip(predictor(thinned(values, NUM_CHECKED)), exact, allowed, strict=True)
             if any((np.abs(found - right) > 2 * most).any() for found, right, most in triples):
-                return answer_many(solver.bound(probes, scope), values, refinement)
+                return answer_many(solver.bound(probes, scope, context), values, refinement)
         answers, errors = predictor(values), None if solver else predictor.errors(values)
         return list(map(np.add, answers, errors)) if errors else answers
 

@@ -1,104 +1,149 @@
-"""One axis of a finite-volume mesh: layers between the steps in the equations, each cut into equal cells."""
+"""One axis of a staggered mesh, as sparse operators: layers between the steps in the equations, cut into equal cells.
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+States are held at the cells' centres, and fluxes on their faces. The `nodes` are each layer's low edge, cells and high
+edge, end to end. Operators count distance in cells, so that they hold wherever the layers' ends lie. Near an edge they
+take one more point, all on one side, which keeps their order (Corbino and Castillo 2020).
+"""
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
-from retrodict.language.arrays import Array, Floats
+from retrodict.language.arrays import Floats
+from retrodict.models.solver.shared.stages import Sparse
 
 THINNEST_LAYER = 1e-7  # Of the span.
-_NODES = 4  # Cubic interpolation, so that second derivatives keep the scheme's order.
 
 
-@dataclass(frozen=True, eq=False)
+def lagrange(offsets: Floats, derivative: int) -> Floats:
+    """The weights (..., node) that give a derivative at zero of the polynomial through nodes at these offsets."""
+    powers = offsets[..., None, :] ** np.arange(offsets.shape[-1])[:, None]
+    weights = np.linalg.inv(powers)[..., derivative] * math.factorial(derivative)
+    return np.where(np.abs(weights) > 1e-13, weights, 0.0)
+
+
+def cuts_at(low: float, high: float, steps: Floats) -> Floats:
+    """(lane or 1, layer + 1). A step that lies outside or on another gives way to a harmless cut, to keep the count."""
+    shares = np.sort((steps - low) / (high - low), axis=1)
+    useful = np.min([np.diff(shares, prepend=-1.0), shares, 1 - shares], axis=0) > THINNEST_LAYER
+    spare = np.arange(1, steps.shape[1] + 1) * 0.6180339887498949 % 1
+    inner = low + np.sort(np.where(useful, shares, spare), axis=1) * (high - low)
+    return np.pad(inner, [(0, 0), (1, 1)], constant_values=(low, high))
+
+
+@dataclass(frozen=True)
 class MeshAxis:
-    """Values along it are (lane, before, layer, cell, after), where `before` and `after` count the other axis."""
-
-    cuts: Floats
-    """(lane or 1, layer + 1). They move with the unknowns, so that the error changes smoothly."""
+    num_layers: int
     num_cells: int
     """In each layer."""
-
-    @classmethod
-    def cut_at(cls, low: float, high: float, steps: Floats, num_cells: int) -> "MeshAxis":
-        """A step that lies outside or on another is replaced by a harmless cut, to keep the number of layers."""
-        shares = np.sort((steps - low) / (high - low), axis=1)
-        useful = np.min([np.diff(shares, prepend=-1.0), shares, 1 - shares], axis=0) > THINNEST_LAYER
-        spare = np.arange(1, steps.shape[1] + 1) * 0.6180339887498949 % 1
-        inner = low + np.sort(np.where(useful, shares, spare), axis=1) * (high - low)
-        return cls(np.pad(inner, [(0, 0), (1, 1)], constant_values=(low, high)), num_cells)
-
-    def select(self, index: Array) -> "MeshAxis":
-        return self if len(self.cuts) == 1 else replace(self, cuts=self.cuts[index])
-
-    @property
-    def num_layers(self) -> int:
-        return self.cuts.shape[1] - 1
+    order: int
+    is_seamless: bool
+    """Periodic and of one layer. It then has no edges, and as many faces as cells."""
 
     @property
     def size(self) -> int:
         return self.num_layers * self.num_cells
 
-    @cached_property
-    def width(self) -> Floats:
-        """(lane or 1, 1, layer, 1, 1)."""
-        return np.diff(self.cuts)[:, None, :, None, None] / self.num_cells
-
-    @cached_property
+    @property
     def centres(self) -> Floats:
-        """(lane or 1, layer, cell)."""
-        return self._at(np.arange(self.num_cells) + 0.5)
+        """Within a layer, as are the faces and the nodes."""
+        return np.arange(0.5, self.num_cells, dtype=float)
 
-    @cached_property
+    @property
     def faces(self) -> Floats:
-        """(lane or 1, layer, cell + 1). The outer two lie just inside, on their own layer's side of a step."""
-        faces = self._at(np.arange(self.num_cells + 1.0))
-        margin = 1e-11 * np.diff(self.cuts) + 16 * np.spacing(np.abs(self.cuts).max())
-        faces[..., 0] += margin
-        faces[..., -1] -= margin
-        return faces
+        return np.arange(self.num_cells + (not self.is_seamless), dtype=float)
 
-    def _at(self, counts: Array) -> Floats:
-        return self.cuts[:, :-1, None] + self.width[:, 0, :, 0] * counts
+    @property
+    def nodes(self) -> Floats:
+        return self.centres if self.is_seamless else np.r_[0, self.centres, self.num_cells]
 
-    def values(self, cells: Floats, low: Floats, high: Floats, upwind: int | None = None) -> Floats:
-        """On the faces: from two cells, or from four biased `upwind`: to the low side (-1), the high (1) or neither."""
-        inner = (cells[..., 1:, :] + cells[..., :-1, :]) * 0.5
-        if upwind is not None:
-            padded = np.concatenate([2 * low - cells[..., :1, :], cells, 2 * high - cells[..., -1:, :]], axis=-2)
-            second = np.diff(padded, 2, axis=-2)
-            inner -= second[..., :-1, :] * ((1 - upwind) / 12) + second[..., 1:, :] * ((1 + upwind) / 12)
-        return np.concatenate([low, inner, high], axis=-2)
+    def to_faces(self, derivative: int, upwind: int | None = None) -> Sparse:
+        """(face, node). At second order, `upwind` takes four cells, biased low (-1), high (1) or to neither side."""
+        plain = self._stencil(self.nodes, self.faces, self.order + derivative // 2 * 2, derivative)
+        if upwind is None or derivative or self.order > 2:
+            return plain
+        divergence = self.divergence()
+        second = divergence @ self._stencil(self.nodes, self.faces, 2, 1, num_more=0)
+        is_inner = abs(divergence).sum(0) > 1.5
+        bias = ((divergence > 0) * ((1 - upwind) / 12) + (divergence < 0) * ((1 + upwind) / 12)).T
+        return plain - sparse.diags_array(is_inner * 1.0) @ bias @ second
 
-    def derivatives(self, cells: Floats, low: Floats, high: Floats) -> Floats:
-        """On the faces."""
-        inner = cells[..., 1:, :] - cells[..., :-1, :]
-        first = (cells[..., :1, :] - low) * (8 / 3) - inner[..., :1, :] / 3
-        last = (high - cells[..., -1:, :]) * (8 / 3) - inner[..., -1:, :] / 3
-        return np.concatenate([first, inner, last], axis=-2) / self.width
+    def to_centres(self, derivative: int) -> Sparse:
+        """(cell, node)."""
+        return self._stencil(self.nodes, self.centres, self.order + (derivative + 1) // 2 * 2 - 1, derivative, 0)
 
-    def divergence(self, faces: Floats) -> Floats:
-        return (faces[..., 1:, :] - faces[..., :-1, :]) / self.width
+    def divergence(self) -> Sparse:
+        """(cell, face)."""
+        return self._stencil(self.faces, self.centres, self.order, 1)
 
-    def stencil(self, places: Floats, order: int) -> tuple[np.ndarray, Floats]:
-        """Indices and weights (lane or 1, point, node) of cubic interpolation, or a derivative of it, within a layer.
+    def padded(self, num_extrapolated: int = 0) -> Sparse:
+        """(node, cell). The edges are extrapolated from so many cells, or left as zero."""
+        if self.is_seamless:
+            return sparse.eye_array(self.size, format="csr")
+        low, high = (self._end(outward, self.extrapolation(num_extrapolated)) for outward in (-1, 1))
+        return self._each_layer(sparse.vstack([low, sparse.eye_array(self.num_cells), high]))
 
-        They refer to each layer's low edge, cells and high edge, end to end.
-        """
-        layer = (places[:, None] >= self.cuts[:, None, 1:-1]).sum(-1)
-        width = np.take_along_axis(self.width[:, 0, :, 0, 0], layer, 1)
-        count = (places - np.take_along_axis(self.cuts, layer, 1)) / width
-        first = np.clip(np.floor(count - 0.5).astype(int), 0, self.num_cells + 2 - _NODES)
-        nodes = first[..., None] + np.arange(_NODES)
-        offsets = np.clip(nodes - 0.5, 0, self.num_cells) - count[..., None]
-        powers = offsets[..., None, :] ** np.arange(_NODES)[:, None]
-        weights = np.linalg.inv(powers)[..., order] * np.prod(np.arange(1, order + 1)) / width[..., None] ** order
-        return layer[..., None] * (self.num_cells + 2) + nodes, weights
+    @staticmethod
+    def extrapolation(count: int) -> Floats:
+        """The weights of the nearest cells, for the value on an edge."""
+        return lagrange(np.arange(0.5, count, dtype=float), 0) if count else np.zeros(0)
 
+    def near_ends(self, layers: np.ndarray, outward: int, weights: Floats) -> Sparse:
+        """(layer, cell): a weighted sum of the cells nearest to one end of each."""
+        return self._each_layer(self._end(outward, weights))[layers]
 
-def extrapolated(cells: Floats) -> tuple[Floats, Floats]:
-    """Values on the low and high edges of each layer, along the parabola through the three nearest cells."""
-    weights = np.array([15, -10, 3])[:, None] / 8
-    low, high = (cells[..., :3, :], cells[..., :-4:-1, :])
-    return (low * weights).sum(-2, keepdims=True), (high * weights).sum(-2, keepdims=True)
+    def end_nodes(self, layers: np.ndarray, outward: int) -> Sparse:
+        """(node, layer): puts a value on one end of each."""
+        rows = layers * len(self.nodes) + (outward > 0) * (len(self.nodes) - 1)
+        return sparse.eye_array(self.num_layers * len(self.nodes), format="csc")[:, rows].tocsr()
+
+    def coordinates(self, counts: Floats, margin: float) -> Sparse:
+        """(place, cut or the number one). An edge lies just inside, on its own layer's side of a step."""
+        inward = ((counts == 0) * 1.0 - (counts == self.num_cells)) * (not self.is_seamless)
+        shares = counts / self.num_cells + 1e-11 * inward
+        return self._of_cuts(1 - shares, shares, margin * inward)
+
+    def widths(self, count: int) -> Sparse:
+        """As `coordinates`, for the width of the cells, so many times in each layer."""
+        return self._of_cuts(*np.outer([-1, 1, 0], np.full(count, 1 / self.num_cells)))
+
+    def interpolation(self, cuts: Floats, places: Floats, derivative: int) -> tuple[np.ndarray, Floats]:
+        """Indices of nodes and their weights (..., point, node), in the user's units. `cuts` are (..., point, cut)."""
+        count, layer = self.order + 2, (places[:, None] >= cuts[..., 1:-1]).sum(-1, keepdims=True)
+        low, high = (np.take_along_axis(cuts, layer + side, -1) for side in (0, 1))
+        width = (high - low) / self.num_cells
+        target = (places[:, None] - low) / width
+        first = np.floor(target - 0.5).astype(int) - count // 2 + 1
+        if self.is_seamless:
+            index = first + np.arange(count)
+            return index % self.num_cells, lagrange(index + 0.5 - target, derivative) / width**derivative
+        index = np.clip(first + 1, 0, len(self.nodes) - count) + np.arange(count)
+        return layer * len(self.nodes) + index, lagrange(self.nodes[index] - target, derivative) / width**derivative
+
+    def _stencil(self, sources: Floats, targets: Floats, count: int, derivative: int, num_more: int = 1) -> Sparse:
+        """(target, source), centred on `count` evenly spaced sources where it can be."""
+        has_edges = len(sources) > self.num_cells + 1
+        origin = sources[int(has_edges)]
+        index = np.rint(targets - origin - (count - 1) / 2).astype(int)[:, None] + np.arange(count)
+        is_centred = self.is_seamless | ((index[:, 0] >= 0) & (index[:, -1] < len(sources) - 2 * has_edges))
+        centred = np.broadcast_to(lagrange(index[0] + origin - targets[0], derivative), index.shape)[is_centred]
+        rows, reach = np.flatnonzero(~is_centred), count + num_more
+        near = np.where(index[rows, :1] < 0, 0, len(sources) - reach) + np.arange(reach)
+        weights = np.append(centred, lagrange(sources[near] - targets[rows, None], derivative))
+        columns = np.append((index[is_centred] + has_edges) % len(sources), near)
+        rows = np.append(np.flatnonzero(is_centred).repeat(count), rows.repeat(reach))
+        return self._each_layer(sparse.csr_array((weights, (rows, columns)), shape=(len(targets), len(sources))))
+
+    def _end(self, outward: int, weights: Floats) -> Sparse:
+        return sparse.csr_array(np.pad(weights, (0, self.num_cells - len(weights)))[None, ::-outward])
+
+    def _each_layer(self, operator: Sparse) -> Sparse:
+        return sparse.kron(sparse.eye_array(self.num_layers), sparse.coo_array(operator), format="csr")
+
+    def _of_cuts(self, low: Floats, high: Floats, constant: Floats) -> Sparse:
+        layers = np.arange(self.num_layers).repeat(len(low))
+        columns = np.r_[layers, layers + 1, np.full(len(layers), self.num_layers + 1)]
+        weights = np.concatenate([np.tile(each, self.num_layers) for each in (low, high, constant)])
+        return sparse.csr_array((weights, (np.tile(np.arange(len(layers)), 3), columns)))

@@ -1,97 +1,91 @@
-"""Boundary and interface closures: each state on a layer's edges, from the conditions and the two nearest cells."""
+"""Boundary and interface closures: each state on a layer's edges, from the conditions and the nearest cells."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from retrodict.language.algebra import call, differentiate, isolate, plug_in, sum_of
-from retrodict.language.arrays import Array
+from retrodict.language.arrays import Floats
 from retrodict.language.tree import ZERO, Name, Node, Number, symbols_in, walk
-from retrodict.models.solver.shared.batch import SolveBatch, Staged
+from retrodict.models.solver.finite_volume.axis import MeshAxis, lagrange
 from retrodict.models.solver.shared.form import Form, Unsolvable, miscounted
+from retrodict.models.solver.shared.stages import Stage
 
-_MAX_ITERATIONS, _SETTLED = 60, 1e-9  # Newton's method on an edge, and the relative change at which it stops.
 
+class End:
+    """The end of a layer: its place, the width of its cells, and sums over each state's nearest cells."""
 
-class _End:
-    """The end of a layer: its place, the width of its cells, and each state's nearest and second nearest cell."""
+    def __init__(self, form: Form, axis: str, states: Sequence[str], outward: int, order: int) -> None:
+        self.form, self.axis, self.states, self.outward, self.order = form, axis, states, outward, order
+        self.place, self.width = Name(f"place:{outward}"), Name(f"width:{outward}")
+        self.sums: dict[Node, tuple[str, Floats]] = {}
+        """Each one's state, and its weights from the edge inward."""
 
-    def __init__(self, form: Form, axis: str, states: Sequence[str], outward: int) -> None:
-        self.form, self.axis, self.states, self.outward = form, axis, states, outward
-        self.fixed = [Name(f"place:{outward}"), Name(f"width:{outward}")]
-        self.cells = {state: [Name(f"cell:{outward}:{state}:{depth}") for depth in (0, 1)] for state in states}
+    def nearest(self, state: str) -> Node:
+        return self._sum("nearest", state, np.ones(1))
 
     def extrapolated(self, state: str) -> Node:
-        return _combine([1.5, -0.5], self.cells[state])
+        return self._sum("extrapolated", state, MeshAxis.extrapolation(self.order))
 
     def seen(self, root: Node, edges: dict[str, Node]) -> Node:
-        """The tree at the edge, with derivatives from the parabola through the edge and the two cells."""
-        form, (place, width) = self.form, self.fixed
-        replacements: dict[Node, Node] = {Name(self.axis): place}
+        """The tree at the edge, with derivatives from the polynomial through the edge and the nearest cells."""
+        own, *others = -self.outward * lagrange(np.r_[0, np.arange(self.order) + 0.5], 1)
+        replacements: dict[Node, Node] = {Name(self.axis): self.place}
         for state in self.states:
-            difference = _combine([self.outward * w for w in (8 / 3, -3, 1 / 3)], [edges[state], *self.cells[state]])
-            replacements[form.system.state(state)] = edges[state]
-            replacements[form.derivative(state, self.axis)] = call("/", difference, width)
+            difference = _combine([own, 1], [edges[state], self._sum("slope", state, np.array(others))])
+            replacements[self.form.system.state(state)] = edges[state]
+            replacements[self.form.derivative(state, self.axis)] = call("/", difference, self.width)
         return plug_in(root, replacements)
+
+    def _sum(self, kind: str, state: str, weights: Floats) -> Node:
+        self.sums[name := Name(f"{kind}:{self.outward}:{state}")] = state, weights
+        return name
 
 
 class EdgeRule:
-    """Gives the states on one kind of edge: by formula where the conditions allow, otherwise by Newton's method."""
+    """Its `stage` gives the states on one kind of edge: by formula where it can, otherwise by Newton's method."""
 
-    def __init__(self, sides: Sequence[_End], edges: dict[str, Node], residuals: Sequence[Node], where: str) -> None:
-        form, axis = sides[0].form, sides[0].axis
+    def __init__(self, ends: Sequence[End], edges: dict[str, Node], residuals: Sequence[Node], where: str) -> None:
+        self.ends, form, axis = ends, ends[0].form, ends[0].axis
         if form.uses(*residuals) or set(form.divergences) & set(walk(*residuals)):
             raise Unsolvable(f"what holds {where} depends on derivatives along that edge, or on second derivatives")
         unknowns = [node for state, node in edges.items() if node is _unknown(state)]
-        solved = isolate(residuals, unknowns)
-        self.iterated, guesses = solved is None, {}
+        solved, starts = isolate(residuals, unknowns), dict[Node, Node]()
         if solved is None:
             guesses = {_unknown(state): Name(f"guess:{state}") for state in edges}
+            starts = {guesses[_unknown(state)]: ends[0].nearest(state) for state in edges}
             solved = isolate([_linearised(residual, unknowns, guesses) for residual in residuals], unknowns)
         if solved is None:
             raise Unsolvable(f"the conditions {where} do not determine {', '.join(edges)} there")
-        cells = [cell for side in sides for pair in side.cells.values() for cell in pair]
-        fixed = [*(Name(other) for other in form.axes if other != axis), *(n for side in sides for n in side.fixed)]
-        varying = [form.clock, *cells, *guesses.values()]
-        self._staged = Staged([plug_in(node, solved) for node in edges.values()], varying, fixed)
-
-    def bind(self, batch: SolveBatch, fixed: Sequence[Array]) -> Callable[[Array, list[Array]], list[Array]]:
-        """From the time and the cells, side by side and state by state, to each state on the edge."""
-        compute = self._staged.bind(batch, fixed)
-        if not self.iterated:
-            return lambda time, cells: compute([time, *cells])
-
-        def iterate(time: Array, cells: list[Array]) -> list[Array]:
-            edges = cells[::2][: len(self._staged.roots)]
-            for _ in range(_MAX_ITERATIONS):
-                before, edges = edges, compute([time, *cells, *edges])
-                moving = [np.abs(new - old) > _SETTLED * np.abs(new) for new, old in zip(edges, before, strict=True)]
-                if not any(map(np.any, moving)):
-                    break
-            return [np.where(still, np.nan, edge) for still, edge in zip(moving, edges, strict=True)]
-
-        return iterate
+        results = [plug_in(node, solved) for node in edges.values()]
+        used = set(walk(*results, *starts.values()))
+        placed = [
+            *(Name(other) for other in form.axes if other != axis),
+            *(n for e in ends for n in (e.place, e.width)),
+        ]
+        self.stage = Stage(results, [name for end in ends for name in end.sums if name in used], placed, starts)
 
 
 class Edges:
-    """The rules along one axis: at the `low` and `high` sides of the box, and at each `joint` between layers."""
+    """The `rules` along one axis: at the sides of the box, with one end each, and at the joints between layers."""
 
-    def __init__(self, form: Form, axis: str, has_joints: bool) -> None:
-        self.form, self.axis = form, axis
-        geometry, fluxes = form.system.geometry, list(form.fluxes[axis].values())
-        self.periodic = axis in geometry.periodic
+    def __init__(self, form: Form, axis: str, order: int) -> None:
+        self.form, self.axis, self.order = form, axis, order
+        system, fluxes = form.system, list(form.fluxes[axis].values())
+        self.periodic = axis in system.geometry.periodic
         self.conditions = {outward: self._conditions(outward) for outward in (-1, 1)}
         uses = form.uses(*fluxes, *self.conditions[-1], *self.conditions[1])
         self.states = [state for state in form.system.states if any(use.name == state for use in uses)]
-        self.diffusing = [state for state in self.states if form.derivative(state, axis) in form.uses(*fluxes)]
+        steep = {use.name for use in form.uses(*fluxes) if form.order(use, axis)}
+        self.diffusing = [state for state in self.states if state in steep]
         """The states with second derivatives along the axis."""
         carried = {outward: self._carried(outward) for outward in (-1, 1)}
         self._check_count(len(carried[-1]) + len(carried[1]))
-        self.upwind = dict.fromkeys(self._advected(fluxes), 0)
-        """The states that get the wider stencil of `MeshAxis.values`. One that does not diffuse is upwinded."""
+        self.upwind = dict.fromkeys(advected(form, axis), 0)
+        """The states that get the wider stencil of `MeshAxis.to_faces`. One that does not diffuse is upwinded."""
         self.upwind |= {state: side for side in (-1, 1) for state in carried[side] if state not in carried[-side]}
-        self.low, self.high = (None if self.periodic else self._side(side, carried[side]) for side in (-1, 1))
-        self.joint = self._joint() if has_joints or self.periodic else None
+        self.rules = [] if self.periodic else [self._side(side, carried[side]) for side in (-1, 1)]
+        self.rules += [self._joint()] if system.steps(system.roots, axis) else []
 
     def _conditions(self, outward: int) -> list[Node]:
         found: dict[Node, None] = {}
@@ -101,13 +95,6 @@ class Edges:
             found[residual := self.form.on_side(condition, self.axis, outward)] = None
             self.form.check_fits_mesh([residual], condition.line)
         return list(found)
-
-    def _advected(self, fluxes: Sequence[Node]) -> list[str]:
-        """Not those that set a diffusivity, which an undershoot could make negative; nor in 2D, for the cost."""
-        form = self.form
-        uses = [form.uses(flux) for flux in fluxes]
-        setting = {use for held in uses if any(any(use.orders) for use in held) for use in held}
-        return [use.name for held in uses for use in held if use not in setting and len(form.axes) == 1]
 
     def _where(self, outward: int) -> str:
         return f"at {self.axis} = {self.form.system.geometry.domain[self.axis][outward > 0]:g}"
@@ -131,7 +118,7 @@ class Edges:
             raise Unsolvable(miscounted(needed, given, f"where the flow along {self.axis} enters"))
 
     def _side(self, outward: int, carried: Sequence[str]) -> EdgeRule:
-        side = _End(self.form, self.axis, self.states, outward)
+        side = End(self.form, self.axis, self.states, outward, self.order)
         edges = {s: _unknown(s) if s in (*self.diffusing, *carried) else side.extrapolated(s) for s in self.states}
         residuals = [side.seen(condition, edges) for condition in self.conditions[outward]]
         return EdgeRule([side], edges, residuals, self._where(outward))
@@ -139,7 +126,7 @@ class Edges:
     def _joint(self) -> EdgeRule:
         """States that diffuse are continuous, and so are their fluxes."""
         form = self.form
-        below, above = (_End(form, self.axis, self.states, outward) for outward in (1, -1))
+        below, above = (End(form, self.axis, self.states, outward, self.order) for outward in (1, -1))
         edges = {}
         for state in self.states:
             if state in self.diffusing:
@@ -147,7 +134,7 @@ class Edges:
             elif upwind := self.upwind.get(state):
                 edges[state] = (below if upwind < 0 else above).extrapolated(state)
             else:
-                edges[state] = _combine([0.5, 0.5], [below.cells[state][0], above.cells[state][0]])
+                edges[state] = _combine([0.5, 0.5], [below.nearest(state), above.nearest(state)])
         fluxes = [flux for rate in form.rates if (flux := self._flux_through(rate)) is not ZERO]
         residuals = [call("-", below.seen(flux, edges), above.seen(flux, edges)) for flux in fluxes]
         return EdgeRule([below, above], edges, residuals, f"at a step or periodic side in {self.axis}")
@@ -164,6 +151,13 @@ class Edges:
         if len(parts) == 1:
             return next(iter(parts.values()))
         return sum_of(call("*", differentiate(rate, name), flux) for name, flux in parts.items())
+
+
+def advected(form: Form, axis: str) -> list[str]:
+    """Not the states that set a diffusivity, which an undershoot could make negative; nor in 2D, for the cost."""
+    uses = [form.uses(flux) for flux in form.fluxes[axis].values()]
+    setting = {use for held in uses if any(any(use.orders) for use in held) for use in held}
+    return [use.name for held in uses for use in held if use not in setting and len(form.axes) == 1]
 
 
 def _unknown(state: str) -> Node:

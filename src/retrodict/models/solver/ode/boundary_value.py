@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from retrodict.inference.model import Scope
 from retrodict.language.arrays import Array, Floats
 from retrodict.language.tree import Node
 from retrodict.models.solver.shared import costs
-from retrodict.models.solver.shared.backend import Backend
-from retrodict.models.solver.shared.batch import SolveBatch, StateQuery, interleave
+from retrodict.models.solver.shared.backend import Interpreted, Request
+from retrodict.models.solver.shared.batch import SolveBatch, Staged, interleave
 from retrodict.models.solver.shared.form import Form, Unsolvable, miscounted
 from retrodict.models.solver.shared.switches import Switches
 
@@ -39,14 +38,15 @@ def point_conditions(form: Form) -> list[tuple[float, Node]]:
     return list(found)
 
 
-class BoundaryValue(Backend):
+class BoundaryValue(Interpreted):
     """The pieces between steps and conditions are laid over one another on [0, 1], and tied at their ends."""
 
-    def __init__(self, form: Form, conditions: Sequence[tuple[float, Node]], scope: Scope, typical: SolveBatch) -> None:
-        super().__init__(form, scope, typical)
+    def __init__(self, form: Form, conditions: Sequence[tuple[float, Node]], request: Request) -> None:
+        super().__init__(form, request)
         self.places = np.array([place for place, _ in conditions])
-        self._rates, self._conditions = form.staged(*form.rates), form.staged(*(residual for _, residual in conditions))
-        self._steps = Switches(form.rates, str(form.time), form, scope.prior.inputs, kinks=False)
+        trees = form.rates, [residual for _, residual in conditions], list(map(form.tree_of, request.uses))
+        self._rates, self._conditions, self._uses = (Staged(each, [form.clock, *form.components]) for each in trees)
+        self._steps = Switches(form.rates, str(form.time), form, self.prior.inputs, kinks=False)
 
     def seconds(self, refinement: float) -> float:
         return costs.COLLOCATION
@@ -57,7 +57,7 @@ class BoundaryValue(Backend):
     def _tolerance(self, refinement: float) -> float:
         return max(_FIRST_TOLERANCE / refinement**2, _TIGHTEST_TOLERANCE)
 
-    def solve(self, batch: SolveBatch, queries: Sequence[StateQuery], refinement: float) -> tuple[list[Array], Array]:
+    def solve_batch(self, batch: SolveBatch, points: np.ndarray, refinement: float) -> tuple[Floats, np.ndarray]:
         low, high, steps = self._steps.low, self._steps.high, self._steps.places(batch)[0]
         cuts = np.unique([low, high, *self.places, *steps[(steps > low) & (steps < high)]])
         count, mesh = len(self.form.components), np.linspace(0, 1, _FIRST_NODES)
@@ -70,8 +70,8 @@ class BoundaryValue(Backend):
             guess = first.y / np.tile(sizes, len(cuts) - 1)[:, None]
             solution = self._collocate(batch, cuts, sizes, mesh, guess, self._tolerance(refinement), _MAX_NODES)
             if solution.success and np.isfinite(solution.y).all():
-                return [self._read(batch, query, cuts, sizes, solution.sol) for query in queries], np.zeros(1, bool)
-        return [np.full((1, len(query.points)), np.nan) for query in queries], np.isfinite(first.y).all()[None]
+                return self._read(batch, points, cuts, sizes, solution.sol), np.zeros(1, bool)
+        return np.full((1, len(points)), np.nan), np.isfinite(first.y).all()[None]
 
     def _collocate(
         self, batch: SolveBatch, cuts: Floats, sizes: Floats, mesh: Floats, guess: Floats, tolerance: float, most: int
@@ -102,10 +102,10 @@ class BoundaryValue(Backend):
 
         return solve_bvp(rates, ends, mesh, guess, tol=tolerance, max_nodes=most)
 
-    def _read(self, batch: SolveBatch, query: StateQuery, cuts: Floats, sizes: Floats, curve: Array) -> Floats:
-        places = query.points[:, 0]
+    def _read(self, batch: SolveBatch, points: np.ndarray, cuts: Floats, sizes: Floats, curve: Array) -> Floats:
+        places = self.request.points[points, 0]
         piece = np.searchsorted(cuts[1:-1], places, side="right")
         every = curve((places - cuts[piece]) / np.diff(cuts)[piece]).reshape(len(cuts) - 1, len(sizes), len(places))
         parts = (every[piece, :, np.arange(len(places))] * sizes).T[:, None]
-        value = self.form.staged(self.form.tree_of(query.use)).bind(batch)([places[None], *parts])[0]
-        return np.broadcast_to(value, (1, len(places)))
+        found = interleave(self._uses.bind(batch)([places[None], *parts]), 1, len(places)).reshape(len(places), -1)
+        return found[np.arange(len(places)), self.request.use_at[points]][None]

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.arrays import Floats
 
 MAX_ITERATIONS = 600
 NONLINEARITY = 0.1  # The share by which a step may depart from its linearisation. More could leap into another basin.
@@ -63,15 +63,11 @@ def find_roots(system_of: Callable[[np.ndarray], Linearised], x: Floats, duratio
     return ends
 
 
-def is_stable(jacobian: Array, xp: Namespace = np) -> Array:
+def is_stable(jacobian: Floats) -> np.ndarray:
     """Linear stability: no small disturbance grows. One that only circles, as without friction, is allowed."""
-    if xp is not np:
-        from jax.lax import stop_gradient
-
-        jacobian = stop_gradient(jacobian)
-    jacobian = xp.nan_to_num(jacobian, posinf=0, neginf=0)
-    rates = jacobian[..., 0] if jacobian.shape[-1] == 1 else xp.linalg.eigvals(jacobian)
-    return rates.real.max(-1) <= 1e-10 * xp.abs(rates).max(-1)
+    jacobian = np.nan_to_num(jacobian, posinf=0, neginf=0)
+    rates = jacobian[..., 0] if jacobian.shape[-1] == 1 else np.linalg.eigvals(jacobian)
+    return rates.real.max(-1) <= 1e-10 * np.abs(rates).max(-1)
 
 
 def _times(matrix: Floats, vector: Floats) -> Floats:

@@ -39,20 +39,20 @@ class InitialState(InitialConditions):
     def state(self, batch: SolveBatch) -> Array:
         """(lane, component), NaN for a lane that has no such state."""
         free = np.zeros((len(batch), len(self.free))) if self.is_explicit else self._iterated(batch)
-        state = self._at(self._state.bind(batch), free, batch)
+        state = self._at(self._state.bind(batch), free)
         if not (self.is_explicit and self.is_at_rest):
             return state
         free = state[:, np.array([self.form.components.index(component) for component in self.free])]
-        jacobian = self._linearised(self._system.bind(batch), free, batch)[1]
-        return batch.xp.where(is_stable(jacobian, batch.xp)[:, None], state, np.nan)
+        jacobian = self._linearised(self._system.bind(batch), free)[1]
+        return np.where(is_stable(jacobian)[:, None], state, np.nan)
 
-    def _at(self, trees: Bound, x: Array, batch: SolveBatch) -> Array:
+    def _at(self, trees: Bound, x: Array) -> Array:
         """(lane, tree), from the free components (lane, component)."""
-        return interleave(trees([self.form.start, *x.T[..., None]]), len(x), 1, batch.xp)
+        return interleave(trees([self.form.start, *x.T[..., None]]), len(x), 1)
 
-    def _linearised(self, system: Bound, x: Array, batch: SolveBatch) -> tuple[Array, Array]:
+    def _linearised(self, system: Bound, x: Array) -> tuple[Array, Array]:
         """The residuals and their Jacobian."""
-        both = self._at(system, x, batch).reshape(len(x), -1, len(self.free))
+        both = self._at(system, x).reshape(len(x), -1, len(self.free))
         return both[:, 0], both[:, 1:]
 
     def _iterated(self, batch: SolveBatch) -> Floats:
@@ -74,14 +74,13 @@ class InitialState(InitialConditions):
         pairs = batch.select(np.repeat(np.arange(len(batch)), len(guesses)))
 
         def system_of(index: np.ndarray) -> Linearised:
-            some = pairs.select(index)
-            return partial(self._linearised, self._system.bind(some), batch=some)
+            return partial(self._linearised, self._system.bind(pairs.select(index)))
 
         duration = self.form.end - self.form.start if self.is_at_rest else None
         ends = find_roots(system_of, np.tile(guesses, (len(batch), 1)), duration)
         # Past a pole, such as that of c/(K + c), a formula no longer means what it was written for.
         poles = self._poles.bind(pairs)
-        sides = [self._at(poles, x, pairs) for x in (ends, np.abs(ends))]
+        sides = [self._at(poles, x) for x in (ends, np.abs(ends))]
         ends[(sides[0] * sides[1] < 0).any(1)] = np.nan
         ends = ends.reshape(len(batch), len(guesses), -1)
         first = ends[np.arange(len(ends)), np.isfinite(ends).all(2).argmax(1)][:, None]

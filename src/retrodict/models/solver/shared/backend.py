@@ -2,21 +2,60 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
+
+from retrodict.compiled.kernel import Threads
 from retrodict.inference.model import Scope
-from retrodict.language.arrays import Array
-from retrodict.language.tree import is_call, walk
-from retrodict.models.solver.shared.batch import SolveBatch, StateQuery
+from retrodict.language.arrays import Array, Floats
+from retrodict.language.tree import Apply, is_call, walk
+from retrodict.models.solver.shared.batch import SolveBatch
 from retrodict.models.solver.shared.form import Form
+from retrodict.numerics.rows import Columns, size_of
+from retrodict.priors.prior import Values
 
 MAX_REFINEMENT = 512
+_NUM_TYPICAL = 16  # Experiments from which estimates are made.
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The points at which a solver is asked for states. Each row of `columns` is an experiment, and needs a solve."""
+
+    scope: Scope
+    columns: Columns
+    num_solves: int
+    uses: Sequence[Apply]
+    """The states and derivatives, each once."""
+    points: Floats
+    """(point, coordinate)."""
+    use_at: np.ndarray
+    solve_at: np.ndarray
+    """For each point."""
+
+    def batch(self, values: Values) -> SolveBatch:
+        """Each draw in each experiment."""
+        draws, solves = np.divmod(np.arange(size_of(values) * self.num_solves), self.num_solves)
+        return SolveBatch(self.scope.prior, values, self.columns, draws, solves)
+
+    @cached_property
+    def middle(self) -> Values:
+        """One draw, at the start or the middle of the prior."""
+        return self.scope.prior.values(self.scope.prior.start()[None])
+
+    @cached_property
+    def typical(self) -> SolveBatch:
+        return self.batch(self.middle).select(np.unique(np.linspace(0, self.num_solves - 1, _NUM_TYPICAL).astype(int)))
 
 
 class Backend(ABC):
-    """A method made ready for one scope. Doubling `refinement`, which starts at 1, divides its error by about four."""
+    """A method made ready for one request. Doubling `refinement`, which starts at 1, divides its error by 2^`order`."""
 
-    traceable = False
-    """Whether `solve` takes a batch of JAX arrays."""
+    order = 2
+    has_derivatives = False
+    """Whether draws that are `tied` differ smoothly."""
     floor = 0.1
     """Below this share of its size, a state's error is no longer held in proportion to it."""
     extrapolated = False
@@ -24,27 +63,51 @@ class Backend(ABC):
     meshed = False
     """Whether the error comes from a mesh, so that finer costs much more and coarser is still a fair guess."""
 
-    def __init__(self, form: Form, scope: Scope, typical: SolveBatch) -> None:
-        """`typical` lies at the middle of the prior, and serves for estimates."""
-        self.form, self.typical = form, typical
-        specs = [node for observation in scope.likelihood.observations for node in observation.spec.nodes]
-        logs = [node for node in walk(*specs) if is_call(node, "log", "log2", "log10")]
-        self.in_logs = bool(form.uses(*logs))
+    def __init__(self, form: Form, request: Request) -> None:
+        self.form, self.request, self.prior = form, request, request.scope.prior
+        self.in_logs = is_seen_in_logs(form, request.scope)
 
     @abstractmethod
-    def solve(self, batch: SolveBatch, queries: Sequence[StateQuery], refinement: float) -> tuple[list[Array], Array]:
-        """Each query, (lane, point), NaN for a failed lane; and the lanes that were given up, not found impossible."""
+    def solve(self, values: Values, refinement: float, threads: Threads, tied: int = 1) -> tuple[Floats, np.ndarray]:
+        """(draw, point), NaN where a solve failed; and the draws that were given up, not found impossible.
+
+        Each run of `tied` draws is solved with the steps of its first.
+        """
 
     @abstractmethod
     def seconds(self, refinement: float) -> float:
-        """A guess at the time that one lane of many takes, from `costs`."""
+        """A guess at the time that one solve of many takes on one core, from `costs`."""
 
     def can_refine_to(self, refinement: float) -> bool:
         return refinement <= MAX_REFINEMENT
 
-    def batch_size(self, refinement: float) -> int:
-        return 1
-
     def describe(self, refinement: float) -> dict[str, Array]:
         """The settings, for the summary."""
         return {}
+
+
+def is_seen_in_logs(form: Form, scope: Scope) -> bool:
+    specs = [node for observation in scope.likelihood.observations for node in observation.spec.nodes]
+    return bool(form.uses(*(node for node in walk(*specs) if is_call(node, "log", "log2", "log10"))))
+
+
+class Interpreted(Backend):
+    """One that runs in NumPy, on some draws of one experiment at a time."""
+
+    def batch_size(self, refinement: float) -> int:
+        return 1
+
+    @abstractmethod
+    def solve_batch(self, batch: SolveBatch, points: np.ndarray, refinement: float) -> tuple[Floats, np.ndarray]:
+        """As `solve`, at those of the request's points that belong to the batch's experiment."""
+
+    def solve(self, values: Values, refinement: float, threads: Threads, tied: int = 1) -> tuple[Floats, np.ndarray]:
+        request, count, every = self.request, size_of(values), self.request.batch(values)
+        answers, gave_up = np.empty((count, len(request.points))), np.zeros(count, bool)
+        for solve in range(request.num_solves):
+            points = np.flatnonzero(request.solve_at == solve)
+            for draws in np.array_split(np.arange(count), -(-count // self.batch_size(refinement))):
+                batch = every.select(draws * request.num_solves + solve)
+                answers[np.ix_(draws, points)], stopped = self.solve_batch(batch, points, refinement)
+                gave_up[draws] |= stopped
+        return answers, gave_up

@@ -1,4 +1,4 @@
-"""Solves that run side by side, one for each draw and experiment, and expressions prepared for them."""
+"""Solves side by side, one for each draw and experiment, and expressions that NumPy computes for them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,25 +6,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.arrays import Array
 from retrodict.language.program import Program
-from retrodict.language.tree import Apply, Node, largest_without
+from retrodict.language.tree import Node, largest_without
 from retrodict.numerics.rows import Columns, take
 from retrodict.priors.prior import Prior, Values
 
 MAX_LANES = 1024
 Bound: TypeAlias = Callable[[Sequence[Array]], list[Array]]
-
-
-@dataclass(frozen=True, eq=False)
-class StateQuery:
-    """A state, or a derivative of it, wanted at some points (point, coordinate) of every lane."""
-
-    use: Apply
-    points: Floats
-
-    def select(self, index: np.ndarray) -> "StateQuery":
-        return StateQuery(self.use, self.points[index])
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +25,6 @@ class SolveBatch:
     columns: Columns
     draws: np.ndarray
     solves: np.ndarray
-    xp: Namespace = np
-    forward_mode: bool = False
-    """Whether a traced solve will be differentiated forward."""
     _computed: dict[Program, list[Array]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -47,14 +33,10 @@ class SolveBatch:
     def select(self, index: Array) -> "SolveBatch":
         return replace(self, draws=self.draws[index], solves=self.solves[index])
 
-    def pair(self, draws: np.ndarray, solves: np.ndarray) -> "SolveBatch":
-        """Each of the draws in each of the solves."""
-        return replace(self, draws=np.repeat(draws, len(solves)), solves=np.tile(solves, len(draws)))
-
     def constants(self, program: Program) -> list[Array]:
         """The results of a program in parameters and columns alone, each (lane or 1, 1) or a plain number."""
         if program not in self._computed:
-            self._computed[program] = self.prior.evaluate(program, self.values, self.columns, xp=self.xp)
+            self._computed[program] = self.prior.evaluate(program, self.values, self.columns)
         return [self._spread(result) if np.ndim(result) else result for result in self._computed[program]]
 
     def _spread(self, result: Array) -> Array:
@@ -80,24 +62,21 @@ class Staged:
 
     def bind(self, batch: SolveBatch, fixed: Sequence[Array] = ()) -> Bound:
         """A function from the arrays of the varying nodes to those of the roots."""
-        xp = batch.xp
-        declared = batch.prior.declared(take(batch.values, batch.draws), xp) if self._calls_declared else None
-        placed = self._placed({}, [*batch.constants(self._constants), *fixed], declared, xp)
-        return lambda varying: self._varying({}, [*placed, *varying], declared, xp)
+        declared = batch.prior.declared(take(batch.values, batch.draws)) if self._calls_declared else None
+        placed = self._placed({}, [*batch.constants(self._constants), *fixed], declared)
+        return lambda varying: self._varying({}, [*placed, *varying], declared)
 
 
-def interleave(parts: Sequence[Array], num_lanes: int, num_points: int, xp: Namespace = np) -> Array:
+def interleave(parts: Sequence[Array], num_lanes: int, num_points: int) -> Array:
     """(lane, point * part), with the parts of each point side by side."""
-    if xp is not np:
-        return xp.stack([xp.broadcast_to(part, (num_lanes, num_points)) for part in parts], -1).reshape(num_lanes, -1)
     joined = np.empty((num_lanes, num_points, len(parts)))
     for index, part in enumerate(parts):
         joined[..., index] = part
     return joined.reshape(num_lanes, -1)
 
 
-def side_by_side(parts: Sequence[Array], xp: Namespace = np) -> Array:
+def side_by_side(parts: Sequence[Array]) -> Array:
     """Join numbers and (lane or 1, any) arrays along the second axis."""
-    parts = [np.empty((1, 0)), *map(xp.atleast_2d, parts)]
+    parts = [np.empty((1, 0)), *map(np.atleast_2d, parts)]
     rows = max(len(part) for part in parts)
-    return xp.concatenate([xp.broadcast_to(part, (rows, part.shape[1])) for part in parts], axis=1)
+    return np.concatenate([np.broadcast_to(part, (rows, part.shape[1])) for part in parts], axis=1)

@@ -3,29 +3,34 @@
 Nothing is timed, so that a seed always gives the same numbers.
 """
 
+from collections.abc import Iterable
+
+from retrodict.language.tree import Call, Node, is_call
+
 COLLOCATION = 0.01  # Boundary-value ODEs are solved one at a time.
 FINEST_MESH = 5  # No mesh is refined past this.
+FIRST_MESH = 2e-3  # Nor past this, before a fit has shown where the posterior lies.
 ERROR_CHECK = 0.4  # For the draws at which a fit's error is estimated, at each refinement.
 PREDICTION = 20  # Past this, a prediction is refined only as far as it must be.
 WORTH_A_SURROGATE = 2  # For all the draws of a prediction. Below this, each is solved.
+USUAL_LANES = 8  # Whatever this processor has, so that the same choices are made on any.
+_OPERATION = 3e-10  # One addition or multiplication, in every lane.
 
 
-def time_stepping(size: int, band: int, num_events: int, meshed: bool) -> float:
-    """Steps with a banded solve each, and factorisations. Each event is a restart, however few lanes share it."""
-    steps = (300 if meshed else 200) + 20 * num_events
-    return size * (steps * (1e-7 + 5e-9 * band) + 2e-8 * band**2) + 1.5e-5 * num_events
+def operations(nodes: Iterable[Node], num_terms: int) -> int:
+    """For some trees, and the terms of the stencils that feed them."""
+    calls = [node for node in nodes if isinstance(node, Call)]
+    return 3 * num_terms + sum(1 if is_call(node, "+", "-", "*", "neg") else 20 for node in calls)
+
+
+def explicit_step(size: int, rates: int) -> float:
+    return _OPERATION * (400 + 6 * rates + 100 * size)
+
+
+def implicit_step(size: int, rates: int, num_tangents: int, factor: int, solve: int) -> float:
+    return _OPERATION * (600 + (8 + 2 * num_tangents) * rates + 160 * size + 2 * factor + 16 * solve)
 
 
 def newton(size: int, band: int, num_axes: int, is_linear: bool) -> float:
     """For each iteration, a Jacobian and its factorisation."""
     return size * (3e-7 * num_axes + 3e-10 * band**2) * (1 if is_linear else 6)
-
-
-def nominal_run(num_coordinates: int) -> float:
-    """What engines size their effort by. It stays the same as the solver is refined."""
-    return 1e-4 if num_coordinates == 1 else 1e-3
-
-
-def worth_an_emulator(meshed: bool, num_unknowns: int) -> float:
-    """An emulator needs more runs the more unknowns it spans, and so pays only for dearer models."""
-    return (4e-4 if meshed else 2e-3) * max(1, num_unknowns / 6) ** 3

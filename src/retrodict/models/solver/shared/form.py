@@ -1,20 +1,18 @@
 """Equations rewritten for solving: reduced to first order in time, and in conservation form in space."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import cast
 
 import numpy as np
 
 from retrodict.errors import ProblemError
-from retrodict.language.algebra import call, differentiate, expand_derivatives, isolate, plug_in
+from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, isolate, plug_in
 from retrodict.language.arrays import Floats
 from retrodict.language.printer import show
 from retrodict.language.program import Program
 from retrodict.language.tree import Apply, Name, Node, Number, applications, is_call, substitute, walk
 from retrodict.models.equations.statements import Statement, normal_name
 from retrodict.models.equations.system import System
-from retrodict.models.solver.shared.batch import Staged
 
 MAX_SPACE_ORDER = 2  # Of a derivative that is read from a mesh.
 
@@ -50,6 +48,8 @@ class Form:
         self.explicit: dict[Node, Node] = {}
         """The highest time derivative of each state, or the state itself if it has none, in the components."""
         self.rates = self._first_order(residuals) if time else residuals
+        self.seamless = [a for a in self.axes if a in system.geometry.periodic and not system.steps(system.roots, a)]
+        """The axes that have no edges."""
         for axis, fluxes in self.fluxes.items():
             self.check_fits_mesh(list(fluxes.values()), f"a derivative in {axis}")
         for jump in system.jumps:
@@ -58,9 +58,6 @@ class Form:
         self.jump_times = Program([jump.when for jump in system.jumps])
         self.divergences = [name for fluxes in self.fluxes.values() for name in fluxes]
         self.all_fluxes = [flux for fluxes in self.fluxes.values() for flux in fluxes.values()]
-        varying, places = [self.clock, *self.components, *self.divergences], list(map(Name, self.axes))
-        self.staged = cache(lambda *roots: Staged(roots, varying, places))
-        """Trees as a function of the time, the components and the divergences, at fixed places along the axes."""
 
     def uses(self, *roots: Node) -> list[Apply]:
         return applications(roots, self.names)
@@ -81,16 +78,21 @@ class Form:
         roots = [*self.rates, *self.all_fluxes, *sides]
         return self.clock in walk(*roots, stop=lambda node: isinstance(node, Apply) and node.name in self.names)
 
+    def is_linear(self) -> bool:
+        roots = [*self.rates, *self.all_fluxes, *(condition.residual for condition in self.system.conditions)]
+        return all(is_affine(root, [*self.uses(root), *self.divergences]) for root in roots)
+
     def on_side(self, condition: Statement, axis: str, outward: int) -> Node:
         """The condition's residual where the outward normal is so much along the axis."""
         normal = {normal_name(name): float(outward * (name == axis)) for name in self.system.coordinates}
         return plug_in(condition.residual, {Name(name): Number(part) for name, part in normal.items()})
 
     def check_fits_mesh(self, roots: Sequence[Node], what: str) -> None:
-        """Fluxes and conditions on the sides may hold the states and their first derivatives in space."""
+        """Fluxes and conditions may hold first derivatives in space, and up to third where there are no edges."""
+        highest = 3 if len(self.seamless) == len(self.axes) else 1
         for use in self.uses(*roots):
-            if self.order(use, self.time) or sum(use.orders) > 1 or self.system.state(use.name) in self.explicit:
-                limit = "second order in space, with no time derivative inside one in space or on a side"
+            if self.order(use, self.time) or sum(use.orders) > highest or self.system.state(use.name) in self.explicit:
+                limit = "second order in space (fourth if periodic), with no time derivative inside one or on a side"
                 raise Unsolvable(f"{what} holds {show(use)}, and the mesh serves evolving states up to {limit}")
 
     def reduced(self, root: Node) -> Node:

@@ -49,7 +49,6 @@ class Switches:
                         line = Staged([plug_in(argument, {variable: ZERO}), differentiate(argument, variable)])
                     found[argument, id(levels)] = _Switch(Staged([argument], [variable]), levels, line)
         self._switches = list(found.values())
-        self.traceable = all(switch.line and switch.levels is not None for switch in self._switches)
         self.symbols = symbols_in(*(argument for argument, _ in found))
 
     def places(self, batch: SolveBatch) -> Array:
@@ -61,7 +60,7 @@ class Switches:
                 found.append((switch.levels - offset) / slope)
             else:
                 found += self._search(switch, batch, side_by_side(found))
-        return side_by_side(found, batch.xp)
+        return side_by_side(found)
 
     def _search(self, switch: _Switch, batch: SolveBatch, known: Floats) -> list[Floats]:
         """Bisect between samples. Inner switches are among these, which finds pulses like mod(t, 24) < 0.001."""

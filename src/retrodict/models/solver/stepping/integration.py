@@ -1,127 +1,219 @@
-"""Adaptive time integration, with absolute tolerances that follow each component's own size, whatever its units."""
+"""Adaptive time integration: which method takes each solve, and with what tolerances.
+
+Every solve begins with the explicit method. One that proves stiff, or fails, is solved again by the implicit method,
+and then with a tighter tolerance. Absolute tolerances follow each component's own size, whatever its units.
+"""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from retrodict.inference.model import Scope
+from retrodict.compiled.host import WIDTH
+from retrodict.compiled.kernel import Threads
 from retrodict.language.arrays import Array, Floats
+from retrodict.language.tree import symbols_in
 from retrodict.models.solver.shared import costs
-from retrodict.models.solver.shared.backend import Backend
-from retrodict.models.solver.shared.batch import MAX_LANES, SolveBatch, StateQuery
+from retrodict.models.solver.shared.backend import Backend, Request
+from retrodict.models.solver.shared.batch import MAX_LANES, SolveBatch, side_by_side
 from retrodict.models.solver.shared.form import Form
+from retrodict.models.solver.shared.stages import SemiDiscrete, Wiring
 from retrodict.models.solver.shared.switches import Switches
-from retrodict.models.solver.stepping.lsoda import FIRST_TOLERANCE, StepControl
-from retrodict.models.solver.stepping.semi_discrete import EventSchedule, SemiDiscrete
-from retrodict.models.solver.stepping.stepper import TimeStepper
+from retrodict.models.solver.stepping.integrator import Integrator
+from retrodict.models.solver.stepping.schedule import reading_tables, sorted_stops
+from retrodict.models.solver.stepping.stepper import GAVE_UP, NUM_STEPS, PEAKS, SOLVED, STATUS
+from retrodict.models.solver.stepping.system_code import SystemCode
+from retrodict.models.solver.stepping.tableaux import RODAS5P, TSIT5, Tableau
+from retrodict.numerics.rows import size_of, take
+from retrodict.priors.prior import Values
 
-NUM_SAMPLES = 17  # Even times at which the states are also taken, to learn their sizes.
-_MAX_RESCALINGS = 8
+FIRST_TOLERANCE, _TIGHTEST_TOLERANCE = 1e-5, 1e-13  # Relative. Rounding is not far below the second.
+_ATTEMPTS = ((TSIT5, 1.0), (RODAS5P, 1.0), (RODAS5P, 0.01))  # Each method, with a factor on the tolerance.
+_ROUND, _MAX_ROUNDS = 500, 200  # Steps at the first tolerance; and so many rounds may lie between two readings.
+_MAX_STEPS = 20_000_000
 _LEAST_FORCED_STEPS = 50  # So that smooth forcing is seen even from rest.
-_WORKING_SET = 100_000  # Numbers in a batch: enough to spread the interpreter's overhead, few enough for the cache.
+_USUAL_STEPS = 60  # Of the implicit method, before a trial has shown how many are needed.
+_STEP_GROWTH = 0.4  # Steps grow as this power of the refinement, for a method of order 5.
+_TRIAL_REFINEMENT = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A system at one refinement, for some lanes."""
+
+    key: Hashable
+    """The same wherever the wiring is."""
+    extras: Floats
+    """(lane or 1, extra), to follow the times of the jumps."""
+    index: np.ndarray
+    weight: Floats
+    """(draw or 1, point, entry): each of the request's points as a weighted sum over the buffer."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """What a solve at the middle of the prior showed."""
+
+    sizes: Floats
+    num_steps: float
+    method: Tableau = RODAS5P
 
 
 class TimeIntegration(Backend):
-    """A subclass supplies the semi-discrete system. `_stepper` is the one place that picks the time stepper."""
+    """A subclass supplies the semi-discrete system."""
 
+    has_derivatives = True
     rescale_below = 1.0
     """A lane is solved again if a component stays under this share of `floor` times its guessed size."""
 
-    def __init__(self, form: Form, scope: Scope, typical: SolveBatch) -> None:
-        super().__init__(form, scope, typical)
-        self.switches = Switches(form.system.roots, str(form.time), form, scope.prior.inputs, kinks=True)
-        self._max_step = (form.end - form.start) / _LEAST_FORCED_STEPS if form.is_forced() else 0.0
+    def __init__(self, form: Form, request: Request) -> None:
+        super().__init__(form, request)
+        self.switches = Switches(form.system.roots, str(form.time), form, self.prior.inputs, kinks=True)
+        self._is_forced = form.is_forced()
+        self._integrators: dict[Hashable, Integrator] = {}
+        self._fixed: dict[float, tuple[Integrator, dict[str, Any]]] = {}
 
     @abstractmethod
-    def discretise(self, batch: SolveBatch, refinement: float) -> SemiDiscrete: ...
+    def system(self) -> SemiDiscrete: ...
+
+    @abstractmethod
+    def layout(self, batch: SolveBatch, refinement: float) -> Layout: ...
+
+    @abstractmethod
+    def wiring(self, key: Any) -> Wiring: ...
+
+    @abstractmethod
+    def has_moving_layout(self) -> bool:
+        """Whether it depends on the unknowns."""
 
     def tolerances(self, refinement: float) -> tuple[float, float]:
         """The relative one, and the absolute one as a share of a component's size."""
-        return FIRST_TOLERANCE / refinement, self.floor * (FIRST_TOLERANCE / refinement)
+        relative = max(FIRST_TOLERANCE / refinement**2, _TIGHTEST_TOLERANCE)
+        return relative, self.floor * relative
 
     def describe(self, refinement: float) -> dict[str, Array]:
         return {"tolerance": self.tolerances(refinement)[0]}
 
     def seconds(self, refinement: float) -> float:
-        system = self.discretise(self.typical, refinement)
-        return costs.time_stepping(system.size, system.band, self._num_events, self.meshed)
+        integrator = self._integrator(self.layout(self.request.typical.select([0]), refinement))
+        options = [
+            self._num_steps(self._trial, each, refinement) * integrator.step_seconds[each]
+            for each in integrator.methods
+        ]
+        return (min(options) if self._trial.method is TSIT5 else options[-1]) / costs.USUAL_LANES
 
-    def batch_size(self, refinement: float) -> int:
-        system = self.discretise(self.typical, refinement)
-        return int(np.clip(_WORKING_SET // (system.size * (system.band + 8)), 1, MAX_LANES))
+    def can_refine_to(self, refinement: float) -> bool:
+        if not super().can_refine_to(refinement):
+            return False
+        return self._trial.method in self._integrator(self.layout(self.request.typical.select([0]), refinement)).methods
 
-    def solve(self, batch: SolveBatch, queries: Sequence[StateQuery], refinement: float) -> tuple[list[Array], Array]:
-        system = self.discretise(batch, refinement)
-        times = np.concatenate([self.form.time_at(query.points) for query in queries])
-        times = np.union1d(times, np.linspace(self.form.start, times.max(), NUM_SAMPLES))
-        return self._rescaling(system, queries, times, refinement, self._sizes(system))[:2]
-
-    @cached_property
-    def _num_events(self) -> int:
-        times = EventSchedule(self.discretise(self.typical, 1), self.switches).times
-        return int(((times > self.form.start) & (times < self.form.end)).sum(1).max())
-
-    def _sizes(self, system: SemiDiscrete) -> Array:
-        """(lane, component): a guess at how large each gets, erring low. A small start may be a seed that grows."""
-        form, xp, state, typical = self.form, system.batch.xp, system.first_state, self._typical_sizes
-        by_component = (len(state), -1, len(typical))
-        first, rate = (xp.abs(each).reshape(by_component).max(1) for each in (state, system.rhs(form.start, state)))
-        reach = xp.where(rate > 0, xp.maximum(rate * (form.end - form.start), 1e-20 * typical), typical)
-        return xp.minimum(xp.where(first > 0, first, reach), typical)
+    def solve(self, values: Values, refinement: float, threads: Threads, tied: int = 1) -> tuple[Floats, np.ndarray]:
+        count, most = size_of(values), max(MAX_LANES // self.request.num_solves // WIDTH, 1) * WIDTH
+        if count > most and self._is_moving:
+            parts = [
+                self.solve(take(values, slice(i, i + most)), refinement, threads, tied) for i in range(0, count, most)
+            ]
+            return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+        answers, records, _ = self._run(values, refinement, self._trial, threads, tied)
+        statuses = records[:, STATUS].reshape(count, -1)
+        answers[statuses.any(1)] = np.nan
+        return answers, (statuses == GAVE_UP).any(1)
 
     @cached_property
-    def _typical_sizes(self) -> Floats:
-        system, form = self.discretise(self.typical, 0.5), self.form
-        times = form.start + (form.end - form.start) * np.union1d(np.linspace(0, 1, 33), np.geomspace(1e-6, 1, 13))
+    def _code(self) -> SystemCode:
+        return SystemCode(self.system(), self.form, self.prior, self.request.columns, self.request.num_solves)
+
+    @cached_property
+    def _has_moving_stops(self) -> bool:
+        timing = self.switches.symbols | symbols_in(*(jump.when for jump in self.form.system.jumps))
+        return bool(timing & self.form.system.parameters)
+
+    @cached_property
+    def _is_moving(self) -> bool:
+        return self._has_moving_stops or self.has_moving_layout()
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        form, span = self.form, self.form.end - self.form.start
+        return reading_tables(form, self.request) | {
+            "num_solves": self.request.num_solves,
+            "start": form.start,
+            "span": span,
+            "max_rounds": _MAX_ROUNDS,
+            "max_steps": _MAX_STEPS,
+            "has_jumps": bool(form.system.jumps),
+            "floor": self.floor * self.rescale_below,
+            "dip": max(self.floor, FIRST_TOLERANCE),
+        }
+
+    def _integrator(self, layout: Layout) -> Integrator:
+        if layout.key not in self._integrators:
+            num_extras = len(self.form.system.jumps) + layout.extras.shape[1]
+            self._integrators[layout.key] = Integrator(self._code, self.wiring(layout.key), num_extras, self._settings)
+        return self._integrators[layout.key]
+
+    def _tables(self, values: Values, refinement: float) -> tuple[Integrator, dict[str, Any]]:
+        """What NumPy works out for each lane. Unless it moves with the unknowns, one draw serves for all."""
+        if refinement in self._fixed:
+            return self._fixed[refinement]
+        batch = self.request.batch(values if self._is_moving else self.request.middle)
+        layout, slots = self.layout(batch, refinement), self._settings["slots"]
+        jumps = side_by_side([np.empty((len(batch), 0)), *batch.constants(self.form.jump_times)])
+        stops = sorted_stops(
+            side_by_side([jumps, self.switches.places(batch)]), self.form.start, not self._has_moving_stops
+        )
+        rows, width = self._is_moving * self.request.num_solves, layout.index.shape[2]
+        tables = {"stops": stops, "num_stops": stops.shape[1], "stops_per_draw": rows}
+        tables |= {"extras": side_by_side([jumps, layout.extras]), "extras_per_draw": rows}
+        tables |= {"index": np.take(layout.index, slots, 1), "weight": np.take(layout.weight, slots, 1)}
+        tables |= {"stencil_width": width, "own_stencils": (len(layout.index) > 1) * len(slots) * width}
+        # It shrinks as the other steps do, so that two refinements do not share one error.
+        longest = (self.form.end - self.form.start) / _LEAST_FORCED_STEPS / refinement**_STEP_GROWTH
+        tables["max_step"] = longest if self._is_forced else np.inf
+        found = self._integrator(layout), tables
+        return found if self._is_moving else self._fixed.setdefault(refinement, found)
+
+    def _run(
+        self, values: Values, refinement: float, trial: _Trial, threads: Threads, tied: int = 1
+    ) -> tuple[Floats, Floats, Tableau]:
+        """The answers, the record of each draw in each experiment, and the last method that was needed."""
+        (integrator, tables), numbers = self._tables(values, refinement), self._code.leaves.table(values)
+        count, num_solves, (relative, absolute) = len(numbers), self.request.num_solves, self.tolerances(refinement)
+        answers, records = (
+            np.empty((count, len(self.request.points))),
+            np.empty((count * num_solves, PEAKS + len(trial.sizes))),
+        )
+        given = tables | {"numbers": numbers, "num_numbers": numbers.shape[1], "answers": answers, "records": records}
+        worth = self._num_steps(trial, RODAS5P, refinement) * integrator.step_seconds[RODAS5P]
+        given["patience"] = worth / integrator.step_seconds[TSIT5] if RODAS5P in integrator.methods else np.inf
+        # Lanes of one experiment go together, as they share their readings and their stops.
+        jobs = np.arange(count * num_solves).reshape(count, num_solves).T.reshape(-1, tied)
+        for method, factor in _ATTEMPTS:
+            if method in integrator.methods:
+                tolerance = max(relative * factor, _TIGHTEST_TOLERANCE)
+                given |= {"relative": tolerance, "absolute": absolute * tolerance / relative, "typical": trial.sizes}
+                given["round"] = int(_ROUND * max(1, FIRST_TOLERANCE / tolerance) ** 0.2)
+                integrator.run(method, jobs, given, self._num_steps(trial, method, refinement), threads)
+                if not len(jobs := jobs[records[jobs[:, 0], STATUS] != SOLVED]):
+                    break
+        return answers, records, method
+
+    def _num_steps(self, trial: _Trial, method: Tableau, refinement: float) -> float:
+        """Explicit steps go as the cells' width for waves, and as its square for diffusion."""
+        power = 1.5 if self.meshed and method.is_explicit else _STEP_GROWTH
+        return trial.num_steps * (refinement / _TRIAL_REFINEMENT) ** power
+
+    @cached_property
+    def _trial(self) -> _Trial:
         for guess in (1.0, 1e-15):
-            sizes = np.full((len(self.typical), len(form.components)), guess)
-            peaks = self._rescaling(system, [], times, 0.5, sizes)[2].max(0)
-            if peaks.any():
+            trial = _Trial(np.full(len(self.form.components), guess), _USUAL_STEPS)
+            with np.errstate(all="ignore"):
+                _, records, method = self._run(self.request.middle, _TRIAL_REFINEMENT, trial, Threads())
+            solved = records[records[:, STATUS] == SOLVED]
+            if (peaks := solved[:, PEAKS:].max(0, initial=0)).any():
                 break
-        return np.where(peaks > 0, peaks, peaks[peaks > 0].min(initial=1.0))
-
-    def _rescaling(
-        self, system: SemiDiscrete, queries: Sequence[StateQuery], times: Floats, refinement: float, sizes: Floats
-    ) -> tuple[list[Floats], np.ndarray, Floats]:
-        """As `_integrate`, and again for the lanes in which a component turned out far smaller than was guessed."""
-        answers = [np.empty((len(sizes), len(query.points))) for query in queries]
-        gave_up, peaks, index = np.zeros(len(sizes), bool), np.zeros(sizes.shape), np.arange(len(sizes))
-        for _ in range(_MAX_RESCALINGS):
-            some = system if len(index) == len(gave_up) else system.select(index)
-            parts, gave_up[index], found = self._integrate(some, queries, times, refinement, sizes)
-            peaks[index] = found
-            for answer, part in zip(answers, parts, strict=True):
-                answer[index] = part
-            small = (found > 0) & (found < sizes * self.floor * self.rescale_below)
-            # What is left when the equations cancel to rounding has no size of its own.
-            absolute = sizes * self.tolerances(refinement)[1]
-            small &= (found > 1e-13 * found.max(1, keepdims=True)) | (found > 1e-3 * absolute)
-            if not (again := small.any(1)).any():
-                break
-            index, sizes = index[again], np.where(small, found, sizes)[again]
-        return answers, gave_up, peaks
-
-    def _stepper(self, system: SemiDiscrete, refinement: float, sizes: Floats) -> TimeStepper:
-        relative, share = self.tolerances(refinement)
-        absolute = np.tile(np.maximum(sizes * share, 1e-200), system.size // sizes.shape[1])
-        return TimeStepper(EventSchedule(system, self.switches), StepControl(relative, absolute, self._max_step))
-
-    def _integrate(
-        self, system: SemiDiscrete, queries: Sequence[StateQuery], times: Floats, refinement: float, sizes: Floats
-    ) -> tuple[list[Floats], np.ndarray, Floats]:
-        """The answers, the lanes that were given up, and the largest value (lane, component) at the `times`."""
-        stepper, peaks = self._stepper(system, refinement, sizes), np.zeros(sizes.shape)
-        answers = [np.empty((len(sizes), len(query.points))) for query in queries]
-        asked = [self.form.time_at(query.points) for query in queries]
-        for block, states in stepper.through(times):
-            peaks = np.fmax(peaks, np.fmax.reduce(np.abs(states).reshape(len(sizes), -1, sizes.shape[1]), axis=1))
-            if (wanted := np.isin(block, np.concatenate([[], *asked]))).any():
-                within = [(t >= block[0]) & (t <= block[-1]) for t in asked]
-                parts = system.read(block[wanted], states[:, wanted], list(map(StateQuery.select, queries, within)))
-                for answer, index, part in zip(answers, within, parts, strict=True):
-                    answer[:, index] = part
-        for answer in answers:
-            answer[~np.isfinite(stepper.state).all(1)] = np.nan
-        return answers, stepper.gave_up, peaks
+        sizes = np.where(peaks > 0, peaks, peaks[peaks > 0].min(initial=1.0))
+        return _Trial(sizes, solved[:, NUM_STEPS].mean(), method) if len(solved) else _Trial(sizes, _USUAL_STEPS)

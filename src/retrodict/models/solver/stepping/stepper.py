@@ -1,55 +1,261 @@
-"""Time stepping from event to event, with dense output between them."""
+"""The time stepper, as machine code: adaptive one-step methods with a step size for each lane, and dense output.
 
-import itertools
-from collections.abc import Iterator
+It is the same code for every system, whose functions it calls. A lane's numbers depend on no other lane, unless it is
+tied to a leader. It then takes the leader's steps, so that differences between the two are derivatives of the computed
+solution (internal numerical differentiation, Bock 1981).
+"""
 
-import numpy as np
+from functools import cache
 
-from retrodict.language.arrays import Array, Floats
-from retrodict.models.solver.stepping.lsoda import StepControl, advance
-from retrodict.models.solver.stepping.semi_discrete import EventSchedule
+from retrodict.compiled.code import FLAG, MASK, REAL, REALS, WHOLE, WHOLES, Memory, Module, Value, dot
+from retrodict.compiled.elementary import bits, bits_of, from_bits
+from retrodict.compiled.host import WIDTH
+from retrodict.compiled.kernel import Block, Kernel, each_block
+from retrodict.models.solver.stepping.step import Step
+from retrodict.models.solver.stepping.system_code import SECOND_INPUT, TIME
+from retrodict.models.solver.stepping.tableaux import Tableau
 
-_BLOCK_SIZE = 2_000_000  # Numbers of the trajectory that are held in memory at once.
+SOLVED, STIFF, UNDEFINED, GAVE_UP = range(4)
+"""How a solve ends. It is undefined where the equations give no number, and given up where steps get too short."""
+STATUS, NUM_STEPS, PEAKS = range(3)
+"""The columns of a solve's record. The last is the first of the components' largest sizes."""
+
+_SAFETY, _LEAST_FACTOR, _MOST_FACTOR = 0.9, 0.1, 8.0  # Of a change of step.
+_MOST_UNDEFINED = 16  # Trials in a row that give no number. By then the step is lost in rounding.
+_SHORTEST = 1e-150  # A step of no length, between two stops that coincide, is taken as this long.
+_UNSTABLE, _STIFF_STEPS = 1.5, 6
+"""An explicit step is limited by stability if it times the fastest rate exceeds the first; so many make it stiff."""
+_STALLED_ROUNDS = 4  # A spike looks like a pole or like chatter, but only for a round or two.
+_SMALL_START = 1e-3  # A component that starts at zero is held to this share of its guessed size, until it grows.
+_MAX_RESCALINGS = 8
 
 
-class TimeStepper:
-    """One pass through time for a batch. `state` is the latest, and `gave_up` marks lanes that took too many steps."""
+@cache
+def stepper(tableau: Tableau) -> Kernel:
+    module = Module()
+    Step.write_mend(module)
+    with each_block(module) as block:
+        _Solve(block, tableau).write()
+    return Kernel(module)
 
-    def __init__(self, events: EventSchedule, control: StepControl) -> None:
-        self.events, self.control, self.state = events, control, events.first_state()
-        self.gave_up = np.zeros(len(self.state), bool)
-        times = np.nan_to_num(events.times, nan=np.inf, posinf=np.inf)
-        shared = (times == times[0]).all(0)
-        self._shared, self._own = times[0, shared], times[:, ~shared]
 
-    def through(self, times: Floats) -> Iterator[tuple[Floats, Floats]]:
-        """Rising times, and the states (lane, time, size) at them, a block at a time. Others may come between."""
-        start, shared = self.events.start, self._shared
-        grid = np.unique(np.concatenate([[start], times, shared[(shared > start) & (shared < times[-1])]]))
-        # Where lanes switch at times of their own, they go from one reading to the next at their own pace.
-        after = np.searchsorted(grid, self._own[(self._own > start) & (self._own <= grid[-1])])
-        block = max(1, _BLOCK_SIZE // self.state.size)
-        stops = [np.flatnonzero(np.isin(grid, shared)), after - 1, after, np.arange(0, len(grid), block)]
-        stops = np.unique(np.concatenate([*stops, [len(grid) - 1]])).tolist()
-        paths, first = [self.state[:, None]], 0
-        for begin, end in itertools.pairwise(stops):
-            if end - first > block:
-                yield grid[first : begin + 1], np.concatenate(paths, axis=1)
-                paths, first = [], begin + 1
-            paths.append(self._interval(grid[begin], grid[begin + 1 : end + 1]))
-        yield grid[first:], np.concatenate(paths, axis=1)
+class _Solve:
+    """Each lane solves one job, which is a draw in one experiment. Time is counted from the lane's last stop."""
 
-    def _interval(self, start: Array, times: Floats) -> Floats:
-        end, shares = times[-1], (times - start) / (times[-1] - start)
-        inside = (self._own > start) & (self._own < end)
-        if inside.any():
-            for stop in np.sort(np.where(inside, self._own, end), axis=1).T[: inside.sum(1).max(), :, None]:
-                self._advance(start, stop, shares)
-                start = stop
-        return self._advance(start, np.broadcast_to(end, np.shape(start)), shares)
+    def __init__(self, block: Block, tableau: Tableau) -> None:
+        self.block, self.code, self.step = block, block.code, Step(block, tableau)
+        code = self.code
+        jobs = code.array("jobs", WHOLES) + block.number
+        self.step.call("load", jobs)
+        self.jobs = jobs[0]
+        self.draws, self.solves = self.jobs // code.argument("num_solves"), self.jobs % code.argument("num_solves")
+        self.finish = code.array("finishes")[self.solves]
+        self.live, self.status = code.variable(True, MASK), code.variable(SOLVED)
+        self.stop_index, self.reading = code.variable(0, WHOLES), code.variable(0, WHOLES)
+        self.base, self.since, self.length, self.stop, self.reading_time = (code.variable(0.0) for _ in range(5))
+        self.last_error, self.num_undefined, self.num_unstable = (code.variable(0.0) for _ in range(3))
+        self.num_steps, self.num_stalls, self.mark = (code.variable(0.0) for _ in range(3))
+        self.is_stale, self.countdown = code.variable(True, FLAG), code.variable(0, WHOLE)
 
-    def _advance(self, start: Array, end: Array, shares: Floats) -> Floats:
-        path, gave_up = advance(self.events.system, self.state, start, end, shares, self.control)
-        self.gave_up |= gave_up
-        path[:, -1] = self.state = self.events.arrive(path[:, -1], start, end)
-        return path
+    def write(self) -> None:
+        code, attempt = self.code, self.code.variable(0, WHOLE)
+        with code.repeat() as again_if:
+            chosen = self.live.value
+            self._begin(attempt.value.equals(0))
+            with code.repeat() as go_on_if:
+                go_on_if(self.live.value & self.block.may_go_on())
+                self._advance()
+            self._record(chosen)
+            attempt.value = attempt.value + 1
+            self.live.value = chosen & self.status.value.equals(SOLVED) & self._tied_mask(self._rescale())
+            again_if(self.live.value & (attempt.value < _MAX_RESCALINGS))
+
+    def _real(self, name: str) -> Value:
+        return self.code.cast(self.code.argument(name, REAL), REALS)
+
+    def _tied(self, value: Value) -> Value:
+        """Each lane's leader's."""
+        code, found = self.code, self.code.variable(value)
+        with code.when(code.argument("tied") > 1):
+            found.value = self.step.of_leader(value)
+        return found.value
+
+    def _tied_mask(self, mask: Value) -> Value:
+        return self._tied(mask.choose(1.0, 0.0)) > 0.0
+
+    def _begin(self, is_first: Value) -> None:
+        code, step, start = self.code, self.step, self._real("start")
+        step.system[TIME] = start
+        step.call("first", step.state)
+        self._jump(self._real("before_start"), start)
+        self.base.value, self.mark.value, self.last_error.value = start, start, 1.0
+        for counter in (self.since, self.num_undefined, self.num_unstable, self.num_steps, self.num_stalls):
+            counter.value = 0.0
+        self.countdown.value, self.is_stale.value = code.argument("round"), True
+        self.stop_index.value = (self.draws * code.argument("stops_per_draw") + self.solves) * code.argument(
+            "num_stops"
+        )
+        self.reading.value = code.array("first_times", WHOLE)[self.solves]
+        self.reading_time.value = code.array("times")[self.reading.value]
+        self._aim()
+        step.may_mend.value = False
+        step.refresh(start)
+        span, pace = self._real("span"), code.variable(0.0)
+        for component in code.range(step.num_components):
+            first, rate = step.largest(step.state, component), step.largest(step.slope, component)
+            typical = code.cast(code.array("typical")[component], REALS)
+            reach = (rate > 0.0).choose((rate * span).at_least(typical * 1e-20).at_most(typical), typical)
+            guess = is_first.choose((first > 0.0).choose(first, reach * _SMALL_START), step.guesses[component])
+            step.guesses[component], step.peaks[component] = guess, first
+            pace.value = pace.value.at_least(rate / (first > 0.0).choose(first, reach))
+        self.length.value = self._tied((0.05 / pace.value).at_most(span * 0.01).at_least(span * 1e-30))
+
+    def _aim(self) -> None:
+        """At the next stop. Rates are taken inside the interval by more than rounding, on this side of any switch."""
+        base = self.base.value
+        self.stop.value = stop = self.code.array("stops")[self.stop_index.value].at_most(self.finish)
+        margin = (abs(base).at_least(abs(stop)) * 1e-14).at_most((stop - base) * 0.5)
+        self.step.earliest.value, self.step.latest.value = base + margin, stop - margin
+
+    def _jump(self, since: Value, time: Value) -> None:
+        step = self.step
+        with self.code.when(self.code.argument("has_jumps").differs(0)):
+            step.copy(step.state, step.system)
+            step.system[TIME], step.system[SECOND_INPUT] = time, since
+            step.call("jump", step.state)
+
+    def _advance(self) -> None:
+        """One trial step in every lane."""
+        code, step, live = self.code, self.step, self.live.value
+        base, since, wanted = self.base.value, self.since.value, self.length.value.at_most(self._real("max_step"))
+        rest = self.stop.value - base - since
+        arrives = self._tied_mask(wanted * 1.05 >= rest)
+        length = arrives.choose(rest, wanted.at_most(rest)).at_least(_SHORTEST)
+        with code.when(self.is_stale.value | (not step.tableau.is_explicit)):
+            step.refresh(base + since)
+        self.is_stale.value = False
+        found = step.take(base, since, length, self._is_passed(arrives, length))
+        error = self._tied(found.error)
+        accepted, is_undefined = live & (error <= 1.0), live & error.differs(error)
+        self._write_readings(accepted, arrives, length)
+        step.commit(accepted)
+        self.num_steps.update(live, self.num_steps.value + 1.0)
+        self.since.update(accepted, since + length)
+        proposed = length * self._factor(error, accepted)
+        self.length.update(live, (accepted & arrives).choose(proposed.at_least(wanted), proposed))
+        self.num_undefined.value = is_undefined.choose(self.num_undefined.value + 1.0, 0.0)
+        with code.when(is_undefined):
+            step.may_mend.value, self.is_stale.value = step.may_mend.value | is_undefined, True
+        is_lost = (self.length.value < since * 1e-15) | (self.length.value < _SHORTEST)
+        is_lost = live & ~accepted & (is_lost | (self.num_undefined.value >= _MOST_UNDEFINED))
+        with code.when(is_lost):
+            self._end(self._tied_mask(is_lost), is_undefined.choose(UNDEFINED, GAVE_UP))
+        with code.when(accepted & arrives):
+            self._arrive(accepted & arrives)
+        if found.stability is not None:
+            self._watch_stiffness(accepted & ~arrives, found.stability, length)
+        self._watch_progress()
+
+    def _factor(self, error: Value, accepted: Value) -> Value:
+        """error^(-3/16), by shifts of its bits, which are nearly its logarithm.
+
+        An explicit method also heeds the last error (Gustafsson 1991), which steadies it at the edge of stability.
+        """
+        size = (error < 1e12).choose(error, 1e12).at_least(1e-12)
+        log_error = bits(size) - bits_of(1.0)
+        exponent = bits_of(_SAFETY) - (log_error >> 3) - (log_error >> 4)
+        if self.step.tableau.is_explicit:
+            exponent = exponent + ((bits(self.last_error.value) - bits_of(1.0)) >> 5)
+            self.last_error.update(accepted, size.at_least(1e-3))
+        return from_bits(exponent).at_least(_LEAST_FACTOR).at_most(_MOST_FACTOR)
+
+    def _end(self, lanes: Value, status: Value | int) -> None:
+        lanes = lanes & self.live.value
+        self.status.update(lanes, status)
+        self.live.value = self.live.value & ~lanes
+
+    def _arrive(self, arrived: Value) -> None:
+        before, stop = self.base.value, self.stop.value
+        self._end(self._tied_mask(arrived & (stop >= self.finish)), SOLVED)
+        arrived = arrived & self.live.value
+        with self.code.when(arrived):
+            self.base.update(arrived, stop)
+            self.since.update(arrived, 0.0)
+            self._jump(before, self.base.value)
+            self.stop_index.update(arrived & (stop < self.finish), self.stop_index.value + 1)
+            self._aim()
+            self.is_stale.value = True
+
+    def _is_passed(self, arrives: Value, length: Value) -> Value:
+        """Whether the next reading lies within the step. One at its very end is left for after any jump there."""
+        time = self.reading_time.value
+        return (time < self.stop.value) & (arrives | (time - self.base.value < self.since.value + length))
+
+    def _write_readings(self, accepted: Value, arrives: Value, length: Value) -> None:
+        code, step = self.code, self.step
+        with code.repeat() as go_on_if:
+            go_on_if(due := accepted & self._is_passed(arrives, length))
+            time = self.reading_time.value
+            step.interpolate(((time - self.base.value - self.since.value) / length).at_most(1.0), length)
+            step.system[TIME] = time
+            step.call("read", step.system)
+            flags = due.choose(1.0, 0.0)
+            for lane in code.range(WIDTH):
+                with code.when(flags[lane] > 0.0):
+                    self._write_points(step.system.viewed_as(REAL) + lane, self.draws[lane], self.reading.value[lane])
+            self.reading.update(due, self.reading.value + 1)
+            self.reading_time.value = code.array("times")[self.reading.value]
+
+    def _write_points(self, buffer: Memory, draw: Value, reading: Value) -> None:
+        """Those of one lane at one time, each a weighted sum over the buffer."""
+        code, starts, width = self.code, self.code.array("first_points", WHOLE), self.code.argument("stencil_width")
+        answers, own = code.array("answers") + draw * code.argument("num_points"), draw * code.argument("own_stencils")
+        index, weight, slots = code.array("index", WHOLE) + own, code.array("weight") + own, code.array("slots", WHOLE)
+        for point in code.range(starts[reading + 1], starts[reading]):
+            total, first = code.variable(0.0, REAL), point * width
+            for entry in code.range(first + width, first):
+                total.value = dot([weight[entry]], [buffer[index[entry] * WIDTH]], total.value)
+            answers[slots[point]] = total.value
+
+    def _watch_stiffness(self, stepped: Value, stability: Value, length: Value) -> None:
+        """Hairer and Wanner's test. A lane goes on if it will finish in fewer steps than the other method is worth."""
+        count = self.num_unstable.value
+        self.num_unstable.update(stepped, (stability > _UNSTABLE).choose(count + 1.0, (count - 0.5).at_least(0.0)))
+        is_far = self.finish - self.base.value - self.since.value > length * self._real("patience")
+        with self.code.when(is_stiff := stepped & (self.num_unstable.value >= _STIFF_STEPS) & is_far):
+            self._end(self._tied_mask(is_stiff), STIFF)
+
+    def _watch_progress(self) -> None:
+        """After each round of steps: a lane stalls if at that pace the next reading or stop is out of reach."""
+        self.countdown.value = self.countdown.value - 1
+        with self.code.when(self.countdown.value.equals(0)):
+            self.countdown.value, now = self.code.argument("round"), self.base.value + self.since.value
+            gain, left = now - self.mark.value, self.reading_time.value.at_most(self.stop.value) - now
+            is_slow = left.at_most(self._real("span") * (1 / 16)) > gain * self._real("max_rounds")
+            is_stalled = is_slow & (gain < self.since.value * 0.05)
+            self.num_stalls.value, self.mark.value = is_stalled.choose(self.num_stalls.value + 1.0, 0.0), now
+            is_over = (self.num_stalls.value >= _STALLED_ROUNDS) | (self.num_steps.value > self._real("max_steps"))
+            self._end(self._tied_mask(is_over), GAVE_UP)
+
+    def _rescale(self) -> Value:
+        """The lanes in which a component stayed far smaller than was guessed. Its guess is mended."""
+        code, step = self.code, self.step
+        largest, is_small = code.variable(0.0), code.variable(False, MASK)
+        for component in code.range(step.num_components):
+            largest.value = largest.value.at_least(step.peaks[component])
+        for component in code.range(step.num_components):
+            peak, guess = step.peaks[component], step.guesses[component]
+            # What is left when the equations cancel to rounding has no size of its own.
+            is_real = (peak > largest.value * 1e-13) | (peak > guess * self._real("absolute") * 1e-3)
+            small = is_real & (peak > 0.0) & (peak < guess * self._real("floor"))
+            step.guesses[component], is_small.value = small.choose(peak, guess), is_small.value | small
+        return is_small.value
+
+    def _record(self, lanes: Value) -> None:
+        code, step, flags = self.code, self.step, lanes.choose(1.0, 0.0)
+        for lane in code.range(WIDTH):
+            with code.when(flags[lane] > 0.0):
+                record = code.array("records") + self.jobs[lane] * (step.num_components + PEAKS)
+                record[STATUS], record[NUM_STEPS] = self.status.value[lane], self.num_steps.value[lane]
+                for component in code.range(step.num_components):
+                    record[component + PEAKS] = (step.peaks + component).viewed_as(REAL)[lane]

@@ -1,0 +1,89 @@
+"""A semi-discrete system on one mesh, compiled and joined to the time stepper."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from retrodict.compiled.expressions import declared_arguments
+from retrodict.compiled.host import WIDTH
+from retrodict.compiled.kernel import Arguments, Kernel, Threads
+from retrodict.language.tree import walk
+from retrodict.models.solver.shared import costs
+from retrodict.models.solver.shared.stages import Wiring
+from retrodict.models.solver.stepping.jacobian import BandLu, SparseLu
+from retrodict.models.solver.stepping.step import NUM_VECTORS
+from retrodict.models.solver.stepping.stepper import stepper
+from retrodict.models.solver.stepping.system_code import SystemCode, stencil_width
+from retrodict.models.solver.stepping.tableaux import RODAS5P, TSIT5, Tableau
+
+_LARGEST_MATRIX = 6_000_000  # Entries, each as wide as the lanes. With eight it takes 0.4 GB in each thread.
+
+
+class _Linked(NamedTuple):
+    arguments: Arguments
+    work_size: int
+
+
+class Integrator:
+    """The implicit method is compiled only when a solve needs it."""
+
+    def __init__(self, code: SystemCode, wiring: Wiring, num_extras: int, settings: Mapping[str, Any]) -> None:
+        """`settings` are those of the stepper's arguments that are the same in every call."""
+        self.code, self.wiring, self._settings = code, wiring, settings
+        self._shared, self._end = code.arguments(wiring, num_extras)
+        self._shared |= declared_arguments(code.prior)
+        self._linked: dict[Tableau, _Linked] = {}
+
+    @cached_property
+    def _linear(self) -> SparseLu | BandLu:
+        return (not self.code.form.axes and SparseLu.of(self.code)) or BandLu(self.code, self.wiring)
+
+    @cached_property
+    def methods(self) -> list[Tableau]:
+        """Those that fit in memory, the cheaper first."""
+        return [TSIT5, RODAS5P] if self._linear.num_entries <= _LARGEST_MATRIX else [TSIT5]
+
+    @cached_property
+    def step_seconds(self) -> dict[Tableau, float]:
+        """For a block of lanes."""
+        rates, wiring = 0, self.wiring
+        for stage in self.code.system.rates:
+            terms = sum(stencil_width(wiring.stencils[stage][node]) for node in stage.gathered)
+            rates += wiring.num_points[stage] * costs.operations(walk(*self.code.hoisted[stage].results), terms)
+        linear = self._linear
+        return {
+            TSIT5: costs.explicit_step(wiring.size, rates),
+            RODAS5P: costs.implicit_step(wiring.size, rates, linear.num_tangents, *linear.operations),
+        }
+
+    def run(
+        self, method: Tableau, jobs: np.ndarray, given: Mapping[str, Any], num_steps: float, threads: Threads
+    ) -> None:
+        """`jobs` are (group, tied lane). `given` has the arguments of this call, for the system and the stepper."""
+        tied, linked = jobs.shape[1], self._linked.get(method) or self._link(method)
+        jobs = np.concatenate([jobs, jobs[[-1] * (-len(jobs) % (WIDTH // tied))]])
+        own = {"jobs": jobs, "tied": tied, "leaders": np.arange(WIDTH) // tied * tied}
+        arguments = linked.arguments.given({**given, **own, "system": self._system_arguments.given(given)})
+        seconds = num_steps * self.step_seconds[method]
+        stepper(method).run(arguments, jobs.size // WIDTH, linked.work_size, seconds, threads)
+
+    @cached_property
+    def _system(self) -> Kernel:
+        return Kernel(self.code.module(self.wiring))
+
+    @cached_property
+    def _system_arguments(self) -> Arguments:
+        return self._system.arguments.given(self._shared)
+
+    def _link(self, method: Tableau) -> _Linked:
+        size, count, end = self.wiring.size, len(self.code.form.components), self._end
+        system_at = NUM_VECTORS * size + 2 * count + self.code.header_size
+        found: dict[str, Any] = {"size": size, "num_components": count, "system_at": system_at, **self._settings}
+        found |= {name: self._system.address(name) for name in ("load", "first", "rates", "jump", "read")}
+        if not method.is_explicit:
+            kernel, (own, end) = Kernel(self._linear.module(self.wiring)), self._linear.arguments(end)
+            found |= {name: kernel.address(name) for name in ("factor", "solve")}
+            found["linear"] = kernel.arguments.given(self._shared | own)
+        return self._linked.setdefault(method, _Linked(stepper(method).arguments.given(found), system_at + end))

@@ -1,0 +1,199 @@
+"""The code of one Runge-Kutta or Rosenbrock step: its stages, its error and its interpolant."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from retrodict.compiled.code import ADDRESS, MASK, REAL, REALS, WHOLE, WHOLES, Code, Memory, Module, Operand, Value, dot
+from retrodict.compiled.functions import whole_power
+from retrodict.compiled.host import WIDTH
+from retrodict.compiled.kernel import Block
+from retrodict.models.solver.stepping.system_code import SECOND_INPUT, TIME
+from retrodict.models.solver.stepping.tableaux import Tableau
+
+NUM_VECTORS = 12
+"""Of the state's size, at the start of the scratch. After them come two for the components, and the system's own."""
+_INTERPOLATION_WEIGHT = 1e-3
+"""Of the interpolant's highest term, as an error. A Rosenbrock step can end right though it is wrong on the way."""
+_DERIVATIVE_SLACK, _LEAST_DIFFERENCE = 10, 3e-12
+"""Differences between tied lanes get so much more tolerance than the state, plus this share of the state's size."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    error: Value
+    """The worst component's, over what is allowed. NaN if any is not finite."""
+    stability: Value | None
+    """For an explicit method, the step times an estimate of the fastest rate."""
+
+
+def _call(code: Code, system: Memory, name: str, array: Memory) -> None:
+    table = code.argument("linear" if name in ("factor", "solve") else "system", ADDRESS)
+    code.call(code.argument(name, ADDRESS), [table, system.address, array.address])
+
+
+class Step:
+    def __init__(self, block: Block, tableau: Tableau) -> None:
+        self.code = code = block.code
+        self.tableau = tableau
+        self.size, self.num_components = code.argument("size"), code.argument("num_components")
+        vectors = [block.work + self.size * index for index in range(NUM_VECTORS + 1)]
+        self.state, self.new, self.spare, self.in_time, self.slope = vectors[:5]
+        self.stages = vectors[4:][: len(tableau.nodes)]
+        """Explicit ones are kept as rates, without their factor of the step."""
+        self.peaks, self.guesses = vectors[-1], vectors[-1] + self.num_components
+        """The largest size of each component so far, and the least to which it is held."""
+        self.system = block.work + code.argument("system_at")
+        self.earliest, self.latest, self.may_mend = code.variable(0.0), code.variable(0.0), code.variable(False, MASK)
+
+    def call(self, name: str, array: Memory) -> None:
+        _call(self.code, self.system, name, array)
+
+    def copy(self, source: Memory, target: Memory) -> None:
+        for index in self.code.range(self.size):
+            target[index] = source[index]
+
+    def largest(self, vector: Memory, component: Operand) -> Value:
+        found = self.code.variable(0.0)
+        for index in _cells(self.code, component):
+            found.value = found.value.at_least(abs(vector[index]))
+        return found.value
+
+    def refresh(self, time: Value) -> None:
+        """The rates at the state."""
+        self.copy(self.state, self.system)
+        self._evaluate(time, self.slope)
+
+    def take(self, base: Value, since: Value, length: Value, holds_reading: Value) -> Trial:
+        """From the state and its `slope` to `new`."""
+        code, tableau, stages = self.code, self.tableau, self.stages
+        if not tableau.is_explicit:
+            self.system[SECOND_INPUT] = (inverse := 1.0 / length) * (1 / tableau.gamma)
+            self.call("factor", self.in_time)
+        for number, (stage, node, row) in enumerate(zip(stages, tableau.nodes, tableau.a, strict=True)):
+            if number:
+                self._combine(row, length)
+                self._evaluate(base + (since + length * node), stage)
+            if not tableau.is_explicit:
+                for index in code.range(self.size):
+                    total = stage[index] + self._sum(tableau.c[number], index) * inverse if number else stage[index]
+                    forcing = tableau.d[number]
+                    stage[index] = total + self.in_time[index] * (length * forcing) if forcing else total
+                self.call("solve", stage)
+        return self._judge(length, holds_reading)
+
+    def interpolate(self, share: Value, length: Value) -> None:
+        """The state at a share of the step, as the system's input."""
+        bulge, columns = share * (1.0 - share), zip(self.tableau.b, *self.tableau.dense, strict=True)
+        self._combine(
+            [share * b + bulge * (first + share * (second + share * third)) for b, first, second, third in columns],
+            length,
+        )
+
+    def commit(self, accepted: Value) -> None:
+        code = self.code
+        for component in code.range(self.num_components):
+            peak = code.variable(self.peaks[component])
+            for index in _cells(code, component):
+                self.state[index] = value = accepted.choose(self.new[index], self.state[index])
+                peak.value = peak.value.at_least(abs(value))
+                if self.tableau.is_explicit:
+                    self.slope[index] = accepted.choose(self.stages[-1][index], self.slope[index])
+            self.peaks[component] = peak.value
+
+    def _sum(self, weights: Sequence[Operand], index: Operand) -> Value:
+        return dot(weights, [stage[index] for stage in self.stages[: len(weights)]])
+
+    def _combine(self, weights: Sequence[Operand], length: Value) -> None:
+        for index in self.code.range(self.size):
+            change = self._sum(weights, index)
+            self.system[index] = self.state[index] + (change * length if self.tableau.is_explicit else change)
+
+    def _evaluate(self, time: Value, out: Memory) -> None:
+        code = self.code
+        self.system[TIME] = time.at_least(self.earliest.value).at_most(self.latest.value)
+        self.call("rates", out)
+        with code.when(self.may_mend.value):
+            self.spare[0] = self.may_mend.value.choose(1.0, 0.0)
+            code.call("mend", [code.table, *(each.address for each in (self.system, out, self.spare, self.peaks))])
+
+    def _judge(self, length: Value, holds_reading: Value) -> Trial:
+        code, tableau = self.code, self.tableau
+        worst, poison, rise, gap = (code.variable(0.0) for _ in range(4))
+        relative, share = code.argument("relative", REAL), code.argument("absolute", REAL)
+        rough = holds_reading.choose(_INTERPOLATION_WEIGHT, 0.0)
+        for component in code.range(self.num_components):
+            size = self.peaks[component].at_least(self.guesses[component])
+            absolute, unit = (size * share).at_least(1e-200), 1.0 / size
+            for index in _cells(code, component):
+                error, new = self._sum(tableau.error, index), self.system[index]
+                if tableau.is_explicit:
+                    # The last two stages are at the same time, so their rates differ only as their states do.
+                    apart = [last - other for last, other in zip(tableau.a[-1], [*tableau.a[-2], 0], strict=True)]
+                    gap.value = gap.value.at_least(abs(self._sum(apart, index)) * unit)
+                    rise.value = rise.value.at_least(abs(self.stages[-1][index] - self.stages[-2][index]) * unit)
+                    error = abs(error) * length
+                else:
+                    new, error = new + error, abs(error).at_least(abs(self._sum(tableau.dense[-1], index)) * rough)
+                self.new[index] = new
+                worst.value = worst.value.at_least(
+                    error / (abs(new).at_least(abs(self.state[index])) * relative + absolute)
+                )
+                poison.value = poison.value + (new + error) * 0.0
+        if not tableau.is_explicit:
+            return Trial(worst.value + poison.value, None)
+        with code.when(code.argument("tied") > 1):
+            worst.value = worst.value.at_least(self._error_of_differences(length))
+        # At the edge of stability, noise grows until the estimate shows it, and the estimate shows but a little of it.
+        stability = rise.value / gap.value
+        weight = whole_power(code.cast(1.0, REALS).at_least(stability).at_most(2.0), 5)
+        return Trial(worst.value * weight + poison.value, stability)
+
+    def of_leader(self, value: Value) -> Value:
+        leaders = self.code.array("leaders", WHOLES)[0]
+        return self.code.lanes([value[leaders[lane]] for lane in range(WIDTH)])
+
+    def _error_of_differences(self, length: Value) -> Value:
+        """The worst among tied lanes. Noise that the state can bear would swamp its derivatives."""
+        code, worst = self.code, self.code.variable(0.0)
+        relative = code.argument("relative", REAL) * _DERIVATIVE_SLACK
+        for component in code.range(self.num_components):
+            size = self.peaks[component].at_least(self.guesses[component])
+            for index in _cells(code, component):
+                error, new = self._sum(self.tableau.error, index), self.new[index]
+                allowed = abs(new - self.of_leader(new)) * relative + size.at_least(abs(new)) * _LEAST_DIFFERENCE
+                worst.value = worst.value.at_least(abs(error - self.of_leader(error)) / allowed)
+        found = worst.value * length
+        for stride in (1 << power for power in range(WIDTH.bit_length() - 1)):
+            partner = code.lanes([found[lane ^ stride] for lane in range(WIDTH)])
+            found = (code.argument("tied") > stride).choose(found.at_least(partner), found)
+        return found
+
+    @staticmethod
+    def write_mend(module: Module) -> None:
+        """A state that tends to zero dips below it by its error, which a root or a power cannot take.
+
+        Where the rates are not numbers, `mend` takes them again with such dips as zero. `spare[0]` marks its lanes.
+        """
+        with module.function("mend", *[ADDRESS] * 4) as code:
+            system, out, spare, peaks = (Memory(parameter, REALS) for parameter in code.parameters)
+            size, count, poison = code.argument("size"), code.argument("num_components"), code.variable(0.0)
+            for index in code.range(size):
+                poison.value = poison.value + out[index] * 0.0
+            with code.when(lanes := (spare[0] > 0.0) & ~poison.value.is_finite()):
+                for component in code.range(count):
+                    lowest = -peaks[component].at_least(peaks[count + component]) * code.argument("dip", REAL)
+                    for index in _cells(code, component):
+                        spare[index] = value = system[index]
+                        system[index] = (lanes & (value < 0.0) & (value > lowest)).choose(0.0, value)
+                _call(code, system, "rates", out)
+                for index in code.range(size):
+                    system[index] = spare[index]
+
+
+def _cells(code: Code, component: Operand) -> Iterator[Value]:
+    """A loop over where a component lies in the state."""
+    index, size, stride = code.variable(component, WHOLE), code.argument("size"), code.argument("num_components")
+    with code.repeat() as go_on_if:
+        yield index.value
+        index.value = index.value + stride
+        go_on_if(index.value < size)
