@@ -33,10 +33,10 @@ def test_the_gradient_matches_differences(mean, rows, is_called_back):
         Compiled(target.gradient.function, z, gpu=None),
         target.log_likelihood(z + 1e-5 * stencil(4, False)),
     )
-    total, gradient = function(z)
+    total, gradient = map(np.asarray, function(z))
     assert total == pytest.approx(around[0], rel=1e-12)
     assert_allclose(gradient, central_jacobian(around[:, None], 1e-5)[:, 0], rtol=1e-6)
-    assert function(z + 3)[0] == -np.inf
+    assert np.asarray(function(z + 3)[0]) == -np.inf
     with jax.enable_x64(True):
         assert ("callback" in str(jax.make_jaxpr(target.gradient.function)(z))) == is_called_back
 

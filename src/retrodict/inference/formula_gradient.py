@@ -28,7 +28,7 @@ def traced_log_total(likelihood: Likelihood) -> Callable[[Values, Namespace], Ar
 
     if likelihood.has_dense_noise:
         return by_jax
-    if likelihood.num_operations < _WORTH_A_CALL and not _is_singular(likelihood):
+    if likelihood.compilable_operations < _WORTH_A_CALL and not _is_singular(likelihood):
         example = likelihood.prior.values(np.zeros((1, likelihood.prior.dimension)))
         if "callback" not in str(jax.make_jaxpr(lambda values: by_jax(values, jnp))(example)):
             return by_jax

@@ -71,9 +71,14 @@ class Likelihood:
         """How many numbers it takes to score one draw."""
 
     @property
-    def num_operations(self) -> int:
-        """In the expressions of one draw, over all rows."""
-        return sum(o.size * len(walk(*o.spec.nodes)) for o in self.observations)
+    def compilable_operations(self) -> int:
+        """In the expressions of one draw, over all rows. Zero where matrix products do most of the work."""
+        fields = {name: unknown.basis for name, unknown in self.prior.unknowns.items() if unknown.basis}
+        for o in self.observations:
+            for use in applications(o.spec.nodes, fields):
+                if symbols_in(*use.args).isdisjoint(self.prior.unknowns) and fields[use.name].is_cached_for(o.size):
+                    return 0
+        return 0 if self.has_dense_noise else sum(o.size * len(walk(*o.spec.nodes)) for o in self.observations)
 
     def run(self, forward: Forward, values: Values, xp: Namespace = np, count: int = 0) -> Array:
         """The predictions (draw, term), from a model that is bound to `probes`. With no unknowns, give a `count`."""

@@ -24,7 +24,7 @@ _COMPILED_BATCH = 2**28
 """Readings scored in one call of compiled code, between reports of progress."""
 _WORTH_COMPILING = 20_000
 """Operations in a draw. With fewer, NumPy scores a fit's draws in the time that loading the compiler would take."""
-_WORTH_SUMMING = 5000
+_WORTH_SUMMING = 1000
 """Readings. With fewer, compiling the normal equations takes longer than the search saves by them."""
 
 
@@ -39,7 +39,7 @@ class Formula(Model):
         if gpu := gpu_for(is_large):
             gradient = Gradient.of(_no_outputs, likelihood, is_large)
             return Prepared(Target(scope.prior, likelihood, _on_gpu(likelihood, gpu, context), gradient))
-        if likelihood.num_operations >= _WORTH_COMPILING and not likelihood.has_dense_noise:
+        if likelihood.compilable_operations >= _WORTH_COMPILING:
             predictor = _compiled(likelihood, context)
         else:
             predictor = Predictor.of(
@@ -88,6 +88,7 @@ def _compiled(likelihood: Likelihood, context: Context) -> Predictor:
         predict,
         context.count_runs,
         batch_size=_BATCH_SIZE,
+        num_threads=context.workers if likelihood.num_terms < _BATCH_SIZE else 1,  # A longer draw is shared out itself.
         log_likelihood=partial(in_batches, log_likelihood, _COMPILED_BATCH // likelihood.num_terms),
         forward=_no_outputs,
         least_squares=CompiledLeastSquares(compiled, prior) if is_long else None,

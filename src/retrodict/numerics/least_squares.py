@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.numerics.linalg import finite, solve
+from retrodict.numerics.linalg import equilibrated, finite, matvec, solve
 
 MAX_STEP = 1.5
 """In prior sds. A longer step can end where a bounded prior leaves no gradient to return by."""
@@ -140,9 +140,28 @@ class LevenbergMarquardt:
         batch["active"] &= (batch["num_stalls"] < self.patience) & (batch["num_steps"] < self.max_steps)
 
 
-def damped_steps(hessian: Floats, gradients: Floats, dampings: Floats) -> Floats:
-    """(search, trial, axis), from `hessian` (search, axis, axis) and `gradients` (search, trial or 1, axis)."""
-    return solve(hessian[:, None] + dampings[..., None, None] * np.eye(hessian.shape[-1]), gradients)
+def damped_steps(hessian: Floats, gradients: Floats, dampings: Floats, blocks: np.ndarray | None = None) -> Floats:
+    """(search, trial, axis), from `hessian` (search, axis, axis) and `gradients` (search, trial or 1, axis).
+
+    `blocks` (block, axis) have no entries between them, and are eliminated one by one (the Schur complement).
+    """
+
+    def damped(axes: np.ndarray) -> Floats:
+        shifts = dampings.reshape(dampings.shape + (1,) * (axes.ndim + 1)) * np.eye(axes.shape[-1])
+        return hessian[:, None, axes[..., None], axes[..., None, :]] + shifts
+
+    if blocks is None:
+        return solve(hessian[:, None] + dampings[..., None, None] * np.eye(hessian.shape[-1]), gradients)
+    shared = np.setdiff1d(np.arange(hessian.shape[-1]), blocks)
+    scaled, scales = equilibrated(damped(blocks))
+    inverses = np.linalg.inv(scaled) / scales[..., None] / scales[..., None, :]
+    coupling = hessian[:, None, blocks[..., None], shared]
+    alone, responses = matvec(inverses, gradients[..., blocks]), inverses @ coupling
+    complement = damped(shared) - (coupling.mT @ responses).sum(2)
+    steps = np.empty((*dampings.shape, hessian.shape[-1]))
+    steps[..., shared] = solve(complement, gradients[..., shared] - matvec(coupling.mT, alone).sum(2))
+    steps[..., blocks] = alone - matvec(responses, steps[..., None, shared])
+    return finite(steps)
 
 
 def limited(steps: Floats, z: Floats | float = 0.0) -> Floats:

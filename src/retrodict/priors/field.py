@@ -40,6 +40,9 @@ class FieldBasis:
     def __len__(self) -> int:
         return len(self.frequencies)
 
+    def is_cached_for(self, num_points: int) -> bool:
+        return num_points * len(self) <= _MAX_CACHED
+
     def amplitudes(self, sd: Array, length: Array, xp: Namespace) -> Array:
         """The prior sd of each sine's coefficient, (..., term), from `sd` and `length` of shape (..., 1)."""
         squares = (self.frequencies**2).sum(1)
@@ -54,7 +57,7 @@ class FieldBasis:
 
     def evaluate(self, coefficients: Array, args: Sequence[Array], orders: Sequence[int], xp: Namespace) -> Array:
         """The sum, or a derivative of it, from coefficients (..., term) at points that broadcast to (..., point)."""
-        if xp is np and all(np.ndim(x) <= 1 and np.size(x) * len(self) <= _MAX_CACHED for x in args):
+        if xp is np and all(np.ndim(x) <= 1 and self.is_cached_for(np.size(x)) for x in args):
             places = tuple(np.add(x, 0.0).tobytes() for x in args)  # Text raises TypeError, as in any function.
             return coefficients @ _cached_sines(self, places, tuple(orders)).T
         sines = self.sines(args, orders, xp)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from retrodict.engines.optimise.colouring import Colouring
 from retrodict.engines.optimise.objective import Objective
 from retrodict.inference.parts import LeastSquares
 from retrodict.language.arrays import Floats
 from retrodict.numerics.differences import central_jacobian, forward_points, stencil
 from retrodict.numerics.least_squares import FAR_RESIDUAL, NormalEquations
-from retrodict.numerics.linalg import finite, matvec
-from retrodict.numerics.rows import take
+from retrodict.numerics.linalg import LARGEST_FACTOR, finite, matvec
+from retrodict.numerics.modes import log_standard_normal
+from retrodict.numerics.rows import joined, take
 
 _PRIOR_DIFFERENCE = 1e-4
 
@@ -26,6 +28,8 @@ class Linearisation:
     """Where a difference ran into a wall or a failed run."""
     pull: Callable[[np.ndarray, Floats, Floats], Floats]
     """For some of the searches, J r with the residuals at other points, given with their predictions."""
+    blocks: np.ndarray | None = None
+    """(block, axis), if the Gauss-Newton Hessian is zero between different blocks."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class ByDifferences:
         residuals = objective.target.residuals(points, predictions)
         # Mirrored predictions make the difference central in the likelihood, where the curvature is, at no further run.
         ahead = objective.score(points, predictions)
-        behind = objective.score(2 * points[:, :1] - points[:, 1:], 2 * predictions[:, :1] - predictions[:, 1:])
+        behind = objective.score(_mirrored(points)[:, 1:], _mirrored(predictions)[:, 1:])
         change = np.where(np.isfinite(behind), (ahead[:, 1:] - behind) / 2, ahead[:, 1:] - ahead[:, :1])
         jacobian, r = finite((residuals[:, 1:] - residuals[:, :1]) / difference[..., None]), finite(residuals[:, 0])
 
@@ -63,10 +67,62 @@ class ByDifferences:
             other = objective.target.residuals(z, predictions)
             return matvec(jacobian[index], r[index] + finite(other - r[index]))
 
-        squares, num_far = np.vecdot(r, r), (np.abs(r) > FAR_RESIDUAL).sum(1)
         gradient, gauss_newton = finite(change / difference), jacobian @ jacobian.mT
-        sums = NormalEquations(ahead[:, 0], gradient, gauss_newton, matvec(jacobian, r), squares, num_far)
+        sums = NormalEquations(ahead[:, 0], gradient, gauss_newton, matvec(jacobian, r), *_misfit(r))
         return Linearisation(predictions[:, 0].copy(), sums, ~np.isfinite(ahead[:, 1:]), pull)
+
+
+@dataclass(frozen=True)
+class ByColours(ByDifferences):
+    """With as many runs for a hundred groups as for one. At a wall, or if groups interact, each axis gets its own."""
+
+    colouring: Colouring
+
+    def batch_size(self, points_each: int) -> int:
+        return self.objective.batch_size(len(self.colouring.moves()) ** 2)
+
+    def linearise(self, z: Floats, difference: Floats) -> Linearisation:
+        if here := self._by_colours(z, difference):
+            return here
+        size = self.objective.batch_size(difference.shape[1] + 1)
+        parts = [
+            ByDifferences.linearise(self, z[i : i + size], difference[i : i + size]) for i in range(0, len(z), size)
+        ]
+
+        def pull(index: np.ndarray, z: Floats, predictions: Floats) -> Floats:
+            own = [parts[i // size].pull(np.array([i % size]), z[[k]], predictions[[k]]) for k, i in enumerate(index)]
+            return np.concatenate(own)
+
+        predictions, blocked = joined([part.predictions, part.blocked] for part in parts)
+        return Linearisation(predictions, joined(part.sums for part in parts), blocked, pull)
+
+    def _by_colours(self, z: Floats, difference: Floats) -> Linearisation | None:
+        objective, colouring, target = self.objective, self.colouring, self.objective.target
+        points = np.repeat(z[:, None], len(moves := colouring.moves()), 1)
+        points[..., objective.signal] += moves * difference[:, None]
+        difference = (points[:, 1:-2] - z[:, None]).sum(1)[:, objective.signal]  # As rounding left it.
+        predictions = objective.predict_around(points)
+        residuals = target.residuals(points, predictions)
+        ahead, behind = (
+            target.likelihood.each("log_density", target.prior.values(at[:, 1:-2]), predicted[:, 1:-2])
+            for at, predicted in [(points, predictions), (_mirrored(points), _mirrored(predictions))]
+        )
+        r, changes = residuals[:, 0], residuals[:, 1:] - residuals[:, :1]
+        is_bounded = (np.abs(residuals) < LARGEST_FACTOR * np.abs(difference).min()).all()
+        if not (is_bounded and np.isfinite(ahead - behind).all()) or not colouring.keeps_groups_apart(changes[:, -2:]):
+            return None
+
+        def times(other: Floats, index: np.ndarray | slice = slice(None)) -> Floats:
+            return finite(colouring.sums(changes[index, :-2] * other[:, None]) / difference[index])
+
+        def pull(index: np.ndarray, z: Floats, predictions: Floats) -> Floats:
+            return times(r[index] + finite(target.residuals(z, predictions) - r[index]), index)
+
+        gradient = finite(colouring.sums(ahead - behind) / 2 / difference) + _prior_gradient(objective, z)
+        gauss_newton = colouring.gram(changes[:, :-2])
+        gauss_newton /= difference[:, None] * difference[..., None]
+        sums = NormalEquations(objective.score(z, predictions[:, 0]), gradient, gauss_newton, times(r), *_misfit(r))
+        return Linearisation(predictions[:, 0].copy(), sums, np.zeros(difference.shape, bool), pull, colouring.blocks)
 
 
 @dataclass(frozen=True)
@@ -92,12 +148,11 @@ class FromSums:
         prior, around = target.prior, z[:, None] + _PRIOR_DIFFERENCE * stencil(z.shape[1], False)
         table = prior.as_table(prior.values(around.reshape(-1, z.shape[1]))).reshape(around.shape)
         chain = finite(central_jacobian(table, _PRIOR_DIFFERENCE)[:, axes])
-        of_prior = finite(central_jacobian(self.objective.log_prior(around)[..., None], _PRIOR_DIFFERENCE)[:, axes, 0])
         own = self.model.normal_equations(values := prior.values(z))
         target.predictor.count(np.isnan(own.log_density))
         sums = own._replace(
             log_density=self._log_density(z, own.log_density),
-            gradient=matvec(chain, finite(own.gradient)) + of_prior,
+            gradient=matvec(chain, finite(own.gradient)) + _prior_gradient(self.objective, z),
             gauss_newton=chain @ own.gauss_newton @ chain.mT,
             pull=matvec(chain, own.pull),
         )
@@ -113,5 +168,23 @@ class FromSums:
 
 
 def linearising(objective: Objective) -> ByDifferences | FromSums:
-    model = None if objective.target.widening else objective.target.predictor.least_squares
-    return FromSums(objective, model) if model else ByDifferences(objective)
+    if (model := objective.target.predictor.least_squares) and not objective.target.widening:
+        return FromSums(objective, model)
+    return ByColours(objective, colouring) if (colouring := Colouring.of(objective)) else ByDifferences(objective)
+
+
+def _mirrored(around: Floats) -> Floats:
+    """(search, point, ...), reflected in each search's first point."""
+    return 2 * around[:, :1] - around
+
+
+def _misfit(residuals: Floats) -> tuple[Floats, np.ndarray]:
+    return np.vecdot(residuals, residuals), (np.abs(residuals) > FAR_RESIDUAL).sum(1)
+
+
+def _prior_gradient(objective: Objective, z: Floats) -> Floats:
+    if objective.log_prior is log_standard_normal:
+        return -z[:, objective.signal]
+    steps = _PRIOR_DIFFERENCE * stencil(z.shape[1], False)
+    around = np.array([objective.log_prior(point + steps) for point in z])
+    return finite(central_jacobian(around[..., None], _PRIOR_DIFFERENCE)[:, objective.signal, 0])

@@ -76,7 +76,8 @@ class Optimiser:
         diagonal = np.diagonal(hessian, axis1=1, axis2=2)
         batch["difference"][:, axes] = difference = _next_difference(here, num_readings, diagonal, last)
         unsure = (here.blocked | (np.abs(last) > 100 * np.abs(difference))).any(1)
-        batch["predicted_gain"] = np.where(unsure, np.inf, np.vecdot(sums.gradient, solve(hessian, sums.gradient)) / 2)
+        newton = damped_steps(hessian, sums.gradient[:, None], np.zeros((len(z), 1)), here.blocks)[:, 0]
+        batch["predicted_gain"] = np.where(unsure, np.inf, np.vecdot(sums.gradient, newton) / 2)
 
         damping = np.clip(batch["damping"], prior_precision.min() / 4, 1e6 * diagonal.max(1))
         dampings = np.where(np.isnan(damping), 1e-3 * diagonal.max(1), damping)[:, None] * DAMPINGS
@@ -84,12 +85,15 @@ class Optimiser:
         # Far from the data a heavy-tailed likelihood is nearly flat, but least squares still knows the way.
         far = sums.num_far > num_readings / 2
         gradients[far, 0] = (-sums.pull - prior_precision * z[:, axes])[far]
-        steps = limited(damped_steps(hessian, gradients, dampings), z[:, None, axes])
+        steps = limited(damped_steps(hessian, gradients, dampings, here.blocks), z[:, None, axes])
         trials = np.repeat(z[:, None], len(DAMPINGS), 1)
         trials[..., axes] += steps
         predictions, scores = self._model.run(trials)
-        damped = hessian + dampings[:, :1, None] * np.eye(len(axes))
-        _accelerate(self._model, here, damped, steps[:, 0], (trials[:, 0], predictions[:, 0], scores[:, 0]))
+
+        def undo(index: np.ndarray, bend: Floats) -> Floats:
+            return damped_steps(hessian[index], bend[:, None], dampings[index, :1], here.blocks)[:, 0]
+
+        _accelerate(self._model, here, undo, steps[:, 0], (trials[:, 0], predictions[:, 0], scores[:, 0]))
         return {"z": trials, "predictions": predictions, "log_density": scores, "damping": dampings}
 
     @property
@@ -127,7 +131,11 @@ def _next_difference(here: Linearisation, num_readings: int, hessian_diagonal: F
 
 
 def _accelerate(
-    model: ByDifferences | FromSums, here: Linearisation, damped: Floats, step: Floats, trial: tuple[Floats, ...]
+    model: ByDifferences | FromSums,
+    here: Linearisation,
+    undo: Callable[[np.ndarray, Floats], Floats],
+    step: Floats,
+    trial: tuple[Floats, ...],
 ) -> None:
     """Geodesic acceleration (Transtrum and Sethna 2012): bend a poor trial back into its valley, in place."""
     (z, predictions, score), sums, axes = trial, here.sums, model.objective.signal
@@ -140,7 +148,7 @@ def _accelerate(
             return
         bend = here.pull(index, z[index], predictions[index]) - (sums.pull + change)[index]
         moved = z[index]
-        moved[:, axes] -= limited(solve(damped[index], bend), moved[:, axes])
+        moved[:, axes] -= limited(undo(index, bend), moved[:, axes])
         new_predictions, new_score = model.run(moved)
         short[index] = better = new_score > score[index]
         z[short], predictions[short], score[short] = moved[better], new_predictions[better], new_score[better]
