@@ -10,7 +10,14 @@ from retrodict.engines.optimise.linearisation import ByDifferences, FromSums, Li
 from retrodict.engines.optimise.objective import Objective
 from retrodict.language.arrays import Floats
 from retrodict.numerics.differences import FORWARD_STEP, gradient_and_hessian, stencil
-from retrodict.numerics.least_squares import LevenbergMarquardt, Searches, damped_steps, limited, new_searches
+from retrodict.numerics.least_squares import (
+    LevenbergMarquardt,
+    NormalEquations,
+    Searches,
+    damped_steps,
+    limited,
+    new_searches,
+)
 from retrodict.numerics.linalg import finite, inverse_root, matvec, solve
 
 DAMPINGS = np.array([1 / 16, 1, 16])
@@ -20,6 +27,8 @@ MAX_DIFFERENCE, NOISE_DIFFERENCE, HESSIAN_DIFFERENCE = 1e-4, 1e-3, 0.2
 """Steps of finite differences: the first two in prior sds, and the last in posterior sds."""
 NUM_CORRECTIONS = 2  # Each takes a run.
 PATIENCE = 4  # Four rejections take the damping through 14 powers of ten.
+MAX_SECANT = 40  # With more axes, few steps teach too little of the Hessian to be worth storing.
+SECANT_GAIN = 1.0  # In nats. A step that gains less shows the curvature near a maximum.
 MAX_CROSSED = 4  # With more noise axes, mixed second differences are too many.
 
 
@@ -27,7 +36,9 @@ def searches_from(z: Floats, damping: float = np.nan) -> Searches:
     """By default the first Hessian sets the damping. `difference` is each axis's step for the Jacobian."""
     count, size = z.shape
     hessian, difference = np.tile(np.eye(size), (count, 1, 1)), np.full((count, size), FORWARD_STEP)
-    return new_searches(np.full(count, -np.inf), damping, z=z, hessian=hessian, difference=difference)
+    kept = size if size <= MAX_SECANT else 0
+    secant = {"curvature": np.zeros((count, kept, kept)), "last": np.full((count, 3, kept), np.nan)}
+    return new_searches(np.full(count, -np.inf), damping, z=z, hessian=hessian, difference=difference, **secant)
 
 
 def runs_per_step(objective: Objective) -> int:
@@ -75,6 +86,7 @@ class Optimiser:
         batch["hessian"][:, axes[:, None], axes] = hessian = sums.gauss_newton + np.diag(prior_precision)
         diagonal = np.diagonal(hessian, axis1=1, axis2=2)
         batch["difference"][:, axes] = difference = _next_difference(here, num_readings, diagonal, last)
+        hessian = hessian + _residual_curvature(batch, axes, sums, hessian)
         unsure = (here.blocked | (np.abs(last) > 100 * np.abs(difference))).any(1)
         newton = damped_steps(hessian, sums.gradient[:, None], np.zeros((len(z), 1)), here.blocks)[:, 0]
         batch["predicted_gain"] = np.where(unsure, np.inf, np.vecdot(sums.gradient, newton) / 2)
@@ -121,6 +133,31 @@ class Optimiser:
         batch["z"], batch["log_density"] = points[rows, scores.argmax(1)], scores.max(1)
         batch["hessian"][:, axes[:, None], axes] = hessian
         batch["predicted_gain"] += np.vecdot(gradient, step) / 2
+
+
+def _residual_curvature(batch: Searches, axes: np.ndarray, sums: NormalEquations, hessian: Floats) -> Floats | float:
+    """What Gauss-Newton leaves out of the Hessian, by secant updates (Dennis, Gay and Welsch 1981), where it is positive.
+
+    Without it, one poorly determined axis needs a damping that holds all the others to a crawl.
+    """
+    if not batch["last"].size:
+        return 0.0
+    block, z = (slice(None), axes[:, None], axes), batch["z"][:, axes]
+    last_z, last_gradient, last_height = batch["last"][:, :, axes].swapaxes(0, 1)
+    step, change, known = z - last_z, last_gradient - sums.gradient, batch["curvature"][block]
+    missing, along = change - matvec(hessian, step), np.vecdot(change, step)
+    shrink = np.fmin(np.abs(np.vecdot(step, missing) / np.vecdot(step, matvec(known, step))), 1)
+    rest, scaled = missing - shrink[:, None] * matvec(known, step), change / along[:, None]
+    half = (rest - np.vecdot(rest, step)[:, None] * scaled / 2)[:, :, None] * scaled[:, None]
+    updated = shrink[:, None, None] * known + half + half.mT
+    # Far from a maximum, the gradient changes for other reasons.
+    is_near = sums.log_density - last_height[:, 0] < SECANT_GAIN
+    is_usable = (along > 0) & np.isfinite(updated).all((1, 2))
+    known = np.where(is_usable[:, None, None], updated, known) * is_near[:, None, None]
+    batch["curvature"][block] = known
+    batch["last"][:, :, axes] = np.stack(np.broadcast_arrays(z, sums.gradient, sums.log_density[:, None]), axis=1)
+    values, vectors = np.linalg.eigh(known)
+    return vectors * np.maximum(values, 0)[:, None] @ vectors.mT
 
 
 def _next_difference(here: Linearisation, num_readings: int, hessian_diagonal: Floats, last: Floats) -> Floats:
