@@ -130,6 +130,21 @@ def predators(folder, rng, rows=21):
     return truth
 
 
+def oral_doses(folder, rng, subjects):
+    """One compartment with first-order absorption, as an ODE. Absorption and clearance are pooled."""
+    who, t = np.repeat(range(subjects), 10), np.tile([0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24], subjects)
+    ka, clearance = rng.lognormal(np.log(1.5), 0.4, subjects)[who], rng.lognormal(np.log(2.8), 0.25, subjects)[who]
+    level = 320 / 32 * ka / (ka - clearance / 32) * (np.exp(-clearance / 32 * t) - np.exp(-ka * t))
+    priors = {"ka_pop": "lognormal(0, 1)", "CL_pop": "lognormal(1, 1)", "V": "lognormal(3.5, 1)"}
+    priors |= dict.fromkeys(["ka_sd", "CL_sd", "sigma"], "halfnormal(0.5)")
+    priors |= {name: {"prior": f"lognormal(log({name}_pop), {name}_sd)", "per": "who"} for name in ("ka", "CL")}
+    equations = ["d(gut, t) = -ka*gut", "d(A, t) = ka*gut - CL/V*A", "gut = 320 at t = 0", "A = 0 at t = 0"]
+    model = {"domain": {"t": [0, 24]}, "states": ["gut", "A"], "equations": equations}
+    table = {"who": who, "t": t, "y": level * rng.lognormal(0, 0.1, len(t))}
+    write(folder, table, "y ~ lognormal(log(A/V), sigma)", parameters=priors, model=model)
+    return {"ka_pop": 1.5, "CL_pop": 2.8, "V": 32, "ka_sd": 0.4, "CL_sd": 0.25, "sigma": 0.1}
+
+
 def heat(folder, rng, rows, method="solver", ends=True):
     x, t = rng.uniform(0, 1, (2, rows))
     y = np.sin(np.pi * x) * np.exp(-(0.1 * np.pi**2 + 0.5) * t) + 0.5 * np.sin(3 * np.pi * x) * np.exp(

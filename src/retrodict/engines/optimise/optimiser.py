@@ -136,7 +136,7 @@ class Optimiser:
 
 
 def _residual_curvature(batch: Searches, axes: np.ndarray, sums: NormalEquations, hessian: Floats) -> Floats | float:
-    """What Gauss-Newton leaves out of the Hessian, by secant updates (Dennis, Gay and Welsch 1981), where it is positive.
+    """The positive part of what Gauss-Newton leaves out, by secant updates (Dennis, Gay and Welsch 1981).
 
     Without it, one poorly determined axis needs a damping that holds all the others to a crawl.
     """
