@@ -115,6 +115,17 @@ def test_arrays_broadcast_and_impossible_points_give_minus_infinity():
     assert function({"a": [], "k": 1, "sd": 1}).shape == (0,)
 
 
+def test_pooled_equations_give_the_closed_form():
+    who, k = np.arange(len(T)) % 3, np.array([[0.7, 1.0, 1.2], [1.1, 0.9, 0.6]])
+    parameters = {"k": {"prior": "lognormal(0, 1)", "per": "who"}}
+    data = rd.Data({"t": T, "y": Y, "who": who}, observe="y ~ normal(2*u, 0.1)")
+    function = rd.log_likelihood(rd.Problem(parameters=parameters, model=ODE | {"experiments": "who"}, data=data))
+    curve = 2 * decay(T, k[:, who])
+    total, slopes = function.value_and_gradient({"k": k})
+    assert_allclose(total, stats.norm(curve, 0.1).logpdf(Y).sum(1), atol=1e-2)
+    assert_allclose(slopes["k"], ((curve - Y) * curve * T / 0.01) @ np.eye(3)[who], atol=0.05)
+
+
 @pytest.fixture(scope="module")
 def pooled():
     parameters = {"mu": "normal(0, 1)", "b": {"prior": "normal(mu, 1)", "per": "who"}}

@@ -34,11 +34,12 @@ class Differentiable:
     def _compiled(self) -> CompiledLikelihood | None:
         return None if self.likelihood.has_dense_noise else CompiledLikelihood(self.likelihood, self.threads)
 
-    @cached_property
-    def batch_size(self) -> int:
-        """How many draws fit in memory, with the Jacobians of their answers."""
-        size = sum(probe.size for probe in self.likelihood.probes) + (0 if self._compiled else self.likelihood.size)
-        return NUMBERS_IN_MEMORY // max(size + self.likelihood.prior.dimension + self.likelihood.num_terms // 1000, 1)
+    def batch_size(self, with_gradient: bool = False) -> int:
+        """How many draws fit in memory. Compiled code keeps only a sum for each block of rows."""
+        likelihood, dimension = self.likelihood, self.likelihood.prior.dimension
+        answers = sum(probe.size for probe in likelihood.probes) * (1 + with_gradient * dimension)
+        scored = likelihood.size // 1000 * (1 + with_gradient * dimension) if self._compiled else likelihood.size
+        return NUMBERS_IN_MEMORY // (1 + dimension + answers + scored)
 
     def log_total(self, values: Values) -> Floats:
         with np.errstate(all="ignore"):
@@ -74,7 +75,7 @@ class Differentiable:
             return totals
 
         x, steps = prior.as_table(point)[0], np.concatenate([np.empty(0), *self._first_steps(point)])
-        total, slopes = adaptive_gradient(lambda table: in_batches(log_total, self.batch_size, table), x, steps)
+        total, slopes = adaptive_gradient(lambda table: in_batches(log_total, self.batch_size(), table), x, steps)
         return np.array([total]), prior.from_table(slopes[None])
 
     def _first_steps(self, point: Values) -> Iterator[Floats]:

@@ -14,6 +14,7 @@ from retrodict.language.arrays import Array, Namespace
 from retrodict.language.program import Program
 from retrodict.language.tree import Apply, Name, is_call, walk
 from retrodict.likelihood.likelihood import Likelihood
+from retrodict.numerics.points import NUMBERS_IN_MEMORY
 from retrodict.priors.prior import Values
 
 _WORTH_A_CALL = 200_000  # Operations in a draw, from which compiled code repays the call from JAX to Python.
@@ -37,9 +38,9 @@ def traced_log_total(likelihood: Likelihood) -> Callable[[Values, Namespace], Ar
 
 def _is_singular(likelihood: Likelihood) -> bool:
     """Whether the chain rule meets NaN or infinity at draws that have a likelihood. JAX's gradient is then NaN."""
-    prior = likelihood.prior
-    values = prior.values(prior.sample(np.random.default_rng(0), _NUM_TRIED))
-    is_possible = np.isfinite(likelihood.log_total(values, likelihood.predictions(values, [], _NUM_TRIED)))
+    prior, count = likelihood.prior, min(_NUM_TRIED, 1 + NUMBERS_IN_MEMORY // max(8 * likelihood.size, 1))
+    values = prior.values(prior.sample(np.random.default_rng(0), count))
+    is_possible = np.isfinite(likelihood.log_total(values, likelihood.predictions(values, [], count)))
     for o in likelihood.observations:
         roots = o.spec.arguments.values()
         uses = [node for node in walk(*roots) if isinstance(node, Name | Apply) and node.name in prior.unknowns]

@@ -47,7 +47,7 @@ class LogLikelihood:
     def __call__(self, values: Mapping[str, ArrayLike]) -> Array:
         shape, flat = self._flattened(values)
         totals = np.full(size_of(flat), -np.inf)
-        for allowed, found in self._where_allowed(self._function.log_total, flat):
+        for allowed, found in self._where_allowed(self._function.log_total, flat, self._function.batch_size()):
             totals[allowed] = found
         return totals.reshape(shape)[()]
 
@@ -59,7 +59,9 @@ class LogLikelihood:
         """Both, for the price of the gradient."""
         shape, flat = self._flattened(values)
         totals, table = np.full(size_of(flat), -np.inf), np.empty((size_of(flat), self._prior.dimension))
-        for allowed, found in self._where_allowed(self._gradient_table, flat):
+        for allowed, found in self._where_allowed(
+            self._gradient_table, flat, self._function.batch_size(with_gradient=True)
+        ):
             totals[allowed], table[allowed] = found[:, 0], found[:, 1:]
         table[totals == -np.inf] = np.nan
         table = table.reshape(*shape, self._prior.dimension)
@@ -73,12 +75,14 @@ class LogLikelihood:
         totals, derivatives = self._function.gradient(values)
         return np.column_stack([totals, self._prior.as_table(derivatives)])
 
-    def _where_allowed(self, compute: Callable[[Values], Floats], values: Values) -> list[tuple[Array, Floats]]:
+    def _where_allowed(
+        self, compute: Callable[[Values], Floats], values: Values, batch_size: int
+    ) -> list[tuple[Array, Floats]]:
         """The draws that are finite and meet `require`, with their results; nothing if there are none."""
         allowed = np.isfinite(self._prior.as_table(values)).all(1) & self._prior.allowed(values)
         if not allowed.any():
             return []
-        return [(allowed, in_batches(compute, self._function.batch_size, take(values, allowed)))]
+        return [(allowed, in_batches(compute, batch_size, take(values, allowed)))]
 
     @cached_property
     def _places(self) -> dict[str, int | slice]:

@@ -72,11 +72,13 @@ class Colouring:
 
     def gram(self, jacobian: Floats) -> Floats:
         """J Jᵀ (search, axis, axis), from J (search, colour, reading)."""
-        shared, blocks = self.shared, self.blocks
-        rows = self.sums(jacobian[:, :, None] * jacobian[:, None])
-        total = np.zeros((len(rows), rows.shape[-1], rows.shape[-1]))
-        total[:, shared], total[:, :, shared] = rows[:, : len(shared)], rows[:, : len(shared)].mT
-        total[:, blocks[:, :, None], blocks[:, None]] = rows[:, len(shared) :, blocks].swapaxes(1, 2)
+        shared, blocks, size = self.shared, self.blocks, self.shared.size + self.blocks.size
+        common, own = np.split(jacobian, [len(shared)], axis=1)
+        total, rows = np.zeros((len(jacobian), size, size)), self._by_group(own[:, :, None] * jacobian[:, None])
+        coupling, within = np.split(np.moveaxis(rows, -1, 1), [len(shared)], axis=-1)
+        total[:, shared[:, None], shared] = common @ common.mT
+        total[:, blocks[..., None], shared] = total[:, shared, blocks[..., None]] = coupling
+        total[:, blocks[..., None], blocks[:, None]] = within
         return total
 
     def _by_group(self, x: Floats) -> Floats:

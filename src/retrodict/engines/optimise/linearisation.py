@@ -79,7 +79,7 @@ class ByColours(ByDifferences):
     colouring: Colouring
 
     def batch_size(self, points_each: int) -> int:
-        return self.objective.batch_size(len(self.colouring.moves()) ** 2)
+        return self.objective.batch_size(max(points_each, len(self.colouring.moves()) * self.colouring.blocks.shape[1]))
 
     def linearise(self, z: Floats, difference: Floats) -> Linearisation:
         if here := self._by_colours(z, difference):
