@@ -20,7 +20,7 @@ from retrodict.runtime.compilation import Compiled
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-MANY_GROUPS = 100
+MANY_GROUPS = 1000
 """With more per-group unknowns, starts come from gradients alone, as the search for modes costs their number cubed."""
 STARTS_PER_CHAIN, MAX_STEPS = 3, 300  # Of L-BFGS. More would find more modes, at a gradient a step.
 NUM_EQUILIBRATIONS, NUM_PROBES = 6, 8  # Rough sds are enough, since the warm-up corrects them.

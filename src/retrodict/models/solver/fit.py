@@ -26,6 +26,7 @@ LARGEST_SHIFT = 0.06  # In posterior sds. It leaves room below 0.1 for the error
 LARGEST_EVIDENCE_ERROR = 1.0  # In logs. More could reorder the models in a comparison.
 _LARGEST_RELATIVE_ERROR = 10 * RELATIVE_ERROR
 _LEAST_SOLVED = 0.9  # The share of draws that both refinements must solve, for an estimate of the error to count.
+_LOOSE = 0.25  # The refinement for an ODE whose readings are rough. It nearly halves the steps.
 _NUM_POINTS = 256  # Over the domain, at which a forward problem is checked.
 
 
@@ -57,7 +58,7 @@ class SolverFit:
         return Prepared(self.target, review=self._review_values)
 
     def for_noise(self) -> "SolverFit":
-        """This fit, or a finer one if the solver's error would show in the readings, at the middle of the prior.
+        """This fit, or a finer one if the solver's error would show in the readings, or a looser one if it is far less.
 
         Steps change from draw to draw, so their error would look like noise to an engine. A mesh's error is smooth,
         and is left to the review unless it exceeds the noise and a finer mesh is cheap.
@@ -65,15 +66,22 @@ class SolverFit:
         backend = self.solver.backend
         if not self.scope.likelihood.num_readings or not self.solver.uses:
             return self
-        z, pair = self.scope.prior.start()[None], (self.refinement, reference(backend, self.refinement))
+        gaps = self._gaps()
+        excess = np.linalg.norm(gaps) / (gaps.size**0.5 if backend.meshed else LARGEST_SHIFT)
+        wanted = finer(backend, self.refinement, 1 if backend.meshed else 10 * excess) if excess > 1 else None
+        if wanted and not (backend.meshed and self.solver.seconds(wanted) > costs.FIRST_MESH):
+            return replace(self, refinement=wanted).for_noise()
+        if not backend.meshed and self.refinement == 1 and self._seconds > costs.WORTH_LOOSENING:
+            loose = replace(self, refinement=_LOOSE)
+            return loose if np.linalg.norm(loose._gaps()) < LARGEST_SHIFT / 4 else self
+        return self
+
+    def _gaps(self) -> Floats:
+        """The solver's error in each reading at the middle of the prior, in units of the noise."""
+        z, pair = self.scope.prior.start()[None], (self.refinement, reference(self.solver.backend, self.refinement))
         with np.errstate(all="ignore"):
             first, second = (self.target.residuals(z, self._predictions(z, refinement)) for refinement in pair)
-            gap = np.linalg.norm(np.nan_to_num(first - second, posinf=0, neginf=0))
-        excess = gap / first.size**0.5 if backend.meshed else gap / LARGEST_SHIFT
-        wanted = finer(backend, self.refinement, 1 if backend.meshed else 10 * excess) if excess > 1 else None
-        if not wanted or (backend.meshed and self.solver.seconds(wanted) > costs.FIRST_MESH):
-            return self
-        return replace(self, refinement=wanted).for_noise()
+            return np.nan_to_num(first - second, posinf=0, neginf=0)
 
     @cached_property
     def _seconds(self) -> float:

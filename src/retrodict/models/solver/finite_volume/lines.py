@@ -4,7 +4,7 @@ import numpy as np
 
 from retrodict.models.solver.finite_volume.refinement import Axes, MeshBackend, as_extras
 from retrodict.models.solver.finite_volume.scheme import Scheme, suits_high_order
-from retrodict.models.solver.shared.backend import Request, is_seen_in_logs
+from retrodict.models.solver.shared.backend import Request, seen_in_logs
 from retrodict.models.solver.shared.batch import SolveBatch
 from retrodict.models.solver.shared.stages import SemiDiscrete, Wiring
 from retrodict.models.solver.stepping.integration import Layout, TimeIntegration
@@ -12,14 +12,14 @@ from retrodict.models.solver.stepping.jumps import after_jumps, jump_times
 
 
 class MethodOfLines(MeshBackend, TimeIntegration):
-    rescale_below = 0.1
+    plain_floor = rescale_below = 0.1
 
     def __init__(self, scheme: Scheme, request: Request) -> None:
         form, scope = scheme.form, request.scope
-        if suits_high_order(form, list(scope.prior.inputs)) and not is_seen_in_logs(form, scope):
+        if suits_high_order(form, list(scope.prior.inputs)) and not seen_in_logs(form, scope):
             scheme = Scheme(form, is_high_order=True)
         super().__init__(scheme, request)
-        self.floor = 1e-6 if self.in_logs else 0.1
+        self.floor = 1e-6 if self.in_logs else self.plain_floor
         self.further_stages = [scheme.in_cells(after_jumps(form))] if form.system.jumps else []
 
     def system(self) -> SemiDiscrete:

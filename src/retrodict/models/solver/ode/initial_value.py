@@ -14,9 +14,11 @@ from retrodict.models.solver.stepping.jumps import after_jumps, jump_times
 
 
 class InitialValue(TimeIntegration):
+    plain_floor = 1e-3
+
     def __init__(self, initial: InitialState, request: Request) -> None:
         super().__init__(form := initial.form, request)
-        self.initial, self.floor = initial, 1e-12 if self.in_logs else 1e-3
+        self.initial, self.floor = initial, 1e-12 if self.in_logs else self.plain_floor
         self._is_searched = initial.is_at_rest or not initial.is_explicit
         """Whether NumPy finds the first state, and passes it among the extras."""
         self._trees = [form.tree_of(use) for use in request.uses]

@@ -65,7 +65,7 @@ class Backend(ABC):
 
     def __init__(self, form: Form, request: Request) -> None:
         self.form, self.request, self.prior = form, request, request.scope.prior
-        self.in_logs = is_seen_in_logs(form, request.scope)
+        self.in_logs = seen_in_logs(form, request.scope)
 
     @abstractmethod
     def solve(self, values: Values, refinement: float, threads: Threads, tied: int = 1) -> tuple[Floats, np.ndarray]:
@@ -86,9 +86,10 @@ class Backend(ABC):
         return {}
 
 
-def is_seen_in_logs(form: Form, scope: Scope) -> bool:
+def seen_in_logs(form: Form, scope: Scope) -> set[str]:
+    """The states whose tiny values matter as much as their large ones."""
     specs = [node for observation in scope.likelihood.observations for node in observation.spec.nodes]
-    return bool(form.uses(*(node for node in walk(*specs) if is_call(node, "log", "log2", "log10"))))
+    return {use.name for use in form.uses(*(node for node in walk(*specs) if is_call(node, "log", "log2", "log10")))}
 
 
 class Interpreted(Backend):

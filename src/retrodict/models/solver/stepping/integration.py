@@ -66,8 +66,10 @@ class TimeIntegration(Backend):
     """A subclass supplies the semi-discrete system."""
 
     has_derivatives = True
+    plain_floor: float
+    """The `floor` of components that are not seen in logs."""
     rescale_below = 1.0
-    """A lane is solved again if a component stays under this share of `floor` times its guessed size."""
+    """A lane is solved again if a component stays under this share of its floor times its guessed size."""
 
     def __init__(self, form: Form, request: Request) -> None:
         super().__init__(form, request)
@@ -90,9 +92,9 @@ class TimeIntegration(Backend):
         """Whether it depends on the unknowns."""
 
     def tolerances(self, refinement: float) -> tuple[float, float]:
-        """The relative one, and the absolute one as a share of a component's size."""
+        """The relative one, and the absolute one as a share of a component's size and of its floor."""
         relative = max(FIRST_TOLERANCE / refinement**2, _TIGHTEST_TOLERANCE)
-        return relative, self.floor * relative
+        return relative, relative
 
     def describe(self, refinement: float) -> dict[str, Array]:
         return {"tolerance": self.tolerances(refinement)[0]}
@@ -138,6 +140,7 @@ class TimeIntegration(Backend):
     @cached_property
     def _settings(self) -> dict[str, Any]:
         form, span = self.form, self.form.end - self.form.start
+        fine = {use.name for name in self.in_logs for use in form.uses(form.reduced(form.system.state(name)))}
         return reading_tables(form, self.request) | {
             "num_solves": self.request.num_solves,
             "start": form.start,
@@ -145,8 +148,9 @@ class TimeIntegration(Backend):
             "max_rounds": _MAX_ROUNDS,
             "max_steps": _MAX_STEPS,
             "has_jumps": bool(form.system.jumps),
-            "floor": self.floor * self.rescale_below,
-            "dip": max(self.floor, FIRST_TOLERANCE),
+            "floors": [self.floor if c.name in fine else self.plain_floor for c in form.components],
+            "rescale_below": self.rescale_below,
+            "dip": self.plain_floor,
         }
 
     def _integrator(self, layout: Layout) -> Integrator:

@@ -123,7 +123,7 @@ class Step:
         rough = holds_reading.choose(_INTERPOLATION_WEIGHT, 0.0)
         for component in code.range(self.num_components):
             size = self.peaks[component].at_least(self.guesses[component])
-            absolute, unit = (size * share).at_least(1e-200), 1.0 / size
+            absolute, unit = (size * (share * code.array("floors")[component])).at_least(1e-200), 1.0 / size
             for index in _cells(code, component):
                 error, new = self._sum(tableau.error, index), self.system[index]
                 if tableau.is_explicit:

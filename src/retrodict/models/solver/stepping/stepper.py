@@ -245,9 +245,10 @@ class _Solve:
             largest.value = largest.value.at_least(step.peaks[component])
         for component in code.range(step.num_components):
             peak, guess = step.peaks[component], step.guesses[component]
+            floor = guess * code.array("floors")[component]
             # What is left when the equations cancel to rounding has no size of its own.
-            is_real = (peak > largest.value * 1e-13) | (peak > guess * self._real("absolute") * 1e-3)
-            small = is_real & (peak > 0.0) & (peak < guess * self._real("floor"))
+            is_real = (peak > largest.value * 1e-13) | (peak > floor * self._real("absolute") * 1e-3)
+            small = is_real & (peak > 0.0) & (peak < floor * self._real("rescale_below"))
             step.guesses[component], is_small.value = small.choose(peak, guess), is_small.value | small
         return is_small.value
 
