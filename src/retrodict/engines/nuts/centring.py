@@ -50,6 +50,18 @@ class Centring:
             y[..., member.axes] = (z[..., member.axes] - mean) / sd
         return y
 
+    def at_mode(self, z: Floats, hessian_diagonal: Floats) -> GaussianFactor:
+        """From the Laplace approximation. At a mode the data's gradient balances the prior's, which is -z."""
+        factor = self.blank()
+        for member in self.members:
+            centre, spread = self._location_and_scale(member, z, np)
+            own, information = z[member.axes], hessian_diagonal[member.axes] - 1
+            precision = information / (spread**2 + 1e-200)
+            found = precision, precision * (centre + spread * own) + own / (spread + 1e-200)
+            is_informed = (information > LEAST_INFORMATION) & np.isfinite(found).all(0)
+            factor.precision[member.axes], factor.linear[member.axes] = np.where(is_informed, found, 0)
+        return factor
+
     def updated(self, y: Floats, gradients: Floats, factor: GaussianFactor) -> GaussianFactor:
         """A better factor, from draws (draw, axis) and the log density's gradients at them, by Stein's identity."""
         z, better = self.to_z(y, factor)[0], self.blank()

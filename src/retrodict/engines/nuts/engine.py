@@ -9,6 +9,8 @@ from numpy.random import Generator
 from retrodict.engines.nuts.centring import GaussianFactor
 from retrodict.engines.nuts.chains import Chains
 from retrodict.engines.nuts.diagnostics import WATCHED_ESS, Assessment, assess
+from retrodict.engines.nuts.kernel import MAX_DEPTH
+from retrodict.engines.nuts.metric import Metric
 from retrodict.engines.nuts.starts import ChainStarts, find_start
 from retrodict.engines.nuts.warm_up import FIRST_STEP, Window, schedule, tuning_of, warm_up
 from retrodict.errors import ProblemError
@@ -64,23 +66,31 @@ class _NutsRun:
         self.longest = max(10, min(most, MAX_KEPT_ENTRIES // self.target.dimension) // options.num_chains)
         first = (3 if self.latent and not chains.move else 2) * needed
         self.first_length = min(max(100, math.ceil(first / options.num_chains)), self.longest)
+        self._is_centred = bool(chains.centring.members and start.modes)
         self._assessed: dict[tuple[int, int], Assessment] = {}
 
     def begin(self, rng: Generator) -> State:
+        centring, positions, metric = self.chains.centring, self.start.positions, self.start.metric
+        factor = centring.blank()
+        if self._is_centred:
+            mode = self.start.modes[0]
+            factor = centring.at_mode(mode.z, np.sum(np.linalg.inv(mode.root) ** 2, axis=0))
+            positions, sds = centring.from_z(positions, factor), np.linalg.norm(mode.root, axis=1)
+            metric = Metric.diagonal(np.where(factor.precision > 0, 1, sds), len(metric.factor))
         return self._attempt(0, self.latent.acceptance if self.latent else ACCEPTANCE) | {
-            "positions": self.start.positions,
-            "metric": list(self.start.metric),
-            "centring": list(self.chains.centring.blank()),
+            "positions": positions,
+            "metric": list(metric),
+            "centring": list(factor),
             "log_step": np.log(FIRST_STEP),
             "by_differences": False,
         }
 
     def _attempt(self, number: int, acceptance: float) -> State:
-        counts = {"window": 0, "length": 0, "num_leapfrogs": 0, "num_divergences": 0}
+        counts = {"window": 0, "length": 0, "num_leapfrogs": 0, "num_divergences": 0, "depth": MAX_DEPTH}
         return counts | {"attempt": number, "acceptance": acceptance, "draws": [], "goal": self.first_length}
 
     def step(self, state: State, rng: Generator) -> State:
-        windows = schedule(self.chains, state["attempt"])
+        windows = schedule(self.chains, state["attempt"], self._is_centred)
         self._forecast(state, windows[state["window"] :])
         if state["window"] < len(windows) and self.context.runs_left:
             self.context.progress("Warming up", state["window"], len(windows))
@@ -102,7 +112,7 @@ class _NutsRun:
 
     def _sampled(self, state: State, rng: Generator) -> State:
         count = min(_STRIDE, state["goal"] - state["length"]) if self.context.runs_left else 10
-        tuning = tuning_of(state, self.chains)
+        tuning = tuning_of(state, self.chains, state["depth"])
         trace = self.chains.advance(state, tuning, np.zeros(count), rng)
         return state | {
             "positions": trace.positions[:, -1],

@@ -26,6 +26,10 @@ class Metric(NamedTuple):
         correlation = (covariance / np.outer(sds, sds))[:num_dense, :num_dense]
         return cls(sds[:num_dense, None] * _power(correlation, 0.5), sds[num_dense:])
 
+    @classmethod
+    def diagonal(cls, sds: Floats, num_dense: int) -> "Metric":
+        return cls(np.diag(sds[:num_dense]), sds[num_dense:])
+
     def unwhiten(self, x: Array, xp: Namespace = np) -> Array:
         num_dense = len(self.factor)
         return xp.concatenate([x[..., :num_dense] @ self.factor.T, x[..., num_dense:] * self.scales], axis=-1)

@@ -20,7 +20,7 @@ from retrodict.runtime.compilation import Compiled
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-MANY_GROUPS = 1000
+MANY_GROUPS = 280
 """With more per-group unknowns, starts come from gradients alone, as the search for modes costs their number cubed."""
 STARTS_PER_CHAIN, MAX_STEPS = 3, 300  # Of L-BFGS. More would find more modes, at a gradient a step.
 NUM_EQUILIBRATIONS, NUM_PROBES = 6, 8  # Rough sds are enough, since the warm-up corrects them.
@@ -71,7 +71,7 @@ def find_start(target: Target, count: int, context: Context) -> ChainStarts:
         if found:
             # Where some groups must do without a dense metric, it would gain nothing for the others.
             num_dense = num_dense if target.dimension <= MAX_DENSE else min(grouped[0].start, num_dense) or 1
-            return ChainStarts(found["positions"], Metric(np.diag(found["sds"][:num_dense]), found["sds"][num_dense:]))
+            return ChainStarts(found["positions"], Metric.diagonal(found["sds"], num_dense))
     modes = find_modes(target, context).modes
     heavy = [mode for mode, share in zip(modes, _shares(modes), strict=True) if share >= LEAST_SHARE] or modes[:1]
 

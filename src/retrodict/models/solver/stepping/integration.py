@@ -5,9 +5,9 @@ and then with a tighter tolerance. Absolute tolerances follow each component's o
 """
 
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from retrodict.models.solver.shared.batch import MAX_LANES, SolveBatch, side_by_
 from retrodict.models.solver.shared.form import Form
 from retrodict.models.solver.shared.stages import SemiDiscrete, Wiring
 from retrodict.models.solver.shared.switches import Switches
-from retrodict.models.solver.stepping.integrator import Integrator
+from retrodict.models.solver.stepping.integrator import Attempt, Integrator
 from retrodict.models.solver.stepping.schedule import reading_tables, sorted_stops
 from retrodict.models.solver.stepping.stepper import GAVE_UP, NUM_STEPS, PEAKS, SOLVED, STATUS
 from retrodict.models.solver.stepping.system_code import SystemCode
@@ -53,7 +53,7 @@ class Layout:
     """(draw or 1, point, entry): each of the request's points as a weighted sum over the buffer."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Trial:
     """What a solve at the middle of the prior showed."""
 
@@ -76,7 +76,8 @@ class TimeIntegration(Backend):
         self.switches = Switches(form.system.roots, str(form.time), form, self.prior.inputs, kinks=True)
         self._is_forced = form.is_forced()
         self._integrators: dict[Hashable, Integrator] = {}
-        self._fixed: dict[float, tuple[Integrator, dict[str, Any]]] = {}
+        self._fixed = cache(partial(self._attempts, request.middle))
+        """Unless the tables move with the unknowns, those of one draw serve for all."""
 
     @abstractmethod
     def system(self) -> SemiDiscrete: ...
@@ -160,10 +161,8 @@ class TimeIntegration(Backend):
         return self._integrators[layout.key]
 
     def _tables(self, values: Values, refinement: float) -> tuple[Integrator, dict[str, Any]]:
-        """What NumPy works out for each lane. Unless it moves with the unknowns, one draw serves for all."""
-        if refinement in self._fixed:
-            return self._fixed[refinement]
-        batch = self.request.batch(values if self._is_moving else self.request.middle)
+        """What NumPy works out for each lane."""
+        batch = self.request.batch(values)
         layout, slots = self.layout(batch, refinement), self._settings["slots"]
         jumps = side_by_side([np.empty((len(batch), 0)), *batch.constants(self.form.jump_times)])
         stops = sorted_stops(
@@ -177,33 +176,42 @@ class TimeIntegration(Backend):
         # It shrinks as the other steps do, so that two refinements do not share one error.
         longest = (self.form.end - self.form.start) / _LEAST_FORCED_STEPS / refinement**_STEP_GROWTH
         tables["max_step"] = longest if self._is_forced else np.inf
-        found = self._integrator(layout), tables
-        return found if self._is_moving else self._fixed.setdefault(refinement, found)
+        return self._integrator(layout), tables
 
     def _run(
         self, values: Values, refinement: float, trial: _Trial, threads: Threads, tied: int = 1
     ) -> tuple[Floats, Floats, Tableau]:
         """The answers, the record of each draw in each experiment, and the last method that was needed."""
-        (integrator, tables), numbers = self._tables(values, refinement), self._code.leaves.table(values)
-        count, num_solves, (relative, absolute) = len(numbers), self.request.num_solves, self.tolerances(refinement)
-        answers, records = (
-            np.empty((count, len(self.request.points))),
-            np.empty((count * num_solves, PEAKS + len(trial.sizes))),
-        )
-        given = tables | {"numbers": numbers, "num_numbers": numbers.shape[1], "answers": answers, "records": records}
-        worth = self._num_steps(trial, RODAS5P, refinement) * integrator.step_seconds[RODAS5P]
-        given["patience"] = worth / integrator.step_seconds[TSIT5] if RODAS5P in integrator.methods else np.inf
+        numbers, num_solves = self._code.leaves.table(values), self.request.num_solves
+        answers = np.empty((len(numbers), len(self.request.points)))
+        records = np.empty((len(numbers) * num_solves, PEAKS + len(trial.sizes)))
         # Lanes of one experiment go together, as they share their readings and their stops.
-        jobs = np.arange(count * num_solves).reshape(count, num_solves).T.reshape(-1, tied)
+        jobs = np.arange(len(records)).reshape(-1, num_solves).T.reshape(-1, tied)
+        attempts = (
+            self._attempts(values, refinement, trial, tied) if self._is_moving else self._fixed(refinement, trial, tied)
+        )
+        for make in attempts:
+            (attempt := make()).run(jobs, numbers, answers, records, threads)
+            if not records[:, STATUS].any() or not len(jobs := jobs[records[jobs[:, 0], STATUS] != SOLVED]):
+                break
+        return answers, records, attempt.method
+
+    def _attempts(self, values: Values, refinement: float, trial: _Trial, tied: int) -> list[Callable[[], Attempt]]:
+        """Each is made when it is first needed."""
+        (integrator, tables), (relative, absolute) = self._tables(values, refinement), self.tolerances(refinement)
+        seconds = {
+            each: self._num_steps(trial, each, refinement) * integrator.step_seconds[each]
+            for each in integrator.methods
+        }
+        tables |= {"typical": trial.sizes, "patience": seconds.get(RODAS5P, np.inf) / integrator.step_seconds[TSIT5]}
+        found: list[Callable[[], Attempt]] = []
         for method, factor in _ATTEMPTS:
-            if method in integrator.methods:
+            if method in seconds:
                 tolerance = max(relative * factor, _TIGHTEST_TOLERANCE)
-                given |= {"relative": tolerance, "absolute": absolute * tolerance / relative, "typical": trial.sizes}
-                given["round"] = int(_ROUND * max(1, FIRST_TOLERANCE / tolerance) ** 0.2)
-                integrator.run(method, jobs, given, self._num_steps(trial, method, refinement), threads)
-                if not len(jobs := jobs[records[jobs[:, 0], STATUS] != SOLVED]):
-                    break
-        return answers, records, method
+                own = {"relative": tolerance, "absolute": absolute * tolerance / relative, "seconds": seconds[method]}
+                own["round"] = int(_ROUND * max(1, FIRST_TOLERANCE / tolerance) ** 0.2)
+                found.append(cache(partial(integrator.bound, method, tied, tables | own)))
+        return found
 
     def _num_steps(self, trial: _Trial, method: Tableau, refinement: float) -> float:
         """Explicit steps go as the cells' width for waves, and as its square for diffusion."""

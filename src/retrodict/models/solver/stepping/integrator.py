@@ -9,6 +9,7 @@ import numpy as np
 from retrodict.compiled.expressions import declared_arguments
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Arguments, Kernel, Threads
+from retrodict.language.arrays import Floats
 from retrodict.language.tree import walk
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.stages import Wiring
@@ -24,6 +25,25 @@ _LARGEST_MATRIX = 6_000_000  # Entries, each as wide as the lanes. With eight it
 class _Linked(NamedTuple):
     arguments: Arguments
     work_size: int
+
+
+class Attempt(NamedTuple):
+    """One method at one tolerance, lacking only the draws."""
+
+    method: Tableau
+    arguments: Arguments
+    system: Arguments
+    work_size: int
+    seconds: float
+    """For a block."""
+
+    def run(self, jobs: np.ndarray, numbers: Floats, answers: Floats, records: Floats, threads: Threads) -> None:
+        """`jobs` are (group, tied lane)."""
+        if num_spare := -len(jobs) % (WIDTH // jobs.shape[1]):
+            jobs = np.concatenate([jobs, jobs[[-1] * num_spare]])
+        system = self.system.given({"numbers": numbers, "num_numbers": numbers.shape[1]})
+        arguments = self.arguments.given({"system": system, "jobs": jobs, "answers": answers, "records": records})
+        stepper(self.method).run(arguments, jobs.size // WIDTH, self.work_size, self.seconds, threads)
 
 
 class Integrator:
@@ -58,16 +78,11 @@ class Integrator:
             RODAS5P: costs.implicit_step(wiring.size, rates, linear.num_tangents, *linear.operations),
         }
 
-    def run(
-        self, method: Tableau, jobs: np.ndarray, given: Mapping[str, Any], num_steps: float, threads: Threads
-    ) -> None:
-        """`jobs` are (group, tied lane). `given` has the arguments of this call, for the system and the stepper."""
-        tied, linked = jobs.shape[1], self._linked.get(method) or self._link(method)
-        jobs = np.concatenate([jobs, jobs[[-1] * (-len(jobs) % (WIDTH // tied))]])
-        own = {"jobs": jobs, "tied": tied, "leaders": np.arange(WIDTH) // tied * tied}
-        arguments = linked.arguments.given({**given, **own, "system": self._system_arguments.given(given)})
-        seconds = num_steps * self.step_seconds[method]
-        stepper(method).run(arguments, jobs.size // WIDTH, linked.work_size, seconds, threads)
+    def bound(self, method: Tableau, tied: int, tables: Mapping[str, Any]) -> "Attempt":
+        """`tables` has further arguments for the system and the stepper."""
+        linked = self._linked.get(method) or self._link(method)
+        arguments = linked.arguments.given({**tables, "tied": tied, "leaders": np.arange(WIDTH) // tied * tied})
+        return Attempt(method, arguments, self._system_arguments.given(tables), linked.work_size, tables["seconds"])
 
     @cached_property
     def _system(self) -> Kernel:
