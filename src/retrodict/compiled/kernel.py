@@ -116,5 +116,5 @@ def each_block(module: Module) -> Iterator[Block]:
 def _address(array: np.ndarray) -> int:
     """`array.ctypes` takes several times as long, which shows in a sampler's loop."""
     if array.size and array.flags.writeable:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
