@@ -33,7 +33,8 @@ def test_the_order_follows_the_size_the_pooling_and_the_gradient():
     assert names(groups(3, model=ode, **pooled)) == ["smc", "nuts"]
     assert names(groups(20, model=ode, **pooled)) == ["nuts", "smc"]
     assert names(replace(groups(80), gradient=None)) == ["smc"]
-    assert names(groups(3).with_predictor(is_slow=True)) == ["emulator"]
+    assert names(groups(3).with_predictor(is_slow=True, seconds=10.0)) == ["emulator"]
+    assert names(groups(3).with_predictor(is_slow=True)) == ["emulator", "smc"]
 
 
 def failing(message, **more):

@@ -19,7 +19,7 @@ def failing_above(limit, seconds):
     return u
 
 
-@pytest.mark.parametrize(("engine", "seconds"), [("smc", 0), ("grid", 0), ("grid", 0.025), ("emulator", 0.025)])
+@pytest.mark.parametrize(("engine", "seconds"), [("smc", 0), ("grid", 0), ("grid", 0.05), ("emulator", 0.05)])
 @pytest.mark.parametrize(("limit", "borders"), [(1 + SD, True), (1.6, False)])
 def test_a_function_that_fails_above_a_limit(engine, seconds, limit, borders):
     data = rd.Data({"x": X, "y": X}, observe="y ~ normal(u, 0.1)")

@@ -87,7 +87,7 @@ def target_of(stated, out=None, is_timed=False, **options):
     with closing(Workspace(out)) as workspace:
         context = Context(**{"workspace": workspace, "workers": 1} | options)
         if not is_timed:
-            context.once("run time", lambda _: {"slow": False, "z": np.empty((0, len(stated.parameters)))})
+            context.once("run time", lambda _: {"seconds": 0.0, "z": np.empty((0, len(stated.parameters)))})
         yield ready(stated, context)
 
 

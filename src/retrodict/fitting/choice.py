@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from retrodict.errors import ProblemError, choices
-from retrodict.inference.costs import nuts_seconds, smc_seconds
+from retrodict.inference.costs import LONG_AS_LAST_RESORT, nuts_seconds, smc_seconds
 from retrodict.inference.engine import Engine
 from retrodict.inference.target import Target
 from retrodict.problem.settings import check_keys, check_type, from_mapping
@@ -64,6 +64,8 @@ def automatic(target: Target) -> Iterator[Choice]:
         yield Choice("nuts", "the network's weights are unknowns too", {})
     elif target.predictor.is_slow:
         yield Choice("emulator", "model runs are costly", {})
+        if not target.start and smc_seconds(target) < LONG_AS_LAST_RESORT:
+            yield Choice("smc", "the emulator did not converge", {})
     elif target.gradient and _suits_nuts(target):
         pooled = ", pooled over groups" if target.prior.is_pooled else ""
         yield Choice("nuts", f"the model has gradients and {count}{pooled}", {})

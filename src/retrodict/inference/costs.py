@@ -4,7 +4,10 @@ from retrodict.inference.target import Target
 
 _PER_DRAW, _PER_TERM, _IF_SLOW = 3e-6, 2e-8, 0.1  # For a draw of a large batch.
 _USUAL_CORES = 2  # Whatever the workers are, which must not change the answer.
-_WORTH_EMULATING = 5.0  # An emulator adds an error of its own, so a direct fit is preferred up to this.
+LONG_FOR_EQUATIONS, LONG_FOR_SIMULATOR = 5.0, 120.0
+"""A direct fit is preferred up to this, as an emulator can miss a narrow mode. Least is known of a simulator."""
+LONG_AS_LAST_RESORT = 1800.0  # For a direct fit, once the emulator has not converged.
+_EMULATOR_SECONDS = 5.0  # With six axes.
 _NUTS_START, _NUTS_GRADIENTS = 3.0, 40_000  # Importing JAX and compiling; and warm-up and sampling together.
 _DRAWS_PER_GRADIENT = 4  # At least, since chains cannot share work as a batch does.
 _EASY_IF_POOLED, _EASY_IF_NESTED, _EASY = 3, 14, 40
@@ -12,7 +15,7 @@ _EASY_IF_POOLED, _EASY_IF_NESTED, _EASY = 3, 14, 40
 
 
 def draw_seconds(target: Target) -> float:
-    run = _IF_SLOW if target.predictor.is_slow else target.predictor.seconds
+    run = max(target.predictor.seconds, _IF_SLOW if target.predictor.is_slow else 0)
     return _PER_DRAW + _PER_TERM * target.likelihood.num_terms + run
 
 
@@ -28,9 +31,10 @@ def nuts_seconds(target: Target) -> float:
     return (_NUTS_START + _NUTS_GRADIENTS * gradient) / _USUAL_CORES
 
 
-def is_worth_emulating(run_seconds: float, num_axes: int) -> bool:
-    """An emulator's own work grows fast with the unknowns that it spans."""
-    return _num_runs(num_axes) * run_seconds / _USUAL_CORES > _WORTH_EMULATING * max(1, num_axes / 6) ** 4
+def is_worth_emulating(run_seconds: float, num_axes: int, long: float = LONG_FOR_EQUATIONS) -> bool:
+    """Whether a direct fit would take `long`, and more than an emulator's own work, which grows fast with its axes."""
+    own_work = _EMULATOR_SECONDS * (num_axes / 6) ** 4
+    return _num_runs(num_axes) * run_seconds / _USUAL_CORES > max(long, own_work)
 
 
 def _num_runs(dimension: int) -> int:

@@ -25,11 +25,20 @@ def robust_rms(sizes: Floats) -> float:
     return float(np.sqrt(np.mean(np.minimum(sizes, np.quantile(sizes, 0.995)) ** 2)))
 
 
+def errors_between(emulation: Emulation, z: Floats, predictions: Floats, others: Floats, sds: Floats) -> Floats:
+    """(draw,). A draw that crosses a bound of the noise counts as one sd, so that hardly any may."""
+    errors = Discrepancy.between(emulation.target, z, predictions, others, sds).each()
+    if emulation.stated is emulation.target:
+        return errors
+    first, second = (np.isfinite(emulation.stated.score(z, each)) for each in (predictions, others))
+    return np.maximum(errors, first != second)
+
+
 def expected_error(emulation: Emulation, z: Floats, rng: Generator) -> float:
     """At posterior draws `z`, from leaving each of the near runs out; or as seen at the runs in the posterior."""
     target, whole, predictions = emulation.target, emulation.interpolant, emulation.mean(z)
     sds = derived_sds(emulation, z)
-    error = SAFETY * robust_rms(Discrepancy.between(target, z, predictions, emulation.perturbed(z, rng), sds).each())
+    error = SAFETY * robust_rms(errors_between(emulation, z, predictions, emulation.perturbed(z, rng), sds))
     inside = np.flatnonzero(target.score(emulation.z, whole.outputs) >= np.median(target.score(z, predictions)) - 2)
     if not len(inside):
         return error

@@ -1,5 +1,7 @@
 """Acquisition: what the next batch of runs is for, and where it goes. Points are (run, axis) in `z`."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,13 +15,15 @@ from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import NEGLIGIBLE
 from retrodict.numerics.weights import normalised
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, derived_sds, robust_rms
+from retrodict.surrogate.differential_evolution import sweep
 from retrodict.surrogate.emulation import Emulation
-from retrodict.surrogate.gaussian_process import most_informative
+from retrodict.surrogate.gaussian_process import GaussianProcess, most_informative, squared_distances
 from retrodict.surrogate.interpolant import lengths, succeeded
-from retrodict.surrogate.search import Candidate, around, optimise, secondary_modes
+from retrodict.surrogate.search import Candidate, around, optimise, secondary_modes, surveyed_optima
+from retrodict.surrogate.survey import RULED_OUT, Survey
 
-MAX_RELATIVE_ERROR = 0.2
-"""Outputs predicted this well over the whole prior leave no room for a mode that the emulation does not show."""
+NUM_SURVEYED, MAX_OPEN = 2000, 0.002
+"""Draws from the prior, and the share of them that may stay open, as the far tails of a wide prior always do."""
 CAUTIONS = np.array([1.0, 0.2])  # Weights on the predictive sd, for a balanced step and a bold one.
 DESIGN_SHARE = 0.6
 """Runs are placed by a posterior with this share of the readings' weight, so that they reach into its tails."""
@@ -33,6 +37,8 @@ POOL_SIZE, POPULATION_SIZE, NUM_SWEEPS = 300, 400, 30
 class Planner:
     emulation: Emulation
     rng: Generator
+    covers: Callable[[Floats], np.ndarray] = lambda z: np.ones(len(z), bool)
+    """Which points the verdict on other modes answers for."""
 
     @cached_property
     def candidates(self) -> list[Candidate]:
@@ -46,6 +52,44 @@ class Planner:
     @property
     def unresolved_modes(self) -> list[Candidate]:
         return [mode for mode in self.secondary_modes if not mode.is_resolved]
+
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey(self.emulation)
+
+    @cached_property
+    def surveyed(self) -> Floats:
+        """Draws from the prior, with the noise that suits the best run."""
+        emulation, axes = self.emulation, self.emulation.target.model_axes
+        z, drawn = np.tile(emulation.z[0], (NUM_SURVEYED, 1)), emulation.target.prior.sample(self.rng, NUM_SURVEYED)
+        z[:, axes] = drawn[:, axes]
+        return np.where(emulation.target.allowed(z)[:, None], z, drawn)
+
+    @cached_property
+    def open_draws(self) -> Floats:
+        return self._open(self.surveyed)
+
+    @cached_property
+    def open_optima(self) -> Floats:
+        """Predicted optima that are not ruled out, however small the region about them."""
+        z = np.vstack([surveyed_optima(self.survey, self.surveyed), *(mode.z for mode in self.unresolved_modes)])
+        z = self._open(z)
+        squares = squared_distances(*[self.survey.process.scaled(self.emulation.transform.of_z(z))] * 2)
+        return z[~np.tril(squares < 1e-4, -1).any(1)]
+
+    @property
+    def leaves_open(self) -> bool:
+        """Whether a mode could lie where the runs have not ruled it out."""
+        return self.is_widely_open or len(self.open_optima) > 0
+
+    @property
+    def is_widely_open(self) -> bool:
+        return len(self.open_draws) > MAX_OPEN * NUM_SURVEYED
+
+    def _open(self, z: Floats) -> Floats:
+        """The most plausible first."""
+        implausibility = np.where(self.covers(z), self.survey.implausibility(z), np.inf)
+        return z[np.argsort(implausibility, kind="stable")[: np.count_nonzero(implausibility < RULED_OUT)]]
 
     @property
     def searching(self) -> bool:
@@ -86,11 +130,15 @@ class Planner:
         near = np.concatenate([around(self.emulation, mode, 0.5, POOL_SIZE // 2, self.rng) for mode in modes[:2]])
         return informative(self.emulation, np.array([mode.z for mode in modes]), near, count)
 
-    def explore(self, count: int) -> Floats:
-        """Runs over the prior, where least is known."""
-        z = self.emulation.target.prior.sample(self.rng, 2 * POOL_SIZE)
-        feasible_first = np.argsort(self.emulation.failures(z).all(0), kind="stable")
-        return informative(self.emulation, z[:0], z[feasible_first], count)
+    def explore(self, count: int, first: Floats | None = None) -> Floats:
+        """Runs at `first` and at the open optima, then over the open regions, then wherever least is known."""
+        emulation, process = self.emulation, self.survey.process
+        z = np.concatenate([self.surveyed[:0] if first is None else first, self.open_optima[: count // 2]])[:count]
+        feasible = self.surveyed[np.argsort(emulation.failures(self.surveyed).all(0), kind="stable")]
+        num_open = min(len(z) + math.ceil(len(self.open_draws) / 2), count)
+        for pool, total in ((self.rng.permutation(self.open_draws), num_open), (feasible, count)):
+            z = informative(emulation, z, pool, total, process) if total > len(z) else z
+        return z
 
     def refine(self, population: Floats, count: int) -> Floats:
         """Runs where error times mass is largest, and where it is not clear whether the model fails."""
@@ -134,14 +182,6 @@ class Planner:
         scales = (typical + 1e-30) / (emulation.predictive_sd(z) + 1e-30)
         return float(np.sqrt(np.mean((errors * np.clip(scales, 0.1, 2)) ** 2)))
 
-    def relative_error(self, predicted: Floats, actual: Floats) -> float:
-        """The typical error at some runs, as a share of their distance from the best fit."""
-        emulation, good = self.emulation, succeeded(actual)
-        if not good.any():
-            return 0.0
-        predicted, actual = (emulation.target.residuals(emulation.z[:1], y[good]) for y in (predicted, actual))
-        return float(np.quantile(lengths(actual - predicted) / (lengths(actual - emulation.residuals[0]) + 1), 0.6))
-
     def has_contender(self, z: Floats, predictions: Floats) -> bool:
         """Whether a fresh run fits about as well as the best."""
         emulation, axes = self.emulation, self.emulation.target.model_axes
@@ -164,10 +204,12 @@ def initial_design(target: Target, count: int, rng: Generator) -> Floats:
     return np.where(target.allowed(z)[:, None], z, target.prior.sample(rng, count))
 
 
-def informative(emulation: Emulation, fixed: Floats, pool: Floats, count: int) -> Floats:
+def informative(
+    emulation: Emulation, fixed: Floats, pool: Floats, count: int, process: GaussianProcess | None = None
+) -> Floats:
     """`fixed`, then the points of `pool` that leave the least variance over all of it, `count` in all."""
     z, num_fixed = np.concatenate([fixed[:count], pool[:POOL_SIZE]]), len(fixed[:count])
-    return z[most_informative(emulation.interpolant.process, emulation.transform.of_z(z), count, num_fixed)]
+    return z[most_informative(process or emulation.interpolant.process, emulation.transform.of_z(z), count, num_fixed)]
 
 
 def query_by_committee(emulation: Emulation, z: Floats, count: int, rng: Generator) -> Floats:
@@ -179,18 +221,14 @@ def query_by_committee(emulation: Emulation, z: Floats, count: int, rng: Generat
 
 
 def _differential_evolution(target: Target, z: Floats, rng: Generator) -> Floats:
-    """DE-MC (ter Braak 2006): propose z + gamma (a - b), for two other members. Empty if no point is possible."""
+    """Empty if no point is possible."""
     current, size = target.log_posterior(z), z.shape[1]
     if not np.isfinite(current).any():
         return z[:0]
-    for sweep in range(NUM_SWEEPS):
-        if sweep in (0, NUM_SWEEPS // 2):  # Stragglers would take too long to arrive.
-            near = np.flatnonzero(current >= current.max() - size - (30 if sweep == 0 else 12))
+    for turn in range(NUM_SWEEPS):
+        if turn in (0, NUM_SWEEPS // 2):  # Stragglers would take too long to arrive.
+            near = np.flatnonzero(current >= current.max() - size - (30 if turn == 0 else 12))
             chosen = rng.permutation(np.resize(rng.permutation(near), POPULATION_SIZE))
             z, current = z[chosen], current[chosen]
-        gamma = 2.38 / np.sqrt(2 * size) * np.exp(rng.uniform(-2, 0.5, (POPULATION_SIZE, 1)))
-        trials = z + gamma * (rng.permutation(z) - rng.permutation(z))
-        proposed = target.log_posterior(trials)
-        moved = proposed - current > -rng.exponential(size=POPULATION_SIZE)
-        z, current = np.where(moved[:, None], trials, z), np.where(moved, proposed, current)
+        z, current = sweep(target.log_posterior, z, current, rng)
     return z

@@ -11,11 +11,21 @@ from retrodict.inference.parts import Widening
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.points import spread_out
+from retrodict.surrogate.bounded_noise import softened
 from retrodict.surrogate.feasibility import FeasibilityClassifier, fit_classifier
-from retrodict.surrogate.interpolant import Interpolant, TrainedInterpolant, lengths, succeeded, train_interpolant
+from retrodict.surrogate.interpolant import (
+    Interpolant,
+    TrainedInterpolant,
+    in_noise_units,
+    lengths,
+    succeeded,
+    train_interpolant,
+)
+from retrodict.surrogate.sentinels import find_sentinels, set_aside
 
 MAX_PARAMETERS = 15
 MAX_KEPT = 400  # Training costs the cube of the number of runs.
+NEARLY_ALL = 0.9  # Of the readings' weight. With more, a posterior is as good as unwidened.
 NEAR_BEST, FAR_FROM_BEST = 5.0, 15.0
 """In noise sds beyond the best run's misfit: what looks like a good fit, and what (beyond twice it) is clearly none."""
 
@@ -30,7 +40,7 @@ class InputTransform:
 
 @dataclass(frozen=True, eq=False)
 class Emulation:
-    target: Target
+    stated: Target
     runs: np.ndarray
     """Which runs it rests on, best first."""
     z: Floats
@@ -38,6 +48,13 @@ class Emulation:
     transform: InputTransform
     trained: TrainedInterpolant
     feasibility: FeasibilityClassifier | None
+    sentinels: dict[int, float]
+    """The runs that are set aside as failed, and what each gave."""
+
+    @cached_property
+    def target(self) -> Target:
+        """The stated one, with any bounded noise softened. Runs are ranked and placed by it."""
+        return softened(self.stated)
 
     @property
     def interpolant(self) -> Interpolant:
@@ -47,6 +64,12 @@ class Emulation:
     def residuals(self) -> Floats:
         """(run, reading): the residuals of its runs."""
         return self.target.residuals(self.z[:1], self.interpolant.outputs)
+
+    @cached_property
+    def changes(self) -> Floats:
+        """(run, reading): from the best run, in units of the noise, on the scale that is interpolated."""
+        distances = lengths(self.residuals - self.residuals[0])
+        return in_noise_units(self.interpolant, lambda outputs: self.target.residuals(self.z[:1], outputs), distances)
 
     @cached_property
     def output_range(self) -> float:
@@ -78,8 +101,10 @@ class Emulation:
         """The emulated target, with only a `share` of the readings' weight, as if their noise were wider."""
         best = self.interpolant.outputs[0]
         batch_size = max(2**20 * len(best) // sum(self.interpolant.outputs.shape), 1)
-        target = self.target.emulated(lambda z: self.predict(z, optimistic), batch_size, shows_failures=True)
-        return replace(target, widening=Widening(share, self.z[0], best)) if share < 1 else target
+        source = self.stated if share > NEARLY_ALL else self.target
+        target = source.emulated(lambda z: self.predict(z, optimistic), batch_size, shows_failures=True)
+        is_bounded = source is not self.target  # Tempering cannot widen a hard bound.
+        return target if share >= 1 or is_bounded else replace(target, widening=Widening(share, self.z[0], best))
 
     def perturbed(self, z: Floats, rng: Generator) -> Floats:
         """(draw, term): predictions with errors like those of leaving a near run out, scaled to where each lies."""
@@ -91,8 +116,10 @@ class Emulation:
         return interpolant.restore(process.basis(x) @ process.coefficients(interpolant.deviations) + errors)
 
 
-def emulate(target: Target, z: Floats, predictions: Floats, transforms: Sequence[InputTransform]) -> Emulation | None:
+def emulate(stated: Target, z: Floats, predictions: Floats, transforms: Sequence[InputTransform]) -> Emulation | None:
     """Learn from runs at `z`, of which only the model's axes count. None if no run could have given the readings."""
+    target, sentinels = softened(stated), find_sentinels(stated, z, transforms[0].of_runs, predictions)
+    predictions = set_aside(predictions, sentinels)
     z, log_densities = _with_best_noise(target, z, predictions)
     failed = ~succeeded(predictions)
     order = np.argsort(-log_densities, kind="stable")
@@ -113,7 +140,7 @@ def emulate(target: Target, z: Floats, predictions: Floats, transforms: Sequence
         trained = replace(trained, interpolant=_without_false_optima(trained.interpolant, residuals))
     x = transforms[trained.transform].of_runs
     feasibility = fit_classifier(x[runs], x[failed], trained.num_near) if failed.any() else None
-    return Emulation(target, runs, z[runs], transforms[trained.transform], trained, feasibility)
+    return Emulation(stated, runs, z[runs], transforms[trained.transform], trained, feasibility, sentinels)
 
 
 def _without_false_optima(interpolant: Interpolant, residuals: Callable[[Floats], Floats]) -> Interpolant:

@@ -1,5 +1,6 @@
 """A Gaussian process with a linear trend, whose one kernel serves every output (Rasmussen and Williams 2006)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -106,11 +107,19 @@ class GaussianProcess:
         return known, solve_triangular(r, basis[:, len(self.x) :].T, trans="T", check_finite=False).T - known @ q
 
 
-def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remoteness: Floats) -> GaussianProcess:
+def fit_process(
+    x: Floats,
+    y: Floats,
+    centre: Floats,
+    directions: Floats,
+    remoteness: Floats,
+    scales: Sequence[float] = (-1.5, 0, 1.5),
+) -> GaussianProcess:
     """Restricted maximum likelihood, for a length scale along each of `directions` (coordinate, direction) and nuggets.
 
     `y` is in units of the noise. `remoteness` (run,) says how little each run matters, so that the process is free
-    to miss distant runs where following them would cost accuracy near the others.
+    to miss distant runs where following them would cost accuracy near the others. The search starts from the
+    best of `scales`, which are log inverse lengths.
     """
     offsets, count = (x - centre) @ directions, directions.shape[1]
     # The likelihood needs only the runs' inner products.
@@ -140,7 +149,8 @@ def fit_process(x: Floats, y: Floats, centre: Floats, directions: Floats, remote
         value = process.log_determinant + freedom * np.log(energy) + offset @ offset
         return value / 2, np.concatenate([by_length, by_nugget]) + offset / prior_sd
 
-    starts = [prior_mean + np.concatenate([np.full(count, a), [0, b, 0]]) for a in (-1.5, 0, 1.5) for b in (-3, 3)]
+    factors = (-3, 3) if remoteness.any() else (0,)
+    starts = [prior_mean + np.concatenate([np.full(count, a), [0, b, 0]]) for a in scales for b in factors]
     start = min(starts, key=lambda hyper: loss(hyper)[0])
     found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxfun": 30, "ftol": 1e-3})
     return build(found.x)[0]

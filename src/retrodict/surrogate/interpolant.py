@@ -85,15 +85,17 @@ def train_interpolant(transforms: Sequence[Floats], outputs: Floats, residuals: 
     for in_logs in (False, True)[: 1 + signed]:
         for transform, x in enumerate(transforms):
             rough = Interpolant(GaussianProcess(x, x[0], np.eye(x.shape[1]), distances), outputs, in_logs)
-            y = _in_noise_units(rough, residuals, distances)
+            y = in_noise_units(rough, residuals, distances)
             remoteness = np.maximum(distances, lengths(y))
             remoteness /= np.median(remoteness[:num_near]) + 1
-            process = fit_process(x, y, x[0], _directions(x, y, remoteness), remoteness)
+            process = fit_process(x, y, x[0], active_directions(x, y, remoteness), remoteness)
             interpolant = Interpolant(process, outputs, in_logs)
             errors = lengths(residuals(interpolant.left_out()[:num_near]) - actual[:num_near])
             squares = lengths(process.loo_residuals(y)) ** 2 * np.diag(process.precision)
             amplitude = np.sqrt(np.mean(squares[:num_near]))
-            loss = float(np.log(errors + 1e-4).mean())
+            # On a grid each run is given away by others at its level, even if nothing is known between levels.
+            between = amplitude * np.sqrt(process.variance((x[0] + x[:num_near]) / 2))
+            loss = float(np.log(np.maximum(errors, between) + 1e-4).mean())
             trials.append(TrainedInterpolant(interpolant, transform, float(amplitude), num_near, loss))
     return min(trials, key=lambda trial: trial.loss)
 
@@ -113,14 +115,14 @@ def _keeps_sign(outputs: Floats) -> np.ndarray:
     return (outputs.min(0) > 0) | (outputs.max(0) < 0)
 
 
-def _in_noise_units(interpolant: Interpolant, residuals: Residuals, distances: Floats) -> Floats:
+def in_noise_units(interpolant: Interpolant, residuals: Residuals, distances: Floats) -> Floats:
     """The deviations as residuals would show them if they were small: linear, and free of the outputs' units."""
     shrink = 1e-3 / (1 + distances[:, None])
     moved = residuals(interpolant.restore(interpolant.deviations * shrink))
     return np.nan_to_num((moved - moved[0]) / shrink, posinf=0, neginf=0)
 
 
-def _directions(x: Floats, y: Floats, remoteness: Floats) -> Floats:
+def active_directions(x: Floats, y: Floats, remoteness: Floats) -> Floats:
     """The axes, and the combinations of them that the outputs respond to, since a model may bend along either."""
     axes = np.eye(x.shape[1])
     if len(x) < 2 * x.shape[1] + 4 or x.shape[1] == 1:

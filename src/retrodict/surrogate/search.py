@@ -1,6 +1,8 @@
 """Least squares on the emulation, which costs no runs: where the best fit may lie, and where other modes may."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -10,11 +12,13 @@ from retrodict.numerics.differences import forward_jacobian
 from retrodict.numerics.least_squares import LevenbergMarquardt, Searches, damped_steps, limited, new_searches
 from retrodict.numerics.linalg import finite
 from retrodict.numerics.modes import NEGLIGIBLE, valley_between
-from retrodict.numerics.points import spread_out
 from retrodict.surrogate.emulation import Emulation
+from retrodict.surrogate.gaussian_process import squared_distances
 from retrodict.surrogate.interpolant import lengths
+from retrodict.surrogate.survey import Survey
 
 NUM_STARTS = 10  # For secondary modes.
+MAX_RANKED = 600  # The best points, among which those starts are sought.
 DIFFERENCE = 1e-5  # In prior sds. It trades truncation error against the rounding of a nearly singular kernel.
 DAMPINGS = np.array([1e-3, 0.05, 1, 20, 1e3])
 """Multiples of the damping, which is relative to the Hessian's largest entry. Trials are free, so they range far."""
@@ -43,23 +47,51 @@ class Candidate:
 
 
 def optimise(emulation: Emulation, starts: Floats, caution: Floats) -> list[Candidate]:
-    """Levenberg-Marquardt from each start, with its `caution` times the predictive sd as one more residual."""
+    """From each start, with its `caution` times the predictive sd as one more residual."""
+    with np.errstate(invalid="ignore", over="ignore"):  # Far from the runs, logarithms may extrapolate to infinity.
+        return _candidates(emulation, _least_squares(emulation, partial(_residuals, emulation), starts, caution))
+
+
+def surveyed_optima(survey: Survey, z: Floats) -> Floats:
+    """Where the survey predicts the best fits, from the best of the points `z` and of the runs in each basin."""
+    emulation, axes = survey.emulation, survey.emulation.target.model_axes
+
+    def residuals(z: Floats, caution: Floats) -> Floats:
+        flat = np.concatenate(z)
+        return np.column_stack([survey.residuals(flat), flat[:, axes]]).reshape(*z.shape[:2], -1)
+
+    z = np.concatenate([emulation.z, z])
+    z = z[np.argsort(lengths(residuals(z[None], z[:0])[0]), kind="stable")[:MAX_RANKED]]
+    starts = z[_basins(emulation.transform.of_z(z))]
+    return _least_squares(emulation, residuals, starts, np.zeros(len(starts)))
+
+
+def _basins(x: Floats) -> np.ndarray:
+    """Nearest-better clustering (Preuss 2010): of points that come best first, those farthest from a better one."""
+    squares = np.where(np.tri(len(x), k=-1, dtype=bool), squared_distances(x, x), np.inf)
+    return np.argsort(-squares.min(1), kind="stable")[: NUM_STARTS + 1]
+
+
+def _least_squares(
+    emulation: Emulation, function: Callable[[Floats, Floats], Floats], starts: Floats, caution: Floats
+) -> Floats:
+    """Levenberg-Marquardt. `function` takes points (search, point, axis) and each search's caution to residuals."""
     target, axes = emulation.target, emulation.target.model_axes
 
     def propose(batch: Searches) -> dict[str, Floats]:
         z, weights = batch["z"], batch["caution"]
-        residuals, jacobian = forward_jacobian(lambda z: _residuals(emulation, z, weights), z, DIFFERENCE, axes)
+        residuals, jacobian = forward_jacobian(lambda z: function(z, weights), z, DIFFERENCE, axes)
         jacobian, dampings = finite(jacobian), batch["damping"][:, None] * DAMPINGS
         hessian, gradient = jacobian @ jacobian.mT, -finite(residuals)[:, None] @ jacobian.mT
         trials = np.repeat(z[:, None], len(DAMPINGS), 1)
         trials[..., axes] += limited(damped_steps(hessian, gradient, dampings * hessian.max((1, 2))[:, None]))
         flat = np.concatenate(trials)
         barred = (~target.allowed(flat) | emulation.failures(flat).any(0)).reshape(dampings.shape)
-        log_density = np.where(barred, -np.inf, _log_density(emulation, trials, weights))
+        log_density = np.where(barred, -np.inf, _log_density(function(trials, weights)))
         return {"z": trials, "log_density": log_density, "damping": dampings}
 
-    searches = new_searches(_log_density(emulation, starts[:, None], caution)[:, 0], 1e-3, z=starts, caution=caution)
-    return _candidates(emulation, METHOD.run(searches, propose)["z"])
+    searches = new_searches(_log_density(function(starts[:, None], caution))[:, 0], 1e-3, z=starts, caution=caution)
+    return METHOD.run(searches, propose)["z"]
 
 
 def _residuals(emulation: Emulation, z: Floats, caution: Floats) -> Floats:
@@ -70,8 +102,8 @@ def _residuals(emulation: Emulation, z: Floats, caution: Floats) -> Floats:
     return residuals.reshape(*z.shape[:2], -1)
 
 
-def _log_density(emulation: Emulation, z: Floats, caution: Floats) -> Floats:
-    return -(lengths(_residuals(emulation, z, caution)) ** 2) / 2
+def _log_density(residuals: Floats) -> Floats:
+    return -(lengths(residuals) ** 2) / 2
 
 
 def _candidates(emulation: Emulation, z: Floats) -> list[Candidate]:
@@ -96,9 +128,9 @@ def secondary_modes(emulation: Emulation, main: Floats) -> list[Candidate]:
     """Other optima of the emulation that may hold mass, best first."""
 
     def log_density(z: Floats) -> Floats:
-        return _log_density(emulation, z[None], np.zeros(1))[0]
+        return _log_density(_residuals(emulation, z[None], np.zeros(1)))[0]
 
-    starts = emulation.z[spread_out(emulation.z[:, emulation.target.model_axes], [0], NUM_STARTS + 1)[1:]]
+    starts = emulation.z[_basins(emulation.interpolant.process.x)[1:]]
     found: list[Candidate] = []
     for candidate in sorted(optimise(emulation, starts, np.zeros(len(starts))), key=lambda each: -each.gain):
         if candidate.is_possible:

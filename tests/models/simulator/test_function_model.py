@@ -158,7 +158,7 @@ def test_a_derivative_of_an_output_is_refused():
 
 
 def test_the_run_that_times_a_function_is_stored_and_offered(tmp_path):
-    stated = problem(function_file(tmp_path, "time.sleep(0.03)"), tmp_path)
+    stated = problem(function_file(tmp_path, "time.sleep(0.06)"), tmp_path)
     for _ in range(2):
         with target_of(stated, tmp_path / "out", is_timed=True) as target:
             before = len(calls(tmp_path))

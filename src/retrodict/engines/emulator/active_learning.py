@@ -1,29 +1,27 @@
 """Active learning: batches of runs, one after another, until fresh runs confirm the emulation or the budget ends."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.engines.emulator.mirrors import Mirrors
+from retrodict.engines.emulator.sampling import sample
 from retrodict.engines.emulator.training_set import TrainingSet
-from retrodict.engines.importance.engine import Smc
+from retrodict.engines.optimise.symmetry import Symmetry, candidates
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.runtime.best_point import BestPoint
-from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context
-from retrodict.runtime.forecast import Forecast
 from retrodict.runtime.serialisation import State
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, expected_error, share_for
-from retrodict.surrogate.acquisition import MAX_RELATIVE_ERROR, POPULATION_SIZE, Planner, initial_design
+from retrodict.surrogate.acquisition import POPULATION_SIZE, Planner, initial_design
+from retrodict.surrogate.emulation import NEARLY_ALL
 
 BATCH = 8
 """Fixed, so that the answer does not depend on the number of workers."""
 CONFIRMED = 1.5 * TOLERANCE
 """The error that fresh runs may show. They are then learnt too, which leaves far less."""
-EXPLORE_UNTIL = 48
-"""Runs up to this number, and one batch for each such number, may go on a mere chance of another mode."""
 MAX_BARREN = 4
 """Batches to try over the prior before concluding that the model gives nothing."""
 
@@ -38,8 +36,7 @@ class ActiveLearning:
 
     def start(self, rng: Generator) -> State:
         runs = TrainingSet.stored(self.target)
-        errors = {"confirmed": np.inf, "prior_error": np.inf}
-        return errors | {"runs": vars(runs), "population": runs.z[:0], "explored": 0}
+        return {"runs": runs.state, "population": runs.z[:0], "confirmed": np.inf, "surveyed": False}
 
     def step(self, state: State, rng: Generator) -> State:
         runs = TrainingSet(**state["runs"])
@@ -56,51 +53,73 @@ class ActiveLearning:
         best = emulation.z[:1]
         self.context.best.offer(best, self.target.log_posterior(best, runs.predictions[emulation.runs[:1]]))
         planner = Planner(emulation, rng)
-        need = self._need(state, runs, planner)
+        mirrors = Mirrors(planner.survey)
+        need = self._need(state, planner, mirrors)
         if spent or not need:
             state = state | self._conclude(state, planner, need, spent)
             if state["done"]:
                 return state
         if need == "search":
-            return self._run(state, planner.search(count))[0] | {"confirmed": np.inf}
-        if need in ("modes", "unexplored") or not len(population := planner.population(state["population"])):
-            return self._explore(state, planner, count)
+            return self._run(state, planner.search(count))[0] | {"confirmed": np.inf, "surveyed": False}
+        if need == "modes":
+            return self._explore(state, planner, planner.resolve_modes(count))[0] | {"surveyed": state["surveyed"]}
+        if need == "open" or not len(population := planner.population(state["population"])):
+            return self._survey(state, planner, mirrors, count)
         state, z, predictions = self._run(state, planner.refine(population, count))
         return state | {"population": population, "confirmed": planner.confirmed_error(population, z, predictions)}
 
-    def _need(self, state: State, runs: TrainingSet, planner: Planner) -> str:
+    def _need(self, state: State, planner: Planner, mirrors: Mirrors) -> str:
         """What stands in the way of a verdict, if anything."""
         if planner.searching:
             return "search"
+        is_only_mode = self.target.start is not None
+        if (
+            not is_only_mode and planner.fits_poorly and planner.leaves_open
+        ):  # No use refining what may be a false mode.
+            return "open"
         if state["confirmed"] > CONFIRMED:
             return "emulator"
         if expected_error(planner.emulation, planner.narrowed(state["population"]), planner.rng) > TOLERANCE:
             return "emulator"
-        if any(candidate.is_likely for candidate in planner.unresolved_modes):
-            return "modes"
-        if self.target.start:
+        if is_only_mode:
             return ""
-        allowed = len(runs.z) < EXPLORE_UNTIL or state["explored"] < runs.num_made // EXPLORE_UNTIL
-        spare = not state["explored"] or (runs.num_made < self.budget and allowed)
-        if spare and planner.unresolved_modes:
+        if state["surveyed"] and any(candidate.is_likely for candidate in planner.unresolved_modes):
             return "modes"
-        return "unexplored" if state["prior_error"] > MAX_RELATIVE_ERROR and (spare or planner.fits_poorly) else ""
+        return "" if state["surveyed"] and not (planner.leaves_open or mirrors.are_in_doubt) else "open"
 
-    def _explore(self, state: State, planner: Planner, count: int) -> State:
-        """Look for other modes: at those that the emulation shows, or else over the prior."""
-        choose = planner.resolve_modes if planner.unresolved_modes else planner.explore
-        state, z, predictions = self._run(state, choose(count))
+    def _survey(self, state: State, planner: Planner, mirrors: Mirrors, count: int) -> State:
+        """Run mirror images of the best run and the regions that are open, and confirm any symmetry that shows."""
+        symmetries, images = mirrors.untested(0 if state["surveyed"] else count // 2)
+        state, predictions = self._explore(state, planner, planner.explore(count, images))
+        same = mirrors.repeat(np.zeros(1, int), predictions[: len(images)])
+        if self.target.prior.requirements:  # They may bar the image of a run.
+            return state
+        for symmetry in [each for each, holds in zip(symmetries, same, strict=False) if holds]:
+            state = self._confirm(state, mirrors, symmetry)
+        return state
+
+    def _confirm(self, state: State, mirrors: Mirrors, symmetry: Symmetry) -> State:
+        runs, emulation, witnesses = TrainingSet(**state["runs"]), mirrors.survey.emulation, mirrors.witnesses()
+        is_new = len(runs.with_symmetry(symmetry, emulation.z[0]).group) > len(runs.group)
+        if not is_new or symmetry not in candidates(self.target.prior) or runs.num_made + len(witnesses) > self.budget:
+            return state
+        state, _, predictions = self._run(state, symmetry.apply(emulation.z[witnesses]))
+        if not mirrors.repeat(witnesses, predictions).all():
+            return state
+        return state | {"runs": TrainingSet(**state["runs"]).with_symmetry(symmetry, emulation.z[0]).state}
+
+    def _explore(self, state: State, planner: Planner, z: Floats) -> tuple[State, Floats]:
+        """Runs that look for other modes, and their predictions. They also test the survey, which has not seen them."""
+        state, z, predictions = self._run(state, z)
         if planner.has_contender(z, predictions):
             state = state | {"confirmed": np.inf}
-        if not planner.unresolved_modes:
-            state = state | {"prior_error": planner.relative_error(planner.emulation.mean(z), predictions)}
-        return state | {"explored": state["explored"] + 1}
+        return state | {"surveyed": not planner.survey.is_refuted(z, predictions)}, predictions
 
     def _run(self, state: State, z: Floats) -> tuple[State, Floats, Floats]:
         runs = TrainingSet(**state["runs"])
         z = z[: self.budget - runs.num_made]
-        predictions = self.target.predict(z)
-        return state | {"runs": vars(runs.plus(z, predictions))}, z, predictions
+        runs = runs.plus(z, self.target.predict(z))
+        return state | {"runs": runs.state}, z, runs.usable(self.target)[len(runs.z) - len(z) :]
 
     def _conclude(self, state: State, planner: Planner, need: str, spent: bool) -> State:
         """Draw in earnest, and check the emulation again where those draws lie."""
@@ -111,16 +130,16 @@ class ActiveLearning:
         if not spent and math.hypot(*errors.values()) > TOLERANCE:
             return {"done": False}
         share = share_for(errors["emulator"])
-        # Sampling is cheap to repeat, and is no charge on the budget of runs. Its densities may be widened.
-        context = replace(self.context, checkpoint=Checkpoint(), max_runs=None, forecast=Forecast(), best=BestPoint())
-        draws = Smc().run(emulation.as_target(share), context.within(f"after {len(state['runs']['z'])}"))
+        draws = sample(emulation.as_target(share), self.context.within(f"after {len(state['runs']['z'])}"))
         z = draws.flat[:1000]
-        if share > 0.9:
+        if share > NEARLY_ALL:
             errors["emulator"] = expected_error(emulation, z, rng)
         accurate = math.hypot(*errors.values()) <= TOLERANCE
         if not (spent or accurate):
             return {"done": False, "population": z[:POPULATION_SIZE]}
         fault = need if accurate or need == "search" else max(errors, key=errors.__getitem__)
+        if fault and not self.target.start and planner.is_widely_open:  # That is the first thing to mend.
+            fault = "open"
         kept = {key: getattr(draws, key) for key in ("z", "ess", "faults", "log_evidence", "log_evidence_error")}
         findings = [vars(finding) for finding in draws.findings]
         return {"done": True, "draws": kept, "findings": findings, "errors": errors, "share": share, "fault": fault}

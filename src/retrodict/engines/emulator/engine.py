@@ -15,14 +15,15 @@ from retrodict.runtime.serialisation import State
 from retrodict.runtime.threads import one_blas_thread
 from retrodict.surrogate.emulation import MAX_PARAMETERS
 from retrodict.surrogate.interpolant import succeeded
+from retrodict.surrogate.sentinels import sentinel_findings
 
 RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 256, 640  # Without max_runs, so that a rough model ends.
 
 _FAULTS = {
     "search": "it was still looking for the best fit. Narrower priors, or a `start` for each, shorten the search.",
     "modes": "a second region that may fit as well had not been ruled in or out. Narrower priors can exclude it.",
-    "unexplored": "too little was known of the outputs elsewhere in the priors to rule out a better fit there. "
-    'Narrow the priors, give each parameter a `start`, or use the engine "smc" if the model is cheap enough.',
+    "open": "its runs had not ruled out another mode elsewhere in the priors. Narrow the priors, above all of periods "
+    'and positions, or use the engine "smc" if the model is cheap enough.',
     "border": "failed runs border the posterior, and where exactly was not settled. Mend the model there, or state "
     "the limit with `require`.",
     "emulator": "fresh runs had not confirmed it. If more runs do not help, the outputs are rough or noisy: "
@@ -78,7 +79,8 @@ def _posterior(target: Target, state: State, runs: TrainingSet) -> Draws:
         log_evidence=draws.log_evidence if has_evidence else None,
         log_evidence_error=float(np.hypot(draws.log_evidence_error or 0, error)) if has_evidence else None,
         target=emulation.as_target(state["share"]),
-        findings=[Finding(**finding) for finding in state["findings"]],
+        findings=[Finding(**finding) for finding in state["findings"]]
+        + sentinel_findings(target, runs.z, emulation.sentinels),
         details={
             "emulator_error": error,
             "error_at_fresh_runs": state["confirmed"] if np.isfinite(state["confirmed"]) else None,

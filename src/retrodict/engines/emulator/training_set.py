@@ -1,14 +1,19 @@
 """The runs that a fit has made or taken over, and what is learnt from them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtr
 
+from retrodict.engines.optimise.symmetry import Group, Symmetry
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.runtime.serialisation import State
 from retrodict.surrogate.emulation import Emulation, InputTransform, emulate
+from retrodict.surrogate.gaussian_process import squared_distances
+from retrodict.surrogate.sentinels import find_sentinels, set_aside
 
 ADOPTED = -1
 """The batch number of runs from an earlier fit."""
@@ -19,6 +24,10 @@ class TrainingSet:
     z: Floats
     predictions: Floats
     batch: np.ndarray
+    symmetries: list[State] = field(default_factory=list)
+    """Those that the runs have shown. Points are folded by them, so that a run stands for all its mirror images."""
+    centre: Floats | None = None
+    """Of the region that they are folded into."""
 
     @classmethod
     def stored(cls, target: Target) -> "TrainingSet":
@@ -38,10 +47,42 @@ class TrainingSet:
     def plus(self, z: Floats, predictions: Floats) -> "TrainingSet":
         earlier = self.predictions.reshape(len(self.z), predictions.shape[1])
         batches = np.append(self.batch, np.full(len(z), self.batch.max(initial=ADOPTED) + 1))
-        return TrainingSet(np.concatenate([self.z, z]), np.concatenate([earlier, predictions]), batches)
+        return replace(
+            self, z=np.concatenate([self.z, z]), predictions=np.concatenate([earlier, predictions]), batch=batches
+        )
+
+    def with_symmetry(self, symmetry: Symmetry, best: Floats) -> "TrainingSet":
+        stated = {"order": np.array(symmetry.order), "signs": np.array(symmetry.signs)}
+        return replace(self, symmetries=[*self.symmetries, stated], centre=best)
+
+    @cached_property
+    def group(self) -> Group:
+        symmetries = [Symmetry(tuple(each["order"]), tuple(each["signs"])) for each in self.symmetries]
+        return Group.of(self.z.shape[1], symmetries)
+
+    def fold(self, z: Floats) -> Floats:
+        return z if self.centre is None else self.group.apply(z, self.group.nearest(z, self.centre))
 
     def emulation(self, target: Target) -> Emulation | None:
-        return emulate(target, self.z, self.predictions, _transforms(target, self.z)) if len(self.z) else None
+        """Its runs and sentinels are numbered as here."""
+        if not len(self.z):
+            return None
+        z, kept = self.fold(self.z), np.arange(len(self.z))
+        if self.symmetries:  # A run and its image would each predict the other, and hide the error.
+            kept = kept[~np.tril(squared_distances(*[z[:, target.model_axes]] * 2) < 1e-12, -1).any(1)]
+        if not (found := emulate(target, z[kept], self.predictions[kept], _transforms(target, z[kept], self.fold))):
+            return None
+        sentinels = {int(kept[run]): value for run, value in found.sentinels.items()}
+        return replace(found, runs=kept[found.runs], sentinels=sentinels)
+
+    def usable(self, target: Target) -> Floats:
+        """The predictions, failed where a run gave a sentinel."""
+        x = _transforms(target, self.z, self.fold)[0].of_runs
+        return set_aside(self.predictions, find_sentinels(target, self.z, x, self.predictions))
+
+    @property
+    def state(self) -> State:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def record(self, target: Target) -> State:
         """For plots."""
@@ -51,7 +92,7 @@ class TrainingSet:
         return {"runs": {"names": names, "values": values, "batch": self.batch}}
 
 
-def _transforms(target: Target, z: Floats) -> list[InputTransform]:
+def _transforms(target: Target, z: Floats, fold: Callable[[Floats], Floats]) -> list[InputTransform]:
     """`z` itself, which stretches the ends of a bounded prior as logarithms do; and `z` with that stretch undone."""
     prior, axes = target.prior, target.model_axes
     bounded, medians = np.zeros(target.dimension, bool), prior.values(np.zeros((1, target.dimension)))
@@ -60,6 +101,7 @@ def _transforms(target: Target, z: Floats) -> list[InputTransform]:
             bounded[unknown.axes] = all(np.isfinite(end).all() for end in prior.distribution(name, medians).support)
 
     def stretched(points: Floats) -> Floats:
+        points = fold(points)
         # Every point of a count's step gives the model the same value.
         return (np.clip(prior.to_z(prior.values(points)), -40, 40) if prior.discrete else points)[:, axes]
 

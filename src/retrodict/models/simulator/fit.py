@@ -7,6 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.errors import Finding
+from retrodict.inference.costs import LONG_FOR_SIMULATOR, is_worth_emulating
 from retrodict.inference.engine import Draws
 from retrodict.inference.model import Failures, Prepared, Review, Scope
 from retrodict.inference.parts import Gradient, Predictor, RunSource
@@ -18,7 +19,6 @@ from retrodict.models.simulator.cache.failures import failure_example
 from retrodict.models.simulator.cache.validation import FIT_TOLERANCE, reference_state, samples
 from retrodict.models.simulator.rows.layout import LayoutPlanner
 from retrodict.models.simulator.rows.trials import TRIAL_DRAWS
-from retrodict.models.simulator.workers.job import SLOW_SECONDS
 from retrodict.models.simulator.workers.repeats import first_change
 from retrodict.numerics.rows import size_of, take, thinned
 from retrodict.priors.prior import Values
@@ -29,8 +29,9 @@ MAX_OFFERED, MAX_OFFERED_NUMBERS = 4000, 2**24
 """The most stored runs, and numbers in them, that an engine is offered to start from."""
 WARM_UP_SECONDS = 2.0
 """A first run that takes less may owe its time to imports and caches, so a second is timed too."""
-RUN_SECONDS = 1e-3
-"""A guess for a function that is not slow."""
+RUN_SECONDS, SLOW_RUN_SECONDS, COSTLY_RUN_SECONDS = 1e-3, 0.1, 10.0
+"""What engines are told of a run, in steps so coarse that the time measured seldom changes the answer: for a function
+that is fitted directly, for one that is emulated but takes under three times the second figure, and for all else."""
 MAX_REFITS = 2
 """For other tables, or after failures that passed. Each costs a whole fit."""
 
@@ -60,12 +61,15 @@ class SimulatorFit:
     def _target(self) -> Target:
         predictor = Predictor.of(self._forward, self.likelihood, self.context, seconds=RUN_SECONDS)
         target = Target(self.prior, self.likelihood, predictor)
-        timing: State = {"slow": True, "z": np.empty((0, self.prior.dimension))}
+        timing: State = {"seconds": COSTLY_RUN_SECONDS, "z": np.empty((0, self.prior.dimension))}
         if not self.pool.code.is_always_slow:
             timing = self.context.once("run time", lambda _: self._time(target))
         is_traced = all(self.pool.traced(group.spec) for group in self.evaluator.plan.groups)
         gradient = Gradient.of(self._forward, self.likelihood, is_large=True) if is_traced else None
-        predictor = replace(predictor, is_slow=bool(timing["slow"]), gpu=gradient and gradient.gpu)
+        if self._is_slow(timing["seconds"]) or self.pool.code.is_always_slow:
+            seconds = SLOW_RUN_SECONDS if timing["seconds"] < 3 * SLOW_RUN_SECONDS else COSTLY_RUN_SECONDS
+            predictor = replace(predictor, is_slow=True, seconds=seconds)
+        predictor = replace(predictor, gpu=gradient and gradient.gpu)
         runs = RunSource(stored=lambda: self._stored_runs(timing["z"]))
         return replace(target, predictor=predictor, gradient=gradient, runs=runs)
 
@@ -119,19 +123,22 @@ class SimulatorFit:
         found, probed = evaluator.stored(values := self._named(points), None)
         return take(values, found), self.likelihood.predictions(values, probed, len(points))[found]
 
+    def _is_slow(self, seconds: float) -> bool:
+        return is_worth_emulating(seconds, len(self.likelihood.model_axes), LONG_FOR_SIMULATOR)
+
     def _time(self, target: Target) -> State:
         """Time one or two runs. They count, and their times are stored, so the answer stays."""
         times, z = list[float](), self._central_draws()
         if not len(target.model_axes):  # Its one run is counted when an engine asks for it.
             target.predictor.function(z[:1])
-            return {"slow": self.evaluator.seconds > SLOW_SECONDS, "z": z[:1]}
+            return {"seconds": self.evaluator.seconds, "z": z[:1]}
         for count in range(1, len(z) + 1):
             worked = not np.isnan(target.predict(z[count - 1 : count])).any()
             if worked or self.evaluator.seconds > WARM_UP_SECONDS:
                 times.append(self.evaluator.seconds)
-            if times and (len(times) == 2 or not SLOW_SECONDS < times[0] < WARM_UP_SECONDS):
+            if times and (len(times) == 2 or not self._is_slow(times[0]) or times[0] > WARM_UP_SECONDS):
                 break
-        return {"slow": min(times, default=self.evaluator.seconds) > SLOW_SECONDS, "z": z[:count]}
+        return {"seconds": min(times, default=self.evaluator.seconds), "z": z[:count]}
 
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
         """Whether the model has stayed the same, and the tables and the failures hold where the posterior lies."""

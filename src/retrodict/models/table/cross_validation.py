@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.inference.error import Discrepancy
 from retrodict.language.arrays import Floats
 from retrodict.numerics.weights import LEVELS
-from retrodict.surrogate.accuracy import derived_sds, expected_error, robust_rms
+from retrodict.surrogate.accuracy import derived_sds, errors_between, expected_error, robust_rms
 from retrodict.surrogate.emulation import Emulation
 from retrodict.surrogate.gaussian_process import squared_distances
 from retrodict.surrogate.interpolant import Interpolant
@@ -28,10 +27,33 @@ def cross_validation_error(
     errors = [(expected_error(emulation, z, rng), "runs one at a time")]
     for words, omitted, factor in _omissions(emulation, runs, z):
         if not omitted.all():
-            rest = Interpolant(whole.process.of_runs(~omitted), whole.outputs[~omitted], whole.in_logs)
-            changes = Discrepancy.between(emulation.target, z, predictions, rest(x), spreads).each()
+            changes = errors_between(emulation, z, predictions, _of_runs(whole, ~omitted)(x), spreads)
             errors.append((factor * robust_rms(changes), words))
+    for name, column in runs.items():
+        kinked = _kink_errors(emulation, column[emulation.runs], emulation.target.prior.values(z)[name], z, spreads)
+        errors.append((robust_rms(kinked), f"the runs to either side in {name}, as for a kink between them,"))
     return max(errors)
+
+
+def _kink_errors(emulation: Emulation, column: Floats, drawn: Floats, z: Floats, spreads: Floats) -> Floats:
+    """At draws in some cells of one parameter: the lesser change, if the runs below or those above are extrapolated.
+
+    With a kink in the cell, one of the two is the truth. A smooth interpolant rounds the kink off and still predicts
+    each run from its neighbours, so leaving runs out on both sides at once does not show it.
+    """
+    whole, levels = emulation.interpolant, np.unique(column)
+    cells, errors = np.searchsorted(levels, drawn), [np.zeros(1)]
+    for cell in np.unique(np.quantile(cells, LEVELS, method="nearest")):
+        if 0 < cell < len(levels):
+            own, below = z[cells == cell], column < levels[cell]
+            x = emulation.transform.of_z(own)
+            sides = [_of_runs(whole, side)(x) for side in (below, ~below)]
+            errors.append(np.minimum(*(errors_between(emulation, own, whole(x), side, spreads) for side in sides)))
+    return np.concatenate(errors)
+
+
+def _of_runs(whole: Interpolant, kept: np.ndarray) -> Interpolant:
+    return Interpolant(whole.process.of_runs(kept), whole.outputs[kept], whole.in_logs)
 
 
 def _omissions(emulation: Emulation, runs: Mapping[str, Floats], z: Floats) -> list[tuple[str, np.ndarray, float]]:

@@ -15,14 +15,14 @@ from retrodict.models.table.cross_validation import cross_validation_error
 from retrodict.models.table.interpolation import MatchedRuns
 from retrodict.models.table.next_runs import first_batch, next_batch
 from retrodict.models.table.prediction import fitted_state
-from retrodict.models.table.scales import outside
-from retrodict.numerics.points import spread_out
+from retrodict.models.table.scales import inside, outside
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, share_for
-from retrodict.surrogate.acquisition import DESIGN_SHARE, MAX_RELATIVE_ERROR, POPULATION_SIZE, Planner
+from retrodict.surrogate.acquisition import DESIGN_SHARE, POPULATION_SIZE, Planner
 from retrodict.surrogate.emulation import MAX_KEPT, Emulation
 from retrodict.surrogate.interpolant import succeeded
+from retrodict.surrogate.sentinels import sentinel_findings
 
 MAX_OUTSIDE, MAX_UNTESTED = 0.02, 0.2
 """The shares of the posterior, and of a prior, that may lie beyond the runs without a word."""
@@ -76,18 +76,19 @@ def _weight_of_readings(emulation: Emulation, z: Floats, error: float) -> float:
 def _verdict(matched: MatchedRuns, draws: Draws, error: float, omitted: str, share: float, rng: Generator) -> Review:
     """`error` was shown by leaving out what is `omitted`, and leaves the readings a `share` of their weight."""
     assert matched.global_surrogate
-    planner, z = Planner(matched.global_surrogate, rng), draws.some(POPULATION_SIZE)
+    planner = Planner(matched.global_surrogate, rng, lambda z: inside(matched.good_values, matched.prior.values(z)))
+    z = draws.some(POPULATION_SIZE)
     border = border_error(planner.emulation, planner.population(z)) if planner.emulation.feasibility else 0.0
     beyond = outside(matched.good_values, matched.prior.values(draws.flat))
     extrapolated = [name for name, which in beyond.items() if which.mean() > MAX_OUTSIDE]
-    unexplored = _unexplored(planner)
+    unexplored = planner.leaves_open
     faults = {
         f"Leaving out {omitted} shows an error in the log likelihood of {error:,.2f}, where {TOLERANCE} is "
         "allowed.": error > TOLERANCE,
         f"The posterior reaches beyond its runs in {listing(extrapolated)}.": bool(extrapolated),
         "Failed runs border the posterior, and it is not clear where.": border > TOLERANCE,
         "Another region may fit as well.": any(candidate.is_likely for candidate in planner.unresolved_modes),
-        "The best fit is poor, and the runs are too far apart to rule out a better one.": unexplored,
+        "The runs are too far apart to rule out another mode between them.": unexplored,
     }
     findings, next_runs = _notes(matched, rng), None
     if reasons := " ".join(sentence for sentence, holds in faults.items() if holds):
@@ -95,14 +96,6 @@ def _verdict(matched: MatchedRuns, draws: Draws, error: float, omitted: str, sha
         findings.insert(0, Finding("not_converged", f"The table cannot settle the posterior. {reasons} {NEXT}"))
     details = {"table_runs": len(matched.complete_runs), "table_error": error}
     return Review(findings=findings, next_runs=next_runs, details=details, log_evidence_error=error)
-
-
-def _unexplored(planner: Planner) -> bool:
-    if not planner.fits_poorly:
-        return False
-    interpolant = planner.emulation.interpolant
-    far = spread_out(interpolant.process.x, [0], 16)[1:]
-    return planner.relative_error(interpolant.left_out()[far], interpolant.outputs[far]) > MAX_RELATIVE_ERROR
 
 
 def _why_empty(matched: MatchedRuns) -> str:
@@ -122,7 +115,11 @@ def _why_empty(matched: MatchedRuns) -> str:
 
 def _notes(matched: MatchedRuns, rng: Generator) -> list[Finding]:
     """What the user should know even of a table that suffices."""
-    contents, findings = matched.contents, []
+    assert matched.global_surrogate
+    contents, findings = (
+        matched.contents,
+        sentinel_findings(matched.scorer, matched.z, matched.global_surrogate.sentinels),
+    )
     if num_partial := contents.rows.num_runs - len(matched.complete_runs):
         message = f"{num_partial:,} runs are left out, as they lack rows for some conditions of the data. Add those."
         findings.append(Finding("missing", message))

@@ -92,11 +92,11 @@ class MatchedRuns:
         def transform(scales: InputScales) -> InputTransform:
             return InputTransform(scales(self.values)[runs], lambda z: scales(self.prior.values(z)))
 
-        emulation = emulate(self.scorer, self._z[runs], self.predictions[runs], list(map(transform, self.scales)))
+        emulation = emulate(self.scorer, self.z[runs], self.predictions[runs], list(map(transform, self.scales)))
         return emulation and replace(emulation, runs=runs[emulation.runs])
 
     @cached_property
-    def _z(self) -> Floats:
+    def z(self) -> Floats:
         z = self.prior.to_z(self.prior.values(np.zeros((len(self.predictions), self.prior.dimension))) | self.values)
         finite = np.nan_to_num(z, nan=0.0, posinf=OFF_PRIOR, neginf=-OFF_PRIOR)
         back = self.prior.values(finite)

@@ -41,7 +41,7 @@ def next_batch(
         ends = [values[name].argmin(), values[name].argmax()]
         fixed.append(z[ends][(values[name][ends] < column.min()) | (values[name][ends] > column.max())])
     fixed.append(query_by_committee(emulation, population, count // 2, planner.rng))
-    fixed.append(planner.explore(count // 3 if unexplored else 0))
+    fixed.append(planner.explore(count // 2 if unexplored else 0))
     near = informative(emulation, np.concatenate(fixed), z, max(count // 3, sum(map(len, fixed))))
     return _new_runs(matched, informative(emulation, near, np.concatenate([population, z]), count))
 
