@@ -1,5 +1,6 @@
 """A solver bound to some probes, ready to answer them for any draws at any refinement."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from retrodict.likelihood.signature import Probe, distinct_points
 from retrodict.models.equations.system import System
 from retrodict.models.solver.choice import BackendFactory
 from retrodict.models.solver.shared.backend import Request
+from retrodict.models.solver.shared.branch import GUESS, Branch
 from retrodict.numerics.rows import size_of
 from retrodict.priors.prior import Values
 
@@ -38,6 +40,13 @@ class BoundSolver:
         use_at = np.repeat(np.array([distinct.index(use) for use in self.uses], int), sizes)
         self.request = Request(scope, columns, self.num_solves, distinct, points, use_at, solve_at)
         self.backend = make_backend(self.request)
+        self.branch: Branch | None = None
+
+    def on_branch(self, branch: Branch | None) -> "BoundSolver":
+        """With None, that which the backend comes to by itself."""
+        other = copy.copy(self)
+        other.branch = branch
+        return other
 
     def table(self, values: Values, xp: Namespace = np) -> Array:
         """(..., number): the values that the equations use."""
@@ -66,6 +75,9 @@ class BoundSolver:
         count, threads = size_of(values), threads or self.threads
         if not len(self.request.points) or not count:
             return np.empty((count, len(self.request.points))), np.zeros(count, bool)
+        if self.branch and GUESS not in values:
+            profiles = self.branch.for_experiments(self.request.columns, self.num_solves)
+            values = values | {GUESS: np.broadcast_to(profiles, (count, *profiles.shape))}
         with np.errstate(all="ignore"):
             answers, gave_up = self.backend.solve(values, refinement, threads, tied)
             if self.backend.extrapolated:

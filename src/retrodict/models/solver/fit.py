@@ -17,8 +17,10 @@ from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Probe
 from retrodict.models.solver.accuracy import RELATIVE_ERROR, estimate_error, finer, reference, refine_for_values
 from retrodict.models.solver.bound import BoundSolver
+from retrodict.models.solver.branch_search import BranchSearch, ends_beside
 from retrodict.models.solver.sensitivities import Directions, Sensitivities, traced
 from retrodict.models.solver.shared import costs
+from retrodict.models.solver.shared.branch import BRANCH, Branch
 from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 
@@ -27,7 +29,11 @@ LARGEST_EVIDENCE_ERROR = 1.0  # In logs. More could reorder the models in a comp
 _LARGEST_RELATIVE_ERROR = 10 * RELATIVE_ERROR
 _LEAST_SOLVED = 0.9  # The share of draws that both refinements must solve, for an estimate of the error to count.
 _LOOSE = 0.25  # The refinement for an ODE whose readings are rough. It nearly halves the steps.
+_DECISIVE = 5.0  # In log density. A branch that fits so much better is taken, and one so much worse is passed over.
+_MOST_MOVES = 3  # To other branches. Each costs a whole fit.
 _NUM_POINTS = 256  # Over the domain, at which a forward problem is checked.
+_SEVERAL = "The steady equations have several solutions."
+_CHOOSE = "State the problem in time, from a start that leads to the one you mean."
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +44,10 @@ class SolverFit:
     scope: Scope
     context: Context
     refinement: float = 1.0
+    num_moves: int = 0
+    """From one branch of a steady problem to another."""
+    branch_findings: Sequence[Finding] | None = None
+    """Once other branches have been sought."""
 
     @cached_property
     def target(self) -> Target:
@@ -54,7 +64,8 @@ class SolverFit:
     def prepared(self) -> Prepared:
         failures = Failures(gives_up=lambda z: self.solver.solve(self.scope.prior.values(z), self.refinement)[1])
         if self.scope.likelihood.num_readings and self.scope.prior.dimension:
-            return Prepared(self.target, {"fineness": self.refinement}, self._review, failures=failures)
+            branch = {"branch": BRANCH.dump(self.solver.branch)} if self.solver.branch else {}
+            return Prepared(self.target, {"fineness": self.refinement} | branch, self._review, failures=failures)
         return Prepared(self.target, review=self._review_values)
 
     def for_noise(self) -> "SolverFit":
@@ -113,6 +124,52 @@ class SolverFit:
         return draws.some(int(np.clip(affordable, 12, 48 if self.solver.backend.meshed else 200)))
 
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
+        if self.branch_findings is None and self.solver.backend.may_branch and self.solver.uses:
+            return self._review_branch(draws, context)
+        outcome = self._review_error(draws, context)
+        if isinstance(outcome, Prepared):
+            return outcome
+        return replace(outcome, findings=[*outcome.findings, *(self.branch_findings or ())])
+
+    def _review_branch(self, draws: Draws, context: Context) -> Review | Prepared:
+        """Always, since an unknown noise would grow to hide that the readings lie on another branch."""
+        context.progress("Looking for other solutions", 0, None)
+        z, branch, findings = self._some(draws, context), self.solver.branch, []
+        search = BranchSearch(self.bind, self.solver, self.target, self.refinement)
+        rival = search.best_rival(z, context.rng("branches"))
+        if rival and rival.gain > _DECISIVE:
+            if self.num_moves < _MOST_MOVES and context.runs_left:
+                return replace(
+                    self, solver=self.solver.on_branch(rival.branch), num_moves=self.num_moves + 1
+                ).prepared()
+            advice = _CHOOSE if context.runs_left else "Raise max_runs, or remove it, to fit on that one."
+            findings.append(Finding("not_converged", f"{_SEVERAL} Another fits the readings far better. {advice}"))
+        elif branch and ends_beside(self.solver, self.target, z, self.refinement):
+            message = f"{_SEVERAL} The one that the readings lie on is lost at the edge of the posterior. {_CHOOSE}"
+            findings.append(Finding("not_converged", message))
+        elif rival and rival.gain > -_DECISIVE:
+            message = (
+                f"{_SEVERAL} The readings do not rule out another, {self._extent(rival.branch)}, which this posterior "
+                "leaves out. If it is possible too, take a reading where the two differ."
+            )
+            findings.append(Finding("branch", message))
+        if branch:
+            message = (
+                f"{_SEVERAL} The readings do not lie on the first that was found, but on one {self._extent(branch)}. "
+                "The posterior, the evidence and predictions are for that one. Check that it can occur: it may be "
+                "unstable."
+            )
+            findings.append(Finding("branch", message))
+        return replace(self, branch_findings=findings)._review(draws, context)
+
+    def _extent(self, branch: Branch) -> str:
+        profiles = branch.profiles[:, 0]
+        low, high = np.where(np.abs(profiles) < 1e-6 * np.abs(profiles).max(), 0, profiles).take(
+            [profiles.argmin(), profiles.argmax()]
+        )
+        return f"where {self.solver.system.states[0]} runs from {low:.3g} to {high:.3g}"
+
+    def _review_error(self, draws: Draws, context: Context) -> Review | Prepared:
         backend = self.solver.backend
         shift, bias = self._errors(self._some(draws, context))
         details = backend.describe(self.refinement) | {"error_in_sds": shift if np.isfinite(shift) else None}

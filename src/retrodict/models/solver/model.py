@@ -17,6 +17,7 @@ from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.choice import BackendFactory, choose_backend
 from retrodict.models.solver.fit import SolverFit
 from retrodict.models.solver.precision import refine_for_log_likelihood
+from retrodict.models.solver.shared.branch import BRANCH, Branch
 from retrodict.models.solver.surrogate import answer_many
 from retrodict.numerics.rows import take
 from retrodict.priors.prior import Values
@@ -32,7 +33,7 @@ _TRAITS = Traits(
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Solver(EquationModel):
-    """Its state is the refinement level that a fit settled on, from which predictions start."""
+    """Its state is the refinement level that a fit settled on, from which predictions start, and any branch."""
 
     make_backend: BackendFactory
 
@@ -46,12 +47,13 @@ class Solver(EquationModel):
         return BoundSolver(self.system, probes, scope, self.make_backend, Threads(context.workers, context.stop))
 
     def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
-        solver = self.bound(probes, scope, context)
+        branch = BRANCH.load(state["branch"]) if "branch" in state else None
+        solver = self.bound(probes, scope, context).on_branch(branch)
 
         def forward(values: Values, xp: Namespace) -> list[Array]:
             refinement = state.get("fineness") or refine_for_values(solver, take(values, slice(2)))[0]
             if not context.is_for_plot:
-                refinement = self.refined(probes, scope, values, refinement, context)[0]
+                refinement = self.refined(probes, scope, values, refinement, context, branch)[0]
             return answer_many(solver, values, refinement)
 
         return forward
@@ -62,12 +64,18 @@ class Solver(EquationModel):
         )
 
     def refined(
-        self, probes: Sequence[Probe], scope: Scope, values: Values, least: float, context: Context
+        self,
+        probes: Sequence[Probe],
+        scope: Scope,
+        values: Values,
+        least: float,
+        context: Context,
+        branch: Branch | None = None,
     ) -> tuple[float, list[Floats], list[Floats]]:
         """The refinement that the probes need, their answers at a few draws, and the error that each point can bear."""
         solver = self.bound([*probes, *range_probes(probes, self.system.geometry)], scope, context)
         with np.errstate(all="ignore"):
-            return refine_for_prediction(solver, probes, values, least)
+            return refine_for_prediction(solver.on_branch(branch), probes, values, least)
 
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         bind = partial(self.bound, scope=scope, context=context)

@@ -59,6 +59,10 @@ class MeshAxis:
     def nodes(self) -> Floats:
         return self.centres if self.is_seamless else np.r_[0, self.centres, self.num_cells]
 
+    def places(self, cuts: Floats) -> Floats:
+        """The centres (lane, cell) in the user's units, for `cuts` (lane, cut)."""
+        return (cuts[:, :-1, None] + np.diff(cuts)[..., None] * self.centres / self.num_cells).reshape(len(cuts), -1)
+
     def to_faces(self, derivative: int, upwind: int | None = None) -> Sparse:
         """(face, node). At second order, `upwind` takes four cells, biased low (-1), high (1) or to neither side."""
         plain = self._stencil(self.nodes, self.faces, self.order + derivative // 2 * 2, derivative)

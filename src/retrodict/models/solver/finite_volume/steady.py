@@ -12,9 +12,10 @@ from retrodict.models.solver.finite_volume.scheme import Scheme
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.backend import Interpreted, Request
 from retrodict.models.solver.shared.batch import MAX_LANES, SolveBatch, interleave
+from retrodict.models.solver.shared.branch import GUESS, guess_at
 from retrodict.models.solver.shared.sparsity import Band, banded
 
-_MAX_ITERATIONS, _MAX_HALVINGS = 60, 40
+_LIMITS, _NEAR_LIMITS = (60, 40), (20, 7)  # Iterations, and halvings of each step.
 # As shares of each component's largest value:
 _SETTLED = 1e-8  # The step at which a solution is taken.
 _UNDAMPED = 1e-4  # A step that is taken whole. Near the solution, rounding hides the fall of the residual.
@@ -26,11 +27,11 @@ _LARGEST_BAND_MATRIX = 30_000_000
 class Steady(MeshBackend, Interpreted):
     def __init__(self, scheme: Scheme, request: Request) -> None:
         super().__init__(scheme, request)
-        self._is_linear, self._bands = scheme.form.is_linear(), dict[Axes, Band]()
+        self.may_branch, self._bands = not scheme.form.is_linear(), dict[Axes, Band]()
 
     def seconds(self, refinement: float) -> float:
         band = self._band(self.typical_axes(refinement))
-        return costs.newton(len(band.rank), band.width, len(self.form.axes), self._is_linear)
+        return costs.newton(len(band.rank), band.width, len(self.form.axes), not self.may_branch)
 
     def can_refine_to(self, refinement: float) -> bool:
         if not super().can_refine_to(refinement):
@@ -47,9 +48,13 @@ class Steady(MeshBackend, Interpreted):
         mesh, gave_up = self.mesh(axes), np.zeros(len(batch), bool)
         interpreter = Interpreter(mesh.wiring, self.form.components, batch, as_extras(cuts))
         equations, zeros = _Equations(mesh, self._band(axes), interpreter), np.zeros((len(batch), mesh.wiring.size))
-        if self._is_linear:
+        if not self.may_branch:
             # So long a step makes the difference exact, whatever the units.
             state = equations.newton_step(zeros, equations.residual(zeros), zeros + 2.0**200)[0]
+        elif GUESS in batch.values:
+            states = guess_at(batch, self.form.system, [axis.places(own) for axis, own in zip(axes, cuts, strict=True)])
+            parts = [states.get(component.name, 0.0) for component in self.form.components]
+            state, gave_up = _newton(equations, interleave(parts, len(batch), mesh.num_cells), is_near=True)
         else:
             state = np.full(zeros.shape, np.nan)
             for guess in (equations.guess(zeros), np.ones(state.shape)):
@@ -113,20 +118,24 @@ class _Equations:
         return step[:, band.rank] * differences, weight
 
 
-def _newton(equations: _Equations, state: Floats) -> tuple[Floats, np.ndarray]:
-    """The solution, NaN where there is none, and the lanes where that was not because the equations gave NaN."""
+def _newton(equations: _Equations, state: Floats, is_near: bool = False) -> tuple[Floats, np.ndarray]:
+    """The solution, NaN where there is none, and the lanes where that was not because the equations gave NaN.
+
+    With `is_near` it seeks the solution beside `state`, stable or not, and soon gives up if there is none.
+    """
+    max_iterations, max_halvings = _NEAR_LIMITS if is_near else _LIMITS
     result, index, sizes = np.full(state.shape, np.nan), np.arange(len(state)), equations.sizes
     residual = equations.residual(state)
     defined = np.isfinite(residual).all(1)
-    for iteration in range(_MAX_ITERATIONS):
+    for iteration in range(max_iterations):
         # Early steps follow the state in time, as it were, which leads to a stable solution where there are several.
-        inertia, differences = 1e-3 / 30**iteration, _DIFFERENCE_STEP * sizes(state, 1.0)
+        inertia, differences = 0.0 if is_near else 1e-3 / 30**iteration, _DIFFERENCE_STEP * sizes(state, 1.0)
         step, weight = equations.newton_step(state, residual, differences, inertia)
         settled = (np.abs(step) <= _SETTLED * sizes(state + step, 0.0)).all(1)
         result[index[settled]] = (state + step)[settled]
         norm, going = np.linalg.norm(residual * weight, axis=1), ~settled & np.isfinite(step).all(1)
         worse = going & (np.abs(step) > _UNDAMPED * sizes(state, 0.0)).any(1)
-        for _ in range(_MAX_HALVINGS):
+        for _ in range(max_halvings):
             residual = equations.residual(state + step)
             worse &= ~(np.linalg.norm(residual * weight, axis=1) < 1.001 * norm)
             if not worse.any():

@@ -9,10 +9,12 @@ from retrodict.language.tree import Node
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.backend import Interpreted, Request
 from retrodict.models.solver.shared.batch import SolveBatch, Staged, interleave
+from retrodict.models.solver.shared.branch import GUESS, guess_at
 from retrodict.models.solver.shared.form import Form, Unsolvable, miscounted
 from retrodict.models.solver.shared.switches import Switches
 
 _FIRST_NODES, _MAX_NODES = 17, 5000
+_MAX_NEAR_NODES = 300  # From a guess, at first. Most guesses in a search lead nowhere, and should cost little.
 _FIRST_TOLERANCE, _TIGHTEST_TOLERANCE = 1e-4, 1e-9  # Of the collocation residual.
 
 
@@ -43,6 +45,7 @@ class BoundaryValue(Interpreted):
 
     def __init__(self, form: Form, conditions: Sequence[tuple[float, Node]], request: Request) -> None:
         super().__init__(form, request)
+        self.may_branch = not form.is_linear()
         self.places = np.array([place for place, _ in conditions])
         trees = form.rates, [residual for _, residual in conditions], list(map(form.tree_of, request.uses))
         self._rates, self._conditions, self._uses = (Staged(each, [form.clock, *form.components]) for each in trees)
@@ -61,17 +64,30 @@ class BoundaryValue(Interpreted):
         low, high, steps = self._steps.low, self._steps.high, self._steps.places(batch)[0]
         cuts = np.unique([low, high, *self.places, *steps[(steps > low) & (steps < high)]])
         count, mesh = len(self.form.components), np.linspace(0, 1, _FIRST_NODES)
-        for level in (0.0, 1.0):
+        most = min(_MAX_NEAR_NODES * refinement, _MAX_NODES) if GUESS in batch.values else _MAX_NODES
+        for guess in self._guesses(batch, cuts, mesh):
             # The first pass finds the size of each component, since the solver's tolerance is not relative.
-            guess = np.full(((len(cuts) - 1) * count, len(mesh)), level)
             first = self._collocate(batch, cuts, np.ones(count), mesh, guess, 1e-2, len(mesh))
             sizes = np.abs(first.y).reshape(-1, count, len(mesh)).max((0, 2))
             sizes = np.where(sizes > 0, sizes, 1.0)
             guess = first.y / np.tile(sizes, len(cuts) - 1)[:, None]
-            solution = self._collocate(batch, cuts, sizes, mesh, guess, self._tolerance(refinement), _MAX_NODES)
+            solution = self._collocate(batch, cuts, sizes, mesh, guess, self._tolerance(refinement), int(most))
             if solution.success and np.isfinite(solution.y).all():
                 return self._read(batch, points, cuts, sizes, solution.sol), np.zeros(1, bool)
         return np.full((1, len(points)), np.nan), np.isfinite(first.y).all()[None]
+
+    def _guesses(self, batch: SolveBatch, cuts: Floats, mesh: Floats) -> list[Floats]:
+        """Each (piece * component, node)."""
+        places, components = cuts[:-1, None] + np.diff(cuts)[:, None] * mesh, self.form.components
+        if GUESS not in batch.values:
+            return [np.full((len(places) * len(components), len(mesh)), level) for level in (0.0, 1.0)]
+        states, parts = guess_at(batch, self.form.system, [places.reshape(1, -1)]), []
+        for component in components:
+            part = states.get(component.name, 0 * places).reshape(places.shape)
+            for _ in range(sum(component.orders)):
+                part = np.gradient(part, mesh, axis=1, edge_order=2) / np.diff(cuts)[:, None]
+            parts.append(part)
+        return [np.stack(parts, axis=1).reshape(-1, len(mesh))]
 
     def _collocate(
         self, batch: SolveBatch, cuts: Floats, sizes: Floats, mesh: Floats, guess: Floats, tolerance: float, most: int

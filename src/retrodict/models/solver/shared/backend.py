@@ -62,6 +62,8 @@ class Backend(ABC):
     """Whether to cancel the leading error by Richardson extrapolation, from half the refinement."""
     meshed = False
     """Whether the error comes from a mesh, so that finer costs much more and coarser is still a fair guess."""
+    may_branch = False
+    """Whether there may be several solutions, of which a `GUESS` in the values chooses one."""
 
     def __init__(self, form: Form, request: Request) -> None:
         self.form, self.request, self.prior = form, request, request.scope.prior

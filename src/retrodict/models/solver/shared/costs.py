@@ -12,6 +12,7 @@ FINEST_MESH = 5  # No mesh is refined past this.
 FIRST_MESH = 2e-3  # Nor past this, before a fit has shown where the posterior lies.
 WORTH_LOOSENING = 3e-5  # For a draw. With less, the solver is not what a fit waits for.
 ERROR_CHECK = 0.4  # For the draws at which a fit's error is estimated, at each refinement.
+BRANCH_SEARCH = 0.1  # For the first guesses at other solutions of a steady problem.
 PREDICTION = 20  # Past this, a prediction is refined only as far as it must be.
 WORTH_A_SURROGATE = 2  # For all the draws of a prediction. Below this, each is solved.
 USUAL_LANES = 8  # Whatever this processor has, so that the same choices are made on any.
