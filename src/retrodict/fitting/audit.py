@@ -33,6 +33,8 @@ def audited(result: Result, other: Result) -> Result:
     method, converged = other.summary["method"], other.summary["converged"]
     if not converged:
         verdict = f"The {method} did not converge, so it cannot confirm this fit. Fit with that method to see why."
+    elif not result.summary["converged"]:
+        verdict = f'This fit did not converge, and that by the {method} did. Set method = "{method}" to use it.'
     elif worst is None:
         verdict = "There are no unknowns to compare. Add one such as u(0.5) under [define]."
     else:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -9,16 +10,19 @@ import numpy as np
 
 from retrodict.engines.optimise.point_estimates import best_fit, map_estimate
 from retrodict.engines.optimise.separation import modes_finding
-from retrodict.errors import Finding, listing
+from retrodict.errors import Finding, ProblemError, listing
 from retrodict.fitting.exploration import Exploration
 from retrodict.fitting.failures import failure_findings
-from retrodict.inference.setup import Setup
+from retrodict.inference.model import Review
+from retrodict.inference.setup import Setup, assemble
 from retrodict.inference.target import Target, completed, fitted, reported
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import symbols_in
+from retrodict.models.kinds import build_model
 from retrodict.numerics.rows import take, thinned
-from retrodict.results.findings.parameters import check_fields, check_priors, check_tradeoffs
+from retrodict.results.findings.parameters import check_fields, check_priors
 from retrodict.results.findings.residuals import check_residuals
+from retrodict.results.findings.tradeoffs import check_tradeoffs
 from retrodict.results.result import Result
 from retrodict.results.schema import FORMAT_VERSION
 from retrodict.results.summary import as_json, summarise
@@ -89,10 +93,21 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
         next_runs=review.next_runs,
     )
     faults = [Finding("not_converged", fault) for fault in draws.faults]
-    result = with_findings(result, [*faults, *draws.findings, *review.findings, *failures, *setup.findings])
+    result = with_findings(result, [*faults, *draws.findings, *_reviewed(review, setup), *failures, *setup.findings])
     if result.summary["converged"] and target.prior.dimension and all(f.kind != "modes" for f in result.findings):
         result = with_findings(result, modes_finding(target, z[:, : target.prior.dimension]))
     return with_findings(result, [*_diagnose(result), *_undefined(quantities)])
+
+
+def _reviewed(review: Review, setup: Setup) -> list[Finding]:
+    findings = list(review.findings)
+    if review.wants_other_method and (problem := setup.model.by_other_method(setup.problem)):
+        with suppress(ProblemError):
+            other = assemble(problem, build_model(problem), setup.datasets, setup.input_tables)
+            other.model.check(other.likelihood.probes)
+            message = f'{findings[0].message} Or try method = "{other.model.traits.method}".'
+            findings[0] = replace(findings[0], message=message)
+    return findings
 
 
 def _final_target(found: Exploration, setup: Setup, context: Context) -> Target:

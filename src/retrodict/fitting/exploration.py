@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -72,14 +72,22 @@ def _first_to_converge(target: Target, asked: Choice | None, context: Context) -
     if reason := (engine := first.build()).refuses(target):
         raise ProblemError(reason)
     draws = _run(engine, target, context.within(first.name))
-    if draws.converged or context.max_runs or draws.has_unresolved_modes:
-        return first, draws
-    for choice in others:
+    failed = [first.name]
+    for choice in [] if draws.converged or context.max_runs or draws.has_unresolved_modes else others:
         with suppress(ProblemError):  # It cannot serve this problem, which is no fault of the user's.
             engine = choice.build()
+            failed.append(choice.name)
             if not engine.refuses(target) and (second := _run(engine, target, context.within(choice.name))).converged:
                 return choice, second
-    return first, draws
+    return first, _with_alternative(draws, target, failed)
+
+
+def _with_alternative(draws: Draws, target: Target, failed: list[str]) -> Draws:
+    for name in draws.alternatives if draws.faults else ():
+        if name not in failed and not Choice(name, "", {}).build().refuses(target):
+            *others, last = draws.faults
+            return replace(draws, faults=[*others, f'{last} Or set name = "{name}" in [engine].'])
+    return draws
 
 
 def _run(engine: Engine, target: Target, context: Context) -> Draws:

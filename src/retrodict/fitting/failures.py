@@ -33,8 +33,7 @@ def failure_findings(
         probes = _probes(stated, found.draws, REACH_IF_UNSOLVED)
         if failures.gives_up(probes).sum() > COMMON * len(probes):
             advice = (
-                "The solver gives up on draws that border the posterior, which may cut it short. Smooth any switch "
-                "that depends on a state, or state with `require` where the equations have a solution."
+                f"The solver gives up on draws that border the posterior, which may cut it short. {failures.remedy}"
             )
             return [Finding("not_converged", f"{counted} {advice}")], {}
     probes = _probes(target, found.draws, REACH)

@@ -22,6 +22,8 @@ class Draws:
     """The effective size of these draws: one figure for all, or one for each reported quantity."""
     faults: Sequence[str] = ()
     """Each says why the draws cannot be trusted, and what to do. They become findings of the kind "not_converged"."""
+    alternatives: Sequence[str] = ()
+    """Engines that might mend the faults, best first. The first that would serve, and has not failed, is advised."""
     has_unresolved_modes: bool = False
     """Chains cannot see modes that they have missed, so a second engine is then no remedy."""
     gradient: Gradient | None = None

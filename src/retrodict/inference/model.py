@@ -58,6 +58,8 @@ class Failures:
     """How many failed, of how many, if the runs were not made in this fit."""
     gives_up: Callable[[Floats], np.ndarray] | None = None
     """Which points `z` fail only for being too hard to solve, and so may deserve probability."""
+    remedy: str = ""
+    """For those, as sentences."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,8 @@ class Review:
     """Plain data for plots, stored with the posterior, such as a training loss."""
     log_evidence_error: float = 0.0
     """What the model's own error adds to that of the engine's estimate."""
+    wants_other_method: bool = False
+    """Whether `Model.by_other_method` might mend the first finding. It is advised only if it takes the problem."""
     num_reused_runs: int = 0
     next_runs: Columns | None = None
     """The runs that the user should make next."""

@@ -114,7 +114,7 @@ def test_differences_stand_in_for_a_gradient_that_is_not_a_number():
 @pytest.mark.parametrize(("key", "limit"), [("max_draws", 200), ("max_runs", 3000)])
 def test_a_budget_ends_the_fit_unconverged(key, limit):
     problem = narrow_line(0)[0].replace(engine={"name": "nuts", key: limit})
-    assert f"Raise {key}" in not_converged(rd.fit(problem))
+    assert {"max_draws": "set max_draws above", "max_runs": "raise max_runs"}[key] in not_converged(rd.fit(problem))
 
 
 def test_models_without_gradients_are_refused():

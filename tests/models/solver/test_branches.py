@@ -1,5 +1,7 @@
 """Steady problems with several solutions, against closed forms."""
 
+import re
+
 import numpy as np
 import pytest
 from scipy.optimize import brentq
@@ -45,7 +47,7 @@ class Fitted:
 def test_readings_on_the_upper_branch_are_fitted_stored_and_predicted_there(tmp_path):
     fitted = Fitted(upper, 1.5, options={"out": tmp_path, "report": False})
     fitted.assert_right()
-    assert "do not lie on the first" in fitted.on_branches
+    assert "lie on the one where u runs from 0 to 3.4" in fitted.on_branches
     predicted = rd.load(tmp_path).predict(x=[0.25, 0.5])["curve_mean"].to_numpy()
     assert predicted == pytest.approx(bratu(np.array([0.25, 0.5]), fitted.posterior["lam"].mean(), True), abs=0.003)
 
@@ -85,4 +87,4 @@ def test_a_branch_that_ends_within_the_posterior_is_not_converged():
     """The upper solution of u^3 - 3u + lam = 0 meets the middle one at lam = 2, u = 1."""
     fold = ["d(u, x, x) = (u - 3)^3 - 3*(u - 3) + lam", "d(u, x) = 0 at boundary"]
     posterior = Fitted(lambda lam: 4 + 0 * X, 2, noise=0.5, equations=fold).posterior
-    assert not posterior.converged
+    assert not posterior.converged and re.search("ends, or is lost|may end there", posterior.findings[0].message)

@@ -11,6 +11,7 @@ from retrodict.engines.grid.runs import KeptRuns
 from retrodict.engines.grid.sampling import CellSampler
 from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws
+from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.rows import joined, take
 from retrodict.numerics.weights import (
@@ -34,12 +35,10 @@ AT_THE_RIM = 1e-4
 MAX_WASTE, WASTE_LEFT = 0.5, 0.3
 """Bounds of cells that are not linear, as a share of the posterior: what starts more splits, and what they leave."""
 TOO_COARSE = 20  # Cells that cannot be split, and could hold so many times the known mass, leave it unresolved.
-_OTHER_ENGINE = 'Narrow the priors, or set name = "smc" in [engine].'
 _STOPPED = {
-    "cells": f"The grid reached its limit of {MAX_CELLS:,} cells before it resolved the posterior. {_OTHER_ENGINE}",
-    "runs": 'max_runs ran out before the grid resolved the posterior. Raise it, or set name = "emulator" in [engine].',
-    "width": "Cells that may not be split further are too coarse for the posterior. Lower or remove min_width; if "
-    'there is none, the model is not smooth there: set name = "smc" in [engine].',
+    "cells": f"The grid reached its limit of {MAX_CELLS:,} cells before it resolved the posterior.",
+    "runs": "max_runs ran out before the grid resolved the posterior.",
+    "width": "Cells that may not be split further are too coarse for the posterior.",
 }
 
 
@@ -56,24 +55,38 @@ def fit_adaptive(axes: Axes, context: Context, divisions: Mapping[str, int], min
     weights = normalised(draws.log_weight)
     chosen = resample(weights, int(2.5 * context.ess), context.rng("resample"))
     ess = resampled_size(draws.z, chosen)
-    fault = _STOPPED.get(stopped_by or ("runs" if interpolation_error is None else ""))
-    tail = pareto_k(draws.log_weight)
+    stopped_by = stopped_by or ("runs" if interpolation_error is None else "")
+    fault, tail = _STOPPED.get(stopped_by), pareto_k(draws.log_weight)
     if not fault and (ess < context.ess or tail > PARETO_K_LIMIT):
-        fault = f"The cells describe the posterior poorly (effective size {ess:.0f}, Pareto k {tail:.2f}). "
-        fault += "Lower or remove min_width." if min_width else _OTHER_ENGINE
+        fault = f"The cells describe the posterior poorly (effective size {ess:.0f}, Pareto k {tail:.2f})."
 
     probability = np.bincount(draws.cell, weights, len(cells.centre)).astype(float)
     held, target = probability > 0, axes.target
     return Draws(
         z=draws.z[None, chosen],
         ess=ess,
-        faults=[fault] if fault else [],
+        faults=[f"{fault} {_remedy(stopped_by, bool(min_width))}"] if fault else [],
+        alternatives=_alternatives(target, stopped_by),
         log_evidence=log_mean(draws.log_weight),
         log_evidence_error=log_mean_error(draws.log_weight),
         target=target.emulated(sampler.predict) if target.predictor.is_slow or context.max_runs else None,
         details={"cells": len(held), "interpolation_error": interpolation_error, "pareto_k": tail},
         record=record(axes.names, *axes.bounds(cells.centre[held], cells.half[held]), probability[held]),
     )
+
+
+def _remedy(stopped_by: str, has_min_width: bool) -> str:
+    if stopped_by == "runs":
+        return "Raise it."
+    if has_min_width and stopped_by != "cells":
+        return "Lower or remove min_width."
+    return "The model jumps there: smooth it." if stopped_by == "width" else "Narrow the priors."
+
+
+def _alternatives(target: Target, stopped_by: str) -> list[str]:
+    if stopped_by == "runs" or (target.predictor.is_slow and stopped_by != "width"):
+        return ["emulator"]
+    return [] if target.predictor.is_slow else ["smc"]
 
 
 def _first_divisions(evaluator: CellEvaluator, given: Mapping[str, int]) -> np.ndarray:

@@ -45,7 +45,7 @@ class Nuts:
             raise ProblemError(f"[engine] max_draws is {self.max_draws}. Allow at least 10 for each chain.")
 
     def refuses(self, target: Target) -> str | None:
-        other = 'Use engine = "smc", which needs none, or "auto".'
+        other = 'Leave the engine to "auto", which then takes one that needs none.'
         if target.prior.discrete:
             return f"The nuts engine needs gradients, and a whole-number parameter has none. {other}"
         return None if target.gradient else f"The nuts engine needs gradients, and this model gives none. {other}"
@@ -159,6 +159,7 @@ class _NutsRun:
             values=found.values,
             ess={name: each.ess for name, each in found.reported.items()},
             r_hat={name: each.r_hat for name, each in found.reported.items()},
+            alternatives=["smc"],
             faults=self._faults(state, found),
             gradient=self.target.gradient,
             details={
@@ -173,23 +174,25 @@ class _NutsRun:
         )
 
     def _faults(self, state: State, found: Assessment) -> list[str]:
-        other = self.latent.remedy if self.latent else 'try engine = "smc"'
+        other = f", or {self.latent.remedy}" if self.latent else ""
         if not state.get("has_gradients", True):
             return [
                 "The model's gradient is not a number where the posterior lies, as happens for sqrt(0), or in the "
-                f"unused branch of a where(...). Keep such arguments away from their limits, or {other}."
+                f"unused branch of a where(...). Keep such arguments away from their limits{other}."
             ]
         faults = self.start.unvisited(found.z)
         if self._diverges(state, state["length"]):
             faults.append(
                 f"{state['num_divergences']:,} of {state['length'] * len(state['positions']):,} transitions diverged "
                 "even with small steps, so part of the posterior may be missing. It has a narrow neck or a cliff, or "
-                f"the model fails at its edge. Rule such values out with priors or `require`, or {other}."
+                f"the model fails at its edge. Rule such values out with priors or `require`{other}."
             )
         if found.growth:
-            limit = "max_draws" if self.context.runs_left else "max_runs"
+            needed = math.ceil(max(state["length"] * min(found.growth, 100), self.longest)) * len(state["positions"])
+            longer = f"set max_draws above {needed:,}" if self.context.runs_left else "raise max_runs"
+            longer = f", or {longer} in [engine]" if needed * self.target.dimension < MAX_KEPT_ENTRIES else ""
             faults.append(
-                f"The chains have not mixed: {found.worst()}. Raise {limit} in [engine], give tighter priors to "
-                f"parameters that the data cannot separate, or {other}."
+                f"The chains have not mixed: {found.worst()}. Give tighter priors to parameters that the data cannot "
+                f"separate{longer}{other}."
             )
         return faults

@@ -50,7 +50,7 @@ class ChainStarts:
             return []
         return [
             f"The posterior has {len(self.modes)} separate modes, and the chains do not pass between them, so their "
-            'weights are unknown. Use engine = "smc", or keep one mode with `require`.'
+            "weights are unknown. Keep one mode with `require`."
         ]
 
 

@@ -19,21 +19,24 @@ from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.branch import GUESS, Branch, grid
 from retrodict.numerics.least_squares import LevenbergMarquardt, Searches, damped_steps, limited, new_searches
 from retrodict.numerics.linalg import finite
+from retrodict.numerics.rows import joined, take
 
 _NUM_GUESSES = 12  # At each draw.
 _FEWEST_DRAWS, _MOST_DRAWS = 4, 16
-_NUM_FOLLOWED = 6
 _DISTINCT = 0.02  # Two solutions differ by more than this share of a state's size.
 _LEAST_AMPLITUDE, _AMPLITUDE_RANGE = 0.5, 20.0  # Of a random profile, over the size of the state or the readings, or 1.
 _SOLVED_STEP, _SCORED_STEP = 1e-3, 1e-6  # For differences in `z`. The first must stand out from a solver's tolerance.
-_CLIMB = LevenbergMarquardt(max_steps=30, min_gain=0.05, patience=2, retry_below=1e6, increase=30, increment=1)
+_LEAP = 10  # A change that is so many times that of the step beside it, and of the usual step.
+_CLIMB = LevenbergMarquardt(max_steps=30, min_gain=0.2, patience=2, retry_below=1e6, increase=30, increment=1)
 
 
 @dataclass(frozen=True)
-class Rival:
-    branch: Branch
+class Branches:
+    own: Branch
+    rival: Branch
+    """The other that fits best."""
     gain: float
-    """Its peak of log posterior density, less that of the fit's own branch."""
+    """The rival's peak of log posterior density, less that of the fit's own branch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,27 +47,27 @@ class BranchSearch:
     target: Target
     refinement: float
 
-    def best_rival(self, posterior: Floats, rng: Generator) -> Rival | None:
-        """Given a few draws `z` from the posterior. None if no other solution turns up."""
+    def run(self, likely: Floats, rng: Generator) -> Branches | None:
+        """Given draws `z` from the posterior, or any first guess. None if no other solution turns up."""
         affordable = costs.BRANCH_SEARCH / (_NUM_GUESSES * self.own.seconds(self.refinement))
-        z = posterior[np.arange(int(np.clip(affordable, _FEWEST_DRAWS, _MOST_DRAWS))) % len(posterior)]
-        varied = self.target.prior.sample(rng, len(z) - 1)
-        z[1:, self.target.model_axes] = varied[:, self.target.model_axes]
-        z = z[self.target.allowed(z)]
+        z = likely[np.arange(int(np.clip(affordable, _FEWEST_DRAWS, _MOST_DRAWS))) % len(likely)]
+        z[1:, self.target.model_axes] = self.target.prior.sample(rng, len(z) - 1)[:, self.target.model_axes]
+        if not len(z := z[self.target.allowed(z)]):
+            return None
         with np.errstate(all="ignore"):
             own = self._solved(z)
-            if not np.isfinite(own["log_density"][0]) or not (starts := self._other_solutions(own, rng)):
+            if not (starts := self._other_solutions(own, rng)):
                 return None
-            starts = {name: np.concatenate([own[name][:1], starts[name]]) for name in own}
+            starts = joined([take(own, [own["log_density"].argmax()]), starts])
             peaks = _CLIMB.run(new_searches(**starts), self._propose)
             # A search may have slid back to the fit's own branch.
             is_other = self._differ(peaks["profiles"], self._solved(peaks["z"])["profiles"])
-            is_other &= self._differ(peaks["profiles"], peaks["profiles"][:1])
+            is_other &= self._differ(peaks["profiles"], peaks["profiles"][:1]) & np.isfinite(peaks["log_density"])
         if not is_other.any():
             return None
         best = np.where(is_other, peaks["log_density"], -np.inf).argmax()
-        branch = Branch(peaks["profiles"][best], self.own.request.columns)
-        return Rival(branch, float(peaks["log_density"][best] - peaks["log_density"][0]))
+        first, rival = (Branch(profiles, self.own.request.columns) for profiles in peaks["profiles"][[0, best]])
+        return Branches(first, rival, float(peaks["log_density"][best] - peaks["log_density"][0]))
 
     @cached_property
     def _solver(self) -> BoundSolver:
@@ -95,7 +98,7 @@ class BranchSearch:
             beside = [other for other in kept if draw[other] == draw[index]]
             if is_new[index] and self._differ(profiles[beside], profiles[[index]]).all():
                 kept.append(index)
-        return {name: column[kept[:_NUM_FOLLOWED]] for name, column in found.items()} if kept else None
+        return take(found, kept[: 1 + len(own["z"]) // 3]) if kept else None
 
     def _guesses(self, own: Floats, rng: Generator) -> Floats:
         """(draw * guess, experiment, state, point): the readings, the mirror image, and then random bumps and waves."""
@@ -156,9 +159,12 @@ class BranchSearch:
 def ends_beside(solver: BoundSolver, target: Target, z: Floats, refinement: float) -> bool:
     """Whether the solution leaps to another branch between posterior draws and points a little farther out."""
     outward = (z - np.roll(z, 1, axis=0)) / 4
+    kept = target.allowed(z + outward) & target.allowed(z + 2 * outward)
+    z, outward = z[kept], outward[kept]
     with np.errstate(all="ignore"):
         first, second, third = (
             solver.solve(target.prior.values(z + count * outward), refinement)[0] for count in range(3)
         )
-    shorter, longer = np.sort(np.linalg.norm([second - first, third - second], axis=-1), axis=0)
-    return bool(np.mean((longer > 10 * shorter) & (longer > 10 * np.nanmedian(longer))) > 0.02)
+    changes = np.sort(np.linalg.norm([second - first, third - second], axis=-1), axis=0)
+    shorter, longer = changes[:, np.isfinite(changes).all(0)]
+    return bool(longer.size and (longer > _LEAP * np.maximum(shorter, np.median(longer))).any())

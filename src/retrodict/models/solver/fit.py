@@ -15,9 +15,11 @@ from retrodict.inference.parts import Gradient, Predictor
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Probe
+from retrodict.models.solver import advice
 from retrodict.models.solver.accuracy import RELATIVE_ERROR, estimate_error, finer, reference, refine_for_values
 from retrodict.models.solver.bound import BoundSolver
-from retrodict.models.solver.branch_search import BranchSearch, ends_beside
+from retrodict.models.solver.branch_findings import DECISIVE, branch_findings
+from retrodict.models.solver.branch_search import Branches, BranchSearch, ends_beside
 from retrodict.models.solver.sensitivities import Directions, Sensitivities, traced
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.branch import BRANCH, Branch
@@ -29,11 +31,8 @@ LARGEST_EVIDENCE_ERROR = 1.0  # In logs. More could reorder the models in a comp
 _LARGEST_RELATIVE_ERROR = 10 * RELATIVE_ERROR
 _LEAST_SOLVED = 0.9  # The share of draws that both refinements must solve, for an estimate of the error to count.
 _LOOSE = 0.25  # The refinement for an ODE whose readings are rough. It nearly halves the steps.
-_DECISIVE = 5.0  # In log density. A branch that fits so much better is taken, and one so much worse is passed over.
 _MOST_MOVES = 3  # To other branches. Each costs a whole fit.
 _NUM_POINTS = 256  # Over the domain, at which a forward problem is checked.
-_SEVERAL = "The steady equations have several solutions."
-_CHOOSE = "State the problem in time, from a start that leads to the one you mean."
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +61,31 @@ class SolverFit:
         return Target(self.scope.prior, likelihood, predictor, gradient)
 
     def prepared(self) -> Prepared:
-        failures = Failures(gives_up=lambda z: self.solver.solve(self.scope.prior.values(z), self.refinement)[1])
+        failures = Failures(
+            gives_up=lambda z: self.solver.solve(self.scope.prior.values(z), self.refinement)[1],
+            remedy=advice.for_giving_up(self.solver),
+        )
         if self.scope.likelihood.num_readings and self.scope.prior.dimension:
             branch = {"branch": BRANCH.dump(self.solver.branch)} if self.solver.branch else {}
             return Prepared(self.target, {"fineness": self.refinement} | branch, self._review, failures=failures)
         return Prepared(self.target, review=self._review_values)
+
+    def for_readings(self) -> "SolverFit":
+        """This fit, or one on a branch that fits far better. On the wrong one, a fit would be slow and wasted."""
+        found = self._other_branches(self.scope.prior.start()[None], self.context) if self._may_branch else None
+        return self._on_branch(found.rival) if found and found.gain > DECISIVE else self
+
+    @property
+    def _may_branch(self) -> bool:
+        has_fit = self.scope.likelihood.num_readings and self.scope.prior.dimension and self.solver.uses
+        return bool(has_fit and self.solver.backend.may_branch)
+
+    def _other_branches(self, z: Floats, context: Context) -> Branches | None:
+        context.progress("Looking for other solutions", 0, None)
+        return BranchSearch(self.bind, self.solver, self.target, self.refinement).run(z, context.rng("branches"))
+
+    def _on_branch(self, branch: Branch) -> "SolverFit":
+        return replace(self, solver=self.solver.on_branch(branch), num_moves=self.num_moves + 1)
 
     def for_noise(self) -> "SolverFit":
         """This fit, or a finer one if the solver's error would show in the readings, or a looser one if it is far less.
@@ -124,7 +143,7 @@ class SolverFit:
         return draws.some(int(np.clip(affordable, 12, 48 if self.solver.backend.meshed else 200)))
 
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
-        if self.branch_findings is None and self.solver.backend.may_branch and self.solver.uses:
+        if self.branch_findings is None and self._may_branch:
             return self._review_branch(draws, context)
         outcome = self._review_error(draws, context)
         if isinstance(outcome, Prepared):
@@ -132,42 +151,15 @@ class SolverFit:
         return replace(outcome, findings=[*outcome.findings, *(self.branch_findings or ())])
 
     def _review_branch(self, draws: Draws, context: Context) -> Review | Prepared:
-        """Always, since an unknown noise would grow to hide that the readings lie on another branch."""
-        context.progress("Looking for other solutions", 0, None)
-        z, branch, findings = self._some(draws, context), self.solver.branch, []
-        search = BranchSearch(self.bind, self.solver, self.target, self.refinement)
-        rival = search.best_rival(z, context.rng("branches"))
-        if rival and rival.gain > _DECISIVE:
-            if self.num_moves < _MOST_MOVES and context.runs_left:
-                return replace(
-                    self, solver=self.solver.on_branch(rival.branch), num_moves=self.num_moves + 1
-                ).prepared()
-            advice = _CHOOSE if context.runs_left else "Raise max_runs, or remove it, to fit on that one."
-            findings.append(Finding("not_converged", f"{_SEVERAL} Another fits the readings far better. {advice}"))
-        elif branch and ends_beside(self.solver, self.target, z, self.refinement):
-            message = f"{_SEVERAL} The one that the readings lie on is lost at the edge of the posterior. {_CHOOSE}"
-            findings.append(Finding("not_converged", message))
-        elif rival and rival.gain > -_DECISIVE:
-            message = (
-                f"{_SEVERAL} The readings do not rule out another, {self._extent(rival.branch)}, which this posterior "
-                "leaves out. If it is possible too, take a reading where the two differ."
-            )
-            findings.append(Finding("branch", message))
-        if branch:
-            message = (
-                f"{_SEVERAL} The readings do not lie on the first that was found, but on one {self._extent(branch)}. "
-                "The posterior, the evidence and predictions are for that one. Check that it can occur: it may be "
-                "unstable."
-            )
-            findings.append(Finding("branch", message))
+        """Whatever the residuals, since an unknown noise grows to hide that the readings lie on another branch."""
+        z, branch = self._some(draws, context), self.solver.branch
+        found = self._other_branches(z, context)
+        is_lost = bool(found or branch) and ends_beside(self.solver, self.target, z, self.refinement)
+        is_beaten = bool(found and found.gain > DECISIVE)
+        if found and (is_beaten or (is_lost and not branch)) and self.num_moves < _MOST_MOVES and context.runs_left:
+            return self._on_branch(found.rival if is_beaten else found.own).prepared()
+        findings = branch_findings(self.solver, found, is_lost=is_lost, has_runs_left=bool(context.runs_left))
         return replace(self, branch_findings=findings)._review(draws, context)
-
-    def _extent(self, branch: Branch) -> str:
-        profiles = branch.profiles[:, 0]
-        low, high = np.where(np.abs(profiles) < 1e-6 * np.abs(profiles).max(), 0, profiles).take(
-            [profiles.argmin(), profiles.argmax()]
-        )
-        return f"where {self.solver.system.states[0]} runs from {low:.3g} to {high:.3g}"
 
     def _review_error(self, draws: Draws, context: Context) -> Review | Prepared:
         backend = self.solver.backend
@@ -179,7 +171,13 @@ class SolverFit:
         if shift <= LARGEST_SHIFT:
             return Review(details=details, log_evidence_error=bias)
         limit = "at its finest" if context.runs_left else "within max_runs"
-        return _too_coarse(f"The solver's error {limit} may move the posterior by {shift:.2g} sd.", details)
+        return self._too_coarse(f"The solver's error {limit} may move the posterior by {shift:.2g} sd.", details)
+
+    def _too_coarse(self, message: str, details: dict) -> Review:
+        is_finest = bool(self.context.runs_left)
+        remedy = advice.for_resolution(self.solver) if is_finest else "Raise it, or remove it."
+        findings = [Finding("not_converged", f"{message} {remedy}")]
+        return Review(findings=findings, details=details, wants_other_method=is_finest and self.solver.backend.meshed)
 
     def _errors(self, z: Floats) -> tuple[float, float]:
         """How far the solver's error moves any quantile, in posterior sds; and how far it moves the log evidence."""
@@ -220,15 +218,9 @@ class SolverFit:
             message = "The equations could not be solved over the whole domain. Check that their solution stays finite."
             review = replace(review, findings=[Finding("not_converged", message)])
         elif error > _LARGEST_RELATIVE_ERROR:
-            review = _too_coarse(f"The solver's error at its finest is about {error:.2g} of the state.", review.details)
+            review = self._too_coarse(
+                f"The solver's error at its finest is about {error:.2g} of the state.", review.details
+            )
         if refinement == self.refinement or not self.solver.uses:
             return review
         return Prepared(replace(self, refinement=refinement).target, review=lambda draws, context: review)
-
-
-def _too_coarse(message: str, details: dict) -> Review:
-    advice = (
-        "Shrink the domain to where things happen, stretch a coordinate to widen thin layers, smooth any switch that "
-        'depends on a state, or try method = "pinn".'
-    )
-    return Review(findings=[Finding("not_converged", f"{message} {advice}")], details=details)

@@ -49,11 +49,16 @@ class DistributionSpec:
             raise ProblemError(f"{show(written)} is not a distribution.{hint}")
         arguments = bind_arguments(written, FAMILIES[written.function].arguments, options, resolver)
         correlation = arguments.pop("correlation", None)
-        if correlation and (written.function not in ("normal", "lognormal") or len(arguments) > 2):
+        spec = cls(written.function, arguments, correlation)
+        if correlation and not spec.allows_correlation:
             raise ProblemError(
                 "Only normal and lognormal noise without limits can be correlated. Drop one or the other."
             )
-        return cls(written.function, arguments, correlation)
+        return spec
+
+    @property
+    def allows_correlation(self) -> bool:
+        return self.name in ("normal", "lognormal") and len(self.arguments) == 2
 
     @property
     def family(self) -> type[Distribution]:

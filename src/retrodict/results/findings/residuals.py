@@ -1,16 +1,19 @@
 """Goodness of fit, judged on quantile residuals: the readings as normal scores, which serve for any noise."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
 from retrodict.errors import Finding, listing
+from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
-from retrodict.language.printer import show
-from retrodict.language.tree import names_in, symbols_in
+from retrodict.language.tree import names_in
 from retrodict.likelihood.observation import Observation
+from retrodict.numerics.rows import Columns
+from retrodict.results.findings import remedies
 from retrodict.results.result import Result
 
 FALSE_ALARMS = 0.01
@@ -53,12 +56,11 @@ def residuals(result: Result) -> list[Residuals]:
 
 def check_residuals(result: Result) -> list[Finding]:
     every = residuals(result)
-    unknowns = set(result.setup.prior.unknowns)
-    return [finding for some in every for finding in _check(some, FALSE_ALARMS / len(every), unknowns)]
+    return [finding for some in every for finding in _check(some, FALSE_ALARMS / len(every), result.setup)]
 
 
-def _check(found: Residuals, level: float, unknowns: set[str]) -> list[Finding]:
-    o, findings = found.observation, []
+def _check(found: Residuals, level: float, setup: Setup) -> list[Finding]:
+    o, findings, unknowns = found.observation, [], setup.prior.unknowns
     coarse = o.spec.family.discrete or any(key.startswith("censored") for key in o.spec.arguments)
     outlying = _outliers(found.scores, level, coarse)
     scores, hat_root = found.scores[~outlying], found.hat_root[:, ~outlying]
@@ -69,14 +71,14 @@ def _check(found: Residuals, level: float, unknowns: set[str]) -> list[Finding]:
     too_small = special.chdtr(dof, scores @ scores) < level / 2 and size < _TOO_SMALL and dof > 3 and not coarse
     columns = {name: o.row_set.columns[name][~outlying] for name in names_in(*o.spec.signal) if name not in unknowns}
     shows_noise = size > (_MIN_COARSE_SCATTER if coarse else _MIN_SCATTER)
-    pattern = _pattern(o.name, scores, hat_root, columns, level, too_big) if shows_noise else []
+    pattern = _pattern(o, scores, hat_root, columns, level, too_big, unknowns) if shows_noise else []
     if outlying.any() and o.row_set.rows is not None and not any(finding.kind == "misfit" for finding in pattern):
         worst = np.flatnonzero(outlying)[np.argsort(-np.abs(found.scores[outlying]))]
         rows = listing((f"{o.row_set.rows[i]} ({found.scores[i]:+.1f} sd)" for i in worst[:1000]), 5)
         message = f"{o.row_set.place} lies far from the model in row{'s' if len(worst) > 1 else ''} {rows}."
-        findings.append(Finding("outlier", f"{message} Check the reading; if it is real, use student_t noise."))
+        findings.append(Finding("outlier", f"{message} {remedies.for_outlier(o)}"))
     if too_small or (too_big and not pattern):
-        findings.append(_wrong_size(o, size, unknowns))
+        findings.append(_wrong_size(o, size, setup))
     return pattern + findings
 
 
@@ -98,7 +100,13 @@ def _outliers(scores: Floats, level: float, coarse: bool) -> np.ndarray:
 
 
 def _pattern(
-    name: str, scores: Floats, hat_root: Floats, columns: dict[str, np.ndarray], level: float, too_big: bool
+    o: Observation,
+    scores: Floats,
+    hat_root: Floats,
+    columns: Columns,
+    level: float,
+    too_big: bool,
+    unknowns: Collection[str],
 ) -> list[Finding]:
     """A smooth trend along a condition is a misfit; short runs of like residuals are correlated noise."""
     codes = {key: np.unique(column, return_inverse=True)[1] for key, column in columns.items()}
@@ -116,7 +124,7 @@ def _pattern(
     is_correlated = rhos.get(closest, 0) > max(_MIN_AUTOCORRELATION, by_chance)
     if along or (is_correlated and too_big):
         message = (
-            f"The model misses {name}: the residuals follow a pattern along "
+            f"The model misses {o.name}: the residuals follow a pattern along "
             f"{' and '.join(along) or closest}. The error bars assume that it fits, so they are too "
             "narrow. Look at the residual plot and add what the model lacks."
         )
@@ -124,9 +132,8 @@ def _pattern(
     if not is_correlated:
         return []
     message = (
-        f"Neighbouring residuals of {name} along {closest} are correlated ({rhos[closest]:.2f}), so the error bars "
-        f"are too narrow. If the noise drifts, add correlation=exp(-lag({closest})/tau) with a prior on tau; "
-        "if not, the model lacks a term."
+        f"Neighbouring residuals of {o.name} along {closest} are correlated ({rhos[closest]:.2f}), so the error bars "
+        f"are too narrow. {remedies.for_correlation(o, closest, unknowns)}"
     )
     return [Finding("correlated_residuals", message)]
 
@@ -171,14 +178,8 @@ def _trend_p_value(scores: Floats, hat_root: Floats, code: np.ndarray, series: n
     return float(special.fdtrc(trend_dof, rest_dof, ratio))
 
 
-def _wrong_size(o: Observation, size: float, unknowns: set[str]) -> Finding:
-    spread = [node for key, node in o.spec.arguments.items() if key in ("sd", "sd_of_log", "scale")]
-    if o.spec.name in ("poisson", "binomial"):
-        remedy = "Use negative_binomial noise, or add what the model lacks."
-    elif spread and not symbols_in(*spread) & unknowns:
-        remedy = f"Have their scale estimated: write s*({show(spread[0])}) with a prior on s."
-    else:
-        remedy = "Widen the prior on the noise, or give this column a noise level of its own."
+def _wrong_size(o: Observation, size: float, setup: Setup) -> Finding:
+    remedy = remedies.for_scatter(o, size > 1, setup.likelihood.observations, setup.prior.unknowns)
     kind, effect = ("small", "narrow") if size > 1 else ("large", "wide")
     return Finding(
         f"uncertainty_too_{kind}",

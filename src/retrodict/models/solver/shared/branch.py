@@ -9,6 +9,7 @@ from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
 from retrodict.models.equations.system import System
 from retrodict.models.solver.shared.batch import SolveBatch
+from retrodict.numerics.points import lattice
 from retrodict.numerics.rows import Columns
 from retrodict.runtime.serialisation import Schema
 
@@ -38,7 +39,7 @@ BRANCH = Schema(Branch, "profiles", "columns")
 
 def grid(system: System) -> Floats:
     """(point, coordinate), evenly over the domain, with the last coordinate fastest."""
-    return np.stack(np.meshgrid(*_grid_lines(system), indexing="ij"), axis=-1).reshape(-1, len(system.coordinates))
+    return lattice(_grid_lines(system))
 
 
 def guess_at(batch: SolveBatch, system: System, places: Sequence[Floats]) -> dict[str, Floats]:

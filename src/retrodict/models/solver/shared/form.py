@@ -101,7 +101,7 @@ class Form:
 
     def tree_of(self, use: Apply) -> Node:
         """A state or its derivative in components, before any derivative in space is taken."""
-        advice = 'Ask for a lower one, or set method = "pinn".'
+        advice = "Ask for a lower one."
         if any(self.order(use, axis) > MAX_SPACE_ORDER for axis in self.axes):
             raise ProblemError(
                 f"The solver gives derivatives in space up to order {MAX_SPACE_ORDER}, so not {show(use)}. {advice}"

@@ -1,0 +1,26 @@
+"""What to change in equations that the solver cannot cope with, given what they hold."""
+
+from retrodict.language.tree import is_call, walk
+from retrodict.models.equations.statements import STEPS
+from retrodict.models.solver.bound import BoundSolver
+
+_SMOOTH = "Smooth the switch that depends on a state, as with `logistic`."
+
+
+def for_resolution(solver: BoundSolver) -> str:
+    if _switches_on_state(solver):
+        return _SMOOTH
+    if solver.backend.meshed:
+        return "Shrink the domain to where things happen, or stretch a coordinate to widen thin layers."
+    return "Small errors grow in these equations: fit a shorter stretch, or allow the readings more noise."
+
+
+def for_giving_up(solver: BoundSolver) -> str:
+    if _switches_on_state(solver):
+        return _SMOOTH
+    cause = "A steady solution may end there. " if solver.backend.may_branch else ""
+    return f"{cause}State with `require` where the equations have a solution."
+
+
+def _switches_on_state(solver: BoundSolver) -> bool:
+    return any(is_call(node, *STEPS) and solver.system.uses(node) for node in walk(*solver.system.roots))
