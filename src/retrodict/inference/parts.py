@@ -72,6 +72,8 @@ class Predictor:
     """The model as bound to the likelihood's probes, for values that come from no `z`."""
     linearised: Callable[[Values], Linearised] | None = None
     """Where differences between separate runs would be dearer, or would show a solver's changing steps."""
+    why_no_gradient: str | None = None
+    """A clause, where even differences between separate runs would be wrong."""
     least_squares: LeastSquares | None = None
     gpu: Gpu = None
 

@@ -36,6 +36,7 @@ class LogLikelihood:
         if not prepared.can_predict:
             raise ProblemError("The table has too few runs to interpolate. Make those that `retrodict fit` asks for.")
         predictor = prepared.target.predictor
+        self._why_no_gradient = predictor.why_no_gradient
         forward = predictor.forward or setup.model.bind(likelihood.probes, setup, prepared.state, context)
         self._function = Differentiable(likelihood, forward, predictor.linearised, Threads(context.workers))
 
@@ -57,6 +58,8 @@ class LogLikelihood:
 
     def value_and_gradient(self, values: Mapping[str, ArrayLike]) -> tuple[Array, dict[str, Array]]:
         """Both, for the price of the gradient."""
+        if self._why_no_gradient:
+            raise ProblemError(f"There is no gradient, since {self._why_no_gradient}. Smooth it with logistic(...).")
         shape, flat = self._flattened(values)
         totals, table = np.full(size_of(flat), -np.inf), np.empty((size_of(flat), self._prior.dimension))
         for allowed, found in self._where_allowed(

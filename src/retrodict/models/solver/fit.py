@@ -58,6 +58,8 @@ class SolverFit:
             gradient = Gradient.of(self._forward, likelihood, is_large=False, seconds=seconds)
             if self._is_varied:
                 predictor = replace(predictor, linearised=partial(Sensitivities.of, self._directions, self.refinement))
+        elif self._is_varied:
+            predictor = replace(predictor, why_no_gradient=self.solver.backend.why_no_gradient)
         return Target(self.scope.prior, likelihood, predictor, gradient)
 
     def prepared(self) -> Prepared:

@@ -118,12 +118,12 @@ def test_doses_in_several_experiments():
 
 
 def test_bad_draws_fail_alone():
-    lines = ["d(u, t) = a*u^2 + sqrt(b) - 1 - c*sign(u - 0.5)", "u(0) = 1"]
+    lines = ["d(u, t) = a*u^2 + sqrt(b) - 1 - c*(2*(u > 0.5) - 1)", "u(0) = 1"]
     parameters = dict.fromkeys("abc", "normal(0, 1)")
     ode = Solved({"t": [0, 10]}, ["u"], lines, parameters=parameters)
     values = {"a": [-1, 1, -2, -1, 0, 3, -3], "b": [1, 1, 1, -1, 1, 1, 1], "c": [0, 0, 0, 0, 100, 0, 0]}
     found = ode("u", values=values, t=T)
-    assert np.isnan(found[[1, 3, 4, 5]]).all()  # A pole, no number, chatter, a pole.
+    assert np.isnan(found[[1, 3, 4, 5]]).all()  # A pole, no number, sliding, a pole.
     assert_allclose(found[[0, 2, 6]], 1 / (1 + np.array([[1], [2], [3]]) * T), rtol=3e-5)
 
 

@@ -9,6 +9,7 @@ from retrodict.models.solver.shared.batch import SolveBatch
 from retrodict.models.solver.shared.stages import SemiDiscrete, Wiring
 from retrodict.models.solver.stepping.integration import Layout, TimeIntegration
 from retrodict.models.solver.stepping.jumps import after_jumps, jump_times
+from retrodict.models.solver.stepping.state_switches import has_state_jump
 
 
 class MethodOfLines(MeshBackend, TimeIntegration):
@@ -20,6 +21,11 @@ class MethodOfLines(MeshBackend, TimeIntegration):
             scheme = Scheme(form, is_high_order=True)
         super().__init__(scheme, request)
         self.floor = 1e-6 if self.in_logs else self.plain_floor
+        stages = scheme.rates
+        state = [*form.components, *(node for stage in stages for node in (*stage.gathered, *stage.guesses))]
+        # Steps do not end where a cell switches, so tied lanes would miss how the switch moves.
+        if has_state_jump([result for stage in stages for result in stage.results], state, scope.prior.inputs):
+            self.has_derivatives, self.why_no_gradient = False, "the PDE has a switch that depends on a state"
         self.further_stages = [scheme.in_cells(after_jumps(form))] if form.system.jumps else []
 
     def system(self) -> SemiDiscrete:

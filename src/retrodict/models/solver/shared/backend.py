@@ -56,6 +56,8 @@ class Backend(ABC):
     order = 2
     has_derivatives = False
     """Whether draws that are `tied` differ smoothly."""
+    why_no_gradient: str | None = None
+    """A clause, if separate solves do not differ smoothly either."""
     floor = 0.1
     """Below this share of its size, a state's error is no longer held in proportion to it."""
     extrapolated = False

@@ -149,6 +149,7 @@ class TimeIntegration(Backend):
             "max_rounds": _MAX_ROUNDS,
             "max_steps": _MAX_STEPS,
             "has_jumps": bool(form.system.jumps),
+            "has_state_jump": not self.has_derivatives,
             "floors": [self.floor if c.name in fine else self.plain_floor for c in form.components],
             "rescale_below": self.rescale_below,
             "dip": self.plain_floor,

@@ -13,16 +13,19 @@ from retrodict.language.arrays import Floats
 from retrodict.language.tree import walk
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.stages import Wiring
+from retrodict.models.solver.stepping.events import Events
 from retrodict.models.solver.stepping.jacobian import BandLu, SparseLu
 from retrodict.models.solver.stepping.step import NUM_VECTORS
 from retrodict.models.solver.stepping.stepper import stepper
 from retrodict.models.solver.stepping.system_code import SystemCode, stencil_width
 from retrodict.models.solver.stepping.tableaux import RODAS5P, TSIT5, Tableau
+from retrodict.models.solver.stepping.windows import Windows
 
 _LARGEST_MATRIX = 6_000_000  # Entries, each as wide as the lanes. With eight it takes 0.4 GB in each thread.
 
 
 class _Linked(NamedTuple):
+    kernel: Kernel
     arguments: Arguments
     work_size: int
 
@@ -31,6 +34,7 @@ class Attempt(NamedTuple):
     """One method at one tolerance, lacking only the draws."""
 
     method: Tableau
+    kernel: Kernel
     arguments: Arguments
     system: Arguments
     work_size: int
@@ -43,7 +47,7 @@ class Attempt(NamedTuple):
             jobs = np.concatenate([jobs, jobs[[-1] * num_spare]])
         system = self.system.given({"numbers": numbers, "num_numbers": numbers.shape[1]})
         arguments = self.arguments.given({"system": system, "jobs": jobs, "answers": answers, "records": records})
-        stepper(self.method).run(arguments, jobs.size // WIDTH, self.work_size, self.seconds, threads)
+        self.kernel.run(arguments, jobs.size // WIDTH, self.work_size, self.seconds, threads)
 
 
 class Integrator:
@@ -54,6 +58,12 @@ class Integrator:
         self.code, self.wiring, self._settings = code, wiring, settings
         self._shared, self._end = code.arguments(wiring, num_extras)
         self._shared |= declared_arguments(code.prior)
+        self._watcher = (Events if code.held else Windows) if code.watched else None
+        if self._watcher:
+            num_points = sum(wiring.num_points[stage] for stage in code.watched)
+            self._shared |= {"switches_at": self._end, "num_switches": code.num_switches}
+            self._shared["num_watched_points"] = num_points
+            self._end += self._watcher.scratch_size(code.num_switches, num_points)
         self._linked: dict[Tableau, _Linked] = {}
 
     @cached_property
@@ -82,7 +92,9 @@ class Integrator:
         """`tables` has further arguments for the system and the stepper."""
         linked = self._linked.get(method) or self._link(method)
         arguments = linked.arguments.given({**tables, "tied": tied, "leaders": np.arange(WIDTH) // tied * tied})
-        return Attempt(method, arguments, self._system_arguments.given(tables), linked.work_size, tables["seconds"])
+        return Attempt(
+            method, linked.kernel, arguments, self._system_arguments.given(tables), linked.work_size, tables["seconds"]
+        )
 
     @cached_property
     def _system(self) -> Kernel:
@@ -97,8 +109,12 @@ class Integrator:
         system_at = NUM_VECTORS * size + 2 * count + self.code.header_size
         found: dict[str, Any] = {"size": size, "num_components": count, "system_at": system_at, **self._settings}
         found |= {name: self._system.address(name) for name in ("load", "first", "rates", "jump", "read")}
+        if self._watcher:
+            found |= {name: self._shared[name] for name in ("switches_at", "num_switches", "num_watched_points")}
+            found["watch"] = self._system.address("watch")
         if not method.is_explicit:
             kernel, (own, end) = Kernel(self._linear.module(self.wiring)), self._linear.arguments(end)
             found |= {name: kernel.address(name) for name in ("factor", "solve")}
             found["linear"] = kernel.arguments.given(self._shared | own)
-        return self._linked.setdefault(method, _Linked(stepper(method).arguments.given(found), system_at + end))
+        kernel = stepper(method, self._watcher)
+        return self._linked.setdefault(method, _Linked(kernel, kernel.arguments.given(found), system_at + end))

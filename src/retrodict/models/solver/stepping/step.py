@@ -31,6 +31,11 @@ def _call(code: Code, system: Memory, name: str, array: Memory) -> None:
     code.call(code.argument(name, ADDRESS), [table, system.address, array.address])
 
 
+def _switches(system: Memory) -> Memory:
+    """Their scratch. If branches are held, it begins with a number that is added to each, and then the branches."""
+    return system + system.code.argument("switches_at")
+
+
 class Step:
     def __init__(self, block: Block, tableau: Tableau) -> None:
         self.code = code = block.code
@@ -47,6 +52,15 @@ class Step:
 
     def call(self, name: str, array: Memory) -> None:
         _call(self.code, self.system, name, array)
+
+    @property
+    def switches(self) -> Memory:
+        return _switches(self.system)
+
+    def watch(self, time: Value, out: Memory) -> None:
+        """What the system shows of its switches, at its input."""
+        self._set_time(time)
+        self.call("watch", out)
 
     def copy(self, source: Memory, target: Memory) -> None:
         for index in self.code.range(self.size):
@@ -108,9 +122,12 @@ class Step:
             change = self._sum(weights, index)
             self.system[index] = self.state[index] + (change * length if self.tableau.is_explicit else change)
 
+    def _set_time(self, time: Value) -> None:
+        self.system[TIME] = time.at_least(self.earliest.value).at_most(self.latest.value)
+
     def _evaluate(self, time: Value, out: Memory) -> None:
         code = self.code
-        self.system[TIME] = time.at_least(self.earliest.value).at_most(self.latest.value)
+        self._set_time(time)
         self.call("rates", out)
         with code.when(self.may_mend.value):
             self.spare[0] = self.may_mend.value.choose(1.0, 0.0)
@@ -162,32 +179,53 @@ class Step:
                 error, new = self._sum(self.tableau.error, index), self.new[index]
                 allowed = abs(new - self.of_leader(new)) * relative + size.at_least(abs(new)) * _LEAST_DIFFERENCE
                 worst.value = worst.value.at_least(abs(error - self.of_leader(error)) / allowed)
-        found = worst.value * length
+        return self.largest_of_tied(worst.value * length)
+
+    def largest_of_tied(self, value: Value) -> Value:
         for stride in (1 << power for power in range(WIDTH.bit_length() - 1)):
-            partner = code.lanes([found[lane ^ stride] for lane in range(WIDTH)])
-            found = (code.argument("tied") > stride).choose(found.at_least(partner), found)
-        return found
+            partner = self.code.lanes([value[lane ^ stride] for lane in range(WIDTH)])
+            value = (self.code.argument("tied") > stride).choose(value.at_least(partner), value)
+        return value
+
+    def distance(self, one: Memory, other: Memory) -> Value:
+        """The largest difference between two vectors of an ODE, over the tolerance of each component's size."""
+        worst = self.code.variable(0.0)
+        for index in self.code.range(self.size):
+            size = self.peaks[index].at_least(self.guesses[index])
+            worst.value = worst.value.at_least(abs(one[index] - other[index]) / size)
+        return worst.value / self.code.argument("relative", REAL)
 
     @staticmethod
-    def write_mend(module: Module) -> None:
+    def write_mend(module: Module, holds_branches: bool) -> None:
         """A state that tends to zero dips below it by its error, which a root or a power cannot take.
 
         Where the rates are not numbers, `mend` takes them again with such dips as zero. `spare[0]` marks its lanes.
+        If that fails, a held branch may have no continuation past its switch, and the true branches are taken.
         """
         with module.function("mend", *[ADDRESS] * 4) as code:
             system, out, spare, peaks = (Memory(parameter, REALS) for parameter in code.parameters)
-            size, count, poison = code.argument("size"), code.argument("num_components"), code.variable(0.0)
-            for index in code.range(size):
-                poison.value = poison.value + out[index] * 0.0
-            with code.when(lanes := (spare[0] > 0.0) & ~poison.value.is_finite()):
+            size, count = code.argument("size"), code.argument("num_components")
+
+            def is_undefined() -> Value:
+                poison = code.variable(0.0)
+                for index in code.range(size):
+                    poison.value = poison.value + out[index] * 0.0
+                return ~poison.value.is_finite()
+
+            with code.when(lanes := (spare[0] > 0.0) & is_undefined()):
                 for component in code.range(count):
                     lowest = -peaks[component].at_least(peaks[count + component]) * code.argument("dip", REAL)
                     for index in _cells(code, component):
                         spare[index] = value = system[index]
                         system[index] = (lanes & (value < 0.0) & (value > lowest)).choose(0.0, value)
                 _call(code, system, "rates", out)
-                for index in code.range(size):
-                    system[index] = spare[index]
+                if holds_branches:
+                    with code.when(left := lanes & is_undefined()):
+                        _switches(system)[0] = left.choose(float("nan"), 0.0)
+                        _call(code, system, "rates", out)
+                        _switches(system)[0] = 0.0
+                for place in code.range(size):
+                    system[place] = spare[place]
 
 
 def _cells(code: Code, component: Operand) -> Iterator[Value]:

@@ -11,9 +11,11 @@ from retrodict.compiled.code import FLAG, MASK, REAL, REALS, WHOLE, WHOLES, Memo
 from retrodict.compiled.elementary import bits, bits_of, from_bits
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Block, Kernel, each_block
+from retrodict.models.solver.stepping.events import Events
 from retrodict.models.solver.stepping.step import Step
 from retrodict.models.solver.stepping.system_code import SECOND_INPUT, TIME
 from retrodict.models.solver.stepping.tableaux import Tableau
+from retrodict.models.solver.stepping.windows import Windows
 
 SOLVED, STIFF, UNDEFINED, GAVE_UP = range(4)
 """How a solve ends. It is undefined where the equations give no number, and given up where steps get too short."""
@@ -28,22 +30,26 @@ _UNSTABLE, _STIFF_STEPS = 1.5, 6
 _STALLED_ROUNDS = 4  # A spike looks like a pole or like chatter, but only for a round or two.
 _SMALL_START = 1e-3  # A component that starts at zero is held to this share of its guessed size, until it grows.
 _MAX_RESCALINGS = 8
+_OVER_WINDOW = 100.0  # The error of a step over a window, which cuts it to about a third.
 
 
 @cache
-def stepper(tableau: Tableau) -> Kernel:
+def stepper(tableau: Tableau, watcher: type[Events | Windows] | None) -> Kernel:
+    """The `watcher` is for a system with switches that depend on its state."""
     module = Module()
-    Step.write_mend(module)
+    Step.write_mend(module, holds_branches=watcher is Events)
     with each_block(module) as block:
-        _Solve(block, tableau).write()
+        _Solve(block, tableau, watcher).write()
     return Kernel(module)
 
 
 class _Solve:
     """Each lane solves one job, which is a draw in one experiment. Time is counted from the lane's last stop."""
 
-    def __init__(self, block: Block, tableau: Tableau) -> None:
+    def __init__(self, block: Block, tableau: Tableau, watcher: type[Events | Windows] | None) -> None:
         self.block, self.code, self.step = block, block.code, Step(block, tableau)
+        self.events = Events(self.step) if watcher is Events else None
+        self.windows = Windows(self.step) if watcher is Windows else None
         code = self.code
         jobs = code.array("jobs", WHOLES) + block.number
         self.step.call("load", jobs)
@@ -99,6 +105,8 @@ class _Solve:
         self.reading_time.value = code.array("times")[self.reading.value]
         self._aim()
         step.may_mend.value = False
+        if self.events:
+            self.events.hold(code.cast(True, MASK), start)
         step.refresh(start)
         span, pace = self._real("span"), code.variable(0.0)
         for component in code.range(step.num_components):
@@ -109,6 +117,10 @@ class _Solve:
             step.guesses[component], step.peaks[component] = guess, first
             pace.value = pace.value.at_least(rate / (first > 0.0).choose(first, reach))
         self.length.value = self._tied((0.05 / pace.value).at_most(span * 0.01).at_least(span * 1e-30))
+        if self.events:
+            self.events.begin(self.length.value)
+        if self.windows:
+            self.windows.begin()
 
     def _aim(self) -> None:
         """At the next stop. Rates are taken inside the interval by more than rounding, on this side of any switch."""
@@ -134,15 +146,24 @@ class _Solve:
         with code.when(self.is_stale.value | (not step.tableau.is_explicit)):
             step.refresh(base + since)
         self.is_stale.value = False
-        found = step.take(base, since, length, self._is_passed(arrives, length))
-        error = self._tied(found.error)
+        found = step.take(base, since, length, live if self.events else self._is_passed(arrives, length))
+        error = self._shared_error(found.error, length)
         accepted, is_undefined = live & (error <= 1.0), live & error.differs(error)
-        self._write_readings(accepted, arrives, length)
+        proposed, kept = length * self._factor(error, accepted), length
+        proposed = (accepted & arrives).choose(proposed.at_least(wanted), proposed)
+        if self.events:
+            share = self.events.locate(accepted, base, since, length)
+            kept, arrives = length * share, arrives & (share >= 1.0)
+            proposed = (share < 1.0).choose(proposed.at_most(wanted), proposed)
+        self._write_readings(accepted, arrives, length, kept)
         step.commit(accepted)
         self.num_steps.update(live, self.num_steps.value + 1.0)
-        self.since.update(accepted, since + length)
-        proposed = length * self._factor(error, accepted)
-        self.length.update(live, (accepted & arrives).choose(proposed.at_least(wanted), proposed))
+        self.since.update(accepted, since + kept)
+        self.length.update(live, proposed)
+        if self.events:
+            slides = self.events.switch(accepted, share, base + self.since.value, length)
+            self.is_stale.value = (share < 1.0).any()
+            self._end(step.largest_of_tied(slides.choose(1.0, 0.0)) > 0.0, GAVE_UP)
         self.num_undefined.value = is_undefined.choose(self.num_undefined.value + 1.0, 0.0)
         with code.when(is_undefined):
             step.may_mend.value, self.is_stale.value = step.may_mend.value | is_undefined, True
@@ -155,6 +176,17 @@ class _Solve:
         if found.stability is not None:
             self._watch_stiffness(accepted & ~arrives, found.stability, length)
         self._watch_progress()
+
+    def _shared_error(self, error: Value, length: Value) -> Value:
+        """The one by which tied lanes are judged."""
+        if self.windows:
+            lanes = self.live.value & (error <= 1.0)
+            is_over = self.windows.is_stepped_over(lanes, self.base.value, self.since.value, length)
+            error = is_over.choose(_OVER_WINDOW, error)
+        if self.events:  # They may be on different branches.
+            is_undefined = self.step.largest_of_tied(error.equals(error).choose(0.0, 1.0)) > 0.0
+            error = is_undefined.choose(float("nan"), self.step.largest_of_tied(error))
+        return self._tied(error)
 
     def _factor(self, error: Value, accepted: Value) -> Value:
         """error^(-3/16), by shifts of its bits, which are nearly its logarithm.
@@ -184,6 +216,8 @@ class _Solve:
             self._jump(before, self.base.value)
             self.stop_index.update(arrived & (stop < self.finish), self.stop_index.value + 1)
             self._aim()
+            if self.events:
+                self.events.hold(arrived, self.base.value)
             self.is_stale.value = True
 
     def _is_passed(self, arrives: Value, length: Value) -> Value:
@@ -191,10 +225,11 @@ class _Solve:
         time = self.reading_time.value
         return (time < self.stop.value) & (arrives | (time - self.base.value < self.since.value + length))
 
-    def _write_readings(self, accepted: Value, arrives: Value, length: Value) -> None:
+    def _write_readings(self, accepted: Value, arrives: Value, length: Value, kept: Value) -> None:
+        """Those in the part of the step that is `kept`."""
         code, step = self.code, self.step
         with code.repeat() as go_on_if:
-            go_on_if(due := accepted & self._is_passed(arrives, length))
+            go_on_if(due := accepted & self._is_passed(arrives, kept))
             time = self.reading_time.value
             step.interpolate(((time - self.base.value - self.since.value) / length).at_most(1.0), length)
             step.system[TIME] = time

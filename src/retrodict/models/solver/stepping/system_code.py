@@ -6,7 +6,7 @@ which to evaluate. Before it lie the time and the lane's constants.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from retrodict.language.algebra import call
 from retrodict.language.tree import ONE, Name, Node, Number, is_call, largest_without, substitute, transform, walk
 from retrodict.models.solver.shared.form import Form
 from retrodict.models.solver.shared.stages import MAX_ITERATIONS, SETTLED, SINCE, SemiDiscrete, Sparse, Stage, Wiring
+from retrodict.models.solver.stepping.state_switches import HeldRates, switching_functions
 from retrodict.numerics.rows import Columns
 from retrodict.priors.prior import Prior
 
@@ -57,6 +58,23 @@ class SystemCode:
             )
         self.header_size = len(self._numbers) + len(self._constants) - HAS_JACOBIAN
         self._numbered = {stage: index for index, stage in enumerate(stages)}
+        self.held: list[Node] = []
+        """For an ODE, names for the branches of the switches that depend on its state."""
+        self.watched: dict[Stage, list[Node]] = {}
+        """What the function `watch` gives at each point of the stages that have such switches."""
+        for stage in system.rates:
+            self._find_switches(stage)
+        self.num_switches = len(self.held) or sum(map(len, self.watched.values()))
+
+    def _find_switches(self, stage: Stage) -> None:
+        hoisted, state = self.hoisted[stage], [*self.form.components, *stage.gathered, *stage.guesses]
+        if self.form.axes:
+            watched = switching_functions(hoisted.results, state, self.prior.inputs)
+        else:
+            rates = HeldRates(hoisted.results, state, self.form.clock, self.prior.inputs)
+            self.hoisted[stage], self.held, watched = replace(hoisted, results=rates.rates), rates.names, rates.watched
+        if watched:
+            self.watched[stage] = watched
 
     def module(self, wiring: Wiring) -> Module:
         """It depends on the wiring only through the widths of the stencils."""
@@ -69,6 +87,9 @@ class SystemCode:
                 for stage in filter(None, stages):
                     target = work + self.offset(work.code, stage) if stage in wiring.offsets else out
                     self._write_stage(writer, work, stage, wiring, target)
+        if self.watched:
+            with self.function(module, "watch") as (writer, work, out):
+                self._write_watch(writer, work, wiring, out)
         return module
 
     def arguments(self, wiring: Wiring, num_extras: int) -> tuple[dict[str, Any], int]:
@@ -93,6 +114,7 @@ class SystemCode:
             places |= {self.form.clock: TIME, SINCE: SECOND_INPUT}
             fields = {name: work + (start - self.header_size) for name, start in self.leaves.fields.items()}
             sources = {node: partial(work.__getitem__, place) for node, place in places.items()}
+            sources |= {name: partial(_held_branch, work, index) for index, name in enumerate(self.held)}
             yield Writer(code, self.prior, fields, sources), work, array
 
     def offset(self, code: Code, stage: Stage) -> Value:
@@ -143,6 +165,18 @@ class SystemCode:
             for index, result in enumerate(results):
                 here[index] = inner(result)
 
+    def _write_watch(self, writer: Writer, work: Memory, wiring: Wiring, out: Memory) -> None:
+        """A row for each point, with a column for each tree of any stage. Those of other stages are zero."""
+        code, columns = work.code, [(stage, tree) for stage, trees in self.watched.items() for tree in trees]
+        for stage in self.system.rates:
+            if stage in wiring.offsets:
+                self._write_stage(writer, work, stage, wiring, work + self.offset(code, stage))
+            if stage in self.watched:
+                for point, inner in self.each_point(writer, work, stage, wiring, self.watched[stage]):
+                    for index, (owner, tree) in enumerate(columns):
+                        out[point * len(columns) + index] = inner(tree) if owner is stage else 0.0
+                out = out + code.argument(f"{self._numbered[stage]}:count") * len(columns)
+
     def _write_load(self, writer: Writer, work: Memory, jobs: Value, wiring: Wiring) -> None:
         """Takes each lane's numbers from the tables, and computes all that does not change in time."""
         code, leaves, numbers = work.code, self.leaves, work + -self.header_size
@@ -166,6 +200,11 @@ class SystemCode:
                 inner = writer.within({n: partial(self.gather, extras, stage, wiring, n, point) for n in stage.placed})
                 for index, tree in enumerate(hoisted.per_point.values()):
                     own[point * len(hoisted.per_point) + index] = inner(tree)
+
+
+def _held_branch(work: Memory, index: int) -> Value:
+    switches = work + work.code.argument("switches_at")
+    return switches[index + 1] + switches[0]
 
 
 def _settled(writer: Writer, stage: Stage, results: Sequence[Node]) -> Writer:
