@@ -94,7 +94,11 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
     )
     faults = [Finding("not_converged", fault) for fault in draws.faults]
     result = with_findings(result, [*faults, *draws.findings, *_reviewed(review, setup), *failures, *setup.findings])
-    if result.summary["converged"] and target.prior.dimension and all(f.kind != "modes" for f in result.findings):
+    if (
+        result.summary["converged"]
+        and target.prior.dimension
+        and {"modes", "symmetry"}.isdisjoint(f.kind for f in result.findings)
+    ):
         result = with_findings(result, modes_finding(target, z[:, : target.prior.dimension]))
     return with_findings(result, [*_diagnose(result), *_undefined(quantities)])
 

@@ -14,8 +14,9 @@ from retrodict.engines.importance.engine import Smc
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.tempering import temper
 from retrodict.engines.importance.transport import TransportMap, fit_map
-from retrodict.engines.optimise.multistart import find_modes
+from retrodict.engines.optimise.search import find_modes
 from retrodict.engines.optimise.separation import modes_finding
+from retrodict.engines.optimise.symmetry import Group
 from retrodict.errors import ProblemError
 from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context
@@ -152,7 +153,7 @@ def test_tempering_and_chains_alone_give_the_posterior_and_the_evidence():
     target = target_of(problem_of(TWO_NORMALS, "y ~ normal(b - a^2, 0.02)", y=[1.0]))
     particles, mixture = temper(target, target.context, 2000, 10**6)
     coverage = coverage_points(find_modes(target, target.context).modes)
-    draws = run_chains(target, target.context, particles, mixture, coverage, 10**6)
+    draws = run_chains(target, target.context, particles, mixture, coverage, Group.of(target.dimension), 10**6)
     a = np.linspace(-4, 4, 20_000)
     log_density = stats.norm.logpdf(a) + stats.norm(0, (1 + 0.02**2) ** 0.5).logpdf(a**2 + 1)
     assert draws.converged
@@ -166,7 +167,15 @@ def test_chains_that_cannot_cross_between_modes_say_so():
     modes = find_modes(target, target.context).modes
     z = np.repeat([mode.z for mode in modes], 250, axis=0)
     particles = {"z": z, "log_likelihood": target.log_likelihood(z), "step": 1.0}
-    draws = run_chains(target, target.context, particles, Mixture.of_mode(modes[0]), coverage_points(modes), 100_000)
+    draws = run_chains(
+        target,
+        target.context,
+        particles,
+        Mixture.of_mode(modes[0]),
+        coverage_points(modes),
+        Group.of(target.dimension),
+        100_000,
+    )
     assert "stuck" in draws.faults[0]
 
 
@@ -174,8 +183,13 @@ def test_a_proposal_that_misses_a_known_mode_is_caught():
     target = target_of(two_modes())
     modes = find_modes(target, target.context).modes
     both = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in modes])
-    assert "26.9%" in unreached_faults(coverage_points(modes), Mixture.of_mode(modes[0]), modes[0].log_mass)[0]
-    assert unreached_faults(coverage_points(modes), both, modes[0].log_mass) == []
+    assert (
+        "26.9%"
+        in unreached_faults(
+            coverage_points(modes), Mixture.of_mode(modes[0]), Group.of(len(modes[0].z)), modes[0].log_mass
+        )[0]
+    )
+    assert unreached_faults(coverage_points(modes), both, Group.of(len(modes[0].z)), modes[0].log_mass) == []
 
 
 @pytest.mark.parametrize("size", [2, 4, 12])

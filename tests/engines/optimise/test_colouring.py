@@ -7,8 +7,8 @@ from target_kit import ready
 
 import retrodict as rd
 from retrodict.engines.optimise.linearisation import ByDifferences, linearising
-from retrodict.engines.optimise.multistart import find_modes
 from retrodict.engines.optimise.objective import Objective
+from retrodict.engines.optimise.search import find_modes
 from retrodict.numerics.least_squares import damped_steps
 
 

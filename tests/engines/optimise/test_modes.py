@@ -6,8 +6,8 @@ from scipy import optimize, stats
 from target_kit import ready
 
 import retrodict as rd
-from retrodict.engines.optimise.multistart import find_modes
 from retrodict.engines.optimise.point_estimates import map_estimate
+from retrodict.engines.optimise.search import find_modes
 from retrodict.errors import ProblemError
 from retrodict.runtime.context import Context
 
@@ -20,7 +20,7 @@ def target_of(parameters, observe, require=(), **columns):
 
 
 def modes_of(target):
-    return find_modes(target, target.context).modes
+    return find_modes(target, target.context).every_mode
 
 
 def peak_of(target):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from retrodict.engines.importance.mixture import Mixture
+from retrodict.engines.importance.mixture import Component, Mixture
 from retrodict.engines.importance.transport import TransportMap, draws_needed, fit_map
 from retrodict.language.arrays import Floats
 from retrodict.numerics.weights import effective_size, log_sum_exp, normalised
@@ -42,7 +42,7 @@ def refit(mixture: Mixture, z: Floats, log_weights: Floats, max_components: int)
     return mixture
 
 
-def _responsibilities(mixture: Mixture, z: Floats, weights: Floats) -> tuple[list[TransportMap], Floats]:
+def _responsibilities(mixture: Mixture, z: Floats, weights: Floats) -> tuple[list[Component], Floats]:
     """Each component's part in each draw. Those with too few draws give way, unless they stand alone."""
     log_parts, kept = mixture.log_parts(z), np.arange(len(mixture.components))
     while True:
@@ -64,13 +64,15 @@ def _claim(z: Floats, log_weights: Floats, own: Floats) -> tuple[Floats, Floats]
     return z[near], normalised(log_own + power_for(log_weights, wanted, log_base=log_own) * log_weights)
 
 
-def _fit(component: TransportMap, z: Floats, weights: Floats) -> TransportMap:
+def _fit(component: Component, z: Floats, weights: Floats) -> Component:
+    if not isinstance(component, TransportMap):
+        return component
     return fit_map(z, weights, component) if 1 / (weights @ weights) > 2 * z.shape[1] + 8 else component
 
 
 def _split(
-    components: list[TransportMap], owned: Floats, z: Floats, log_weights: Floats, max_components: int
-) -> tuple[list[TransportMap], Floats]:
+    components: list[Component], owned: Floats, z: Floats, log_weights: Floats, max_components: int
+) -> tuple[list[Component], Floats]:
     """Those that add most to the variance of the weights go first."""
     components, parts = list(components), list(owned)
     variance_shares = owned @ normalised(2 * log_weights)
@@ -78,7 +80,14 @@ def _split(
         mine, weights = _claim(z, log_weights, owned[index])
         if 1 / (weights @ weights) < 1.5 * draws_needed(z.shape[1]) or variance_shares[index] < 0.02:
             continue
-        components[index] = component = _fit(components[index], mine, weights)
+        if not isinstance(component := _fit(components[index], mine, weights), TransportMap):
+            # A sweep stays as it is. A new component takes up the draws that it weighs too heavily.
+            heavy = normalised(np.log(owned[index] + 1e-300) + 2 * power_for(log_weights, len(z) / 8) * log_weights)
+            components.append(fit_map(z, heavy, TransportMap(centre=z[0], whiten=np.diag(1 / z.std(0)))))
+            parts[index] = owned[index] * 0.7
+            parts.append(owned[index] * 0.3)
+            continue
+        components[index] = component
         side = (1 + np.tanh(1.5 * component.to_standard(z)[0][:, _least_normal(component, mine, weights)])) / 2
         parts[index] = owned[index] * side
         components.append(component)

@@ -6,6 +6,7 @@ import numpy as np
 
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.ridges import NOTABLE_SHARE, Profile
+from retrodict.engines.optimise.symmetry import Group
 from retrodict.numerics.modes import Mode
 from retrodict.runtime.serialisation import State
 
@@ -22,14 +23,16 @@ def coverage_points(modes: Sequence[Mode], profiles: Sequence[Profile] = ()) -> 
     }
 
 
-def unreached_faults(coverage: State, mixture: Mixture, log_evidence: float, log_reach: float = 0.0) -> list[str]:
+def unreached_faults(
+    coverage: State, mixture: Mixture, group: Group, log_evidence: float, log_reach: float = 0.0
+) -> list[str]:
     """A clause that says so, if a notable part of the posterior lies where the mixture hardly ever draws.
 
     Markov chains get further than their mixture, to places of weight up to `log_reach`.
     """
-    log_weights = coverage["log_density"] - mixture.log_density(coverage["z"]) - log_evidence
+    log_weights = coverage["log_density"] - mixture.log_density(coverage["z"], group) - log_evidence
     limit = max(np.log(UNREACHED_WEIGHT), log_reach + 2) + coverage["z"].shape[1] / 8
-    missed = coverage["log_mass"][log_weights > limit]
+    missed = coverage["log_mass"][log_weights > limit] + np.log(len(group))
     mass = np.exp(np.minimum(missed - log_evidence, 50)).sum()
     fault = f"the draws miss a peak or ridge that holds about {mass / (1 + mass):.1%} of the posterior"
     return [fault] if mass > NOTABLE_SHARE else []

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.optimise.multistart import ModeSearch
 from retrodict.engines.optimise.objective import Objective
+from retrodict.engines.optimise.search import ModeSearch
+from retrodict.engines.optimise.symmetry import Group
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import Mode
@@ -37,7 +38,7 @@ def without_peaks(target: Target, context: Context) -> ModeSearch:
         return {"z": z[log_density.argmax()], "log_density": float(log_density.max())}
 
     mode = Mode(**context.once("highest draw", highest_draw), root=np.eye(target.dimension))
-    return ModeSearch([mode], flat_axes=list(range(target.dimension)))
+    return ModeSearch([mode], Group.of(target.dimension), flat_axes=list(range(target.dimension)))
 
 
 def ignored_parameters(target: Target, axes: list[int], z: Floats, rng: Generator) -> list[str]:

@@ -1,6 +1,7 @@
 """The engine for any model that is cheap to run."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,11 +15,12 @@ from retrodict.engines.importance.degenerate import (
 )
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.sampler import ImportanceSampler
+from retrodict.engines.importance.sweep import Sweep, fit_sweeps
 from retrodict.engines.importance.tempering import temper
 from retrodict.engines.importance.transport import draws_needed
-from retrodict.engines.optimise.multistart import UNSEEN_LIMIT, ModeSearch, find_modes
 from retrodict.engines.optimise.objective import affordable
-from retrodict.engines.optimise.separation import separate_modes
+from retrodict.engines.optimise.search import ModeSearch, find_modes
+from retrodict.engines.optimise.separation import MAX_SEPARATED, separate_modes
 from retrodict.errors import ProblemError, listing
 from retrodict.inference.engine import Draws, only_nuts
 from retrodict.inference.target import Target
@@ -26,7 +28,7 @@ from retrodict.numerics.modes import log_standard_normal
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-MAX_DIMENSION = 200
+MAX_DIMENSION, MAX_BESIDE_SWEEPS = 200, 6
 MIN_PARTICLES, MAX_PARTICLES = 200, 200_000
 SURPLUS_SECONDS, IMPORTANCE_SECONDS, TEMPERING_SECONDS = 2.0, 30.0, 60.0
 """As `affordable` reckons them: for draws beyond the size asked for, and for each way of sampling to give up."""
@@ -68,9 +70,13 @@ class Smc:
         draws = self._sample(target, context, found)
         if not len(draws.flat):
             draws = replace(draws, z=np.array([[mode.z for mode in found.modes]]))
-        unresolved = _unresolved(target, context, found, draws)
+        draws = replace(draws, z=found.group.scattered(draws.flat, context.rng("mirror images"))[None])
+        unresolved = found.doubt or _needle(target, context, found, draws)
         faults = [unresolved] if unresolved else [_advice(fault, target, context) for fault in draws.faults]
-        modes, findings = separate_modes(target.prior, found.modes, draws.flat) if draws.converged else ([], [])
+        modes, findings = list[State](), found.group.findings(target.prior)
+        if draws.converged and len(found.group) <= MAX_SEPARATED:
+            modes, separate = separate_modes(target.prior, found.every_mode, draws.flat)
+            findings = separate + findings
         details = draws.details | {"starts": found.num_starts, "modes": modes, "unresolved_modes": bool(unresolved)}
         return replace(draws, faults=faults, has_unresolved_modes=bool(unresolved), findings=findings, details=details)
 
@@ -78,12 +84,16 @@ class Smc:
         # Beyond the size asked for, more draws make the quantiles steadier; they are taken where they are cheap.
         goal = affordable(target, SURPLUS_SECONDS, int(1.25 * context.ess), int(2.3 * context.ess))
         budget = max(affordable(target, IMPORTANCE_SECONDS, 60_000, 250_000), 30 * goal)
-        sampler = ImportanceSampler(target=target, context=context, modes=found.modes, goal=goal, budget=budget)
-        mixture = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in found.modes])
+        modes = () if found.lines else found.modes  # Those along which ridges may be followed.
+        sampler = ImportanceSampler(
+            target=target, context=context, modes=modes, group=found.group, goal=goal, budget=budget
+        )
+        mixture = _first_proposal(target, context, found)
         draws, mixture, coverage = sampler.run(mixture, coverage_points(found.modes))
-        # The optimiser is blind along counts and steps, so there tempering looks for what they missed.
-        sighted = not (target.prior.discrete or found.flat_axes)
-        if (sighted and draws.converged) or target.start or _unseen(target, found):
+        # The optimiser is blind along counts and steps, and a sweep to a second axis of the same kind. There tempering
+        # looks for what they missed.
+        sighted = not (target.prior.discrete or found.flat_axes or len(found.lines) > 1)
+        if (sighted and draws.converged) or target.start or found.doubt:
             return draws
 
         count = max(self.num_particles, context.ess, 2 * draws_needed(target.dimension))
@@ -99,7 +109,10 @@ class Smc:
         highest = (particles["log_likelihood"] + log_standard_normal(particles["z"])).max()
         if highest < found.modes[0].log_density - 30 - 2 * target.dimension:
             return draws  # Tempering never found the heaviest mode, and its chains would not either.
-        return run_chains(target, context, particles, fitted, coverage, _allowance(context, "chains", most)) or draws
+        return (
+            run_chains(target, context, particles, fitted, coverage, found.group, _allowance(context, "chains", most))
+            or draws
+        )
 
 
 def _allowance(context: Context, stage: str, most: int) -> int:
@@ -107,19 +120,19 @@ def _allowance(context: Context, stage: str, most: int) -> int:
     return int(context.once(f"runs for {stage}", lambda rng: {"runs": min(most, context.runs_left)})["runs"])
 
 
-def _unseen(target: Target, found: ModeSearch) -> bool:
-    return found.unseen > UNSEEN_LIMIT and not target.prior.discrete
+def _first_proposal(target: Target, context: Context, found: ModeSearch) -> Mixture:
+    modes = found.modes[:MAX_BESIDE_SWEEPS] if found.lines else found.modes
+    parts = [(mode.log_mass, Mixture.of_mode(mode)) for mode in modes]
+    for index, line in enumerate(found.lines):
+        fit = partial(fit_sweeps, target, line, found.modes, most_runs=context.runs_left // 4)
+        context.progress("Sweeping", index, len(found.lines))
+        swept = context.once(f"sweep {index}", fit)
+        parts.append((swept["log_mass"], Mixture([Sweep(**each) for each in swept["sweeps"]], np.array([0.8, 0.2]))))
+    return Mixture.of_parts(parts)
 
 
-def _unresolved(target: Target, context: Context, found: ModeSearch, draws: Draws) -> str | None:
-    """Why modes may have been missed, however well those found were sampled."""
-    if _unseen(target, found):
-        budget = " A larger max_runs may help." if context.max_runs else ""
-        return (
-            f"The search from {found.num_starts:,} starts reached some of the highest peaks only once, so it has "
-            "probably missed others. Narrow the priors, above all of frequencies, periods and positions; give a "
-            f"`start`; or cut symmetric copies with `require`.{budget}"
-        )
+def _needle(target: Target, context: Context, found: ModeSearch, draws: Draws) -> str | None:
+    """Why a mode may have been missed where nothing points to it, however well those found were sampled."""
 
     def check(rng: np.random.Generator) -> State:
         return {"names": ignored_parameters(target, found.flat_axes, draws.flat, rng)}

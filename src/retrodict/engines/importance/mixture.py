@@ -3,21 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.engines.importance.sweep import Sweep
 from retrodict.engines.importance.transport import TransportMap
+from retrodict.engines.optimise.symmetry import Group
 from retrodict.language.arrays import Array, Floats
 from retrodict.numerics.linalg import inverse
 from retrodict.numerics.modes import Mode
 from retrodict.numerics.weights import log_sum_exp, normalised, resample
 from retrodict.runtime.serialisation import State
 
+Component: TypeAlias = TransportMap | Sweep
 LAYER_SHARES = np.array([0.9, 0.1])
 """In standard coordinates a component is a core and a wide defensive tail, which finds what the core misses."""
 LAYER_SCALES = np.array([1.0, 1.6])
 HOPELESS = 40.0  # In nats: the margin by which the prior alone must rule a draw out, for it not to be run.
+_FEW_IMAGES, _NUM_TRIED, _FAR = 24, 32, 14.0  # With more, an image counts if within so many nats at one of a few draws.
 _CACHED_DRAWS = 4096  # So many fit in the processor's cache.
 
 
@@ -36,7 +41,7 @@ def _log_layers(v: Floats) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    components: Sequence[TransportMap]
+    components: Sequence[Component]
     shares: Floats
 
     @classmethod
@@ -57,7 +62,9 @@ class Mixture:
 
     @classmethod
     def from_plain(cls, state: State) -> "Mixture":
-        return cls([TransportMap(**component) for component in state["components"]], state["shares"])
+        return cls(
+            [(Sweep if "axis" in each else TransportMap)(**each) for each in state["components"]], state["shares"]
+        )
 
     def plain(self) -> State:
         return {"components": [dict(vars(component)) for component in self.components], "shares": self.shares}
@@ -74,8 +81,20 @@ class Mixture:
                 part[some] = tail + np.log1p(np.exp(core - tail)) + log_volume + np.log(share)
         return parts
 
-    def log_density(self, z: Floats) -> Floats:
-        return log_sum_exp(self.log_parts(z), 0)
+    def log_density(self, z: Floats, group: Group | None = None) -> Floats:
+        """With a group, that of a draw which is then sent to one of its mirror images at random."""
+        total = log_sum_exp(self.log_parts(z), 0)
+        if group is None or len(group) == 1:
+            return total
+        elements = np.arange(1, len(group))
+        if len(group) > _FEW_IMAGES:  # Most of the mixture's images then lie far from it.
+            some = np.repeat(z[None, :_NUM_TRIED], len(elements), 0)
+            images = group.apply(some, elements[:, None]).reshape(-1, z.shape[1])
+            gains = self.log_density(images).reshape(len(elements), -1) - total[:_NUM_TRIED]
+            elements = elements[gains.max(1) > -_FAR]
+        for element in elements.tolist():
+            total = np.logaddexp(total, self.log_density(group.apply(z, element)))
+        return total - np.log(len(group))
 
     def sample(self, rng: Generator, count: int) -> Floats:
         """Each component and layer gets its share of the draws exactly, which steadies the weights of modes."""

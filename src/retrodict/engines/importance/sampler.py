@@ -12,6 +12,7 @@ from retrodict.engines.importance.mixture import HOPELESS, Mixture
 from retrodict.engines.importance.ridges import follow_ridges, most_runs, segments
 from retrodict.engines.importance.transport import draws_needed
 from retrodict.engines.optimise.objective import affordable
+from retrodict.engines.optimise.symmetry import Group
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
@@ -71,6 +72,8 @@ class ImportanceSampler:
     target: Target
     context: Context
     modes: Sequence[Mode]
+    group: Group
+    """The proposal need cover only one of each mode's mirror images."""
     goal: int
     """The effective size to aim for."""
     budget: int
@@ -107,7 +110,7 @@ class ImportanceSampler:
         self.context.progress("Sampling", min(size, self.goal), self.goal)
         flat = flattened(log_weights, state["log_posterior"], z.shape[1])
         efficiency, cover, lacking = size / len(z), effective_size(flat) / len(z), (self.goal / size - 1) * len(z)
-        is_sound = efficiency > LEAST_EFFICIENCY and not _faults(state, mixture)
+        is_sound = efficiency > LEAST_EFFICIENCY and not _faults(state, mixture, self.group)
         is_near = lacking < 2 * max(self.goal, len(z))
         is_cheap = is_near or efficiency > HIGH_EFFICIENCY or min(3 * efficiency, cover) > FULL_COVER
         is_good = is_cheap and cover > (GOOD_COVER if len(history) < PATIENCE else GOOD_COVER / 3)
@@ -122,7 +125,7 @@ class ImportanceSampler:
         if is_spent or (is_stalled and max(recent) < FITTED_SHARE):
             return self._finish(state, mixture, rng)
         state = state | {"history": [*history, cover]}
-        if not history and (changes := self._along_ridges(cover, rng)):
+        if not history and self.modes and (changes := self._along_ridges(cover, rng)):
             return state | changes
         return state | self._refitted(state, mixture, flat)
 
@@ -138,13 +141,18 @@ class ImportanceSampler:
         max_components = min(MAX_COMPONENTS, MAX_BATCH // (7 * draws_needed(self.target.dimension))) if earlier else 0
         mixture, original = refit(mixture, state["z"], flat, max_components), Mixture.from_plain(state["original"])
         if earlier:  # The first batch may say little about the evidence.
-            mixture = with_lost_restored(state["coverage"], mixture, original, log_mean(_log_weights(state)))
+            log_evidence = log_mean(_log_weights(state)) - np.log(len(self.group))
+            mixture = with_lost_restored(state["coverage"], mixture, original, log_evidence)
         # While the cover is rising fast, the next batch need not be as large as this one suggests.
         return self._afresh(mixture, 1.0 if not earlier else 3 * cover if cover > 1.5 * earlier[-1] else cover)
 
     def _draw(self, state: State, mixture: Mixture, rng: Generator, count: int) -> State:
         z = mixture.sample(rng, count)
-        new = {"z": z, "log_posterior": log_posterior(self.target, z, mixture), "log_proposal": mixture.log_density(z)}
+        new = {
+            "z": z,
+            "log_posterior": log_posterior(self.target, z, mixture),
+            "log_proposal": mixture.log_density(z, self.group),
+        }
         self.context.best.offer(z, new["log_posterior"])
         return {name: np.concatenate([state[name], x]) for name, x in new.items()} | {"spent": state["spent"] + count}
 
@@ -165,14 +173,14 @@ class ImportanceSampler:
     def _finish(self, state: State, mixture: Mixture, rng: Generator) -> State:
         draws = _weigh(state["z"], _log_weights(state), self.context.ess, rng)
         draws.details.update(refits=len(state["history"]), proposal_parts=len(mixture.components))
-        plain = vars(draws) | {"faults": _faults(state, mixture) or draws.faults}
+        plain = vars(draws) | {"faults": _faults(state, mixture, self.group) or draws.faults}
         return {"done": True, "mixture": state["mixture"], "coverage": state["coverage"], "draws": plain}
 
 
-def _faults(state: State, mixture: Mixture) -> list[str]:
+def _faults(state: State, mixture: Mixture, group: Group) -> list[str]:
     if (k := pareto_k(_log_weights(state))) >= PARETO_K_LIMIT:
         return [f"a few draws carry most of the weight (Pareto k is {k:.2f}, not under {PARETO_K_LIMIT})"]
-    return unreached_faults(state["coverage"], mixture, log_mean(_log_weights(state)))
+    return unreached_faults(state["coverage"], mixture, group, log_mean(_log_weights(state)))
 
 
 def _log_weights(state: State) -> Floats:

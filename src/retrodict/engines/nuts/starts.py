@@ -9,7 +9,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.nuts.metric import MAX_DENSE, Metric
-from retrodict.engines.optimise.multistart import find_modes
+from retrodict.engines.optimise.search import find_modes
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats
 from retrodict.numerics.differences import forward_jacobian
@@ -24,6 +24,7 @@ MANY_GROUPS = 280
 """With more per-group unknowns, starts come from gradients alone, as the search for modes costs their number cubed."""
 STARTS_PER_CHAIN, MAX_STEPS = 3, 300  # Of L-BFGS. More would find more modes, at a gradient a step.
 NUM_EQUILIBRATIONS, NUM_PROBES = 6, 8  # Rough sds are enough, since the warm-up corrects them.
+_SPREAD = 'The posterior is spread over many peaks, which chains cannot weigh. Use engine = "smc".'
 
 Potential: TypeAlias = Callable[[Floats], tuple[float, Floats]]
 """Minus the log density, and its gradient."""
@@ -35,6 +36,8 @@ class ChainStarts:
     metric: Metric
     modes: Sequence[Mode] = ()
     """Those with real mass."""
+    doubt: str | None = None
+    """Why there may be others."""
 
     def memberships(self, z: Floats) -> dict[str, Floats]:
         """For each of several modes, 1 for the draws that belong to it. Chains that stay apart disagree on these."""
@@ -45,6 +48,8 @@ class ChainStarts:
 
     def unvisited(self, z: Floats) -> list[str]:
         """A fault if some chain of (chain, draw, axis) has kept away from a mode, and so cannot weigh it."""
+        if self.doubt:
+            return [self.doubt]
         visits = np.array([[member.mean() for member in self.memberships(chain).values()] for chain in z])
         if len(self.modes) < 2 or np.all(visits > _shares(self.modes) / 20):
             return []
@@ -72,13 +77,18 @@ def find_start(target: Target, count: int, context: Context) -> ChainStarts:
             # Where some groups must do without a dense metric, it would gain nothing for the others.
             num_dense = num_dense if target.dimension <= MAX_DENSE else min(grouped[0].start, num_dense) or 1
             return ChainStarts(found["positions"], Metric.diagonal(found["sds"], num_dense))
-    modes = find_modes(target, context).modes
+    search = find_modes(target, context)
+    modes = search.every_mode
     heavy = [mode for mode, share in zip(modes, _shares(modes), strict=True) if share >= LEAST_SHARE] or modes[:1]
+
+    doubt = search.doubt or (_SPREAD if search.lines else None)
 
     def scatter(rng: Generator) -> State:
         return {"positions": np.array([_near(heavy[chain % len(heavy)], target, rng) for chain in range(count)])}
 
-    return ChainStarts(context.once("starts", scatter)["positions"], Metric.of(heavy[0].covariance, num_dense), heavy)
+    return ChainStarts(
+        context.once("starts", scatter)["positions"], Metric.of(heavy[0].covariance, num_dense), heavy, doubt
+    )
 
 
 def _near(mode: Mode, target: Target, rng: Generator) -> Floats:

@@ -5,7 +5,7 @@ import numpy as np
 from retrodict.engines.optimise.objective import Objective
 from retrodict.language.arrays import Floats
 from retrodict.numerics.least_squares import Searches
-from retrodict.numerics.linalg import inverse_root
+from retrodict.numerics.linalg import finite, inverse_root
 from retrodict.numerics.modes import LEAST_SHARE, valley_between
 from retrodict.numerics.weights import normalised
 
@@ -22,22 +22,33 @@ def squared_distance(gaps: Floats, root: Floats) -> Floats:
 
 
 class LocalMaxima:
-    """Highest first. Searches that end within one sd of a maximum are its `hits`."""
+    """Highest first. Searches that end within one sd of a maximum are its `hits`, by their `weight`."""
 
     def __init__(self, objective: Objective, ends: Searches) -> None:
         self.objective = objective
         z, roots = ends["z"], inverse_root(ends["hessian"])
-        free, leaders, hits = np.argsort(-ends["log_density"], kind="stable"), [], []
+        free, leaders, hits, independent = np.argsort(-ends["log_density"], kind="stable"), [], [], []
         while free.size:
             near = squared_distance(z[free] - z[free[0]], roots[free[0]]) < 1
             leaders.append(free[0])
-            hits.append(near.sum())
+            hits.append(ends["weight"][free[near]].sum())
+            independent.append(ends["is_independent"][free[near]].sum())
             free = free[~near]
         self.z, self.log_density, self.hessian = z[leaders], ends["log_density"][leaders], ends["hessian"][leaders]
         self.roots, self.hits = roots[leaders], np.array(hits, int)
+        self.independent_hits = np.array(independent, int)
         self.is_stationary = ends["predicted_gain"][leaders] < STATIONARY
         self.log_mass = self.log_density + np.linalg.slogdet(self.roots)[1]
         self.shares = normalised(self.log_mass) if leaders else np.empty(0)
+
+    def heavy(self) -> np.ndarray:
+        return np.flatnonzero(self.shares > LEAST_SHARE / 10)
+
+    def fits_poorly(self) -> bool:
+        """Whether the best misses the readings by far more than their noise, or neighbouring ones alike."""
+        with np.errstate(all="ignore"):
+            r = finite(self.objective.target.residuals(self.z[:1], self.objective.predict(self.z[:1]))[0])
+        return bool(r @ r > 2 * len(r) + 30 or r[1:] @ r[:-1] > (0.3 + 2 / max(len(r), 1) ** 0.5) * (r @ r))
 
     def unanimous(self) -> bool:
         """Whether nearly all searches reached the few maxima that matter, and not by ignoring some parameter."""

@@ -14,13 +14,16 @@ from retrodict.priors.prior import Prior
 from retrodict.runtime.serialisation import State
 
 MAX_NAMED = 4  # Modes, and parameters of each, in the finding.
+MAX_SEPARATED = 48  # Each pair is tested.
 NUM_CLUSTERS, MAX_AXES, MAX_DRAWS = 12, 40, 8000
 """For clustering draws alone. More would see finer structure, but each pair of clusters is tested."""
 
 
 def separate_modes(prior: Prior, modes: Sequence[Mode], z: Floats) -> tuple[list[State], list[Finding]]:
     """The weight and median values of each mode, heaviest first, and a finding if there are several."""
-    distances = [squared_distance(z - mode.z, mode.root) + 10 * ((z - mode.z) ** 2).sum(1) for mode in modes]
+    distances = [
+        squared_distance(z - mode.z, mode.root) + 10 * ((z - mode.z) ** 2).sum(1) for mode in modes[:MAX_SEPARATED]
+    ]
     return _describe(prior, [z[members] for members in _groups(np.argmin(distances, axis=0), z)])
 
 
