@@ -9,6 +9,7 @@ from retrodict.numerics.weights import LEVELS
 from retrodict.surrogate.emulation import Emulation
 
 TOLERANCE = 0.1  # In posterior sds, as for the error of a mesh or a network.
+TAIL = 4.0  # In nats below a typical draw. Runs that fit so well must be met, whether or not the draws reach them.
 SAFETY = 2.0
 """Leaving runs out can understate the error about this much."""
 
@@ -39,7 +40,7 @@ def expected_error(emulation: Emulation, z: Floats, rng: Generator) -> float:
     target, whole, predictions = emulation.target, emulation.interpolant, emulation.mean(z)
     sds = derived_sds(emulation, z)
     error = SAFETY * robust_rms(errors_between(emulation, z, predictions, emulation.perturbed(z, rng), sds))
-    inside = np.flatnonzero(target.score(emulation.z, whole.outputs) >= np.median(target.score(z, predictions)) - 2)
+    inside = np.flatnonzero(target.score(emulation.z, whole.outputs) >= np.median(target.score(z, predictions)) - TAIL)
     if not len(inside):
         return error
     actual, interpolated = whole.outputs[inside], whole(whole.process.x[inside])

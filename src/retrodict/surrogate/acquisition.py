@@ -22,8 +22,12 @@ from retrodict.surrogate.interpolant import lengths, succeeded
 from retrodict.surrogate.search import Candidate, around, optimise, secondary_modes, surveyed_optima
 from retrodict.surrogate.survey import RULED_OUT, Survey
 
-NUM_SURVEYED, MAX_OPEN = 2000, 0.002
+NUM_SURVEYED, MAX_OPEN = 2000, 0.005
 """Draws from the prior, and the share of them that may stay open, as the far tails of a wide prior always do."""
+MARGIN = 1.2  # Runs also go to what is only just ruled out, which the next fit of the survey might open again.
+MAX_GAP = 0.08
+"""The share of one parameter's prior that may lie between runs, with one or two parameters. With more, runs are
+scarcer, and it grows with their number."""
 CAUTIONS = np.array([1.0, 0.2])  # Weights on the predictive sd, for a balanced step and a bold one.
 DESIGN_SHARE = 0.6
 """Runs are placed by a posterior with this share of the readings' weight, so that they reach into its tails."""
@@ -48,6 +52,11 @@ class Planner:
     @cached_property
     def secondary_modes(self) -> list[Candidate]:
         return [] if self.emulation.target.start else secondary_modes(self.emulation, self.candidates[1].z)
+
+    @property
+    def modes(self) -> list[Candidate]:
+        """The best, and the others at which the outputs are known."""
+        return [self.candidates[0], *(mode for mode in self.secondary_modes if mode.is_resolved)]
 
     @property
     def unresolved_modes(self) -> list[Candidate]:
@@ -86,10 +95,10 @@ class Planner:
     def is_widely_open(self) -> bool:
         return len(self.open_draws) > MAX_OPEN * NUM_SURVEYED
 
-    def _open(self, z: Floats) -> Floats:
+    def _open(self, z: Floats, margin: float = 1.0) -> Floats:
         """The most plausible first."""
         implausibility = np.where(self.covers(z), self.survey.implausibility(z), np.inf)
-        return z[np.argsort(implausibility, kind="stable")[: np.count_nonzero(implausibility < RULED_OUT)]]
+        return z[np.argsort(implausibility, kind="stable")[: np.count_nonzero(implausibility < margin * RULED_OUT)]]
 
     @property
     def searching(self) -> bool:
@@ -131,14 +140,40 @@ class Planner:
         return informative(self.emulation, np.array([mode.z for mode in modes]), near, count)
 
     def explore(self, count: int, first: Floats | None = None) -> Floats:
-        """Runs at `first` and at the open optima, then over the open regions, then wherever least is known."""
-        emulation, process = self.emulation, self.survey.process
+        """Runs at `first` and at the open optima, then over the open regions, then in each parameter's widest gaps."""
         z = np.concatenate([self.surveyed[:0] if first is None else first, self.open_optima[: count // 2]])[:count]
-        feasible = self.surveyed[np.argsort(emulation.failures(self.surveyed).all(0), kind="stable")]
-        num_open = min(len(z) + math.ceil(len(self.open_draws) / 2), count)
-        for pool, total in ((self.rng.permutation(self.open_draws), num_open), (feasible, count)):
-            z = informative(emulation, z, pool, total, process) if total > len(z) else z
+        doubtful = self._open(self.surveyed, MARGIN)
+        if (total := min(len(z) + math.ceil(len(doubtful) / 4), count)) > len(z):
+            z = informative(self.emulation, z, self.rng.permutation(doubtful), total, self.survey.process)
+        while len(z) < count:
+            z = np.vstack([z, self.surveyed[self._filling(z).argmax()]])
         return z
+
+    @property
+    def leaves_gaps(self) -> bool:
+        """Whether a narrow feature of one parameter, of which no process could know, may lie between all the runs."""
+        return bool((self._gaps(self.surveyed[:0]).sum(0)[self._surveyed_inputs[1]] > 1).any())
+
+    def _filling(self, planned: Floats) -> Floats:
+        """(draw,): by how many a run there would lessen the runs that the gaps need; among equals, its clearance."""
+        sides = self._gaps(planned)
+        saved = np.ceil(sides.sum(0)) + 1 - np.maximum(np.ceil(sides), 1).sum(0)
+        return (np.maximum(saved, 0) + sides.min(0) / 4).sum(1) * np.where(self._surveyed_inputs[1], 1, 1e-3)
+
+    def _gaps(self, planned: Floats) -> Floats:
+        """(side, draw, axis): the share of the prior from each surveyed draw to the next run, over that allowed."""
+        transform, drawn = self.emulation.transform, self._surveyed_inputs[0]
+        runs, gaps = np.concatenate([transform.of_runs, transform.of_z(planned)]), []
+        for own, run in zip(drawn.T, runs.T, strict=True):
+            ranks, taken = (np.searchsorted(np.sort(own), each) / len(own) for each in (own, run))
+            taken = np.union1d(taken, [-1e-9, 1])
+            below, above = taken[np.searchsorted(taken, ranks, "right") - 1], taken[np.searchsorted(taken, ranks)]
+            gaps.append([ranks - below, above - ranks])
+        return np.stack(gaps, -1) / (MAX_GAP * max(len(gaps) / 2, 1))
+
+    @cached_property
+    def _surveyed_inputs(self) -> tuple[Floats, np.ndarray]:
+        return self.emulation.transform.of_z(self.surveyed), self.emulation.failures(self.surveyed).mean(0) <= 0.5
 
     def refine(self, population: Floats, count: int) -> Floats:
         """Runs where error times mass is largest, and where it is not clear whether the model fails."""
@@ -153,8 +188,9 @@ class Planner:
     def population(self, earlier: Floats, share: float = DESIGN_SHARE) -> Floats:
         """Rough draws from the widened posterior by DE-MC, started from earlier ones and about each resolved mode."""
         emulation, rng = self.emulation, self.rng
-        modes = [self.candidates[0], *(mode for mode in self.secondary_modes if mode.is_resolved)]
-        z = np.concatenate([emulation.z[:1], *(around(emulation, mode, 3, POPULATION_SIZE, rng) for mode in modes)])
+        z = np.concatenate(
+            [emulation.z[:1], *(around(emulation, mode, 3, POPULATION_SIZE, rng) for mode in self.modes)]
+        )
         others = np.setdiff1d(np.arange(z.shape[1]), emulation.target.model_axes)
         z[1:, others] += 0.05 * rng.standard_normal((len(z) - 1, len(others)))
         return _differential_evolution(emulation.as_target(share, optimistic=True), np.concatenate([z, earlier]), rng)

@@ -65,11 +65,10 @@ class Emulation:
         """(run, reading): the residuals of its runs."""
         return self.target.residuals(self.z[:1], self.interpolant.outputs)
 
-    @cached_property
-    def changes(self) -> Floats:
-        """(run, reading): from the best run, in units of the noise, on the scale that is interpolated."""
-        distances = lengths(self.residuals - self.residuals[0])
-        return in_noise_units(self.interpolant, lambda outputs: self.target.residuals(self.z[:1], outputs), distances)
+    def changes(self, in_logs: bool) -> Floats:
+        """(run, reading): from the best run, in units of the noise there."""
+        interpolant, distances = replace(self.interpolant, in_logs=in_logs), lengths(self.residuals - self.residuals[0])
+        return in_noise_units(interpolant, lambda outputs: self.target.residuals(self.z[:1], outputs), distances)
 
     @cached_property
     def output_range(self) -> float:

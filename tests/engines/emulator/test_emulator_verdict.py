@@ -1,10 +1,13 @@
 """Problems on which an emulator could be accurate where it has looked, and still be wrong."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from emulator_kit import ALLOWED, Enzyme, log_normal, quadrature, said, worst_shift
 
 import retrodict as rd
+from retrodict.engines.importance.engine import Smc
 
 X = np.linspace(0, 10, 40)
 
@@ -54,6 +57,18 @@ def test_a_mirror_image_that_fits_less_well_gets_its_own_weight():
     assert posterior.converged
     assert np.mean(posterior["a"] > 0) == pytest.approx(mass[a > 0].sum(), abs=0.04)
     assert posterior.log_evidence == pytest.approx(log_evidence, abs=0.1)
+
+
+def test_draws_that_miss_a_mode_of_the_runs_are_not_converged(monkeypatch):
+    run = Smc.run
+
+    def one_sided(engine, target, context):
+        draws = run(engine, target, context)
+        return replace(draws, z=np.abs(draws.z))
+
+    monkeypatch.setattr(Smc, "run", one_sided)
+    posterior, _ = fitted(lambda a, x=X: np.exp(-(a**2) * X / 4), {"a": "uniform(-2, 2)"}, (1.0,), 0.05)
+    assert "missed a mode" in said(posterior, "not_converged")
 
 
 def wave(a, x=X):

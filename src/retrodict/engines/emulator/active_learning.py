@@ -85,7 +85,11 @@ class ActiveLearning:
             return ""
         if state["surveyed"] and any(candidate.is_likely for candidate in planner.unresolved_modes):
             return "modes"
-        return "" if state["surveyed"] and not (planner.leaves_open or mirrors.are_in_doubt) else "open"
+        return (
+            "open"
+            if not state["surveyed"] or planner.leaves_gaps or planner.leaves_open or mirrors.are_in_doubt
+            else ""
+        )
 
     def _survey(self, state: State, planner: Planner, mirrors: Mirrors, count: int) -> State:
         """Run mirror images of the best run and the regions that are open, and confirm any symmetry that shows."""
@@ -130,7 +134,9 @@ class ActiveLearning:
         if not spent and math.hypot(*errors.values()) > TOLERANCE:
             return {"done": False}
         share = share_for(errors["emulator"])
-        draws = sample(emulation.as_target(share), self.context.within(f"after {len(state['runs']['z'])}"))
+        runs = TrainingSet(**state["runs"])
+        context = self.context.within(f"after {len(runs.z)}")
+        draws = sample(emulation.as_target(share), planner.modes, runs.group, context)
         z = draws.flat[:1000]
         if share > NEARLY_ALL:
             errors["emulator"] = expected_error(emulation, z, rng)

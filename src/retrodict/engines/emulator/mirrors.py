@@ -36,7 +36,7 @@ class Mirrors:
 
     def witnesses(self) -> np.ndarray:
         """Which of the emulation's runs are to be mirrored, to confirm a symmetry: those whose outputs differ most."""
-        return np.array(spread_out(self.survey.emulation.changes, [0], NUM_WITNESSES + 1)[1:], int)
+        return np.array(spread_out(self.survey.emulation.residuals, [0], NUM_WITNESSES + 1)[1:], int)
 
     def repeat(self, runs: np.ndarray, predictions: Floats) -> np.ndarray:
         """(run,): whether the predictions are those of these runs of the emulation."""

@@ -1,12 +1,14 @@
 """Draws from an emulated posterior."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.importance.engine import Smc
+from retrodict.engines.optimise.symmetry import Group
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
@@ -18,24 +20,53 @@ from retrodict.runtime.context import Context
 from retrodict.runtime.forecast import Forecast
 from retrodict.surrogate.bounded_noise import softened
 from retrodict.surrogate.differential_evolution import sweep
+from retrodict.surrogate.search import Candidate
 
 WALL = 1e-6  # In sds of the noise: so steep that hardly a draw lies beyond a bound.
 SURPLUS = 4  # Particles for each effective draw that is asked for, since every stage resamples them.
 MAX_STAGES, NUM_SWEEPS = 60, 12
 _STEPS = np.geomspace(1, 1e-18, 120)  # Shares of the rest of the way, from which each stage takes the longest it can.
+NUM_ATTEMPTS = 3
+WEIGHTY = 0.015  # A share of the posterior that a thousand draws cannot miss by chance.
+_MISSED = (
+    "Sampling missed a mode that the runs have shown. Fit one mode at a time, with narrower priors or `require`, and "
+    "weigh them by their evidence."
+)
 _IMPOSSIBLE = (
     "No values of the parameters were found that keep every reading within the bounds of its noise. Widen those "
     "bounds, give their width a prior, or use normal noise."
 )
 
 
-def sample(target: Target, context: Context) -> Draws:
-    """Sampling is cheap to repeat, and is no charge on the budget of runs. Its densities may be widened."""
+def sample(target: Target, modes: Sequence[Candidate], group: Group, context: Context) -> Draws:
+    """The draws must visit the `modes` that the runs have shown, and their images under the `group`."""
+    # Sampling is cheap to repeat, and is no charge on the budget of runs. Its densities may be widened.
     context = replace(context, checkpoint=Checkpoint(), max_runs=None, forecast=Forecast(), best=BestPoint())
-    if (soft := softened(target)) is target:
-        return Smc().run(target, context)
-    draws = Smc().run(soft, replace(context, ess=2 * context.ess))
-    return _within_bounds(target, draws, SURPLUS * context.ess, context.rng("bounds")) if draws.converged else draws
+    soft = softened(target)
+    for attempt in range(NUM_ATTEMPTS):
+        own = replace(context, ess=context.ess if soft is target else 2 * context.ess).within(f"attempt {attempt}")
+        draws = Smc().run(soft, own)
+        if not draws.converged or not _misses(soft, modes, group, draws.some(1000)):
+            break
+    else:
+        return replace(draws, faults=[_MISSED], log_evidence=None, log_evidence_error=None)
+    if soft is target or not draws.converged:
+        return draws
+    return _within_bounds(target, draws, SURPLUS * context.ess, context.rng("bounds"))
+
+
+def _misses(target: Target, modes: Sequence[Candidate], group: Group, z: Floats) -> bool:
+    """Whether a mode to which Laplace's approximation gives some weight has hardly any of the draws `z`."""
+    axes, centres = target.model_axes, np.array([mode.z for mode in modes])
+    hessians = np.array([mode.hessian for mode in modes]) + np.eye(len(axes))
+    log_masses = target.log_posterior(centres) - np.linalg.slogdet(hessians)[1] / 2
+    if not np.isfinite(log_masses).any() or len(group) * WEIGHTY > 1:
+        return False
+    shares = normalised(log_masses) / len(group)
+    offsets = np.array([(group.apply(z, element) - centres[:, None])[..., axes] for element in range(len(group))])
+    squares = np.einsum("emdi,mij,emdj->emd", offsets, hessians, offsets)
+    visits = ((squares == squares.min((0, 1))) | (squares < (len(axes) ** 0.5 + 2) ** 2)).mean(2)
+    return bool(((shares > WEIGHTY) & (visits < shares / 10)).any())
 
 
 def _within_bounds(target: Target, draws: Draws, count: int, rng: Generator) -> Draws:

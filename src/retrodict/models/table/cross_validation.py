@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from numpy.random import Generator
+from scipy.optimize import nnls
 
 from retrodict.language.arrays import Floats
 from retrodict.numerics.weights import LEVELS
@@ -32,7 +33,24 @@ def cross_validation_error(
     for name, column in runs.items():
         kinked = _kink_errors(emulation, column[emulation.runs], emulation.target.prior.values(z)[name], z, spreads)
         errors.append((robust_rms(kinked), f"the runs to either side in {name}, as for a kink between them,"))
-    return max(errors)
+    missed = _bracket_weights(whole.process.x, x) @ (whole.outputs - whole(whole.process.x))
+    changes = errors_between(emulation, z, predictions, predictions + missed, spreads)
+    return max([*errors, (robust_rms(changes), "the runs next to the posterior, which no smooth curve follows,")])
+
+
+def _bracket_weights(runs: Floats, x: Floats) -> Floats:
+    """(point, run): barycentric weights in the Delaunay simplex about each point, by non-negative least squares.
+
+    The interpolant may miss runs that fit badly. If one of those is next to a draw, so is whatever it has missed.
+    """
+    weights, count = np.zeros((len(x), len(runs))), 12 * x.shape[1]
+    for own, point, squares in zip(weights, x, squared_distances(x, runs), strict=True):
+        near = np.argsort(squares, kind="stable")[:count]
+        reach = squares[near[-1]] + 1e-300
+        # The simplex has the least mean squared distance, of all weights that sum to one and reproduce the point.
+        system = np.vstack([(runs[near] - point).T / reach**0.5, 1e-2 * squares[near] / reach, np.ones(len(near))])
+        own[near] = nnls(system, np.eye(len(system))[-1], maxiter=100 * count)[0]
+    return weights
 
 
 def _kink_errors(emulation: Emulation, column: Floats, drawn: Floats, z: Floats, spreads: Floats) -> Floats:

@@ -16,6 +16,7 @@ from retrodict.models.table.interpolation import MatchedRuns
 from retrodict.models.table.next_runs import first_batch, next_batch
 from retrodict.models.table.prediction import fitted_state
 from retrodict.models.table.scales import inside, outside
+from retrodict.numerics.rows import take
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 from retrodict.surrogate.accuracy import TOLERANCE, border_error, share_for
@@ -51,7 +52,9 @@ def prepared(matched: MatchedRuns, local: Emulation | None = None) -> Prepared:
             if cross_validation_error(nearer, matched.values, z, rng)[0] <= 2 * TOLERANCE:
                 return prepared(matched, nearer)
         share = _weight_of_readings(emulation, z, error)
-        verdict = replace(_verdict(matched, draws, error, omitted, share, rng), record=_record(matched, emulation))
+        verdict = replace(
+            _verdict(matched, local, draws, error, omitted, share, rng), record=_record(matched, emulation)
+        )
         if not refit:
             return verdict
         widened = replace(target, widening=emulation.as_target(share).widening)
@@ -73,10 +76,18 @@ def _weight_of_readings(emulation: Emulation, z: Floats, error: float) -> float:
     return max(share_for(error), float(np.fmin(0.01, size / 2 / max(gap, 1.0))))
 
 
-def _verdict(matched: MatchedRuns, draws: Draws, error: float, omitted: str, share: float, rng: Generator) -> Review:
+def _verdict(
+    matched: MatchedRuns,
+    local: Emulation | None,
+    draws: Draws,
+    error: float,
+    omitted: str,
+    share: float,
+    rng: Generator,
+) -> Review:
     """`error` was shown by leaving out what is `omitted`, and leaves the readings a `share` of their weight."""
     assert matched.global_surrogate
-    planner = Planner(matched.global_surrogate, rng, lambda z: inside(matched.good_values, matched.prior.values(z)))
+    planner = Planner(matched.global_surrogate, rng, partial(_is_surveyed, matched, local))
     z = draws.some(POPULATION_SIZE)
     border = border_error(planner.emulation, planner.population(z)) if planner.emulation.feasibility else 0.0
     beyond = outside(matched.good_values, matched.prior.values(draws.flat))
@@ -96,6 +107,15 @@ def _verdict(matched: MatchedRuns, draws: Draws, error: float, omitted: str, sha
         findings.insert(0, Finding("not_converged", f"The table cannot settle the posterior. {reasons} {NEXT}"))
     details = {"table_runs": len(matched.complete_runs), "table_error": error}
     return Review(findings=findings, next_runs=next_runs, details=details, log_evidence_error=error)
+
+
+def _is_surveyed(matched: MatchedRuns, local: Emulation | None, z: Floats) -> np.ndarray:
+    """Beyond the runs there are findings of their own, and a local surrogate knows better wherever it is sure."""
+    values = matched.prior.values(z)
+    within = inside(matched.good_values, values)
+    if not local:
+        return within
+    return within & ~(inside(take(matched.values, local.runs), values) & (local.predictive_sd(z) <= 1))
 
 
 def _why_empty(matched: MatchedRuns) -> str:

@@ -14,6 +14,7 @@ from retrodict.language.arrays import Floats
 from retrodict.models.table.reading import TableContents, TableSettings
 from retrodict.models.table.rows import TableQuery, uncertainty_of
 from retrodict.models.table.scales import InputScales, choices_of_scales, inside
+from retrodict.numerics.modes import NEGLIGIBLE
 from retrodict.numerics.rows import nearest, take
 from retrodict.surrogate.emulation import MAX_KEPT, Emulation, InputTransform, emulate
 from retrodict.surrogate.interpolant import succeeded
@@ -49,11 +50,19 @@ class MatchedRuns:
         return self._emulate(np.arange(len(self.predictions))) if len(self.predictions) > 1 else None
 
     def local_surrogates(self, z: Floats) -> Iterator[Emulation]:
-        """Over the runs about the draws `z`. One kernel cannot suit a model that is sharp here and gentle there."""
+        """Over the runs about the draws `z`. One kernel cannot suit a model that is sharp here and gentle there.
+
+        They take in every run that fits well too, since the draws may have stopped short of it.
+        """
+        assert self.global_surrogate
+        whole = self.global_surrogate
+        scores = whole.target.score(whole.z, whole.interpolant.outputs)
+        plausible = whole.runs[scores > np.median(whole.target.score(z, whole.mean(z))) - NEGLIGIBLE]
         drawn, distances = self.prior.values(z), np.zeros(len(self.predictions))
         for name, column in self.values.items():
             levels, level = np.unique(column, return_inverse=True)
-            low, high = np.interp(np.quantile(drawn[name], [0.005, 0.995]), levels, np.arange(len(levels)))
+            reached = np.append(np.quantile(drawn[name], [0.005, 0.995]), column[plausible])
+            low, high = np.interp([reached.min(), reached.max()], levels, np.arange(len(levels)))
             distances = np.maximum(distances, np.maximum(low - level, level - high))
         ordered, tried = np.sort(distances), {len(distances)}
         for width in WINDOW_LEVELS:
