@@ -12,6 +12,7 @@ from retrodict.engines.importance.chains import run_chains
 from retrodict.engines.importance.coverage import coverage_points, unreached_faults
 from retrodict.engines.importance.engine import Smc
 from retrodict.engines.importance.mixture import Mixture
+from retrodict.engines.importance.moves import first_moves
 from retrodict.engines.importance.tempering import temper
 from retrodict.engines.importance.transport import TransportMap, fit_map
 from retrodict.engines.optimise.search import find_modes
@@ -153,7 +154,7 @@ def test_tempering_and_chains_alone_give_the_posterior_and_the_evidence():
     target = target_of(problem_of(TWO_NORMALS, "y ~ normal(b - a^2, 0.02)", y=[1.0]))
     particles, mixture = temper(target, target.context, 2000, 10**6)
     coverage = coverage_points(find_modes(target, target.context).modes)
-    draws = run_chains(target, target.context, particles, mixture, coverage, Group.of(target.dimension), 10**6)
+    draws = run_chains(target, target.context, particles, mixture, coverage, 10**6)
     a = np.linspace(-4, 4, 20_000)
     log_density = stats.norm.logpdf(a) + stats.norm(0, (1 + 0.02**2) ** 0.5).logpdf(a**2 + 1)
     assert draws.converged
@@ -166,7 +167,7 @@ def test_chains_that_cannot_cross_between_modes_say_so():
     target = target_of(two_modes())
     modes = find_modes(target, target.context).modes
     z = np.repeat([mode.z for mode in modes], 250, axis=0)
-    particles = {"z": z, "log_likelihood": target.log_likelihood(z), "step": 1.0}
+    particles = {"z": z, "log_likelihood": target.log_likelihood(z), "moves": first_moves(), "spent": 0}
     draws = run_chains(
         target,
         target.context,

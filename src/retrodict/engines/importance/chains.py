@@ -5,8 +5,8 @@ from numpy.random import Generator
 
 from retrodict.engines.importance.coverage import unreached_faults
 from retrodict.engines.importance.mixture import Mixture
+from retrodict.engines.importance.moves import move
 from retrodict.engines.importance.sampler import log_posterior
-from retrodict.engines.importance.tempering import move
 from retrodict.engines.optimise.symmetry import Group
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
@@ -24,7 +24,7 @@ MEMORY_LIMIT = 0.12
 
 
 def run_chains(
-    target: Target, context: Context, particles: State, mixture: Mixture, coverage: State, group: Group, budget: int
+    target: Target, context: Context, particles: State, mixture: Mixture, coverage: State, budget: int
 ) -> Draws | None:
     """None if `budget` draws allow no useful length. The spread between so many chains measures their error."""
     count = len(particles["z"])
@@ -45,13 +45,13 @@ def run_chains(
         if faults and 2 * rounds <= max_rounds:
             return state | {"path": path[1::2], "spacing": 2 * state["spacing"]}
         z = rng.permutation(np.concatenate([kept["z"] for kept in path[NUM_KEPT:]]))
-        log_weights = moved["log_likelihood"] + log_standard_normal(moved["z"]) - mixture.log_density(moved["z"], group)
-        log_evidence, error = _bridge(target, mixture, group, log_weights, rng)
+        log_weights = moved["log_likelihood"] + log_standard_normal(moved["z"]) - mixture.log_density(moved["z"])
+        log_evidence, error = _bridge(target, mixture, log_weights, rng)
         log_reach = float(np.quantile(log_weights, 0.995)) - log_evidence
         draws = Draws(
             z=z[None],
             ess=ess,
-            faults=faults or unreached_faults(coverage, mixture, group, log_evidence, log_reach),
+            faults=faults or unreached_faults(coverage, mixture, Group.of(z.shape[1]), log_evidence, log_reach),
             log_evidence=log_evidence,
             log_evidence_error=error,
             details={"sampler": "chains", "proposal_parts": len(mixture.components)},
@@ -72,17 +72,18 @@ def _judge(start: State, kept: list[State], wanted: int) -> tuple[float, list[st
     ess = float(min(count / centred[1:].mean(0).var(0).max(), count * len(kept)))
     if (centred[0] * centred[1]).mean(0).max() > MEMORY_LIMIT + 4 / count**0.5:
         return ess, ["some particles are stuck where tempering left them"]
+    first, second = np.array_split(centred[-1], 2)  # They descend from independent runs of tempering.
+    if np.abs(first.mean(0) - second.mean(0)).max() > 4.5 * (4 / count) ** 0.5:
+        return ess, ["two independent runs still disagree"]
     if np.abs((centred[-1] - centred[1]).mean(0)).max() > 4.5 * (2 / count) ** 0.5:
         return ess, ["the particles are still drifting"]
     return ess, [] if ess >= wanted else [f"the particles' paths are worth only {ess:,.0f} independent draws"]
 
 
-def _bridge(
-    target: Target, mixture: Mixture, group: Group, of_posterior: Floats, rng: Generator
-) -> tuple[float, float]:
+def _bridge(target: Target, mixture: Mixture, of_posterior: Floats, rng: Generator) -> tuple[float, float]:
     """Bridge sampling (Meng and Wong 1996): the log evidence, and its error (Frühwirth-Schnatter 2004)."""
     fresh = mixture.sample(rng, len(of_posterior))
-    of_mixture = log_posterior(target, fresh, mixture) - mixture.log_density(fresh, group)
+    of_mixture = log_posterior(target, fresh, mixture) - mixture.log_density(fresh)
 
     def log_overlaps(log_evidence: float) -> tuple[Floats, Floats]:
         return -np.logaddexp(0, log_evidence - of_mixture), -np.logaddexp(0, of_posterior - log_evidence)

@@ -30,7 +30,7 @@ def unreached_faults(
 
     Markov chains get further than their mixture, to places of weight up to `log_reach`.
     """
-    log_weights = coverage["log_density"] - mixture.log_density(coverage["z"], group) - log_evidence
+    log_weights = coverage["log_density"] - mixture.log_mirrored(coverage["z"], group) - log_evidence
     limit = max(np.log(UNREACHED_WEIGHT), log_reach + 2) + coverage["z"].shape[1] / 8
     missed = coverage["log_mass"][log_weights > limit] + np.log(len(group))
     mass = np.exp(np.minimum(missed - log_evidence, 50)).sum()

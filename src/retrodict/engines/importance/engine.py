@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from retrodict.engines.importance.adaptation import refit
 from retrodict.engines.importance.chains import run_chains
 from retrodict.engines.importance.coverage import coverage_points
 from retrodict.engines.importance.degenerate import (
@@ -13,6 +14,7 @@ from retrodict.engines.importance.degenerate import (
     ignored_parameters,
     without_peaks,
 )
+from retrodict.engines.importance.folding import Folding
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.sampler import ImportanceSampler
 from retrodict.engines.importance.sweep import Sweep, fit_sweeps
@@ -21,14 +23,17 @@ from retrodict.engines.importance.transport import draws_needed
 from retrodict.engines.optimise.objective import affordable
 from retrodict.engines.optimise.search import ModeSearch, find_modes
 from retrodict.engines.optimise.separation import MAX_SEPARATED, separate_modes
+from retrodict.engines.optimise.symmetry import Group
 from retrodict.errors import ProblemError, listing
 from retrodict.inference.engine import Draws, only_nuts
 from retrodict.inference.target import Target
-from retrodict.numerics.modes import log_standard_normal
+from retrodict.numerics.modes import Mode, log_standard_normal
+from retrodict.numerics.weights import kolmogorov_distance
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-MAX_DIMENSION, MAX_BESIDE_SWEEPS = 200, 6
+MAX_DIMENSION, MAX_BESIDE_SWEEPS, MAX_AVERAGED = 200, 6, 24
+AGREEMENT = 0.15  # The most that two populations' marginal distribution functions may differ by.
 MIN_PARTICLES, MAX_PARTICLES = 200, 200_000
 SURPLUS_SECONDS, IMPORTANCE_SECONDS, TEMPERING_SECONDS = 2.0, 30.0, 60.0
 """As `affordable` reckons them: for draws beyond the size asked for, and for each way of sampling to give up."""
@@ -67,52 +72,76 @@ class Smc:
             if has_readings_to_spare(target):
                 return Draws(z=found.modes[0].z[None, None], ess=1, faults=[_EXACT_FIT], has_unresolved_modes=True)
             found = without_peaks(target, context)
-        draws = self._sample(target, context, found)
+        draws, doubt = self._sample(target, context, found)
         if not len(draws.flat):
             draws = replace(draws, z=np.array([[mode.z for mode in found.modes]]))
         draws = replace(draws, z=found.group.scattered(draws.flat, context.rng("mirror images"))[None])
-        unresolved = found.doubt or _needle(target, context, found, draws)
-        faults = [unresolved] if unresolved else [_advice(fault, target, context) for fault in draws.faults]
+        unresolved = doubt or _needle(target, context, found, draws)
+        faults = [unresolved] if unresolved else [_advice(fault, context) for fault in draws.faults]
         modes, findings = list[State](), found.group.findings(target.prior)
         if draws.converged and len(found.group) <= MAX_SEPARATED:
             modes, separate = separate_modes(target.prior, found.every_mode, draws.flat)
             findings = separate + findings
         details = draws.details | {"starts": found.num_starts, "modes": modes, "unresolved_modes": bool(unresolved)}
-        return replace(draws, faults=faults, has_unresolved_modes=bool(unresolved), findings=findings, details=details)
+        draws = replace(draws, faults=faults, findings=findings, details=details)
+        return replace(draws, has_unresolved_modes=True) if unresolved else replace(draws, alternatives=["nuts"])
 
-    def _sample(self, target: Target, context: Context, found: ModeSearch) -> Draws:
-        # Beyond the size asked for, more draws make the quantiles steadier; they are taken where they are cheap.
-        goal = affordable(target, SURPLUS_SECONDS, int(1.25 * context.ess), int(2.3 * context.ess))
-        budget = max(affordable(target, IMPORTANCE_SECONDS, 60_000, 250_000), 30 * goal)
-        modes = () if found.lines else found.modes  # Those along which ridges may be followed.
-        sampler = ImportanceSampler(
-            target=target, context=context, modes=modes, group=found.group, goal=goal, budget=budget
+    def _sample(self, target: Target, context: Context, found: ModeSearch) -> tuple[Draws, str | None]:
+        """The draws, in any one labelling; and the search's doubt, unless tempering has settled it."""
+        folding = Folding(target, found.group, found.modes[0].z)
+        whole, folded = (
+            _sampler(each, context, found.group if each is target else None) for each in (target, folding.target)
         )
-        mixture = _first_proposal(target, context, found)
-        draws, mixture, coverage = sampler.run(mixture, coverage_points(found.modes))
-        # The optimiser is blind along counts and steps, and a sweep to a second axis of the same kind. There tempering
-        # looks for what they missed.
-        sighted = not (target.prior.discrete or found.flat_axes or len(found.lines) > 1)
-        if (sighted and draws.converged) or target.start or found.doubt:
-            return draws
+        # Averaging over mirror images suits mass that is spread across them, but its cost grows with their number.
+        is_folded = len(found.group) > MAX_AVERAGED
+        modes = folding.modes(found.modes) if is_folded else found.modes
+        mixture = _first_proposal(target, context, found, modes)
+        first = replace(folded if is_folded else whole, modes=() if found.lines else modes)
+        draws, mixture, coverage = first.run(mixture, coverage_points(modes))
+        # The optimiser is blind along counts and steps, and a sweep to a second axis of the same kind.
+        is_blind = target.prior.discrete or found.flat_axes or len(found.lines) > (not is_folded)
+        if target.start or (found.doubt and not found.is_smooth) or (draws.converged and not (is_blind or found.doubt)):
+            return draws, found.doubt
+        if not is_folded:
+            gain = np.log(len(found.group))
+            coverage = {name: folding.fold(x) if name == "z" else x + gain for name, x in coverage.items()}
+        tempered, agree = self._tempered(folded, folding, mixture, coverage)
+        return tempered or draws, None if agree else found.doubt
 
-        count = max(self.num_particles, context.ess, 2 * draws_needed(target.dimension))
-        most = count * affordable(target, TEMPERING_SECONDS / count, 100, 1600)
-        if not (tempered := temper(target, context, count, _allowance(context, "tempering", most))):
-            return draws
-        particles, fitted = tempered
-        sampler = replace(sampler, context=context.within("tempered"), modes=(), budget=budget // 2)
-        draws, _, _ = sampler.run(Mixture.of_parts([(0.0, fitted), (-1.0, mixture)]), coverage)
-        if draws.converged:
-            return draws
-
+    def _tempered(
+        self, sampler: ImportanceSampler, folding: Folding, earlier: Mixture, coverage: State
+    ) -> tuple[Draws | None, bool]:
+        """From two independent populations; and whether those agree."""
+        target, context = sampler.target, sampler.context
+        count = max(self.num_particles // 2, context.ess // 2, 2 * draws_needed(target.dimension))
+        most = count * affordable(target, TEMPERING_SECONDS / count, 200, 4000)
+        budget, runs = _allowance(context, "tempering", most) // 2, []
+        for name in ("first", "second"):
+            if not (run := temper(target, context.within(name), count, budget, folding.fold)):
+                return None, False
+            runs.append(run)
+        (one, _), (other, _) = runs
+        agree = kolmogorov_distance(one["z"], other["z"]) < AGREEMENT
+        particles = one | {name: np.concatenate([one[name], other[name]]) for name in ("z", "log_likelihood")}
+        fitted = refit(
+            Mixture.of_parts([(0.0, mixture) for _, mixture in runs]), particles["z"], np.zeros(2 * count), 0
+        )
+        sampler = replace(sampler, context=context.within("tempered"), budget=sampler.budget // 2)
+        draws = sampler.run(Mixture.of_parts([(0.0, fitted), (-1.0, earlier)]), coverage)[0]
         highest = (particles["log_likelihood"] + log_standard_normal(particles["z"])).max()
-        if highest < found.modes[0].log_density - 30 - 2 * target.dimension:
-            return draws  # Tempering never found the heaviest mode, and its chains would not either.
-        return (
-            run_chains(target, context, particles, fitted, coverage, found.group, _allowance(context, "chains", most))
-            or draws
-        )
+        # If tempering never found the heaviest mode, its chains would not either.
+        if draws.converged or highest < coverage["log_density"][0] - 30 - 2 * target.dimension:
+            return draws, agree
+        chains = run_chains(target, context, particles, fitted, coverage, _allowance(context, "chains", most))
+        return chains or draws, agree or bool(chains and chains.converged)
+
+
+def _sampler(target: Target, context: Context, group: Group | None) -> ImportanceSampler:
+    # Beyond the size asked for, more draws make the quantiles steadier; they are taken where they are cheap.
+    goal = affordable(target, SURPLUS_SECONDS, int(1.25 * context.ess), int(2.3 * context.ess))
+    budget = max(affordable(target, IMPORTANCE_SECONDS, 60_000, 250_000), 30 * goal)
+    group = group or Group.of(target.dimension)
+    return ImportanceSampler(target=target, context=context, modes=(), group=group, goal=goal, budget=budget)
 
 
 def _allowance(context: Context, stage: str, most: int) -> int:
@@ -120,8 +149,8 @@ def _allowance(context: Context, stage: str, most: int) -> int:
     return int(context.once(f"runs for {stage}", lambda rng: {"runs": min(most, context.runs_left)})["runs"])
 
 
-def _first_proposal(target: Target, context: Context, found: ModeSearch) -> Mixture:
-    modes = found.modes[:MAX_BESIDE_SWEEPS] if found.lines else found.modes
+def _first_proposal(target: Target, context: Context, found: ModeSearch, modes: list[Mode]) -> Mixture:
+    modes = modes[:MAX_BESIDE_SWEEPS] if found.lines else modes
     parts = [(mode.log_mass, Mixture.of_mode(mode)) for mode in modes]
     for index, line in enumerate(found.lines):
         fit = partial(fit_sweeps, target, line, found.modes, most_runs=context.runs_left // 4)
@@ -142,16 +171,16 @@ def _needle(target: Target, context: Context, found: ModeSearch, draws: Draws) -
     if suspect and (names := context.once("needle", check)["names"]):
         return (
             f"No value tried for {listing(names)} changes the fit, so a narrow range that explains the data may have "
-            "been missed. Narrow the priors to where the data lie, or give a `start` there. If the data really say "
+            "been missed. Narrow the priors to where the data lie, or set its `start` there. If the data really say "
             "nothing about it, move it to [define]."
         )
     return None
 
 
-def _advice(fault: str, target: Target, context: Context) -> str:
+def _advice(fault: str, context: Context) -> str:
     if context.max_runs and context.runs_left < context.max_runs / 2:
         return f"The budget of {context.max_runs:,} model runs was too small: {fault}. Raise max_runs, or remove it."
     return (
         f"Sampling did not settle: {fault}. Narrow the priors, fix parameters that the data cannot tell apart, or "
-        f"fit the combinations that they do determine.{' The nuts engine may also serve.' if target.gradient else ''}"
+        "fit the combinations that they do determine."
     )

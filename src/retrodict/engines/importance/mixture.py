@@ -22,7 +22,6 @@ LAYER_SHARES = np.array([0.9, 0.1])
 """In standard coordinates a component is a core and a wide defensive tail, which finds what the core misses."""
 LAYER_SCALES = np.array([1.0, 1.6])
 HOPELESS = 40.0  # In nats: the margin by which the prior alone must rule a draw out, for it not to be run.
-_FEW_IMAGES, _NUM_TRIED, _FAR = 24, 32, 14.0  # With more, an image counts if within so many nats at one of a few draws.
 _CACHED_DRAWS = 4096  # So many fit in the processor's cache.
 
 
@@ -81,20 +80,13 @@ class Mixture:
                 part[some] = tail + np.log1p(np.exp(core - tail)) + log_volume + np.log(share)
         return parts
 
-    def log_density(self, z: Floats, group: Group | None = None) -> Floats:
-        """With a group, that of a draw which is then sent to one of its mirror images at random."""
-        total = log_sum_exp(self.log_parts(z), 0)
-        if group is None or len(group) == 1:
-            return total
-        elements = np.arange(1, len(group))
-        if len(group) > _FEW_IMAGES:  # Most of the mixture's images then lie far from it.
-            some = np.repeat(z[None, :_NUM_TRIED], len(elements), 0)
-            images = group.apply(some, elements[:, None]).reshape(-1, z.shape[1])
-            gains = self.log_density(images).reshape(len(elements), -1) - total[:_NUM_TRIED]
-            elements = elements[gains.max(1) > -_FAR]
-        for element in elements.tolist():
-            total = np.logaddexp(total, self.log_density(group.apply(z, element)))
-        return total - np.log(len(group))
+    def log_density(self, z: Floats) -> Floats:
+        return log_sum_exp(self.log_parts(z), 0)
+
+    def log_mirrored(self, z: Floats, group: Group) -> Floats:
+        """The density of a draw that is then sent to one of its mirror images at random."""
+        images = [self.log_density(group.apply(z, element) if element else z) for element in range(len(group))]
+        return np.logaddexp.reduce(images) - np.log(len(group))
 
     def sample(self, rng: Generator, count: int) -> Floats:
         """Each component and layer gets its share of the draws exactly, which steadies the weights of modes."""

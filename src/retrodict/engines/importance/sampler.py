@@ -151,7 +151,7 @@ class ImportanceSampler:
         new = {
             "z": z,
             "log_posterior": log_posterior(self.target, z, mixture),
-            "log_proposal": mixture.log_density(z, self.group),
+            "log_proposal": mixture.log_mirrored(z, self.group),
         }
         self.context.best.offer(z, new["log_posterior"])
         return {name: np.concatenate([state[name], x]) for name, x in new.items()} | {"spent": state["spent"] + count}

@@ -24,7 +24,7 @@ MANY_GROUPS = 280
 """With more per-group unknowns, starts come from gradients alone, as the search for modes costs their number cubed."""
 STARTS_PER_CHAIN, MAX_STEPS = 3, 300  # Of L-BFGS. More would find more modes, at a gradient a step.
 NUM_EQUILIBRATIONS, NUM_PROBES = 6, 8  # Rough sds are enough, since the warm-up corrects them.
-_SPREAD = 'The posterior is spread over many peaks, which chains cannot weigh. Use engine = "smc".'
+_SPREAD = "The posterior is spread over many peaks, which chains cannot weigh."
 
 Potential: TypeAlias = Callable[[Floats], tuple[float, Floats]]
 """Minus the log density, and its gradient."""

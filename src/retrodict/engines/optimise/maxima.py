@@ -44,6 +44,10 @@ class LocalMaxima:
     def heavy(self) -> np.ndarray:
         return np.flatnonzero(self.shares > LEAST_SHARE / 10)
 
+    def hits_near_top(self, nats: float) -> int:
+        """How many independent searches got about as high as the best."""
+        return int(self.independent_hits[self.log_density > self.log_density.max(initial=-np.inf) - nats].sum())
+
     def fits_poorly(self) -> bool:
         """Whether the best misses the readings by far more than their noise, or neighbouring ones alike."""
         with np.errstate(all="ignore"):

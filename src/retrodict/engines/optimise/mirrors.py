@@ -43,7 +43,7 @@ def mirror_starts(maxima: LocalMaxima, group: Group, most: int) -> Floats:
         heavy = maxima.z[np.flatnonzero(maxima.shares > 1e-4)[:_NUM_MIRRORED]]
         z = np.concatenate([best[:0], *(each.in_values(prior, heavy) for each in held)])
     z = z[np.isfinite(z).all(1)][:most]
-    z = group.apply(z, group.nearest(z, best[0]))
+    z = group.folded(z, best[0])
     for known, root in zip(maxima.z[:_NUM_MIRRORED], maxima.roots, strict=False):
         z = z[squared_distance(z - known, root) > _APART**2]
     z = np.unique(z, axis=0)

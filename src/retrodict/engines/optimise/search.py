@@ -14,7 +14,7 @@ from retrodict.engines.optimise.mirrors import find_symmetries, folded, mirror_s
 from retrodict.engines.optimise.objective import Objective, affordable
 from retrodict.engines.optimise.optimiser import Optimiser, full_root, runs_per_step, searches_from
 from retrodict.engines.optimise.starts import hinted_starts, random_starts
-from retrodict.engines.optimise.survey import FEW_PEAKS, Survey
+from retrodict.engines.optimise.survey import AGREED, FEW_PEAKS, Survey
 from retrodict.engines.optimise.symmetry import Group, Symmetry
 from retrodict.errors import ProblemError, listing
 from retrodict.inference.target import Target
@@ -30,6 +30,7 @@ MIN_STEPS, TYPICAL_STEPS, MAX_STEPS = 12, 25, 150
 """Of one search: before it may be abandoned, for planning the runs, and at most."""
 UNSEEN_LIMIT = 0.02  # The share of the posterior that may lie in modes not found.
 MAX_MODES, MAX_STARTS, THOROUGH_STARTS = 128, 2048, 192
+SLOPPY_LEVEL = 3.0  # In nats.
 MAX_SURVEYS, MAX_MIRRORINGS = 12, 8  # Each survey can add one peak or period to the fit.
 MAX_FULL_HESSIAN, MAX_IF_GROUPED = 200, 30
 """With more axes, second differences cost too much, and the Gauss-Newton Hessian serves. With `per` groups each run
@@ -46,6 +47,8 @@ class ModeSearch:
     num_starts: int = 0
     doubt: str | None = None
     """Why modes may have been missed, with a remedy."""
+    is_smooth: bool = True
+    """Whether no axis is rugged. Tempering can then find what the search left in doubt."""
     flat_axes: list[int] = field(default_factory=list)
     """Those that the model uses, but along which the likelihood has no gradient at all at the heaviest mode."""
     lines: list[State] = field(default_factory=list)
@@ -72,9 +75,8 @@ def find_modes(target: Target, context: Context) -> ModeSearch:
     search = _Search(objective, context)
     found = context.iterate("search", search.begin, search.step)
     modes = sorted((Mode(**mode) for mode in found["modes"]), key=lambda mode: -mode.log_mass)
-    return ModeSearch(
-        modes, search.group(found), found["tried"], _doubt(found, target, context), found["flat_axes"], found["lines"]
-    )
+    doubt, is_smooth = _doubt(found, target, context), not (found["rugged"] or found["doubts"])
+    return ModeSearch(modes, search.group(found), found["tried"], doubt, is_smooth, found["flat_axes"], found["lines"])
 
 
 class _Search:
@@ -118,7 +120,7 @@ class _Search:
                 return self._from_random(state, maxima, context, spare)
             if state["parts"]:
                 return self._scanned_jointly(state, maxima, context, spare)
-        kept = {name: state[name] for name in ("tried", "symmetries", "doubts")}
+        kept = {name: state[name] for name in ("tried", "symmetries", "doubts", "rugged")}
         lines = _spread(state, maxima)
         return {"done": True, "lines": lines} | kept | _describe(maxima, spare, lines)
 
@@ -155,7 +157,9 @@ class _Search:
         enough = maxima.settled(before) if tried >= self.thorough else maxima.unanimous()
         if enough and tried < self.if_poor:
             enough = not context.once("misfit", lambda _: {"is_poor": maxima.fits_poorly()})["is_poor"]
-        if tried >= self.most:
+        if not state["rugged"] and tried > self.thorough and maxima.hits_near_top(SLOPPY_LEVEL) > AGREED:
+            enough = True  # What is left to find on a smooth plateau is for tempering to weigh.
+        elif tried >= self.most:
             enough = tried >= utmost or maxima.unseen() <= UNSEEN_LIMIT
         return state | {
             "tried": tried,
@@ -179,8 +183,7 @@ class _Search:
         """Whether the best maximum is a new one, and clearly higher than the last that was surveyed."""
         if not len(state["surveyed"]):
             return True
-        group = self.group(state)
-        z = group.apply(state["surveyed"], group.nearest(state["surveyed"], maxima.z[0]))
+        z = self.group(state).folded(state["surveyed"], maxima.z[0])
         is_known = (squared_distance(z - maxima.z[0], maxima.roots[0]) < 9).any()
         return bool(not is_known and maxima.log_density[0] > state["surveyed_height"] + SAME_LEVEL)
 
@@ -195,7 +198,7 @@ class _Search:
 
     def _scanned_jointly(self, state: State, maxima: LocalMaxima, context: Context, spare: int) -> State:
         def scan(rng: Generator) -> State:
-            num_hits = maxima.independent_hits[maxima.log_density > maxima.log_density[0] - SAME_LEVEL].sum()
+            num_hits = maxima.hits_near_top(SAME_LEVEL)
             return Survey(self.objective, maxima.z[0], context, rng, spare).scan_jointly(state["parts"], num_hits)
 
         found = context.once("joint scan", scan)

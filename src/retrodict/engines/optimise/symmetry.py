@@ -11,6 +11,7 @@ from numpy.random import Generator
 
 from retrodict.errors import Finding, listing
 from retrodict.language.arrays import Floats
+from retrodict.numerics.rows import in_batches
 from retrodict.priors.prior import Prior
 
 MAX_ORDER = 50_000  # Of a group. Eight peaks have 40,320 labellings.
@@ -123,7 +124,14 @@ class Group:
         """For each row, the element that takes it closest to the reference."""
         images = np.empty(self.orders.shape)
         np.put_along_axis(images, self.orders, reference * self.signs, 1)
-        return np.array([(images @ row).argmax() for row in z], int)
+        return (
+            in_batches(lambda some: (some @ images.T).argmax(1), max(2**20 // len(self), 1), z)
+            if len(z)
+            else np.zeros(0, int)
+        )
+
+    def folded(self, z: Floats, reference: Floats) -> Floats:
+        return self.apply(z, self.nearest(z, reference))
 
     def scattered(self, z: Floats, rng: Generator) -> Floats:
         """Draws shared evenly among the mirror images."""
