@@ -174,7 +174,6 @@ def test_chains_that_cannot_cross_between_modes_say_so():
         particles,
         Mixture.of_mode(modes[0]),
         coverage_points(modes),
-        Group.of(target.dimension),
         100_000,
     )
     assert "stuck" in draws.faults[0]

@@ -17,7 +17,7 @@ from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.least_squares import Searches
 from retrodict.numerics.linalg import inverse_root, matvec
-from retrodict.numerics.modes import Mode
+from retrodict.numerics.modes import Mode, log_standard_normal
 from retrodict.numerics.rows import joined, take
 from retrodict.numerics.weights import log_sum_exp, normalised
 from retrodict.runtime.serialisation import State
@@ -82,9 +82,7 @@ def fit_sweeps(target: Target, line: State, modes: Sequence[Mode], rng: Generato
     z, log_marginal, roots = _profile(ends, axis)
     along, means = z[:, axis], np.delete(z, axis, 1)
     edges = np.r_[min(-_EDGE, along[0] - 1), (along[1:] + along[:-1]) / 2, max(_EDGE, along[-1] + 1)]
-    # A cell beside a gap in the points is not as wide as the gap.
-    widths = np.minimum(np.diff(edges), 3 * np.minimum(np.diff(along, prepend=-_EDGE), np.diff(along, append=_EDGE)))
-    log_masses = log_marginal + np.log(np.abs(widths) + 1e-300)
+    log_masses = log_marginal - log_standard_normal(along[:, None]) + np.log(np.diff(ndtr(edges)) + 1e-300)
     shares = (
         0.8 * normalised(log_masses) + 0.17 * normalised(log_masses - log_marginal / 2) + 0.03 * np.diff(ndtr(edges))
     )
