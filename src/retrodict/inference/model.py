@@ -8,6 +8,7 @@ import numpy as np
 
 from retrodict.errors import Finding
 from retrodict.inference.engine import Draws
+from retrodict.inference.parts import Predictor
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Node
@@ -96,6 +97,8 @@ class Prepared:
     can_predict: bool = True
     """If not, as for a table with no runs yet, no engine runs and the review gets draws from the prior."""
     failures: Failures = Failures()
+    refined_at: Callable[[Values], tuple[Predictor, bool]] | None = None
+    """With no fit: a predictor as accurate about one point as a review would make it, and whether that was reached."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

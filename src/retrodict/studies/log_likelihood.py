@@ -1,7 +1,9 @@
 """The log likelihood as a prepared function, for other samplers and optimisers."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,12 +23,16 @@ from retrodict.problem.settings import check_keys
 from retrodict.runtime.context import Context
 from retrodict.studies.evaluation import set_up_for_scoring
 
+_MUCH_BETTER = 5.0  # In logs, than any point at which the model's error has been checked.
+
 
 class LogLikelihood:
     """Call it with `{name: number or array of draws}`. The arrays broadcast, and the result has their shape.
 
     A `per` parameter or a field has one more axis, the last, whose entries `labels` names. Groups may also be given
     one by one, as `"k[Ann]"`. Where the model fails, or `require` does not hold, the result is minus infinity.
+
+    Equations are checked, and refined if need be, at each point that fits much better than any checked before.
     """
 
     def __init__(self, setup: Setup, context: Context) -> None:
@@ -35,8 +41,9 @@ class LogLikelihood:
         prepared, likelihood = setup.model.prepare(setup, {}, context), setup.likelihood
         if not prepared.can_predict:
             raise ProblemError("The table has too few runs to interpolate. Make those that `retrodict fit` asks for.")
-        predictor = prepared.target.predictor
-        self._why_no_gradient = predictor.why_no_gradient
+        self._predictor = predictor = prepared.target.predictor
+        self._why_no_gradient, self._refined_at = predictor.why_no_gradient, prepared.refined_at
+        self._best_checked = -np.inf
         forward = predictor.forward or setup.model.bind(likelihood.probes, setup, prepared.state, context)
         self._function = Differentiable(likelihood, forward, predictor.linearised, Threads(context.workers))
 
@@ -48,8 +55,8 @@ class LogLikelihood:
     def __call__(self, values: Mapping[str, ArrayLike]) -> Array:
         shape, flat = self._flattened(values)
         totals = np.full(size_of(flat), -np.inf)
-        for allowed, found in self._where_allowed(self._function.log_total, flat, self._function.batch_size()):
-            totals[allowed] = found
+        for allowed, found in self._where_allowed(self._total_table, flat, self._function.batch_size()):
+            totals[allowed] = found[:, 0]
         return totals.reshape(shape)[()]
 
     def gradient(self, values: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -74,6 +81,9 @@ class LogLikelihood:
         """End a simulator's workers, as dropping this object does too. A later call starts them again."""
         self._workspace.close()
 
+    def _total_table(self, values: Values) -> Floats:
+        return self._function.log_total(values)[:, None]
+
     def _gradient_table(self, values: Values) -> Floats:
         totals, derivatives = self._function.gradient(values)
         return np.column_stack([totals, self._prior.as_table(derivatives)])
@@ -85,7 +95,28 @@ class LogLikelihood:
         allowed = np.isfinite(self._prior.as_table(values)).all(1) & self._prior.allowed(values)
         if not allowed.any():
             return []
-        return [(allowed, in_batches(compute, batch_size, take(values, allowed)))]
+        values = take(values, allowed)
+        found = in_batches(compute, batch_size, values)
+        while self._refines_at_best(values, found[:, 0]):
+            found = in_batches(compute, batch_size, values)
+        return [(allowed, found)]
+
+    def _refines_at_best(self, values: Values, totals: Floats) -> bool:
+        """Whether the function has changed, after a check of its error at the best of these draws if one is due."""
+        if not self._refined_at or not totals[best := totals.argmax()] > self._best_checked + _MUCH_BETTER:
+            return False
+        predictor, is_accurate = self._refined_at(point := take(values, [best]))
+        if not is_accurate:
+            message = "Even at its finest, the solver's error may move the posterior. `evaluate` gives its size."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        if predictor is self._predictor or predictor.forward is None:
+            self._best_checked = totals[best]
+            return False
+        self._predictor = predictor
+        self._function = replace(self._function, forward=predictor.forward, linearised=predictor.linearised)
+        # It rises with each check, so that two draws cannot take turns for ever.
+        self._best_checked = max(self._best_checked + _MUCH_BETTER, self._function.log_total(point)[0])
+        return True
 
     @cached_property
     def _places(self) -> dict[str, int | slice]:
@@ -138,7 +169,7 @@ class LogLikelihood:
 
 
 def log_likelihood(problem: Problem | Location, **options: Any) -> LogLikelihood:
-    """The log density of the readings as a function of the parameters, at the accuracy with which a fit starts.
+    """The log density of the readings as a function of the parameters, at the accuracy with which a fit ends.
 
     Prepare it once and call it with many draws at a time. Options: `workers`, `executor` and `scheduler`, as for `fit`.
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.optimize import brentq
 
 import retrodict as rd
-from retrodict.models.solver.fit import LARGEST_SHIFT
+from retrodict.models.solver.accuracy import LARGEST_SHIFT
 
 X = np.linspace(0.1, 0.9, 9)
 BRATU = ["d(u, x, x) + lam*exp(u) = 0", "u = 0 at boundary"]

@@ -18,6 +18,7 @@ from retrodict.numerics.rows import thinned
 from retrodict.priors.prior import Values
 from retrodict.problem.dataset import label_of
 
+LARGEST_SHIFT = 0.06  # In posterior sds. It leaves room below 0.1 for the error of the estimate itself.
 RELATIVE_ERROR = 2e-4  # The aim where there is no noise to compare with, as a share of each quantity's largest value.
 _TIGHTER = 6  # Without a mesh, the reference is so much more refined. Its own error is then a few percent.
 _LEAST_GAIN = 1.25  # Refining by less is not worth another fit.
@@ -36,8 +37,9 @@ def estimate_error(backend: Backend, refinement: float, distance: Callable[[floa
     last = distance(refinement, other := reference(backend, refinement))
     if not backend.meshed:
         return 1.1 * last
+    fastest = 2 if backend.carries_fronts else 4
     ratio = distance(other, reference(backend, other)) / max(last, 1e-300)
-    return last / (float(np.clip(np.nan_to_num(ratio, nan=2.0, posinf=2.0), 2, 4)) - 1)
+    return last / (float(np.clip(np.nan_to_num(ratio, nan=2.0, posinf=2.0), 2, fastest)) - 1)
 
 
 def finer(backend: Backend, refinement: float, excess: float) -> float | None:

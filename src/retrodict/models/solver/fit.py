@@ -16,17 +16,24 @@ from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Probe
 from retrodict.models.solver import advice
-from retrodict.models.solver.accuracy import RELATIVE_ERROR, estimate_error, finer, reference, refine_for_values
+from retrodict.models.solver.accuracy import (
+    LARGEST_SHIFT,
+    RELATIVE_ERROR,
+    estimate_error,
+    finer,
+    reference,
+    refine_for_values,
+)
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.branch_findings import DECISIVE, branch_findings
 from retrodict.models.solver.branch_search import Branches, BranchSearch, ends_beside
+from retrodict.models.solver.precision import refine_for_readings
 from retrodict.models.solver.sensitivities import Directions, Sensitivities, traced
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.branch import BRANCH, Branch
 from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 
-LARGEST_SHIFT = 0.06  # In posterior sds. It leaves room below 0.1 for the error of the estimate itself.
 LARGEST_EVIDENCE_ERROR = 1.0  # In logs. More could reorder the models in a comparison.
 _LARGEST_RELATIVE_ERROR = 10 * RELATIVE_ERROR
 _LEAST_SOLVED = 0.9  # The share of draws that both refinements must solve, for an estimate of the error to count.
@@ -69,7 +76,8 @@ class SolverFit:
         )
         if self.scope.likelihood.num_readings and self.scope.prior.dimension:
             branch = {"branch": BRANCH.dump(self.solver.branch)} if self.solver.branch else {}
-            return Prepared(self.target, {"fineness": self.refinement} | branch, self._review, failures=failures)
+            state = {"fineness": self.refinement} | branch
+            return Prepared(self.target, state, self._review, failures=failures, refined_at=self._refined_at)
         return Prepared(self.target, review=self._review_values)
 
     def for_readings(self) -> "SolverFit":
@@ -107,6 +115,14 @@ class SolverFit:
             loose = replace(self, refinement=_LOOSE)
             return loose if np.linalg.norm(loose._gaps()) < LARGEST_SHIFT / 4 else self
         return self
+
+    def _refined_at(self, values: Values) -> tuple[Predictor, bool]:
+        refinement, excess = refine_for_readings(self.solver, self.scope.likelihood, values, self.refinement)
+        return self._at(refinement).target.predictor, excess <= 2
+
+    @cached_property
+    def _at(self) -> Callable[[float], "SolverFit"]:
+        return cache(lambda refinement: self if refinement == self.refinement else replace(self, refinement=refinement))
 
     def _gaps(self) -> Floats:
         """The solver's error in each reading at the middle of the prior, in units of the noise."""

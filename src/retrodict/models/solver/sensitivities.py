@@ -20,6 +20,7 @@ from retrodict.problem.series import find_labels
 
 _STEP = 1e-7  # Relative. It balances rounding, which a solve amplifies, against curvature.
 _PRIOR_REACH = 100  # A step is sized by the value, but by no more or less than this factor from the prior's width.
+_LEAST_QUANTA = 256  # A step moves a jump or a switch by at least so many units of its rounding.
 
 
 class Directions:
@@ -48,6 +49,7 @@ class Directions:
             else:
                 self.plain = np.append(self.plain, columns)
         self._least, self._most = np.reshape(reach, (-1, 2)).T
+        self._widths = np.ptp(ends, axis=0) / 2
         self.count = len(self.plain) + len(self.grouped)
         self.tied = min(WIDTH, 1 << self.count.bit_length())
         num_groups = -(-self.count // (self.tied - 1)) if self.count else 1
@@ -62,7 +64,7 @@ class Directions:
 
     def at(self, table: Floats, refinement: float, threads: Threads | None = None) -> tuple[Floats, Floats]:
         """The answers (draw, point), and their derivatives (draw, direction, point)."""
-        steps = table + _STEP * np.clip(np.abs(table), self._least, self._most) - table
+        steps = self._steps(table)
         lanes = (table[:, None] + self._moves * steps[:, None]).reshape(len(table) * self.num_lanes, -1)
         found = self.solver.solve(self.solver.values(lanes), refinement, threads, self.tied)[0]
         found = found.reshape(len(table), self.num_lanes, -1)
@@ -78,6 +80,35 @@ class Directions:
         for direction, columns in enumerate(self.grouped, len(self.plain)):
             total = total + shifts[..., columns] * slopes[:, None, direction]
         return total
+
+    def _steps(self, table: Floats) -> Floats:
+        steps = self._relative_step * np.clip(np.abs(table), self._least, self._most)
+        if (timed := self._quanta > 0).any():
+            quanta = self._quanta[timed]
+            least = np.minimum(_LEAST_QUANTA * quanta, self._widths[timed] / _PRIOR_REACH)
+            steps[:, timed] = np.ceil(np.maximum(steps[:, timed], least) / quanta) * quanta
+        return table + steps - table
+
+    @cached_property
+    def _relative_step(self) -> float:
+        return _STEP * self.solver.backend.cancellation() ** 0.5
+
+    @cached_property
+    def _quanta(self) -> Floats:
+        """For each column, the change that moves a jump or a switch by one unit of rounding; zero if it moves none.
+
+        With a whole number of these as the step, both lanes' times are rounded alike.
+        """
+        solver, quanta = self.solver, np.zeros(len(self._widths))
+        middle = solver.table(solver.request.middle)
+        for place in solver.places.values():
+            table = np.repeat(middle, 2, axis=0)
+            table[1, place] += self._widths[place]
+            before, after = solver.backend.moving_stops(solver.values(table))
+            moves, units = np.nan_to_num(np.abs(after - before), posinf=0), np.spacing(np.abs(before))
+            if (is_moved := (moves > 1e-3 * moves.max(initial=0)) & (moves > 4 * units)).any():
+                quanta[place] = self._widths[place] * (units / moves)[is_moved].max()
+        return np.where(quanta > 1e-100, quanta, 0)
 
     def _sees_own_group(self, unknown: Unknown) -> bool:
         """Not if the equations also name some group outright."""

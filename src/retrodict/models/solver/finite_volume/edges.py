@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from retrodict.language.algebra import call, differentiate, isolate, plug_in, sum_of
+from retrodict.language.algebra import adjoints, call, differentiate, isolate, plug_in, sum_of
 from retrodict.language.arrays import Floats
-from retrodict.language.tree import ZERO, Name, Node, Number, symbols_in, walk
+from retrodict.language.tree import ZERO, Name, Node, Number, is_call, symbols_in, walk
 from retrodict.models.solver.finite_volume.axis import MeshAxis, lagrange
 from retrodict.models.solver.shared.form import Form, Unsolvable, miscounted
 from retrodict.models.solver.shared.stages import Stage
+
+_BESIDE_ZERO = 1e-100
 
 
 class End:
@@ -50,11 +52,11 @@ class EdgeRule:
         if form.uses(*residuals) or set(form.divergences) & set(walk(*residuals)):
             raise Unsolvable(f"what holds {where} depends on derivatives along that edge, or on second derivatives")
         unknowns = [node for state, node in edges.items() if node is _unknown(state)]
-        solved, starts = isolate(residuals, unknowns), dict[Node, Node]()
+        solved, starts, left = isolate(residuals, unknowns), dict[Node, Node](), []
         if solved is None:
             guesses = {_unknown(state): Name(f"guess:{state}") for state in edges}
             starts = {guesses[_unknown(state)]: ends[0].nearest(state) for state in edges}
-            solved = isolate([_linearised(residual, unknowns, guesses) for residual in residuals], unknowns)
+            solved, left = _newton_step(residuals, unknowns, guesses), [plug_in(r, guesses) for r in residuals]
         if solved is None:
             raise Unsolvable(f"the conditions {where} do not determine {', '.join(edges)} there")
         results = [plug_in(node, solved) for node in edges.values()]
@@ -63,7 +65,8 @@ class EdgeRule:
             *(Name(other) for other in form.axes if other != axis),
             *(n for e in ends for n in (e.place, e.width)),
         ]
-        self.stage = Stage(results, [name for end in ends for name in end.sums if name in used], placed, starts)
+        gathered = [name for end in ends for name in end.sums if name in used]
+        self.stage = Stage(results, gathered, placed, starts, left)
 
 
 class Edges:
@@ -85,7 +88,7 @@ class Edges:
         """The states that get the wider stencil of `MeshAxis.to_faces`. One that does not diffuse is upwinded."""
         self.upwind |= {state: side for side in (-1, 1) for state in carried[side] if state not in carried[-side]}
         self.rules = [] if self.periodic else [self._side(side, carried[side]) for side in (-1, 1)]
-        self.rules += [self._joint()] if system.steps(system.roots, axis) else []
+        self.rules += [self._joint()] if system.steps(system.roots, axis) and axis not in form.seamless else []
 
     def _conditions(self, outward: int) -> list[Node]:
         found: dict[Node, None] = {}
@@ -168,6 +171,40 @@ def _combine(weights: Sequence[float], nodes: Sequence[Node]) -> Node:
     return sum_of(call("*", Number(float(weight)), node) for weight, node in zip(weights, nodes, strict=True))
 
 
-def _linearised(residual: Node, unknowns: Sequence[Node], guesses: Mapping[Node, Node]) -> Node:
-    terms = [call("*", plug_in(differentiate(residual, u), guesses), call("-", u, guesses[u])) for u in unknowns]
+def _newton_step(
+    residuals: Sequence[Node], unknowns: Sequence[Node], guesses: Mapping[Node, Node]
+) -> dict[Node, Node] | None:
+    """Under a root, an unknown stops at zero before it changes sign, and stays if the steps from both sides lead back.
+
+    Otherwise it would swing about the infinite slope there for ever.
+    """
+    roots = [
+        n for n in walk(*residuals) if is_call(n, "sqrt", "cbrt") or (is_call(n, "^") and not _is_whole(n.args[1]))
+    ]
+    rooted = [u for u in unknowns if u in walk(*(root.children[0] for root in roots))]
+
+    def step(beside_zero: float) -> dict[Node, Node] | None:
+        beside = {**guesses, **{u: call("where", guesses[u], guesses[u], Number(beside_zero)) for u in rooted}}
+        return isolate([_linearised(residual, unknowns, guesses, beside) for residual in residuals], unknowns)
+
+    above = step(_BESIDE_ZERO)
+    if not rooted or above is None or (below := step(-_BESIDE_ZERO)) is None:
+        return above
+    for u in rooted:
+        from_zero = call("where", call("<", below[u], Number(-_BESIDE_ZERO)), below[u], ZERO)
+        from_zero = call("where", call(">", above[u], Number(_BESIDE_ZERO)), above[u], from_zero)
+        crosses = call("<", call("*", call("sign", guesses[u]), above[u]), ZERO)
+        above[u] = call("where", guesses[u], call("where", crosses, ZERO, above[u]), from_zero)
+    return above
+
+
+def _is_whole(node: Node) -> bool:
+    return isinstance(node, Number) and node.value % 1 == 0
+
+
+def _linearised(
+    residual: Node, unknowns: Sequence[Node], guesses: Mapping[Node, Node], slopes_at: Mapping[Node, Node]
+) -> Node:
+    slopes = adjoints(residual, unknowns)
+    terms = [call("*", plug_in(slopes[u], slopes_at), call("-", u, guesses[u])) for u in unknowns]
     return sum_of([plug_in(residual, guesses), *terms])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from retrodict.models.solver.finite_volume.refinement import Axes, MeshBackend, as_extras
-from retrodict.models.solver.finite_volume.scheme import Scheme, suits_high_order
+from retrodict.models.solver.finite_volume.scheme import Scheme, is_hyperbolic, suits_high_order
 from retrodict.models.solver.shared.backend import Request, seen_in_logs
 from retrodict.models.solver.shared.batch import SolveBatch
 from retrodict.models.solver.shared.stages import SemiDiscrete, Wiring
@@ -21,10 +21,10 @@ class MethodOfLines(MeshBackend, TimeIntegration):
             scheme = Scheme(form, is_high_order=True)
         super().__init__(scheme, request)
         self.floor = 1e-6 if self.in_logs else self.plain_floor
-        stages = scheme.rates
-        state = [*form.components, *(node for stage in stages for node in (*stage.gathered, *stage.guesses))]
-        # Steps do not end where a cell switches, so tied lanes would miss how the switch moves.
-        if has_state_jump([result for stage in stages for result in stage.results], state, scope.prior.inputs):
+        self.carries_fronts = is_hyperbolic(form) and not scheme.is_high_order
+        stated = [*form.rates, *form.all_fluxes]
+        stated += [residual for edges in scheme.edges for side in edges.conditions.values() for residual in side]
+        if has_state_jump(stated, [*form.uses(*stated), *form.divergences], scope.prior.inputs):
             self.has_derivatives, self.why_no_gradient = False, "the PDE has a switch that depends on a state"
         self.further_stages = [scheme.in_cells(after_jumps(form))] if form.system.jumps else []
 

@@ -7,6 +7,7 @@ from retrodict.language.printer import show
 from retrodict.language.tree import ZERO, Apply, Name, Node, Number, is_call, symbols_in, walk
 from retrodict.models.equations.statements import STEPS
 from retrodict.models.solver.finite_volume.edges import Edges, advected
+from retrodict.models.solver.finite_volume.smoothing import cell_averaged
 from retrodict.models.solver.shared.form import Form, Unsolvable
 from retrodict.models.solver.shared.stages import Stage
 from retrodict.models.solver.stepping.initial_conditions import InitialConditions
@@ -67,9 +68,18 @@ def suits_high_order(form: Form, inputs: Sequence[str]) -> bool:
     return is_wave or is_dispersive or (len(form.axes) == 1 and form.is_linear())
 
 
+def is_hyperbolic(form: Form) -> bool:
+    """Whether states are only carried along or move as waves, with no diffusion or dispersion."""
+    waves = {component.name for component in form.components if any(component.orders)}
+    return all(sum(use.orders) <= (use.name in waves) for use in form.uses(*form.all_fluxes))
+
+
 def _initial_values(form: Form) -> list[Node]:
     initial = InitialConditions(form)
     if not initial.is_explicit:
         wanted = ", ".join(map(show, form.components))
         raise Unsolvable(f"the conditions at the start of {form.time} do not give {wanted} directly")
-    return initial.values
+    values = initial.values
+    for axis in form.seamless:
+        values = [cell_averaged(value, form, axis, width_along(axis)) for value in values]
+    return values

@@ -58,6 +58,10 @@ class Backend(ABC):
     """Whether draws that are `tied` differ smoothly."""
     why_no_gradient: str | None = None
     """A clause, if separate solves do not differ smoothly either."""
+    carries_fronts = False
+    """Whether steps or corners travel through the mesh, with nothing to smooth them."""
+    lanes = 1
+    """So many solves take no longer than one."""
     floor = 0.1
     """Below this share of its size, a state's error is no longer held in proportion to it."""
     extrapolated = False
@@ -84,6 +88,14 @@ class Backend(ABC):
 
     def can_refine_to(self, refinement: float) -> bool:
         return refinement <= MAX_REFINEMENT
+
+    def cancellation(self) -> float:
+        """How many times the states exceed their variation, which magnifies rounding in differences."""
+        return 1.0
+
+    def moving_stops(self, values: Values) -> Floats:
+        """(draw, any): the times of jumps and switches, if unknowns move them."""
+        return np.empty((size_of(values), 0))
 
     def describe(self, refinement: float) -> dict[str, Array]:
         """The settings, for the summary."""

@@ -48,7 +48,7 @@ class Form:
         self.explicit: dict[Node, Node] = {}
         """The highest time derivative of each state, or the state itself if it has none, in the components."""
         self.rates = self._first_order(residuals) if time else residuals
-        self.seamless = [a for a in self.axes if a in system.geometry.periodic and not system.steps(system.roots, a)]
+        self.seamless = [a for a in self.axes if a in system.geometry.periodic and not self._needs_layers(a)]
         """The axes that have no edges."""
         for axis, fluxes in self.fluxes.items():
             self.check_fits_mesh(list(fluxes.values()), f"a derivative in {axis}")
@@ -114,6 +114,15 @@ class Form:
                 )
             tree = self.reduced(differentiate(tree, self.clock))
         return tree
+
+    def _needs_layers(self, axis: str) -> bool:
+        """Edges serve only up to second order. Above it, steps in the initial values are averaged over cells."""
+        system, fluxes = self.system, [flux for own in self.fluxes.values() for flux in own.values()]
+        if all(sum(use.orders) <= 1 for use in self.uses(*fluxes)):
+            return bool(system.steps(system.roots, axis))
+        if steps := system.steps([*self.rates, *fluxes, *(jump.amount for jump in system.jumps)], axis):
+            raise Unsolvable(f"above second order in {axis}, only initial values may step, and {show(steps[0])} does")
+        return False
 
     def _conservative(self, equation: Statement) -> Node:
         """The outermost derivatives in space are not expanded, so that a flux stays whole across a step."""

@@ -28,6 +28,8 @@ class Stage:
     """Sums over the lane's extras, which do not change in time: the point's coordinates and the width of its cell."""
     guesses: Mapping[Node, Node] = field(default_factory=dict)
     """For a fixed-point iteration, a name for the last value of each result, and the input that it starts from."""
+    residuals: Sequence[Node] = ()
+    """What such an iteration makes zero, in those names. Its switches are the equations', unlike the results'."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -13,10 +13,11 @@ from retrodict.language.parser import COMPARISONS
 from retrodict.language.tree import ZERO, Apply, Call, Name, Node, Number, is_call, symbols_in, walk
 from retrodict.models.solver.shared.batch import SolveBatch, Staged, side_by_side
 from retrodict.models.solver.shared.form import Form
+from retrodict.models.solver.shared.sampling import first_samples, resolved
 from retrodict.problem.series import Series
 
 MAX_SWITCHES = 100_000
-_SAMPLES = 4097  # More would find narrower pulses, at the cost of an evaluation each.
+_MOST_SAMPLES = 8_000_000  # In all lanes at once. A sine needs about 100 in each period.
 _HALVINGS = 52  # The bits of a float.
 _ORIGIN = np.zeros(1)
 
@@ -29,6 +30,17 @@ class _Switch:
     levels: Floats | None
     line: Staged | None
     """The argument's value at zero and its slope, if it is affine."""
+
+    def band(self, value: Floats) -> Array:
+        """A number that changes where it switches."""
+        return np.floor(value) if self.levels is None else np.searchsorted(self.levels, value, side="right")
+
+    def distance(self, value: Floats) -> Floats:
+        """From the nearest level."""
+        if self.levels is None or len(self.levels) == 1:
+            return np.abs(value - (np.round(value) if self.levels is None else self.levels[0]))
+        above = np.clip(self.band(value), 1, len(self.levels) - 1)
+        return np.minimum(np.abs(value - self.levels[above - 1]), np.abs(value - self.levels[above]))
 
 
 class Switches:
@@ -66,14 +78,24 @@ class Switches:
         """Bisect between samples. Inner switches are among these, which finds pulses like mod(t, 24) < 0.001."""
         compute = switch.argument.bind(batch)
 
-        def band(places: Floats) -> Floats:
-            value = np.nan_to_num(np.atleast_2d(compute([places])[0]))
-            return np.floor(value) if switch.levels is None else np.searchsorted(switch.levels, value, side="right")
+        def argument(places: Floats) -> Floats:
+            return np.nan_to_num(np.atleast_2d(compute([places])[0]))
 
-        known = np.clip(np.nan_to_num(known, nan=self.low), self.low, self.high)
-        margin = 1e-13 * np.maximum(np.abs(known), 1e-3 * (self.high - self.low))
-        samples = np.sort(side_by_side([np.linspace(self.low, self.high, _SAMPLES), known - margin, known + margin]))
-        bands = band(samples)
+        def band(places: Floats) -> Floats:
+            return switch.band(argument(places))
+
+        inner = np.clip(np.nan_to_num(known, nan=self.low), self.low, self.high)
+        beside = [inner - self._margin(inner), inner + self._margin(inner)]
+        samples = np.sort(side_by_side([first_samples(self.low, self.high), *beside]))
+        if switch.line:
+            bands = band(samples)
+        elif sampled := resolved(argument, switch.distance, samples, lambda x: 4 * self._margin(x), _MOST_SAMPLES):
+            samples, bands = sampled[0], switch.band(sampled[1])
+        elif len(batch) > 1:
+            halves = np.array_split(np.arange(len(batch)), 2)
+            return [_stacked([self._search(switch, batch.select(h), _rows(known, h)) for h in halves], halves)]
+        else:
+            raise _too_many()
         changes = bands[:, 1:] != bands[:, :-1]
         if not (count := changes.sum(1).max()):
             return []
@@ -89,10 +111,29 @@ class Switches:
             found.append(np.where(open_, right, np.nan))
             left = right
             if len(found) * max(count, 100) > MAX_SWITCHES:
-                raise ProblemError(
-                    f"The equations switch more than the limit of {MAX_SWITCHES:,} times. Use the average effect."
-                )
+                raise _too_many()
         return found
+
+    def _margin(self, places: Floats) -> Floats:
+        """More than rounding moves a switch."""
+        return 1e-13 * np.maximum(np.abs(places), 1e-3 * (self.high - self.low))
+
+
+def _too_many() -> ProblemError:
+    return ProblemError(f"The equations switch more than the limit of {MAX_SWITCHES:,} times. Use the average effect.")
+
+
+def _rows(table: Floats, lanes: np.ndarray) -> Floats:
+    return table if len(table) == 1 else table[lanes]
+
+
+def _stacked(parts: Sequence[list[Floats]], lanes: Sequence[np.ndarray]) -> Floats:
+    """The places that were found for separate lanes, padded with NaN."""
+    tables = [side_by_side(part) for part in parts]
+    found = np.full((sum(map(len, lanes)), max(table.shape[1] for table in tables)), np.nan)
+    for table, rows in zip(tables, lanes, strict=True):
+        found[rows, : table.shape[1]] = table
+    return found
 
 
 def _crossings(

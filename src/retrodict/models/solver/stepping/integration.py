@@ -37,7 +37,10 @@ _MAX_STEPS = 20_000_000
 _LEAST_FORCED_STEPS = 50  # So that smooth forcing is seen even from rest.
 _USUAL_STEPS = 60  # Of the implicit method, before a trial has shown how many are needed.
 _STEP_GROWTH = 0.4  # Steps grow as this power of the refinement, for a method of order 5.
+_FRONT_STEP_GROWTH = 1.1
 _TRIAL_REFINEMENT = 0.5
+_STILL, _LITTLE = 1e-13, 0.03  # A component has an offset if its range lies between these shares of its size.
+_MOST_CANCELLED = 1e3, 1e6  # Differences allow for no larger ratio of size to range; the second if it is read.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +63,16 @@ class _Trial:
     sizes: Floats
     num_steps: float
     method: Tableau = RODAS5P
+    spreads: Floats | None = None
+    """The range of each component that varies little about an offset, and infinity for the others."""
+    offsets: Floats | None = None
 
 
 class TimeIntegration(Backend):
     """A subclass supplies the semi-discrete system."""
 
     has_derivatives = True
+    lanes = costs.USUAL_LANES
     plain_floor: float
     """The `floor` of components that are not seen in logs."""
     rescale_below = 1.0
@@ -99,6 +106,19 @@ class TimeIntegration(Backend):
 
     def describe(self, refinement: float) -> dict[str, Array]:
         return {"tolerance": self.tolerances(refinement)[0]}
+
+    def cancellation(self) -> float:
+        trial, read = self._trial, {use.name for use in self.request.uses}
+        assert trial.offsets is not None and trial.spreads is not None
+        most = [_MOST_CANCELLED[component.name in read] for component in self.form.components]
+        return float(np.minimum(np.abs(trial.offsets) / trial.spreads, most).max(initial=1.0))
+
+    def moving_stops(self, values: Values) -> Floats:
+        if not self._has_moving_stops:
+            return super().moving_stops(values)
+        batch = self.request.batch(values)
+        stops = side_by_side([self._jump_times(batch), self.switches.places(batch)])
+        return np.broadcast_to(stops, (len(batch), stops.shape[1])).reshape(size_of(values), -1)
 
     def seconds(self, refinement: float) -> float:
         integrator = self._integrator(self.layout(self.request.typical.select([0]), refinement))
@@ -161,11 +181,14 @@ class TimeIntegration(Backend):
             self._integrators[layout.key] = Integrator(self._code, self.wiring(layout.key), num_extras, self._settings)
         return self._integrators[layout.key]
 
+    def _jump_times(self, batch: SolveBatch) -> Floats:
+        return side_by_side([np.empty((len(batch), 0)), *batch.constants(self.form.jump_times)])
+
     def _tables(self, values: Values, refinement: float) -> tuple[Integrator, dict[str, Any]]:
         """What NumPy works out for each lane."""
         batch = self.request.batch(values)
         layout, slots = self.layout(batch, refinement), self._settings["slots"]
-        jumps = side_by_side([np.empty((len(batch), 0)), *batch.constants(self.form.jump_times)])
+        jumps = self._jump_times(batch)
         stops = sorted_stops(
             side_by_side([jumps, self.switches.places(batch)]), self.form.start, not self._has_moving_stops
         )
@@ -185,7 +208,7 @@ class TimeIntegration(Backend):
         """The answers, the record of each draw in each experiment, and the last method that was needed."""
         numbers, num_solves = self._code.leaves.table(values), self.request.num_solves
         answers = np.empty((len(numbers), len(self.request.points)))
-        records = np.empty((len(numbers) * num_solves, PEAKS + len(trial.sizes)))
+        records = np.empty((len(numbers) * num_solves, PEAKS + 3 * len(trial.sizes)))
         # Lanes of one experiment go together, as they share their readings and their stops.
         jobs = np.arange(len(records)).reshape(-1, num_solves).T.reshape(-1, tied)
         attempts = (
@@ -205,6 +228,9 @@ class TimeIntegration(Backend):
             for each in integrator.methods
         }
         tables |= {"typical": trial.sizes, "patience": seconds.get(RODAS5P, np.inf) / integrator.step_seconds[TSIT5]}
+        tables["measures_ranges"] = trial.spreads is None
+        tables["spreads"] = np.full(len(trial.sizes), np.inf) if trial.spreads is None else trial.spreads
+        tables["offsets"] = np.zeros(len(trial.sizes)) if trial.offsets is None else trial.offsets
         found: list[Callable[[], Attempt]] = []
         for method, factor in _ATTEMPTS:
             if method in seconds:
@@ -215,18 +241,41 @@ class TimeIntegration(Backend):
         return found
 
     def _num_steps(self, trial: _Trial, method: Tableau, refinement: float) -> float:
-        """Explicit steps go as the cells' width for waves, and as its square for diffusion."""
+        """Explicit steps go as the cells' width for waves, and as its square for diffusion.
+
+        Implicit ones follow the tolerance alone, unless they must follow a front from cell to cell.
+        """
         power = 1.5 if self.meshed and method.is_explicit else _STEP_GROWTH
+        if self.carries_fronts and trial.method is TSIT5:
+            power = _FRONT_STEP_GROWTH
         return trial.num_steps * (refinement / _TRIAL_REFINEMENT) ** power
 
     @cached_property
     def _trial(self) -> _Trial:
         for guess in (1.0, 1e-15):
-            trial = _Trial(np.full(len(self.form.components), guess), _USUAL_STEPS)
-            with np.errstate(all="ignore"):
-                _, records, method = self._run(self.request.middle, _TRIAL_REFINEMENT, trial, Threads())
-            solved = records[records[:, STATUS] == SOLVED]
-            if (peaks := solved[:, PEAKS:].max(0, initial=0)).any():
+            solved, method = self._measured(self.request.middle, np.full(len(self.form.components), guess))
+            if (peaks := np.hsplit(solved[:, PEAKS:], 3)[0].max(0, initial=0)).any():
                 break
         sizes = np.where(peaks > 0, peaks, peaks[peaks > 0].min(initial=1.0))
-        return _Trial(sizes, solved[:, NUM_STEPS].mean(), method) if len(solved) else _Trial(sizes, _USUAL_STEPS)
+        offsets, spreads = _offsets(solved)
+        if (spreads < _STILL * np.abs(offsets)).any() and self.prior.dimension:
+            # What moves it may be an amplitude that is zero at the middle of the prior.
+            aside = self.prior.values(self.prior.start()[None] + 0.5)
+            spreads = np.maximum(spreads, _offsets(self._measured(aside, sizes)[0])[1])
+        has_offset = (spreads > _STILL * np.abs(offsets)) & (spreads < _LITTLE * np.abs(offsets))
+        ranges = np.where(has_offset, spreads, np.inf), np.where(has_offset, offsets, 0.0)
+        if not len(solved):
+            return _Trial(sizes, _USUAL_STEPS, RODAS5P, *ranges)
+        return _Trial(sizes, solved[:, NUM_STEPS].mean(), method, *ranges)
+
+    def _measured(self, values: Values, sizes: Floats) -> tuple[Floats, Tableau]:
+        """The records of the experiments that could be solved, with their ranges."""
+        with np.errstate(all="ignore"):
+            _, records, method = self._run(values, _TRIAL_REFINEMENT, _Trial(sizes, _USUAL_STEPS), Threads())
+        return records[records[:, STATUS] == SOLVED], method
+
+
+def _offsets(records: Floats) -> tuple[Floats, Floats]:
+    """The middle of each component's values, and their widest range in any experiment."""
+    _, lows, highs = np.hsplit(records[:, PEAKS:], 3)
+    return ((lows + highs) / 2).sum(0) / max(len(records), 1), (highs - lows).max(0, initial=0)

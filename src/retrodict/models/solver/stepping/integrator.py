@@ -15,7 +15,7 @@ from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.stages import Wiring
 from retrodict.models.solver.stepping.events import Events
 from retrodict.models.solver.stepping.jacobian import BandLu, SparseLu
-from retrodict.models.solver.stepping.step import NUM_VECTORS
+from retrodict.models.solver.stepping.step import NUM_PER_COMPONENT, NUM_VECTORS
 from retrodict.models.solver.stepping.stepper import stepper
 from retrodict.models.solver.stepping.system_code import SystemCode, stencil_width
 from retrodict.models.solver.stepping.tableaux import RODAS5P, TSIT5, Tableau
@@ -106,7 +106,7 @@ class Integrator:
 
     def _link(self, method: Tableau) -> _Linked:
         size, count, end = self.wiring.size, len(self.code.form.components), self._end
-        system_at = NUM_VECTORS * size + 2 * count + self.code.header_size
+        system_at = NUM_VECTORS * size + NUM_PER_COMPONENT * count + self.code.header_size
         found: dict[str, Any] = {"size": size, "num_components": count, "system_at": system_at, **self._settings}
         found |= {name: self._system.address(name) for name in ("load", "first", "rates", "jump", "read")}
         if self._watcher:

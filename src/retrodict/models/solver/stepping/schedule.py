@@ -8,6 +8,9 @@ from retrodict.language.arrays import Array, Floats
 from retrodict.models.solver.shared.backend import Request
 from retrodict.models.solver.shared.form import Form
 
+SAME_TIME = 1e-15
+"""Times that differ by less than this share, a few units of rounding, are the same: 0.1 + 0.2 is 0.3."""
+
 
 def reading_tables(form: Form, request: Request) -> dict[str, Any]:
     """For the stepper. Each solve has its distinct `times` and then infinity; `slots` are the points in order."""
@@ -17,7 +20,7 @@ def reading_tables(form: Form, request: Request) -> dict[str, Any]:
     firsts = np.flatnonzero(np.r_[True, (np.diff(times) != 0) | (np.diff(solves) != 0)])
     ends = np.searchsorted(solves[firsts], np.arange(request.num_solves), side="right")
     return {
-        "before_start": form.start - _instant(form.start),
+        "before_start": form.start - _instant(max(abs(form.start), abs(form.end))),
         "slots": slots,
         "num_points": len(slots),
         "times": np.insert(times[firsts], ends, np.inf),
@@ -37,5 +40,5 @@ def sorted_stops(times: Floats, start: float, may_merge: bool) -> Floats:
 
 
 def _instant(time: Array) -> Array:
-    """The least change of a time. It is not subnormal, since JAX's threads take those numbers as zero."""
-    return np.maximum(np.spacing(np.abs(time)), 1e-300)
+    """Enough to make another time. It is not subnormal, since JAX's threads take those numbers as zero."""
+    return np.maximum(2 * SAME_TIME * np.abs(time), 1e-300)

@@ -10,12 +10,14 @@ from retrodict.compiled.kernel import Block
 from retrodict.models.solver.stepping.system_code import SECOND_INPUT, TIME
 from retrodict.models.solver.stepping.tableaux import Tableau
 
-NUM_VECTORS = 12
-"""Of the state's size, at the start of the scratch. After them come two for the components, and the system's own."""
+NUM_VECTORS, NUM_PER_COMPONENT = 12, 4
+"""The scratch has so many vectors of the state's size, then so many for the components, and then the system's own."""
 _INTERPOLATION_WEIGHT = 1e-3
 """Of the interpolant's highest term, as an error. A Rosenbrock step can end right though it is wrong on the way."""
 _DERIVATIVE_SLACK, _LEAST_DIFFERENCE = 10, 3e-12
 """Differences between tied lanes get so much more tolerance than the state, plus this share of the state's size."""
+_OFFSET_SLACK, _ROUNDING = 3, 1e-15
+"""A component that varies little about an offset is held to so many times its variation, but not past rounding."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Step:
         """Explicit ones are kept as rates, without their factor of the step."""
         self.peaks, self.guesses = vectors[-1], vectors[-1] + self.num_components
         """The largest size of each component so far, and the least to which it is held."""
+        self.lows, self.highs = self.guesses + self.num_components, self.guesses + self.num_components * 2
         self.system = block.work + code.argument("system_at")
         self.earliest, self.latest, self.may_mend = code.variable(0.0), code.variable(0.0), code.variable(False, MASK)
 
@@ -71,6 +74,14 @@ class Step:
         for index in _cells(self.code, component):
             found.value = found.value.at_least(abs(vector[index]))
         return found.value
+
+    def widen_ranges(self, is_first: bool) -> None:
+        for component in self.code.range(self.num_components):
+            if is_first:
+                self.lows[component] = self.highs[component] = self.state[component]
+            for index in _cells(self.code, component):
+                self.lows[component] = self.lows[component].at_most(self.state[index])
+                self.highs[component] = self.highs[component].at_least(self.state[index])
 
     def refresh(self, time: Value) -> None:
         """The rates at the state."""
@@ -141,6 +152,7 @@ class Step:
         for component in code.range(self.num_components):
             size = self.peaks[component].at_least(self.guesses[component])
             absolute, unit = (size * (share * code.array("floors")[component])).at_least(1e-200), 1.0 / size
+            offset, spread = code.array("offsets")[component], code.array("spreads")[component]
             for index in _cells(code, component):
                 error, new = self._sum(tableau.error, index), self.system[index]
                 if tableau.is_explicit:
@@ -152,9 +164,9 @@ class Step:
                 else:
                     new, error = new + error, abs(error).at_least(abs(self._sum(tableau.dense[-1], index)) * rough)
                 self.new[index] = new
-                worst.value = worst.value.at_least(
-                    error / (abs(new).at_least(abs(self.state[index])) * relative + absolute)
-                )
+                allowed = abs(new).at_least(abs(self.state[index])) * relative + absolute
+                about_offset = (abs(new - offset) + spread) * (relative * _OFFSET_SLACK) + abs(offset) * _ROUNDING
+                worst.value = worst.value.at_least(error / allowed.at_most(about_offset))
                 poison.value = poison.value + (new + error) * 0.0
         if not tableau.is_explicit:
             return Trial(worst.value + poison.value, None)

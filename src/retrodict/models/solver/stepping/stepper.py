@@ -12,6 +12,7 @@ from retrodict.compiled.elementary import bits, bits_of, from_bits
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Block, Kernel, each_block
 from retrodict.models.solver.stepping.events import Events
+from retrodict.models.solver.stepping.schedule import SAME_TIME
 from retrodict.models.solver.stepping.step import Step
 from retrodict.models.solver.stepping.system_code import SECOND_INPUT, TIME
 from retrodict.models.solver.stepping.tableaux import Tableau
@@ -20,7 +21,7 @@ from retrodict.models.solver.stepping.windows import Windows
 SOLVED, STIFF, UNDEFINED, GAVE_UP = range(4)
 """How a solve ends. It is undefined where the equations give no number, and given up where steps get too short."""
 STATUS, NUM_STEPS, PEAKS = range(3)
-"""The columns of a solve's record. The last is the first of the components' largest sizes."""
+"""The columns of a solve's record. From the last come the components' largest sizes, lows and highs."""
 
 _SAFETY, _LEAST_FACTOR, _MOST_FACTOR = 0.9, 0.1, 8.0  # Of a change of step.
 _MOST_UNDEFINED = 16  # Trials in a row that give no number. By then the step is lost in rounding.
@@ -104,6 +105,7 @@ class _Solve:
         self.reading.value = code.array("first_times", WHOLE)[self.solves]
         self.reading_time.value = code.array("times")[self.reading.value]
         self._aim()
+        self._measure(is_first=True)
         step.may_mend.value = False
         if self.events:
             self.events.hold(code.cast(True, MASK), start)
@@ -121,6 +123,10 @@ class _Solve:
             self.events.begin(self.length.value)
         if self.windows:
             self.windows.begin()
+
+    def _measure(self, is_first: bool = False) -> None:
+        with self.code.when(self.code.argument("measures_ranges").differs(0)):
+            self.step.widen_ranges(is_first)
 
     def _aim(self) -> None:
         """At the next stop. Rates are taken inside the interval by more than rounding, on this side of any switch."""
@@ -157,6 +163,7 @@ class _Solve:
             proposed = (share < 1.0).choose(proposed.at_most(wanted), proposed)
         self._write_readings(accepted, arrives, length, kept)
         step.commit(accepted)
+        self._measure()
         self.num_steps.update(live, self.num_steps.value + 1.0)
         self.since.update(accepted, since + kept)
         self.length.update(live, proposed)
@@ -223,7 +230,8 @@ class _Solve:
     def _is_passed(self, arrives: Value, length: Value) -> Value:
         """Whether the next reading lies within the step. One at its very end is left for after any jump there."""
         time = self.reading_time.value
-        return (time < self.stop.value) & (arrives | (time - self.base.value < self.since.value + length))
+        is_before_stop = time + abs(time) * SAME_TIME < self.stop.value
+        return is_before_stop & (arrives | (time - self.base.value < self.since.value + length))
 
     def _write_readings(self, accepted: Value, arrives: Value, length: Value, kept: Value) -> None:
         """Those in the part of the step that is `kept`."""
@@ -231,7 +239,7 @@ class _Solve:
         with code.repeat() as go_on_if:
             go_on_if(due := accepted & self._is_passed(arrives, kept))
             time = self.reading_time.value
-            step.interpolate(((time - self.base.value - self.since.value) / length).at_most(1.0), length)
+            step.interpolate(((time - self.base.value - self.since.value) / length).at_most(1.0).at_least(0.0), length)
             step.system[TIME] = time
             step.call("read", step.system)
             flags = due.choose(1.0, 0.0)
@@ -291,7 +299,9 @@ class _Solve:
         code, step, flags = self.code, self.step, lanes.choose(1.0, 0.0)
         for lane in code.range(WIDTH):
             with code.when(flags[lane] > 0.0):
-                record = code.array("records") + self.jobs[lane] * (step.num_components + PEAKS)
+                record = code.array("records") + self.jobs[lane] * (step.num_components * 3 + PEAKS)
                 record[STATUS], record[NUM_STEPS] = self.status.value[lane], self.num_steps.value[lane]
                 for component in code.range(step.num_components):
-                    record[component + PEAKS] = (step.peaks + component).viewed_as(REAL)[lane]
+                    for place, values in enumerate([step.peaks, step.lows, step.highs]):
+                        column = step.num_components * place + component + PEAKS
+                        record[column] = (values + component).viewed_as(REAL)[lane]

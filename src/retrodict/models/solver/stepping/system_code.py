@@ -32,6 +32,7 @@ class Hoisted:
     """A stage after loop-invariant code motion."""
 
     results: Sequence[Node]
+    residuals: Sequence[Node]
     per_point: Mapping[Node, Node]
     """Names for the parts that do not change in time, which are stored for each point."""
 
@@ -41,7 +42,7 @@ class SystemCode:
         self.system, self.form, self.prior, stages = system, form, prior, system.stages
         varying = [form.clock, SINCE, *form.components, *(node for s in stages for node in (*s.gathered, *s.guesses))]
         placed = [node for stage in stages for node in stage.placed]
-        roots = [root for stage in stages for root in stage.results]
+        roots = [root for stage in stages for root in (*stage.results, *stage.residuals)]
         self.leaves = Leaves(roots, [*varying, *placed, *system.extras], prior, columns, num_solves)
         self._numbers = [*self.leaves.unknowns, *self.leaves.conditions, *system.extras]
         trees = [_with_reciprocals(root, varying) for root in self.leaves.roots]
@@ -50,12 +51,11 @@ class SystemCode:
         self.hoisted: dict[Stage, Hoisted] = {}
         remaining, kept = iter(trees), dict[Node, Node](zip(form.components, form.components, strict=True))
         for stage in stages:
-            results = [substitute(next(remaining), self._constants) for _ in stage.results]
+            results = [substitute(next(remaining), self._constants) for _ in (*stage.results, *stage.residuals)]
             fixed = [node for node in largest_without(results, varying) if set(walk(node)) & set(stage.placed)]
             names: dict[Node, Node] = {node: Name(f"point:{index}") for index, node in enumerate(fixed)}
-            self.hoisted[stage] = Hoisted(
-                [substitute(r, names | kept) for r in results], {v: k for k, v in names.items()}
-            )
+            results, count = [substitute(result, names | kept) for result in results], len(stage.results)
+            self.hoisted[stage] = Hoisted(results[:count], results[count:], {v: k for k, v in names.items()})
         self.header_size = len(self._numbers) + len(self._constants) - HAS_JACOBIAN
         self._numbered = {stage: index for index, stage in enumerate(stages)}
         self.held: list[Node] = []
@@ -69,7 +69,7 @@ class SystemCode:
     def _find_switches(self, stage: Stage) -> None:
         hoisted, state = self.hoisted[stage], [*self.form.components, *stage.gathered, *stage.guesses]
         if self.form.axes:
-            watched = switching_functions(hoisted.results, state, self.prior.inputs)
+            watched = switching_functions(hoisted.residuals or hoisted.results, state, self.prior.inputs)
         else:
             rates = HeldRates(hoisted.results, state, self.form.clock, self.prior.inputs)
             self.hoisted[stage], self.held, watched = replace(hoisted, results=rates.rates), rates.names, rates.watched
