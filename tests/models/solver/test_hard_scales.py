@@ -67,10 +67,12 @@ def test_an_oscillation_about_a_large_offset(middle):
     assert rd.log_likelihood(problem).gradient({"A": 1})["A"] == pytest.approx(100 * np.sum(wave**2), rel=0.01)
 
 
-def test_diffusion_about_a_large_offset():
+@pytest.mark.parametrize(("offset", "values"), [("101325", 101325), ("1e5*x", 1e5 * X)])
+def test_diffusion_about_a_large_offset(offset, values):
+    """The tolerance knows nothing of the sloping one, so the error estimate must see the steps' error."""
     noise = 0.005 * np.random.default_rng(0).normal(size=12)
-    lines = ["d(u, t) = k*d(u, x, x)", "u = 101325 + sin(pi*x) at t = 0", "u = 101325 at boundary"]
-    y = 101325 + np.sin(np.pi * X) * np.exp(-(np.pi**2) * T) + noise
+    lines = ["d(u, t) = k*d(u, x, x)", f"u = {offset} + sin(pi*x) at t = 0", f"u = {offset} at boundary"]
+    y = values + np.sin(np.pi * X) * np.exp(-(np.pi**2) * T) + noise
     found = rd.evaluate(stated({"k": "lognormal(0, 1)"}, BOX, lines, {"x": X, "t": T, "y": y}, 0.005))
     assert found.log_likelihood == pytest.approx(log_density(noise, 0.005), abs=5e-4) and not found.findings
 

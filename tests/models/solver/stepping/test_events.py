@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from solver_kit import Solved
 
+import retrodict as rd
 from retrodict.models.solver.sensitivities import Directions
 from retrodict.models.solver.stepping import integration
 from retrodict.models.solver.stepping.tableaux import RODAS5P, TSIT5
@@ -60,6 +61,23 @@ def test_derivatives_hold_the_movement_of_a_switch(each_method):
     assert_allclose(slopes[:, 1], u * np.where(when > T, 0, (1 - 0.1 / a) / c), atol=1e-4)
 
 
+def test_derivatives_through_many_events_and_a_moving_stop():
+    lines = ["d(u, t, t) = -(t > s)*g*sign(u)", "u(0) = h", "d(u, t) = 0 at t = 0"]
+    ode = Solved({"t": [0, 10]}, ["u"], lines, parameters=dict.fromkeys("ghs", ANY))
+
+    def exact(g, h, s):
+        fall = np.sqrt(2 * h / g)
+        half_turns = np.round(np.maximum(T - s, 0) / 2 / fall)
+        return (-1) ** half_turns * (h - g / 2 * (np.maximum(T - s, 0) - 2 * fall * half_turns) ** 2)
+
+    point = np.array([9.8, 0.3, 1.23])
+    ode("u", values=dict(zip("ghs", point[:, None], strict=True)), t=T)
+    found, slopes = Directions(ode.solver).at(point[None], 1)
+    assert_allclose(found[0], exact(*point), atol=1e-9)
+    expected = [(exact(*point + step) - exact(*point - step)) / 2e-6 for step in 1e-6 * np.eye(3)]
+    assert_allclose(slopes[0], expected, rtol=1e-3, atol=1e-4)
+
+
 def test_a_dose_may_carry_a_state_across_its_switch(each_method):
     ode = Solved({"t": [0, 10]}, ["u"], ["d(u, t) = -(u > 1)", "u(0) = 0", "u += 3 at t = 2.2"])
     assert_allclose(ode("u", t=T)[0], (T > 2.2) * np.maximum(5.2 - T, 1), atol=1e-9)
@@ -89,4 +107,13 @@ def test_no_cell_is_stepped_over_a_window(window):
     lines = ["d(v, t) = 0.1*d(v, x, x) - 10", f"d(u, t) = 100*({window})", "d(v, x) = 0 at boundary"]
     pde = Solved({"x": [0, 1], "t": [0, 10]}, ["u", "v"], [*lines, "v = 100 at t = 0", "u = 0 at t = 0"])
     assert pde("u", x=0.3, t=10, refinement=1)[0, 0] == pytest.approx(1, abs=0.01)
-    assert not pde.solver.backend.has_derivatives
+
+
+def test_a_pde_with_a_switch_on_its_state_offers_no_gradient():
+    lines = ["d(u, t) = 0.1*d(u, x, x) - 2*(u > c)", "u = 1 at t = 0", "d(u, x) = 0 at boundary"]
+    model = {"domain": {"x": [0, 1], "t": [0, 1]}, "states": ["u"], "equations": lines}
+    data = rd.Data({"x": [0.3], "t": [0.4], "y": [0.5]}, observe="y ~ normal(u, 0.1)")
+    function = rd.log_likelihood(rd.Problem(parameters={"c": "uniform(0, 1)"}, model=model, data=data))
+    assert function({"c": 0.4}) - function({"c": 0.5}) == pytest.approx(-0.5, abs=0.02)
+    with pytest.raises(rd.ProblemError, match="no gradient"):
+        function.gradient({"c": 0.4})

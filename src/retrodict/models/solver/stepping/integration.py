@@ -37,6 +37,7 @@ _MAX_STEPS = 20_000_000
 _LEAST_FORCED_STEPS = 50  # So that smooth forcing is seen even from rest.
 _USUAL_STEPS = 60  # Of the implicit method, before a trial has shown how many are needed.
 _STEP_GROWTH = 0.4  # Steps grow as this power of the refinement, for a method of order 5.
+_MOST_GROWTH = 7  # At the first refinement, a step exceeds the last by at most so many times its length.
 _FRONT_STEP_GROWTH = 1.1
 _TRIAL_REFINEMENT = 0.5
 _STILL, _LITTLE = 1e-13, 0.03  # A component has an offset if its range lies between these shares of its size.
@@ -197,9 +198,10 @@ class TimeIntegration(Backend):
         tables |= {"extras": side_by_side([jumps, layout.extras]), "extras_per_draw": rows}
         tables |= {"index": np.take(layout.index, slots, 1), "weight": np.take(layout.weight, slots, 1)}
         tables |= {"stencil_width": width, "own_stencils": (len(layout.index) > 1) * len(slots) * width}
-        # It shrinks as the other steps do, so that two refinements do not share one error.
+        # These shrink as the other steps do, so that two refinements do not share one error.
         longest = (self.form.end - self.form.start) / _LEAST_FORCED_STEPS / refinement**_STEP_GROWTH
         tables["max_step"] = longest if self._is_forced else np.inf
+        tables["most_factor"] = 1 + _MOST_GROWTH / refinement**_STEP_GROWTH
         return self._integrator(layout), tables
 
     def _run(

@@ -23,7 +23,7 @@ SOLVED, STIFF, UNDEFINED, GAVE_UP = range(4)
 STATUS, NUM_STEPS, PEAKS = range(3)
 """The columns of a solve's record. From the last come the components' largest sizes, lows and highs."""
 
-_SAFETY, _LEAST_FACTOR, _MOST_FACTOR = 0.9, 0.1, 8.0  # Of a change of step.
+_SAFETY, _LEAST_FACTOR = 0.9, 0.1  # Of a change of step.
 _MOST_UNDEFINED = 16  # Trials in a row that give no number. By then the step is lost in rounding.
 _SHORTEST = 1e-150  # A step of no length, between two stops that coincide, is taken as this long.
 _UNSTABLE, _STIFF_STEPS = 1.5, 6
@@ -206,7 +206,7 @@ class _Solve:
         if self.step.tableau.is_explicit:
             exponent = exponent + ((bits(self.last_error.value) - bits_of(1.0)) >> 5)
             self.last_error.update(accepted, size.at_least(1e-3))
-        return from_bits(exponent).at_least(_LEAST_FACTOR).at_most(_MOST_FACTOR)
+        return from_bits(exponent).at_least(_LEAST_FACTOR).at_most(self._real("most_factor"))
 
     def _end(self, lanes: Value, status: Value | int) -> None:
         lanes = lanes & self.live.value
