@@ -65,9 +65,10 @@ def _middle(runs):
 
 
 def _ess(summary, counted):
-    """A fit that did not converge has earned nothing."""
+    """Only the draws that were asked for count, and a fit that did not converge has earned nothing."""
     lines = summary["parameters"]
-    return summary["converged"] * (lines[counted]["ess"] if counted else min(line["ess"] for line in lines.values()))
+    reached = lines[counted]["ess"] if counted else min(line["ess"] for line in lines.values())
+    return summary["converged"] * min(reached, summary["ess_target"])
 
 
 def _once_imported(call, *arguments):

@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from likelihoods import compare_likelihoods
 from races import RACES, race
 from tour import STOPS, tour
 from workers import compare_workers
@@ -18,7 +19,11 @@ def main():
     )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--data", type=Path, metavar="DIR", help="race on the tables in DIR/NAME/, such as real data")
+    parser.add_argument("--boehm", type=Path, metavar="DIR", help="only race AMICI, on this PEtab problem's folder")
     arguments = parser.parse_args()
+    if arguments.boehm:
+        compare_likelihoods(arguments.boehm, arguments.seed)
+        return
     names = set(arguments.names or PARTS)
     if unknown := names - {*PARTS, *RACES, *STOPS}:
         parser.error(f"there is no benchmark {min(unknown)!r}")

@@ -26,6 +26,7 @@ STOPS = {
     "command": (problems.decay_command, "emulator", "rows", 50),
     "table": (problems.decay_table, "emulator", "table rows", 500_000),
     "ode": (problems.predators, "auto", "rows", 21),
+    "pooled-ode": (problems.oral_doses, "auto", "subjects", 10),
     "pde-solver": (problems.heat, "auto", "rows", 100),
     "pinn": (partial(problems.rod, weights="last"), "auto", "points", 200),
     "pinn-open-ends": (partial(problems.heat, method="pinn", ends=False), "auto", "rows", 1000),
