@@ -66,17 +66,19 @@ def stated_points(formulation: Formulation, network: Network) -> int | None:
 
 def is_within_limits(task: Task, network: Network, num_points: int | None) -> bool:
     layer, entries = network.layer, 3 * network.size * network.band_width
-    num_cells, per_point = 1, layer.num_units
+    num_cells, per_point, is_lattice = 1, layer.num_units, False
     if isinstance(layer, SplineLayer):
         if max(layer.num_cells) > MAX_CELLS_ALONG:
             return False
+        is_lattice = len(layer.axes) > 1 and not (num_points or task.formulation.geometry.region)
         num_cells, per_point = math.prod(layer.num_cells), math.prod(axis.degree + 1 for axis in layer.axes)
         num_points = num_points or num_cells * math.prod(points_per_cell(axis, len(layer.axes)) for axis in layer.axes)
     for statement, formulas in task.formulation.residuals.items():
         if not statement.faces:
             block = per_point * len({channel.state for channel in formulas.channels})
-            of_design = 2 * (num_points or 0) * per_point * len(formulas.channels)
-            entries += task.num_experiments * (of_design + num_cells * min(block, LARGE_BLOCK) ** 2)
+            of_design = 2 * (num_points or 0) * len(formulas.channels) * (4 if is_lattice else per_point)
+            of_blocks = 0 if is_lattice else num_cells * min(block, LARGE_BLOCK) ** 2
+            entries += task.num_experiments * (of_design + of_blocks)
     per_reading = per_point if network.is_banded else network.size
     entries += 2 * sum(probe.size for probe in task.likelihood.probes) * per_reading
     return entries <= MAX_ENTRIES and network.size * network.band_width**2 <= MAX_FACTOR_WORK

@@ -1,17 +1,9 @@
 """Symmetric banded matrices in batches. `bands[draw, j, k]` is the entry in row j + k of column j."""
 
 import numpy as np
-from scipy import sparse
 from scipy.linalg import lapack
 
 from retrodict.language.arrays import Floats
-
-
-def to_band(matrix: sparse.sparray, width: int) -> Floats:
-    lower = sparse.tril(matrix, format="coo")
-    band = np.zeros((matrix.shape[0], width))
-    band[lower.col, lower.row - lower.col] = lower.data
-    return band
 
 
 def full_bands(matrices: Floats) -> Floats:

@@ -6,8 +6,7 @@ import numpy as np
 
 from retrodict.inference.error import Discrepancy, derived, weighted_sd
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer.collocation import state_design
-from retrodict.models.bpinn.last_layer.design import Evaluator
+from retrodict.models.bpinn.last_layer.evaluator import Evaluator, state_design
 from retrodict.models.bpinn.last_layer.output_layer import Solution
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 from retrodict.numerics.rows import take

@@ -6,12 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer.design import Design, Evaluator
+from retrodict.models.bpinn.last_layer.design import Design
+from retrodict.models.bpinn.last_layer.evaluator import Evaluator, state_design
 from retrodict.models.bpinn.last_layer.network import Network
 from retrodict.models.bpinn.last_layer.points import corner_factors, face_points, interior_points
 from retrodict.models.bpinn.last_layer.readings import Readings
 from retrodict.models.bpinn.last_layer.splines import SplineLayer
-from retrodict.models.bpinn.shared.formulation import Channel, Formulas
+from retrodict.models.bpinn.shared.formulation import Formulas
 from retrodict.models.bpinn.shared.task import Sites, Task
 from retrodict.models.equations.statements import Statement
 from retrodict.numerics.points import lattice
@@ -58,7 +59,7 @@ class Collocation:
 
     @cached_property
     def terms(self) -> list[Term]:
-        return [self._term(statement, formulas) for statement, formulas in self.task.formulation.residuals.items()]
+        return [term for line in self.task.formulation.residuals.items() for term in self._terms(*line)]
 
     @cached_property
     def readings(self) -> Readings:
@@ -100,28 +101,27 @@ class Collocation:
     def lengths_by_state(self, steps: Floats) -> Floats:
         return np.sqrt(np.mean(self.sample.change(steps) ** 2, axis=2)) / self.network.scales
 
-    def _term(self, statement: Statement, formulas: Formulas) -> Term:
-        sites = self._on_faces(statement) if statement.faces else self.interior
-        evaluator = Evaluator(formulas, sites, self.network, self.task.prior)
-        design, stated = evaluator.design, self.task.formulation.settings.residual_sd
-        if stated and not statement.faces:
-            return Term(evaluator, np.full(design.num_points, 1 / stated), 1.0, is_stated=True)
+    def _terms(self, statement: Statement, formulas: Formulas) -> list[Term]:
+        parts = self._on_faces(statement) if statement.faces else [self.interior]
+        evaluators = [Evaluator(formulas, sites, self.network, self.task.prior) for sites in parts]
+        if (stated := self.task.formulation.settings.residual_sd) and not statement.faces:
+            return [Term(each, np.full(each.design.num_points, 1 / stated), 1.0, is_stated=True) for each in evaluators]
         # Divided by its sensitivity to the units, a cell's residual is an error in the state, as a share of its scale.
-        _, partials = evaluator.with_partials(self.task.prior.values(self.z[None]), self.weights[None])
-        squares = np.bincount(design.cells, design.sensitivity(partials[0]))
+        at = self.task.prior.values(self.z[None]), self.weights[None]
+        sensitivities = [each.design.sensitivity(each.with_partials(*at)[1][0]) for each in evaluators]
+        squares = np.bincount(np.concatenate([each.design.cells for each in evaluators]), np.concatenate(sensitivities))
         usable = np.isfinite(squares) & (squares > 0)
         squares = np.where(usable, squares, squares[usable].max() if usable.any() else 1.0)
-        geometry, layer = self.task.formulation.geometry, self.network.layer
-        of_corners = corner_factors(geometry, layer, sites.points) if isinstance(layer, SplineLayer) else 1.0
-        return Term(evaluator, of_corners / np.sqrt(squares[design.cells]), of_corners, is_stated=False)
+        geometry, layer, terms = self.task.formulation.geometry, self.network.layer, []
+        for each in evaluators:
+            of_corners = corner_factors(geometry, layer, each.sites.points) if isinstance(layer, SplineLayer) else 1.0
+            terms.append(Term(each, of_corners / np.sqrt(squares[each.design.cells]), of_corners, is_stated=False))
+        return terms
 
-    def _on_faces(self, statement: Statement) -> Sites:
-        if isinstance(layer := self.network.layer, SplineLayer):
-            return self.task.everywhere(*face_points(self.task.formulation.geometry, layer, statement.faces))
-        return self.task.spread_over(statement, max((self.num_points or 0) // 2, 32))
-
-
-def state_design(network: Network, sites: Sites) -> Design:
-    """The raw outputs themselves."""
-    channels = [Channel(state, (0,) * sites.points.shape[1]) for state in range(len(network.scales))]
-    return Design(network, channels, sites.points, sites.experiments)
+    def _on_faces(self, statement: Statement) -> list[Sites]:
+        geometry, faces = self.task.formulation.geometry, statement.faces
+        if not isinstance(layer := self.network.layer, SplineLayer):
+            return [self.task.spread_over(statement, max((self.num_points or 0) // 2, 32))]
+        # Each face of a box is a lattice of its own.
+        groups = [faces] if geometry.region or len(layer.axes) == 1 else [[face] for face in faces]
+        return [self.task.everywhere(*face_points(geometry, layer, group)) for group in groups]

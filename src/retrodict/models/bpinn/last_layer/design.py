@@ -1,5 +1,6 @@
 """Design matrices: the linear map from output weights to the states and their derivatives at a set of points."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -7,39 +8,46 @@ import numpy as np
 from scipy import sparse
 
 from retrodict.language.arrays import Floats
-from retrodict.language.program import Program
 from retrodict.models.bpinn.last_layer.network import Network
-from retrodict.models.bpinn.shared.formulation import Channel, Formulas
-from retrodict.models.bpinn.shared.task import Sites
-from retrodict.priors.prior import Prior, Values
+from retrodict.models.bpinn.shared.formulation import Channel
 
 LARGE_BLOCK = 100  # Weights in one cell. The Hessian's blocks are then added one by one, to save memory.
+SAME_PARTIALS = 1e-6  # The relative error of partials that come from finite differences.
 
 
-class Design:
+class Design(ABC):
     """Arrays called `values`, `partials` and `cotangents` have the shape (draw, channel, point)."""
 
     def __init__(self, network: Network, channels: Sequence[Channel], points: Floats, experiments: np.ndarray) -> None:
-        layer = network.layer
         self.network, self.channels, self.num_points = network, list(channels), len(points)
-        self._activations = np.array(layer.activations(points, [channel.orders for channel in channels]))
-        self._first = (layer.units_at(points) + experiments[:, None] * layer.num_units) * len(network.scales)
-        self.cells = np.unique(layer.cell_of(points) * network.num_experiments + experiments, return_inverse=True)[1]
+        self._points, self._experiments = points, experiments
         self._offsets = np.array([[0.0 if any(orders) else network.offsets[state]] for state, orders in channels])
-        columns = np.array([self._first + channel.state for channel in channels], np.int32)
-        starts = np.arange(0, columns.size + 1, columns.shape[2], dtype=np.int32)
-        shape = (len(starts) - 1, network.size)
-        self._matrix = sparse.csr_array((self._activations.ravel(), columns.ravel(), starts), shape)
 
     @property
+    @abstractmethod
     def num_entries(self) -> int:
-        num_cells, num_units = self.cells.max() + 1, self._activations.shape[2] * len(self._by_state)
-        return int(self._activations.size + num_cells * num_units**2)
+        """How many numbers one draw's Hessian passes through."""
 
+    @abstractmethod
     def change(self, steps: Floats) -> Floats:
         """What steps (..., weight) do to the values."""
-        changes = (self._matrix @ steps.reshape(-1, self.network.size).T).T
-        return changes.reshape(*steps.shape[:-1], len(self.channels), self.num_points)
+
+    @abstractmethod
+    def gradient(self, cotangents: Floats) -> Floats:
+        """From a gradient in the values to the gradient in the weights."""
+
+    @abstractmethod
+    def sensitivity(self, partials: Floats) -> Floats:
+        """For one draw: how much each point's residual moves when one unit moves by its state's scale, squared."""
+
+    @abstractmethod
+    def add_hessian(self, partials: Floats, bands: Floats) -> None:
+        """Gauss-Newton Hessian: add J'J to `bands`, for residuals that have these partials in the design's values."""
+
+    @cached_property
+    def cells(self) -> np.ndarray:
+        """Each point's cell, numbered through all the experiments."""
+        return self.network.layer.cell_of(self._points) * self.network.num_experiments + self._experiments
 
     def residual_change(self, steps: Floats, partials: Floats) -> Floats:
         """Jacobian-vector product, for residuals that have these partials in the values."""
@@ -48,18 +56,62 @@ class Design:
     def values(self, weights: Floats) -> Floats:
         return self.change(weights) + self._offsets
 
+    def _scaled(self, partials: Floats) -> Floats:
+        return partials * self.network.scales[[channel.state for channel in self.channels]][:, None]
+
+    @cached_property
+    def _by_state(self) -> dict[int, list[int]]:
+        states = [channel.state for channel in self.channels]
+        return {state: [i for i, other in enumerate(states) if other == state] for state in sorted(set(states))}
+
+
+class ScatteredDesign(Design):
+    """For any points, as a sparse matrix."""
+
+    def __init__(self, network: Network, channels: Sequence[Channel], points: Floats, experiments: np.ndarray) -> None:
+        super().__init__(network, channels, points, experiments)
+        layer = network.layer
+        self._activations = np.array(layer.activations(points, [channel.orders for channel in channels]))
+        self._first = (layer.units_at(points) + experiments[:, None] * layer.num_units) * len(network.scales)
+        columns = np.array([self._first + channel.state for channel in channels], np.int32)
+        starts = np.arange(0, columns.size + 1, columns.shape[2], dtype=np.int32)
+        shape = (len(starts) - 1, network.size)
+        self._matrix = sparse.csr_array((self._activations.ravel(), columns.ravel(), starts), shape)
+
+    @property
+    def num_entries(self) -> int:
+        num_cells, num_units = len(np.unique(self.cells)), self._activations.shape[2] * len(self._by_state)
+        return int(self._activations.size + num_cells * num_units**2)
+
+    def change(self, steps: Floats) -> Floats:
+        changes = (self._matrix @ steps.reshape(-1, self.network.size).T).T
+        return changes.reshape(*steps.shape[:-1], len(self.channels), self.num_points)
+
     def gradient(self, cotangents: Floats) -> Floats:
-        """From a gradient in the values to the gradient in the weights."""
         return (self._matrix.T @ cotangents.reshape(len(cotangents), -1).T).T
 
     def sensitivity(self, partials: Floats) -> Floats:
-        """For one draw: how much each point's residual moves when one unit moves by its state's scale, squared."""
-        scaled = partials * self.network.scales[[channel.state for channel in self.channels]][:, None]
+        scaled = self._scaled(partials)
         by_state = [np.einsum("cp,cpu->pu", scaled[own], self._activations[own]) for own in self._by_state.values()]
         return np.sum(np.hstack(by_state) ** 2, axis=1)
 
     def add_hessian(self, partials: Floats, bands: Floats) -> None:
-        """Gauss-Newton Hessian: add J'J to `bands`, for residuals that have these partials in the design's values."""
+        means = partials.mean(axis=(1, 2))
+        if len(self.channels) == 1 and np.all(np.ptp(partials, axis=(1, 2)) <= SAME_PARTIALS * np.abs(means)):
+            places, entries = self._gram
+            bands.reshape(len(bands), -1)[:, places] += means[:, None] ** 2 * entries
+        else:
+            self._add_blocks(partials, bands)
+
+    @cached_property
+    def _gram(self) -> tuple[np.ndarray, Floats]:
+        """J'J for partials of one, as plain readings with one sd have but for a factor: its places and entries."""
+        band = np.zeros((1, self.network.size, self.network.band_width))
+        self._add_blocks(np.ones((1, 1, self.num_points)), band)
+        places = np.flatnonzero(band)
+        return places, band.take(places)
+
+    def _add_blocks(self, partials: Floats, bands: Floats) -> None:
         members, activations, numbers = self._groups
         grouped = partials[:, :, members]
         parts = [np.einsum("dcgp,cgpu->dgpu", grouped[:, own], activations[i]) for i, own in self._by_state.items()]
@@ -70,18 +122,14 @@ class Design:
         # A copy, since NumPy's path for a matrix times its own transpose is slow on small ones.
         blocks = np.ascontiguousarray(rows.swapaxes(2, 3)) @ rows
         # Draw by draw, which is faster than transposing all the blocks and back.
+        lower, places = self._places
         for band, block in zip(bands, blocks, strict=True):
-            band += (self._scatter @ block.ravel()).reshape(band.shape)
-
-    @cached_property
-    def _by_state(self) -> dict[int, list[int]]:
-        states = [channel.state for channel in self.channels]
-        return {state: [i for i, other in enumerate(states) if other == state] for state in sorted(set(states))}
+            np.add.at(band.reshape(-1), places, block.take(lower))
 
     @cached_property
     def _groups(self) -> tuple[np.ndarray, dict[int, Floats], np.ndarray]:
         """Points of one cell share a dense block: who is in each, their activations, and which weights it is about."""
-        members, present = _equal_groups(self.cells)
+        members, present = _equal_groups(np.unique(self.cells, return_inverse=True)[1])
         activations = {
             state: np.ascontiguousarray(self._activations[own][:, members] * present[:, :, None])
             for state, own in self._by_state.items()
@@ -89,32 +137,9 @@ class Design:
         return members, activations, np.hstack([self._first[members[:, 0]] + state for state in self._by_state])
 
     @cached_property
-    def _scatter(self) -> sparse.csc_array:
-        """From all the blocks' entries to the band."""
-        width = self.network.band_width
-        lower, places = _band_places(self._groups[2].astype(np.int32), width)
-        starts = np.zeros(lower.size + 1, np.int32)
-        np.cumsum(lower, out=starts[1:])
-        return sparse.csc_array((np.ones(len(places)), places, starts), (self.network.size * width, lower.size))
-
-
-class Evaluator:
-    """Formulas at fixed sites. Results are (..., point), with the leading axes of the values and the channels."""
-
-    def __init__(self, formulas: Formulas, sites: Sites, network: Network, prior: Prior) -> None:
-        self.formulas, self.sites, self.prior = formulas, sites, prior
-        self.design = Design(network, formulas.channels, sites.points, sites.experiments)
-
-    def __call__(self, values: Values, channels: Floats) -> list[Floats]:
-        return self._run(self.formulas.program, values, channels)
-
-    def with_partials(self, values: Values, weights: Floats) -> tuple[Floats, Floats]:
-        """The first formula, and its partial derivatives as (draw, channel, point)."""
-        first, *partials = self._run(self.formulas.program_with_partials, values, self.design.values(weights))
-        return first, np.stack(np.broadcast_arrays(first, *partials)[1:], axis=1)
-
-    def _run(self, program: Program, values: Values, channels: Floats) -> list[Floats]:
-        return self.prior.evaluate(program, values, self.sites.columns, list(np.moveaxis(channels, -2, 0)))
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        lower, places = _band_places(self._groups[2], self.network.band_width)
+        return np.flatnonzero(lower), places
 
 
 def _band_places(numbers: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -131,7 +156,7 @@ def _add_one_by_one(rows: Floats, numbers: np.ndarray, bands: Floats) -> None:
             pattern = own - own.min()
             lower, places = _band_places(pattern, width)
         for band, row in zip(bands, rows[:, group], strict=True):
-            band.reshape(-1)[own.min() * width :][places] += (row.T @ row)[lower]
+            np.add.at(band.reshape(-1)[own.min() * width :], places, (row.T @ row)[lower])
 
 
 def _equal_groups(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,9 @@ from retrodict.models.bpinn.last_layer.network import Network
 from retrodict.models.bpinn.last_layer.readings import ties_distant_points
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint, linearise
 from retrodict.models.bpinn.last_layer.trainer import CLOSELY, ROUGHLY, Trained, Trainer, unsolvable
+from retrodict.models.bpinn.shared.scales import FirstGuess
 
+WIDENING = 10.0
 LOOSE_SD, FIRST_SD, TIGHTEST_SD = 5e-3, 1e-4, 3e-7
 """Residual scales. Past the tightest, the prior's Hessian is lost in the rounding of the physics'."""
 LOST_ERROR, COARSE_ERROR = 0.05, 2e-3
@@ -120,7 +122,16 @@ def _retrained(
             return pinned
     sd = max(defect.residual_sd, min(output.residual_sd, FIRST_SD), 3 * TIGHTEST_SD)
     power, cells = tuning.inverse_temperature_for(point, defect.error), np.array(network.splines.num_cells)
-    return _moved(point, network, residual_sd=sd, inverse_temperature=power, tuned_cells=cells)
+    # A hidden state may be flat, or held flat by its prior, so its own spread is no measure of what it could be.
+    is_hidden = trainer.task.is_hidden
+    balanced = FirstGuess(trainer.task, point.z).scales(network.scales * ~is_hidden) if is_hidden.any() else 0
+    network, widening = (
+        replace(network, scales=np.maximum(network.scales, balanced)),
+        max(output.hidden_widening, WIDENING),
+    )
+    return _moved(
+        point, network, residual_sd=sd, inverse_temperature=power, tuned_cells=cells, hidden_widening=widening
+    )
 
 
 def _finer(point: LinearisationPoint) -> LinearisationPoint | None:

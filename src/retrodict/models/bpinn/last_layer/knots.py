@@ -6,7 +6,8 @@ import numpy as np
 
 from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer.architecture import carried_over
-from retrodict.models.bpinn.last_layer.collocation import Collocation, state_design
+from retrodict.models.bpinn.last_layer.collocation import Collocation
+from retrodict.models.bpinn.last_layer.evaluator import state_design
 from retrodict.models.bpinn.last_layer.splines import SplineBasis, SplineLayer
 
 STEEPEST_GRADING = 0.3  # Neighbouring cells differ in width by about this fraction at most.

@@ -16,7 +16,7 @@ from retrodict.likelihood.signature import Forward, Probe
 from retrodict.models.bpinn.last_layer import checks, storage, verdict
 from retrodict.models.bpinn.last_layer.growth import refine
 from retrodict.models.bpinn.last_layer.output_layer import Solution
-from retrodict.models.bpinn.last_layer.prediction import SEED_KEY, Z_KEY, bound
+from retrodict.models.bpinn.last_layer.prediction import SEED_KEY, Z_KEY, NetworkForward, bound
 from retrodict.models.bpinn.last_layer.search import linearise
 from retrodict.models.bpinn.last_layer.trainer import Trainer
 from retrodict.models.bpinn.last_layer.training import train
@@ -73,7 +73,10 @@ class LastLayerFit:
             has_correction=not self._is_pinned,
             is_local=True,
         )
-        forward = bound(self._task, likelihood.probes, self._scope, state, self._context)
+        # The review vouches for the readings' own predictions, but a derived quantity may need more digits.
+        forward: Forward = NetworkForward(self._task, likelihood.probes, state)
+        if likelihood.derived_needs_model:
+            forward = bound(self._task, likelihood.probes, self._scope, state, self._context)
         hidden = HiddenState(
             draw=lambda z, rng: {Z_KEY: z, SEED_KEY: rng.integers(2**31, size=len(z))},
             predict=lambda values: likelihood.run(forward, values),

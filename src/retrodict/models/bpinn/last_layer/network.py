@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
-from scipy import sparse
 
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Node
@@ -94,10 +93,3 @@ class Network:
     def splines(self) -> SplineLayer:
         assert isinstance(self.layer, SplineLayer), "only the automatic layer is trained and grown"
         return self.layer
-
-    def precision(self, lengths: Floats, tuned_cells: Floats) -> sparse.csr_array:
-        """Of the output weights' prior. Those of a dense layer are independent."""
-        is_dense = isinstance(self.layer, DenseLayer)
-        own = sparse.eye_array(self.layer.num_units) if is_dense else self.splines.precision(lengths, tuned_cells)
-        of_one = sparse.kron(own, sparse.diags_array(self.scales**-2.0), "coo")
-        return sparse.csr_array(sparse.kron(sparse.eye_array(self.num_experiments), of_one, "coo"))

@@ -13,13 +13,13 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer.band import BandCholesky, to_band
+from retrodict.models.bpinn.last_layer.band import BandCholesky
 from retrodict.models.bpinn.last_layer.collocation import Collocation
 from retrodict.models.bpinn.last_layer.network import Network
 from retrodict.models.bpinn.last_layer.readings import Misfit, Readings
+from retrodict.models.bpinn.last_layer.state_prior import StatePrior
 from retrodict.models.bpinn.shared.task import Task
 from retrodict.numerics.rows import in_batches, take
 from retrodict.priors.prior import Values
@@ -28,6 +28,8 @@ MAX_STEPS = 40  # Of Gauss-Newton. A draw that needs more counts as failed.
 BATCH_ENTRIES = 2_000_000  # Trades memory against NumPy's cost per call.
 SMALL_STEP = 3e-4  # Of the state's scale. The error left after a Gauss-Newton step is near the square of that step.
 SMALL_DECREMENT = 2e-3  # Newton decrement: the squared length of a step, in posterior sds of the weights.
+CHORD_STEP, CHORD_STEPS = 3e-4, 3
+"""After a step shorter than the first, the Hessian is as good as new, and serves for so many more."""
 CONTRACTION, LEAST_DAMPING = 0.9, 0.2  # While steps shrink less than the first, as little as the second is taken.
 
 
@@ -51,6 +53,8 @@ class OutputLayer:
     """Of the layer that the prior was chosen for. A finer layer keeps them, so that the two have the same prior."""
     amplitude: float
     """The size of the state's prior, in units of its scale."""
+    hidden_widening: float = 1.0
+    """How much wider that prior is for states that nothing observes, which should follow from the equations alone."""
     inverse_temperature: float = 1.0
     """The power of the likelihood. Below one only while the network is too coarse to follow the readings."""
 
@@ -71,6 +75,11 @@ class OutputLayer:
         return self.rule == "pinned"
 
     @property
+    def prior_sds(self) -> Floats:
+        """Of each state, in its own units."""
+        return self.amplitude * np.where(self.task.is_hidden, self.hidden_widening, 1) * self.network.scales
+
+    @cached_property
     def num_entries(self) -> int:
         return self.collocation.num_entries + (0 if self.is_pinned else self.readings.num_entries)
 
@@ -90,16 +99,22 @@ class OutputLayer:
 
     def physics(self, values: Values, weights: Floats) -> tuple[Floats, Floats]:
         """The gradient and Gauss-Newton Hessian of -log p(a) N(r)."""
-        gradient, hessian = (self._precision @ weights.T).T, np.repeat(self._prior_bands, len(weights), axis=0)
-        for term in self.collocation.terms:
-            residuals, partials = term.linearise(values, weights, self.residual_sd)
-            gradient += term.design.gradient(residuals[:, None] * partials)
-            term.design.add_hessian(partials, hessian)
-        return gradient, hessian
+        hessian = self._prior.bands(len(weights))
+        return self._physics_gradient(values, weights, hessian), hessian
 
     def cholesky(self, values: Values, weights: Floats) -> BandCholesky:
         """The factor of the weights' posterior precision."""
-        return _factor(self.physics(values, weights)[1], self._misfits(values, weights))
+        return factor_with(self.physics(values, weights)[1], self._misfits(values, weights))
+
+    def _physics_gradient(self, values: Values, weights: Floats, hessian: Floats | None = None) -> Floats:
+        """The residuals' part of the Hessian is added to `hessian` on the way."""
+        gradient = self._prior.gradient(weights)
+        for term in self.collocation.terms:
+            residuals, partials = term.linearise(values, weights, self.residual_sd)
+            gradient += term.design.gradient(residuals[:, None] * partials)
+            if hessian is not None:
+                term.design.add_hessian(partials, hessian)
+        return gradient
 
     def _misfits(self, values: Values, weights: Floats) -> list[Misfit]:
         return [] if self.is_pinned else self.readings.linearise(values, weights, self.inverse_temperature)
@@ -132,13 +147,15 @@ class OutputLayer:
         gradient, hessian = self.physics(values, weights)
         misfits = self._misfits(values, weights)
         gradient = sum((misfit.gradient() for misfit in misfits), gradient)
-        factor = _factor(hessian, misfits)
+        factor = factor_with(hessian, misfits)
         steps = -factor.solve(gradient)
         lengths = self.collocation.length(steps)
+        done = self._is_last(gradient, steps) | (self._is_linear & np.isfinite(lengths))
+        if (is_close := ~done & (lengths < (np.inf if self._is_quadratic else CHORD_STEP))).any():
+            moves, has_ended = self._chord(values, weights + steps, factor, is_close)
+            steps, done = steps + np.where(has_ended[:, None], moves, 0), done | has_ended
         if self.is_pinned:
-            done = (lengths < SMALL_STEP) | (self.task.formulation.is_affine & np.isfinite(lengths))
             return steps, np.where(done, 0.0, np.nan), lengths
-        done = (-np.sum(gradient * steps, axis=1) < SMALL_DECREMENT) | (lengths < SMALL_STEP**2)
         if not done.any():
             return steps, np.full(len(weights), np.nan), lengths
         if self.rule == "penalty":
@@ -150,21 +167,47 @@ class OutputLayer:
             log_occam = -(np.sum(pull * alone.solve(pull), axis=1) + factor.log_determinant - alone.log_determinant) / 2
         return steps, np.where(done, log_occam, np.nan), lengths
 
+    def _chord(
+        self, values: Values, weights: Floats, factor: BandCholesky, wanted: np.ndarray
+    ) -> tuple[Floats, np.ndarray]:
+        """Chord method: more steps with the same factor. Their sum, and for which of the `wanted` draws they end."""
+        moves, active = np.zeros_like(weights), wanted.copy()
+        for _ in range(CHORD_STEPS):
+            parts = (misfit.gradient() for misfit in self._misfits(values, weights + moves))
+            gradient = sum(parts, self._physics_gradient(values, weights + moves))
+            steps = -factor.solve(gradient)
+            moves[active] += steps[active]
+            active &= ~self._is_last(gradient, steps)
+            if not active.any():
+                break
+        return moves, wanted & ~active
+
+    def _is_last(self, gradient: Floats, steps: Floats) -> np.ndarray:
+        lengths = self.collocation.length(steps)
+        if self.is_pinned:
+            return lengths < SMALL_STEP
+        return (-np.sum(gradient * steps, axis=1) < SMALL_DECREMENT) | (lengths < SMALL_STEP**2)
+
+    @property
+    def _is_linear(self) -> bool:
+        return self.is_pinned and self.task.formulation.is_affine
+
+    @cached_property
+    def _is_quadratic(self) -> bool:
+        """Whether the Hessian is the same at all weights, so that further steps only mend the first one's rounding."""
+        return self.task.formulation.is_affine and self.readings.is_quadratic
+
     def _loss(self, values: Values, weights: Floats) -> Floats:
         residuals = [term.residuals(values, weights, self.residual_sd) for term in self.collocation.terms]
         squares = [np.sum(each**2, axis=1) for each in residuals]
-        return sum(squares, np.sum(weights * (self._precision @ weights.T).T, axis=1))
+        return sum(squares, np.sum(weights * self._prior.gradient(weights), axis=1))
 
     @cached_property
-    def _precision(self) -> sparse.csr_array:
-        return self.network.precision(self.lengths, self.tuned_cells) / self.amplitude**2
-
-    @cached_property
-    def _prior_bands(self) -> Floats:
-        return to_band(self._precision, self.network.band_width)[None]
+    def _prior(self) -> StatePrior:
+        return StatePrior(self.network, self.lengths, self.tuned_cells, self.prior_sds)
 
 
-def _factor(physics: Floats, misfits: list[Misfit]) -> BandCholesky:
+def factor_with(physics: Floats, misfits: list[Misfit]) -> BandCholesky:
     total = physics.copy() if misfits else physics
     for misfit in misfits:
         misfit.add_to(total)

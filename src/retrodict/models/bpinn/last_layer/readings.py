@@ -11,10 +11,11 @@ from retrodict.language.arrays import Floats
 from retrodict.likelihood.observation import Observation
 from retrodict.likelihood.signature import Probe
 from retrodict.models.bpinn.last_layer.band import full_bands
-from retrodict.models.bpinn.last_layer.design import Design, Evaluator
+from retrodict.models.bpinn.last_layer.design import Design
+from retrodict.models.bpinn.last_layer.evaluator import Evaluator
 from retrodict.models.bpinn.last_layer.network import Network
 from retrodict.models.bpinn.last_layer.splines import SplineLayer
-from retrodict.models.bpinn.shared.task import Task
+from retrodict.models.bpinn.shared.task import Task, as_normal
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.correlated import Correlated
 from retrodict.priors.prior import Values
@@ -120,6 +121,14 @@ class Readings:
         self._observed = {o: Probed(task, network, list(o.probes.values())) for o in observations}
         self._derived = Probed(task, network, task.likelihood.probes[sum(len(o.probes) for o in observations) :])
         self.num_entries = sum(e.design.num_entries for each in self._observed.values() for e in each.evaluators)
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether the log likelihood is so in the weights: normal noise about a mean that is affine in the state."""
+        formulas = self.task.formulation.formulas
+        normal = [as_normal(o) for o in self._observed if o.spec.name == "normal"]
+        is_plain = [formulas([error]).is_affine and not formulas([sd]).uses for _, error, sd in normal]
+        return sum(is_plain) == len(self._observed)
 
     def predictions(self, values: Values, weights: Floats) -> Floats:
         answers = [x for probed in (*self._observed.values(), self._derived) for x in probed(values, weights)]

@@ -9,7 +9,7 @@ import numpy as np
 from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer.band import BandCholesky
 from retrodict.models.bpinn.last_layer.network import Network
-from retrodict.models.bpinn.last_layer.output_layer import OutputLayer, Solution
+from retrodict.models.bpinn.last_layer.output_layer import OutputLayer, Solution, factor_with
 from retrodict.models.bpinn.shared.task import Task
 from retrodict.numerics.differences import FORWARD_STEP, forward_points, gradient_and_hessian, stencil
 from retrodict.numerics.least_squares import LevenbergMarquardt, limited
@@ -134,12 +134,13 @@ def _sensitivities(output: OutputLayer, z: Floats, weights: Floats) -> tuple[Flo
         residuals, partials = term.linearise(*here, output.residual_sd)
         changes = (term.residuals(*stepped, output.residual_sd) - residuals) / FORWARD_STEP
         mixed += term.design.gradient(changes[:, None] * partials)
-    following = -BandCholesky(output.physics(*here)[1]).solve(mixed)
+    physics = output.physics(*here)[1]
+    following = -BandCholesky(physics).solve(mixed)
     hessian, mixed = np.eye(len(z)), np.zeros_like(mixed)
     misfits = output.readings.linearise(*here, output.inverse_temperature)
     for misfit, residuals in zip(misfits, output.readings.residuals(*stepped), strict=True):
         changes = (misfit.factors * residuals - misfit.residuals) / FORWARD_STEP + misfit.change(following)
         hessian += changes @ changes.T
         mixed += 0 if output.is_pinned else misfit.pull_back(changes)
-    yielding = mixed if output.is_pinned else -output.cholesky(*here).solve(mixed)
+    yielding = mixed if output.is_pinned else -factor_with(physics, misfits).solve(mixed)
     return following + yielding, hessian + mixed @ yielding.T

@@ -80,7 +80,7 @@ class SplineBasis:
     def projection(self, other: "SplineBasis") -> Floats:
         """The matrix from the weights of another axis' units to those of these that fit them best."""
         x, _ = self.nodes(self.degree + 1)
-        own, others = (axis._matrix(x, axis.activations(x, 0)) for axis in (self, other))
+        own, others = (axis.matrix(x, axis.activations(x, 0)) for axis in (self, other))
         return np.linalg.solve((own.T @ own).toarray(), (own.T @ others).toarray())
 
     def divided(self, num_cells: int) -> "SplineBasis":
@@ -88,7 +88,8 @@ class SplineBasis:
         places = np.linspace(0, self.num_cells, num_cells + 1)
         return replace(self, edges=np.interp(places, np.arange(self.num_cells + 1), self.edges))
 
-    def _matrix(self, x: Floats, values: Floats) -> sparse.csr_array:
+    def matrix(self, x: Floats, values: Floats) -> sparse.csr_array:
+        """(point, unit), from the points' activations."""
         starts, units = np.arange(len(x) + 1) * (self.degree + 1), self.units_of(self.cell_of(x))
         return sparse.csr_array((values.ravel(), units.ravel(), starts), (len(x), self.num_units))
 
@@ -122,12 +123,12 @@ class SplineLayer:
     def reach(self) -> int:
         """The largest difference between the numbers of two units that one point excites."""
         spans = [min(axis.degree * (1 + axis.periodic), axis.num_units - 1) for axis in self.axes]
-        return int(np.dot(spans, self._strides))
+        return int(np.dot(spans, self.strides))
 
     @property
     def numbering(self) -> np.ndarray:
         """Each unit's number, with a dimension for each axis."""
-        return np.tensordot(self._strides, np.indices([axis.num_units for axis in self.axes]), 1)
+        return np.tensordot(self.strides, np.indices([axis.num_units for axis in self.axes]), 1)
 
     def cell_of(self, points: Floats) -> np.ndarray:
         """Points of one cell excite the same units."""
@@ -136,7 +137,7 @@ class SplineLayer:
 
     def units_at(self, points: Floats) -> np.ndarray:
         """(point, unit): the units that each point excites."""
-        along = zip(self.axes, points.T, self._strides, strict=True)
+        along = zip(self.axes, points.T, self.strides, strict=True)
         return _rowwise(np.add, [axis.units_of(axis.cell_of(x)) * stride for axis, x, stride in along])
 
     def activations(self, points: Floats, orders: Sequence[Orders]) -> list[Floats]:
@@ -147,7 +148,7 @@ class SplineLayer:
         ]
         return [_rowwise(np.multiply, [factors[i][order] for i, order in enumerate(each)]) for each in orders]
 
-    def precision(self, lengths: Floats, tuned_cells: Floats) -> sparse.sparray:
+    def precision(self, lengths: Floats, tuned_cells: Floats) -> sparse.coo_array:
         """Squared-exponential prior for a state of size one: the first terms of its norm, a series in derivatives."""
         highest = self.axes[0].degree
         orders = np.moveaxis(np.indices([highest + 1] * len(self.axes)), 0, -1)
@@ -155,7 +156,7 @@ class SplineLayer:
         series = np.minimum(series, STIFFEST / np.prod((np.pi * tuned_cells) ** (2.0 * orders), axis=-1))
         entries = series * (orders.sum(axis=-1) <= highest) / np.prod(np.sqrt(2 * np.pi) * lengths)
         rows = columns = np.zeros((), np.int32)
-        for axis, stride in zip(self.axes, self._strides, strict=True):
+        for axis, stride in zip(self.axes, self.strides, strict=True):
             rows = np.add.outer(rows, stride * axis.roughness[0])
             columns = np.add.outer(columns, stride * axis.roughness[1])
             entries = np.tensordot(entries, axis.roughness[2], (0, 0))
@@ -168,7 +169,7 @@ class SplineLayer:
         return SplineLayer(tuple(axis.divided(count) for axis, count in zip(self.axes, counts, strict=True)))
 
     @cached_property
-    def _strides(self) -> list[int]:
+    def strides(self) -> list[int]:
         """The longest axis is numbered slowest, which gives the narrowest band."""
         order = sorted(range(len(self.axes)), key=lambda i: -self.axes[i].num_units / (1 + self.axes[i].periodic))
         return [math.prod(self.axes[j].num_units for j in order[order.index(i) + 1 :]) for i in range(len(order))]

@@ -18,7 +18,16 @@ from retrodict.runtime.serialisation import Schema, State
 _BASIS = Schema(SplineBasis, "edges", "degree", "periodic")
 _NETWORK = Schema(Network, "offsets", "scales", "num_experiments", "is_banded")
 _COLLOCATION = Schema(Collocation, "z", "weights", "num_points")
-_OUTPUT = Schema(OutputLayer, "rule", "residual_sd", "lengths", "tuned_cells", "amplitude", trust="inverse_temperature")
+_OUTPUT = Schema(
+    OutputLayer,
+    "rule",
+    "residual_sd",
+    "lengths",
+    "tuned_cells",
+    "amplitude",
+    "hidden_widening",
+    trust="inverse_temperature",
+)
 _MODE = Schema(Mode, "z", log_posterior="log_density")
 _POINT = Schema(LinearisationPoint, "z", "weights", log_posterior="log_density", slopes="jacobian")
 

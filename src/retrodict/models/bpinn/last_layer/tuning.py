@@ -55,7 +55,7 @@ def defect_of(point: LinearisationPoint) -> Defect:
         left = sum(np.sum((r + design.residual_change(step, partials)) ** 2) for design, r, partials in linearised)
         if left < squares:
             weights, squares = weights + step, float(left)
-    num_cells = max((term.design.cells.max() + 1 for term in terms), default=1)
+    num_cells = max((np.count_nonzero(np.bincount(term.design.cells)) for term in terms), default=1)
     return Defect(weights[0], squares, math.sqrt(squares / num_cells))
 
 
@@ -72,7 +72,7 @@ def pinned(output: OutputLayer, residual_sd: float | None = None) -> OutputLayer
     residual_sd = residual_sd or (PINNED_SD_WITH_SHAPES if output.task.formulation.geometry.region else PINNED_SD)
     cells = np.array(output.network.splines.num_cells, float)
     tight = replace(output, rule="pinned", residual_sd=residual_sd, inverse_temperature=1.0)
-    return replace(tight, lengths=1 / cells, tuned_cells=cells, amplitude=1.0)
+    return replace(tight, lengths=1 / cells, tuned_cells=cells, amplitude=1.0, hidden_widening=1.0)
 
 
 def freedom(output: OutputLayer, z: Floats, weights: Floats, residual_sd: float) -> Floats:

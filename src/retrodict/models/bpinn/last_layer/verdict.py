@@ -36,7 +36,7 @@ def described(point: LinearisationPoint) -> State:
         }
     return hidden | {
         "num_weights": output.network.size,
-        "weight_sd": dict(zip(states, (output.amplitude * output.network.scales).tolist(), strict=True)),
+        "weight_sd": dict(zip(states, output.prior_sds.tolist(), strict=True)),
         "points": sum(term.design.num_points for term in output.collocation.terms),
         "residual_sd": formulation.settings.residual_sd,
         "relative_residual_sd": output.residual_sd if formulation.residuals else None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
@@ -62,6 +63,12 @@ class Task:
     @property
     def num_experiments(self) -> int:
         return size_of(self.table)
+
+    @cached_property
+    def is_hidden(self) -> np.ndarray:
+        """For each state, whether there are readings but none of it."""
+        seen = {probe.output for each in self.likelihood.observations for probe in each.probes.values()}
+        return np.array([bool(seen) and state not in seen for state in self.formulation.system.states])
 
     def everywhere(self, points: Floats, normals: Floats | None = None, place: str = "") -> Sites:
         """The same points in every experiment."""
