@@ -1,6 +1,6 @@
 """A posteriori error estimates: residuals at unseen points, and what another network would change."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer.evaluator import Evaluator, state_design
 from retrodict.models.bpinn.last_layer.output_layer import Solution
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint
+from retrodict.models.equations.goodness_of_fit import GoodnessOfFit
 from retrodict.numerics.rows import take
 
 TOLERANCE = 0.04
@@ -55,21 +56,26 @@ def unmet_lines(point: LinearisationPoint, residuals: Residuals | None = None) -
     ]
 
 
-def is_enough(point: LinearisationPoint, finer: LinearisationPoint, is_fixed: bool) -> bool:
-    """Judged at a few antithetic draws from the Laplace approximation, before any engine has run."""
-    if unmet_lines(point):
-        return False
-    count = 0 if is_fixed or not len(point.z) else max(2, min(point.output.batch_size, 8))
-    normals = np.random.default_rng(0).standard_normal((count, len(point.z)))
-    normals = np.concatenate([np.zeros((1, len(point.z))), normals, -normals])
-    normals /= np.maximum(_rms(normals, 0), 1e-9)  # Each axis gets a spread of one sd, however few the draws.
-    z = point.z + normals @ point.root.T
-    own = point.solve(z)
-    # Importance weights, cut off at one: where the posterior is thinner than its approximation, draws count for less.
-    log_shares = point.output.log_posterior(z, own) - point.log_density + np.sum(normals**2, axis=1) / 2
-    shares = np.exp(np.minimum(log_shares, 0))
-    kept = shares > 1e-3
-    return posterior_shift(point, finer, z[kept], take(own, kept), shares[kept])[0] < TOLERANCE
+class LaplaceDraws(NamedTuple):
+    """A few antithetic draws from the Laplace approximation, for checks before any engine has run."""
+
+    z: Floats
+    own: Solution
+    shares: Floats
+
+    @classmethod
+    def of(cls, point: LinearisationPoint, is_fixed: bool) -> "LaplaceDraws":
+        count = 0 if is_fixed or not len(point.z) else max(2, min(point.output.batch_size, 8))
+        normals = np.random.default_rng(0).standard_normal((count, len(point.z)))
+        normals = np.concatenate([np.zeros((1, len(point.z))), normals, -normals])
+        normals /= np.maximum(_rms(normals, 0), 1e-9)  # Each axis gets a spread of one sd, however few the draws.
+        z = point.z + normals @ point.root.T
+        own = point.solve(z)
+        # Importance weights, cut off at one: where the posterior is thinner than its approximation, draws count less.
+        log_shares = point.output.log_posterior(z, own) - point.log_density + np.sum(normals**2, axis=1) / 2
+        shares = np.exp(np.minimum(log_shares, 0))
+        kept = shares > 1e-3
+        return cls(z[kept], take(own, kept), shares[kept])
 
 
 def posterior_shift(
@@ -100,6 +106,17 @@ def posterior_shift(
 
     discrepancy = Discrepancy(QUANTILE_PER_MEAN * changes, np.nan_to_num(np.hstack([of_derived, of_states])))
     return discrepancy.shift(shares), abs(float(shares @ changes))
+
+
+def goodness_of_fit(point: LinearisationPoint) -> GoodnessOfFit:
+    predictions = point.output.readings.predictions(point.values, point.weights[None])
+    return GoodnessOfFit.of(point.task.likelihood, point.values, predictions)
+
+
+def log_likelihood_gain(first: LinearisationPoint, second: LinearisationPoint) -> float:
+    """Of the readings alone, at the most probable states. Unlike the evidence, it compares any two networks."""
+    before, after = (p.output.readings.log_likelihood(p.values, p.weights[None])[0] for p in (first, second))
+    return float(after - before)
 
 
 def _derived(point: LinearisationPoint, z: Floats, weights: Floats) -> Floats:

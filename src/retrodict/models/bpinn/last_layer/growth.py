@@ -1,53 +1,94 @@
 """Adaptive refinement: train the network's knots and grow it by turns, until a finer one would change nothing."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer import architecture, checks, tuning
+from retrodict.models.bpinn.last_layer import architecture, checks, sensitivity, tuning
 from retrodict.models.bpinn.last_layer.collocation import Collocation
 from retrodict.models.bpinn.last_layer.knots import equidistributed
 from retrodict.models.bpinn.last_layer.modes import find_other_modes
 from retrodict.models.bpinn.last_layer.network import Network
 from retrodict.models.bpinn.last_layer.readings import ties_distant_points
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint, linearise
+from retrodict.models.bpinn.last_layer.survey import Survey
 from retrodict.models.bpinn.last_layer.trainer import CLOSELY, ROUGHLY, Trained, Trainer, unsolvable
 from retrodict.models.bpinn.shared.scales import FirstGuess
+from retrodict.numerics.modes import NEGLIGIBLE, Mode
 
-WIDENING = 10.0
 LOOSE_SD, FIRST_SD, TIGHTEST_SD = 5e-3, 1e-4, 3e-7
 """Residual scales. Past the tightest, the prior's Hessian is lost in the rounding of the physics'."""
 LOST_ERROR, COARSE_ERROR = 0.05, 2e-3
 """Errors per cell. Above the first, the equations alone give a state that says little about the parameters."""
 CHEAP_ENTRIES = 1_000_000  # The last network below this size is the one that looks for other modes.
 FEWEST_CELLS = 12  # Along each axis, when a network is shrunk.
-MAX_LEVELS, LOOSE_LEVELS = 16, 2  # Of refinement in all, and at the start while a lost state is not yet pinned.
+MAX_LEVELS, LOOSE_LEVELS = 16, 10  # Of refinement in all, and at the start while a lost state is not yet pinned.
+PATIENT_ENTRIES = 10_000_000  # On a larger network it is pinned at once, since that makes every solve cheaper.
+PINNING_MOVE = 0.1
+"""Of the state's scale. If the equations alone move it further from the readings, it is too soon to rely on them."""
+HIDDEN_SHIFT, WIDEST = 0.1, 1000  # The prior of hidden states is widened while that moves a parameter by so many sds.
 HEAVIER = 2.0  # In log mass: for a mode that is so much heavier, the network is refined anew.
 LOOSE_UNKNOWNS, LOOSE_ENTRIES = 12, 3_000_000
 """Loose physics guards against false minima, but past these it costs too much where it can be done without."""
 
 
 def train_automatic(trainer: Trainer) -> Trained:
-    trained = refine(trainer, _first_point(trainer))
-    best = max([trained.point, *trained.other_modes], key=lambda point: point.log_mass)
-    return refine(trainer, best) if best.log_mass > trained.point.log_mass + HEAVIER else trained
+    first = _first_point(trainer)
+    # Along one coordinate a survey costs little. Along more, it waits for a sign that something was missed.
+    if len(first.network.splines.axes) == 1 and (survey := Survey(trainer, first)).has_waves:
+        return _from_survey(survey) or _refined_at_best(trainer, first)
+    trained = _refined_at_best(trainer, first)
+    if (
+        not (survey := Survey(trainer, trained.point)).has_waves
+        or not checks.goodness_of_fit(trained.point).is_doubtful
+    ):
+        return trained
+    return _from_survey(survey, trained.point) or replace(trained, has_waves=True)
+
+
+def _from_survey(survey: Survey, known: LinearisationPoint | None = None) -> Trained | None:
+    """None if it finds nothing better than the `known` mode."""
+    if not (modes := survey.modes()):
+        return None
+    best, *others = modes
+    if known and checks.log_likelihood_gain(known, best) < NEGLIGIBLE:
+        return None
+    trained = _refined_at_best(survey.trainer, best)
+    # The final network may be too coarse for the others, so their weights are those of the survey.
+    rise, found = trained.point.log_mass - best.log_mass, [trained.point, *trained.other_modes]
+    rivals = [Mode(z=mode.z, log_density=mode.log_density + rise, root=mode.root) for mode in others]
+    rivals = [rival for rival in rivals if not any(rival.is_near(mode.z) for mode in found)]
+    return replace(trained, other_modes=[*trained.other_modes, *rivals], has_waves=True)
+
+
+def _refined_at_best(trainer: Trainer, point: LinearisationPoint) -> Trained:
+    trained = refine(trainer, point)
+    best = max([trained.point, *trained.other_modes], key=lambda mode: mode.log_mass)
+    is_heavier = isinstance(best, LinearisationPoint) and best.log_mass > trained.point.log_mass + HEAVIER
+    return refine(trainer, cast(LinearisationPoint, best)) if is_heavier else trained
 
 
 def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
     cheap, has_shrunk = None, False
     for level in range(MAX_LEVELS):
-        point = _settled(trainer, point, is_patient=level < LOOSE_LEVELS)
+        point = _settled(trainer, point, is_patient=level < LOOSE_LEVELS and point.output.num_entries < PATIENT_ENTRIES)
         cheap = point if cheap is None or point.output.num_entries < CHEAP_ENTRIES else cheap
         if (finer := _finer(point)) is None:
             break
-        if point.output.inverse_temperature == 1 and checks.is_enough(point, finer, trainer.is_fixed):
+        is_sound = point.output.inverse_temperature == 1 and not checks.unmet_lines(point)
+        draws = checks.LaplaceDraws.of(point, trainer.is_fixed) if is_sound else None
+        if draws and _is_decided_by_prior(point, draws):
+            return Trained(point, finer)
+        if draws and checks.posterior_shift(point, finer, *draws)[0] < checks.TOLERANCE:
             if trainer.is_fixed or not len(point.z):
                 return Trained(finer, point)  # With nothing to sample, the better of the two costs no more.
-            return Trained(point, finer, find_other_modes(cheap, point))
-        if tighter := _tighter(point, trainer.is_fixed):
+            if not (wider := _wider(point, draws)):
+                return Trained(point, finer, find_other_modes(cheap, point))
+            point = wider
+        elif tighter := _tighter(point, draws):
             point, has_shrunk = tighter if has_shrunk else _shrunk(tighter), True
         else:
             point = finer
@@ -92,7 +133,7 @@ def _settled(trainer: Trainer, point: LinearisationPoint, is_patient: bool) -> L
     for _ in range(2):
         defect, before = tuning.defect_of(point), point.network.layer
         error = defect.error
-        point = _retrained(trainer, point, defect, may_pin=error < LOST_ERROR or not is_patient) or point
+        point = _retrained(trainer, point, defect, is_patient) or point
         if not point.output.is_pinned:
             point = point if trainer.is_fixed else tuning.with_best_prior(point)
         elif tuning.defect_of(point).error > 2 * LOST_ERROR:
@@ -104,7 +145,7 @@ def _settled(trainer: Trainer, point: LinearisationPoint, is_patient: bool) -> L
 
 
 def _retrained(
-    trainer: Trainer, point: LinearisationPoint, defect: tuning.Defect, may_pin: bool
+    trainer: Trainer, point: LinearisationPoint, defect: tuning.Defect, is_patient: bool
 ) -> LinearisationPoint | None:
     output, old = point.output, point.network
     states = output.collocation.sample.values(point.weights[None])[0]
@@ -116,9 +157,11 @@ def _retrained(
     if output.is_pinned:
         is_same = network.layer is old.layer and np.allclose(np.log(network.scales / old.scales), 0, atol=1)
         return point if is_same else _moved(point, network)
-    if may_pin and trainer.task.formulation.may_settle_state and tuning.settles_state(output, point.z, point.weights):
+    is_patient &= bool(trainer.task.likelihood.observations) and output.residual_sd > 3 * TIGHTEST_SD
+    may_pin = trainer.task.formulation.may_settle_state and (defect.error < LOST_ERROR or not is_patient)
+    if may_pin and tuning.settles_state(output, point.z, point.weights):
         pinned = _moved(point, replace(network, is_banded=True), rule="pinned")
-        if pinned:
+        if pinned and not (is_patient and _distance(pinned) > PINNING_MOVE):
             return pinned
     sd = max(defect.residual_sd, min(output.residual_sd, FIRST_SD), 3 * TIGHTEST_SD)
     power, cells = tuning.inverse_temperature_for(point, defect.error), np.array(network.splines.num_cells)
@@ -127,7 +170,7 @@ def _retrained(
     balanced = FirstGuess(trainer.task, point.z).scales(network.scales * ~is_hidden) if is_hidden.any() else 0
     network, widening = (
         replace(network, scales=np.maximum(network.scales, balanced)),
-        max(output.hidden_widening, WIDENING),
+        max(output.hidden_widening, sensitivity.WIDENING),
     )
     return _moved(
         point, network, residual_sd=sd, inverse_temperature=power, tuned_cells=cells, hidden_widening=widening
@@ -146,14 +189,40 @@ def _finer(point: LinearisationPoint) -> LinearisationPoint | None:
     return _moved(point, network, residual_sd=sd) or _moved(point, network)
 
 
-def _tighter(point: LinearisationPoint, is_fixed: bool) -> LinearisationPoint | None:
+def _distance(point: LinearisationPoint) -> float:
+    """From the state that was carried over to its network."""
+    collocation = point.output.collocation
+    return float(collocation.length((point.weights - collocation.weights)[None])[0])
+
+
+def _is_decided_by_prior(point: LinearisationPoint, draws: checks.LaplaceDraws) -> bool:
+    """By such a margin that no refinement would make the fit converge."""
+    if point.output.is_pinned or point.output.residual_sd > FIRST_SD or len(draws.z) <= len(point.z):
+        return False
+    return bool(sensitivity.occam_shifts(point, draws.z, draws.own).max(initial=0) > 2 * sensitivity.MAX_SHIFT)
+
+
+def _wider(point: LinearisationPoint, draws: checks.LaplaceDraws) -> LinearisationPoint | None:
+    """With a wider prior on the hidden states, if theirs still moves the parameters."""
+    output, (z, own, _) = point.output, draws
+    if output.is_pinned or not point.task.is_hidden.any() or output.hidden_widening >= WIDEST:
+        return None
+    if not (wider := point.changed(hidden_widening=sensitivity.WIDENING * output.hidden_widening)):
+        return None
+    shifts = sensitivity.mean_shifts(point, z, wider.log_densities(z) - output.log_posterior(z, own))
+    return wider if shifts.max() > HIDDEN_SHIFT else None
+
+
+def _tighter(point: LinearisationPoint, draws: checks.LaplaceDraws | None) -> LinearisationPoint | None:
     """The same network with tighter physics, if it can afford that and the slack is what moves the posterior."""
     output = point.output
     sd = max(output.residual_sd / 10, 3 * TIGHTEST_SD)
     if output.is_pinned or sd > output.residual_sd / 2 or tuning.defect_of(point).residual_sd > sd / 3:
         return None
     tighter = point.changed(residual_sd=sd)
-    if not tighter or tighter.log_density < point.log_density - 1 or checks.is_enough(point, tighter, is_fixed):
+    if not tighter or tighter.log_density < point.log_density - 1:
+        return None
+    if draws and checks.posterior_shift(point, tighter, *draws)[0] < checks.TOLERANCE:
         return None
     return None if checks.unmet_lines(tighter) else tighter
 

@@ -65,7 +65,7 @@ def _equidistributed_along(axis: SplineBasis, need: Floats, num_cells: int) -> S
     fine = axis.divided(8 * axis.num_cells)
     density = np.interp(fine.centres, axis.centres, need / np.diff(axis.edges))
     if density.max() < LEAST_CONTRAST * density.min():
-        return replace(axis, edges=np.linspace(axis.edges[0], axis.edges[-1], num_cells + 1))
+        return axis.even(num_cells)
     widths = 1 / np.maximum(density, LEAST_DENSITY * need.sum() / length)
     for _ in range(4):
         widths *= np.sum(np.diff(fine.edges) / widths) / num_cells

@@ -25,7 +25,7 @@ OrderPair: TypeAlias = tuple[int, int]
 
 
 class _BlockRows:
-    """A narrow sparse matrix as dense blocks of rows. BLAS is so much quicker that their zeros are worth multiplying."""
+    """A narrow sparse matrix as dense blocks of rows. BLAS is so quick that their zeros are worth multiplying."""
 
     def __init__(self, matrix: sparse.csr_array) -> None:
         self._num_rows, self._blocks = matrix.shape[0], []

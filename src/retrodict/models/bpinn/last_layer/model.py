@@ -13,10 +13,10 @@ from retrodict.inference.parts import HiddenState, Predictor
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.likelihood.signature import Forward, Probe
-from retrodict.models.bpinn.last_layer import checks, storage, verdict
+from retrodict.models.bpinn.last_layer import checks, sensitivity, storage, verdict
 from retrodict.models.bpinn.last_layer.growth import refine
 from retrodict.models.bpinn.last_layer.output_layer import Solution
-from retrodict.models.bpinn.last_layer.prediction import SEED_KEY, Z_KEY, NetworkForward, bound
+from retrodict.models.bpinn.last_layer.prediction import SEED_KEY, Z_KEY, bound
 from retrodict.models.bpinn.last_layer.search import linearise
 from retrodict.models.bpinn.last_layer.trainer import Trainer
 from retrodict.models.bpinn.last_layer.training import train
@@ -73,10 +73,7 @@ class LastLayerFit:
             has_correction=not self._is_pinned,
             is_local=True,
         )
-        # The review vouches for the readings' own predictions, but a derived quantity may need more digits.
-        forward: Forward = NetworkForward(self._task, likelihood.probes, state)
-        if likelihood.derived_needs_model:
-            forward = bound(self._task, likelihood.probes, self._scope, state, self._context)
+        forward = bound(self._task, likelihood.probes, self._scope, state, self._context)
         hidden = HiddenState(
             draw=lambda z, rng: {Z_KEY: z, SEED_KEY: rng.integers(2**31, size=len(z))},
             predict=lambda values: likelihood.run(forward, values),
@@ -95,13 +92,18 @@ class LastLayerFit:
         own = point.solve(z)
         residuals = checks.unseen_residuals(point, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)
         shift, bias = self._shift(z, own) if trained["other"] else (None, 0.0)
-        faults, beyond_cure = verdict.network_faults(point, residuals, shift), verdict.lost_start(point)
+        some = slice(FEW_DRAWS if self._is_costly else None)
+        prior_shifts = sensitivity.prior_shifts(point, z[some], take(own, some))
+        faults = verdict.network_faults(point, residuals, shift)
+        beyond_cure = verdict.lost_start(point) + verdict.prior_faults(point, prior_shifts)
+        beyond_cure += verdict.missed_waves(point) if trained["has_waves"] else []
         if faults and not beyond_cure and trained["can_grow"] and self._number < MAX_ROUNDS:
             return self._refined(z, own, context).prepared()
         missed = verdict.missed_modes([point, *map(storage.load_mode, trained["rivals"])], draws.flat)
         findings = [Finding("not_converged", fault) for fault in (*beyond_cure, *faults, *missed)]
         findings += [verdict.PENALTY] if point.output.rule == "penalty" else []
         details = verdict.described(point) | {"unseen_residuals": residuals, "finer_network_moves_sd": shift}
+        details["state_prior_moves_sd"] = float(prior_shifts.max(initial=0))
         review = review_of(self._task, findings, details, self._task.prior.reported(point.values), trained["losses"])
         has_surrogate = self._is_costly and len(point.z) and np.isfinite(own.weights).all()
         state = {"interpolant": self._surrogate(z, own.weights, degree) if degree else None} if has_surrogate else {}
@@ -138,6 +140,6 @@ class LastLayerFit:
                 best = z[np.argmax(log_densities)]
                 finer = linearise(finer.output, best, finer.solve(best[None]).weights[0]) or finer
             trainer = Trainer(self._task, finer.z, progress=context.progress, losses=list(self._trained["losses"]))
-            return storage.dump(refine(trainer, finer), trainer.losses)
+            return storage.dump(refine(trainer, finer), trainer.losses) | {"has_waves": self._trained["has_waves"]}
 
         return LastLayerFit(self._task, self._scope, self._context, context.once("network", train), self._number + 1)

@@ -71,7 +71,7 @@ def corner_factors(geometry: Geometry, layer: SplineLayer, points: Floats) -> Fl
 
     The state's gradient is infinite there. Plain least squares would miss the equation everywhere to smooth it.
     """
-    if not len(corners := _reentrant_corners(geometry)):
+    if not len(corners := reentrant_corners(geometry)):
         return np.ones(len(points))
     plane = geometry.plane
     span = (geometry.high - geometry.low)[plane].mean()
@@ -82,7 +82,7 @@ def corner_factors(geometry: Geometry, layer: SplineLayer, points: Floats) -> Fl
 
 
 @lru_cache(maxsize=8)
-def _reentrant_corners(geometry: Geometry) -> Floats:
+def reentrant_corners(geometry: Geometry) -> Floats:
     """(corner, 2)."""
     corners = [shape.corners for shape in geometry.shapes.values() if isinstance(shape, Polygon)]
     if not (corners and geometry.region):

@@ -1,7 +1,6 @@
 """States and their derivatives anywhere, for posterior draws or for any other values of the parameters."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,8 +19,6 @@ from retrodict.models.bpinn.last_layer.trainer import Trainer
 from retrodict.models.bpinn.last_layer.training import train
 from retrodict.models.bpinn.shared.task import Task
 from retrodict.models.equations.prediction_error import NUM_CHECKED
-from retrodict.models.solver.model import Solver
-from retrodict.models.solver.shared.form import Unsolvable
 from retrodict.models.solver.surrogate import answer_many
 from retrodict.numerics.polynomial import Polynomial
 from retrodict.numerics.rows import size_of, take, thinned
@@ -118,11 +115,12 @@ class NetworkForward:
 def bound(task: Task, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
     """The network's answers if the solver confirms them, else the solver's. With no solver, their error is added."""
     predictor, solver = NetworkForward(task, probes, state), None
-    if context.is_for_plot:
+    # The review has vouched for the readings' own predictions, but a derived quantity may need more digits.
+    is_reviewed = state and probes is scope.likelihood.probes and not scope.likelihood.derived_needs_model
+    if context.is_for_plot or is_reviewed:
         return predictor
     if state and state["anchor"]["output"]["rule"] == "pinned" and not task.formulation.settings.fixes_network:
-        with suppress(Unsolvable):
-            solver = Solver.of(task.formulation.system)
+        solver = task.formulation.solver
 
     def forward(values: Values, xp: Namespace) -> list[Floats]:
         if solver:

@@ -88,6 +88,11 @@ class SplineBasis:
         places = np.linspace(0, self.num_cells, num_cells + 1)
         return replace(self, edges=np.interp(places, np.arange(self.num_cells + 1), self.edges))
 
+    def even(self, num_cells: int) -> "SplineBasis":
+        """With so many equal cells, or the fewest that a ring can have."""
+        count = max(num_cells, self.degree * self.periodic + 1)
+        return replace(self, edges=np.linspace(self.edges[0], self.edges[-1], count + 1))
+
     def matrix(self, x: Floats, values: Floats) -> sparse.csr_array:
         """(point, unit), from the points' activations."""
         starts, units = np.arange(len(x) + 1) * (self.degree + 1), self.units_of(self.cell_of(x))

@@ -39,6 +39,7 @@ def dump(trained: Trained, losses: Sequence[float]) -> State:
         "other": other and _dump_point(other),
         "can_grow": bool(other and other.network.size > point.network.size),
         "rivals": [_MODE.dump(mode) | {"axes": mode.root.T} for mode in trained.other_modes],
+        "has_waves": trained.has_waves,
         "losses": np.array(losses),
     }
 

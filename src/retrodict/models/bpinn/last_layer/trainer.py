@@ -16,6 +16,7 @@ from retrodict.models.bpinn.last_layer.search import LinearisationPoint, maximis
 from retrodict.models.bpinn.last_layer.splines import SplineLayer
 from retrodict.models.bpinn.shared.scales import FirstGuess
 from retrodict.models.bpinn.shared.task import Task
+from retrodict.numerics.modes import Mode
 from retrodict.runtime.best_point import BestPoint
 from retrodict.runtime.context import Progress, silent
 
@@ -31,8 +32,10 @@ class Trained:
     point: LinearisationPoint
     other: LinearisationPoint | None
     """A network one level finer, or failing that coarser, to compare with. None where the user has fixed it."""
-    other_modes: Sequence[LinearisationPoint] = ()
-    """On the network of `point`."""
+    other_modes: Sequence[Mode] = ()
+    """With densities that compare with that of `point`."""
+    has_waves: bool = False
+    """Whether the priors allow oscillations, which a search can miss."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Trainer:
             raise ProblemError(
                 f"The B-PINN would start with {network.size:,} output weights and {task.likelihood.num_readings:,} "
                 "readings, which is past its limit on memory. Use fewer states, experiments, readings, [pinn] points "
-                'or layers, or method = "solver".'
+                f"or layers.{task.formulation.solver_advice}"
             )
         cells, amplitude = np.ones(1), task.formulation.settings.weight_sd or DENSE_WEIGHT_SD
         if isinstance(layer, SplineLayer):

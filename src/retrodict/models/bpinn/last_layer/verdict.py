@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from retrodict.errors import Finding
+from retrodict.errors import Finding, listing
 from retrodict.language.arrays import Floats
-from retrodict.models.bpinn.last_layer import checks, tuning
+from retrodict.models.bpinn.last_layer import advice, checks, sensitivity, tuning
 from retrodict.models.bpinn.last_layer.network import DenseLayer
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 from retrodict.numerics.modes import LEAST_SHARE, Mode
@@ -47,9 +47,6 @@ def described(point: LinearisationPoint) -> State:
 def network_faults(point: LinearisationPoint, residuals: checks.Residuals, shift: float | None) -> list[str]:
     """Those that a finer network could cure."""
     settings = point.task.formulation.settings
-    remedy = 'Smooth any step or sharp corner in the problem, shorten the domain, or try method = "solver".'
-    if settings.fixes_network or settings.points or settings.residual_sd:
-        remedy = "Widen [pinn] layers, add points, or leave [pinn] out so that the network is chosen for you."
     faults = [
         f"The network cannot represent the state. At unseen points the residual of {line} is "
         f"{residuals[line]['relative']:.1%} of its terms."
@@ -60,8 +57,40 @@ def network_faults(point: LinearisationPoint, residuals: checks.Residuals, shift
     elif shift == np.inf:
         faults.append("The network's equations cannot be solved at some of the posterior's draws.")
     elif shift is not None and shift >= MAX_SHIFT:
-        faults.append(f"At the limit of its size, refining the network still moves the posterior by {shift:.2g} sd.")
-    return [f"{fault} {remedy}" for fault in faults]
+        faults.append(f"Another network, with other cells, moves the posterior by {shift:.2g} sd.")
+    return [" ".join([*faults, advice.for_network(point)])] if faults else []
+
+
+def prior_faults(point: LinearisationPoint, shifts: Floats) -> list[str]:
+    """A network that `[pinn]` fixes has the user's own prior."""
+    task = point.task
+    if task.formulation.settings.fixes_network or shifts.max(initial=0) < sensitivity.MAX_SHIFT:
+        return []
+    hidden = [state for state, is_so in zip(task.formulation.system.states, task.is_hidden, strict=True) if is_so]
+    remedy = (
+        f"Measure {listing(hidden) if hidden else 'the state at more places'}, or state the missing conditions, with "
+        "unknowns in them if need be."
+    )
+    if np.isnan(shifts).any():
+        return [f"The fit fails with a wider prior on the state, so that prior may decide the parameters. {remedy}"]
+    names = [
+        name for name, unknown in task.prior.unknowns.items() if shifts[unknown.axes].max() >= sensitivity.MAX_SHIFT
+    ]
+    return [
+        f"The readings do not settle {listing(names)}: the automatic prior on what the equations leave free moves the "
+        f"posterior by {shifts.max():.2g} sd. {remedy}"
+    ]
+
+
+def missed_waves(point: LinearisationPoint) -> list[str]:
+    """For equations that can oscillate, where a wrong frequency looks just like noise."""
+    if not (goodness := checks.goodness_of_fit(point)).has_failed:
+        return []
+    return [
+        f"The best fit leaves {goodness.share:.0%} of the readings' variance unexplained. The equations can oscillate, "
+        "so the search may have missed a frequency. Narrow the priors of what sets it, give a `start` near it, or "
+        "shorten the domain."
+    ]
 
 
 def lost_start(point: LinearisationPoint) -> list[str]:
@@ -74,7 +103,7 @@ def lost_start(point: LinearisationPoint) -> list[str]:
         return []
     return [
         "The equations magnify a change in the initial state so much that it is lost in the "
-        'network\'s rounding. Write them for the log of the state, shorten the domain, or use method = "solver".'
+        f"network's rounding. Write them for the log of the state, or shorten the domain.{formulation.solver_advice}"
     ]
 
 

@@ -18,6 +18,8 @@ from retrodict.models.bpinn.shared.settings import PinnSettings
 from retrodict.models.equations.geometry import Face
 from retrodict.models.equations.statements import Jump
 from retrodict.models.equations.system import System
+from retrodict.models.solver.model import Solver
+from retrodict.models.solver.shared.form import Unsolvable
 
 
 class Channel(NamedTuple):
@@ -108,6 +110,19 @@ class Formulation:
             needs += [(ends[:1], order)] if name == geometry.time else both_ends
         return all(sum(map(faces.count, part)) >= count for part, count in needs if all(map(geometry.size, part)))
 
+    @cached_property
+    def solver(self) -> Solver | None:
+        """For the same equations, if one applies."""
+        try:
+            return Solver.of(self.system)
+        except Unsolvable:
+            return None
+
+    @property
+    def solver_advice(self) -> str:
+        """A sentence to end a message with, or nothing where the solver would refuse the problem."""
+        return ' The solver also takes these equations: set method = "solver".' if self.solver else ""
+
     def refuse_nonlinear_rest(self) -> None:
         """A network would settle on any root of the equations, stable or not."""
         system, time = self.system, self.geometry.time
@@ -133,16 +148,19 @@ class Formulation:
             if statement.hides_step:
                 raise ProblemError(
                     f"{statement.line} holds a step inside d(...). That puts a kink in the state, which a smooth "
-                    'network cannot have. Smooth the step, as with tanh((x - 1)/0.01), or use method = "solver".'
+                    f"network cannot have. Smooth the step, as with tanh((x - 1)/0.01).{self.solver_advice}"
                 )
         for jump in system.jumps:
             if settings.weights == "all":
                 raise ProblemError(
                     f"{jump.line}: a network is smooth and cannot jump. "
-                    'Use method = "solver", or give each smooth piece a state of its own.'
+                    f"Give each smooth piece a state of its own.{self.solver_advice}"
                 )
             if system.uses(jump.amount):
-                raise ProblemError(f'{jump.line}: the B-PINN takes no jump that uses a state. Use method = "solver".')
+                raise ProblemError(
+                    f"{jump.line}: the B-PINN takes no jump that uses a state. Give its amount as an unknown."
+                    f"{self.solver_advice}"
+                )
 
     def _raw(self, use: Apply, before_jumps: bool) -> Node:
         """An equation takes a state at the coordinates; a reading at any place, and in any experiment."""

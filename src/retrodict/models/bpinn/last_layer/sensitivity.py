@@ -1,0 +1,50 @@
+"""Prior sensitivity: how far the automatic prior of the state, which the user did not choose, moves the parameters."""
+
+import numpy as np
+
+from retrodict.language.arrays import Floats
+from retrodict.models.bpinn.last_layer.output_layer import Solution
+from retrodict.models.bpinn.last_layer.search import LinearisationPoint
+
+WIDENING = 10.0
+MAX_SHIFT = 0.5
+"""In posterior sds. A 90% interval that is so far off still covers 87%."""
+VAGUE_SD = 0.25
+"""Of the prior's. The volume of the free states changes too slowly to make a narrower posterior by itself."""
+
+
+def prior_shifts(point: LinearisationPoint, z: Floats, own: Solution) -> Floats:
+    """For each axis, in posterior sds, from draws `z` and their solution. NaN if that cannot be found.
+
+    It is the effect of a tenfold wider prior. For a parameter that the readings leave vague, it is at least that of
+    the Occam factor: the prior favours values at which few states meet the equations, however wide it is.
+    """
+    if point.output.is_pinned or not len(point.z):
+        return np.zeros(len(point.z))
+    return np.maximum(_of_widening(point, z, own), occam_shifts(point, z, own))
+
+
+def occam_shifts(point: LinearisationPoint, z: Floats, own: Solution) -> Floats:
+    is_vague = np.diag(point.covariance) > VAGUE_SD**2
+    is_vague &= np.isin(np.arange(len(point.z)), point.task.likelihood.model_axes)
+    return np.where(is_vague, mean_shifts(point, z, own.log_occam), 0)
+
+
+def mean_shifts(point: LinearisationPoint, z: Floats, changes: Floats) -> Floats:
+    """What reweighting by exp(changes) does to each mean, to first order: their covariance, found by regression."""
+    if not np.isfinite(changes).all():
+        return np.full(len(point.z), np.nan)
+    whitened = np.linalg.solve(point.root, (z - z.mean(axis=0)).T).T
+    slopes = np.linalg.lstsq(whitened, changes - changes.mean())[0]
+    return np.abs(point.root @ slopes) / np.linalg.norm(point.root, axis=1)
+
+
+def _of_widening(point: LinearisationPoint, z: Floats, own: Solution) -> Floats:
+    # Where so wide a prior is lost in the rounding of the physics, the physics is loosened with it.
+    for slack in (1, WIDENING):
+        changes = {"amplitude": WIDENING * point.output.amplitude, "residual_sd": slack * point.output.residual_sd}
+        if wider := point.changed(**changes):
+            shifts = mean_shifts(point, z, wider.log_densities(z) - point.output.log_posterior(z, own))
+            if shifts.max() < MAX_SHIFT or (slack > 1 and np.isfinite(shifts).all()):
+                return shifts
+    return np.full(len(point.z), np.nan)
