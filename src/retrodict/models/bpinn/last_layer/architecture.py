@@ -15,9 +15,9 @@ from retrodict.models.bpinn.shared.formulation import Formulation
 from retrodict.models.bpinn.shared.task import Task
 
 # By the number of coordinates. Size is a power of these, so they fall as that number rises.
-DEGREE = {1: 7, 2: 5, 3: 4, 4: 4}
-FIRST_CELLS = {1: 10, 2: 8, 3: 4, 4: 2}
-GROWTH = {1: 1.6, 2: 1.4, 3: 1.33, 4: 1.25}
+DEGREE = {1: 7, 2: 5, 3: 6, 4: 4}
+FIRST_CELLS = {1: 10, 2: 8, 3: 3, 4: 2}
+GROWTH = {1: 1.6, 2: 1.4, 3: 1.2, 4: 1.25}
 MAX_FIRST_CELLS = 48  # With one coordinate, where there is a cell for each reading up to this.
 
 MAX_ENTRIES = 90_000_000  # Of the arrays in one linearisation, which then needs about 2 GB.

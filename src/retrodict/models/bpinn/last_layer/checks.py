@@ -90,9 +90,7 @@ def posterior_shift(
     if not np.isfinite(changes).all():
         return np.inf, np.inf
     # What the physics leaves free widens each quantity, beside the spread that the parameters give it.
-    scatter = np.zeros((1, len(first.weights)))
-    if not first.output.is_pinned:
-        scatter = first.cholesky.sample(np.random.default_rng(CHECK_SEED).standard_normal((16, len(first.weights))))
+    scatter = free_part(first)
     quantities = _derived(first, z, own.weights)
     free = _derived(first, np.tile(first.z, (len(scatter), 1)), first.weights + scatter).std(axis=0)
     sds = np.maximum(np.hypot(weighted_sd(quantities, shares), free), LEAST_DERIVED_SD * _rms(quantities, 0))
@@ -106,6 +104,13 @@ def posterior_shift(
 
     discrepancy = Discrepancy(QUANTILE_PER_MEAN * changes, np.nan_to_num(np.hstack([of_derived, of_states])))
     return discrepancy.shift(shares), abs(float(shares @ changes))
+
+
+def free_part(point: LinearisationPoint) -> Floats:
+    """Draws of what neither the equations nor the readings fix in the weights, given the parameters."""
+    if point.output.is_pinned:
+        return np.zeros((1, len(point.weights)))
+    return point.cholesky.sample(np.random.default_rng(CHECK_SEED).standard_normal((16, len(point.weights))))
 
 
 def goodness_of_fit(point: LinearisationPoint) -> GoodnessOfFit:

@@ -88,7 +88,7 @@ def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
             if not (wider := _wider(point, draws)):
                 return Trained(point, finer, find_other_modes(cheap, point))
             point = wider
-        elif tighter := _tighter(point, draws):
+        elif tighter := _tighter(trainer, point, draws):
             point, has_shrunk = tighter if has_shrunk else _shrunk(tighter), True
         else:
             point = finer
@@ -132,10 +132,11 @@ def _settled(trainer: Trainer, point: LinearisationPoint, is_patient: bool) -> L
     """With the knots, scales, prior and parameters that suit a network of this size."""
     for _ in range(2):
         defect, before = tuning.defect_of(point), point.network.layer
+        tightest = max(min(point.output.residual_sd, FIRST_SD), 3 * TIGHTEST_SD)
         error = defect.error
         point = _retrained(trainer, point, defect, is_patient) or point
         if not point.output.is_pinned:
-            point = point if trainer.is_fixed else tuning.with_best_prior(point)
+            point = point if trainer.is_fixed else tuning.with_tight_physics(tuning.with_best_prior(point), tightest)
         elif tuning.defect_of(point).error > 2 * LOST_ERROR:
             continue
         point = trainer.maximised(point, ROUGHLY if error > 5 * COARSE_ERROR else CLOSELY)
@@ -199,7 +200,9 @@ def _is_decided_by_prior(point: LinearisationPoint, draws: checks.LaplaceDraws) 
     """By such a margin that no refinement would make the fit converge."""
     if point.output.is_pinned or point.output.residual_sd > FIRST_SD or len(draws.z) <= len(point.z):
         return False
-    return bool(sensitivity.occam_shifts(point, draws.z, draws.own).max(initial=0) > 2 * sensitivity.MAX_SHIFT)
+    if not (is_vague := sensitivity.is_vague(point)).any():
+        return False
+    return bool(sensitivity.prior_shifts(point, draws.z, draws.own)[is_vague].max() > 3 * sensitivity.MAX_VAGUE_SHIFT)
 
 
 def _wider(point: LinearisationPoint, draws: checks.LaplaceDraws) -> LinearisationPoint | None:
@@ -213,14 +216,24 @@ def _wider(point: LinearisationPoint, draws: checks.LaplaceDraws) -> Linearisati
     return wider if shifts.max() > HIDDEN_SHIFT else None
 
 
-def _tighter(point: LinearisationPoint, draws: checks.LaplaceDraws | None) -> LinearisationPoint | None:
+def _tighter(
+    trainer: Trainer, point: LinearisationPoint, draws: checks.LaplaceDraws | None
+) -> LinearisationPoint | None:
     """The same network with tighter physics, if it can afford that and the slack is what moves the posterior."""
     output = point.output
     sd = max(output.residual_sd / 10, 3 * TIGHTEST_SD)
-    if output.is_pinned or sd > output.residual_sd / 2 or tuning.defect_of(point).residual_sd > sd / 3:
+    if (
+        output.is_pinned
+        or sd > output.residual_sd / 2
+        or tuning.defect_of(point).residual_sd > 1.5 * output.residual_sd
+    ):
         return None
-    tighter = point.changed(residual_sd=sd)
-    if not tighter or tighter.log_density < point.log_density - 1:
+    if not (tighter := point.changed(residual_sd=sd)):
+        return None
+    # In chaos, tighter physics narrows the posterior so much that the old mode falls outside it.
+    if tighter.log_density < point.log_density - 1 and output.num_entries < CHEAP_ENTRIES:
+        tighter = trainer.maximised(tighter)
+    if tighter.log_density < point.log_density - 1:
         return None
     if draws and checks.posterior_shift(point, tighter, *draws)[0] < checks.TOLERANCE:
         return None

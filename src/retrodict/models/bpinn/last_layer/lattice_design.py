@@ -28,9 +28,9 @@ class _BlockRows:
     """A narrow sparse matrix as dense blocks of rows. BLAS is so quick that their zeros are worth multiplying."""
 
     def __init__(self, matrix: sparse.csr_array) -> None:
-        self._num_rows, self._blocks = matrix.shape[0], []
+        (self._num_rows, self.num_columns), self._blocks = matrix.shape, []
         for first in range(0, self._num_rows, BLOCK_ROWS):
-            block = matrix[first : first + BLOCK_ROWS].toarray()
+            block = (matrix[first : first + BLOCK_ROWS] if self._num_rows > BLOCK_ROWS else matrix).toarray()
             columns = np.flatnonzero(block.any(axis=0))
             self._blocks.append((slice(first, first + BLOCK_ROWS), columns, block[:, columns]))
 
@@ -51,7 +51,9 @@ class _Axis:
             is_halved,
         )
         self.activations = {order: basis.activations(levels, order) for order in orders}
-        self.to_levels = {order: basis.matrix(levels, own) for order, own in self.activations.items()}
+        matrices = {order: basis.matrix(levels, own) for order, own in self.activations.items()}
+        self.to_levels = {order: _BlockRows(matrix) for order, matrix in matrices.items()}
+        self.to_units = {order: _BlockRows(matrix.T.tocsr()) for order, matrix in matrices.items()}
         self._to_pairs: dict[tuple[OrderPair, ...], _BlockRows] = {}
 
     @cached_property
@@ -109,7 +111,7 @@ class LatticeDesign(Design):
         network, count = self.network, len(cotangents) * self.network.num_experiments
         tables = np.zeros((count, self._numbering.size, len(network.scales)))
         for index, (state, orders) in enumerate(self.channels):
-            matrices = [axis.to_levels[order].T for axis, order in zip(self._axes, orders, strict=True)]
+            matrices = [axis.to_units[order] for axis, order in zip(self._axes, orders, strict=True)]
             tables[:, :, state] += _along_axes(matrices, cotangents[:, index].reshape(count, -1).T).reshape(count, -1)
         return tables[:, np.argsort(self._numbering, axis=None)].reshape(len(cotangents), -1)
 
@@ -177,10 +179,10 @@ def levels_of(points: Floats, experiments: np.ndarray, num_experiments: int) -> 
     return levels if is_in_order and np.array_equal(points, np.tile(lattice(levels), (num_experiments, 1))) else None
 
 
-def _along_axes(matrices: Sequence[sparse.sparray], table: Floats) -> Floats:
+def _along_axes(matrices: Sequence[_BlockRows], table: Floats) -> Floats:
     """Each matrix acts on the table's first axis, which then goes last. So what follows those axes ends up first."""
     for matrix in matrices:
-        table = (matrix @ table.reshape(matrix.shape[1], -1)).T
+        table = (matrix @ table.reshape(matrix.num_columns, -1)).T
     return table
 
 

@@ -33,7 +33,7 @@ MAX_EMULATED_AXES = 8  # With more, an emulator needs too many runs to be worth 
 BATCH_SIZE = 512  # Draws whose weights are held at once.
 MAX_ROUNDS = 3  # Of refining after a review; each runs the engine again.
 FEW_DRAWS = 12  # For a check that costs a solve at each. A cheap network gets four times as many.
-MAX_TERMS = 30  # Of the polynomial surrogate for the weights, which needs two solves for each.
+MAX_TERMS, MAX_DEGREE = 30, 5  # Of the polynomial surrogate for the weights, which needs two solves for each.
 SURROGATE_TOLERANCE = 0.05  # Its leave-one-out error, over the state's posterior spread.
 
 
@@ -91,11 +91,12 @@ class LastLayerFit:
         z = draws.some(max(2 * num_terms(num_axes, degree) + 4, FEW_DRAWS) if self._is_costly else 4 * FEW_DRAWS)
         own = point.solve(z)
         residuals = checks.unseen_residuals(point, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)
-        shift, bias = self._shift(z, own) if trained["other"] else (None, 0.0)
         some = slice(FEW_DRAWS if self._is_costly else None)
         prior_shifts = sensitivity.prior_shifts(point, z[some], take(own, some))
-        faults = verdict.network_faults(point, residuals, shift)
-        beyond_cure = verdict.lost_start(point) + verdict.prior_faults(point, prior_shifts)
+        shift, bias, faults, beyond_cure = None, 0.0, [], verdict.prior_faults(point, prior_shifts)
+        if not beyond_cure:  # Otherwise growth has stopped early, and the network's own error is beside the point.
+            shift, bias = self._shift(z[some], take(own, some)) if trained["other"] else (None, 0.0)
+            faults, beyond_cure = verdict.network_faults(point, residuals, shift), verdict.lost_start(point)
         beyond_cure += verdict.missed_waves(point) if trained["has_waves"] else []
         if faults and not beyond_cure and trained["can_grow"] and self._number < MAX_ROUNDS:
             return self._refined(z, own, context).prepared()
@@ -111,16 +112,17 @@ class LastLayerFit:
 
     def _shift(self, z: Floats, own: Solution) -> tuple[float, float]:
         other = storage.load_point(self._trained["other"], self._task)
-        some = slice(FEW_DRAWS if self._is_costly else None)
-        return checks.posterior_shift(self.point, other, z[some], take(own, some), np.ones(len(z[some])))
+        return checks.posterior_shift(self.point, other, z, own, np.ones(len(z)))
 
     def _surrogate(self, z: Floats, weights: Floats, degree: int) -> State | None:
         """The weights as a polynomial in the parameters, if that is accurate, so that many draws cost few solves."""
-        x, length = z[:, self.model_axes], self.point.output.collocation.length
-        polynomial = Polynomial.fit(x, weights, degree)
-        errors, spreads = length(polynomial.leave_one_out(x, weights)), length(weights - weights.mean(axis=0))
-        is_accurate = np.sqrt(np.mean(errors**2)) < SURROGATE_TOLERANCE * np.sqrt(np.mean(spreads**2)) + 1e-6
-        return vars(polynomial) if is_accurate else None
+        x, point, length = z[:, self.model_axes], self.point, self.point.output.collocation.length
+        degrees = [each for each in range(degree, MAX_DEGREE + 1) if 2 * num_terms(x.shape[1], each) <= len(z)]
+        polynomials = [Polynomial.fit(x, weights, each) for each in degrees]
+        errors = [np.mean(length(each.leave_one_out(x, weights)) ** 2) for each in polynomials]
+        variance = np.mean(length(weights - weights.mean(axis=0)) ** 2) + np.mean(length(checks.free_part(point)) ** 2)
+        is_accurate = np.sqrt(min(errors)) < SURROGATE_TOLERANCE * np.sqrt(variance) + 1e-6
+        return vars(polynomials[np.argmin(errors)]) if is_accurate else None
 
     def _predict(self, z: Floats) -> Floats:
         if self._is_pinned:

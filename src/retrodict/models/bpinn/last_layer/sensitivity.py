@@ -7,10 +7,11 @@ from retrodict.models.bpinn.last_layer.output_layer import Solution
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 
 WIDENING = 10.0
-MAX_SHIFT = 0.5
-"""In posterior sds. A 90% interval that is so far off still covers 87%."""
 VAGUE_SD = 0.25
-"""Of the prior's. The volume of the free states changes too slowly to make a narrower posterior by itself."""
+"""Of the prior's. The Occam factor changes too slowly to make a narrower posterior by itself."""
+MAX_SHIFT, MAX_VAGUE_SHIFT = 0.5, 0.2
+"""In posterior sds. A 90% interval that is off by the first still covers 87%. Where the readings say little, the
+shifts that can be measured are only a part of what another prior would do, so the second applies."""
 
 
 def prior_shifts(point: LinearisationPoint, z: Floats, own: Solution) -> Floats:
@@ -21,13 +22,18 @@ def prior_shifts(point: LinearisationPoint, z: Floats, own: Solution) -> Floats:
     """
     if point.output.is_pinned or not len(point.z):
         return np.zeros(len(point.z))
-    return np.maximum(_of_widening(point, z, own), occam_shifts(point, z, own))
+    of_occam = np.where(is_vague(point), mean_shifts(point, z, own.log_occam), 0)
+    return of_occam if np.any(of_occam > allowed_shifts(point)) else np.maximum(_of_widening(point, z, own), of_occam)
 
 
-def occam_shifts(point: LinearisationPoint, z: Floats, own: Solution) -> Floats:
-    is_vague = np.diag(point.covariance) > VAGUE_SD**2
-    is_vague &= np.isin(np.arange(len(point.z)), point.task.likelihood.model_axes)
-    return np.where(is_vague, mean_shifts(point, z, own.log_occam), 0)
+def allowed_shifts(point: LinearisationPoint) -> Floats:
+    return np.where(is_vague(point), MAX_VAGUE_SHIFT, MAX_SHIFT)
+
+
+def is_vague(point: LinearisationPoint) -> np.ndarray:
+    """For each axis. Those of the noise never are, since the Occam factor only counts their degrees of freedom."""
+    is_in_model = np.isin(np.arange(len(point.z)), point.task.likelihood.model_axes)
+    return is_in_model & (np.diag(point.covariance) > VAGUE_SD**2)
 
 
 def mean_shifts(point: LinearisationPoint, z: Floats, changes: Floats) -> Floats:
@@ -41,10 +47,11 @@ def mean_shifts(point: LinearisationPoint, z: Floats, changes: Floats) -> Floats
 
 def _of_widening(point: LinearisationPoint, z: Floats, own: Solution) -> Floats:
     # Where so wide a prior is lost in the rounding of the physics, the physics is loosened with it.
+    shifts = np.full(len(point.z), np.nan)
     for slack in (1, WIDENING):
         changes = {"amplitude": WIDENING * point.output.amplitude, "residual_sd": slack * point.output.residual_sd}
         if wider := point.changed(**changes):
             shifts = mean_shifts(point, z, wider.log_densities(z) - point.output.log_posterior(z, own))
-            if shifts.max() < MAX_SHIFT or (slack > 1 and np.isfinite(shifts).all()):
-                return shifts
-    return np.full(len(point.z), np.nan)
+        if np.isfinite(shifts).all():
+            break
+    return shifts

@@ -14,6 +14,7 @@ from retrodict.models.bpinn.last_layer.splines import SplineLayer
 
 AFFORDABLE_MISFIT = 8.0
 """The chi-squared of all the residuals that the network cannot remove. Much more would bias the parameters."""
+SD_STEP = 3  # The factor by which the residual sd is lowered.
 PINNED_SD, PINNED_SD_WITH_SHAPES = 1e-10, 1e-6
 """Units that an outline leaves with next to no points need the prior to count for something."""
 FINEST_SD, MAX_FREEDOM = 1e-7, 0.1
@@ -86,6 +87,21 @@ def freedom(output: OutputLayer, z: Floats, weights: Floats, residual_sd: float)
 def settles_state(output: OutputLayer, z: Floats, weights: Floats) -> bool:
     sd = FINEST_SD if output.task.formulation.evolving_states else BOUNDARY_VALUE_SD
     return bool(freedom(output, z, weights, sd).max() < MAX_FREEDOM)
+
+
+def with_tight_physics(point: LinearisationPoint, tightest: float) -> LinearisationPoint:
+    """Lower the residual sd for as long as the evidence holds up. It falls by half the network's own misfit.
+
+    While the physics is loose, `defect_of` takes some of its slack for defect, and so stops short.
+    """
+    output, weights, z, best = point.output, point.weights, point.z[None], point.log_density
+    while output.inverse_temperature == 1 and output.collocation.terms and output.residual_sd > 1.5 * tightest:
+        trial = replace(output, residual_sd=max(output.residual_sd / SD_STEP, tightest))
+        solution = trial.solve(z, weights[None])
+        if not (score := trial.log_posterior(z, solution)[0]) > best - AFFORDABLE_MISFIT / 2:
+            break
+        output, weights, best = trial, solution.weights[0], max(score, best)
+    return point if output is point.output else linearise(output, point.z, weights) or point
 
 
 def with_best_prior(point: LinearisationPoint) -> LinearisationPoint:

@@ -64,7 +64,8 @@ def network_faults(point: LinearisationPoint, residuals: checks.Residuals, shift
 def prior_faults(point: LinearisationPoint, shifts: Floats) -> list[str]:
     """A network that `[pinn]` fixes has the user's own prior."""
     task = point.task
-    if task.formulation.settings.fixes_network or shifts.max(initial=0) < sensitivity.MAX_SHIFT:
+    is_moved = ~(shifts < sensitivity.allowed_shifts(point))
+    if task.formulation.settings.fixes_network or not is_moved.any():
         return []
     hidden = [state for state, is_so in zip(task.formulation.system.states, task.is_hidden, strict=True) if is_so]
     remedy = (
@@ -73,9 +74,7 @@ def prior_faults(point: LinearisationPoint, shifts: Floats) -> list[str]:
     )
     if np.isnan(shifts).any():
         return [f"The fit fails with a wider prior on the state, so that prior may decide the parameters. {remedy}"]
-    names = [
-        name for name, unknown in task.prior.unknowns.items() if shifts[unknown.axes].max() >= sensitivity.MAX_SHIFT
-    ]
+    names = [name for name, unknown in task.prior.unknowns.items() if is_moved[unknown.axes].any()]
     return [
         f"The readings do not settle {listing(names)}: the automatic prior on what the equations leave free moves the "
         f"posterior by {shifts.max():.2g} sd. {remedy}"
