@@ -8,7 +8,7 @@ from retrodict.inference.model import Model
 from retrodict.likelihood.signature import Signature
 from retrodict.models.bpinn.shared.settings import PinnSettings
 from retrodict.models.equations.system import System
-from retrodict.models.solver.model import Solver
+from retrodict.models.guided_solver import GuidedSolver
 from retrodict.models.solver.shared.form import Unsolvable
 from retrodict.problem.problem import Problem
 
@@ -27,7 +27,7 @@ def equation_model(problem: Problem, stored: Signature | None) -> Model:
     if method == "pinn" or problem.pinn:
         return _network(system, problem)
     try:
-        return Solver.of(system)
+        return GuidedSolver.of(system)
     except Unsolvable as error:
         reason = str(error)
     _check_each_state_governed(system)

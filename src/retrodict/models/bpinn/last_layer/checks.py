@@ -118,10 +118,9 @@ def goodness_of_fit(point: LinearisationPoint) -> GoodnessOfFit:
     return GoodnessOfFit.of(point.task.likelihood, point.values, predictions)
 
 
-def log_likelihood_gain(first: LinearisationPoint, second: LinearisationPoint) -> float:
-    """Of the readings alone, at the most probable states. Unlike the evidence, it compares any two networks."""
-    before, after = (p.output.readings.log_likelihood(p.values, p.weights[None])[0] for p in (first, second))
-    return float(after - before)
+def log_likelihood(point: LinearisationPoint) -> float:
+    """Of the readings alone, at the most probable state. Unlike the evidence, it compares any two networks."""
+    return float(point.output.readings.log_likelihood(point.values, point.weights[None])[0])
 
 
 def _derived(point: LinearisationPoint, z: Floats, weights: Floats) -> Floats:

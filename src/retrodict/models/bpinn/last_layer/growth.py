@@ -1,25 +1,20 @@
 """Adaptive refinement: train the network's knots and grow it by turns, until a finer one would change nothing."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from retrodict.errors import ProblemError
-from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer import architecture, checks, sensitivity, tuning
 from retrodict.models.bpinn.last_layer.collocation import Collocation
 from retrodict.models.bpinn.last_layer.knots import equidistributed
 from retrodict.models.bpinn.last_layer.modes import find_other_modes
 from retrodict.models.bpinn.last_layer.network import Network
-from retrodict.models.bpinn.last_layer.readings import ties_distant_points
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint, linearise
-from retrodict.models.bpinn.last_layer.survey import Survey
-from retrodict.models.bpinn.last_layer.trainer import CLOSELY, ROUGHLY, Trained, Trainer, unsolvable
+from retrodict.models.bpinn.last_layer.trainer import CLOSELY, ROUGHLY, Trained, Trainer
 from retrodict.models.bpinn.shared.scales import FirstGuess
-from retrodict.numerics.modes import NEGLIGIBLE, Mode
 
-LOOSE_SD, FIRST_SD, TIGHTEST_SD = 5e-3, 1e-4, 3e-7
+FIRST_SD, TIGHTEST_SD = 1e-4, 3e-7
 """Residual scales. Past the tightest, the prior's Hessian is lost in the rounding of the physics'."""
 LOST_ERROR, COARSE_ERROR = 0.05, 2e-3
 """Errors per cell. Above the first, the equations alone give a state that says little about the parameters."""
@@ -30,51 +25,12 @@ PATIENT_ENTRIES = 10_000_000  # On a larger network it is pinned at once, since 
 PINNING_MOVE = 0.1
 """Of the state's scale. If the equations alone move it further from the readings, it is too soon to rely on them."""
 HIDDEN_SHIFT, WIDEST = 0.1, 1000  # The prior of hidden states is widened while that moves a parameter by so many sds.
-HEAVIER = 2.0  # In log mass: for a mode that is so much heavier, the network is refined anew.
-LOOSE_UNKNOWNS, LOOSE_ENTRIES = 12, 3_000_000
-"""Loose physics guards against false minima, but past these it costs too much where it can be done without."""
-
-
-def train_automatic(trainer: Trainer) -> Trained:
-    first = _first_point(trainer)
-    # Along one coordinate a survey costs little. Along more, it waits for a sign that something was missed.
-    if len(first.network.splines.axes) == 1 and (survey := Survey(trainer, first)).has_waves:
-        return _from_survey(survey) or _refined_at_best(trainer, first)
-    trained = _refined_at_best(trainer, first)
-    if (
-        not (survey := Survey(trainer, trained.point)).has_waves
-        or not checks.goodness_of_fit(trained.point).is_doubtful
-    ):
-        return trained
-    return _from_survey(survey, trained.point) or replace(trained, has_waves=True)
-
-
-def _from_survey(survey: Survey, known: LinearisationPoint | None = None) -> Trained | None:
-    """None if it finds nothing better than the `known` mode."""
-    if not (modes := survey.modes()):
-        return None
-    best, *others = modes
-    if known and checks.log_likelihood_gain(known, best) < NEGLIGIBLE:
-        return None
-    trained = _refined_at_best(survey.trainer, best)
-    # The final network may be too coarse for the others, so their weights are those of the survey.
-    rise, found = trained.point.log_mass - best.log_mass, [trained.point, *trained.other_modes]
-    rivals = [Mode(z=mode.z, log_density=mode.log_density + rise, root=mode.root) for mode in others]
-    rivals = [rival for rival in rivals if not any(rival.is_near(mode.z) for mode in found)]
-    return replace(trained, other_modes=[*trained.other_modes, *rivals], has_waves=True)
-
-
-def _refined_at_best(trainer: Trainer, point: LinearisationPoint) -> Trained:
-    trained = refine(trainer, point)
-    best = max([trained.point, *trained.other_modes], key=lambda mode: mode.log_mass)
-    is_heavier = isinstance(best, LinearisationPoint) and best.log_mass > trained.point.log_mass + HEAVIER
-    return refine(trainer, cast(LinearisationPoint, best)) if is_heavier else trained
 
 
 def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
     cheap, has_shrunk = None, False
     for level in range(MAX_LEVELS):
-        point = _settled(trainer, point, is_patient=level < LOOSE_LEVELS and point.output.num_entries < PATIENT_ENTRIES)
+        point = settled(trainer, point, is_patient=level < LOOSE_LEVELS and point.output.num_entries < PATIENT_ENTRIES)
         cheap = point if cheap is None or point.output.num_entries < CHEAP_ENTRIES else cheap
         if (finer := _finer(point)) is None:
             break
@@ -83,11 +39,11 @@ def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
         if draws and _is_decided_by_prior(point, draws):
             return Trained(point, finer)
         if draws and checks.posterior_shift(point, finer, *draws)[0] < checks.TOLERANCE:
-            if trainer.is_fixed or not len(point.z):
-                return Trained(finer, point)  # With nothing to sample, the better of the two costs no more.
-            if not (wider := _wider(point, draws)):
+            if not (changed := _pinned(point, point.network) or _wider(point, draws)):
+                if trainer.is_fixed or not len(point.z):
+                    return Trained(finer, point)  # With nothing to sample, the better of the two costs no more.
                 return Trained(point, finer, find_other_modes(cheap, point))
-            point = wider
+            point = changed
         elif tighter := _tighter(trainer, point, draws):
             point, has_shrunk = tighter if has_shrunk else _shrunk(tighter), True
         else:
@@ -100,35 +56,7 @@ def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
     return Trained(point, coarser, find_other_modes(cheap or point, point))
 
 
-def _first_point(trainer: Trainer) -> LinearisationPoint:
-    task, may_be_pinned = trainer.task, trainer.task.formulation.may_settle_state
-    layer, is_tied = architecture.first_layer(task), ties_distant_points(task)
-    for z in trainer.starts():
-        output = trainer.first_output(layer, z, is_banded=may_be_pinned or not is_tied)
-        start = output.collocation.weights
-        is_costly = is_tied or len(z) > LOOSE_UNKNOWNS or output.num_entries > LOOSE_ENTRIES
-        is_direct = may_be_pinned and (is_costly or not task.likelihood.observations)
-        is_settled = is_direct and tuning.settles_state(output, z, start)
-        if is_settled and (point := linearise(tuning.pinned(output), z, start)):
-            return point
-        if point := linearise(trainer.first_output(layer, z, is_banded=False) if is_tied else output, z, start):
-            return trainer.tightened(point, LOOSE_SD)
-        if may_be_pinned and task.likelihood.observations and (point := _from_equations_alone(trainer, z)):
-            return point
-    raise unsolvable()
-
-
-def _from_equations_alone(trainer: Trainer, z: Floats) -> LinearisationPoint | None:
-    """For readings that mean nothing until the state is about right, such as logs of small values."""
-    try:
-        alone = train_automatic(Trainer(trainer.task.without_readings(), z, is_fixed=True)).point
-    except ProblemError:
-        return None
-    output = replace(alone.output, collocation=replace(alone.output.collocation, task=trainer.task))
-    return linearise(output, z, alone.weights) if output.is_pinned else None
-
-
-def _settled(trainer: Trainer, point: LinearisationPoint, is_patient: bool) -> LinearisationPoint:
+def settled(trainer: Trainer, point: LinearisationPoint, is_patient: bool) -> LinearisationPoint:
     """With the knots, scales, prior and parameters that suit a network of this size."""
     for _ in range(2):
         defect, before = tuning.defect_of(point), point.network.layer
@@ -159,11 +87,9 @@ def _retrained(
         is_same = network.layer is old.layer and np.allclose(np.log(network.scales / old.scales), 0, atol=1)
         return point if is_same else _moved(point, network)
     is_patient &= bool(trainer.task.likelihood.observations) and output.residual_sd > 3 * TIGHTEST_SD
-    may_pin = trainer.task.formulation.may_settle_state and (defect.error < LOST_ERROR or not is_patient)
-    if may_pin and tuning.settles_state(output, point.z, point.weights):
-        pinned = _moved(point, replace(network, is_banded=True), rule="pinned")
-        if pinned and not (is_patient and _distance(pinned) > PINNING_MOVE):
-            return pinned
+    pinned = _pinned(point, network) if defect.error < LOST_ERROR or not is_patient else None
+    if pinned and not (is_patient and _distance(pinned) > PINNING_MOVE):
+        return pinned
     sd = max(defect.residual_sd, min(output.residual_sd, FIRST_SD), 3 * TIGHTEST_SD)
     power, cells = tuning.inverse_temperature_for(point, defect.error), np.array(network.splines.num_cells)
     # A hidden state may be flat, or held flat by its prior, so its own spread is no measure of what it could be.
@@ -190,6 +116,14 @@ def _finer(point: LinearisationPoint) -> LinearisationPoint | None:
     return _moved(point, network, residual_sd=sd) or _moved(point, network)
 
 
+def _pinned(point: LinearisationPoint, network: Network) -> LinearisationPoint | None:
+    """On another network, by the equations alone, if they settle the state and do not do so already."""
+    if point.output.is_pinned or not point.task.formulation.may_settle_state:
+        return None
+    is_settled = tuning.settles_state(point.output, point.z, point.weights)
+    return _moved(point, replace(network, is_banded=True), rule="pinned") if is_settled else None
+
+
 def _distance(point: LinearisationPoint) -> float:
     """From the state that was carried over to its network."""
     collocation = point.output.collocation
@@ -208,7 +142,7 @@ def _is_decided_by_prior(point: LinearisationPoint, draws: checks.LaplaceDraws) 
 def _wider(point: LinearisationPoint, draws: checks.LaplaceDraws) -> LinearisationPoint | None:
     """With a wider prior on the hidden states, if theirs still moves the parameters."""
     output, (z, own, _) = point.output, draws
-    if output.is_pinned or not point.task.is_hidden.any() or output.hidden_widening >= WIDEST:
+    if output.is_pinned or not (len(point.z) and point.task.is_hidden.any()) or output.hidden_widening >= WIDEST:
         return None
     if not (wider := point.changed(hidden_widening=sensitivity.WIDENING * output.hidden_widening)):
         return None
@@ -222,11 +156,10 @@ def _tighter(
     """The same network with tighter physics, if it can afford that and the slack is what moves the posterior."""
     output = point.output
     sd = max(output.residual_sd / 10, 3 * TIGHTEST_SD)
-    if (
-        output.is_pinned
-        or sd > output.residual_sd / 2
-        or tuning.defect_of(point).residual_sd > 1.5 * output.residual_sd
-    ):
+    if output.is_pinned or sd > output.residual_sd / 2:
+        return None
+    # Above the first sd, the evidence has already been asked.
+    if tuning.defect_of(point).residual_sd > (1.5 * output.residual_sd if output.residual_sd <= FIRST_SD else sd / 3):
         return None
     if not (tighter := point.changed(residual_sd=sd)):
         return None

@@ -93,10 +93,15 @@ class LastLayerFit:
         residuals = checks.unseen_residuals(point, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)
         some = slice(FEW_DRAWS if self._is_costly else None)
         prior_shifts = sensitivity.prior_shifts(point, z[some], take(own, some))
-        shift, bias, faults, beyond_cure = None, 0.0, [], verdict.prior_faults(point, prior_shifts)
-        if not beyond_cure:  # Otherwise growth has stopped early, and the network's own error is beside the point.
+        shift, bias, faults, beyond_cure = (
+            None,
+            0.0,
+            [],
+            verdict.lost_start(point) or verdict.prior_faults(point, prior_shifts),
+        )
+        if not beyond_cure:  # Otherwise the network's own error is beside the point.
             shift, bias = self._shift(z[some], take(own, some)) if trained["other"] else (None, 0.0)
-            faults, beyond_cure = verdict.network_faults(point, residuals, shift), verdict.lost_start(point)
+            faults = verdict.network_faults(point, residuals, shift)
         beyond_cure += verdict.missed_waves(point) if trained["has_waves"] else []
         if faults and not beyond_cure and trained["can_grow"] and self._number < MAX_ROUNDS:
             return self._refined(z, own, context).prepared()

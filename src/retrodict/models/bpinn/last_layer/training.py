@@ -3,7 +3,7 @@
 import numpy as np
 
 from retrodict.models.bpinn.last_layer import architecture, checks, tuning
-from retrodict.models.bpinn.last_layer.growth import train_automatic
+from retrodict.models.bpinn.last_layer.automatic import train_automatic
 from retrodict.models.bpinn.last_layer.modes import find_other_modes
 from retrodict.models.bpinn.last_layer.readings import ties_distant_points
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint, linearise
