@@ -96,7 +96,7 @@ class LatticeDesign(Design):
     @property
     def num_entries(self) -> int:
         num_pairs = self.network.num_experiments * math.prod(len(axis.pairs[0]) for axis in self._axes)
-        return self.num_points * len(self.channels) ** 2 + num_pairs * len(self._by_state) ** 2
+        return 2 * (self.num_points * len(self.channels) ** 2 + num_pairs * len(self._by_state) ** 2)
 
     def change(self, steps: Floats) -> Floats:
         network = self.network
