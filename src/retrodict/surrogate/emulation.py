@@ -115,8 +115,13 @@ class Emulation:
         return interpolant.restore(process.basis(x) @ process.coefficients(interpolant.deviations) + errors)
 
 
-def emulate(stated: Target, z: Floats, predictions: Floats, transforms: Sequence[InputTransform]) -> Emulation | None:
-    """Learn from runs at `z`, of which only the model's axes count. None if no run could have given the readings."""
+def emulate(
+    stated: Target, z: Floats, predictions: Floats, transforms: Sequence[InputTransform], most: int = MAX_KEPT
+) -> Emulation | None:
+    """Learn from runs at `z`, of which only the model's axes count. None if no run could have given the readings.
+
+    More than `most` runs are thinned.
+    """
     target, sentinels = softened(stated), find_sentinels(stated, z, transforms[0].of_runs, predictions)
     predictions = set_aside(predictions, sentinels)
     z, log_densities = _with_best_noise(target, z, predictions)
@@ -129,7 +134,7 @@ def emulate(stated: Target, z: Floats, predictions: Floats, transforms: Sequence
     def residuals(outputs: Floats) -> Floats:
         return target.residuals(z[order[:1]], outputs)
 
-    runs = order[_thinned(transforms[0].of_runs[order], log_densities[order])]
+    runs = order if len(order) <= most else order[_thinned(transforms[0].of_runs[order], log_densities[order])]
     with np.errstate(all="ignore"):
         distances = lengths(residuals(predictions[runs]) - residuals(predictions[runs[:1]]))
         runs = runs[distances <= min(1e8 * (1 + np.median(distances)), 1e60)]
@@ -173,8 +178,6 @@ def _with_best_noise(target: Target, z: Floats, predictions: Floats) -> tuple[Fl
 
 def _thinned(x: Floats, log_densities: Floats) -> np.ndarray:
     """Indices, in order, into runs that come best first: the best, and others spread over ever wider shells."""
-    if len(x) <= MAX_KEPT:
-        return np.arange(len(x))
     num_plausible = int((log_densities > log_densities[0] - 12 - x.shape[1]).sum())
     shells = np.geomspace(max(num_plausible, MAX_KEPT // 4), len(x), 4).astype(int)
     kept = [0]

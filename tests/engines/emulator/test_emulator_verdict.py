@@ -42,6 +42,7 @@ def test_peaks_swap_together_with_their_heights():
     priors = {"c1": "uniform(0, 10)", "A1": "uniform(0.5, 3)", "c2": "uniform(0, 10)", "A2": "uniform(0.5, 3)"}
     posterior, _ = fitted(spectrum, priors, (3, 1, 7, 2), 0.05)
     assert posterior.converged
+    assert "c1 with c2" in said(posterior, "symmetry")
     first = posterior["c1"] < posterior["c2"]
     assert first.mean() == pytest.approx(0.5, abs=0.04)
     assert [posterior["A1"][first].mean(), posterior["A1"][~first].mean()] == pytest.approx([1, 2], abs=0.06)

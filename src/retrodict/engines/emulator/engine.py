@@ -17,7 +17,7 @@ from retrodict.surrogate.emulation import MAX_PARAMETERS
 from retrodict.surrogate.interpolant import succeeded
 from retrodict.surrogate.sentinels import sentinel_findings
 
-RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 64, 400, 640  # Without max_runs, so that a rough model ends.
+RUNS_PER_PARAMETER, LEAST_BUDGET, MOST_BUDGET = 128, 400, 640  # Without max_runs, so that a rough model ends.
 
 _FAULTS = {
     "search": "it was still looking for the best fit. Narrower priors, or a `start` for each, shorten the search.",

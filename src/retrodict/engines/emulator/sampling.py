@@ -42,6 +42,8 @@ def sample(target: Target, modes: Sequence[Candidate], group: Group, context: Co
     """The draws must visit the `modes` that the runs have shown, and their images under the `group`."""
     # Sampling is cheap to repeat, and is no charge on the budget of runs. Its densities may be widened.
     context = replace(context, checkpoint=Checkpoint(), max_runs=None, forecast=Forecast(), best=BestPoint())
+    if len(group) > 1:  # A folded emulation has the symmetry exactly, so the search may look for it as in a model.
+        target = replace(target, predictor=replace(target.predictor, is_local=False))
     soft = softened(target)
     for attempt in range(NUM_ATTEMPTS):
         own = replace(context, ess=context.ess if soft is target else 2 * context.ess).within(f"attempt {attempt}")

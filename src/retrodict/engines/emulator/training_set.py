@@ -15,6 +15,8 @@ from retrodict.surrogate.emulation import Emulation, InputTransform, emulate
 from retrodict.surrogate.gaussian_process import squared_distances
 from retrodict.surrogate.sentinels import find_sentinels, set_aside
 
+MAX_LEARNT = 1000
+"""More than of a table, since a region is open again once the runs that ruled it out are thinned away."""
 ADOPTED = -1
 """The batch number of runs from an earlier fit."""
 
@@ -70,7 +72,8 @@ class TrainingSet:
         z, kept = self.fold(self.z), np.arange(len(self.z))
         if self.symmetries:  # A run and its image would each predict the other, and hide the error.
             kept = kept[~np.tril(squared_distances(*[z[:, target.model_axes]] * 2) < 1e-12, -1).any(1)]
-        if not (found := emulate(target, z[kept], self.predictions[kept], _transforms(target, z[kept], self.fold))):
+        transforms = _transforms(target, z[kept], self.fold)
+        if not (found := emulate(target, z[kept], self.predictions[kept], transforms, MAX_LEARNT)):
             return None
         sentinels = {int(kept[run]): value for run, value in found.sentinels.items()}
         return replace(found, runs=kept[found.runs], sentinels=sentinels)
