@@ -24,6 +24,7 @@ from retrodict.surrogate.survey import RULED_OUT, Survey
 
 NUM_SURVEYED, MAX_OPEN = 2000, 0.005
 """Draws from the prior, and the share of them that may stay open, as the far tails of a wide prior always do."""
+LEAST_SURVEYED = 8  # Runs that test the survey, even if it leaves nothing open.
 MARGIN = 1.2  # Runs also go to what is only just ruled out, which the next fit of the survey might open again.
 MAX_GAP = 0.08
 """The share of one parameter's prior that may lie between runs, with one or two parameters. With more, runs are
@@ -140,19 +141,22 @@ class Planner:
         return informative(self.emulation, np.array([mode.z for mode in modes]), near, count)
 
     def explore(self, count: int, first: Floats | None = None) -> Floats:
-        """Runs at `first` and at the open optima, then over the open regions, then in each parameter's widest gaps."""
+        """Up to `count` runs: at `first` and the open optima, over the open regions, and in each parameter's gaps."""
         z = np.concatenate([self.surveyed[:0] if first is None else first, self.open_optima[: count // 2]])[:count]
         doubtful = self._open(self.surveyed, MARGIN)
         if (total := min(len(z) + math.ceil(len(doubtful) / 4), count)) > len(z):
             z = informative(self.emulation, z, self.rng.permutation(doubtful), total, self.survey.process)
-        while len(z) < count:
+        while len(z) < min(count, LEAST_SURVEYED) or (len(z) < count and self._has_gaps(z)):
             z = np.vstack([z, self.surveyed[self._filling(z).argmax()]])
         return z
 
     @property
     def leaves_gaps(self) -> bool:
         """Whether a narrow feature of one parameter, of which no process could know, may lie between all the runs."""
-        return bool((self._gaps(self.surveyed[:0]).sum(0)[self._surveyed_inputs[1]] > 1).any())
+        return self._has_gaps(self.surveyed[:0])
+
+    def _has_gaps(self, planned: Floats) -> bool:
+        return bool((self._gaps(planned).sum(0)[self._surveyed_inputs[1]] > 1).any())
 
     def _filling(self, planned: Floats) -> Floats:
         """(draw,): by how many a run there would lessen the runs that the gaps need; among equals, its clearance."""

@@ -130,7 +130,8 @@ def secondary_modes(emulation: Emulation, main: Floats) -> list[Candidate]:
     def log_density(z: Floats) -> Floats:
         return _log_density(_residuals(emulation, z[None], np.zeros(1)))[0]
 
-    starts = emulation.z[_basins(emulation.interpolant.process.x)[1:]]
+    x = emulation.interpolant.process.x  # Among many runs, the remote ones would crowd out those that fit well.
+    starts = emulation.z[np.union1d(_basins(x), _basins(x[: emulation.trained.num_near // 2])[: NUM_STARTS // 2])[1:]]
     found: list[Candidate] = []
     for candidate in sorted(optimise(emulation, starts, np.zeros(len(starts))), key=lambda each: -each.gain):
         if candidate.is_possible:
