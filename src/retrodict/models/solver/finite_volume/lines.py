@@ -3,7 +3,7 @@
 import numpy as np
 
 from retrodict.models.solver.finite_volume.refinement import Axes, MeshBackend, as_extras
-from retrodict.models.solver.finite_volume.scheme import Scheme, is_hyperbolic, suits_high_order
+from retrodict.models.solver.finite_volume.scheme import Scheme, carries_fronts, suits_high_order
 from retrodict.models.solver.shared.backend import Request, seen_in_logs
 from retrodict.models.solver.shared.batch import SolveBatch
 from retrodict.models.solver.shared.stages import SemiDiscrete, Wiring
@@ -21,7 +21,7 @@ class MethodOfLines(MeshBackend, TimeIntegration):
             scheme = Scheme(form, is_high_order=True)
         super().__init__(scheme, request)
         self.floor = 1e-6 if self.in_logs else self.plain_floor
-        self.carries_fronts = is_hyperbolic(form) and not scheme.is_high_order
+        self.carries_fronts = carries_fronts(form, list(scope.prior.inputs)) and not scheme.is_high_order
         stated = [*form.rates, *form.all_fluxes]
         stated += [residual for edges in scheme.edges for side in edges.conditions.values() for residual in side]
         if has_state_jump(stated, [*form.uses(*stated), *form.divergences], scope.prior.inputs):

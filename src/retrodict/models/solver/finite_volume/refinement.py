@@ -92,8 +92,7 @@ class MeshBackend(Backend):
     def can_refine_to(self, refinement: float) -> bool:
         shape = [axis.size for axis in self.typical_axes(refinement)]
         small = max(shape) <= MAX_CELLS_ALONG and math.prod(shape) * len(self.form.components) <= _MAX_NUMBERS
-        # At a front the error falls so slowly that the limit is often reached, so it is lower.
-        budget = costs.ONE_POINT / self.lanes if self.carries_fronts else costs.FINEST_MESH
+        budget = costs.FINEST_FRONT if self.carries_fronts else costs.FINEST_MESH
         return small and super().can_refine_to(refinement) and self.seconds(refinement) < budget
 
     def describe(self, refinement: float) -> dict[str, Array]:

@@ -54,13 +54,20 @@ class Scheme:
         return Stage([plug_in(flux, scaled) for flux in fluxes], names, self._placed)
 
 
+def _is_rough(form: Form, inputs: Sequence[str]) -> bool:
+    """Whether anything steps or has a corner, in space or in a state."""
+    varying = {*form.axes, *form.names}
+    return any(
+        symbols_in(*node.children) & varying
+        for node in walk(*form.system.roots)
+        if is_call(node, *STEPS, "abs", "min", "max") or (isinstance(node, Apply) and node.name in inputs)
+    )
+
+
 def suits_high_order(form: Form, inputs: Sequence[str]) -> bool:
     """Wide stencils pay where the state is smooth. At a front they undershoot, which a reaction could amplify."""
-    varying = {*form.axes, *form.names}
-    for node in walk(*form.system.roots):
-        is_rough = is_call(node, *STEPS, "abs", "min", "max") or (isinstance(node, Apply) and node.name in inputs)
-        if is_rough and symbols_in(*node.children) & varying:
-            return False
+    if _is_rough(form, inputs):
+        return False
     if any(advected(form, axis) for axis in form.axes if axis not in form.seamless):
         return False
     is_wave = any(any(component.orders) for component in form.components)
@@ -68,10 +75,13 @@ def suits_high_order(form: Form, inputs: Sequence[str]) -> bool:
     return is_wave or is_dispersive or (len(form.axes) == 1 and form.is_linear())
 
 
-def is_hyperbolic(form: Form) -> bool:
-    """Whether states are only carried along or move as waves, with no diffusion or dispersion."""
+def carries_fronts(form: Form, inputs: Sequence[str]) -> bool:
+    """Whether the equations are hyperbolic, with no diffusion or dispersion, and have or may form steps or corners."""
     waves = {component.name for component in form.components if any(component.orders)}
-    return all(sum(use.orders) <= (use.name in waves) for use in form.uses(*form.all_fluxes))
+    if any(sum(use.orders) > (use.name in waves) for use in form.uses(*form.all_fluxes)):
+        return False
+    switched = form.system.steps([condition.residual for condition in form.system.conditions], str(form.time))
+    return bool(switched) or _is_rough(form, inputs) or not form.is_linear()
 
 
 def _initial_values(form: Form) -> list[Node]:

@@ -9,8 +9,9 @@ from retrodict.language.tree import Call, Node, is_call
 
 COLLOCATION = 0.01  # Boundary-value ODEs are solved one at a time.
 FINEST_MESH = 5  # No mesh is refined past this.
-ONE_POINT = 2  # A lone solve, which fills one lane, takes longer only if that should be the last.
+FINEST_FRONT = 0.125  # Nor past this at a front, whose error falls so slowly that the limit is often reached.
 FIRST_MESH = 2e-3  # Nor past this, before a fit has shown where the posterior lies.
+ONE_POINT = 2  # A lone solve, which fills one lane, takes longer only if that should be the last.
 WORTH_LOOSENING = 3e-5  # For a draw. With less, the solver is not what a fit waits for.
 ERROR_CHECK = 0.4  # For the draws at which a fit's error is estimated, at each refinement.
 BRANCH_SEARCH = 0.1  # For the first guesses at other solutions of a steady problem.
