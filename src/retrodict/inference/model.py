@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from retrodict.errors import Finding
+from retrodict.errors import Finding, ProblemError
 from retrodict.inference.engine import Draws
 from retrodict.inference.parts import Predictor
 from retrodict.inference.target import Target
@@ -123,8 +123,14 @@ class Model(ABC):
         """
         return scope.likelihood.run(self.bind(scope.likelihood.probes, scope, {}, context), values, count=1), 0.0
 
-    def check(self, probes: Sequence[Probe]) -> None:  # noqa: B027
+    def check(self, probes: Sequence[Probe]) -> None:
         """Raise ProblemError for probes that the model can never answer, without solving or running anything."""
+        for probe in probes:
+            if any(probe.orders):
+                raise ProblemError(
+                    f"{probe.place}: {probe.output} comes from runs of a model, so d(...) cannot "
+                    "differentiate it. Have the model give the derivative as another output."
+                )
 
     def identity(self) -> State:
         """What changes the outputs but is not in the problem's text, such as a digest of the model's files."""

@@ -54,14 +54,6 @@ class SimulatorModel(Model):
     def identity(self) -> State:
         return {"code": self.code.digest}
 
-    def check(self, probes: Sequence[Probe]) -> None:
-        for probe in probes:
-            if any(probe.orders):
-                raise ProblemError(
-                    f"{probe.place}: {probe.output} comes from a simulator, so d(...) cannot differentiate it. "
-                    "Have the simulator give the derivative as another output."
-                )
-
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         if not scope.likelihood.probes:
             output = self.signature.outputs[0]
