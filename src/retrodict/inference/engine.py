@@ -26,6 +26,8 @@ class Draws:
     """Engines that might mend the faults, best first. The first that would serve, and has not failed, is advised."""
     has_unresolved_modes: bool = False
     """Chains cannot see modes that they have missed, so a second engine is then no remedy."""
+    margin: float = 0.0
+    """In nats: how far below the one mode of these draws a sufficient search found every other to lie."""
     gradient: Gradient | None = None
     """The target's, if the engine used it."""
     r_hat: Mapping[str, float] = field(default_factory=dict)

@@ -117,3 +117,25 @@ def test_blocks_are_paired_by_name_even_where_all_priors_are_equal():
     data = rd.Data({"y": [1.0]}, observe=f"y ~ normal({'+'.join(names)}, 1)")
     prior = ready(rd.Problem(parameters=dict.fromkeys(names, "lognormal(0, 1)"), data=data)).prior
     assert "swapping A_fast with A_slow, k_fast with k_slow" in [s.describe(prior.labels) for s in candidates(prior)]
+
+
+def test_a_phase_at_the_edge_of_a_whole_turn_is_not_told_to_widen():
+    t = np.linspace(0, 9, 20)
+    posterior = fit({"p": "uniform(0, 2*pi)"}, "y ~ normal(sin(t + p), 0.3)", t=t, y=np.sin(t))
+    assert np.mean(posterior["p"] < np.pi) == pytest.approx(0.5, abs=0.03)
+    assert any("by half a turn" in finding.message for finding in posterior.findings)
+
+
+def test_the_steps_of_a_sawtooth_are_placed_only_where_they_could_matter():
+    rng = np.random.default_rng(5)
+    t = np.sort(rng.uniform(0, 200, 70))
+    y = 3 * (np.mod(0.83 * t, 1) - 0.5) + rng.normal(0, 0.3, 70)
+    target = ready(
+        rd.Problem(
+            parameters={"f": "uniform(0.05, 2)"},
+            data=rd.Data({"t": t, "y": y}, observe="y ~ normal(3*(mod(f*t, 1) - 0.5), 0.3)"),
+        )
+    )
+    found = find_modes(target, target.context)
+    assert not found.doubt and target.context.tally["runs"] < 150_000
+    assert target.prior.values(found.modes[0].z)["f"] == pytest.approx(0.83, abs=3e-4)

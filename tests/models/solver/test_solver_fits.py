@@ -112,3 +112,12 @@ def test_many_predictions_are_interpolated_only_where_that_is_right(monkeypatch,
     )
     assert_allclose(answer_many(ode.solver, {"k": k}, 1.0)[0], np.sin(k[:, None] * t), atol=0.01)
     assert sum(counts) <= most_solves
+
+
+@pytest.mark.parametrize(("rate", "has_twin"), [("k", False), ("(0.5 + abs(k - 0.6) - 0.1)", True)])
+def test_a_finer_mesh_searches_again_only_if_there_is_a_rival(rate, has_twin):
+    equations = [HEAT["equations"][0].replace("k", rate), *HEAT["equations"][1:]]
+    posterior = rd.fit(heated()[0].replace(model=HEAT | {"equations": equations}))
+    assert posterior.converged and posterior.info["model"]["cells"]["x"] > 64
+    assert bool(posterior.info["diagnostics"]["starts"]) == has_twin
+    assert np.mean(posterior["k"] > 0.6) == pytest.approx(0.5 * has_twin, abs=0.03)

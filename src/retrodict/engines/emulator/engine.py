@@ -76,6 +76,7 @@ def _posterior(target: Target, state: State, runs: TrainingSet) -> Draws:
     return replace(
         draws,
         faults=faults,
+        margin=np.inf if target.start else 0.0,
         log_evidence=draws.log_evidence if has_evidence else None,
         log_evidence_error=float(np.hypot(draws.log_evidence_error or 0, error)) if has_evidence else None,
         target=emulation.as_target(state["share"]),

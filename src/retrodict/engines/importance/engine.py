@@ -83,7 +83,7 @@ class Smc:
             modes, separate = separate_modes(target.prior, found.every_mode, draws.flat)
             findings = separate + findings
         details = draws.details | {"starts": found.num_starts, "modes": modes, "unresolved_modes": bool(unresolved)}
-        draws = replace(draws, faults=faults, findings=findings, details=details)
+        draws = replace(draws, faults=faults, findings=findings, details=details, margin=found.margin)
         return replace(draws, has_unresolved_modes=True) if unresolved else replace(draws, alternatives=["nuts"])
 
     def _sample(self, target: Target, context: Context, found: ModeSearch) -> tuple[Draws, str | None]:

@@ -111,6 +111,7 @@ def scan(projection: Projection, base: Floats, axis: int, most: int, rng: Genera
     largest = projection(at(along)).largest
     projection = replace(projection, bound=float(np.clip(3 * np.sort(largest)[len(along) // 4], 10, 1e100)))
     points, open_ = projection(at(along)), np.ones(len(along) - 1, bool)
+    reach = float(np.median(np.linalg.norm(np.diff(points.sketches[:, 1], axis=0), axis=1)))
     while True:
         found = _summary(axis, points, open_, base)
         widths = np.diff(ndtr(along))
@@ -121,10 +122,24 @@ def scan(projection: Projection, base: Floats, axis: int, most: int, rng: Genera
         middles = along[split] + shares * (along[split + 1] - along[split])
         new = projection(at(middles))
         sketches = points.sketches[split], new.sketches, points.sketches[split + 1]
-        open_[split] = is_bent(sketches, shares) & (middles - along[split] > _NARROWEST)
+        least = np.minimum(np.minimum(points.squares[split], points.squares[split + 1]), new.squares)
+        is_passed = _has_slight_steps(sketches, reach, least - min(points.squares.min(), 1e300))
+        open_[split] = is_bent(sketches, shares) & (middles - along[split] > _NARROWEST) & ~is_passed
         order = np.insert(np.arange(len(along)), split + 1, len(along) + np.arange(len(split)))
         along, open_ = np.append(along, middles)[order], np.insert(open_, split + 1, open_[split])
         points = Projected(*(np.concatenate(pair)[order] for pair in zip(points, new, strict=True)))
+
+
+def _has_slight_steps(sketches: tuple[Floats, Floats, Floats], reach: float, excess: Floats) -> np.ndarray:
+    """Steps, as of a box or a sawtooth, always bend. They need no placing where they could not mend an `excess` misfit.
+
+    They show as one half that holds all the change, or as halves that each hold less than the whole. Waves do neither.
+    """
+    first, middle, last = (each[:, 1] for each in sketches)
+    whole, *halves = np.linalg.norm([last - first, middle - first, last - middle], axis=-1)
+    path = np.sum(halves, axis=0)
+    are_steps = (np.min(halves, axis=0) < 0.15 * path) | (np.max(halves, axis=0) < 0.85 * whole)
+    return are_steps & (path < 0.7 * reach) & (excess > (1.2 * path + 5) ** 2)
 
 
 def _summary(axis: int, points: Projected, open_: np.ndarray, base: Floats) -> Scan:

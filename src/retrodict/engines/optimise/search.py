@@ -53,6 +53,8 @@ class ModeSearch:
     """Those that the model uses, but along which the likelihood has no gradient at all at the heaviest mode."""
     lines: list[State] = field(default_factory=list)
     """Points `z` along an `axis` over which the mass is spread too widely to list as modes."""
+    margin: float = 0.0
+    """In nats, from the highest maximum to the next."""
 
     @property
     def every_mode(self) -> list[Mode]:
@@ -71,12 +73,14 @@ def find_modes(target: Target, context: Context) -> ModeSearch:
     if known := target.start:
         located = context.once("located", lambda rng: {"log_density": float(objective.log_density(known.z[None])[0])})
         context.best.offer(known.z[None], np.array([located["log_density"]]))
-        return ModeSearch([replace(known, **located)], Group.of(target.dimension))
+        return ModeSearch([replace(known, **located)], Group.of(target.dimension), margin=np.inf)
     search = _Search(objective, context)
     found = context.iterate("search", search.begin, search.step)
     modes = sorted((Mode(**mode) for mode in found["modes"]), key=lambda mode: -mode.log_mass)
     doubt, is_smooth = _doubt(found, target, context), not (found["rugged"] or found["doubts"])
-    return ModeSearch(modes, search.group(found), found["tried"], doubt, is_smooth, found["flat_axes"], found["lines"])
+    group, kept = search.group(found), {name: found[name] for name in ("flat_axes", "lines")}
+    margin = 0.0 if doubt or found["lines"] or len(group) > 1 else found["margin"]
+    return ModeSearch(modes, group, found["tried"], doubt, is_smooth, margin=margin, **kept)
 
 
 class _Search:
@@ -277,4 +281,6 @@ def _describe(maxima: LocalMaxima, spare: int, lines: list[State]) -> State:
             mode["root"] = full_root(objective, maxima.z[i], maxima.hessian[i])
     unseen = 0.0 if lines else maxima.unseen() + float(np.delete(maxima.shares * (maxima.hits > 1), order).sum())
     flat = np.diagonal(maxima.hessian[order[0]])[signal] < 1 + 1e-6
-    return {"modes": modes, "unseen": unseen, "flat_axes": signal[flat].tolist()}
+    heights = maxima.log_density[squared_distance(maxima.z - maxima.z[0], maxima.roots[0]) > 25]
+    margin = float(maxima.log_density[0] - heights.max(initial=-1e300))
+    return {"margin": margin, "modes": modes, "unseen": unseen, "flat_axes": signal[flat].tolist()}

@@ -1,6 +1,7 @@
 """The posterior through a solver, and the check that the solver's error does not move it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -31,6 +32,7 @@ from retrodict.models.solver.precision import refine_for_readings
 from retrodict.models.solver.sensitivities import Directions, Sensitivities, traced
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.branch import BRANCH, Branch
+from retrodict.numerics.modes import NEGLIGIBLE_ESTIMATE, Mode
 from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 
@@ -54,6 +56,8 @@ class SolverFit:
     """From one branch of a steady problem to another."""
     branch_findings: Sequence[Finding] | None = None
     """Once other branches have been sought."""
+    start: Mode | None = None
+    """The only mode, if a search at a coarser refinement has shown that."""
 
     @cached_property
     def target(self) -> Target:
@@ -67,7 +71,7 @@ class SolverFit:
                 predictor = replace(predictor, linearised=partial(Sensitivities.of, self._directions, self.refinement))
         elif self._is_varied:
             predictor = replace(predictor, why_no_gradient=self.solver.backend.why_no_gradient)
-        return Target(self.scope.prior, likelihood, predictor, gradient)
+        return Target(self.scope.prior, likelihood, predictor, gradient, self.start)
 
     def prepared(self) -> Prepared:
         failures = Failures(
@@ -95,7 +99,7 @@ class SolverFit:
         return BranchSearch(self.bind, self.solver, self.target, self.refinement).run(z, context.rng("branches"))
 
     def _on_branch(self, branch: Branch) -> "SolverFit":
-        return replace(self, solver=self.solver.on_branch(branch), num_moves=self.num_moves + 1)
+        return replace(self, solver=self.solver.on_branch(branch), num_moves=self.num_moves + 1, start=None)
 
     def for_noise(self) -> "SolverFit":
         """This fit, or a finer one if the solver's error would show in the readings, or a looser one if it is far less.
@@ -185,11 +189,27 @@ class SolverFit:
         details = backend.describe(self.refinement) | {"error_in_sds": shift if np.isfinite(shift) else None}
         excess = max(shift / LARGEST_SHIFT, bias / LARGEST_EVIDENCE_ERROR)
         if excess > 1 and context.runs_left and (wanted := finer(backend, self.refinement, excess)):
-            return replace(self, refinement=wanted).prepared()
+            return replace(self, refinement=wanted, start=self._only_mode(draws, wanted)).prepared()
         if shift <= LARGEST_SHIFT:
             return Review(details=details, log_evidence_error=bias)
         limit = "at its finest" if context.runs_left else "within max_runs"
         return self._too_coarse(f"The solver's error {limit} may move the posterior by {shift:.2g} sd.", details)
+
+    def _only_mode(self, draws: Draws, finer: float) -> Mode | None:
+        """If refining moves the predictions by far less than any rival misses them, no second search is needed."""
+        z, middle = draws.flat, draws.flat.mean(0, keepdims=True)
+        if not draws.converged or draws.margin < NEGLIGIBLE_ESTIMATE:
+            return None
+        with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+            before, after = (
+                self.target.residuals(middle, self._predictions(middle, r)) for r in (self.refinement, finer)
+            )
+            root = np.linalg.cholesky(np.atleast_2d(np.cov(z.T)))
+            # A curved or long-tailed posterior needs the search's Hessians and ridges.
+            is_normal = (np.mean(np.linalg.solve(root, (z - middle).T) ** 4, axis=1) < 4).all()
+            if is_normal and np.sum((after - before) ** 2) < draws.margin / 8:
+                return Mode(z=middle[0], log_density=0.0, root=root)
+        return None
 
     def _too_coarse(self, message: str, details: dict) -> Review:
         is_finest = bool(self.context.runs_left)

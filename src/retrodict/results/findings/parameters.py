@@ -13,6 +13,7 @@ _UNMOVED_SD, _UNMOVED_MEAN, _UNMOVED_GAP = 0.9, 0.3, 0.05  # In `z`, a posterior
 _CONFLICT_SDS = 3.0  # From the prior's centre to the posterior's.
 _EDGE_WIDTH, _EDGE_MASS = 0.25, 0.04  # A bound cuts a posterior that has this mass within so many sds of it.
 _SHORTEST, _LONGEST, _MASS_OUTSIDE = 0.75, 1.3, 0.02  # How far a field's length may stray from its basis's range.
+_TURNS = (2 * np.pi, 360)
 _FLAT = ("uniform", "loguniform")
 
 
@@ -30,7 +31,10 @@ def check_priors(result: Result, z: Floats, excused: set[str]) -> list[Finding]:
                 unmoved.append(label)
             elif (edge := _cut_at(unknown.spec, prior.distribution(name, {}).support, draws)) is not None:
                 message = f"The posterior of {label} runs into the edge of its prior at {edge:g}."
-                findings.append(Finding("prior_cuts", f"{message} Widen {stated}, unless that is a physical limit."))
+                remedy = f"Widen {stated}, unless that is a physical limit."
+                if np.isclose(np.ptp(prior.distribution(name, {}).support), _TURNS, 1e-3).any():
+                    remedy = f"If it is an angle, shift {stated} by half a turn. Otherwise widen it, if it can be."
+                findings.append(Finding("prior_cuts", f"{message} {remedy}"))
             elif abs(draws.mean()) > _CONFLICT_SDS and _pulls(unknown.spec, draws):
                 message = (
                     f"The posterior of {label} lies {abs(draws.mean()):.1f} sd out in its prior, {stated}, which pulls "
