@@ -84,7 +84,8 @@ class Smc:
             findings = separate + findings
         details = draws.details | {"starts": found.num_starts, "modes": modes, "unresolved_modes": bool(unresolved)}
         draws = replace(draws, faults=faults, findings=findings, details=details, margin=found.margin)
-        return replace(draws, has_unresolved_modes=True) if unresolved else replace(draws, alternatives=["nuts"])
+        is_beyond_chains = unresolved or found.lines or len(found.group) > 1
+        return replace(draws, has_unresolved_modes=True) if is_beyond_chains else replace(draws, alternatives=["nuts"])
 
     def _sample(self, target: Target, context: Context, found: ModeSearch) -> tuple[Draws, str | None]:
         """The draws, in any one labelling; and the search's doubt, unless tempering has settled it."""
