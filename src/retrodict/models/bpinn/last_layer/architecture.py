@@ -45,7 +45,7 @@ def first_layer(task: Task) -> SplineLayer:
     return SplineLayer(tuple(axes))
 
 
-def grown(network: Network, levels: int) -> Network:
+def grown(network: Network, levels: float) -> Network:
     return replace(network, layer=network.splines.divided(GROWTH[len(network.splines.axes)] ** levels))
 
 

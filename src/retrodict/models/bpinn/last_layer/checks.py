@@ -14,14 +14,35 @@ from retrodict.numerics.rows import take
 
 TOLERANCE = 0.04
 """How far a finer network may move a quantile, in sds. What is left after all refinement is about twice that."""
+MAX_SHIFT = 1.75 * TOLERANCE
+"""For the verdict. It is looser than what growth aims at, since both are estimates from a few draws."""
+DEAR_ENTRIES, DEAR_TOLERANCE = 2_000_000, 1.5 * TOLERANCE
+"""Past the first size every solve is worth saving, and growth leaves the verdict a narrower margin."""
 QUANTILE_PER_MEAN = 1.2  # A quantile moves by little more than the bound on the shift of a mean.
 STATE_LENIENCY = 5  # The state as a whole, which predictions will ask for, may move by so many times as much.
 LEAST_DERIVED_SD, LEAST_STATE_SD = 2e-3, 5e-3  # As shares of their size, for what is known all but exactly.
 MAX_RELATIVE_RESIDUAL = 0.03  # Of a line's terms.
 STATED_SD_MARGIN = 1.5  # An rms residual within so many stated sds is what the user allowed.
-CHECK_SEED = 1
+CHECK_SEED, NUM_SUBSETS = 1, 200
 
 Residuals: TypeAlias = dict[str, dict[str, float]]
+
+
+def tolerance(point: LinearisationPoint) -> float:
+    return DEAR_TOLERANCE if is_dear(point) else TOLERANCE
+
+
+def is_dear(point: LinearisationPoint) -> bool:
+    return point.output.num_entries > DEAR_ENTRIES
+
+
+def typical_draws(z: Floats, count: int) -> Floats:
+    """Of many random subsets, that whose mean and covariance are nearest to the whole's, so that few draws will do."""
+    whitened = np.linalg.svd(z - z.mean(axis=0), full_matrices=False)[0] * np.sqrt(len(z))
+    subsets = np.random.default_rng(CHECK_SEED).integers(len(z), size=(NUM_SUBSETS, count))
+    means, moments = whitened[subsets].mean(axis=1), whitened[subsets].mT @ whitened[subsets] / count
+    misses = np.sum(means**2, axis=1) + np.sum((moments - np.eye(moments.shape[1])) ** 2, axis=(1, 2))
+    return z[subsets[np.argmin(misses)]]
 
 
 def unseen_residuals(point: LinearisationPoint, z: Floats, weights: Floats, count: int) -> Residuals:

@@ -19,6 +19,8 @@ FIRST_SD, TIGHTEST_SD = 1e-4, 3e-7
 LOST_ERROR, COARSE_ERROR = 0.05, 2e-3
 """Errors per cell. Above the first, the equations alone give a state that says little about the parameters."""
 CHEAP_ENTRIES = 1_000_000  # The last network below this size is the one that looks for other modes.
+FAR_EVIDENCE, NEAR_EXCESS = 10.0, 4.0  # In nats; and in tolerances, of the shift that half a level should remove.
+TUNED_SD = 3e-3  # A prior that was chosen with physics so tight is kept on a dear network.
 FEWEST_CELLS = 12  # Along each axis, when a network is shrunk.
 MAX_LEVELS, LOOSE_LEVELS = 16, 10  # Of refinement in all, and at the start while a lost state is not yet pinned.
 PATIENT_ENTRIES = 10_000_000  # On a larger network it is pinned at once, since that makes every solve cheaper.
@@ -34,11 +36,14 @@ def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
         cheap = point if cheap is None or point.output.num_entries < CHEAP_ENTRIES else cheap
         if (finer := _finer(point)) is None:
             break
-        is_sound = point.output.inverse_temperature == 1 and not checks.unmet_lines(point)
+        # Where draws are dear, a large change in the evidence is reason enough to go on.
+        is_far = checks.is_dear(finer) and abs(finer.log_density - point.log_density) > FAR_EVIDENCE
+        is_sound = not is_far and point.output.inverse_temperature == 1 and not checks.unmet_lines(point)
         draws = checks.LaplaceDraws.of(point, trainer.is_fixed) if is_sound else None
         if draws and _is_decided_by_prior(point, draws):
             return Trained(point, finer)
-        if draws and checks.posterior_shift(point, finer, *draws)[0] < checks.TOLERANCE:
+        excess = checks.posterior_shift(point, finer, *draws)[0] / checks.tolerance(point) if draws else np.inf
+        if draws and excess < 1:
             if not (changed := _pinned(point, point.network) or _wider(point, draws)):
                 if trainer.is_fixed or not len(point.z):
                     return Trained(finer, point)  # With nothing to sample, the better of the two costs no more.
@@ -47,7 +52,8 @@ def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
         elif tighter := _tighter(trainer, point, draws):
             point, has_shrunk = tighter if has_shrunk else _shrunk(tighter), True
         else:
-            point = finer
+            is_near = excess < NEAR_EXCESS and checks.is_dear(finer)
+            point = (is_near and _finer(point, levels=0.5)) or finer
     if point.output.inverse_temperature < 1:
         point = point.changed(inverse_temperature=1.0) or point
     point = trainer.maximised(point)
@@ -61,10 +67,11 @@ def settled(trainer: Trainer, point: LinearisationPoint, is_patient: bool) -> Li
     for _ in range(2):
         defect, before = tuning.defect_of(point), point.network.layer
         tightest = max(min(point.output.residual_sd, FIRST_SD), 3 * TIGHTEST_SD)
-        error = defect.error
+        error, is_tuned = defect.error, checks.is_dear(point) and point.output.residual_sd < TUNED_SD
         point = _retrained(trainer, point, defect, is_patient) or point
         if not point.output.is_pinned:
-            point = point if trainer.is_fixed else tuning.with_tight_physics(tuning.with_best_prior(point), tightest)
+            if not trainer.is_fixed:
+                point = tuning.with_tight_physics(point if is_tuned else tuning.with_best_prior(point), tightest)
         elif tuning.defect_of(point).error > 2 * LOST_ERROR:
             continue
         point = trainer.maximised(point, ROUGHLY if error > 5 * COARSE_ERROR else CLOSELY)
@@ -95,24 +102,22 @@ def _retrained(
     # A hidden state may be flat, or held flat by its prior, so its own spread is no measure of what it could be.
     is_hidden = trainer.task.is_hidden
     balanced = FirstGuess(trainer.task, point.z).scales(network.scales * ~is_hidden) if is_hidden.any() else 0
-    network, widening = (
-        replace(network, scales=np.maximum(network.scales, balanced)),
-        max(output.hidden_widening, sensitivity.WIDENING),
-    )
-    return _moved(
-        point, network, residual_sd=sd, inverse_temperature=power, tuned_cells=cells, hidden_widening=widening
-    )
+    network = replace(network, scales=np.maximum(network.scales, balanced))
+    prior = {"tuned_cells": cells, "hidden_widening": max(output.hidden_widening, sensitivity.WIDENING)}
+    return _moved(point, network, residual_sd=sd, inverse_temperature=power, **prior)
 
 
-def _finer(point: LinearisationPoint) -> LinearisationPoint | None:
+def _finer(point: LinearisationPoint, levels: float = 1) -> LinearisationPoint | None:
     """More cells and tighter physics, so that a comparison shows the effect of either."""
     output = point.output
-    network = architecture.grown(output.network, 1)
+    network = architecture.grown(output.network, levels)
     if not architecture.is_within_limits(output.task, network, output.collocation.num_points):
         return None
     if output.is_pinned:
         return _moved(point, network)
-    sd = max(output.residual_sd / (3 if output.inverse_temperature == 1 else 2), TIGHTEST_SD)
+    # Less where a level adds few cells, or the finer network's own misfit would be what the comparison shows.
+    factor = 3 if output.inverse_temperature == 1 and len(network.splines.axes) < 3 else 2
+    sd = max(output.residual_sd / factor**levels, TIGHTEST_SD)
     return _moved(point, network, residual_sd=sd) or _moved(point, network)
 
 
@@ -168,7 +173,7 @@ def _tighter(
         tighter = trainer.maximised(tighter)
     if tighter.log_density < point.log_density - 1:
         return None
-    if draws and checks.posterior_shift(point, tighter, *draws)[0] < checks.TOLERANCE:
+    if draws and checks.posterior_shift(point, tighter, *draws)[0] < checks.tolerance(point):
         return None
     return None if checks.unmet_lines(tighter) else tighter
 

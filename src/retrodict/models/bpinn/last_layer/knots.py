@@ -15,6 +15,7 @@ UNRESOLVED, NEGLIGIBLE = 3e-3, 1e-9  # Errors, as shares of the state's scale.
 LEAST_CONTRAST = 2.0  # Even knots are kept unless one place needs this many times the density of another.
 LEAST_DENSITY = 0.3  # Of the mean, so that no part of the domain is left bare.
 LEAST_SHARE = 0.6  # Of its cells that an axis keeps in one move, since the errors are only estimates.
+LEAST_TRANSFER = 1.5  # Of cells to or from an axis. With few cells, less would be the estimates' own error.
 SAME_WIDTH = 0.1  # A layer whose cells would all change by a smaller fraction is kept, which saves a solve.
 
 
@@ -40,6 +41,8 @@ def equidistributed(collocation: Collocation, z: Floats, weights: Floats) -> Spl
     shares = np.maximum(shares, 1e-3 * shares.max())
     shares = np.clip(shares / np.exp(np.log(shares).mean()), LEAST_SHARE, 1 / LEAST_SHARE)
     shares /= np.exp(np.log(shares).mean())
+    if np.all(np.abs(shares - 1) * layer.num_cells < LEAST_TRANSFER):
+        shares = np.ones_like(shares)
     axes = [
         _equidistributed_along(axis, need, max(round(axis.num_cells * share), axis.degree + 1 if axis.periodic else 2))
         for axis, need, share in zip(layer.axes, needs, shares, strict=True)

@@ -18,13 +18,13 @@ from retrodict.models.bpinn.last_layer.growth import refine
 from retrodict.models.bpinn.last_layer.output_layer import Solution
 from retrodict.models.bpinn.last_layer.prediction import SEED_KEY, Z_KEY, bound
 from retrodict.models.bpinn.last_layer.search import linearise
+from retrodict.models.bpinn.last_layer.surrogate import surrogate_for_weights
 from retrodict.models.bpinn.last_layer.trainer import Trainer
 from retrodict.models.bpinn.last_layer.training import train
 from retrodict.models.bpinn.shared.model import NetworkModel, review_of
 from retrodict.models.bpinn.shared.task import Task
 from retrodict.numerics.modes import Mode
-from retrodict.numerics.polynomial import Polynomial, num_terms
-from retrodict.numerics.rows import in_batches, take
+from retrodict.numerics.rows import in_batches
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -32,9 +32,7 @@ COSTLY_ENTRIES = 100_000  # About a millisecond a step.
 MAX_EMULATED_AXES = 8  # With more, an emulator needs too many runs to be worth it.
 BATCH_SIZE = 512  # Draws whose weights are held at once.
 MAX_ROUNDS = 3  # Of refining after a review; each runs the engine again.
-FEW_DRAWS = 12  # For a check that costs a solve at each. A cheap network gets four times as many.
-MAX_TERMS, MAX_DEGREE = 30, 5  # Of the polynomial surrogate for the weights, which needs two solves for each.
-SURROGATE_TOLERANCE = 0.05  # Its leave-one-out error, over the state's posterior spread.
+FEW_DRAWS = 12  # For a check that costs a solve at each. A cheap network gets four times as many, a dear one half.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -85,23 +83,16 @@ class LastLayerFit:
 
     @np.errstate(all="ignore")
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
-        point, trained, num_axes = self.point, self._trained, len(self.model_axes)
+        point, trained = self.point, self._trained
         context.progress("Checking the network", 0, None)
-        degree = max(degree for degree in range(3) if num_terms(num_axes, degree) <= MAX_TERMS)
-        z = draws.some(max(2 * num_terms(num_axes, degree) + 4, FEW_DRAWS) if self._is_costly else 4 * FEW_DRAWS)
+        z = self._checked(draws)
         own = point.solve(z)
         residuals = checks.unseen_residuals(point, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)
-        some = slice(FEW_DRAWS if self._is_costly else None)
-        prior_shifts = sensitivity.prior_shifts(point, z[some], take(own, some))
-        shift, bias, faults, beyond_cure = (
-            None,
-            0.0,
-            [],
-            verdict.lost_start(point) or verdict.prior_faults(point, prior_shifts),
-        )
-        if not beyond_cure:  # Otherwise the network's own error is beside the point.
-            shift, bias = self._shift(z[some], take(own, some)) if trained["other"] else (None, 0.0)
-            faults = verdict.network_faults(point, residuals, shift)
+        prior_shifts = sensitivity.prior_shifts(point, z, own)
+        beyond_cure = verdict.lost_start(point) or verdict.prior_faults(point, prior_shifts)
+        # Beside one of those faults, the network's own error does not matter.
+        shift, bias = self._shift(z, own) if trained["other"] and not beyond_cure else (None, 0.0)
+        faults = [] if beyond_cure else verdict.network_faults(point, residuals, shift)
         beyond_cure += verdict.missed_waves(point) if trained["has_waves"] else []
         if faults and not beyond_cure and trained["can_grow"] and self._number < MAX_ROUNDS:
             return self._refined(z, own, context).prepared()
@@ -111,23 +102,18 @@ class LastLayerFit:
         details = verdict.described(point) | {"unseen_residuals": residuals, "finer_network_moves_sd": shift}
         details["state_prior_moves_sd"] = float(prior_shifts.max(initial=0))
         review = review_of(self._task, findings, details, self._task.prior.reported(point.values), trained["losses"])
-        has_surrogate = self._is_costly and len(point.z) and np.isfinite(own.weights).all()
-        state = {"interpolant": self._surrogate(z, own.weights, degree) if degree else None} if has_surrogate else {}
+        has_surrogate = self._is_costly and len(point.z)
+        state = {"interpolant": surrogate_for_weights(point, self.model_axes, draws, z, own)} if has_surrogate else {}
         return replace(review, state=state, log_evidence_error=2 * bias)  # The finer network has an error too.
 
     def _shift(self, z: Floats, own: Solution) -> tuple[float, float]:
         other = storage.load_point(self._trained["other"], self._task)
         return checks.posterior_shift(self.point, other, z, own, np.ones(len(z)))
 
-    def _surrogate(self, z: Floats, weights: Floats, degree: int) -> State | None:
-        """The weights as a polynomial in the parameters, if that is accurate, so that many draws cost few solves."""
-        x, point, length = z[:, self.model_axes], self.point, self.point.output.collocation.length
-        degrees = [each for each in range(degree, MAX_DEGREE + 1) if 2 * num_terms(x.shape[1], each) <= len(z)]
-        polynomials = [Polynomial.fit(x, weights, each) for each in degrees]
-        errors = [np.mean(length(each.leave_one_out(x, weights)) ** 2) for each in polynomials]
-        variance = np.mean(length(weights - weights.mean(axis=0)) ** 2) + np.mean(length(checks.free_part(point)) ** 2)
-        is_accurate = np.sqrt(min(errors)) < SURROGATE_TOLERANCE * np.sqrt(variance) + 1e-6
-        return vars(polynomials[np.argmin(errors)]) if is_accurate else None
+    def _checked(self, draws: Draws) -> Floats:
+        if checks.is_dear(self.point) and 0 < len(self.point.z) < FEW_DRAWS - 4:
+            return checks.typical_draws(draws.flat, max(len(self.point.z) + 4, FEW_DRAWS // 2))
+        return draws.some(FEW_DRAWS if self._is_costly else 4 * FEW_DRAWS)
 
     def _predict(self, z: Floats) -> Floats:
         if self._is_pinned:

@@ -5,6 +5,7 @@ import numpy as np
 from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer.output_layer import Solution
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint
+from retrodict.numerics.modes import NEGLIGIBLE
 
 WIDENING = 10.0
 VAGUE_SD = 0.25
@@ -51,7 +52,9 @@ def _of_widening(point: LinearisationPoint, z: Floats, own: Solution) -> Floats:
     for slack in (1, WIDENING):
         changes = {"amplitude": WIDENING * point.output.amplitude, "residual_sd": slack * point.output.residual_sd}
         if wider := point.changed(**changes):
-            shifts = mean_shifts(point, z, wider.log_densities(z) - point.output.log_posterior(z, own))
+            gains = wider.log_densities(z) - point.output.log_posterior(z, own)
+            # If the evidence rules out so wide a prior, one half way to it is as far as need be allowed for.
+            shifts = mean_shifts(point, z, gains) * np.where(is_vague(point) | (gains.mean() > -NEGLIGIBLE), 1, 0.5)
         if np.isfinite(shifts).all():
             break
     return shifts

@@ -12,8 +12,6 @@ from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 from retrodict.numerics.modes import LEAST_SHARE, Mode
 from retrodict.runtime.serialisation import State
 
-MAX_SHIFT = 1.75 * checks.TOLERANCE
-"""Looser than what growth aims at, since both are estimates from a few draws."""
 PENALTY = Finding(
     "penalty",
     'With physics = "penalty" the posterior favours parameters that make the equations easy for the network, and so '
@@ -56,7 +54,7 @@ def network_faults(point: LinearisationPoint, residuals: checks.Residuals, shift
         faults.append("No finer network could be solved, to check this one against.")
     elif shift == np.inf:
         faults.append("The network's equations cannot be solved at some of the posterior's draws.")
-    elif shift is not None and shift >= MAX_SHIFT:
+    elif shift is not None and shift >= checks.MAX_SHIFT:
         faults.append(f"Another network, with other cells, moves the posterior by {shift:.2g} sd.")
     return [" ".join([*faults, advice.for_network(point)])] if faults else []
 
