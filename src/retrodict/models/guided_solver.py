@@ -18,7 +18,7 @@ from retrodict.language.arrays import Floats
 from retrodict.models.equations.goodness_of_fit import GoodnessOfFit
 from retrodict.models.equations.system import System
 from retrodict.models.solver.model import Solver
-from retrodict.numerics.modes import NEGLIGIBLE, NEGLIGIBLE_ESTIMATE, Mode
+from retrodict.numerics.modes import NEGLIGIBLE, NEGLIGIBLE_ESTIMATE, Mode, log_standard_normal
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -29,6 +29,15 @@ NUDGE, UPSET, LEAST_UPSET = 1e-3, 0.3, 3
 # Imported only when needed, since most fits never are guided.
 _ESTIMATE = "retrodict.models.bpinn.last_layer.estimate:oscillating_estimate"
 _SHOOT = "retrodict.models.shooting:shoot"
+_GUIDED = Finding("method", "Shooting from the prior fails here, so the solver started from a B-PINN's fit.")
+_SEVERAL = Finding(
+    "not_converged", "A B-PINN finds several modes, and the draws are of one. Choose with `require` or the priors."
+)
+_LOST = Finding(
+    "not_converged",
+    "A B-PINN follows the readings, but no solved trajectory does: it is too sensitive, as in long chaos. The numbers "
+    "are the network's rough estimate. Fit a shorter stretch of the readings.",
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -90,11 +99,13 @@ class _Guide:
         """Each finer solver has a mode of its own, since chaos magnifies the change."""
         target = _uncounted(prepared.target)
         start = self._mode(target)
+        if self._falls_short(target, start.z[None]):
+            return self._from_network(prepared)
 
         def review(draws: Draws, context: Context) -> Review | Prepared:
             if isinstance(outcome := prepared.review(draws, context), Prepared):
                 return self.started(outcome)
-            return replace(outcome, findings=[self._finding(target, start), *outcome.findings])
+            return replace(outcome, findings=[_GUIDED if self.found["is_only_mode"] else _SEVERAL, *outcome.findings])
 
         return replace(prepared, target=replace(prepared.target, start=start), review=review)
 
@@ -105,19 +116,17 @@ class _Guide:
     def _falls_short(self, target: Target, z: Floats) -> bool:
         return not target.log_likelihood(z)[0] > self.found["log_likelihood"] - NEGLIGIBLE_ESTIMATE
 
-    def _finding(self, target: Target, start: Mode) -> Finding:
-        if self._falls_short(target, start.z[None]):
-            values = target.prior.reported(target.prior.values(self.found["mode"]["z"][None]))
-            near = ", ".join(f"{name} = {x[0]:.4g}" for name, x in values.items())
-            return Finding(
-                "not_converged",
-                f"A B-PINN follows the readings near {near}, but no solved trajectory does: it is too sensitive, as "
-                "in long chaos. Fit a shorter stretch of the readings.",
-            )
-        if not self.found["is_only_mode"]:
-            message = "A B-PINN finds several modes, and the draws are of one. Choose with `require` or the priors."
-            return Finding("not_converged", message)
-        return Finding("method", "Shooting from the prior fails here, so the solver started from a B-PINN's fit.")
+    def _from_network(self, prepared: Prepared) -> Prepared:
+        """The network's Laplace approximation stands in, since an engine would search for the needle in vain."""
+        estimate = Mode(**self.found["mode"])
+
+        def log_likelihood(z: Floats) -> Floats:
+            whitened = np.linalg.solve(estimate.root, (z - estimate.z).T).T
+            return log_standard_normal(whitened) - log_standard_normal(z)
+
+        predictor = replace(prepared.target.predictor, log_likelihood=log_likelihood, is_slow=False)
+        target = replace(prepared.target, predictor=predictor, gradient=None, start=estimate)
+        return replace(prepared, target=target, review=lambda *_: Review(findings=[_LOST]), has_evidence=False)
 
 
 def _is_chaotic(target: Target) -> bool:

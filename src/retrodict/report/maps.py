@@ -16,7 +16,7 @@ from retrodict.results.grids import EvaluationGrid, box_grid, domain_grid
 from retrodict.results.quantities import Quantity
 from retrodict.results.result import Result
 
-_MOST_STATES = 4
+_MOST_STATES, _MOST_FIELDS = 12, 4  # The first is for equations too.
 _NUM_DRAWS, _NUM_SLOW_DRAWS = 100, 10  # The second is for costly models, and for residuals.
 
 
@@ -29,7 +29,7 @@ def state_panels(result: Result, hidden_only: bool = False) -> list[Panel]:
     if hidden_only and len(setup.signature.domain) == 1:
         seen = {use for o in setup.likelihood.observations if len(o.probes) == 1 for use in o.probes}
         states = {name: node for name, node in states.items() if node not in seen}
-    shown = dict(list(states.items())[: _MOST_STATES if len(setup.signature.domain) == 1 else 2])
+    shown = dict(list(states.items())[:_MOST_STATES])
     count = _NUM_DRAWS if can_run(result) else _NUM_SLOW_DRAWS
     return _panels(result, shown, domain_grid(setup.model, 2), count)
 
@@ -40,7 +40,7 @@ def field_panels(result: Result) -> list[Panel]:
         if unknown.basis:
             grid = box_grid(dict(zip(setup.resolver.functions[name], unknown.basis.box, strict=True)), 2)
             panels += _panels(result, {name: setup.resolver.resolve(Name(name))}, grid, 4 * _NUM_DRAWS)
-    return panels[:_MOST_STATES]
+    return panels[:_MOST_FIELDS]
 
 
 def equation_panels(result: Result) -> list[Panel]:
@@ -55,7 +55,8 @@ def equation_panels(result: Result) -> list[Panel]:
         more = model.signature.conditions[len(node.args) :]
         return Apply(node.name, (*node.args, *map(Name, more)), (*node.orders, *[0] * len(more)))
 
-    nodes = {text: transform(node, with_every_condition) for text, node in list(model.residuals().items())[:2]}
+    shown = list(model.residuals().items())[:_MOST_STATES]
+    nodes = {text: transform(node, with_every_condition) for text, node in shown}
     grid = domain_grid(model, 2)
     draws, note = _draws(result, nodes, grid, _NUM_SLOW_DRAWS)
     caption = "How far the network misses {} (root mean square over draws).{}"

@@ -1,4 +1,4 @@
-"""The dispersion relation of the linearised equations: how fast their free solutions oscillate.
+"""How fast solutions oscillate: freely, by the dispersion relation of the linearised equations, or when driven.
 
 A network that is too coarse for an oscillation shows no residual. It holds the state flat, which meets the equations
 too. So the resolution that other values of the parameters need must be read from the equations themselves.
@@ -13,11 +13,37 @@ from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 NUM_POINTS = 8  # At which the coefficients are frozen.
 MAX_DAMPING = 0.5  # Decay for each radian. With more, a solution is gone within a period.
 MAX_TURN = 1e7  # Roots beyond this are the infinite ones of constraints, blurred by rounding.
+LINE_POINTS, OFF_CENTRE = 2000, 0.382  # Along each axis, at a share of the others that is unlikely to be a node.
+LEAST_STEP = 1e-12  # Of a residual's size. Less may be rounding.
 SHIFT = 0.9 + 0.4j  # Any number that is unlikely to be a root.
 
 
 def phase_changes(point: LinearisationPoint, z: Floats) -> Floats:
-    """(draw, coordinate): the radians by which the fastest wave turns across the domain, about the point's state.
+    """For each coordinate, the most radians by which a wave turns across the domain, at any of the draws."""
+    return np.maximum(_of_free_waves(point, z).max(axis=0), _of_forcing(point, z))
+
+
+def _of_forcing(point: LinearisationPoint, z: Floats) -> Floats:
+    """From the turning points of each residual at a fixed state. Zero unless the parameters set their number."""
+    task, geometry = point.task, point.task.formulation.geometry
+    values, changes = task.prior.values(z), np.zeros(len(geometry.domain))
+    for axis, ends in enumerate(geometry.domain.values()):
+        points = np.tile(geometry.low + OFF_CENTRE * (geometry.high - geometry.low), (LINE_POINTS, 1))
+        points[:, axis] = np.linspace(ends[0], ends[1], LINE_POINTS)
+        columns = {name: x[:LINE_POINTS] for name, x in task.everywhere(points, np.ones_like(points)).columns.items()}
+        for formulas in task.formulation.residuals.values():
+            channels = list(task.typical(point.network.scales, formulas.channels))
+            residuals = task.prior.evaluate(formulas.program, values, columns, channels)[0]
+            steps = np.diff(np.broadcast_to(residuals, (len(z), LINE_POINTS)))
+            turns = np.sum(
+                steps[:, 1:] * steps[:, :-1] < -((LEAST_STEP * np.nanmedian(np.abs(residuals))) ** 2), axis=1
+            )
+            changes[axis] = max(changes[axis], np.pi * turns.max() * (np.ptp(turns) > 2))
+    return changes
+
+
+def _of_free_waves(point: LinearisationPoint, z: Floats) -> Floats:
+    """(draw, coordinate), about the point's state.
 
     With time, the waves are those in time that span the domain once in space. Otherwise they run along each axis.
     """

@@ -41,7 +41,7 @@ class Survey:
             return np.zeros(len(self.point.network.splines.axes))
         far = 3 * np.eye(len(self.point.z))[self._axes[:NUM_PROBED]]
         z = np.concatenate([self._draws(NUM_PROBED, np.random.default_rng(0)), far, -far])
-        return dispersion.phase_changes(self.point, z).max(axis=0)
+        return dispersion.phase_changes(self.point, z)
 
     @property
     def has_waves(self) -> bool:
@@ -62,7 +62,10 @@ class Survey:
             found = self._climbed(np.where(is_drawn, self._draws(count, rng), best.z), found)
             if found[0].log_mass < best.log_mass + 1:
                 break
-        return [mode for mode in found if mode.log_mass > found[0].log_mass - NEGLIGIBLE]
+        hopeful = _heavy(found, NEGLIGIBLE_ESTIMATE)
+        if output.residual_sd > SURVEY_SD:
+            hopeful = [self.trainer.tightened(mode, SURVEY_SD / 2) for mode in hopeful]
+        return _heavy(hopeful, NEGLIGIBLE)
 
     def _climbed(self, z: Floats, known: list[LinearisationPoint]) -> list[LinearisationPoint]:
         """The known modes, and those above the best of `z`."""
@@ -73,17 +76,11 @@ class Survey:
         for index in np.argsort(-levels, kind="stable")[: 4 * NUM_CLIMBED]:
             if len(starts) == NUM_CLIMBED or not levels[index] > -np.inf:
                 break
-            if any(mode.is_near(z[index]) for mode in (*starts, *found)):
-                continue
-            if start := linearise(output, z[index], solution.weights[index]):
+            is_new = not any(mode.is_near(z[index]) for mode in (*starts, *found))
+            if is_new and (start := linearise(output, z[index], solution.weights[index])):
                 starts.append(start)
-                mode = self.trainer.maximised(start, ROUGHLY)
-                if mode.output.residual_sd > SURVEY_SD:
-                    is_hopeful = mode.log_mass > max(each.log_mass for each in (mode, *found)) - NEGLIGIBLE_ESTIMATE
-                    mode = self.trainer.tightened(mode, SURVEY_SD / 2) if is_hopeful else mode
-                if not any(other.is_near(mode.z) for other in found):
-                    found.append(mode)
-        return sorted(found, key=lambda mode: -mode.log_mass)
+                found.append(self.trainer.maximised(start, ROUGHLY))
+        return _heavy(found, np.inf)
 
     @cached_property
     def _axes(self) -> np.ndarray:
@@ -114,3 +111,12 @@ class Survey:
             if network.size * network.band_width < NETWORK_ENTRIES or cells.max() < 2:
                 return network
             cells = cells / 1.1
+
+
+def _heavy(modes: list[LinearisationPoint], depth: float) -> list[LinearisationPoint]:
+    """The distinct ones within so many nats of the heaviest, which comes first."""
+    kept: list[LinearisationPoint] = []
+    for mode in sorted(modes, key=lambda mode: -mode.log_mass):
+        if not kept or (mode.log_mass > kept[0].log_mass - depth and not any(each.is_near(mode.z) for each in kept)):
+            kept.append(mode)
+    return kept

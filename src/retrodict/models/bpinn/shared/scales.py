@@ -12,6 +12,7 @@ from retrodict.models.bpinn.shared.task import Task, as_normal
 
 NUM_POINTS = 32  # For each equation or condition; only an order of magnitude is needed.
 LEAST_SPREAD = 1e-7  # Of the offset. Less may be the error of the bisection.
+LEAST_SLOPE, FAR = 0.5, 1e35  # Of a row's slope in the state, over the median; and values that show it in any units.
 LARGEST_LOG, NUM_BISECTIONS = 80.0, 36  # Roots from 1e-35 to 1e35, to nine digits.
 
 
@@ -45,8 +46,16 @@ class FirstGuess:
             given = [trial if index == state else self.offsets[index] for index, _ in formulas.channels]
             return self._residuals(formulas, row_set, given)
 
+        def roots(formulas: Formulas, row_set: RowSet) -> Floats:
+            """A row that barely sees the state, such as a velocity along a beam across it, implies a wild value."""
+            own, gaps = partial(residuals, formulas, row_set), np.zeros(row_set.size)
+            if formulas.is_affine:
+                slopes = np.abs(own(np.full((1, row_set.size), FAR)) - own(np.full((1, row_set.size), -FAR))).ravel()
+                gaps[slopes < LEAST_SLOPE * np.median(slopes)] = np.nan
+            return _roots(lambda trial: own(trial) + gaps, row_set.size)
+
         found = [
-            _roots(partial(residuals, formulas, row_set), row_set.size)
+            roots(formulas, row_set)
             for formulas, row_set in self._lines[len(self._task.formulation.system.equations) :]
             if state in dict(formulas.channels) and not any(any(orders) for _, orders in formulas.channels)
         ]
