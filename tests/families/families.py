@@ -24,10 +24,6 @@ class Case:
         return f"y ~ normal({self.curve}, {'sigma' if isinstance(noise, Axis) else noise})"
 
 
-def draw_case(family, seed):
-    return FAMILIES[family](np.random.default_rng([seed, *family.encode()]))
-
-
 def _log_uniform(rng, low, high):
     return float(f"{np.exp(rng.uniform(np.log(low), np.log(high))):.3g}")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
-from families import draw_case
+from catalogue import draw_case
 from quadrature import Exact
 
 import retrodict as rd

@@ -88,4 +88,6 @@ def stirred_cell(rng):
     return _flow(rng, _doppler(rng), velocity, equations)
 
 
-NETWORK_FAMILIES = {each.__name__: each for each in (open_oscillator, plucked_oscillator, any_viscosity, stirred_cell)}
+FAMILIES = {each.__name__: each for each in (open_oscillator, plucked_oscillator, any_viscosity, stirred_cell)}
+UNSETTLED = {"any_viscosity"}
+"""Families whose readings say nothing, where "not converged" is as good an answer as the prior."""

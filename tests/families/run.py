@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import numpy as np
-from families import FAMILIES, draw_case
+from catalogue import FAMILIES, draw_case
 from judge import OUTCOMES, RIGHT, WRONG, kolmogorov_distance, run_trial
 
 LEVELS = [0.025, 0.16, 0.5, 0.84, 0.975]

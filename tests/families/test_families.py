@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from families import FAMILIES, draw_case
+from catalogue import FAMILIES, draw_case
 from judge import RIGHT, WRONG, faults, fit_case, run_trial
+from network_families import UNSETTLED
 from quadrature import Separable, uniform
 from scipy import stats
 
@@ -12,7 +13,7 @@ from scipy import stats
 def test_no_random_problem_is_converged_and_wrong_and_most_are_right():
     trials = [run_trial(family, seed) for family in FAMILIES for seed in range(10)]
     assert not [str(trial) for trial in trials if trial.outcome == WRONG]
-    assert np.mean([trial.outcome == RIGHT for trial in trials]) >= 0.9
+    assert np.mean([trial.outcome == RIGHT for trial in trials if trial.family not in UNSETTLED]) >= 0.9
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])

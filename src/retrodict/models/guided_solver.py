@@ -18,6 +18,7 @@ from retrodict.language.arrays import Floats
 from retrodict.models.equations.goodness_of_fit import GoodnessOfFit
 from retrodict.models.equations.system import System
 from retrodict.models.solver.model import Solver
+from retrodict.numerics.linalg import inverse
 from retrodict.numerics.modes import NEGLIGIBLE, NEGLIGIBLE_ESTIMATE, Mode, log_standard_normal
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
@@ -121,7 +122,7 @@ class _Guide:
         estimate = Mode(**self.found["mode"])
 
         def log_likelihood(z: Floats) -> Floats:
-            whitened = np.linalg.solve(estimate.root, (z - estimate.z).T).T
+            whitened = (z - estimate.z) @ inverse(estimate.root).T
             return log_standard_normal(whitened) - log_standard_normal(z)
 
         predictor = replace(prepared.target.predictor, log_likelihood=log_likelihood, is_slow=False)

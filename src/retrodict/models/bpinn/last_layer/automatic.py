@@ -6,11 +6,12 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Floats
 from retrodict.models.bpinn.last_layer import architecture, checks, tuning
 from retrodict.models.bpinn.last_layer.growth import refine
+from retrodict.models.bpinn.last_layer.modes import beside
 from retrodict.models.bpinn.last_layer.readings import ties_distant_points
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint, linearise
 from retrodict.models.bpinn.last_layer.survey import Survey
 from retrodict.models.bpinn.last_layer.trainer import Trained, Trainer, unsolvable
-from retrodict.numerics.modes import NEGLIGIBLE, Mode
+from retrodict.numerics.modes import NEGLIGIBLE
 
 LOOSE_SD = 5e-3  # The residual scale at which the first fit ends.
 HEAVIER = 2.0  # In log mass: for a mode that is so much heavier, the network is refined anew.
@@ -40,11 +41,10 @@ def _from_survey(survey: Survey, known: LinearisationPoint | None = None) -> Tra
     if known and checks.log_likelihood(best) < checks.log_likelihood(known) + NEGLIGIBLE:
         return None
     trained = _refined_at_best(survey.trainer, best)
-    # The final network may be too coarse for the others, so their weights are those of the survey.
-    rise, found = trained.point.log_mass - best.log_mass, [trained.point, *trained.other_modes]
-    rivals = [Mode(z=mode.z, log_density=mode.log_density + rise, root=mode.root) for mode in others]
-    rivals = [rival for rival in rivals if not any(rival.is_near(mode.z) for mode in found)]
-    return replace(trained, other_modes=[*trained.other_modes, *rivals], has_waves=True)
+    # The final network may be too coarse for the others, or its prior too smooth, so their weights are the survey's.
+    rivals = beside(trained.point, modes, trained.point.log_mass - best.log_mass) if others else []
+    unseen = [mode for mode in trained.other_modes if not any(rival.is_near(mode.z) for rival in rivals)]
+    return replace(trained, other_modes=[*rivals, *unseen], has_waves=True)
 
 
 def _refined_at_best(trainer: Trainer, point: LinearisationPoint) -> Trained:

@@ -15,6 +15,7 @@ from retrodict.language.arrays import Floats
 from retrodict.likelihood.signature import Forward, Probe
 from retrodict.models.bpinn.last_layer import checks, sensitivity, storage, verdict
 from retrodict.models.bpinn.last_layer.growth import refine
+from retrodict.models.bpinn.last_layer.modes import beside
 from retrodict.models.bpinn.last_layer.output_layer import Solution
 from retrodict.models.bpinn.last_layer.prediction import SEED_KEY, Z_KEY, bound
 from retrodict.models.bpinn.last_layer.search import linearise
@@ -96,7 +97,10 @@ class LastLayerFit:
         beyond_cure += verdict.missed_waves(point) if trained["has_waves"] else []
         if faults and not beyond_cure and trained["can_grow"] and self._number < MAX_ROUNDS:
             return self._refined(z, own, context).prepared()
-        missed = verdict.missed_modes([point, *map(storage.load_mode, trained["rivals"])], draws.flat)
+        modes = [point, *map(storage.load_mode, trained["rivals"])]
+        missed = verdict.missed_modes(modes, draws.flat)
+        if trained["has_waves"] and not (missed or self._is_pinned):
+            missed = verdict.misweighed_modes(modes, draws.flat)
         findings = [Finding("not_converged", fault) for fault in (*beyond_cure, *faults, *missed)]
         findings += [verdict.PENALTY] if point.output.rule == "penalty" else []
         details = verdict.described(point) | {"unseen_residuals": residuals, "finer_network_moves_sd": shift}
@@ -133,6 +137,11 @@ class LastLayerFit:
                 best = z[np.argmax(log_densities)]
                 finer = linearise(finer.output, best, finer.solve(best[None]).weights[0]) or finer
             trainer = Trainer(self._task, finer.z, progress=context.progress, losses=list(self._trained["losses"]))
-            return storage.dump(refine(trainer, finer), trainer.losses) | {"has_waves": self._trained["has_waves"]}
+            refined = replace(refine(trainer, finer), has_waves=self._trained["has_waves"])
+            if refined.has_waves and self._trained["rivals"]:  # Only the survey could find those.
+                rise, rivals = refined.point.log_mass - self.point.log_mass, self._trained["rivals"]
+                modes = [self.point, *map(storage.load_mode, rivals)]
+                refined = replace(refined, other_modes=beside(refined.point, modes, rise))
+            return storage.dump(refined, trainer.losses)
 
         return LastLayerFit(self._task, self._scope, self._context, context.once("network", train), self._number + 1)

@@ -1,5 +1,7 @@
 """Multistart search for secondary modes. Engines start from the network's own mode, so the looking is done here."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from retrodict.language.arrays import Floats
@@ -7,7 +9,7 @@ from retrodict.models.bpinn.last_layer.architecture import carried_over
 from retrodict.models.bpinn.last_layer.output_layer import OutputLayer
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint, linearise, maximise
 from retrodict.models.bpinn.last_layer.trainer import ROUGHLY
-from retrodict.numerics.modes import NEGLIGIBLE, NEGLIGIBLE_ESTIMATE, valley_between
+from retrodict.numerics.modes import NEGLIGIBLE, NEGLIGIBLE_ESTIMATE, Mode, valley_between
 
 # Every candidate costs solves, so each of these trades time against the chance of missing a mode.
 SCREENED_ENTRIES, FEWEST_SCREENED, MOST_SCREENED = 5_000_000, 6, 128  # Draws from the prior.
@@ -28,6 +30,12 @@ def find_other_modes(cheap: LinearisationPoint, final: LinearisationPoint) -> li
         if mode and mode.log_mass > final.log_mass - NEGLIGIBLE and not any(m.is_near(mode.z) for m in (final, *found)):
             found.append(mode)
     return found
+
+
+def beside(point: LinearisationPoint, modes: Sequence[Mode], rise: float) -> list[Mode]:
+    """Those of another network's modes that are not the point's own, with their log densities raised to match."""
+    others = [mode for mode in modes if not mode.is_near(point.z)]
+    return [Mode(z=mode.z, log_density=mode.log_density + rise, root=mode.root) for mode in others]
 
 
 def _mode_from(output: OutputLayer, z: Floats, weights: Floats) -> LinearisationPoint | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import softmax
 
 from retrodict.errors import Finding, listing
 from retrodict.language.arrays import Floats
@@ -12,6 +13,7 @@ from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 from retrodict.numerics.modes import LEAST_SHARE, Mode
 from retrodict.runtime.serialisation import State
 
+MAX_SHARE_ERROR = 0.05  # Of the whole posterior, in any one mode.
 PENALTY = Finding(
     "penalty",
     'With physics = "penalty" the posterior favours parameters that make the equations easy for the network, and so '
@@ -109,3 +111,15 @@ def missed_modes(modes: Sequence[Mode], z: Floats) -> list[str]:
     if len(modes) == 1 or all(mode.is_near(z).any() for mode in modes if mode.log_mass > least):
         return []
     return ["The posterior has several modes and the draws miss one. Choose between them with `require` or the priors."]
+
+
+def misweighed_modes(modes: Sequence[Mode], z: Floats) -> list[str]:
+    """The prior of a free state favours slow waves, so it can choose among aliases that the survey found alike."""
+    distances = [np.linalg.norm(np.linalg.solve(mode.root, (z - mode.z).T), axis=0) for mode in modes]
+    shares = np.bincount(np.argmin(distances, axis=0), minlength=len(modes)) / len(z)
+    if np.abs(shares - softmax([mode.log_mass for mode in modes])).max() < MAX_SHARE_ERROR:
+        return []
+    return [
+        "Several frequencies fit the readings, and their weights depend on the automatic prior of the state. State "
+        "the missing conditions, with unknowns in them, or choose a frequency with `require` or the priors."
+    ]
