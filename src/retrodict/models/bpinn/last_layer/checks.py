@@ -16,8 +16,9 @@ TOLERANCE = 0.04
 """How far a finer network may move a quantile, in sds. What is left after all refinement is about twice that."""
 MAX_SHIFT = 1.75 * TOLERANCE
 """For the verdict. It is looser than what growth aims at, since both are estimates from a few draws."""
-DEAR_ENTRIES, DEAR_TOLERANCE = 2_000_000, 1.5 * TOLERANCE
-"""Past the first size every solve is worth saving, and growth leaves the verdict a narrower margin."""
+LAST_TOLERANCE = 1.5 * TOLERANCE
+"""Where another level would be dear or near to rounding, growth leaves the verdict a narrower margin."""
+DEAR_ENTRIES, NEAR_ROUNDING = 2_000_000, 1.5e-5  # The size of a linearisation, and a residual sd.
 QUANTILE_PER_MEAN = 1.2  # A quantile moves by little more than the bound on the shift of a mean.
 STATE_LENIENCY = 5  # The state as a whole, which predictions will ask for, may move by so many times as much.
 LEAST_DERIVED_SD, LEAST_STATE_SD = 2e-3, 5e-3  # As shares of their size, for what is known all but exactly.
@@ -29,7 +30,8 @@ Residuals: TypeAlias = dict[str, dict[str, float]]
 
 
 def tolerance(point: LinearisationPoint) -> float:
-    return DEAR_TOLERANCE if is_dear(point) else TOLERANCE
+    is_near_rounding = not point.output.is_pinned and point.output.residual_sd < NEAR_ROUNDING
+    return LAST_TOLERANCE if is_dear(point) or is_near_rounding else TOLERANCE
 
 
 def is_dear(point: LinearisationPoint) -> bool:

@@ -30,7 +30,7 @@ HIDDEN_SHIFT, WIDEST = 0.1, 1000  # The prior of hidden states is widened while 
 
 
 def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
-    cheap, has_shrunk = None, False
+    cheap, has_shrunk, least_excess = None, False, np.inf
     for level in range(MAX_LEVELS):
         point = settled(trainer, point, is_patient=level < LOOSE_LEVELS and point.output.num_entries < PATIENT_ENTRIES)
         cheap = point if cheap is None or point.output.num_entries < CHEAP_ENTRIES else cheap
@@ -49,9 +49,12 @@ def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
                     return Trained(finer, point)  # With nothing to sample, the better of the two costs no more.
                 return Trained(point, finer, find_other_modes(cheap, point))
             point = changed
-        elif tighter := _tighter(trainer, point, draws):
+        elif tighter := _tighter(point, draws):
             point, has_shrunk = tighter if has_shrunk else _shrunk(tighter), True
+        elif draws and _is_tightest(point) and not excess < least_excess:
+            break  # More cells only add to the rounding.
         else:
+            least_excess = min(excess, least_excess)
             is_near = excess < NEAR_EXCESS and checks.is_dear(finer)
             point = (is_near and _finer(point, levels=0.5)) or finer
     if point.output.inverse_temperature < 1:
@@ -135,6 +138,10 @@ def _distance(point: LinearisationPoint) -> float:
     return float(collocation.length((point.weights - collocation.weights)[None])[0])
 
 
+def _is_tightest(point: LinearisationPoint) -> bool:
+    return not point.output.is_pinned and point.output.residual_sd < 4 * TIGHTEST_SD
+
+
 def _is_decided_by_prior(point: LinearisationPoint, draws: checks.LaplaceDraws) -> bool:
     """By such a margin that no refinement would make the fit converge."""
     if point.output.is_pinned or point.output.residual_sd > FIRST_SD or len(draws.z) <= len(point.z):
@@ -155,23 +162,14 @@ def _wider(point: LinearisationPoint, draws: checks.LaplaceDraws) -> Linearisati
     return wider if shifts.max() > HIDDEN_SHIFT else None
 
 
-def _tighter(
-    trainer: Trainer, point: LinearisationPoint, draws: checks.LaplaceDraws | None
-) -> LinearisationPoint | None:
+def _tighter(point: LinearisationPoint, draws: checks.LaplaceDraws | None) -> LinearisationPoint | None:
     """The same network with tighter physics, if it can afford that and the slack is what moves the posterior."""
     output = point.output
     sd = max(output.residual_sd / 10, 3 * TIGHTEST_SD)
-    if output.is_pinned or sd > output.residual_sd / 2:
+    if output.is_pinned or sd > output.residual_sd / 2 or tuning.defect_of(point).residual_sd > sd / 3:
         return None
-    # Above the first sd, the evidence has already been asked.
-    if tuning.defect_of(point).residual_sd > (1.5 * output.residual_sd if output.residual_sd <= FIRST_SD else sd / 3):
-        return None
-    if not (tighter := point.changed(residual_sd=sd)):
-        return None
-    # In chaos, tighter physics narrows the posterior so much that the old mode falls outside it.
-    if tighter.log_density < point.log_density - 1 and output.num_entries < CHEAP_ENTRIES:
-        tighter = trainer.maximised(tighter)
-    if tighter.log_density < point.log_density - 1:
+    tighter = point.changed(residual_sd=sd)
+    if not tighter or tighter.log_density < point.log_density - 1:
         return None
     if draws and checks.posterior_shift(point, tighter, *draws)[0] < checks.tolerance(point):
         return None

@@ -29,7 +29,7 @@ from retrodict.numerics.rows import in_batches
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-COSTLY_ENTRIES = 100_000  # About a millisecond a step.
+COSTLY_ENTRIES = 100_000  # About a millisecond a step, which splines in several coordinates always take.
 MAX_EMULATED_AXES = 8  # With more, an emulator needs too many runs to be worth it.
 BATCH_SIZE = 512  # Draws whose weights are held at once.
 MAX_ROUNDS = 3  # Of refining after a review; each runs the engine again.
@@ -58,7 +58,8 @@ class LastLayerFit:
     def __init__(self, task: Task, scope: Scope, context: Context, trained: State, number: int = 0) -> None:
         self._task, self._scope, self._context, self._trained, self._number = task, scope, context, trained, number
         self.point = storage.load_point(trained["anchor"], task)
-        self._is_pinned, self._is_costly = self.point.output.is_pinned, self.point.output.num_entries > COSTLY_ENTRIES
+        output, is_product = self.point.output, len(trained["anchor"]["axes"]) > 1
+        self._is_pinned, self._is_costly = output.is_pinned, is_product or output.num_entries > COSTLY_ENTRIES
         self.model_axes = task.likelihood.model_axes if self._is_pinned else np.arange(task.prior.dimension)
 
     def prepared(self) -> Prepared:
