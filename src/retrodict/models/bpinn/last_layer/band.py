@@ -15,9 +15,10 @@ def full_bands(matrices: Floats) -> Floats:
 class BandCholesky:
     """Banded Cholesky factors of a batch, taken end to end as one matrix. One that has none gives NaN, and no other."""
 
-    def __init__(self, bands: Floats) -> None:
+    def __init__(self, bands: Floats, may_overwrite: bool = False) -> None:
         num_draws, size, width = bands.shape
-        self._factors = np.array(bands, order="C")
+        # After a failure, the rest of a batch is factored again from the bands.
+        self._factors = np.array(bands, order="C", copy=None if may_overwrite and num_draws == 1 else True)
         self._failed: np.ndarray = ~np.all(np.isfinite(bands[:, :, 0]), axis=1)
         first = 0
         while first < num_draws:
@@ -27,7 +28,7 @@ class BandCholesky:
                 break
             first += (stopped - 1) // size
             self._failed[first] = True
-            self._factors[first:] = bands[first:]
+            self._factors[first + 1 :] = bands[first + 1 :]
 
     @property
     def log_determinant(self) -> Floats:

@@ -90,7 +90,8 @@ class LaplaceDraws(NamedTuple):
     def of(cls, point: LinearisationPoint, is_fixed: bool) -> "LaplaceDraws":
         count = 0 if is_fixed or not len(point.z) else max(2, min(point.output.batch_size, 8))
         normals = np.random.default_rng(0).standard_normal((count, len(point.z)))
-        normals = np.concatenate([np.zeros((1, len(point.z))), normals, -normals])
+        left, _, right = np.linalg.svd(normals, full_matrices=False)  # So few must not point the same way.
+        normals = np.concatenate([np.zeros((1, len(point.z))), left @ right, -left @ right])
         normals /= np.maximum(_rms(normals, 0), 1e-9)  # Each axis gets a spread of one sd, however few the draws.
         z = point.z + normals @ point.root.T
         own = point.solve(z)

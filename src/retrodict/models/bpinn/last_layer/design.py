@@ -138,14 +138,14 @@ class ScatteredDesign(Design):
 
     @cached_property
     def _places(self) -> tuple[np.ndarray, np.ndarray]:
-        lower, places = _band_places(self._groups[2], self.network.band_width)
-        return np.flatnonzero(lower), places
+        return _band_places(self._groups[2], self.network.band_width)
 
 
 def _band_places(numbers: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
     """For blocks about these weights: which entries lie in the lower triangle, and where in the flattened band."""
-    below = numbers[..., :, None] - numbers[..., None, :]
-    return below >= 0, (numbers[..., None, :] * width + below)[below >= 0]
+    rows, columns = numbers[..., :, None], numbers[..., None, :]
+    lower = np.flatnonzero(rows >= columns)
+    return lower, (rows + columns * (width - 1)).take(lower)
 
 
 def _add_one_by_one(rows: Floats, numbers: np.ndarray, bands: Floats) -> None:
@@ -156,7 +156,7 @@ def _add_one_by_one(rows: Floats, numbers: np.ndarray, bands: Floats) -> None:
             pattern = own - own.min()
             lower, places = _band_places(pattern, width)
         for band, row in zip(bands, rows[:, group], strict=True):
-            np.add.at(band.reshape(-1)[own.min() * width :], places, (row.T @ row)[lower])
+            np.add.at(band.reshape(-1)[own.min() * width :], places, (row.T @ row).take(lower))
 
 
 def _equal_groups(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

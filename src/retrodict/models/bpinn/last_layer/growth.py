@@ -19,7 +19,8 @@ FIRST_SD, TIGHTEST_SD = 1e-4, 3e-7
 LOST_ERROR, COARSE_ERROR = 0.05, 2e-3
 """Errors per cell. Above the first, the equations alone give a state that says little about the parameters."""
 CHEAP_ENTRIES = 1_000_000  # The last network below this size is the one that looks for other modes.
-FAR_EVIDENCE, NEAR_EXCESS = 10.0, 4.0  # In nats; and in tolerances, of the shift that half a level should remove.
+FAR_EVIDENCE = 10.0  # In nats.
+LEVEL_GAIN = 15  # The factor by which a level reduces the shift, once the state is resolved.
 TUNED_SD = 3e-3  # A prior that was chosen with physics so tight is kept on a dear network.
 FEWEST_CELLS = 12  # Along each axis, when a network is shrunk.
 MAX_LEVELS, LOOSE_LEVELS = 16, 10  # Of refinement in all, and at the start while a lost state is not yet pinned.
@@ -55,8 +56,8 @@ def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
             break  # More cells only add to the rounding.
         else:
             least_excess = min(excess, least_excess)
-            is_near = excess < NEAR_EXCESS and checks.is_dear(finer)
-            point = (is_near and _finer(point, levels=0.5)) or finer
+            levels = np.log(2 * excess) / np.log(LEVEL_GAIN)  # So many should leave half the tolerance.
+            point = (levels < 1 and checks.is_dear(finer) and _finer(point, max(levels, 0.5))) or finer
     if point.output.inverse_temperature < 1:
         point = point.changed(inverse_temperature=1.0) or point
     point = trainer.maximised(point)

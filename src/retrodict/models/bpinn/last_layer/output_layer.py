@@ -162,7 +162,7 @@ class OutputLayer:
             log_occam = -(self._loss(values, weights + steps) + factor.log_determinant) / 2
         else:
             # The readings pull the weights from the mode of the physics alone, and this is what that costs.
-            alone = BandCholesky(hessian)
+            alone = BandCholesky(hessian, may_overwrite=True)
             pull = sum((each.gradient() + each.pull_back(each.change(steps)) for each in misfits), np.zeros_like(steps))
             log_occam = -(np.sum(pull * alone.solve(pull), axis=1) + factor.log_determinant - alone.log_determinant) / 2
         return steps, np.where(done, log_occam, np.nan), lengths
@@ -211,4 +211,4 @@ def factor_with(physics: Floats, misfits: list[Misfit]) -> BandCholesky:
     total = physics.copy() if misfits else physics
     for misfit in misfits:
         misfit.add_to(total)
-    return BandCholesky(total)
+    return BandCholesky(total, may_overwrite=bool(misfits))
