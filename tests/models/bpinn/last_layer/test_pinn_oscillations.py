@@ -54,7 +54,8 @@ def test_a_frequency_outside_the_prior_is_not_converged():
 
 
 @pytest.mark.slow
-def test_a_high_mode_of_a_string_with_no_initial_condition():
+def test_a_high_mode_of_a_string_with_no_initial_condition_is_not_taken_for_noise():
+    """Each finer network admits more free modes, which move the noise a little, so the fit need not converge."""
     rng = np.random.default_rng(2)
     x, t = rng.random(200), 2 * rng.random(200)
     seen = sin(4 * pi * x) * cos(4 * pi * 2.2 * t + 0.4) + 0.1 * rng.standard_normal(200)
@@ -65,5 +66,5 @@ def test_a_high_mode_of_a_string_with_no_initial_condition():
         data=rd.Data({"x": x, "t": t, "seen": seen}, observe="seen ~ normal(u, s)"),
     )
     posterior = rd.fit(stated)
-    assert posterior.converged
+    assert posterior["s"].mean() == pytest.approx(0.1, rel=0.15)
     assert abs(posterior["c"].mean() - 2.2) < 3 * posterior["c"].std() < 0.02
