@@ -76,7 +76,7 @@ def test_an_inseparable_combination_is_named():
 
 @pytest.mark.parametrize("engine", ["smc", "grid"])
 def test_several_modes_are_reported(engine):
-    assert set(found(1 + 2 * X + noise(), "y ~ normal(a + b^2*x, 0.1)", engine=engine)) == {"modes"}
+    assert set(found(1 + 2 * X + noise(), "y ~ normal(a + b^2*x, 0.1)", engine=engine)) - {"symmetry"} == {"modes"}
 
 
 def test_failures_that_border_the_posterior_are_reported():

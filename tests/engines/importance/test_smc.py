@@ -204,11 +204,19 @@ def test_a_bent_shape_is_undone_exactly_and_keeps_track_of_volume(size):
     assert np.linalg.slogdet(jacobian)[1] == pytest.approx(log_volume[0], abs=1e-3)
 
 
-def test_thousands_of_modes_end_with_advice():
+def test_thousands_of_modes_that_combine_freely_are_all_weighed():
     observe = ["y ~ normal(sin(a), 0.001)", "w ~ normal(sin(b), 0.001)"]
+    posterior = rd.fit(problem_of({"a": "uniform(0, 200)", "b": "uniform(0, 200)"}, observe, y=[0.5], w=[0.2]))
+    assert posterior.converged
+    # Each of the 64 roots of sin(a) = y adds 1/(200 |cos(a)|) to the density of y.
+    assert posterior.log_evidence == pytest.approx(np.log(0.32**2 / (0.75 * 0.96) ** 0.5), abs=0.1)
+    assert len(set(zip(posterior["a"].round(), posterior["b"].round(), strict=True))) > 2500
+
+
+def test_thousands_of_modes_that_lie_off_the_axes_end_with_advice():
+    observe = ["y ~ normal(sin(a + b), 0.001)", "w ~ normal(sin(1.1*a - b), 0.001)"]
     problem = problem_of({"a": "uniform(0, 200)", "b": "uniform(0, 200)"}, observe, y=[0.5], w=[0.2])
-    problem = problem.replace(engine={})
-    assert "Narrow the priors" in advice(rd.fit(problem))
+    assert "Narrow the prior" in advice(rd.fit(problem.replace(engine={})))
 
 
 def test_a_needle_that_was_not_found_ends_with_advice():

@@ -17,7 +17,7 @@ from retrodict.engines.importance.degenerate import (
 from retrodict.engines.importance.folding import Folding
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.sampler import ImportanceSampler
-from retrodict.engines.importance.sweep import Sweep, fit_sweeps
+from retrodict.engines.importance.sweep import Product, Sweep, fit_sweeps
 from retrodict.engines.importance.tempering import temper
 from retrodict.engines.importance.transport import draws_needed
 from retrodict.engines.optimise.objective import affordable
@@ -37,6 +37,10 @@ AGREEMENT = 0.15  # The most that two populations' marginal distribution functio
 MIN_PARTICLES, MAX_PARTICLES = 200, 200_000
 SURPLUS_SECONDS, IMPORTANCE_SECONDS, TEMPERING_SECONDS = 2.0, 30.0, 60.0
 """As `affordable` reckons them: for draws beyond the size asked for, and for each way of sampling to give up."""
+_SPREAD = (
+    "The posterior is spread over many peaks along several parameters at once, and two independent searches did not "
+    "agree on them. Narrow the priors of periods and positions, or leave out a term that the data do not need."
+)
 _EXACT_FIT = (
     "The model fits the readings exactly, so the noise tends to zero and there is no posterior to sample. "
     "Fix the noise in [define], or give it a prior with a lower bound, such as loguniform."
@@ -96,18 +100,22 @@ class Smc:
         # Averaging over mirror images suits mass that is spread across them, but its cost grows with their number.
         is_folded = len(found.group) > MAX_AVERAGED
         modes = folding.modes(found.modes) if is_folded else found.modes
-        mixture = _first_proposal(target, context, found, modes)
+        mixture, log_copies, is_covered = _first_proposal(target, context, found, modes)
+        coverage = coverage_points(modes)
+        coverage["log_mass"] = (
+            coverage["log_mass"] + log_copies
+        )  # A mode off the lines may have as many kin as they do.
         first = replace(folded if is_folded else whole, modes=() if found.lines else modes)
-        draws, mixture, coverage = first.run(mixture, coverage_points(modes))
-        # The optimiser is blind along counts and steps, and a sweep to a second axis of the same kind.
-        is_blind = target.prior.discrete or found.flat_axes or len(found.lines) > (not is_folded)
-        if target.start or (found.doubt and not found.is_smooth) or (draws.converged and not (is_blind or found.doubt)):
-            return draws, found.doubt
+        draws, mixture, coverage = first.run(mixture, coverage)
+        doubt = found.doubt or (_SPREAD if found.lines and (is_folded or not is_covered) else None)
+        is_blind = target.prior.discrete or found.flat_axes  # As the optimiser is, along counts and steps.
+        if target.start or (found.doubt and not found.is_smooth) or (draws.converged and not (is_blind or doubt)):
+            return draws, doubt
         if not is_folded:
             gain = np.log(len(found.group))
             coverage = {name: folding.fold(x) if name == "z" else x + gain for name, x in coverage.items()}
         tempered, agree = self._tempered(folded, folding, mixture, coverage)
-        return tempered or draws, None if agree else found.doubt
+        return tempered or draws, None if agree and tempered else doubt
 
     def _tempered(
         self, sampler: ImportanceSampler, folding: Folding, earlier: Mixture, coverage: State
@@ -150,15 +158,24 @@ def _allowance(context: Context, stage: str, most: int) -> int:
     return int(context.once(f"runs for {stage}", lambda rng: {"runs": min(most, context.runs_left)})["runs"])
 
 
-def _first_proposal(target: Target, context: Context, found: ModeSearch, modes: list[Mode]) -> Mixture:
-    modes = modes[:MAX_BESIDE_SWEEPS] if found.lines else modes
-    parts = [(mode.log_mass, Mixture.of_mode(mode)) for mode in modes]
+def _first_proposal(
+    target: Target, context: Context, found: ModeSearch, modes: list[Mode]
+) -> tuple[Mixture, float, bool]:
+    """With the log of how many modes like the best the lines hold, and whether it has all their combinations."""
+    parts = [(mode.log_mass, Mixture.of_mode(mode)) for mode in modes[: MAX_BESIDE_SWEEPS if found.lines else None]]
+    best, swept, shares = found.modes[0], [], np.array([0.8, 0.2])
     for index, line in enumerate(found.lines):
-        fit = partial(fit_sweeps, target, line, found.modes, most_runs=context.runs_left // 4)
         context.progress("Sweeping", index, len(found.lines))
-        swept = context.once(f"sweep {index}", fit)
-        parts.append((swept["log_mass"], Mixture([Sweep(**each) for each in swept["sweeps"]], np.array([0.8, 0.2]))))
-    return Mixture.of_parts(parts)
+        swept.append(
+            context.once(f"sweep {index}", partial(fit_sweeps, target, line, most_runs=context.runs_left // 4))
+        )
+        parts.append((swept[-1]["log_mass"], Mixture([Sweep(**each) for each in swept[-1]["sweeps"]], shares)))
+    log_copies = sum(max(each["log_mass"] - best.log_mass, 0.0) for each in swept)
+    if len(swept) < 2:
+        return Mixture.of_parts(parts), log_copies, True
+    products = [p for kind in (0, 1) if (p := Product.of(found.lines, [each["sweeps"][kind] for each in swept], best))]
+    parts += [(best.log_mass + log_copies, Mixture(products, shares))] if products else []
+    return Mixture.of_parts(parts), log_copies, bool(products)
 
 
 def _needle(target: Target, context: Context, found: ModeSearch, draws: Draws) -> str | None:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.importance.sweep import Sweep
+from retrodict.engines.importance.sweep import Product, Sweep
 from retrodict.engines.importance.transport import TransportMap
 from retrodict.engines.optimise.symmetry import Group
 from retrodict.language.arrays import Array, Floats
@@ -17,7 +17,7 @@ from retrodict.numerics.modes import Mode
 from retrodict.numerics.weights import log_sum_exp, normalised, resample
 from retrodict.runtime.serialisation import State
 
-Component: TypeAlias = TransportMap | Sweep
+Component: TypeAlias = TransportMap | Sweep | Product
 LAYER_SHARES = np.array([0.9, 0.1])
 """In standard coordinates a component is a core and a wide defensive tail, which finds what the core misses."""
 LAYER_SCALES = np.array([1.0, 1.6])
@@ -62,7 +62,11 @@ class Mixture:
     @classmethod
     def from_plain(cls, state: State) -> "Mixture":
         return cls(
-            [(Sweep if "axis" in each else TransportMap)(**each) for each in state["components"]], state["shares"]
+            [
+                (Sweep if "axis" in each else Product if "blocks" in each else TransportMap)(**each)
+                for each in state["components"]
+            ],
+            state["shares"],
         )
 
     def plain(self) -> State:

@@ -64,7 +64,47 @@ class Sweep:
         return np.clip(np.searchsorted(self.edges, along) - 1, 0, len(self.edges) - 2)
 
 
-def fit_sweeps(target: Target, line: State, modes: Sequence[Mode], rng: Generator, most_runs: int) -> State:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Product:
+    """Independent blocks of axes, so that the peaks along several lines are drawn in every combination."""
+
+    blocks: Sequence[np.ndarray]
+    parts: Sequence[State]
+    """A `Sweep` for each block."""
+
+    @classmethod
+    def of(cls, lines: Sequence[State], sweeps: Sequence[State], mode: Mode) -> "Product | None":
+        """None if two lines act together. Each block is an axis and its companions; the first takes the rest too."""
+        blocks = [np.union1d(line["companions"], [line["axis"]]).astype(int) for line in lines]
+        if len(taken := np.unique(np.concatenate(blocks))) < sum(map(len, blocks)):
+            return None
+        blocks[0], parts = np.union1d(blocks[0], np.setdiff1d(np.arange(len(mode.z)), taken)), []
+        for block, sweep in zip(blocks, sweeps, strict=True):
+            kept = np.isin(np.delete(np.arange(len(mode.z)), sweep["axis"]), block)
+            roots = np.linalg.qr(sweep["roots"][:, kept].mT).R.mT if kept.any() else sweep["roots"][:, :0, :0]
+            own = {"axis": int(np.searchsorted(block, sweep["axis"])), "means": sweep["means"][:, kept], "roots": roots}
+            parts.append(sweep | own)
+        return cls(blocks=blocks, parts=parts)
+
+    @property
+    def centre(self) -> Floats:
+        return self.from_standard(np.zeros((1, sum(map(len, self.blocks)))))[0]
+
+    def to_standard(self, z: Floats) -> tuple[Floats, Floats]:
+        v, total = np.empty(z.shape), np.zeros(len(z))
+        for block, part in zip(self.blocks, self.parts, strict=True):
+            v[:, block], log_volume = Sweep(**part).to_standard(z[:, block])
+            total += log_volume
+        return v, total
+
+    def from_standard(self, v: Floats) -> Floats:
+        z = np.empty(v.shape)
+        for block, part in zip(self.blocks, self.parts, strict=True):
+            z[:, block] = Sweep(**part).from_standard(v[:, block])
+        return z
+
+
+def fit_sweeps(target: Target, line: State, rng: Generator, most_runs: int) -> State:
     """Their `log_mass`, and two `sweeps`. The second draws the rest from all cells at once, for rival fits in one."""
     axis, objective, z = int(line["axis"]), Objective(target, held=int(line["axis"])), line["z"]
     each = NUM_STEPS * runs_per_step(objective)
@@ -72,7 +112,7 @@ def fit_sweeps(target: Target, line: State, modes: Sequence[Mode], rng: Generato
     # The linear fit cannot turn a phase far, or change the sign of an amplitude that must be positive.
     if len(others := redrawn(objective, z, np.intersect1d(line["companions"], objective.signal), rng, 3)):
         z = np.where((objective.log_density(others) > objective.log_density(z))[:, None], others, z)
-    about = [m.z + np.outer(_ABOUT_A_MODE, m.covariance[axis] / m.covariance[axis, axis] ** 0.5) for m in modes]
+    about = line["about"][:, :1] + _ABOUT_A_MODE[:, None] * line["about"][:, 1:]
     ends = _climbed(objective, np.vstack([z, *about]))
     for _ in range(2):
         z, log_marginal, _ = _profile(ends, axis)
@@ -99,7 +139,7 @@ def _climbed(objective: Objective, z: Floats) -> Searches:
 
 def _profile(ends: Searches, axis: int) -> tuple[Floats, Floats, Floats]:
     """In order along the axis: the points, the log marginal density, and roots of the others' covariance."""
-    ends = take(ends, np.unique(ends["z"][:, axis], return_index=True)[1])
+    ends = take(ends, np.unique(ends["z"][:, axis].round(12), return_index=True)[1])
     others = np.delete(np.arange(ends["z"].shape[1]), axis)
     roots = inverse_root(ends["hessian"][:, others[:, None], others]) if len(others) else ends["hessian"][:, :0, :0]
     log_marginal = ends["log_density"] + np.linalg.slogdet(roots)[1] + len(others) * np.log(2 * np.pi) / 2

@@ -5,8 +5,8 @@ import numpy as np
 from retrodict.engines.optimise.objective import Objective
 from retrodict.language.arrays import Floats
 from retrodict.numerics.least_squares import Searches
-from retrodict.numerics.linalg import finite, inverse_root
-from retrodict.numerics.modes import LEAST_SHARE, valley_between
+from retrodict.numerics.linalg import finite, inverse_root, matvec
+from retrodict.numerics.modes import LEAST_SHARE, NEGLIGIBLE_DENSITY, valley_between
 from retrodict.numerics.weights import normalised
 
 STATIONARY = 0.05  # A search with less than this to gain ended at a maximum, not against a wall.
@@ -26,16 +26,17 @@ class LocalMaxima:
 
     def __init__(self, objective: Objective, ends: Searches) -> None:
         self.objective = objective
-        z, roots = ends["z"], inverse_root(ends["hessian"])
+        z, roots = ends["z"], list[Floats]()
         free, leaders, hits, independent = np.argsort(-ends["log_density"], kind="stable"), [], [], []
         while free.size:
-            near = squared_distance(z[free] - z[free[0]], roots[free[0]]) < 1
+            roots.append(inverse_root(ends["hessian"][free[0]]))
+            near = squared_distance(z[free] - z[free[0]], roots[-1]) < 1
             leaders.append(free[0])
             hits.append(ends["weight"][free[near]].sum())
             independent.append(ends["is_independent"][free[near]].sum())
             free = free[~near]
         self.z, self.log_density, self.hessian = z[leaders], ends["log_density"][leaders], ends["hessian"][leaders]
-        self.roots, self.hits = roots[leaders], np.array(hits, int)
+        self.roots, self.hits = np.reshape(roots, self.hessian.shape), np.array(hits, int)
         self.independent_hits = np.array(independent, int)
         self.is_stationary = ends["predicted_gain"][leaders] < STATIONARY
         self.log_mass = self.log_density + np.linalg.slogdet(self.roots)[1]
@@ -43,6 +44,12 @@ class LocalMaxima:
 
     def heavy(self) -> np.ndarray:
         return np.flatnonzero(self.shares > LEAST_SHARE / 10)
+
+    def along(self, axis: int) -> Floats:
+        """(maximum, 2, axis): each that may matter, and the step from it that moves one axis by its sd."""
+        kept = self.log_density > self.log_density[0] - NEGLIGIBLE_DENSITY
+        steps = matvec(self.roots[kept], self.roots[kept, axis])
+        return np.stack([self.z[kept], steps / np.sqrt(steps[:, axis, None])], axis=1)
 
     def hits_near_top(self, nats: float) -> int:
         """How many independent searches got about as high as the best."""

@@ -17,9 +17,8 @@ def find_symmetries(maxima: LocalMaxima, rng: Generator, most: int) -> list[Symm
     target, best = maxima.objective.target, maxima.z[0]
     tried = list(dict.fromkeys([*_between_equals(maxima), *candidates(target.prior)]))
     heavy = np.argsort(-maxima.log_mass, kind="stable")[:4]
-    moves = [
-        [squared_distance((s.apply(maxima.z[i]) - maxima.z[i])[None], maxima.roots[i]) for i in heavy] for s in tried
-    ]
+    gaps = [np.reshape([s.apply(z) - z for s in tried], (-1, len(z))) for z in maxima.z[heavy]]
+    moves = np.transpose(list(map(squared_distance, gaps, maxima.roots[heavy])))
     tried = [each for each, moved in zip(tried, moves, strict=True) if np.max(moved) > _APART**2][:most]
     near = best + rng.standard_normal((_NUM_CHECKS // 2, len(best))) @ maxima.roots[0].T
     for z in (best[None], np.vstack([near, rng.standard_normal(near.shape)])):

@@ -18,6 +18,7 @@ from retrodict.language.arrays import Floats
 NUM_STRATA = 12
 _EDGE = 4.3  # In prior sds. A hundred-thousandth of the prior lies beyond.
 _NARROWEST = 1e-7  # A step in the model is never resolved, but is placed to within this.
+_GRADING = 3.5  # No interval is left so many times wider than its neighbour.
 _EXPLAINED = 10.0
 """A fit leaves little to explain if elsewhere along an axis the squared residuals are so many times its own."""
 _SLIGHT, _NEGLIGIBLE = 1 / 200, 1 / 2000
@@ -33,6 +34,8 @@ class Scan:
     """With the companions at their linear fit."""
     squares: Floats
     raw_squares: Floats
+    strides: Floats
+    """How far the residuals move from each point to the further of its neighbours."""
     num_cells: float
     """How many different things the model does along the axis: about 2 if it only rises, and more for each wave."""
     widest_unresolved: float
@@ -115,7 +118,9 @@ def scan(projection: Projection, base: Floats, axis: int, most: int, rng: Genera
     while True:
         found = _summary(axis, points, open_, base)
         widths = np.diff(ndtr(along))
-        wanted = np.flatnonzero(open_ & (widths > found.is_explained * _NEGLIGIBLE * found.base_cell))
+        wanted = np.flatnonzero(
+            (open_ | _is_out_of_step(np.diff(along))) & (widths > found.is_explained * _NEGLIGIBLE * found.base_cell)
+        )
         if not len(split := np.sort(wanted[np.argsort(-widths[wanted], kind="stable")[: max(most - len(along), 0)]])):
             return found
         shares = rng.uniform(0.4, 0.6, len(split))
@@ -128,6 +133,12 @@ def scan(projection: Projection, base: Floats, axis: int, most: int, rng: Genera
         order = np.insert(np.arange(len(along)), split + 1, len(along) + np.arange(len(split)))
         along, open_ = np.append(along, middles)[order], np.insert(open_, split + 1, open_[split])
         points = Projected(*(np.concatenate(pair)[order] for pair in zip(points, new, strict=True)))
+
+
+def _is_out_of_step(widths: Floats) -> np.ndarray:
+    """With few readings, three unrelated points can lie in line by chance. Such an interval stands out by its width."""
+    padded = np.r_[np.inf, widths, np.inf]
+    return (widths > _GRADING * np.minimum(padded[:-2], padded[2:])) & (widths > _GRADING * _NARROWEST)
 
 
 def _has_slight_steps(sketches: tuple[Floats, Floats, Floats], reach: float, excess: Floats) -> np.ndarray:
@@ -147,11 +158,13 @@ def _summary(axis: int, points: Projected, open_: np.ndarray, base: Floats) -> S
     sketch = points.sketches[np.isfinite(points.squares)]
     path = np.linalg.norm(np.diff(sketch, axis=0), axis=-1).sum(0)
     reach = np.linalg.norm(sketch - sketch[:1], axis=-1).max(0, initial=0) + np.array([1e-3, 1])
+    chords = np.pad(np.linalg.norm(np.diff(points.sketches[:, 1], axis=0), axis=-1), 1)
     return Scan(
         axis=axis,
         z=points.z,
         squares=points.squares,
         raw_squares=points.raw_squares,
+        strides=np.maximum(chords[1:], chords[:-1]),
         num_cells=float((2 * path / reach).min()),
         widest_unresolved=float(widths[open_].max(initial=0)),
         base_squares=float(points.raw_squares[own]),

@@ -20,7 +20,7 @@ from retrodict.errors import ProblemError, listing
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.numerics.least_squares import Searches
-from retrodict.numerics.modes import NEGLIGIBLE_ESTIMATE, Mode
+from retrodict.numerics.modes import NEGLIGIBLE, NEGLIGIBLE_ESTIMATE, Mode
 from retrodict.numerics.rows import joined, take
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
@@ -125,7 +125,7 @@ class _Search:
             if state["parts"]:
                 return self._scanned_jointly(state, maxima, context, spare)
         kept = {name: state[name] for name in ("tried", "symmetries", "doubts", "rugged")}
-        lines = _spread(state, maxima)
+        lines = [line | {"about": maxima.along(line["axis"])} for line in _spread(state, maxima)]
         return {"done": True, "lines": lines} | kept | _describe(maxima, spare, lines)
 
     def _maxima(self, state: State) -> LocalMaxima:
@@ -220,8 +220,9 @@ class _Search:
 
 
 def _spread(state: State, maxima: LocalMaxima) -> list[State]:
-    """The survey's lines, but for those whose many peaks proved light once they were climbed."""
-    return [line for line in state["lines"] if line["has_floor"] or len(maxima.heavy()) > FEW_PEAKS]
+    """The survey's lines, if along any the mass is spread too widely to list as modes. Their peaks then multiply."""
+    is_many = len(maxima.heavy()) > FEW_PEAKS  # Many peaks may prove light once they are climbed.
+    return state["lines"] if any(line["has_floor"] or (line["has_many"] and is_many) for line in state["lines"]) else []
 
 
 def _optimise(known: LocalMaxima, context: Context, starts: Searches, reserve: int) -> Searches:
@@ -270,7 +271,11 @@ def _describe(maxima: LocalMaxima, spare: int, lines: list[State]) -> State:
             "plausible values with `retrodict check`, then narrow the priors or give each parameter a `start`."
         )
     objective, signal = maxima.objective, maxima.objective.signal
-    order = np.argsort(-maxima.log_mass, kind="stable")[:MAX_MODES]
+    order = np.argsort(-maxima.log_mass, kind="stable")
+    if lines:  # Modes that were found by chance show whether the lines cover everything.
+        order = np.r_[order[:1], order[1:][np.argsort(maxima.independent_hits[order[1:]] == 0, kind="stable")]]
+        order = order[maxima.log_mass[order] > maxima.log_mass[order[0]] - NEGLIGIBLE]
+    order = order[:MAX_MODES]
     order = order[maxima.log_mass[order] > maxima.log_mass[order[0]] - NEGLIGIBLE_ESTIMATE]
     modes = [{"z": maxima.z[i], "log_density": float(maxima.log_density[i]), "root": maxima.roots[i]} for i in order]
     is_grouped = any(unknown.groups is not None for unknown in objective.target.prior.unknowns.values())

@@ -19,7 +19,8 @@ RUGGED = 8.0  # Cells. With fewer along an axis, random starts fall in each.
 PROBE_SECONDS, SCAN_SECONDS, FURTHER_SECONDS, JOINT_SECONDS = 0.4, 300.0, 1.0, 20.0  # As `affordable` reckons them.
 MAX_POINTS, MAX_AXES, MAX_COMPANIONS = 400_000, 32, 10
 MAX_PEAKS, FEW_PEAKS = 256, 12  # Of one scan, that are climbed; and that a mixture of modes can stand for.
-_GRID_LOSS = 0.2  # The share of a peak's rise that the scan's nearest point may lack.
+MAX_SHARP_PEAKS, _SHARP = 2048, 4.0  # And the nats that a scan's nearest point may lack, for a peak to be sharp.
+_REACH = 0.7  # Of a stride, with room for the error of its sketch.
 _CONVINCING = 60.0  # In nats. A lesser rise may be noise, beside a peak that other companions would show.
 _FLOOR_SHARE = 1e-4  # Of the mass along an axis, away from its few peaks. Its estimate is rough, so the bar is low.
 _DRAWS_PER_CELL = 6.0
@@ -35,7 +36,7 @@ class Survey:
     runs_left: int
     starts: list[Floats] = field(default_factory=list)
     lines: list[State] = field(default_factory=list)
-    """The scans along which the mass is spread too widely to list as modes."""
+    """The scans that show several peaks."""
     doubts: list[State] = field(default_factory=list)
 
     def run(self) -> State:
@@ -124,24 +125,32 @@ class Survey:
 
     def _rise(self, squares: Floats | float, least: float) -> Floats:
         """Of the log likelihood. An unknown noise would shrink to suit, which makes it less."""
-        count, gaps = self.objective.target.likelihood.num_readings, np.nan_to_num(np.subtract(squares, least), nan=0.0)
+        count, gaps = self.objective.target.likelihood.num_readings, np.subtract(squares, min(least, 1e300))
         return count / 2 * np.log1p(gaps / max(least, 1e-300)) if self.objective.noise.size else gaps / 2
 
     def _take_peaks(self, found: Scan, companions: np.ndarray, is_first: bool) -> None:
         least, peaks = found.squares.min(), found.peaks()
-        slack = _GRID_LOSS * max(found.typical(found.squares) - least, 0) if np.isfinite(least) else 0.0
-        is_notable = self._rise(np.maximum(found.squares - slack, least), least) < NEGLIGIBLE_DENSITY
-        peaks = peaks[is_notable[peaks]][:MAX_PEAKS] if found.num_cells > RUGGED else peaks[:3]
-        self.starts.append(found.z[peaks])
+        # A peak lies within half a stride of the nearest point.
+        closest = np.maximum(np.sqrt(found.squares - min(least, 1e300)) - _REACH * found.strides, 0)
+        is_notable = self._rise(least + closest**2, least) < NEGLIGIBLE_DENSITY
+        peaks = peaks[is_notable[peaks]] if found.num_cells > RUGGED else peaks[:3]
+        # Low peaks are wider than the scan's cells, so a sweep serves for them. High ones must each be climbed.
+        is_sharp = self._rise(least + (found.strides[peaks].max(initial=0) / 2) ** 2, least) > _SHARP
+        if is_sharp and len(peaks) > MAX_SHARP_PEAKS:
+            self.doubts.append({"axes": [found.axis], "count": len(found.z)})
+        peaks = peaks[: MAX_SHARP_PEAKS if is_sharp else MAX_PEAKS]
+        # Two roots that lie close together show as one peak, and a climb from each side finds both.
+        sides = [-1, 1] if is_sharp and found.num_cells > RUGGED and len(peaks) <= MAX_PEAKS else []
+        self.starts += [found.z[np.clip(peaks + side, 0, len(found.z) - 1)] for side in (0, *sides)]
         if found.num_cells > 2 * RUGGED:
             self.starts.append(redrawn(self.objective, found.z[peaks[:3]].repeat(2, 0), companions, self.rng))
-        if is_first and found.num_cells > RUGGED and len(peaks) > 3:
+        if is_first and is_notable[peaks].sum() > 1:
             masses = found.masses * np.exp(-self._rise(found.squares, least))
             near = np.clip(peaks[:4, None] + np.arange(-2, 3), 0, len(masses) - 1)
-            has_floor = bool(np.delete(masses, near.ravel()).sum() > _FLOOR_SHARE * masses.sum())
-            if has_floor or len(peaks) > FEW_PEAKS:
-                z = found.z[np.convolve(is_notable, np.ones(3), "same") > 0]
-                self.lines.append({"axis": found.axis, "z": z, "companions": companions, "has_floor": has_floor})
+            has_floor = len(peaks) > 3 and np.delete(masses, near.ravel()).sum() > _FLOOR_SHARE * masses.sum()
+            line = {"axis": found.axis, "z": found.z[np.convolve(is_notable, np.ones(3), "same") > 0]}
+            flags = {"has_floor": bool(has_floor), "has_many": len(peaks) > FEW_PEAKS}
+            self.lines.append(line | flags | {"companions": companions})
 
     def scan_jointly(self, parts: list[State], num_hits: int) -> State:
         """Random points, as dense along each axis as its own scan, for a peak that lies on none of the lines.

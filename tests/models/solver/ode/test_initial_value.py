@@ -9,6 +9,7 @@ from solver_kit import Solved
 from target_kit import ready
 
 from retrodict.models.solver.sensitivities import Directions
+from retrodict.runtime.context import Context
 
 T = np.linspace(0, 10, 21)
 K = {"k": "lognormal(0, 1)"}
@@ -181,7 +182,7 @@ def test_groups_share_one_direction_of_the_gradient_unless_a_solve_sees_several(
     table = {"run": list("cabcab"), "site": list("pqqpqq"), "t": [1, 2, 3, 4, 0.5, 1.5], "y": np.linspace(0, 1, 6)}
     data, lines = {"file": table, "observe": "y ~ normal(u, 1)"}, [f"d(u, t) = c - {rate}*u", "u(0) = a"]
     ode = Solved({"t": [0, 4]}, ["u"], lines, parameters=parameters, data=data)
-    assert Directions(ready(ode.problem).fit.solver).count == count
+    assert Directions(ode.model.bound(ode.setup.likelihood.probes, ode.setup, Context())).count == count
     check_gradient(ode, np.linspace(-0.8, 0.5, 7))
 
 
