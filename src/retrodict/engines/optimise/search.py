@@ -167,7 +167,7 @@ class _Search:
             enough = tried >= utmost or maxima.unseen() <= UNSEEN_LIMIT
         return state | {
             "tried": tried,
-            "is_settled": enough or (bool(_spread(state, maxima)) and tried >= self.thorough),
+            "is_settled": enough or (_is_swept(_spread(state, maxima)) and tried >= self.thorough),
         }
 
     def _mirrored(self, state: State, maxima: LocalMaxima, context: Context, spare: int) -> State:
@@ -223,6 +223,11 @@ def _spread(state: State, maxima: LocalMaxima) -> list[State]:
     """The survey's lines, if along any the mass is spread too widely to list as modes. Their peaks then multiply."""
     is_many = len(maxima.heavy()) > FEW_PEAKS  # Many peaks may prove light once they are climbed.
     return state["lines"] if any(line["has_floor"] or (line["has_many"] and is_many) for line in state["lines"]) else []
+
+
+def _is_swept(lines: list[State]) -> bool:
+    """Whether maxima that no search reached are drawn all the same. A lone line of sharp peaks needs each of them."""
+    return len(lines) > 1 or any(not line["is_sharp"] for line in lines)
 
 
 def _optimise(known: LocalMaxima, context: Context, starts: Searches, reserve: int) -> Searches:
@@ -284,7 +289,8 @@ def _describe(maxima: LocalMaxima, spare: int, lines: list[State]) -> State:
         num_full = max(min(affordable(objective.target, 1.0, each, 32 * each), spare) // each, 0)
         for mode, i in zip(modes[:num_full], order, strict=False):
             mode["root"] = full_root(objective, maxima.z[i], maxima.hessian[i])
-    unseen = 0.0 if lines else maxima.unseen() + float(np.delete(maxima.shares * (maxima.hits > 1), order).sum())
+    unseen = 0.0 if _is_swept(lines) else maxima.unseen()
+    unseen += 0.0 if lines else float(np.delete(maxima.shares * (maxima.hits > 1), order).sum())
     flat = np.diagonal(maxima.hessian[order[0]])[signal] < 1 + 1e-6
     heights = maxima.log_density[squared_distance(maxima.z - maxima.z[0], maxima.roots[0]) > 25]
     margin = float(maxima.log_density[0] - heights.max(initial=-1e300))

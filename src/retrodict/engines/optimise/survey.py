@@ -149,7 +149,7 @@ class Survey:
             near = np.clip(peaks[:4, None] + np.arange(-2, 3), 0, len(masses) - 1)
             has_floor = len(peaks) > 3 and np.delete(masses, near.ravel()).sum() > _FLOOR_SHARE * masses.sum()
             line = {"axis": found.axis, "z": found.z[np.convolve(is_notable, np.ones(3), "same") > 0]}
-            flags = {"has_floor": bool(has_floor), "has_many": len(peaks) > FEW_PEAKS}
+            flags = {"has_floor": bool(has_floor), "has_many": len(peaks) > FEW_PEAKS, "is_sharp": bool(is_sharp)}
             self.lines.append(line | flags | {"companions": companions})
 
     def scan_jointly(self, parts: list[State], num_hits: int) -> State:
