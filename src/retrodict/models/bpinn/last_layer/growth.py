@@ -35,7 +35,8 @@ def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
     for level in range(MAX_LEVELS):
         point = settled(trainer, point, is_patient=level < LOOSE_LEVELS and point.output.num_entries < PATIENT_ENTRIES)
         cheap = point if cheap is None or point.output.num_entries < CHEAP_ENTRIES else cheap
-        if (finer := _finer(point)) is None:
+        # At the limit of size, half a level still shows most of the error.
+        if (finer := _finer(point) or _finer(point, 0.5)) is None:
             break
         # Where draws are dear, a large change in the evidence is reason enough to go on.
         is_far = checks.is_dear(finer) and abs(finer.log_density - point.log_density) > FAR_EVIDENCE
