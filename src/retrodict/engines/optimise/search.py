@@ -222,7 +222,11 @@ class _Search:
 def _spread(state: State, maxima: LocalMaxima) -> list[State]:
     """The survey's lines, if along any the mass is spread too widely to list as modes. Their peaks then multiply."""
     is_many = len(maxima.heavy()) > FEW_PEAKS  # Many peaks may prove light once they are climbed.
-    return state["lines"] if any(line["has_floor"] or (line["has_many"] and is_many) for line in state["lines"]) else []
+    is_wide = [line["has_floor"] or (line["has_many"] and is_many) for line in state["lines"]]
+    # A companion's few peaks lie within the cells of the line that it goes with.
+    swept = {axis for line, wide in zip(state["lines"], is_wide, strict=True) if wide for axis in line["companions"]}
+    kept = [line for line, wide in zip(state["lines"], is_wide, strict=True) if wide or line["axis"] not in swept]
+    return kept if any(is_wide) else []
 
 
 def _is_swept(lines: list[State]) -> bool:
