@@ -44,7 +44,7 @@ def schedule(chains: Chains, attempt: int, is_centred: bool) -> list[Window]:
         ]
     if chains.centring.members:
         first = [] if is_centred and not attempt else [Window(20, "metric", 6), Window(30, "centring", 7)]
-        windows = [*first, *windows[:2], Window(60, "centring", is_long=True), *windows]
+        windows = [*first, windows[0]._replace(depth=5), windows[1], Window(60, "centring", is_long=True), *windows]
     return [window._replace(length=window.length * (1 + attempt)) for window in windows]
 
 

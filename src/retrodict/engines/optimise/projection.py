@@ -4,6 +4,7 @@ That is exact for amplitudes and offsets, and for a phase too, as its derivative
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -93,8 +94,13 @@ def _linearised(objective: Objective, z: Floats, axes: np.ndarray) -> tuple[Floa
     return r[:, 0], finite((r[:, 1:] - r[:, :1]) / _DIFFERENCE)
 
 
+@lru_cache(maxsize=1)
+def _signs(count: int) -> Floats:
+    return np.random.default_rng(0).choice([-1.0, 1.0], count)
+
+
 def _sketch(r: Floats) -> Floats:
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], r.shape[-1])
+    signs = _signs(r.shape[-1])
     return np.pad(r * signs, [(0, 0), (0, 0), (0, -len(signs) % SKETCH)]).reshape(len(r), 2, -1, SKETCH).sum(2)
 
 

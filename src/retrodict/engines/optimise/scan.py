@@ -111,15 +111,17 @@ def scan(projection: Projection, base: Floats, axis: int, most: int, rng: Genera
     def at(places: Floats) -> Floats:
         return np.where(np.arange(len(base)) == axis, places[:, None], base)
 
-    largest = projection(at(along)).largest
+    largest = Projection(projection.objective, projection.axes[:0])(at(along)).largest
     projection = replace(projection, bound=float(np.clip(3 * np.sort(largest)[len(along) // 4], 10, 1e100)))
     points, open_ = projection(at(along)), np.ones(len(along) - 1, bool)
     reach = float(np.median(np.linalg.norm(np.diff(points.sketches[:, 1], axis=0), axis=1)))
     while True:
         found = _summary(axis, points, open_, base)
         widths = np.diff(ndtr(along))
+        is_near = np.minimum(points.largest[1:], points.largest[:-1]) <= projection.bound
         wanted = np.flatnonzero(
-            (open_ | _is_out_of_step(np.diff(along))) & (widths > found.is_explained * _NEGLIGIBLE * found.base_cell)
+            (open_ | (is_near & _is_out_of_step(np.diff(along))))
+            & (widths > found.is_explained * _NEGLIGIBLE * found.base_cell)
         )
         if not len(split := np.sort(wanted[np.argsort(-widths[wanted], kind="stable")[: max(most - len(along), 0)]])):
             return found
@@ -129,6 +131,8 @@ def scan(projection: Projection, base: Floats, axis: int, most: int, rng: Genera
         sketches = points.sketches[split], new.sketches, points.sketches[split + 1]
         least = np.minimum(np.minimum(points.squares[split], points.squares[split + 1]), new.squares)
         is_passed = _has_slight_steps(sketches, reach, least - min(points.squares.min(), 1e300))
+        # Far beyond the readings a solver's noise and failures never end, and hide nothing.
+        is_passed |= np.min([points.largest[split], new.largest, points.largest[split + 1]], axis=0) > projection.bound
         open_[split] = is_bent(sketches, shares) & (middles - along[split] > _NARROWEST) & ~is_passed
         order = np.insert(np.arange(len(along)), split + 1, len(along) + np.arange(len(split)))
         along, open_ = np.append(along, middles)[order], np.insert(open_, split + 1, open_[split])

@@ -10,6 +10,7 @@ from retrodict.engines.optimise.maxima import RARE
 from retrodict.engines.optimise.objective import Objective, affordable
 from retrodict.engines.optimise.projection import Additive, Projection
 from retrodict.engines.optimise.scan import NUM_STRATA, Scan, interactions, rough_axes, scan
+from retrodict.inference.parts import LARGE_DRAW
 from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import NEGLIGIBLE_DENSITY
 from retrodict.runtime.context import Context
@@ -21,6 +22,7 @@ MAX_POINTS, MAX_AXES, MAX_COMPANIONS = 400_000, 32, 10
 MAX_PEAKS, FEW_PEAKS = 256, 12  # Of one scan, that are climbed; and that a mixture of modes can stand for.
 MAX_SHARP_PEAKS, _SHARP = 2048, 4.0  # And the nats that a scan's nearest point may lack, for a peak to be sharp.
 _REACH = 0.7  # Of a stride, with room for the error of its sketch.
+_FEW_POINTS, _MANY_GROUPS = 100, 12
 _CONVINCING = 60.0  # In nats. A lesser rise may be noise, beside a peak that other companions would show.
 _FLOOR_SHARE = 1e-4  # Of the mass along an axis, away from its few peaks. Its estimate is rough, so the bar is low.
 _DRAWS_PER_CELL = 6.0
@@ -76,9 +78,12 @@ class Survey:
         }
 
     def _axes(self) -> np.ndarray:
-        """Single numbers first. A field's terms are many, and each is smooth."""
+        """Single numbers first, and two of many groups. A field's terms are many, and each is smooth."""
         unknowns = sorted(self.objective.target.prior.unknowns.values(), key=lambda unknown: not unknown.is_number)
-        axes = np.concatenate([np.r_[u.axes][: MAX_AXES // 4] for u in unknowns if u.spec] or [np.zeros(0, int)])
+        axes = np.concatenate(
+            [np.r_[u.axes][: _MANY_GROUPS if len(u.labels) <= _MANY_GROUPS else 2] for u in unknowns if u.spec]
+            or [np.zeros(0, int)]
+        )
         return np.sort(axes[np.isin(axes, self.objective.signal)][:MAX_AXES])
 
     def _projection(self, scanned: list[int], companions: np.ndarray, seconds: float) -> tuple[Projection, int]:
@@ -100,6 +105,13 @@ class Survey:
         return found
 
     def _first(self, axis: int, companions: np.ndarray) -> Scan:
+        if (
+            self.objective.target.likelihood.num_terms >= LARGE_DRAW
+        ):  # Fitting at each point would take most of the time.
+            plain = scan(Projection(self.objective, companions[:0]), self.base, axis, _FEW_POINTS, self.rng)
+            if plain.is_explained and plain.is_sufficient:
+                self._take_peaks(plain, companions[:0], is_first=True)
+                return plain
         found = self._scan(self.base, axis, companions, SCAN_SECONDS)
         if not found.is_sufficient:
             self.doubts.append({"axes": [axis], "count": len(found.z)})
