@@ -94,17 +94,14 @@ class Smc:
     def _sample(self, target: Target, context: Context, found: ModeSearch) -> tuple[Draws, str | None]:
         """The draws, in any one labelling; and the search's doubt, unless tempering has settled it."""
         folding = Folding(target, found.group, found.modes[0].z)
-        whole, folded = (
-            _sampler(each, context, found.group if each is target else None) for each in (target, folding.target)
-        )
+        whole = _sampler(target, context, found.group)
+        folded = replace(whole, target=folding.target, group=Group.of(target.dimension))
         # Averaging over mirror images suits mass that is spread across them, but its cost grows with their number.
         is_folded = len(found.group) > MAX_AVERAGED
         modes = folding.modes(found.modes) if is_folded else found.modes
         mixture, log_copies, is_covered = _first_proposal(target, context, found, modes)
         coverage = coverage_points(modes)
-        coverage["log_mass"] = (
-            coverage["log_mass"] + log_copies
-        )  # A mode off the lines may have as many kin as they do.
+        coverage["log_mass"] += log_copies  # A mode off the lines may have as many kin as they do.
         first = replace(folded if is_folded else whole, modes=() if found.lines else modes)
         draws, mixture, coverage = first.run(mixture, coverage)
         doubt = found.doubt or (_SPREAD if found.lines and (is_folded or not is_covered) else None)
@@ -145,11 +142,10 @@ class Smc:
         return chains or draws, agree or bool(chains and chains.converged)
 
 
-def _sampler(target: Target, context: Context, group: Group | None) -> ImportanceSampler:
+def _sampler(target: Target, context: Context, group: Group) -> ImportanceSampler:
     # Beyond the size asked for, more draws make the quantiles steadier; they are taken where they are cheap.
     goal = affordable(target, SURPLUS_SECONDS, int(1.25 * context.ess), int(2.3 * context.ess))
     budget = max(affordable(target, IMPORTANCE_SECONDS, 60_000, 250_000), 30 * goal)
-    group = group or Group.of(target.dimension)
     return ImportanceSampler(target=target, context=context, modes=(), group=group, goal=goal, budget=budget)
 
 

@@ -38,10 +38,6 @@ class Folding:
         return self.group.folded(z, self._reference)
 
     def modes(self, modes: list[Mode]) -> list[Mode]:
-        found = []
-        for mode, element in zip(
-            modes, self.group.nearest(np.array([m.z for m in modes]), self._reference), strict=True
-        ):
-            z, root = self.group.apply(mode.z, element), self.group.apply(mode.root.T, element).T
-            found.append(Mode(z=z, log_density=mode.log_density + np.log(len(self.group)), root=root))
-        return found
+        elements = self.group.nearest(np.array([mode.z for mode in modes]), self._reference)
+        images = map(self.group.image, modes, elements)
+        return [replace(image, log_density=image.log_density + np.log(len(self.group))) for image in images]

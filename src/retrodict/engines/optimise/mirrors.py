@@ -38,7 +38,8 @@ def mirror_starts(maxima: LocalMaxima, group: Group, most: int) -> Floats:
         is_inside = np.isfinite(images).all(1)
         heights = np.full(len(tried), np.inf)
         heights[is_inside] = objective.target.log_likelihood(images[is_inside])
-        held = [s for s, h in zip(tried, heights, strict=True) if h > objective.target.log_likelihood(best)[0] - 30]
+        lowest = objective.target.log_likelihood(best)[0] - 30
+        held = [each for each, height in zip(tried, heights, strict=True) if height > lowest]
         heavy = maxima.z[np.flatnonzero(maxima.shares > 1e-4)[:_NUM_MIRRORED]]
         z = np.concatenate([best[:0], *(each.in_values(prior, heavy) for each in held)])
     z = z[np.isfinite(z).all(1)][:most]

@@ -61,7 +61,7 @@ class ModeSearch:
         """With mirror images, as far as they can be listed."""
         group = self.group
         return [
-            replace(mode, z=group.apply(mode.z, index), root=group.apply(mode.root.T, index).T)
+            group.image(mode, index)
             for mode in self.modes[: max(MAX_MODES // len(group), 1)]
             for index in range(min(len(group), MAX_MODES))
         ]

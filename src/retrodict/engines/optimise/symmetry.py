@@ -4,13 +4,14 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
 
 from retrodict.errors import Finding, listing
 from retrodict.language.arrays import Floats
+from retrodict.numerics.modes import Mode
 from retrodict.numerics.rows import in_batches
 from retrodict.priors.prior import Prior
 
@@ -119,6 +120,9 @@ class Group:
         """One element for all the rows, or one for each."""
         orders = np.broadcast_to(self.orders[elements], z.shape)
         return np.take_along_axis(z, orders, -1) * self.signs[elements]
+
+    def image(self, mode: Mode, element: int) -> Mode:
+        return replace(mode, z=self.apply(mode.z, element), root=self.apply(mode.root.T, element).T)
 
     def nearest(self, z: Floats, reference: Floats) -> np.ndarray:
         """For each row, the element that takes it closest to the reference."""
