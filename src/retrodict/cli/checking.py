@@ -63,6 +63,7 @@ def _priors(setup: Setup) -> str:
         extent = f"{len(unknown.labels)} terms" if unknown.basis else f"{low:.2g} to {high:.2g} {unknown.unit}"
         enters = "the model" if unknown.axes.start in setup.likelihood.model_axes else "after it"
         label = name if unknown.groups is None else f"{name}[{len(unknown.groups)} groups]"
+        label += str(list(unknown.shape)) if unknown.shape else ""
         rows.append([label, setup.problem.parameters[name].prior, extent.strip(), enters])
     return aligned(rows) if drawn else "There are no unknowns."
 

@@ -1,4 +1,4 @@
-"""The code of the functions that a problem declares: measured inputs, and unknown fields."""
+"""The code of the functions that a problem declares: measured inputs, arrays and unknown fields."""
 
 import itertools
 import math
@@ -10,7 +10,9 @@ import numpy as np
 from retrodict.compiled.code import REALS, WHOLES, Memory, Operand, Value
 from retrodict.compiled.elementary import sine
 from retrodict.compiled.functions import whole_power
+from retrodict.compiled.host import WIDTH
 from retrodict.language.functions import is_text
+from retrodict.language.indexing import Shape
 from retrodict.priors.field import FieldBasis
 from retrodict.problem.series import Series
 
@@ -63,6 +65,29 @@ def _last_at_or_before(known: np.ndarray, knots: Memory, x: Value, last: int) ->
         tried = (found.value + (code.cast(1 << (depth - 1), WHOLES) >> turn)).at_most(last)
         found.update(knots[tried] <= x, tried)
     return found.value
+
+
+def write_element(shape: Shape, numbers: Memory, args: Sequence[Value], orders: Sequence[int]) -> Value:
+    """As `indexing.element`. The `numbers` may be each lane's own."""
+    place, is_number = _flat_index(shape, args)
+    if numbers.kind == REALS:
+        found = numbers.code.lanes([numbers[place[lane]][lane] for lane in range(WIDTH)])
+    else:
+        found = numbers[place]
+    return is_number.choose(0.0 if any(orders) else found, np.nan)
+
+
+def write_element_gradient(shape: Shape, sums: Memory, args: Sequence[Value], weight: Value) -> None:
+    place, _ = _flat_index(shape, args)
+    for lane in range(WIDTH):
+        sums[place[lane]] += weight[lane]
+
+
+def _flat_index(shape: Shape, args: Sequence[Value]) -> tuple[Value, Value]:
+    flat = args[0].code.cast(0.0, REALS)
+    for size, index in zip(shape, args, strict=True):
+        flat = flat * size + (index + 0.5).apply("floor").at_least(0.0).at_most(size - 1.0)
+    return flat.equals(flat).choose(flat, 0.0).convert("fptosi", WHOLES), flat.equals(flat)
 
 
 def field_arguments(name: str, basis: FieldBasis) -> dict[str, Any]:

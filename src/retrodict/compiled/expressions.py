@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from retrodict.compiled.code import REALS, Code, Memory, Value
-from retrodict.compiled.declared import field_arguments, series_arguments, write_field, write_series
+from retrodict.compiled.declared import field_arguments, series_arguments, write_element, write_field, write_series
 from retrodict.compiled.functions import whole_power, write_call
 from retrodict.language.tree import Apply, Call, Node, Number, walk
 from retrodict.priors.prior import Prior
@@ -20,7 +20,7 @@ class Writer:
     code: Code
     prior: Prior
     fields: Mapping[str, Memory]
-    """The mean of each, and then its coefficients."""
+    """The mean of each, and then its coefficients; or the elements of an array."""
     sources: Mapping[Node, Callable[[], Value]]
     """What loads each leaf, if it is needed."""
     written: dict[Node, Value] = field(default_factory=dict)
@@ -50,6 +50,8 @@ class Writer:
                 return write_call(function, *args)
             case Apply(name, _, orders) if name in self.prior.inputs:
                 return write_series(self.prior.inputs[name], args, orders)
+            case Apply(name, _, orders) if shape := self.prior.unknowns[name].shape:
+                return write_element(shape, self.fields[name], args, orders)
             case Apply(name, _, orders) if basis := self.prior.unknowns[name].basis:
                 return write_field(name, basis, self.fields[name], args, orders)
         raise KeyError(node)

@@ -6,6 +6,7 @@ from functools import partial
 
 from retrodict.compiled import elementary
 from retrodict.compiled.code import Value
+from retrodict.language.functions import WHOLE_TOLERANCE
 
 
 def _test(compare: Callable[..., Value]) -> Callable[..., Value]:
@@ -24,6 +25,11 @@ def _mod(a: Value, b: Value) -> Value:
     """With the sign of the divisor, as in NumPy."""
     rest = a % b
     return rest.equals(0.0).choose((rest * 0.0).apply("copysign", b), ((rest < 0.0) ^ (b < 0.0)).choose(rest + b, rest))
+
+
+def _index(index: Value, size: Value) -> Value:
+    whole = (index + 0.5).apply("floor")
+    return ((abs(index - whole) <= WHOLE_TOLERANCE) & (whole >= 0.0) & (whole < size)).choose(whole, float("nan"))
 
 
 def whole_power(base: Value, exponent: int) -> Value:
@@ -62,6 +68,7 @@ _WRITERS: dict[str, Callable[..., Value]] = {
     "abs": abs,
     "sign": lambda a: (a > 0.0).choose(1.0, (a < 0.0).choose(-1.0, abs(a))),
     "mod": _mod,
+    "index": _index,
     "exp": elementary.exp,
     "expm1": elementary.expm1,
     "log": elementary.log,

@@ -6,11 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from retrodict.errors import ProblemError
+from retrodict.language.algebra import call
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
+from retrodict.language.indexing import flat_index
 from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
-from retrodict.language.tree import Apply, Name, Node, substitute, symbols_in, walk, with_children
+from retrodict.language.tree import Apply, Name, Node, applications, substitute, symbols_in, walk, with_children
 from retrodict.numerics.rows import Columns, size_of
 from retrodict.priors.prior import Prior, Unknown, Values
 from retrodict.problem.series import find_labels
@@ -30,7 +32,10 @@ class Leaves:
         self.unknowns: list[Node] = []
         self.conditions: list[Node] = []
         self.fields: dict[str, int] = {}
-        """Where among `unknowns` each has its mean, after which come its coefficients."""
+        """Where among `unknowns` each has its mean, after which come its coefficients.
+
+        An array whose indices the columns do not settle counts as a field, with its elements there.
+        """
         self.starts: dict[Unknown, int] = {}
         """Where each begins in `table(values)`."""
         self.index_columns: list[np.ndarray | int] = []
@@ -42,6 +47,9 @@ class Leaves:
             if not (is_given(node) or is_unknown) and known.issuperset(node.children):
                 known.add(node)
         swaps: dict[Node, Node] = {node: node for node in given}
+        self._elements = {
+            use for use in applications(roots, prior.shapes) if known.issuperset(use.args) and not any(use.orders)
+        }
         for node in walk(*roots, stop=lambda node: is_given(node) or node in known or self._is_group(node)):
             if node not in swaps and not (node in known and is_text(self._computed(node))):
                 swaps[node] = self._known(node) if node in known else self._rewritten(node, swaps)
@@ -71,7 +79,7 @@ class Leaves:
 
     def _is_group(self, node: Node) -> bool:
         unknown = self._prior.unknowns.get(node.name) if isinstance(node, Apply) else None
-        return unknown is not None and unknown.groups is not None
+        return unknown is not None and (unknown.groups is not None or node in self._elements)
 
     def _computed(self, node: Node) -> np.ndarray:
         return self._prior.evaluate(Program([node]), {}, self._columns)[0]
@@ -97,9 +105,13 @@ class Leaves:
             return self._unknown(unknown, 0)
         if unknown and unknown.groups is not None:
             return self._unknown(unknown, self._labels(node, 0, unknown.groups))
+        if unknown and node in self._elements:
+            place = flat_index(unknown.shape, list(map(self._computed, node.children)))
+            found = self._unknown(unknown, np.nan_to_num(place).astype(int))
+            return call("+", found, self._condition(0 * place)) if np.isnan(place).any() else found
         if unknown and name not in self.fields:
             self.fields[name] = len(self.unknowns)
-            for offset in range(len(unknown.labels) + 1):
+            for offset in range(_size_in_table(unknown)):
                 self._unknown(unknown, offset)
         children = []
         for axis, child in enumerate(node.children):

@@ -9,7 +9,7 @@ from functools import cached_property, partial, reduce
 import numpy as np
 
 from retrodict.compiled.code import REALS, WHOLE, WHOLES, Memory, Module, Value
-from retrodict.compiled.declared import write_field_gradient
+from retrodict.compiled.declared import write_element_gradient, write_field_gradient
 from retrodict.compiled.expressions import Writer, declared_arguments
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Block, Kernel, Threads, each_block
@@ -148,9 +148,12 @@ class RowKernel:
                     for lane in range(WIDTH):
                         gradient[places[node][lane]] += slope[lane]
                 for use in applications([node], self._fields)[-1:]:
-                    basis, args = self._prior.unknowns[use.name].basis, list(map(write, use.args))
-                    assert basis
-                    write_field_gradient(use.name, basis, gradient + self._fields[use.name], args, use.orders, slope)
+                    unknown, args = self._prior.unknowns[use.name], list(map(write, use.args))
+                    own = gradient + self._fields[use.name]
+                    if unknown.basis:
+                        write_field_gradient(use.name, unknown.basis, own, args, use.orders, slope)
+                    elif not any(use.orders):
+                        write_element_gradient(unknown.shape, own, args, slope)
         for total, (place, _) in zip(running, totals, strict=True):
             sums[place] += total.value.sum()
 
@@ -190,7 +193,7 @@ class RowKernel:
     def _field_priors(self) -> dict[str, "RowKernel"]:
         """A weighted sum of each field's mean, sd and length."""
         weights, kernels = [Name(f"weight:{index}") for index in range(3)], {}
-        for name in self._fields:
+        for name in set(self._fields) - set(self._prior.shapes):
             pairs = zip(weights, self._prior.unknowns[name].program.roots, strict=True)
             total = reduce(lambda a, b: Call("+", (a, b)), [Call("*", pair) for pair in pairs])
             kernels[name] = RowKernel([total], weights, self._prior, {}, 1, self._threads)

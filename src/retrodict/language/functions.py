@@ -8,6 +8,9 @@ import numpy as np
 
 from retrodict.language.arrays import Array, Namespace, special
 
+WHOLE_TOLERANCE = 1e-9
+"""An index may be so far from a whole number, as 0.1*30 is."""
+
 
 @dataclass(frozen=True)
 class BuiltIn:
@@ -124,7 +127,13 @@ def _absorbing_product(xp: Namespace, a: Array, b: Array) -> Array:
     return xp.where((a == 0) | (b == 0), 0.0, a * b)
 
 
+def _index(xp: Namespace, index: Array, size: Array) -> Array:
+    whole = xp.floor(index + 0.5)
+    return xp.where((xp.abs(index - whole) <= WHOLE_TOLERANCE) & (whole >= 0) & (whole < size), whole, np.nan)
+
+
 OPERATIONS = FUNCTIONS | {
+    "index": BuiltIn(_index, ("0", "0")),
     "absorbing*": BuiltIn(_absorbing_product, ("b", "a")),
     "xlogy": _special("xlogy", "log(b)", "where(a == 0, 0, a/b)"),
     "xlog1py": _special("xlog1py", "log1p(b)", "where(a == 0, 0, a/(1 + b))"),

@@ -32,7 +32,7 @@ _HINTS = {
     "'": " Close the quotation; for a derivative write d(u, x).",
     ".": " Write functions without a prefix, as exp(x).",
     "in": " Write each comparison in full: run == 1 or run == 2.",
-    "[": " Group with round brackets.",
+    "[": " Group with round brackets, and index an array as a[i, j].",
 }
 
 
@@ -163,7 +163,16 @@ class _Parser:
             self.position += 1
             return Number(float(word))
         name = self.name()
+        if self.accept("["):
+            return self.element(name)
         return self.call(name) if self.accept("(") else Name(name)
+
+    def element(self, array: str) -> Node:
+        indices = [self.expression()]
+        while self.accept(","):
+            indices.append(self.expression())
+        self.accept("]") or self.fail("an operator, ',' or ']'")
+        return Call("[]", (Name(array), *indices))
 
     def call(self, function: str) -> Node:
         args: list[Node] = []

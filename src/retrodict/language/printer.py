@@ -26,6 +26,10 @@ def show(root: Node, longest: int = 400) -> str:
                 text, binding = f"-{operand(inner, SIGN)}", SIGN
             case Call("not", (inner,)):
                 text = f"(not {operand(inner, _ATOM)})"
+            case Call("[]", (array, *indices)):
+                text = f"{operand(array, _ATOM)}[{', '.join(shown[index][0] for index in indices)}]"
+            case Call("index", (inner, _)):
+                text, binding = shown[inner]
             case Call(operator, (left, right)) if operator in BINDING:
                 binding = BINDING[operator]
                 sign = operator if operator in ("*", "/", "^") else f" {operator} "

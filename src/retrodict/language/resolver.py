@@ -1,5 +1,6 @@
 """Give names their meaning: write out definitions, and tell declared functions from built-in ones."""
 
+import copy
 import graphlib
 from collections.abc import Collection, Mapping
 from functools import reduce
@@ -7,6 +8,7 @@ from functools import reduce
 from retrodict.errors import ProblemError, did_you_mean, located
 from retrodict.language.algebra import call, check_size, expand_derivatives
 from retrodict.language.functions import ALIASES, CONSTANTS, FUNCTIONS
+from retrodict.language.indexing import Shape, check_indices, index_names, shape_of
 from retrodict.language.parser import COMPARISONS, NAME
 from retrodict.language.printer import show
 from retrodict.language.tree import (
@@ -19,6 +21,7 @@ from retrodict.language.tree import (
     is_call,
     names_in,
     substitute,
+    symbols_in,
     transform,
     walk,
 )
@@ -35,23 +38,47 @@ class Resolver:
     """
 
     def __init__(
-        self, definitions: Mapping[str, Node], functions: Mapping[str, tuple[str, ...]], parameters: Collection[str]
+        self,
+        definitions: Mapping[str, Node],
+        functions: Mapping[str, tuple[str, ...]],
+        parameters: Collection[str],
+        shapes: Mapping[str, Shape] | None = None,
     ) -> None:
-        self.functions, self.parameters = functions, parameters
+        self.functions, self.parameters, self.shapes = functions, parameters, shapes or {}
+        self._shape: Shape = ()
         self.definitions: dict[str, Node] = {}
         self.written = definitions
         needs = {name: [w for w in _words_used(root) if w in definitions] for name, root in definitions.items()}
         for name in in_order(needs, "[define]"):
             with located(f"[define] {name}"):
                 self.definitions[name] = transform(definitions[name], self._meaning)
-                check_size(self.definitions[name])
+                self._check(self.definitions[name])
 
     def resolve(self, root: Node) -> Node:
         resolved = transform(root, self._meaning)
         if isinstance(resolved, Text):
             raise ProblemError(f"{show(resolved)} is text where a number is needed. Remove the quotes.")
-        check_size(resolved)
+        self._check(resolved)
+        if (shape := shape_of(resolved)) not in ((), self._shape):
+            raise ProblemError(
+                f"{show(root)} is a whole array, where one number is needed. Index each array in it, as in "
+                f"a[{', '.join('0' * len(shape))}]."
+            )
         return resolved
+
+    def elementwise(self, shape: Shape) -> "Resolver":
+        """One that lets arrays of this shape stand without indices, for each of their elements."""
+        other = copy.copy(self)
+        other._shape = shape
+        return other
+
+    def shape_named(self, name: str) -> Shape:
+        return shape_of(self._meaning(Name(name)))
+
+    def _check(self, resolved: Node) -> None:
+        check_size(resolved)
+        check_indices([resolved], self.shapes, {})
+        shape_of(resolved)
 
     def resolve_test(self, root: Node) -> Node:
         """As `resolve`, for a true-or-false test. Any number would pass as true, so `run == 1 or 2` is refused."""
@@ -71,6 +98,10 @@ class Resolver:
                 return Number(CONSTANTS[node.name])
         if not isinstance(node, Call):
             return node
+        if node.function == "[]":
+            return self._element(*node.args)
+        if node.function in self.shapes and not node.keywords:
+            return self._element(self._meaning(Name(node.function)), *node.args)
         if node.function in self.functions:
             return self._applied(node)
         if node.function in self.definitions and node.keywords and len(node.keywords) == len(node.args):
@@ -78,6 +109,21 @@ class Resolver:
         if node.function == "d":
             return _derivative(node)
         return node if node.function == "lag" and len(node.args) == 1 else self._built_in(node)
+
+    def _element(self, array: Node, *indices: Node) -> Node:
+        """An index that only a draw can tell gives NaN out of range. Any other is checked beforehand."""
+        if not (shape := shape_of(array)):
+            raise ProblemError(
+                f"{show(array)} is not an array, so it takes no [...]. Give the parameter a `shape`, or use round "
+                "brackets."
+            )
+        if len(indices) != len(shape) or any(isinstance(index, Text) for index in indices):
+            raise ProblemError(f"{show(array)} has the shape {list(shape)}. Give it one number for each axis.")
+        places: dict[Node, Node] = {}
+        for name, index, size in zip(index_names(shape), indices, shape, strict=True):
+            is_known = symbols_in(index).isdisjoint([*self.parameters, *self.functions])
+            places[Name(name)] = index if is_known else Call("index", (index, Number(float(size))))
+        return substitute(array, places)
 
     def _taken_at(self, node: Call) -> Node:
         """A definition at given conditions, such as `flux(x=0)`."""

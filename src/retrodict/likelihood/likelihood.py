@@ -10,6 +10,7 @@ from retrodict.errors import ProblemError
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.functions import is_text
+from retrodict.language.indexing import element_labels, index_columns, shape_of
 from retrodict.language.program import Program, refuse_text
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import (
@@ -125,8 +126,8 @@ class Likelihood:
 def derived_quantities(
     resolver: Resolver, prior: Prior, signature: Signature, datasets: Sequence[Dataset]
 ) -> dict[str, Node]:
-    """The definitions that are one number per draw, or one per draw and group or experiment."""
-    tables: list[Columns] = [unknown.group_columns for unknown in prior.unknowns.values() if unknown.group_columns]
+    """The definitions that are one number per draw, or one per draw and element, group or experiment."""
+    tables: list[Columns] = [unknown.group_columns for unknown in prior.unknowns.values() if unknown.per]
     if signature.experiments:
         with suppress(ProblemError):  # The model itself explains a column that varies within an experiment.
             constants = [name for name in signature.conditions if name not in signature.domain]
@@ -139,6 +140,8 @@ def derived_quantities(
             continue
         if not free:
             derived[name] = node
+        elif (shape := shape_of(node)) and free == set(indices := index_columns(shape)):
+            derived |= {label: _in_row(node, indices, i) for i, label in enumerate(element_labels(name, shape))}
         elif columns := next((table for table in tables if free <= set(table)), None):
             for index, group in enumerate(next(iter(columns.values()))):
                 derived[f"{name}[{label_of(group)}]"] = _in_row(node, columns, index)

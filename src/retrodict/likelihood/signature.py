@@ -8,9 +8,10 @@ import numpy as np
 
 from retrodict.errors import ProblemError, located
 from retrodict.language.arrays import Array, Namespace
+from retrodict.language.indexing import check_indices, just_inside
 from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
-from retrodict.language.tree import Apply, Name, Node, applications, symbols_in
+from retrodict.language.tree import Apply, Name, Node, applications, is_call, names_in, symbols_in, walk
 from retrodict.numerics.rows import Columns, distinct_rows
 from retrodict.priors.prior import Prior, Values
 
@@ -73,6 +74,7 @@ class RowSet:
 
     def probes(self, nodes: Sequence[Node], signature: Signature, prior: Prior) -> dict[Apply, Probe]:
         """A probe for each use of a model output, or of a derivative of one, in the expressions."""
+        self._check_indices(nodes, signature, prior)
         found = {}
         for use in applications(nodes, signature.outputs):
             if unknown := sorted(symbols_in(*use.args) & {*prior.unknowns, *signature.outputs}):
@@ -87,3 +89,12 @@ class RowSet:
             beside = self.columns if use.args == tuple(map(Name, signature.conditions)) else {}
             found[use] = Probe(use.name, use.orders, points, self.size, self.place, self.rows, beside)
         return found
+
+    def _check_indices(self, nodes: Sequence[Node], signature: Signature, prior: Prior) -> None:
+        if not (uses := applications(nodes, prior.shapes)):
+            return
+        rounded = names_in(*(node for node in walk(*uses) if is_call(node, "floor", "ceil")))
+        edged = set(rounded) & set(signature.domain) & set(self.columns)
+        columns = {**self.columns, **{name: just_inside(self.columns[name], *signature.domain[name]) for name in edged}}
+        with located(self.place):
+            check_indices(uses, prior.shapes, columns, lambda index: f" in row {self.row_number(index)}")

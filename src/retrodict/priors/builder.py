@@ -9,6 +9,7 @@ import numpy as np
 from retrodict.errors import ProblemError, did_you_mean, located
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.functions import is_text
+from retrodict.language.indexing import check_indices, index_columns, index_names
 from retrodict.language.parser import parse
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver, in_order
@@ -18,10 +19,9 @@ from retrodict.priors.distributions.spec import PRIOR_OPTIONS, DistributionSpec,
 from retrodict.priors.field import FieldBasis
 from retrodict.priors.prior import Prior, Unknown
 from retrodict.problem.dataset import Dataset, as_text, is_missing, label_of
-from retrodict.problem.problem import Problem
+from retrodict.problem.problem import MAX_UNKNOWNS, Problem
 from retrodict.problem.series import Series
 
-MAX_UNKNOWNS = 20_000
 _FIELD_ARGUMENTS = ("mean", "sd", "length")
 _LENGTH_QUANTILES = [0.002, 0.998]  # Of its prior, between which a field is accurate. Wider needs more terms.
 
@@ -34,14 +34,14 @@ class StatedPriors:
         self.specs: dict[str, DistributionSpec] = {}
         self.nodes: dict[str, list[Node]] = {}
         for name, parameter in problem.parameters.items():
-            written = problem.prior_of(name)
+            written, shape = problem.prior_of(name), resolver.shapes.get(name, ())
             with located(f"[parameters] {name}"):
                 if is_call(written, "field"):
                     self.nodes[name] = self._field_arguments(name, written)
                 else:
-                    self.specs[name] = DistributionSpec.read(written, resolver, PRIOR_OPTIONS)
+                    self.specs[name] = DistributionSpec.read(written, resolver.elementwise(shape), PRIOR_OPTIONS)
                     self.nodes[name] = self.specs[name].nodes
-                self._check_symbols(self.nodes[name], allows_columns=bool(parameter.per))
+                self._check_symbols(self.nodes[name], allows_columns=bool(parameter.per), also=set(index_names(shape)))
         self.requirements: list[Node] = []
         for text in problem.require:
             with located(f"require {text!r}"):
@@ -112,7 +112,9 @@ class StatedPriors:
             if not (np.all(sd > 0) and np.all(length > 0)):
                 raise ProblemError("A field's sd and length must be positive. Give them priors that are.")
             basis = FieldBasis(box, *np.quantile(length, _LENGTH_QUANTILES).tolist())
-        columns = group_columns(datasets, per, self.columns_of(name)) if per else {}
+        shape = self.resolver.shapes.get(name, ())
+        columns = group_columns(datasets, per, self.columns_of(name)) if per else index_columns(shape)
+        check_indices(self.nodes[name], self.resolver.shapes, columns)
         return Unknown(
             name=name,
             unit=parameter.unit,
@@ -123,6 +125,7 @@ class StatedPriors:
             per=per,
             groups=columns[per] if per else None,
             group_columns=columns,
+            shape=shape,
         )
 
     def _check_possible(self, name: str, prior: Prior) -> None:

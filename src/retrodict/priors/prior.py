@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.indexing import Shape, element, element_labels
 from retrodict.language.program import Declared, Program
 from retrodict.numerics.rows import Columns, size_of
 from retrodict.priors.distributions.base import Distribution
@@ -21,6 +22,7 @@ from retrodict.problem.series import Series, find_labels
 Values: TypeAlias = dict[str, Array]
 """Named unknowns with leading axes of draws: (...) for a number, (..., group) per group, (..., term) for a field.
 
+An array is flat, (..., element), with its last index running fastest.
 A model may add arrays of its own, such as weights, under keys with a colon in them.
 """
 _DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7  # The estimate of the mass that `require` leaves ends at the first reached.
@@ -44,16 +46,20 @@ class Unknown:
     """The column whose labels are its `groups`."""
     groups: np.ndarray | None = None
     group_columns: Columns = field(default_factory=dict)
+    """What its prior may use of each group, or the indices of each element of an array."""
+    shape: Shape = ()
 
     @property
     def is_number(self) -> bool:
-        return self.basis is None and self.groups is None
+        return self.basis is None and self.groups is None and not self.shape
 
     @cached_property
     def labels(self) -> list[str]:
         """A name for each of its axes."""
         if self.basis:
             return [f"{self.name}:{term}" for term in range(len(self.basis))]
+        if self.shape:
+            return element_labels(self.name, self.shape)
         return [self.name] if self.groups is None else [f"{self.name}[{label_of(group)}]" for group in self.groups]
 
 
@@ -91,8 +97,13 @@ class Prior:
 
     @property
     def is_pooled(self) -> bool:
-        """Whether some groups' prior has unknowns of its own."""
-        return any(unknown.groups is not None and unknown.needs for unknown in self.unknowns.values())
+        """Whether the prior of some groups, or of an array, has unknowns of its own."""
+        return any(unknown.group_columns and unknown.needs for unknown in self.unknowns.values())
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """Those of the arrays."""
+        return {name: unknown.shape for name, unknown in self.unknowns.items() if unknown.shape}
 
     def axes(self, names: Collection[str]) -> np.ndarray:
         """The axes of `z` that the named unknowns depend on, in order. Other names are ignored."""
@@ -208,10 +219,12 @@ class Prior:
         return z[:count]
 
     def declared(self, values: Values, xp: Namespace = np) -> Declared:
-        """The inputs, fields and per-group parameters as functions, for a `Program`."""
+        """The inputs, fields, arrays and per-group parameters as functions, for a `Program`."""
         functions: dict[str, Any] = {name: partial(series, xp=xp) for name, series in self.inputs.items()}
         for name, unknown in self.unknowns.items():
-            if not unknown.is_number:
+            if unknown.shape:
+                functions[name] = partial(self._element, unknown, values, xp)
+            elif not unknown.is_number:
                 functions[name] = partial(self._field if unknown.basis else self._group, unknown, values, xp)
         return functions
 
@@ -222,6 +235,9 @@ class Prior:
         scope = {name: values[name][..., None] if name in values else columns[name] for name in program.names}
         with np.errstate(all="ignore"):
             return program(scope, given, self.declared(values, xp) if program.calls_declared else None, xp)
+
+    def _element(self, unknown: Unknown, values: Values, xp: Namespace, args: Sequence[Array], orders: Any) -> Array:
+        return element(values[unknown.name], unknown.shape, args, xp) * float(not any(orders))
 
     def _group(self, unknown: Unknown, values: Values, xp: Namespace, args: Sequence[Array], orders: Any) -> Array:
         assert unknown.groups is not None

@@ -1,6 +1,7 @@
 """What the user states: unknowns, definitions, a model and data. Nothing is read or run here."""
 
 import datetime
+import math
 import numbers
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from retrodict.errors import ProblemError, located
+from retrodict.language.indexing import Shape, index_names
 from retrodict.language.parser import NAME, parse
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import Name, Node, Number, is_call
@@ -20,17 +22,22 @@ from retrodict.problem.settings import as_tuple, check_keys, check_type, from_ma
 from retrodict.tables import read_text
 
 MAX_FILE_BYTES = 2_000_000
+MAX_UNKNOWNS, MAX_AXES = 20_000, 8
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """An unknown. `unit` is only a label, `start` a hint for the search, and `per` a column of groups."""
+    """An unknown. `unit` is only a label, `start` a hint for the search, and `per` a column of groups.
+
+    With a `shape` it is an array, each of whose elements has that prior.
+    """
 
     prior: str
     _: KW_ONLY
     unit: str = ""
     start: float | None = None
     per: str | None = None
+    shape: int | Sequence[int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,8 +172,9 @@ class Problem:
             return parse(self.parameters[name].prior)
 
     def functions(self) -> dict[str, tuple[str, ...]]:
-        """The argument names of each input, field and per-group parameter."""
+        """The argument names of each input, field, array and per-group parameter."""
         found = {name: as_tuple(series.over) for name, series in self.inputs.items()}
+        found |= {name: index_names(shape) for name, shape in self.shapes().items()}
         for name, parameter in self.parameters.items():
             prior = self.prior_of(name)
             if is_call(prior, "field"):
@@ -176,11 +184,27 @@ class Problem:
                 found[name] = (parameter.per,)
         return found
 
+    def shapes(self) -> dict[str, Shape]:
+        """Those of the arrays."""
+        found = {name: tuple(map(int, as_tuple(p.shape))) for name, p in self.parameters.items() if p.shape is not None}
+        for name, shape in found.items():
+            if not 0 < len(shape) <= MAX_AXES or min(shape) < 1 or math.prod(shape) > MAX_UNKNOWNS:
+                raise ProblemError(
+                    f"[parameters] {name} has the shape {list(shape)}. Give 1 to {MAX_AXES} sizes, each at least 1, "
+                    f"that make at most {MAX_UNKNOWNS:,} elements."
+                )
+            if self.parameters[name].per or is_call(self.prior_of(name), "field"):
+                raise ProblemError(
+                    f"[parameters] {name} cannot have a shape and also be a field or `per` a column. Declare each "
+                    "element by itself, or number the groups and give them an axis."
+                )
+        return found
+
     def resolver(self, outputs: Sequence[str] = (), conditions: Sequence[str] = ()) -> Resolver:
         """The meaning of every name, given the model's outputs (or states) and what they are functions of."""
         self._check_names(outputs)
         functions = self.functions() | dict.fromkeys(outputs, tuple(conditions))
-        return Resolver(self.definitions(), functions, self.parameters)
+        return Resolver(self.definitions(), functions, self.parameters, self.shapes())
 
     def _check_names(self, outputs: Sequence[str] = ()) -> None:
         sections = {

@@ -19,7 +19,7 @@ _ATTEMPTS = 1000  # Rounds of rejection sampling, to meet `require`.
 
 def columns_of_groups(prior: Prior) -> list[str]:
     """The columns that the priors of per-group parameters use."""
-    return [name for unknown in prior.unknowns.values() for name in unknown.group_columns]
+    return [name for unknown in prior.unknowns.values() if unknown.per for name in unknown.group_columns]
 
 
 def with_groups(result: Result, columns: Columns, allow_new: bool, rng: Generator) -> Result:

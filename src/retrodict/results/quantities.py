@@ -77,7 +77,7 @@ def _named(text: str, observed: Mapping[str, Quantity], setup: Setup) -> Quantit
 def conditions_of(setup: Setup) -> set[str]:
     """Every column that the data have, or that a function of the problem takes."""
     tables = [*(dataset.columns for dataset in setup.datasets), *setup.resolver.functions.values()]
-    return {name for names in tables for name in names}
+    return {name for names in tables for name in names if ":" not in name}
 
 
 def _columns_in(nodes: Sequence[Node], setup: Setup) -> list[str]:

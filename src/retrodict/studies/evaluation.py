@@ -18,8 +18,8 @@ from retrodict.posterior import Location, as_options, as_problem, frame
 from retrodict.priors.prior import Prior, Values
 from retrodict.problem.dataset import as_text
 from retrodict.problem.problem import Problem
-from retrodict.problem.settings import check_keys, check_type
-from retrodict.studies.simulation import check_settable, untrained_model, values_given
+from retrodict.problem.settings import check_keys
+from retrodict.studies.simulation import by_element, check_settable, untrained_model, values_given
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -55,7 +55,7 @@ class Evaluation:
         return draw(self.panels(), ax)
 
 
-def evaluate(problem: Problem | Location, values: Mapping[str, float] | None = None, **options: Any) -> Evaluation:
+def evaluate(problem: Problem | Location, values: Mapping[str, Any] | None = None, **options: Any) -> Evaluation:
     """Run the model once and score it. A parameter that `values` leaves out takes its `start`, else its prior's median.
 
     `"k[Ann]"` sets one group, and `"k"` all. Equations are solved as finely as three decimals of the log likelihood
@@ -70,7 +70,7 @@ def evaluate(problem: Problem | Location, values: Mapping[str, float] | None = N
     check_keys(options, ["workers", "executor", "scheduler", "progress"], "The call")
     setup, context = set_up_for_scoring(as_problem(problem)), as_options(options).context()
     prior, likelihood = setup.prior, setup.likelihood
-    point = _point(prior, {} if values is None else values)
+    point = _point(prior, by_element(setup.problem, values, "values"))
     with closing(context.workspace):
         predictions, error = setup.model.predict_precisely(setup, point, context)
     if np.isnan(predictions).any():
@@ -100,7 +100,6 @@ def set_up_for_scoring(problem: Problem) -> Setup:
 
 
 def _point(prior: Prior, given: Mapping[str, float]) -> Values:
-    check_type(given, Mapping[str, float], "values")
     check_settable(prior, given)
     for name in [name for name, x in given.items() if not np.isfinite(x)]:
         raise ProblemError(f"The value given for {name} is {given[name]}. Give a finite number.")

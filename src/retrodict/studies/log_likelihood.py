@@ -30,7 +30,8 @@ class LogLikelihood:
     """Call it with `{name: number or array of draws}`. The arrays broadcast, and the result has their shape.
 
     A `per` parameter or a field has one more axis, the last, whose entries `labels` names. Groups may also be given
-    one by one, as `"k[Ann]"`. Where the model fails, or `require` does not hold, the result is minus infinity.
+    one by one, as `"k[Ann]"`. An array ends in the axes of its `shape`. Where the model fails, or `require` does not
+    hold, the result is minus infinity.
 
     Equations are checked, and refined if need be, at each point that fits much better than any checked before.
     """
@@ -75,7 +76,11 @@ class LogLikelihood:
             totals[allowed], table[allowed] = found[:, 0], found[:, 1:]
         table[totals == -np.inf] = np.nan
         table = table.reshape(*shape, self._prior.dimension)
-        return totals.reshape(shape)[()], {name: table[..., self._places[name]][()] for name in values}
+        slopes = {name: table[..., self._places[name]][()] for name in values}
+        slopes |= {
+            name: slopes[name].reshape(*shape, *own) for name, own in self._prior.shapes.items() if name in values
+        }
+        return totals.reshape(shape)[()], slopes
 
     def close(self) -> None:
         """End a simulator's workers, as dropping this object does too. A later call starts them again."""
@@ -153,6 +158,10 @@ class LogLikelihood:
             x = np.asarray(value, float)
         except (TypeError, ValueError):
             raise ProblemError(f"The value given for {name} is not a number or an array of numbers.") from None
+        if x.ndim and (own := self._prior.shapes.get(name)):
+            if x.shape[-len(own) :] != own:
+                raise ProblemError(f"{name} has the shape {x.shape}, but that must end in {own}.")
+            return x.reshape(*x.shape[: -len(own)], len(self.labels[name]))
         if self._is_array(name) and x.ndim and x.shape[-1] != len(labels := self.labels[name]):
             raise ProblemError(
                 f"{name} has the shape {x.shape}, but its last axis must hold {len(labels)}: {listing(labels)}."

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.random import Generator
@@ -14,6 +14,7 @@ from retrodict.inference.model import Model
 from retrodict.inference.setup import Setup, assemble
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
+from retrodict.language.indexing import element_labels
 from retrodict.language.parser import parse_observation
 from retrodict.language.tree import names_in
 from retrodict.models.kinds import build_model
@@ -45,14 +46,14 @@ class Simulation:
         return [frame(data.file) for data in self.problem.data]
 
 
-def simulate(problem: Problem | Location, truth: Mapping[str, float] | None = None, *, seed: int = 0) -> Simulation:
+def simulate(problem: Problem | Location, truth: Mapping[str, Any] | None = None, *, seed: int = 0) -> Simulation:
     """Make readings at the rows of the problem's tables, in which the observed columns need not exist.
 
     Parameters that `truth` leaves out are drawn from their priors. The same seed gives the same random numbers at
     any noise level.
     """
-    problem, truth = as_problem(problem), {} if truth is None else truth
-    check_type(truth, Mapping[str, float], "truth")
+    problem = as_problem(problem)
+    truth = by_element(problem, truth, "truth")
     made, datasets = make_data(design_of(problem), truth, Options(seed=seed).context())
     blocks = [
         replace(data, file=_as_in_file(problem, block, datasets[block]), sheet=None)
@@ -108,6 +109,19 @@ def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tu
     known = design.prior.reported(values) | likelihood.derived(values, predictions, 1)
     datasets = [replace(dataset, columns=new) for dataset, new in zip(design.datasets, columns, strict=True)]
     return {name: float(x[0]) for name, x in known.items()}, datasets
+
+
+def by_element(problem: Problem, given: Mapping[str, Any] | None, place: str) -> dict[str, float]:
+    """The values, checked, with any whole array among them taken apart."""
+    check_type(given, Mapping[str, Any] | None, place)
+    numbers = dict(given or {})
+    for name, shape in problem.shapes().items():
+        if isinstance(numbers.get(name), list | tuple | np.ndarray):
+            if (array := np.array(numbers.pop(name), object)).shape != shape:
+                raise ProblemError(f"{place}: {name} has the shape {list(array.shape)}. Give it {list(shape)}.")
+            numbers = dict(zip(element_labels(name, shape), array.ravel(), strict=True)) | numbers
+    check_type(numbers, Mapping[str, float], place)
+    return numbers
 
 
 def check_settable(prior: Prior, given: Mapping[str, float]) -> None:

@@ -12,14 +12,15 @@ from retrodict.errors import ProblemError, did_you_mean, located
 from retrodict.inference.model import Model
 from retrodict.language.algebra import call, differentiate, expand_derivatives, solved_for
 from retrodict.language.arrays import Floats
+from retrodict.language.indexing import check_indices, just_inside
 from retrodict.language.parser import NAME, parse, parse_equation
 from retrodict.language.printer import show
 from retrodict.language.tree import Apply, Name, Node, Number, applications, is_call, names_in, symbols_in, walk
-from retrodict.likelihood.signature import Probe, Signature
+from retrodict.likelihood.signature import Probe, Signature, distinct_points
 from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
 from retrodict.models.equations.shapes import read_region, read_shape
 from retrodict.models.equations.statements import STEPS, Jump, Line, Statement, along_normal, normal_name, read_line
-from retrodict.problem.dataset import compared_with_text
+from retrodict.problem.dataset import compared_with_text, label_of
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, from_mapping
 
@@ -248,6 +249,7 @@ class EquationModel(Model):
     def check(self, probes: Sequence[Probe]) -> None:
         """Refuse points outside the domain."""
         geometry = self.system.geometry
+        self._check_indices(probes)
         for probe in probes:
             if any(probe.orders[len(geometry.domain) :]):
                 raise ProblemError(f"{probe.place}: {probe.output} can be differentiated only in its coordinates.")
@@ -259,3 +261,24 @@ class EquationModel(Model):
                     f"{probe.locate(index)}: {place} is outside the {'region' if geometry.region else 'domain'} "
                     f"({ranges}). Widen [model] domain, or leave the point out."
                 )
+
+    def _check_indices(self, probes: Sequence[Probe]) -> None:
+        """Those of arrays in the equations, in each experiment and at a grid of points just inside the domain."""
+        system, shapes = self.system, self.system.resolver.shapes
+        if not (uses := applications(system.roots, shapes)):
+            return
+        axes = [just_inside(np.linspace(*ends, 9), *ends) for ends in system.geometry.domain.values()]
+        points = np.array(list(itertools.product(*axes)))
+        points = points[self.contains(points)]
+        solves = distinct_points(probes, system.columns)[0] if probes else {}
+        columns = {name: np.repeat(x, len(points)) for name, x in solves.items()}
+        count = max(map(len, solves.values()), default=1)
+        columns |= dict(zip(system.coordinates, np.tile(points.T, count), strict=True))
+        used = [name for name in names_in(*uses) if name in columns]
+        with located("[model] equations"):
+            check_indices(
+                uses,
+                shapes,
+                columns,
+                lambda row: " at " + ", ".join(f"{n} = {label_of(columns[n][row])}" for n in used),
+            )

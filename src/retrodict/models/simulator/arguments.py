@@ -1,5 +1,6 @@
 """What a simulator is given for each name that it asks for, and the runs that a set of probes needs."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,9 @@ import numpy as np
 from retrodict.errors import ProblemError, located
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.arrays import Array, Namespace
+from retrodict.language.indexing import Shape, check_indices, element_labels, index_columns, index_names
 from retrodict.language.program import Program
-from retrodict.language.tree import Name, Node, names_in, symbols_in
+from retrodict.language.tree import Name, Node, is_call, names_in, symbols_in
 from retrodict.likelihood.signature import Probe, Signature
 from retrodict.models.simulator.workers.job import RunSpec
 from retrodict.numerics.rows import Columns, size_of
@@ -32,13 +34,17 @@ class Arguments:
         self.numbers: dict[str, Node] = {}
         self.constants: dict[str, Node] = {}
         self.columns: dict[str, Node] = {}
+        self.shapes: dict[str, Shape] = {}
+        """Those of the `numbers` that are arrays."""
         resolver = problem.reaching([*columns, *single]).resolver(outputs)
         unknowns = set(problem.parameters)
         groups = {parameter.per for parameter in problem.parameters.values() if parameter.per}
         for name in dict.fromkeys([*columns, *single]):
             with located(f"[model] {name}"):
-                node = expand_derivatives(resolver.resolve(Name(name)))
-                symbols, needed = symbols_in(node), set(names_in(node)) - unknowns
+                shape = resolver.shape_named(name)
+                node = expand_derivatives(resolver.elementwise(shape).resolve(Name(name)))
+                symbols, needed = symbols_in(node), set(names_in(node)) - unknowns - set(index_names(shape))
+                self.shapes |= {name: shape} if shape else {}
                 if symbols & set(outputs):
                     raise ProblemError("This is, or uses, an output of the model. Give the input another name.")
                 if not symbols & unknowns:
@@ -53,7 +59,11 @@ class Arguments:
                     )
         self.numbers = dict(sorted(self.numbers.items()))
         parameters = frozenset(symbols_in(*self.numbers.values()) & unknowns)
-        self.splitting = _columns_in([*self.numbers.values(), *self.constants.values()], unknowns)
+        indices = {name for shape in self.shapes.values() for name in index_names(shape)}
+        self.splitting = _columns_in([*self.numbers.values(), *self.constants.values()], unknowns | indices)
+        self._wholes = [
+            name for name in self.numbers if name in unknowns and is_call(problem.prior_of(name), "integer")
+        ]
         self.conditions = tuple(dict.fromkeys([*_columns_in(self.columns.values(), unknowns), *self.splitting]))
         self.signature = Signature(outputs=self.outputs, conditions=self.conditions, parameters=parameters)
         self._programs = [Program(list(nodes.values())) for nodes in (self.numbers, self.constants, self.columns)]
@@ -67,13 +77,19 @@ class Arguments:
         constants |= {name: x for name, x in self.problem.define.items() if name in constants and type(x) is int}
         varying = zip(self.columns, prior.evaluate(self._programs[2], {}, table), strict=True)
         columns = {name: np.array(np.broadcast_to(x, size_of(table))) for name, x in varying}
-        return RunSpec(tuple(self.numbers), constants, columns, self.outputs), labels
+        check_indices(list(self.numbers.values()), prior.shapes, labels)
+        each = [element_labels(name, self.shapes[name]) if name in self.shapes else [name] for name in self.numbers]
+        names = tuple(label for some in each for label in some)
+        return RunSpec(names, constants, columns, self.outputs, self.shapes, self._wholes), labels
 
     def rows(self, values: Values, labels: Columns, prior: Prior, xp: Namespace = np) -> Array:
         """(draw, number)."""
         count = size_of(values)
-        numbers = prior.evaluate(self._programs[0], values, labels, xp=xp)
-        return xp.concatenate([xp.zeros((count, 0)), *(xp.broadcast_to(x, (count, 1)) for x in numbers)], axis=1)
+        indices = {name: x for shape in self.shapes.values() for name, x in index_columns(shape).items()}
+        numbers = prior.evaluate(self._programs[0], values, {**labels, **indices}, xp=xp)
+        sizes = [math.prod(self.shapes.get(name, ())) for name in self.numbers]
+        parts = [xp.broadcast_to(x, (count, size)) for x, size in zip(numbers, sizes, strict=True)]
+        return xp.concatenate([xp.zeros((count, 0)), *parts], axis=1)
 
 
 def _columns_in(nodes: Collection[Node], unknowns: Collection[str]) -> list[str]:

@@ -27,13 +27,17 @@ ROUNDING = 0.01
 
 
 def fill(text: str, known: Mapping[str, Any]) -> str:
-    """Write each `{name}` that is known, floats in full unless a format is given. Other braces stay."""
+    """Write each `{name}` that is known, floats in full unless a format is given. Other braces stay.
+
+    An array is its elements with spaces between, the last index running fastest.
+    """
 
     def written(match: re.Match[str]) -> str:
         name, form = match.groups()
         if name not in known:
             return match[0]
-        return format(known[name], form) if form and not isinstance(known[name], str) else str(known[name])
+        items = known[name].ravel().tolist() if isinstance(known[name], np.ndarray) else [known[name]]
+        return " ".join(format(x, form) if form and not isinstance(x, str) else str(x) for x in items)
 
     return PLACEHOLDER.sub(written, text)
 

@@ -60,7 +60,7 @@ def trace_function(code: PythonFunction, function: Callable[..., Any], spec: Run
     """None if the function also does what JAX cannot follow. It is then run like any other."""
 
     def one(given: RunSpec, row: Array) -> Array:
-        returned = code.invoke(function, dict(zip(spec.names, row, strict=True)), given)
+        returned = code.invoke(function, spec.named(row, jnp), given)
         return jnp.stack(by_output(returned, spec.outputs, spec.shape[1], jnp))
 
     # Some functions take float(t[-1]), which needs NumPy's arrays, and some t.at[0], which needs JAX's.

@@ -21,7 +21,7 @@ MIN_REPEATS, MAX_REPEATS, REPEAT_SECONDS = 3, 32, 0.1
 """How many stored runs to repeat: as many as take that long, within limits."""
 DONORS_TRIED = 3
 """Each costs up to MIN_REPEATS runs."""
-_SPEC = Schema(RunSpec, "names", "constants", "columns", "outputs")
+_SPEC = Schema(RunSpec, "names", "constants", "columns", "outputs", "arrays", "wholes")
 
 
 def confirm_stored_runs(partitions: Collection[Partition], pool: WorkerPool) -> None:

@@ -5,9 +5,9 @@ import signal
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -42,11 +42,25 @@ class RunSpec:
     constants: Mapping[str, Any]
     columns: Mapping[str, np.ndarray]
     outputs: tuple[str, ...]
+    arrays: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The shape of each. Its elements are among `names`, side by side."""
+    wholes: Sequence[str] = ()
+    """The numbers and arrays that are passed as integers."""
 
     @property
     def shape(self) -> tuple[int, int]:
         """(output, condition). With no columns there is one condition."""
         return len(self.outputs), max(map(len, self.columns.values()), default=1)
+
+    def named(self, row: Iterable[Any], xp: Any = np) -> dict[str, Any]:
+        """What one run is given of its row. `xp` is NumPy or JAX."""
+        given = dict(zip(self.names, row, strict=True))
+        for name, shape in self.arrays.items():
+            elements = [given.pop(label) for label in self.names if label.startswith(f"{name}[")]
+            given[name] = xp.array(elements).reshape(shape)
+        for name in self.wholes:
+            given[name] = given[name].astype(int) if name in self.arrays else round(given[name])
+        return given
 
     def assignments(self, row: Iterable[float]) -> list[str]:
         """For messages."""
@@ -84,7 +98,7 @@ class RunResults:
     """Of the last run, if it was tracked."""
 
 
-Call: TypeAlias = Callable[[dict[str, float], RunSpec, np.ndarray], None]
+Call: TypeAlias = Callable[[dict[str, Any], RunSpec, np.ndarray], None]
 """Makes one run and writes it into the (output, condition) array."""
 
 
@@ -119,7 +133,7 @@ class Code(ABC):
 def attempt(call: Call, spec: RunSpec, row: list[float], out: np.ndarray, *, in_full: bool) -> str | None:
     """Make one run, and say what went wrong, if anything."""
     try:
-        call(dict(zip(spec.names, row, strict=True)), spec, out)
+        call(spec.named(row), spec, out)
     except Stopped:
         raise
     except (Exception, SystemExit) as error:
