@@ -13,6 +13,8 @@ from retrodict.engines.optimise.separation import modes_finding
 from retrodict.errors import Finding, ProblemError, listing
 from retrodict.fitting.exploration import Exploration
 from retrodict.fitting.failures import failure_findings
+from retrodict.inference.costs import draw_seconds
+from retrodict.inference.engine import Draws
 from retrodict.inference.model import Review
 from retrodict.inference.setup import Setup, assemble
 from retrodict.inference.target import Target, completed, fitted, reported
@@ -26,34 +28,37 @@ from retrodict.results.findings.tradeoffs import check_tradeoffs
 from retrodict.results.result import Result
 from retrodict.results.schema import FORMAT_VERSION
 from retrodict.results.summary import as_json, summarise
+from retrodict.results.units import unit_of
 from retrodict.runtime.context import Context
 from retrodict.version import __version__
 
 _FITTED_DRAWS, _FITTED_NUMBERS, _SLOW_FITTED_DRAWS = 1000, 2_000_000, 16
 """How many predictions at the readings are stored for checks and plots: bounded in size, and few if each is a run."""
+_FITTED_SECONDS = 0.1
 _MOST_UNKNOWNS = 300
 """For the two point estimates, the mode and the best fit. Each step of their search takes a run for each unknown."""
 
 
 def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
-    draws, review, stated = found.draws, found.review, found.prepared.target
+    draws, review, stated = _with_repeats_together(found.draws), found.review, found.prepared.target
     target, z, runs = _final_target(found, setup, context), draws.flat, dict(context.tally)
     context.progress("Summing up", 0, None)
     values = draws.values or completed(target, z, context.rng("complete"))
     quantities = {name: np.reshape(x, draws.z.shape[:2]) for name, x in reported(target, z, values).items()}
-    index = thinned(np.arange(len(z)), _num_fitted(target, setup, context))
+    index = thinned(np.arange(len(z)), _num_fitted(target, draws, setup, context))
     predictions = np.empty((0, target.likelihood.num_terms))
     if len(index):
         predictions = fitted(target, z[index], take(values, index))
-    mode = _mode(target, z) if found.choice else {}
-    best, best_log_likelihood = _best_fit(target, z, setup) if found.prepared.has_evidence else ({}, None)
+    mode = _mode(target, found.draws.flat) if found.choice else {}
+    best, best_log_likelihood = (
+        _best_fit(target, found.draws.flat, setup) if found.prepared.has_evidence else ({}, None)
+    )
     failures, failure_details = failure_findings(found, target, runs, context)
     lines = {}
     for name, x in quantities.items():
         ess = draws.ess.get(name) if isinstance(draws.ess, Mapping) else draws.ess
-        unknown = setup.prior.unknowns.get(name.partition("[")[0])
         peaks = {"mode": mode.get(name), "best_fit": best.get(name)}
-        lines[name] = summarise(x, ess, draws.r_hat.get(name), peaks, unknown.unit if unknown else "")
+        lines[name] = summarise(x, ess, draws.r_hat.get(name), peaks, unit_of(setup.problem, name))
     log_evidence, log_evidence_error = found.evidence()
     summary = {
         "format_version": FORMAT_VERSION,
@@ -137,10 +142,26 @@ def _versions(found: Exploration) -> dict[str, str]:
     return {"retrodict": __version__, "python": sys.version.split()[0], **libraries}
 
 
-def _num_fitted(target: Target, setup: Setup, context: Context) -> int:
+def _num_fitted(target: Target, draws: Draws, setup: Setup, context: Context) -> int:
+    """As many of each chain. All that posterior.nc shows, if they cost next to nothing and it cannot make them."""
     if target.predictor.is_slow and setup.model.traits.runs_user_code:
         return 0 if context.max_runs else _SLOW_FITTED_DRAWS
-    return int(np.clip(_FITTED_NUMBERS // max(target.likelihood.num_terms, 1), 4, _FITTED_DRAWS))
+    num_chains, size = len(draws.z), len(draws.flat) if isinstance(draws.ess, Mapping) else max(int(draws.ess), 4)
+    is_cheap = setup.signature.outputs and not target.hidden and size * draw_seconds(target) < _FITTED_SECONDS
+    count = np.clip(
+        _FITTED_NUMBERS // max(target.likelihood.num_terms, 1), 4, max(size * bool(is_cheap), _FITTED_DRAWS)
+    )
+    return int(max(count - count % num_chains, min(count, num_chains)))
+
+
+def _with_repeats_together(draws: Draws) -> Draws:
+    """Resampling repeats draws. Apart, they would pass for independent ones in any estimate of autocorrelation."""
+    if len(draws.z) > 1 or draws.values or not draws.z.size:
+        return draws
+    flat = np.ascontiguousarray(draws.flat)
+    distinct, inverse = np.unique(flat.view(f"V{flat[0].nbytes}").ravel(), return_inverse=True)
+    places = np.random.default_rng(0).permutation(len(distinct))
+    return draws if len(distinct) == len(flat) else replace(draws, z=draws.z[:, np.argsort(places[inverse])])
 
 
 def _undefined(reported: Mapping[str, Floats]) -> list[Finding]:

@@ -78,6 +78,12 @@ def distinct_rows(tables: Sequence[tuple[Columns, int]], names: Sequence[str]) -
     return take(columns, np.sort(first)), np.split(position, ends[:-1])
 
 
+def repeats(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of equal rows starts, and the run that each row belongs to."""
+    is_new = np.append(True, (rows[1:] != rows[:-1]).any(1))
+    return np.flatnonzero(is_new), np.cumsum(is_new) - 1
+
+
 def nearest(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The index of the nearest of the sorted levels to each value."""
     return np.searchsorted((levels[1:] + levels[:-1]) / 2, values)

@@ -79,6 +79,7 @@ class Problem:
     require: tuple[str, ...]
     pinn: Mapping[str, Any]
     engine: Mapping[str, Any]
+    units: Mapping[str, str]
     title: str
     folder: Path
 
@@ -93,10 +94,12 @@ class Problem:
         require: str | Sequence[str] = (),
         pinn: Mapping[str, Any] | None = None,
         engine: Mapping[str, Any] | str | None = None,
+        units: Mapping[str, str] | None = None,
         title: str = "",
         folder: str | os.PathLike[str] = ".",
     ) -> None:
         check_type(title, str, "title")
+        check_type(units, Mapping[str, str] | None, "[units]")
         check_type(require, str | Sequence[str], "require")
         vars(self).update(
             parameters={name: _parameter(name, entry) for name, entry in _table(parameters, "[parameters]").items()},
@@ -109,6 +112,7 @@ class Problem:
             require=as_tuple(require),
             pinn=_table(pinn, "[pinn]"),
             engine=_table({"name": engine} if isinstance(engine, str) else engine, "[engine]"),
+            units=dict(units or {}),
             title=title,
             folder=Path(folder).absolute(),
         )

@@ -20,7 +20,7 @@ CHECKPOINT_FILE, RUNS_FILE = "checkpoint.npz", "runs.sqlite"
 
 # What every release has written in each kind of file. Going by content, a folder may be copied in part or renamed.
 SIGNATURES = {
-    POSTERIOR_FILE: rb"(?s)\x89HDF.{,4096}retrodict_format_version.{,4096}retrodict_archive",
+    POSTERIOR_FILE: rb"(?s)\x89HDF.{,4096}retrodict_format_version",
     SUMMARY_FILE: rb'(?s)\{\s*"format_version":.*"versions":\s*\{[^}]*"retrodict":',
     REPORT_FILE: rb"(?s)<!doctype html>.{,400}default-src 'none'; img-src data:;[^>]*>\s*<link rel=.icon. href=.data:,",
 }

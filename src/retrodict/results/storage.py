@@ -1,8 +1,7 @@
 """posterior.nc: groups that ArviZ reads, beside one archive from which retrodict rebuilds the whole result."""
 
 import io
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +9,27 @@ import numpy as np
 
 from retrodict.errors import ProblemError
 from retrodict.problem.problem import Problem
+from retrodict.results.inference_data import Group, groups
 from retrodict.results.result import Result
 from retrodict.results.schema import FORMAT_VERSION, dump, load
 from retrodict.runtime.serialisation import pack, unpack
 
 POSTERIOR_FILE = "posterior.nc"
 _ARCHIVE = "retrodict_archive"
-_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
+_NO_COORDINATE = "This is a netCDF dimension but not a netCDF variable."
 
 
 def encode(result: Result) -> bytes:
     """The file's bytes. They are built in memory because HDF5 does not survive a full disk."""
-    import h5netcdf
+    import h5py
 
     archive, file = io.BytesIO(), io.BytesIO()
     pack(dump(result), archive)
-    with h5netcdf.File(file, "w") as root:
-        root.attrs["retrodict_format_version"] = FORMAT_VERSION
-        _add(root, _ARCHIVE, ["byte"], np.frombuffer(archive.getbuffer(), np.uint8))
-        _add_posterior(root.create_group("posterior"), result)
-        _add_observed(root.create_group("observed_data"), result)
+    whole = np.frombuffer(archive.getbuffer(), np.uint8)
+    with h5py.File(file, "w", track_order=True) as root:
+        _write(root, Group({_ARCHIVE: (["byte"], whole)}, attributes={"retrodict_format_version": FORMAT_VERSION}))
+        for name, group in groups(result).items():
+            _write(root.create_group(name, track_order=True), group)
     return file.getvalue()
 
 
@@ -55,54 +55,29 @@ def read_result(path: Path, model: Callable[..., Any] | Problem | None = None) -
     return load(stored, version, model)
 
 
-def _add_posterior(group: Any, result: Result) -> None:
-    shape = (result.summary["num_chains"], result.num_draws // result.summary["num_chains"])
-    group.attrs["inference_library"] = "retrodict"
-    for name, size in zip(("chain", "draw"), shape, strict=True):
-        _add(group, name, [name], np.arange(size))
-    variables = {name: draws for name, draws in result.reported.items() if "[" not in name}
-    families: dict[str, dict[str, np.ndarray]] = {}
-    for label, draws in result.reported.items():
-        if label not in variables:
-            name, _, member = label.partition("[")
-            families.setdefault(name, {})[member[:-1]] = draws
-    taken = {"chain", "draw"}
-    names = _distinct([*variables, *families], taken)
-    for name, draws in zip(names, variables.values(), strict=False):
-        _add(group, name, ["chain", "draw"], draws)
-    names = names[len(variables) :]
-    axes = _distinct([f"{name}_group" for name in names], taken)
-    for name, axis, members in zip(names, axes, families.values(), strict=True):
-        _add(group, axis, [axis], np.array([_UNSTORABLE.sub("_", member) for member in members], object))
-        _add(group, name, ["chain", "draw", axis], np.stack(list(members.values()), axis=-1))
+def _write(place: Any, group: Group) -> None:
+    """NetCDF-4 is HDF5 with a dimension scale on every axis. h5netcdf takes a millisecond for each variable."""
+    place.attrs.update(group.attributes)
+    scales = {}
+    for name, labels in group.coordinates.items():
+        scales[name] = _add(place, name, labels, group.units.get(name))
+        scales[name].make_scale(name)
+    for name, (dimensions, array) in group.variables.items():
+        for dimension, size in zip(dimensions, array.shape, strict=True):
+            if dimension not in scales:
+                scales[dimension] = place.create_dataset(dimension, (size,), "f4")
+                scales[dimension].make_scale(f"{_NO_COORDINATE}{size:10}")
+        for axis, dimension in zip(_add(place, name, array, group.units.get(name)).dims, dimensions, strict=True):
+            axis.attach_scale(scales[dimension])
 
 
-def _add_observed(group: Any, result: Result) -> None:
-    observations, names, taken = result.setup.likelihood.observations, list[str](), set[str]()
-    for o in observations:
-        name = o.name.replace("/", " per ")
-        names.append(f"{name}_{len(names)}" if name in names else name)
-    names = _distinct(names, taken)
-    for o, name, axis in zip(observations, names, _distinct([f"{name}_reading" for name in names], taken), strict=True):
-        _add(group, name, [axis], o.observed)
-
-
-def _distinct(wanted: Sequence[str], taken: set[str]) -> list[str]:
-    """Names that NetCDF allows, which join `taken`. Variables and dimensions share them, so a clash adds a `_`."""
-    names, asked = [], set(wanted)
-    for original in wanted:
-        name = _UNSTORABLE.sub("_", original).replace("/", " per ").replace("_nc4_non_coord_", "_nc4_")
-        while name in taken or name in ("", ".") or (name != original and name in asked):
-            name += "_"
-        taken.add(name)
-        names.append(name)
-    return names
-
-
-def _add(group: Any, name: str, dimensions: list[str], array: np.ndarray) -> None:
+def _add(place: Any, name: str, array: np.ndarray, unit: str | None) -> Any:
     import h5py
 
-    for dimension, size in zip(dimensions, array.shape, strict=True):
-        if dimension not in group.dimensions:
-            group.dimensions[dimension] = size
-    group.create_variable(name, dimensions, h5py.string_dtype() if array.dtype == object else array.dtype, data=array)
+    # NetCDF has no booleans, so this is how xarray marks them.
+    attributes = {"dtype": "bool"} if array.dtype == bool else {}
+    kind = h5py.string_dtype() if array.dtype == object else "i1" if array.dtype == bool else array.dtype
+    variable = place.create_dataset(name, data=array, dtype=kind)
+    # Under `units`, xarray would take "days since 2020" for dates, and decode the numbers.
+    variable.attrs.update(attributes | ({"unit": unit} if unit else {}))
+    return variable

@@ -44,7 +44,7 @@ def run_chains(
         context.progress("Running chains", min(ess, context.ess), context.ess)
         if faults and 2 * rounds <= max_rounds:
             return state | {"path": path[1::2], "spacing": 2 * state["spacing"]}
-        z = rng.permutation(np.concatenate([kept["z"] for kept in path[NUM_KEPT:]]))
+        z = np.concatenate(rng.permutation(np.stack([kept["z"] for kept in path[NUM_KEPT:]], axis=1)))
         log_weights = moved["log_likelihood"] + log_standard_normal(moved["z"]) - mixture.log_density(moved["z"])
         log_evidence, error = _bridge(target, mixture, log_weights, rng)
         log_reach = float(np.quantile(log_weights, 0.995)) - log_evidence

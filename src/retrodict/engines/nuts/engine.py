@@ -16,6 +16,7 @@ from retrodict.engines.nuts.warm_up import FIRST_STEP, Window, schedule, tuning_
 from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
+from retrodict.numerics.rows import joined
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 from retrodict.runtime.threads import interruptible_pool, one_blas_thread
@@ -87,7 +88,13 @@ class _NutsRun:
 
     def _attempt(self, number: int, acceptance: float) -> State:
         counts = {"window": 0, "length": 0, "num_leapfrogs": 0, "num_divergences": 0, "depth": MAX_DEPTH}
-        return counts | {"attempt": number, "acceptance": acceptance, "draws": [], "goal": self.first_length}
+        return counts | {
+            "attempt": number,
+            "acceptance": acceptance,
+            "draws": [],
+            "stats": [],
+            "goal": self.first_length,
+        }
 
     def step(self, state: State, rng: Generator) -> State:
         windows = schedule(self.chains, state["attempt"], self._is_centred)
@@ -117,6 +124,7 @@ class _NutsRun:
         return state | {
             "positions": trace.positions[:, -1],
             "draws": [*state["draws"], trace.positions],
+            "stats": [*state["stats"], {"diverging": trace.diverged, "n_steps": trace.num_leapfrogs.astype(int)}],
             "length": state["length"] + count,
             "num_leapfrogs": state["num_leapfrogs"] + int(trace.num_leapfrogs.sum()),
             "num_divergences": state["num_divergences"] + int(trace.diverged.sum()),
@@ -154,7 +162,10 @@ class _NutsRun:
     def result(self, state: State) -> Draws:
         found = self._assessment(state)
         num_transitions = state["length"] * len(state["positions"])
+        stats = joined(state["stats"], np.hstack) | {"step_size": np.full((1, 1), math.exp(state["log_step"]))}
+        shape, num_gibbs = (len(found.z), state["length"]), found.z.shape[1] // state["length"]
         return Draws(
+            record={"sample_stats": {k: np.broadcast_to(x, shape).repeat(num_gibbs, 1) for k, x in stats.items()}},
             z=found.z,
             values=found.values,
             ess={name: each.ess for name, each in found.reported.items()},

@@ -86,6 +86,9 @@ class StudentT(Symmetric):
         r = special(self.xp).stdtrit(self.args[0], self.xp.exp(log_p))
         return self.xp.where(r == np.inf, -np.inf, r)  # SciPy gives the wrong sign where p underflows.
 
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        return self.centre + self.scale * rng.standard_t(np.where(self.args[0] > 0, self.args[0], np.nan), shape)
+
 
 class Laplace(Symmetric):
     arguments, positive, signal = ("centre", "scale"), ("scale",), ("centre",)

@@ -1,6 +1,7 @@
 """Normal and lognormal noise that is correlated between readings, through a Cholesky factor L of the correlation.
 
-Along the last axis, `whiten` solves L e = r and `colour` gives L e.
+Along the last axis, `whiten` solves L e = r and `colour` gives L e. With P the inverse of the correlation,
+`precision` gives P r from e, and the diagonal of P.
 """
 
 import numpy as np
@@ -28,6 +29,11 @@ class MarkovFactor:
             r[..., row] += self.rho[..., row] * r[..., self.previous[row]]
         return r
 
+    def precision(self, e: Array) -> tuple[Array, Array]:
+        after = np.argsort(self.previous)
+        pull = -(self.rho / self.sds)[..., after]
+        return e / self.sds + pull * e[..., after], self.sds**-2 + pull**2
+
 
 class DenseFactor:
     """Any correlation. A matrix that is not positive definite gives NaN."""
@@ -41,6 +47,10 @@ class DenseFactor:
 
     def colour(self, e: Array) -> Array:
         return (self.factor @ e[..., None])[..., 0]
+
+    def precision(self, e: Array) -> tuple[Array, Array]:
+        inverse = np.linalg.inv(self.factor)
+        return (e[..., None, :] @ inverse)[..., 0, :], (inverse**2).sum(-2)
 
 
 class Correlated(Wrapper):
@@ -64,6 +74,12 @@ class Correlated(Wrapper):
         alone = self.inner.residual(x)
         given_earlier = self.correlation.whiten(alone)
         return self.inner._log_density(x) + (alone**2 - given_earlier**2) / 2 - self.correlation.log_diagonal
+
+    def log_density_given_others(self, x: Array) -> Array:
+        """Of each reading given all the rest, for leave-one-out scores (Bürkner, Gabry and Vehtari 2021)."""
+        alone = self.inner.residual(x)
+        pull, precision = self.correlation.precision(self.correlation.whiten(alone))
+        return self.inner.log_density(x) + (alone**2 - pull**2 / precision + np.log(precision)) / 2
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         return self.inner.from_normal(self.correlation.colour(rng.standard_normal(shape)))

@@ -58,6 +58,10 @@ class Poisson(Count):
     def log_sf(self, x: Array) -> Array:
         return self.xp.log(special(self.xp).gammainc(self.xp.floor(x) + 1, self.centre))
 
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        is_valid = (self.centre >= 0) & (self.centre < 1e18)
+        return np.where(is_valid, rng.poisson(np.where(is_valid, self.centre, 0), shape), np.nan)
+
 
 class Binomial(Count):
     arguments, signal = ("n", "p"), ("p",)
@@ -87,6 +91,12 @@ class Binomial(Count):
     def _log_tail(self, integral: Callable[..., Array], x: Array, at_end: float) -> Array:
         xp, (n, p), k = self.xp, self.args, self.xp.floor(x)
         return xp.where(k >= n, at_end, xp.log(integral(k + 1, xp.where(k >= n, 1.0, n - k), p)))
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        n, p = self.args
+        is_valid = (n >= 0) & (n < 1e18) & (p >= 0) & (p <= 1)
+        drawn = rng.binomial(np.where(is_valid, n, 0).astype(np.int64), np.where(is_valid, p, 0), shape)
+        return np.where(is_valid, drawn, np.nan)
 
 
 class NegativeBinomial(Poisson):
