@@ -17,11 +17,13 @@ import zipfile
 from pathlib import Path
 
 import h5py
+import numpy as np
 import openpyxl
 import pandas as pd
+from PIL import Image
 
 from retrodict.errors import ProblemError
-from retrodict.tables import read_table
+from retrodict.tables import Matrix, Wide, read_table
 
 TEXTS = [
     "t,y,g\n0,1.5,a\n1,,b\n2,3e-4,a\nTotal,1.5,\n",
@@ -32,6 +34,13 @@ TEXTS = [
     '"t" "y" "g"\n"1" 0 1.5 "a;\'=1"\n"2" 1 2.5 "b"\n',
     ",t,y,g,\n0,0,1.5,,\n1,1,2.5,,late\n",
     "t|y\n5 Jan 2024|23:59\n6 Jan 2024|0:01\n",
+    "1,2.5,3\n4,,6\n7,8,9\n\n1,2,3\n4,5,nan\n",
+    "Gain 5\n 1,5  2,5  3\n 2,5  3,5  4\n 3,5       5\n 4,5  1,5  6\n",
+    "OD\n\nt\tA1\tA2\ty\n0:01\t1\t2\t3\n0:02\t2\t3\t4\n\n600\n\nt\tA1\tA2\ty\n0:01\t5\t6\t7\n",
+    ";400;450,5;500\n0;1;2;3\n1;2;3;4\n",
+    "Data:  t  y\n  0  1.5\n  1  2.5\n",
+    '"t  y  g"\n0,1.5,2\n1,2.5,3\n',
+    "A\tTABLE\n\tt\ty\tg\n\t0\t1\t2\n\t1\t2\t3\nB\tQ\t1\tend\n\tu\tv\n\t0\t1\n",
 ]
 PIECES = [
     *",;\t|\"'\n\r #%-+.:/eE019²٣\0\x1c\u00a0\u2212\ufeff",
@@ -65,7 +74,11 @@ def binary_samples():
         file["t"], file["y"] = [0, 1], [1.5, 2.5]
         file["t"].attrs.update(units="days since 2024-01-01", valid_min=0)
         file["y"].attrs.update(scale_factor=0.1, _FillValue=2.5)
-    return book.getvalue(), parquet.getvalue(), hdf5.getvalue()
+    array, png, tiff, grid = io.BytesIO(), io.BytesIO(), io.BytesIO(), np.arange(12, dtype=np.uint16).reshape(3, 4)
+    np.save(array, grid)
+    Image.fromarray(grid.astype(np.uint8)).convert("RGB").save(png, "png")
+    Image.fromarray(grid).save(tiff, "tiff", save_all=True, append_images=[Image.fromarray(grid)])
+    return [file.getvalue() for file in (book, parquet, hdf5, array, png, tiff)]
 
 
 def mutate_sheet(rng, book):
@@ -84,20 +97,25 @@ def random_input(rng, binaries):
     kind = rng.random()
     if kind < 0.03:
         return mutate_sheet(rng, binaries[0])
-    if kind < 0.08:
+    if kind < 0.12:
         return flip(rng, rng.choice(binaries))
     content = mutate(rng, rng.choice(TEXTS)).encode(rng.choice(["utf-8", "utf-8", "utf-16", "cp1252"]), "replace")
-    return flip(rng, content) if content and kind < 0.15 else content
+    return flip(rng, content) if content and kind < 0.18 else content
 
 
 def exercise(rng, path):
-    table = read_table(path, rng.choice([["t", "y"], ["y"], ["t", "y", "g"], []]))
+    wanted = rng.choice([["t", "y"], ["y"], ["t", "y", "g"], [], [1], [1, 2], [3, "t"], ["t", "file"]])
+    wide = Wide(keep=rng.choice([[], ["t"], [1]]), names="g", values="y")
+    shape = rng.choice([None, None, None, wide, Matrix(rows="t", columns="g", values="y")])
+    source = rng.choice([path, path, path.with_name("*")])  # An earlier input lies beside it.
+    table = read_table(source, wanted, shape=shape, table=rng.choice([None, None, 1, 2]))
     table = table.take([i for i in range(len(table)) if rng.random() < 0.8])
     options = {
         "since": rng.choice([None, None, dt.date(2024, 1, 1), dt.time(9), mutate(rng, "2024-01-01 10:00")]),
         "format": rng.choice([None, None, None, mutate(rng, "%d/%m/%Y %H:%M")]),
     }
-    for name in table.headers:
+    assert len(table.row_names()) == len(table)
+    for name in (*table.headers, *wanted):
         for convert in (table.numbers, table.labels, lambda name: table.times(name, **options)):
             with contextlib.suppress(ProblemError):
                 assert len(convert(name)) == len(table)
@@ -113,6 +131,7 @@ def main(seconds, seed=0):
         faulthandler.dump_traceback_later(120, exit=True)  # A hang fails too.
         with contextlib.suppress(ProblemError):
             exercise(rng, path)
+            shutil.copy(path, path.with_name("earlier"))
         count += 1
     shutil.rmtree(path.parent)
     print(f"{count} inputs gave a table or a clear error")

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from retrodict.errors import ProblemError
-from retrodict.tables import read_table, write_csv
+from retrodict.tables import Matrix, Wide, read_table, write_csv
 
 
 def random_file(rng, path, damage=None):
@@ -51,6 +51,61 @@ def test_any_style_gives_the_same_numbers_and_rows(tmp_path, seed):
         assert_array_equal(table.rows, numbers)
         for name, values in columns.items():
             assert_array_equal(table.numbers(name), values)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_positions_give_what_names_give(tmp_path, seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        columns, numbers = random_file(rng, tmp_path / "data.txt")
+        table = read_table(tmp_path / "data.txt", range(1, len(columns) + 1))
+        assert_array_equal(table.rows, numbers)
+        for position, values in enumerate(columns.values(), 1):
+            assert_array_equal(table.numbers(position), values)
+
+
+def random_grids(rng, path, count, header=None):
+    """Write some grids of one width in one style, each under a title and the header, if there is one."""
+    separator, width = rng.choice([",", ", ", ";", "\t", " ", "   "]), len(header or range(rng.randint(2, 6)))
+    mark, lines, grids = "." if "," in separator else rng.choice(".,"), [], []
+    for number in range(count):
+        digits = rng.choice([0, 2, 5])
+        grid = np.array([[round(rng.gauss(0, 50), digits) for _ in range(width)] for _ in range(rng.randint(4, 9))])
+        grid[rng.randrange(len(grid)), -1] = rng.choice([np.nan, 7])
+        lines += rng.choice([["", "Next plate"], ["", f"Read {number}", ""]] if number else [[], ["Bench 4, try 2"]])
+        lines += [separator.join(header)] if header else []
+        lines += [separator.join(f"{x:.{digits}f}".replace(".", mark) for x in row) for row in grid]
+        grids.append(grid)
+    path.write_bytes(rng.choice(["\n", "\r\n"]).join(lines).encode(rng.choice(["utf-8", "utf-16"])))
+    return grids
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_one_of_several_matrices_comes_back(tmp_path, seed):
+    rng, shape = random.Random(seed), Matrix(rows="y", columns="x", values="n")
+    for _ in range(60):
+        grids = random_grids(rng, tmp_path / "data.txt", rng.randint(1, 3))
+        for number, grid in enumerate(grids, 1):
+            table = read_table(tmp_path / "data.txt", ["n"], shape=shape, table=number if grids[1:] else None)
+            assert len(table) == grid.size
+            assert_array_equal(table.numbers("n"), grid[table.numbers("y").astype(int), table.numbers("x").astype(int)])
+        if grids[1:]:
+            with pytest.raises(ProblemError, match="tables"):
+                read_table(tmp_path / "data.txt", ["n"], shape=shape)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_wide_tables_in_many_files_of_different_styles_come_back(tmp_path, seed):
+    rng, shape = random.Random(seed), Wide(keep=["t"], names="well", values="od")
+    for _ in range(30):
+        wells, number = rng.choice([["A1", "A2", "B1"], ["400", "450"], ["left"]]), rng.randint(1, 2)
+        grids = [random_grids(rng, tmp_path / f"run{i}.txt", 2, ["t", *wells])[number - 1] for i in (9, 10, 11)]
+        table = read_table(tmp_path / "run*.txt", ["file", "well", "t", "od"], shape=shape, table=number)
+        assert len(table) == sum(grid[:, 1:].size for grid in grids)
+        for i, grid in zip((9, 10, 11), grids, strict=True):
+            for j, well in enumerate(wells, 1):
+                series = table.take((table.texts("file") == f"run{i}") & (table.texts("well") == well))
+                assert_array_equal([series.numbers("t"), series.numbers("od")], grid[:, [0, j]].T)
 
 
 @pytest.mark.parametrize("damage", ["1.2.3", "12x", "1e", "--4", "inf", "#REF!"])

@@ -14,6 +14,8 @@ from retrodict.inference.setup import Setup, assemble
 from retrodict.models.kinds import build_model
 from retrodict.problem.dataset import Dataset
 from retrodict.problem.problem import Data
+from retrodict.tables.many import FILE
+from retrodict.tables.read import is_many
 
 
 def model_for_refit(setup: Setup) -> Model:
@@ -26,9 +28,13 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
     old, like = setup.problem.data, None
     if not isinstance(more, Data):
         like = _which_block(setup, block)
-        more = replace(old[like], file=more, sheet=None)
+        is_file = isinstance(more, str | os.PathLike)
+        file = [more] if is_file and _had_many_files(setup, like) else more
+        more = replace(old[like], file=file, sheet=None, table=old[like].table if is_file or is_many(more) else None)
     if isinstance(more.file, str | os.PathLike):
         more = replace(more, file=Path(more.file).absolute())
+    elif is_many(more.file):
+        more = replace(more, file=[Path(file).absolute() for file in more.file])
     problem, model = setup.problem.replace(data=(*old, more)), model_for_refit(setup)
     joint = assemble(problem, model, setup.datasets, setup.input_tables)
     added = joint.datasets[-1]
@@ -42,6 +48,12 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
         datasets = [_joined(dataset, added) if i == like else dataset for i, dataset in enumerate(setup.datasets)]
         joint = assemble(setup.problem, model, datasets, setup.input_tables)
     return replace(joint, findings=[*cautions_about(added.label, cautions), *joint.findings])
+
+
+def _had_many_files(setup: Setup, block: int) -> bool:
+    """Then a new file's name is its label too."""
+    file = setup.problem.data[block].file
+    return is_many(file) and FILE in (*setup.datasets[block].columns, *setup.datasets[block].unused)
 
 
 def _repeats(old: Dataset, new: Dataset) -> list[str]:

@@ -69,8 +69,8 @@ class RowSet:
     index: np.ndarray | None = None
     """Where they lie in their dataset."""
 
-    def row_number(self, index: int) -> int:
-        return index + 1 if self.rows is None else int(self.rows[index])
+    def row_number(self, index: int) -> int | str:
+        return index + 1 if self.rows is None else self.rows[index].item()
 
     def probes(self, nodes: Sequence[Node], signature: Signature, prior: Prior) -> dict[Apply, Probe]:
         """A probe for each use of a model output, or of a derivative of one, in the expressions."""

@@ -1,8 +1,8 @@
 """From a table as stated in the problem to the columns that its expressions need."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,11 @@ from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import Name, Node, Text, is_call, names_in, symbols_in, walk
 from retrodict.problem.problem import Problem, TableSource
-from retrodict.problem.settings import check_keys
-from retrodict.tables import MissingColumn, Table, read_table
+from retrodict.problem.settings import as_tuple, check_keys, from_mapping
+from retrodict.tables import Matrix, MissingColumn, Table, Wide, read_table
+from retrodict.tables.cells import is_value
+from retrodict.tables.headers import Key, Unsettled
+from retrodict.tables.read import is_many
 
 _HINTS = {"true": " Write 1 for true.", "false": " Write 0 for false.", "e": " For a power of e, write exp(...)."}
 
@@ -29,7 +32,7 @@ class Dataset:
     label: str
     columns: Mapping[str, np.ndarray]
     rows: np.ndarray
-    """Row numbers as the user sees them."""
+    """Row numbers as the user sees them: text, such as "5 of run2", where several files or columns were joined."""
     notes: list[str] = field(default_factory=list)
     """What was read, and how."""
     unused: list[str] = field(default_factory=list)
@@ -89,50 +92,106 @@ def read_dataset(
 
     The `unfiltered` ones are also read at the rows of the same series that `where` leaves out.
     """
+    table = open_table(source, problem, resolver, names)
+    return dataset_of(table, source, problem, resolver, names, labels, groups, texts, unfiltered)
+
+
+def open_table(
+    source: TableSource,
+    problem: Problem,
+    resolver: Resolver,
+    names: Collection[str],
+    skip: Callable[[str, ProblemError], None] | None = None,
+) -> Table:
+    """The whole table, found by the named columns and those of its filter. `skip` is that of `read_table`."""
     keep = _filter(source, problem, resolver)
-    filtering = names_in(keep) if keep else []
-    headers = {name: header_of(name, source) for name in (*names, *filtering)}
+    wanted = [header_of(name, source) for name in (*names, *(names_in(keep) if keep else []))]
     declared = [*problem.parameters, *problem.define, *resolver.functions]
-    wanted = list(dict.fromkeys(headers.values()))
+    layout: dict[str, Any] = {"sheet": source.sheet, "table": source.table, "shape": _shape(source)}
     try:
-        table = read_table(_location(source, problem), wanted, sheet=source.sheet, reserved=declared)
+        table = read_table(_location(source.file, problem), wanted, reserved=declared, skip=skip, **layout)
     except MissingColumn as error:
         raise _undeclared(error, source, declared) from None
-
-    def column(table: Table, name: str, texts: Collection[str]) -> np.ndarray:
-        if isinstance(dates := source.columns.get(name), Mapping):
-            return table.times(headers[name], **{key: value for key, value in dates.items() if key != "from"})
-        kinds = [(texts, table.texts), (groups, table.groups), (labels, table.labels)]
-        return next((read for names, read in kinds if name in names), table.numbers)(headers[name])
-
+    except Unsettled as error:
+        raise ProblemError(f"{error} {error.remedy}".rstrip()) from None
     if not len(table):
         raise ProblemError(f"{table.label} has a header but no rows. Add the readings below it.")
-    notes, cautions, num_rows, wide = [], [], len(table), None
     if keep:
-        deciding = {name: column(table, name, compared_with_text(keep)) for name in filtering}
-        with np.errstate(all="ignore"):
-            kept = np.broadcast_to(Program([keep])(deciding)[0] != 0, len(table))
+        texts = {name: read_column(table, source, name, table.texts) for name in compared_with_text(keep)}
+        for caution in absent_labels([keep], texts):
+            table.note(caution, True)
+    return table
+
+
+def read_column(table: Table, source: TableSource, name: str, read: Callable[[Key], np.ndarray]) -> np.ndarray:
+    """By `read`, a method of the table, unless the source says that it holds dates."""
+    if isinstance(dates := source.columns.get(name), Mapping):
+        return table.times(header_of(name, source), **{key: value for key, value in dates.items() if key != "from"})
+    return read(header_of(name, source))
+
+
+def kept_rows(table: Table, source: TableSource, problem: Problem, resolver: Resolver) -> np.ndarray:
+    """Which rows pass the filter."""
+    keep = _filter(source, problem, resolver)
+    return _passing(keep, _deciding(keep, table, source), len(table)) if keep else np.ones(len(table), bool)
+
+
+def _deciding(keep: Node, table: Table, source: TableSource) -> dict[str, np.ndarray]:
+    texts = compared_with_text(keep)
+    return {n: read_column(table, source, n, table.texts if n in texts else table.numbers) for n in names_in(keep)}
+
+
+def _passing(keep: Node, deciding: Mapping[str, np.ndarray], num_rows: int) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(Program([keep])(deciding)[0] != 0, num_rows)
+
+
+def dataset_of(
+    table: Table,
+    source: TableSource,
+    problem: Problem,
+    resolver: Resolver,
+    names: Collection[str],
+    labels: Collection[str] = (),
+    groups: Collection[str] = (),
+    texts: Collection[str] = (),
+    unfiltered: Collection[str] = (),
+) -> Dataset:
+    """As `read_dataset`, from some or all of the rows of an open table."""
+    keep = _filter(source, problem, resolver)
+    declared = [*problem.parameters, *problem.define, *resolver.functions]
+
+    def column(table: Table, name: str, texts: Collection[str]) -> np.ndarray:
+        kinds = [(texts, table.texts), (groups, table.groups), (labels, table.labels)]
+        return read_column(table, source, name, next((read for names, read in kinds if name in names), table.numbers))
+
+    notes, num_rows, wide = [], len(table), None
+    if keep:
+        deciding = {name: column(table, name, compared_with_text(keep)) for name in names_in(keep)}
+        kept = _passing(keep, deciding, len(table))
         notes.append(f"where = {source.where!r} keeps {kept.sum():,} of {len(table):,} rows.")
         if not kept.any():
             seen = "; ".join(f"{n} holds {listing(map(label_of, np.unique(c)), 6)}" for n, c in deciding.items())
             raise ProblemError(f"where = {source.where!r} keeps no row of {table.label} ({seen}). Change the filter.")
-        cautions = absent_labels([keep], deciding)
         if unfiltered and set(unfiltered) <= set(names) and not kept.all():
             with suppress(ProblemError):  # Rows that cannot be read are no part of the series.
                 every = {name: column(table, name, texts) for name in unfiltered}
                 wide = _same_series(keep, kept, deciding, every)
         table = table.take(kept)
-    taken = {*headers.values(), *(header_of(name, source) for name in source.columns)}
+    keys = [header_of(name, source) for name in (*names, *(names_in(keep) if keep else []), *source.columns)]
+    taken = {key if isinstance(key, str) else "".join(table.all_headers[key - 1 : key]) for key in keys}
     columns = {name: column(table, name, texts) for name in names}
     unused = [header for header in table.headers if header not in taken]
-    clock = table.headers[0] if unfiltered and table.headers[0] in unused and NAME.fullmatch(table.headers[0]) else ""
+    first = "".join(table.headers[:1])
+    clock = first if unfiltered and first in unused and NAME.fullmatch(first) else ""
     places = table.labels(clock) if clock and clock not in declared else np.zeros(2)
     clock = clock if not is_text(places) and (np.diff(places) > 0).all() and len(places) == len(table) else ""
     columns |= {clock: places} if clock else {}
     if wide and any(is_text(x) != is_text(columns[name]) for name, x in wide["columns"].items()):
         wide = None
-    notes, cautions = table.notes + notes, table.cautions + cautions
-    return Dataset(table.label, columns, table.rows, notes, unused, cautions, num_rows - len(table), wide, clock=clock)
+    notes, cautions = table.notes + notes, table.cautions
+    rows = table.row_names()
+    return Dataset(table.label, columns, rows, notes, unused, cautions, num_rows - len(table), wide, clock=clock)
 
 
 def _same_series(
@@ -165,10 +224,21 @@ def as_text(column: np.ndarray) -> np.ndarray:
     return column if is_text(column) else np.array(["" if np.isnan(v) else label_of(v) for v in column], str)
 
 
-def _location(source: TableSource, problem: Problem) -> Any:
-    """The shorter way to write the path, for messages."""
-    path = problem.path(source.file)
+def _location(file: Any, problem: Problem) -> Any:
+    """The shorter way to write each path, for messages."""
+    if isinstance(file, list | tuple) and is_many(file):
+        return [_location(each, problem) for each in file]
+    path = problem.path(file)
     return path.relative_to(Path.cwd()) if isinstance(path, Path) and path.is_relative_to(Path.cwd()) else path
+
+
+def _shape(source: TableSource) -> Wide | Matrix | None:
+    if source.wide is not None and source.matrix is not None:
+        raise ProblemError("A table cannot be both `wide` and a `matrix`. Keep one.")
+    if source.wide is None:
+        return None if source.matrix is None else from_mapping(Matrix, source.matrix, "matrix")
+    wide = from_mapping(Wide, source.wide, "wide")
+    return replace(wide, keep=[header_of(key, source) if key in source.columns else key for key in as_tuple(wide.keep)])
 
 
 def _filter(source: TableSource, problem: Problem, resolver: Resolver) -> Node | None:
@@ -181,24 +251,36 @@ def _filter(source: TableSource, problem: Problem, resolver: Resolver) -> Node |
     return expand_derivatives(keep)
 
 
-def header_of(name: str, source: TableSource) -> str:
+def header_of(name: str, source: TableSource) -> Key:
     entry = source.columns.get(name)
     if isinstance(entry, Mapping):
         check_keys(entry, ("from", "since", "unit", "format"), f"columns {name}", required=["from", "since", "unit"])
-        return str(entry["from"])
+        return entry["from"] if type(entry["from"]) is int else str(entry["from"])
     if entry is None and (renamed := [new for new, old in source.columns.items() if old == name]):
         raise ProblemError(f"Column {name!r} is renamed to {renamed[0]!r}, which hides the old name. Use the new one.")
-    return entry or name
+    return name if entry in (None, "") else entry
 
 
 def _undeclared(error: MissingColumn, source: TableSource, declared: list[str]) -> ProblemError:
     """Any name that nothing declares is looked for among the columns, so a misspelt parameter ends up here."""
-    if error.name in [header_of(name, source) for name in source.columns]:
-        return error
+    has_numbers = sum(map(is_value, error.headers))
+    if error.headers and has_numbers == len(error.headers) and not source.matrix:
+        return ProblemError(
+            f"{error.label} has no row of names that holds {error.name!r}; its closest is {listing(error.headers, 6)}. "
+            "Give its columns by position, as in columns = { x = 1, y = 2 }, or read a grid with `matrix`."
+        )
+    is_wide = not source.wide and (len(error.headers) > 8 or has_numbers > 1)
+    wide = " If each column is a series, read it with `wide`." if is_wide else ""
+    if error.name in [
+        *(header_of(name, source) for name in source.columns),
+        *as_tuple((source.wide or {}).get("keep")),
+    ]:
+        return ProblemError(f"{error} Or give its position, counted from 1.")
     hint = _HINTS.get(error.name.casefold()) or did_you_mean(error.name, [*declared, *source.columns, *error.headers])
     if not hint and not NAME.fullmatch(error.name):
         hint = " The left of ~ must be a column as it is. For noise that acts on logs, write y ~ lognormal(log(f), sd)."
     return ProblemError(
         f"{error.name!r} is not a parameter, a definition or a column of {error.label} ({listing(error.headers)})."
         + (hint or f' Declare it, or name its column with columns = {{ {error.name} = "..." }}.')
+        + wide
     )

@@ -42,13 +42,16 @@ class Parameter:
 
 @dataclass(frozen=True, eq=False)
 class TableSource:
-    """A table, as a path, a DataFrame or a mapping of arrays, and how to read it."""
+    """A table, as a path, a pattern or list of paths, a DataFrame or a mapping of arrays, and how to read it."""
 
     file: Any
     _: KW_ONLY
-    columns: Mapping[str, str | Mapping[str, Any]] = field(default_factory=dict)
+    columns: Mapping[str, str | int | Mapping[str, Any]] = field(default_factory=dict)
     where: str | None = None
     sheet: str | int | None = None
+    table: int | None = None
+    wide: Mapping[str, Any] | None = None
+    matrix: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

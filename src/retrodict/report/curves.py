@@ -250,7 +250,7 @@ def _finish_curves(layout: PlotLayout, ax: Axes) -> None:
 
 def _draw_residuals(layout: PlotLayout, scores: Floats, ax: Axes) -> None:
     rows = layout.observation.row_set.rows
-    x = layout.x if layout.along else (layout.shown if rows is None else rows[layout.shown])
+    x = layout.x if layout.along else (layout.shown if rows is None or rows.dtype.kind == "U" else rows[layout.shown])
     ax.axhspan(-1.96, 1.96, color=GREY, alpha=0.13, linewidth=0)
     ax.axhline(0, color=GREY, linewidth=0.8)
     for i, members in enumerate(layout.groups.values()):

@@ -37,6 +37,8 @@ def conditions_for(
 def _from_table(setup: Setup, table: Any, wanted: Sequence[Quantity], names: Sequence[str]) -> Columns:
     """Each column may go by the problem's name for it, or by its header in the data."""
     spellings = [(name, data) for data in reversed(setup.problem.data) for name in names if name in data.columns]
+    # A position means nothing in another table.
+    spellings = [(name, data) for name, data in spellings if isinstance(header_of(name, data), str)]
     sought = ColumnQuery((*names, *(header_of(name, data) for name, data in spellings)), (), "")
     try:
         headers = list(read_table(table, sought.wanted).headers)

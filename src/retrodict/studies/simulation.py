@@ -21,11 +21,10 @@ from retrodict.models.kinds import build_model
 from retrodict.numerics.rows import thinned
 from retrodict.posterior import Location, as_problem, frame
 from retrodict.priors.prior import Prior, Values
-from retrodict.problem.dataset import Dataset, header_of
+from retrodict.problem.dataset import Dataset, header_of, kept_rows, open_table
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, check_type
 from retrodict.runtime.context import Context
-from retrodict.tables import read_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -54,9 +53,9 @@ def simulate(problem: Problem | Location, truth: Mapping[str, Any] | None = None
     """
     problem = as_problem(problem)
     truth = by_element(problem, truth, "truth")
-    made, datasets = make_data(design_of(problem), truth, Options(seed=seed).context())
+    made, datasets = make_data(design := design_of(problem), truth, Options(seed=seed).context())
     blocks = [
-        replace(data, file=_as_in_file(problem, block, datasets[block]), sheet=None)
+        replace(data, file=_as_in_file(design, block, datasets[block]), sheet=None, table=None)
         for block, data in enumerate(problem.data)
     ]
     return Simulation(made, problem.replace(data=blocks))
@@ -103,9 +102,8 @@ def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tu
             raise ProblemError(f"The model gives no number at {shown}. Choose other values, or narrower priors.")
     columns = [dict(dataset.columns) for dataset in design.datasets]
     for o, readings in zip(likelihood.observations, made, strict=True):
-        rows = design.datasets[o.block].rows
-        columns[o.block][o.name] = np.full(len(rows), np.nan)
-        columns[o.block][o.name][np.isin(rows, o.row_set.rows)] = readings  # type: ignore[arg-type]
+        columns[o.block][o.name] = np.full(len(design.datasets[o.block].rows), np.nan)
+        columns[o.block][o.name][o.row_set.index] = readings
     known = design.prior.reported(values) | likelihood.derived(values, predictions, 1)
     datasets = [replace(dataset, columns=new) for dataset, new in zip(design.datasets, columns, strict=True)]
     return {name: float(x[0]) for name, x in known.items()}, datasets
@@ -174,16 +172,27 @@ def _predictions(design: Setup, values: Values, context: Context) -> Floats:
     return design.likelihood.predictions(values, answers, 1)
 
 
-def _as_in_file(problem: Problem, block: int, dataset: Dataset) -> dict[str, np.ndarray]:
-    """The block's own table, cut to the rows in use, with the simulated readings filled in."""
-    data = problem.data[block]
+def _as_in_file(design: Setup, block: int, dataset: Dataset) -> dict[str, np.ndarray]:
+    """The block's own table, cut to the rows in use, with the simulated readings filled in. A wide one becomes long."""
+    problem, data = design.problem, design.problem.data[block]
     observed = {parse_observation(text)[0] for text in as_tuple(data.observe)}
-    wanted = [header_of(name, data) for name in dataset.columns if name not in observed]
-    table = read_table(problem.path(data.file), wanted, sheet=data.sheet)
-    table = table.take(np.isin(table.rows, dataset.rows))
-    simulated = {header_of(name, data): dataset.columns[name] for name in dataset.columns if name in observed}
-    replaced = {header.casefold() for header in simulated if header not in table.headers}
-    kept = [h for h in table.headers if h and table.headers.count(h) == 1 and h.casefold() not in replaced]
-    # As numbers, the labels 1.1 and 1.10 would become one.
-    texts = {header_of(name, data).casefold() for name, column in dataset.columns.items() if is_text(column)}
-    return {h: table.texts(h) if h.casefold() in texts else table.labels(h) for h in kept} | simulated
+    table = open_table(data, problem, design.resolver, [name for name in dataset.columns if name not in observed])
+    table = table.take(kept_rows(table, data, problem, design.resolver))
+    keys = {name: header_of(name, data) for name in (*dataset.columns, *data.columns)}
+    texts = {table.position(keys[n]) for n, column in dataset.columns.items() if is_text(column) and n not in observed}
+    # Columns that are given by position keep their places, and those before them too.
+    placed = {key - 1: name for name, key in keys.items() if isinstance(key, int)}
+    width, headers = max(placed, default=-1) + 1, table.all_headers
+    simulated = {keys[name]: dataset.columns[name] for name in dataset.columns if name in observed}
+    replaced = {key.casefold() for key in simulated if isinstance(key, str) and key not in headers}
+    columns = {}
+    for i, header in enumerate(headers + [""] * (width - len(headers))):
+        is_named = header and headers.count(header) == 1 and header.casefold() not in replaced
+        name = header if is_named else placed.get(i, f"column {i + 1}")
+        if i + 1 in simulated:
+            columns[name] = simulated.pop(i + 1)
+        elif is_named or (i in placed and i < len(headers)):  # As numbers, the labels 1.1 and 1.10 would become one.
+            columns[name] = (table.texts if i in texts else table.labels)(i + 1)
+        elif i < width:
+            columns[name] = np.full(len(table), np.nan)
+    return columns | {str(key): readings for key, readings in simulated.items()}

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from retrodict.errors import ProblemError
 from retrodict.tables.cells import is_value, is_words
-from retrodict.tables.headers import COMMENT_MARK
+from retrodict.tables.headers import BY_POSITION, COMMENT_MARK, Unsettled
 from retrodict.tables.layout import Body, Row
 from retrodict.tables.table import Table
 
@@ -29,6 +28,8 @@ def has_row_names(header: Sequence[str], sample: Sequence[Row], lines: Sequence[
 
 def check_alignment(body: Body, table: Table, *, spaced: bool = False) -> None:
     """Refuse a header that would fit the rows as well if it were moved by a column."""
+    if body.query.is_by_position:
+        return
     columns = [[cell.strip() for cell in cells] for cells in zip_longest(*body.sample, fillvalue="")]
     if len(columns) > body.num_named and any(columns[body.num_named]):
         _check_too_few_names(body, table, columns)
@@ -53,7 +54,7 @@ def _check_too_few_names(body: Body, table: Table, columns: list[list[str]]) -> 
         # Numbers with words to their right are in place, if numbers are what is wanted of them.
         last = max(body.wanted, default=-1)
         if last not in body.numeric or sum(map(is_words, columns[last + 1])) <= sum(map(is_value, columns[last + 1])):
-            raise ProblemError(fault)
+            raise Unsettled.of(fault, BY_POSITION)
         table.refuse_as_text[last] = fault
     table.note(f"Column {number} has no name in the header, and is not read.", is_column)
 
@@ -73,4 +74,5 @@ def _check_too_many_names(body: Body, table: Table, columns: list[list[str]], sp
             body.header_row,
             f"no row has a cell under {body.headers[last]!r}, so each name may stand over the wrong column. "
             "Give the header one name for each column, nothing before the first, and quotes around any with spaces.",
+            BY_POSITION,
         )

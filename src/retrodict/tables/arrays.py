@@ -2,6 +2,7 @@
 
 import datetime as dt
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -102,6 +103,39 @@ def from_mapping(query: ColumnQuery, mapping: Mapping[Any, Any]) -> Table:
 
 def _is_sequence(column: object) -> bool:
     return hasattr(column, "__len__") and not isinstance(column, str | bytes) and getattr(column, "ndim", 1) > 0
+
+
+def frame_number(query: ColumnQuery, num_frames: int) -> int:
+    """Which of a stack of images or matrices is asked for, counted from 0."""
+    if not 1 <= (query.table or num_frames) <= (num_frames if query.table else 1):
+        raise ProblemError(f"{query.label} holds {num_frames:,} frames. Choose one, from table = 1 to {num_frames}.")
+    return (query.table or 1) - 1
+
+
+def from_grid(query: ColumnQuery, source: Any) -> Table:
+    """An array. Its columns have no names unless it is structured."""
+    try:
+        array = np.asanyarray(source)
+    except ValueError:
+        raise ProblemError(f"The rows of {query.label} differ in length. Fill them out with NaN.") from None
+    if array.dtype.names:
+        return from_mapping(query, {name: array[name] for name in array.dtype.names})
+    if not query.is_by_position or query.shape == "wide" or not 1 <= array.ndim <= 3:
+        raise ProblemError(
+            f"{query.label} is an array of shape {array.shape}, with no names. Give it two dimensions, and read it "
+            "with `matrix`, or by position, as in columns = { x = 1, y = 2 }."
+        )
+    frames = array if array.ndim == 3 else array[None] if array.ndim == 2 else array[None, :, None]
+    grid = frames[frame_number(query, len(frames))]
+    check_rows(max(grid.size if query.shape else 0, grid.shape[1]), query.label)
+    return from_arrays(query, [""] * grid.shape[1], len(grid), lambda position: grid[:, position])
+
+
+def from_npy(query: ColumnQuery, path: str | os.PathLike[str]) -> Table:
+    with reading_as("a NumPy array", query.label), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of headers from Python 2.
+        array = np.load(path, mmap_mode="r", allow_pickle=False)  # Mapped, so that its size is checked first.
+    return from_grid(query, array)
 
 
 def _range_indexes(indexes: list[Any], fields: list[str], num_rows: int) -> dict[str, range]:

@@ -16,8 +16,18 @@ from retrodict.tables.arrays import cell_text
 from retrodict.tables.cells import MERGED, RECALCULATE, UNCOMPUTED, is_value, is_words
 from retrodict.tables.files import MAX_TEXT_BYTES, import_extra, read_bytes, reading_as
 from retrodict.tables.headers import ColumnQuery
-from retrodict.tables.layout import HEADER_ROWS, LOOKAHEAD_ROWS, SAMPLE_ROWS, Body, Row, header_score, is_data
+from retrodict.tables.layout import (
+    HEADER_ROWS,
+    LOOKAHEAD_ROWS,
+    SAMPLE_ROWS,
+    Body,
+    Row,
+    header_score,
+    headers_of,
+    is_data,
+)
 from retrodict.tables.numbers import unambiguous
+from retrodict.tables.sections import Section, named_section, unnamed_section
 from retrodict.tables.table import Table, check_rows
 
 Span = tuple[range, range]  # The positions of some columns, and the numbers of some rows.
@@ -108,7 +118,7 @@ def _find_header(query: ColumnQuery, head: list[Row]) -> tuple[tuple[int, ...], 
     """The score and the index of the first row that holds the wanted names and heads values, or else the closest."""
     best: tuple[tuple[int, ...], int] = ((0, 0, -1), 0)
     for index, (_, cells) in enumerate(head):
-        if best[0][0] == len(query.wanted) and best[0][1] and is_data(cells):
+        if best[0][0] == len(query.names) and best[0][1] and is_data(cells):
             break
         if any(map(is_words, cells)) or query.count(cells):
             below = ((row + [""] * len(cells))[: len(cells)] for _, row in head[index + 1 : index + 1 + LOOKAHEAD_ROWS])
@@ -145,11 +155,30 @@ def _unmerged(rows: Iterable[Row], merged: list[Span], wanted: Collection[int]) 
 
 
 def _formula_cautions(book: Workbook, sheet: str, body: Body) -> Iterator[str]:
-    for i in body.wanted:
+    for i in range(body.num_named) if body.query.shape else body.wanted:
         zeros = [zero for number, zero in book.zeros[sheet, i].items() if number > body.header_row]
         # LibreOffice keeps XlsxWriter's zeros when it saves a workbook, and drops the request to calculate.
         if (zeros and book.awaits_calculation) or (len(zeros) > 1 and all(zeros)):
             yield f"The stored results of the formulas in column {body.headers[i]!r} may be stale. {RECALCULATE}."
+
+
+def _choose(query: ColumnQuery, heads: dict[str, list[Row]]) -> tuple[str, int]:
+    """The sheet, and the index of its header."""
+    if query.is_by_position:
+        matching = [name for name, head in heads.items() if sum(is_data(cells) for _, cells in head) > 1]
+        name, index = (matching or list(heads))[0], 0
+    else:
+        found = {name: _find_header(query, head) for name, head in heads.items()}
+        name = max(found, key=lambda name: found[name][0])
+        # A sheet that only mentions the names, with no values under them, is no rival.
+        best = (len(query.names), min(found[name][0][1], 1))
+        matching, index = [name for name, (score, _) in found.items() if score >= best], found[name][1]
+    if len(matching) > 1:
+        raise ProblemError(
+            f"In {query.label}, sheets {listing(map(repr, matching))} each hold the columns that are needed. "
+            f'Choose one, as in sheet = "{matching[0]}".'
+        )
+    return name, index
 
 
 def from_excel(query: ColumnQuery, path: str | os.PathLike[str], sheet: str | int | None) -> Table:
@@ -163,32 +192,32 @@ def from_excel(query: ColumnQuery, path: str | os.PathLike[str], sheet: str | in
             names = [_sheet_named(sheet, [each.title for each in sheets], query.label)]
         rows = {name: book.rows(name) for name in names}
         heads = {name: list(islice(rows[name], HEADER_ROWS + SAMPLE_ROWS)) or [(1, [])] for name in names}
-        found = {name: _find_header(query, head) for name, head in heads.items()}
-        name = max(found, key=lambda name: found[name][0])
-        # A sheet that only mentions the names, with no values under them, is no rival.
-        best = (len(query.wanted), min(found[name][0][1], 1))
-        matching = [name for name, (score, _) in found.items() if score >= best]
-        if len(matching) > 1:
-            raise ProblemError(
-                f"In {query.label}, sheets {listing(map(repr, matching))} each hold the columns that are needed. "
-                f'Choose one, as in sheet = "{matching[0]}".'
-            )
-        header, *below = heads[name][found[name][1] :]
-        if UNCOMPUTED in header[1] and found[name][0][0] < len(query.wanted):
-            raise ProblemError(
-                f"{query.label}, row {header[0]}: a name is a formula with no stored result. {RECALCULATE}."
-            )
+        name, index = _choose(query, heads)
+        head = heads[name] + (list(rows[name]) if query.table else [])
+        header, section, grid = head[index], Section(index + 1, len(head)), [cells for _, cells in head]
+        if query.is_by_position:
+            header, section = unnamed_section(query, grid, anchored=True)
+        elif not query.is_held(headers_of(header[1])):
+            if UNCOMPUTED in header[1]:
+                raise ProblemError(
+                    f"{query.label}, row {header[0]}: a name is a formula with no stored result. {RECALCULATE}."
+                )
+        elif query.table and query.names:
+            section = named_section(query, grid, index)
+            header, section = head[section.start], section._replace(start=section.start + 1)
+        below = head[section.start : section.stop]
         body = Body(query, header, below[:SAMPLE_ROWS], anchored=True)
         merged, hidden = book.merged_and_hidden(name)
         for columns, numbers in merged:
-            if body.header_row in numbers and len(columns) > 1 and columns[0] in body.wanted:
+            if body.header_row in numbers and len(columns) > 1 and columns[0] in body.wanted and query.names:
                 title = body.headers[columns[0]]
                 body.refuse(
                     body.header_row, f"{title!r} is merged over {len(columns)} columns. Give each its own name."
                 )
         for row in _unmerged(chain(below, rows[name]), merged, body.wanted):
             body.add(*row)
-        table = body.table([f"The sheet is {name!r}."])
+        table = body.table([f"The sheet is {name!r}.", *section.notes], cautions=section.cautions)
+        table.is_sheet = True
         check_alignment(body, table)
         for caution in _formula_cautions(book, name, body):
             table.note(caution, True)

@@ -46,7 +46,7 @@ def _choose(query: ColumnQuery, tables: dict[str, Loaders], sheet: str | int | N
     if not tables:
         raise ProblemError(f"{query.label} holds no table. Store each column as a 1D dataset, or use CSV.")
     counts = {key: query.count([tidy(name) for name in loaders]) for key, loaders in tables.items()}
-    matching = [key for key, count in counts.items() if count == len(query.wanted)]
+    matching = [key for key, count in counts.items() if count == len(query.names)]
     key = max(counts, key=counts.__getitem__) if sheet is None else str(sheet).strip("/")
     if key not in tables or (sheet is None and len(matching) > 1):
         raise ProblemError(
@@ -59,6 +59,8 @@ def _choose(query: ColumnQuery, tables: dict[str, Loaders], sheet: str | int | N
 def from_hdf5(query: ColumnQuery, path: str | os.PathLike[str], sheet: str | int | None) -> Table:
     import h5py
 
+    if query.places or query.shape == "matrix":
+        raise ProblemError(f"The columns of {query.label} are in no order. Name them, or save a grid as .npy.")
     # Given a path, HDF5 would lock the file, which some network file systems refuse.
     with reading_as("HDF5", query.label), open(path, "rb") as stream, h5py.File(stream, "r") as file:
         tables, variables = _tables(file, query.label)

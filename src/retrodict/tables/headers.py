@@ -4,11 +4,28 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self
 
 from retrodict.errors import ProblemError, did_you_mean, listing
 from retrodict.tables.cells import unescape
 
 COMMENT_MARK = re.compile(r"\s*(#+|%+|//+|!+)\s*")
+BY_POSITION = "Or give every column by position, as in columns = { x = 1, y = 2 }."
+
+Key = str | int  # A column's name, or its position counted from 1.
+
+
+class Unsettled(ProblemError):
+    """A layout that could be read in several ways. `remedy` names the key of `[[data]]` that would settle it."""
+
+    remedy = ""
+
+    @classmethod
+    def of(cls, message: str, remedy: str) -> Self:
+        error = cls(message)
+        error.remedy = remedy
+        return error
 
 
 class MissingColumn(ProblemError):
@@ -49,40 +66,75 @@ def spelling(name: str) -> str:
 class ColumnQuery:
     """What is asked of a table, and what messages call it."""
 
-    wanted: tuple[str, ...]
+    wanted: tuple[Key, ...]
     reserved: Collection[str]
     label: str
+    table: int | None = None
+    """Which of several, counted from 1."""
+    shape: Literal["", "wide", "matrix"] = ""
 
-    def positions(self, name: str, headers: Sequence[str]) -> list[int]:
+    @cached_property
+    def names(self) -> list[str]:
+        return [key for key in self.wanted if isinstance(key, str)]
+
+    @property
+    def places(self) -> list[int]:
+        return [key for key in self.wanted if not isinstance(key, str)]
+
+    @property
+    def is_by_position(self) -> bool:
+        """Whether the table must be found with no name to go by."""
+        return not self.names and bool(self.wanted or self.shape)
+
+    @cached_property
+    def _words(self) -> list[str]:
+        return [word for name in self.names for word in re.findall(r"\w+", spelling(name).casefold())]
+
+    def is_mentioned(self, text: str) -> bool:
+        """A quick test that most rows fail, and every row that holds the names passes."""
+        text = spelling(text).casefold()
+        return all(word in text for word in self._words)
+
+    def is_held(self, headers: Sequence[str]) -> bool:
+        return self.count(headers) == len(self.names)
+
+    def positions(self, name: Key, headers: Sequence[str]) -> list[int]:
         """Where the headers that fit `name` best are. More than one is an ambiguity."""
+        if not isinstance(name, str):
+            return [name - 1] if name <= len(headers) else []
         if name in headers:
             return [i for i, header in enumerate(headers) if header == name]
         target, spelt = spelling(name), [spelling(header) for header in headers]
         if target in spelt:
             return [i for i, header in enumerate(spelt) if header == target]
-        taken = {spelling(other) for other in (*self.wanted, *self.reserved)}
+        taken = {spelling(other) for other in (*self.names, *self.reserved)}
         return [i for i, header in enumerate(spelt) if header.casefold() == target.casefold() and header not in taken]
 
     def count(self, headers: Sequence[str]) -> int:
         """How many of the wanted names these headers hold."""
-        return sum(bool(self.positions(name, headers)) for name in self.wanted)
+        return sum(bool(self.positions(name, headers)) for name in self.names)
 
-    def position(self, name: str, headers: Sequence[str]) -> int:
+    def position(self, name: Key, headers: Sequence[str]) -> int:
         """The one column that serves as `name`."""
         found = self.positions(name, headers)
         if not found:
+            if not isinstance(name, str):
+                raise ProblemError(f"{self.label} has {len(headers)} columns, so none is at {name}. Count them from 1.")
             raise MissingColumn(name, headers, self.label)
         if len(found) > 1:
             columns = " and ".join(f"{i + 1} ({headers[i]!r})" for i in found[:4])
-            raise ProblemError(f"In {self.label}, columns {columns} could each be {name!r}. Give each its own name.")
+            raise Unsettled.of(
+                f"In {self.label}, columns {columns} could each be {name!r}. Give each its own name.",
+                f"Or choose one by position, as in columns = {{ x = {found[0] + 1} }}.",
+            )
         return found[0]
 
-    def locate(self, headers: Sequence[str]) -> dict[str, int]:
+    def locate(self, headers: Sequence[str]) -> dict[Key, int]:
         """The column of every wanted name."""
         found = {name: self.position(name, headers) for name in self.wanted}
         users: dict[int, str] = {}
-        for name, position in found.items():
+        for name in self.names:
             # One header cannot stand in for two names that differ in case.
-            if spelling(users.setdefault(position, name)) != spelling(name):
+            if spelling(users.setdefault(found[name], name)) != spelling(name):
                 raise MissingColumn(name, headers, self.label)
         return found

@@ -9,9 +9,9 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from retrodict.errors import ProblemError, listing
+from retrodict.errors import listing
 from retrodict.tables.cells import TextColumn, is_missing, is_value, is_words
-from retrodict.tables.headers import COMMENT_MARK, ColumnQuery, tidy, unmarked
+from retrodict.tables.headers import BY_POSITION, COMMENT_MARK, ColumnQuery, Unsettled, tidy, unmarked
 from retrodict.tables.numbers import NumberStyle, proven_mark
 from retrodict.tables.table import Table, check_rows
 
@@ -20,6 +20,7 @@ Row = tuple[int, list[str]]  # The number that the user sees, and the cells.
 HEADER_ROWS = 5000  # The header must be among this many rows.
 SAMPLE_ROWS = 200  # This many rows below it show what the table is like.
 LOOKAHEAD_ROWS = 60  # A row heads values if they start within this many rows.
+MAX_DATA_UNDER_TITLE = 3  # A title has numbers below it only by chance, and so few.
 BATCH_ROWS = 4000  # Few enough to stay in the processor's cache.
 
 _SPREADSHEET_ERROR = re.compile(r"\s*#(N/?A|NV|NAME\?|[A-Z/0]+!|#+)\s*", re.IGNORECASE)
@@ -59,7 +60,8 @@ def header_score(query: ColumnQuery, cells: Sequence[str], below: Iterable[Seque
 class Body:
     """Takes the rows under a header one by one, and keeps those that are data.
 
-    `anchored` says that a cell cannot have slipped into another column, as in a spreadsheet.
+    `anchored` says that a cell cannot have slipped into another column, as in a spreadsheet. A header that is
+    numbered 0 is not in the file.
     """
 
     def __init__(self, query: ColumnQuery, header: Row, sample: Sequence[Row], *, anchored: bool) -> None:
@@ -67,9 +69,11 @@ class Body:
         self.header_row, self.headers = header[0], headers_of(header[1])
         self.width = len(self.headers)
         self.wanted = sorted(query.locate(self.headers).values())
-        self.num_named = max((i + 1 for i, name in enumerate(self.headers) if name), default=0)
+        self.num_named = max((i + 1 for i, name in enumerate(self.headers) if name or i in self.wanted), default=0)
+        self.num_named = self.width if query.is_by_position else self.num_named
         self.columns = [TextColumn() for _ in range(self.num_named)]
         self.ended_at: int | None = None
+        self.leaves_numbers = False  # Whether any lie below the end.
 
         self.sample = data = self._leading_data(sample)
         by_column = list(zip_longest(*data, fillvalue=""))[: self.num_named]
@@ -87,19 +91,28 @@ class Body:
         self._started = self._after_blank = False
         self._total_like_labels: set[str] = set()
         self._num_rows = self._doubtful_total = 0
+        self._is_under_other_names = False
 
-    @staticmethod
-    def _leading_data(sample: Sequence[Row]) -> list[list[str]]:
-        """The rows of data before the first words that follow a blank row."""
+    def _leading_data(self, sample: Sequence[Row]) -> list[list[str]]:
+        """The rows of data before the first words that follow a blank row, or that stand in the table's margin."""
         data: list[list[str]] = []
         after_blank = False
         for _, cells in sample:
+            if self._is_in_margin(cells, data):
+                break
             if is_data(cells):
                 data.append(cells)
             elif data and after_blank and not is_comment(cells) and any(map(is_words, cells)):
                 break
             after_blank = not "".join(cells).strip()
         return data
+
+    def _is_in_margin(self, cells: list[str], data: list[list[str]]) -> bool:
+        """Whether a row starts with words left of an indented table, and has more where that has numbers."""
+        if self.headers[0] or not (cells and data and is_words(cells[0])) or is_comment(cells):
+            return False
+        is_indented = not any(row[0].strip() for row in data)
+        return is_indented and any(is_value(a) and is_words(b) for a, b in zip(data[-1], cells, strict=False))
 
     def add(self, number: int, cells: list[str]) -> None:
         if not "".join(cells).strip():
@@ -126,23 +139,26 @@ class Body:
         self._after_blank = False
         self._store(first_number + np.arange(len(columns[0])), columns)
 
-    def table(self, notes: Sequence[str], separator: str = ",") -> Table:
+    def table(self, notes: Sequence[str], separator: str = ",", cautions: Sequence[str] = ()) -> Table:
         self._check_last_rows()
         self._flush()
         rows = np.concatenate([np.zeros(0, dtype=np.int64), *self._numbers])
         notes = [*notes, "Numbers have decimal commas."] if "," in self.marks else list(notes)
-        notes.append(f"The header is row {self.header_row}.")
-        cautions: list[str] = []
+        notes.append(f"The header is row {self.header_row}." if self.header_row else "There is no header.")
+        cautions = list(cautions)
         for kind, numbers in self._skipped.items():
             note = f"{kind} in row{'s' if len(numbers) > 1 else ''} {listing(map(str, numbers), 6)}: skipped."
             (cautions if kind == "Totals" else notes).append(note)
         if self.ended_at is not None:
-            cautions.append(f"The table ends above row {self.ended_at}; the rest is not read.")
+            is_expected = self.query.table and not self.leaves_numbers
+            (notes if is_expected else cautions).append(
+                f"The table ends above row {self.ended_at}; the rest is not read."
+            )
         style, headers = NumberStyle(self.marks, separator), self.headers[: self.num_named]
         return Table(self.query, headers, rows, self.columns.__getitem__, notes, style, cautions)
 
-    def refuse(self, number: int, fault: str) -> NoReturn:
-        raise ProblemError(f"{self.query.label}, row {number}: {fault}")
+    def refuse(self, number: int, fault: str, remedy: str = "") -> NoReturn:
+        raise Unsettled.of(f"{self.query.label}, row {number}: {fault}", remedy)
 
     def _flush(self) -> None:
         if self._pending:
@@ -199,7 +215,8 @@ class Body:
         """Whether a row that starts with words, at `position`, is a footer or the start of something else."""
         first = cells[position].strip()
         if any(is_value(cells[i]) for i in self.wanted or self.numeric if i < len(cells)):
-            return self._after_blank and first.endswith(":")
+            is_title = first.endswith(":") or bool(self.query.table and position in self.numeric)
+            return (self._after_blank and is_title) or self._is_in_margin(cells, self.sample)
         if position in self.numeric and self.num_named > 1:
             return self._after_blank or not any(map(is_value, cells))
         # A lone label may be a row of missing readings, and a word in a lone column a damaged reading.
@@ -207,9 +224,9 @@ class Body:
         return apart and first not in self.labels and all(is_words(cells[i]) for i in self.numeric if i < len(cells))
 
     def _repeats_header(self, cells: list[str]) -> bool:
-        return (
-            tidy(cells[0]) == self.headers[0] and headers_of(cells[: self.num_named]) == self.headers[: self.num_named]
-        )
+        if not self.header_row or tidy(cells[0]) != self.headers[0]:
+            return False
+        return headers_of(cells[: self.num_named]) == self.headers[: self.num_named]
 
     def _is_total(self, number: int, position: int, word: str) -> bool:
         if not _TOTAL.fullmatch(word):
@@ -256,16 +273,20 @@ class Body:
         """Below the end of the table, a row like its own may be data, and must not be dropped unseen."""
         num_cells = max(i + 1 for i, cell in enumerate(cells) if cell.strip())
         needed = [i for i in self.filled if i in self.wanted] or self.numeric
-        if self._repeats_header(cells) or (
-            num_cells <= self.width and all(i < len(cells) and is_value(cells[i]) for i in needed)
-        ):
+        if not is_data(cells) and sum(map(is_words, cells)) > 1:
+            self._is_under_other_names = not (self.query.names and self.query.is_held(headers_of(cells)))
+        is_like = num_cells <= self.width and all(i < len(cells) and is_value(cells[i]) for i in needed)
+        is_other = self._is_under_other_names and num_cells <= max(self.filled, default=0)
+        if self.query.table is None and (self._repeats_header(cells) or (is_like and not is_other)):
             self._refuse_second_table(self.ended_at or number)
+        self.leaves_numbers |= is_like
 
     def _refuse_second_table(self, number: int) -> NoReturn:
         self.refuse(
             number,
             "text interrupts the data, and more numbers or a second table follow. If they belong to the same table, "
             "put # before each row of text; if not, move them to a file of their own.",
+            "Or choose one, as in table = 1.",
         )
 
     def _fitted(self, number: int, cells: list[str]) -> list[str]:
@@ -278,10 +299,12 @@ class Body:
             remark = last in self.numeric or (is_words(cells[last]) and last not in self.wanted)
             safe = not "".join(extra).strip() or (remark and not is_value(next(filter(str.strip, extra))))
         if not safe and not self.anchored:
+            above = f"the header in row {self.header_row} has" if self.header_row else "the other rows have"
             self.refuse(
                 number,
-                f"the header in row {self.header_row} has {self.width} cells and this row has {len(cells)}, so they do "
+                f"{above} {self.width} cells and this row has {len(cells)}, so they do "
                 "not line up. Give each column one name and each row one cell for it, with NaN for a missing value "
                 "and quotes around any cell that holds the separator.",
+                "" if self.query.is_by_position or self._pending else BY_POSITION,
             )
         return (cells + [""] * self.width)[: self.width]

@@ -1,18 +1,18 @@
 """A table whose columns are converted when they are asked for."""
 
 import datetime as dt
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from retrodict.errors import ProblemError
 from retrodict.tables.cells import LONG_INTEGER, UNKNOWN, TextColumn, as_label, is_missing
-from retrodict.tables.headers import ColumnQuery, spelling
+from retrodict.tables.headers import ColumnQuery, Key, spelling
 from retrodict.tables.numbers import Numbers, NumberStyle, fault, to_numbers
 from retrodict.tables.times import UnreadableTime, elapsed
 
@@ -20,6 +20,7 @@ MAX_ROWS = 20_000_000
 _MAX_LABEL_CHARACTERS = 2.5e8  # 1 GB, as NumPy pads each label to the longest.
 
 Column = TextColumn | NDArray[np.float64]
+Reason = Callable[[str], str]  # What is wrong with a cell.
 
 
 def check_rows(num_rows: int, label: str) -> None:
@@ -34,12 +35,19 @@ def _convert(load: Callable[[int], Column], style: NumberStyle, position: int) -
     return Numbers(column, np.zeros(len(column), dtype=bool))
 
 
+def _as_objects(load: Callable[[int], Column], position: int) -> NDArray[Any]:
+    return np.array(list(load(position)), dtype=object)
+
+
 class Table:
     """Named columns of equal length.
 
     `rows` are the row numbers that the user sees in the file, and `notes` say what was read and how.
     Converting a column may add a note. `cautions` are the notes that a user should see without asking.
+    `load` and `convert` give all the cells, or all the numbers, at a position counted from 0.
     """
+
+    is_sheet = False
 
     def __init__(
         self,
@@ -55,31 +63,46 @@ class Table:
         self.notes, self.cautions = [*notes, *cautions], list(cautions)
         self.headers = [header for header in headers if header]
         self.refuse_as_text: dict[int, str] = {}  # By position, why a column may not serve as labels.
-        self._query, self._headers = query, list(headers)
+        self.all_headers, self.style = list(headers), style or NumberStyle()
+        self._query, self._file_rows = query, rows
         self._kept: NDArray[np.intp] | slice = slice(None)
-        self._load = cache(load)
-        self._convert = cache(partial(_convert, self._load, style or NumberStyle()))
+        self.load = cache(load)
+        self.convert = cache(partial(_convert, self.load, self.style))
+        self._objects = lru_cache(4)(partial(_as_objects, self.load))
         query.locate(headers)
         for name in query.wanted:
-            self._position(name)
+            self.position(name)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def has(self, name: str) -> bool:
-        return bool(self._query.positions(name, self._headers))
+    def has(self, name: Key) -> bool:
+        return bool(self._query.positions(name, self.all_headers))
 
-    def take(self, which: ArrayLike) -> "Table":
-        """The rows chosen by a mask or by indices."""
-        chosen = np.arange(len(self))[np.asarray(which) if np.size(which) else slice(0)]
+    def wanted_positions(self) -> list[int]:
+        return list(map(self.position, self._query.wanted))
+
+    def row_names(self) -> NDArray[Any]:
+        """What messages call each row."""
+        return self.rows
+
+    def take(self, which: ArrayLike) -> Self:
+        """The rows chosen by a mask or by indices. Notes that they give rise to are theirs alone."""
+        chosen = np.flatnonzero(which) if np.asarray(which).dtype == bool else np.asarray(which, np.intp)
         table = copy(self)
-        table.rows = self.rows[chosen]
+        table.rows, table.notes, table.cautions = self.rows[chosen], list(self.notes), list(self.cautions)
         table._kept = chosen if isinstance(self._kept, slice) else self._kept[chosen]
         return table
 
-    def numbers(self, name: str, *, finite: bool = True) -> NDArray[np.float64]:
+    @staticmethod
+    def as_cells(column: Iterable[str] | NDArray[np.float64]) -> list[str]:
+        if isinstance(column, np.ndarray):
+            return [repr(value).removesuffix(".0") for value in column.tolist()]
+        return list(column)
+
+    def numbers(self, name: Key, *, finite: bool = True) -> NDArray[np.float64]:
         """A column as floats, NaN where a cell is missing. Infinities are refused unless `finite` is false."""
-        numbers = self._convert(self._position(name))
+        numbers = self.convert(self.position(name))
         values, damaged = numbers.values[self._kept], numbers.damaged[self._kept]
         if damaged.any():
             self._refuse(name, int(damaged.argmax()), fault, int(damaged.sum()))
@@ -92,14 +115,14 @@ class Table:
             self.note(f"Column {name!r} {numbers.caution}.", True)
         return values.copy()
 
-    def labels(self, name: str) -> NDArray[Any]:
+    def labels(self, name: Key) -> NDArray[Any]:
         """A column as floats if every cell that is present is a number, else as text with "" where missing."""
-        numbers = self._convert(self._position(name))
+        numbers = self.convert(self.position(name))
         if not numbers.damaged[self._kept].any() and not self._holds_labels(name, numbers):
             return self.numbers(name, finite=False)
         return self.texts(name)
 
-    def groups(self, name: str) -> NDArray[Any]:
+    def groups(self, name: Key) -> NDArray[Any]:
         """As `labels`, but as text wherever numbers would merge labels, such as 1.1 and 1.10, or long serials."""
         labels = self.labels(name)
         if labels.dtype.kind == "U":
@@ -110,9 +133,9 @@ class Table:
             return texts
         return texts if np.any(np.abs(numbers) >= LONG_INTEGER) else labels
 
-    def texts(self, name: str) -> NDArray[Any]:
+    def texts(self, name: Key) -> NDArray[Any]:
         """A column as it is written, with "" where missing."""
-        if reason := self.refuse_as_text.get(self._position(name)):
+        if reason := self.refuse_as_text.get(self.position(name)):
             raise ProblemError(reason)
         cells = self._cells(name)
         label = {cell: as_label(cell) for cell in dict.fromkeys(cells)}
@@ -129,7 +152,7 @@ class Table:
 
     def times(
         self,
-        name: str,
+        name: Key,
         *,
         since: dt.date | dt.time | str | None = None,
         unit: str = "day",
@@ -155,9 +178,9 @@ class Table:
             if caution:
                 self.cautions.append(note)
 
-    def _holds_labels(self, name: str, numbers: Numbers) -> bool:
+    def _holds_labels(self, name: Key, numbers: Numbers) -> bool:
         """Whether cells that could pass for numbers are better read as text: truth values, or no number at all."""
-        column = self._load(self._position(name))
+        column = self.load(self.position(name))
         if not isinstance(column, TextColumn):
             return False
         if np.isnan(numbers.values).all():
@@ -165,28 +188,31 @@ class Table:
         first = next((cell for cell in column if not is_missing(cell)), "0")
         return first.lower() in ("true", "false")
 
-    def _position(self, name: str) -> int:
-        position = self._query.position(name, self._headers)
-        if spelling(self._headers[position]) != spelling(name):
-            self.note(f"Column {self._headers[position]!r} serves as {name!r}, which differs only in case.", True)
+    def position(self, name: Key) -> int:
+        position = self._query.position(name, self.all_headers)
+        if isinstance(name, str) and spelling(self.all_headers[position]) != spelling(name):
+            self.note(f"Column {self.all_headers[position]!r} serves as {name!r}, which differs only in case.", True)
         return position
 
-    def _cells(self, name: str) -> list[str]:
-        column = self._load(self._position(name))
+    def _cells(self, name: Key) -> list[str]:
+        column = self.load(self.position(name))
         if not isinstance(column, TextColumn):
-            return [repr(value).removesuffix(".0") for value in column[self._kept].tolist()]
-        cells = np.array(list(column), dtype=object)[self._kept].tolist()
+            return self.as_cells(column[self._kept])
+        cells = self._objects(self.position(name))[self._kept].tolist()
         # Other columns are only ever copied, as into a simulated table.
         if name in self._query.wanted and (unknown := UNKNOWN.keys() & cells):
             self._refuse(name, min(map(cells.index, unknown)), fault)
         return cells
 
-    def _refuse(self, name: str, index: int, reason: Callable[[str], str], count: int = 1) -> NoReturn:
-        position = self._position(name)
+    def _refuse(self, name: Key, index: int, reason: Reason, count: int = 1) -> NoReturn:
         original = index if isinstance(self._kept, slice) else int(self._kept[index])
-        cell = str(next(islice(self._load(position), original, None)))
         others = f" The column has {count:,} such cells." if count > 1 else ""
+        self.refuse_cell(self.position(name), original, reason, others)
+
+    def refuse_cell(self, position: int, index: int, reason: Reason, others: str) -> NoReturn:
+        """`index` counts all the rows, whichever are taken."""
+        cell = str(next(islice(self.load(position), index, None)))
         raise ProblemError(
-            f"{self.label}, row {self.rows[index]}, column {self._headers[position]!r}: "
+            f"{self.label}, row {self._file_rows[index]}, column {self.all_headers[position] or position + 1!r}: "
             f"{'the cell' if cell in UNKNOWN else repr(cell[:60])} {reason(cell)}.{others}"
         ) from None

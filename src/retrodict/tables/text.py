@@ -2,17 +2,20 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from retrodict.errors import ProblemError
 from retrodict.tables.alignment import check_alignment, has_row_names
-from retrodict.tables.headers import COMMENT_MARK, ColumnQuery, MissingColumn, spelling
+from retrodict.tables.cells import is_missing, is_value
+from retrodict.tables.headers import BY_POSITION, COMMENT_MARK, ColumnQuery, MissingColumn
 from retrodict.tables.layout import (
     BATCH_ROWS,
     HEADER_ROWS,
     LOOKAHEAD_ROWS,
+    MAX_DATA_UNDER_TITLE,
     SAMPLE_ROWS,
     Body,
     Row,
@@ -20,6 +23,7 @@ from retrodict.tables.layout import (
     headers_of,
     is_data,
 )
+from retrodict.tables.sections import Section, named_section, unnamed_section
 from retrodict.tables.table import Table, check_rows
 
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", "  ": "spaces", " ": "spaces"}
@@ -28,9 +32,10 @@ _SPACED_CELL = {
     # A unit in brackets stays with its name, and a clock time with its date.
     " ": re.compile(r'"[^"]*"(?!\S)|\d+[-/.]\d+[-/.]\d+ \d\d?:[^ \t]+|[^ \t]+(?: [(\[][^()\[\]]*[)\]])?'),
 }
+_RUN_TOGETHER = re.compile(r"^[^:]*\d\s+[-+.\d][^:]*$|,.*[,.]|\..*,|,$")  # Several numbers, as in "5 2" and "1.5,2".
 _TAIL = 5  # The last rows of a batch may end the file, and be totals, so they get a closer look.
 _MAX_HEADER_LINES = 20  # Quoted names may hold line breaks.
-_MAX_DATA_UNDER_TITLE = 3  # A title has numbers below it only by chance, and so few.
+_VOTING_LINES, _VOTING_CHARACTERS = 400, 400  # For the separator, where there are no names to go by.
 
 
 def split_lines(text: str) -> Iterator[str]:
@@ -117,6 +122,60 @@ class Splitter:
         return cells or [""]
 
 
+def _header(splitter: Splitter, lines: list[str], index: int) -> tuple[list[str], int]:
+    """As `Splitter.header`, but for names that fit the rows below only once they are split in another way."""
+    cells, num_lines = splitter.header(lines, index)
+    is_labelled = len(cells) > 2 and [cell.endswith(":") for cell in cells] == [True] + [False] * (len(cells) - 1)
+    is_whole = len(cells) == 1 and not splitter.spaced and num_lines == 1
+    if not is_whole and not (is_labelled and splitter.separator in "\t  "):
+        return cells, num_lines
+    below = list(filter(is_data, map(Splitter(splitter.separator, splitter.label).cells, lines[index + 1 : index + 9])))
+    widths = set(map(len, below))
+    if is_labelled and widths == {len(cells) - 1}:  # As in "Data:  y  x".
+        line = lines[index].replace(cells[0], " " * len(cells[0]), 1)
+        return splitter.header([line], 0) if splitter.spaced else (cells[1:], 1)
+    # Names between spaces, over rows with another separator. Not if that could be a decimal comma.
+    may_be_spaced = any(re.search(r"\S\s+\S", cell) for row in below for cell in row)
+    may_be_one = splitter.separator == "," and all(re.fullmatch(r"\s*-?\d+,\d+\s*", ",".join(row)) for row in below)
+    if is_whole and widths != {1} and not may_be_spaced and not may_be_one:
+        for spaces in _SPACED_CELL:
+            if widths == {len(names := Splitter(spaces, "").header(cells, 0)[0])}:
+                return names, 1
+    return cells, num_lines
+
+
+def _separator_of(line: str) -> str:
+    """Commas and spaces also occur within numbers and labels, so each is judged by the cells that it leaves."""
+    if plain := next((separator for separator in "\t;|" if separator in re.sub('"[^"]*"', "", line.strip())), None):
+        return plain
+    by_commas, by_spaces = Splitter(",", "").cells(line), Splitter(" ", "").cells(line)
+
+    def share(cells: list[str]) -> float:
+        return sum(is_missing(c) or (is_value(c) and not _RUN_TOGETHER.search(c)) for c in cells) / len(cells)
+
+    return "," if "," in line and share(by_commas) >= share(by_spaces) else " "
+
+
+def _usual_separator(query: ColumnQuery, lines: list[str]) -> str:
+    """Each line votes with its numbers."""
+    votes, numbered = (
+        Counter[str](),
+        [line for line in lines if re.search(r"\d", line) and not COMMENT_MARK.match(line)],
+    )
+    voters = [line[:_VOTING_CHARACTERS] for line in numbered[:: len(numbered) // _VOTING_LINES + 1]]
+    for line in voters:
+        separator = _separator_of(line)
+        cells = Splitter(separator, query.label).cells(line)
+        votes[separator] += sum(map(is_value, cells)) ** 2 * (len(cells) > 1)
+    separator = max(votes, key=votes.__getitem__) if any(votes.values()) else " "
+    rows = [line for line in voters if is_value(line)]
+    if separator == "," and query.places == [1] and rows and all(re.fullmatch(r"\s*-?\d+(,\d+)?\s*", x) for x in rows):
+        raise ProblemError(
+            f"In {query.label}, {rows[0].strip()!r} could be one number or two. Give each column a name, and use it."
+        )
+    return separator
+
+
 class HeaderCandidate(NamedTuple):
     """A line read as the header. The fields are in the order in which they count."""
 
@@ -133,9 +192,9 @@ def _candidate(query: ColumnQuery, lines: list[str], index: int) -> HeaderCandid
     """A line with the separator that best makes it the header."""
     options = []
     for separator in SEPARATORS:
-        if separator in lines[index] or separator in "\t " or '"' in lines[index]:
+        if any(separator in line for line in lines[index : index + 3]) or separator in "\t " or '"' in lines[index]:
             splitter = Splitter(separator, query.label)
-            cells, num_lines = splitter.header(lines, index)
+            cells, num_lines = _header(splitter, lines, index)
             # Each line alone, so that a stray quote is reported when the rows are read, not here.
             below = map(splitter.cells, lines[index + num_lines : index + num_lines + LOOKAHEAD_ROWS])
             num_held, num_values, num_names = header_score(query, cells, below)
@@ -148,25 +207,23 @@ def _candidate(query: ColumnQuery, lines: list[str], index: int) -> HeaderCandid
 
 def _first_holding(query: ColumnQuery, lines: list[str]) -> HeaderCandidate | None:
     """The first line that holds the wanted names. A title may hold them too, so a later, better fit displaces it."""
-    words = [word for name in query.wanted for word in re.findall(r"\w+", spelling(name).casefold())]
     found, num_data = None, 0
     for index, line in enumerate(lines):
         if found and found.heads_values and is_data(Splitter(found.separator, query.label).cells(line)):
             num_data += 1
-            if found.delimited or num_data > _MAX_DATA_UNDER_TITLE:
+            if found.delimited or num_data > MAX_DATA_UNDER_TITLE:
                 break
-        text = spelling(" ".join(lines[index : index + _MAX_HEADER_LINES]) if line.count('"') % 2 else line).casefold()
-        if all(word in text for word in words):
+        if query.is_mentioned(" ".join(lines[index : index + _MAX_HEADER_LINES]) if line.count('"') % 2 else line):
             new = _candidate(query, lines, index)
             better = not found or (new.heads_values and (new[:4] > found[:4] if num_data else new[:4] >= found[:4]))
-            if better and new.num_held == len(query.wanted):
+            if better and new.num_held == len(query.names):
                 found, num_data = new, 0
     return found
 
 
 def _find_header(query: ColumnQuery, lines: list[str]) -> HeaderCandidate:
     """The header, or else the line that comes closest, for the message."""
-    found = _first_holding(query, lines) if query.wanted else None
+    found = _first_holding(query, lines) if query.names else None
     if found and (found.heads_values or " " not in found.separator):
         return found
     worded = [index for index, line in enumerate(lines[:500]) if re.search(r"[^\W\deE]", line)] or [0]
@@ -202,26 +259,49 @@ def _regular_columns(batch: list[str], separator: str, body: Body) -> list[list[
     return columns
 
 
+def _by_name(query: ColumnQuery, lines: list[str]) -> tuple[Splitter, Row, Section]:
+    """How to split the rows, their header, and where they lie."""
+    found = _find_header(query, lines[: HEADER_ROWS + SAMPLE_ROWS])
+    splitter, section = Splitter(found.separator, query.label), Section(found.line, len(lines))
+    if query.table and query.names and found.num_held == len(query.names):
+        rows = [
+            _header(splitter, lines, i)[0] if query.is_mentioned(line) else splitter.cells(line)
+            for i, line in enumerate(lines)
+        ]
+        splitter, section = Splitter(found.separator, query.label), named_section(query, rows, found.line)
+    cells, num_lines = _header(splitter, lines, section.start)
+    return splitter, (section.start + 1, cells), section._replace(start=section.start + num_lines)
+
+
+def _by_position(query: ColumnQuery, lines: list[str]) -> tuple[Splitter, Row, Section]:
+    splitter = Splitter(_usual_separator(query, lines), query.label)
+    rows = list(map(splitter.cells, lines))
+    header, section = unnamed_section(query, rows, anchored=False)
+    full = (i for i in range(section.start, section.stop) if len(rows[i]) == len(header[1]) and is_data(rows[i]))
+    if splitter.spaced and (index := next(full, None)) is not None:
+        splitter.header(lines, index)  # A full row shows where the columns stand.
+    return splitter, header, section
+
+
 def from_text(query: ColumnQuery, text: str) -> Table:
     check_rows(text.count("\n") - HEADER_ROWS, query.label)
     lines = split_lines(text)
-    head = list(islice(lines, HEADER_ROWS + SAMPLE_ROWS))
+    head = list(islice(lines, None if query.table else HEADER_ROWS + SAMPLE_ROWS))
     if not any(map(str.strip, head)):
-        if query.wanted:
-            raise MissingColumn(query.wanted[0], [], query.label)
+        if query.names:
+            raise MissingColumn(query.names[0], [], query.label)
         raise ProblemError(f"{query.label} is empty. It needs a row of names, and rows of data below it.")
-    *_, index, separator = _find_header(query, head)
-    splitter = Splitter(separator, query.label)
-    cells, num_lines = splitter.header(head, index)
-    start = index + num_lines
-    sample = list(islice(splitter.rows(head[start:], start + 1), SAMPLE_ROWS))
-    if has_row_names(cells, sample, head, head[index]):
+    splitter, header, section = (_by_position if query.is_by_position else _by_name)(query, head)
+    separator, start, cells = splitter.separator, section.start, header[1]
+    sample = list(islice(splitter.rows(head[start : section.stop], start + 1), SAMPLE_ROWS))
+    if not query.is_by_position and has_row_names(cells, sample, head, head[header[0] - 1]):
         cells = ["", *cells]
-    body = Body(query, (index + 1, cells), sample, anchored=False)
-    if splitter.spaced and any(re.fullmatch(r"[-/|,;]+", name) for name in headers_of(cells)):
-        body.refuse(index + 1, "the names do not line up with the columns. Write one name above each column.")
+    body = Body(query, (header[0], cells), sample, anchored=False)
+    if splitter.spaced and query.names and any(re.fullmatch(r"[-/|,;]+", name) for name in headers_of(cells)):
+        fault = "the names do not line up with the columns. Write one name above each column."
+        body.refuse(header[0], fault, BY_POSITION)
 
-    for row in splitter.rows(head[start:], start + 1, lines):
+    for row in splitter.rows(head[start : section.stop], start + 1, lines):
         body.add(*row)
     number = splitter.next_number
     while batch := list(islice(lines, BATCH_ROWS)):
@@ -232,6 +312,6 @@ def from_text(query: ColumnQuery, text: str) -> Table:
             body.add(*row)
         number = splitter.next_number
     notes = [f"Columns are separated by {SEPARATORS[separator]}."] if len(cells) > 1 else []
-    table = body.table(notes, separator)
+    table = body.table([*notes, *section.notes], separator, section.cautions)
     check_alignment(body, table, spaced=splitter.spaced)
     return table
