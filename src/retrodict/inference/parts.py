@@ -151,7 +151,10 @@ class Latent:
     """How fast trajectories should carry each axis: less than 1 where `gibbs_move` does that work."""
     num_whitened: int
     """So many come first that are close to standard normals, whatever the other axes are."""
-    tree_depth: int
+    longest_path: int
+    """In leapfrog steps. For a tree, a power of two."""
+    never_turns: bool
+    """Whether every tree would grow so long, so that plain HMC goes as far with half of the steps."""
     acceptance: float
     """What the step size should first aim at."""
     gibbs_move: Callable[[Floats, Generator], Floats] | None

@@ -7,6 +7,7 @@ from scipy import signal
 import retrodict as rd
 from retrodict.engines.nuts.centring import Centring, GaussianFactor
 from retrodict.engines.nuts.diagnostics import mixing
+from retrodict.engines.nuts.kernel import RUN_LENGTH, Kernel, Tuning, by_fixed_path, by_tree
 from retrodict.engines.nuts.metric import Metric
 from retrodict.fitting.run import set_up
 from retrodict.runtime.compilation import Traced
@@ -47,6 +48,19 @@ def test_a_few_draws_and_gradients_give_a_normal_posteriors_covariance():
     draws = rng.standard_normal((2, 8, 4)) @ np.linalg.cholesky(covariance).T
     factor = Metric(np.eye(4), np.empty(0)).updated(draws, -draws @ np.linalg.inv(covariance)).factor
     assert factor @ factor.T == pytest.approx(covariance, rel=0.01, abs=0)
+
+
+@pytest.mark.parametrize("proposal", [by_tree, by_fixed_path])
+def test_transitions_leave_a_skewed_density_as_it_is(proposal):
+    """The log of an exponential variable, with steps so long that many trajectories must be refused."""
+    tuning, rng = Tuning(Metric(np.eye(1), np.empty(0)), (), 0.8, 3.0), np.random.default_rng(0)
+    kernel = Kernel(lambda x, _: jnp.sum(x - jnp.exp(x)), np.zeros(1), tuning, False, None, proposal)
+    draws = [np.zeros((1, 1))]
+    for _ in range(800):
+        draws.append(kernel(draws[-1][-1], np.log(0.9), tuning, np.zeros(RUN_LENGTH), rng).positions)
+    x = np.concatenate(draws)[:, 0]
+    for level in (0.1, 0.5, 0.9):
+        assert np.mean(x < np.log(-np.log1p(-level))) == pytest.approx(level, abs=0.015)
 
 
 def test_centring_is_a_change_of_variables_with_the_stated_jacobian():

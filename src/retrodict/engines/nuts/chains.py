@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.nuts.centring import Centring, GaussianFactor
-from retrodict.engines.nuts.kernel import RUN_LENGTH, Kernel, Trace, Tuning, differentiable
+from retrodict.engines.nuts.kernel import RUN_LENGTH, Kernel, Trace, Tuning, by_fixed_path, by_tree, differentiable
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats
 from retrodict.numerics.rows import joined
@@ -35,7 +35,9 @@ class Chains:
         positions, by_differences = state["positions"], state["by_differences"]
         if by_differences not in self._kernels:
             self.context.progress("Compiling", 0, None)
-            self._kernels[by_differences] = Kernel(self._log_density, positions[0], tuning, by_differences, self.gpu)
+            proposal = by_fixed_path if self.target.latent and self.target.latent.never_turns else by_tree
+            kernel = Kernel(self._log_density, positions[0], tuning, by_differences, self.gpu, proposal)
+            self._kernels[by_differences] = kernel
             self.context.progress("Running chains", 0, None)
         rngs = [np.random.default_rng(seed) for seed in rng.integers(2**63, size=len(positions))]
         log_steps, runs = np.full(len(positions), state["log_step"]), []

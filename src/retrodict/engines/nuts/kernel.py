@@ -1,4 +1,4 @@
-"""The one compiled program: a short run of NumPyro's NUTS transitions."""
+"""The one compiled program: a short run of NumPyro's NUTS transitions, or of plain HMC where no tree would turn."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +22,7 @@ RUN_LENGTH = 25
 _DIFFERENCE = 1e-4  # In posterior sds.
 _UNKNOWN = 1e300
 """The potential of a point not yet evaluated: any real one is preferred to it."""
+_DIVERGENCE = 1000.0  # The error in energy at which NumPyro and Stan stop.
 LogDensity: TypeAlias = Callable[[Array, Any], Array]
 
 
@@ -30,7 +31,8 @@ class Tuning(NamedTuple):
     centring: Any
     """The further argument of the log density, as arrays."""
     acceptance: float
-    depth: int
+    depth: float
+    """The base-2 log of the most leapfrog steps."""
 
 
 class Trace(NamedTuple):
@@ -46,11 +48,61 @@ class Trace(NamedTuple):
     """Both ends of each trajectory, one of which is where it diverged if it did."""
 
 
+class Transition(NamedTuple):
+    state: IntegratorState
+    acceptance: Array
+    """The mean over the trajectory's points."""
+    num_leapfrogs: Array
+    diverged: Array
+    ends: Array
+
+
+Leapfrog: TypeAlias = Callable[[Array, Array, IntegratorState], IntegratorState]
+Proposal: TypeAlias = Callable[[Leapfrog, IntegratorState, Array, Array, Array], Transition]
+"""From the integrator, the start, the step size, the tree depth and a random key."""
+
+
+def by_tree(leapfrog: Leapfrog, start: IntegratorState, step: Array, depth: Array, key: Array) -> Transition:
+    depths = (jnp.asarray(depth, int), MAX_DEPTH)
+    tree = build_tree(leapfrog, _kinetic, start, np.ones(len(start.z)), step, key, max_tree_depth=depths)
+    state = IntegratorState(tree.z_proposal, start.r, tree.z_proposal_pe, tree.z_proposal_grad)
+    acceptance, ends = tree.sum_accept_probs / tree.num_proposals, jnp.stack([tree.z_left, tree.z_right])
+    return Transition(state, acceptance, tree.num_proposals, tree.diverging, ends)
+
+
+def by_fixed_path(leapfrog: Leapfrog, start: IntegratorState, step: Array, depth: Array, key: Array) -> Transition:
+    """HMC with a jittered length (Neal 2011). A full tree's draw lies on average half of its length from the start."""
+    jitter, threshold = jax.random.uniform(key, (2,))
+    length, energy = (
+        jnp.floor(2.0**depth * (0.25 + jitter / 2)).clip(1),
+        start.potential_energy + _kinetic(None, start.r),
+    )
+
+    def advance(carried: tuple[Array, ...]) -> tuple[Array, ...]:
+        state, _, total, count = carried
+        state = leapfrog(step, None, state)
+        error = jnp.nan_to_num(state.potential_energy + _kinetic(None, state.r) - energy, nan=np.inf)
+        return state, error, total + jnp.exp(jnp.minimum(-error, 0)), count + 1
+
+    def goes_on(carried: tuple[Array, ...]) -> Array:
+        return (carried[3] < length) & (carried[1] < _DIVERGENCE)
+
+    end, error, total, count = jax.lax.while_loop(goes_on, advance, (start, 0.0, 0.0, 0))
+    state = jax.tree.map(lambda new, old: jnp.where(jnp.log(threshold) < -error, new, old), end, start)
+    return Transition(state, total / count, count, error >= _DIVERGENCE, jnp.stack([start.z, end.z]))
+
+
 class Kernel:
     """Compiles once, for any number of threads. The density's constants, such as readings, become arguments."""
 
     def __init__(
-        self, log_density: LogDensity, position: Floats, tuning: Tuning, by_differences: bool, gpu: Gpu
+        self,
+        log_density: LogDensity,
+        position: Floats,
+        tuning: Tuning,
+        by_differences: bool,
+        gpu: Gpu,
+        proposal: Proposal,
     ) -> None:
         differentiate = _with_differences if by_differences else jax.value_and_grad
         with jax_on(gpu):
@@ -58,7 +110,7 @@ class Kernel:
             self._constants = traced.constants
 
             def run(constants: list[Array], *args: Any) -> Trace:
-                return _run(traced.given(constants), *args)
+                return _run(traced.given(constants), proposal, *args)
 
             example = _arguments(position, 0.0, tuning, np.zeros(1), np.random.default_rng(0))
             self._run = compile_cached(jax.jit(run).lower(self._constants, *example))
@@ -112,6 +164,7 @@ def _arguments(position: Floats, log_step: float, tuning: Tuning, gains: Floats,
 
 def _run(
     potential_and_gradient: Callable[..., list[Array]],
+    proposal: Proposal,
     origin: Array,
     log_step: Array,
     tuning: Tuning,
@@ -133,14 +186,10 @@ def _run(
         # Turn 0 is one leapfrog step of length zero. It evaluates the start, so that the density is compiled only once.
         i, live = jnp.maximum(turn - 1, 0), turn > 0
         key = jax.random.wrap_key_data(keys[i], impl="threefry2x32")
-        step, depths = live * jnp.exp(log_step), (jnp.where(live, tuning.depth, 1), MAX_DEPTH)
-        state = state._replace(r=momenta[i])
-        tree = build_tree(leapfrog, _kinetic, state, np.ones(len(origin)), step, key, max_tree_depth=depths)
-        log_step += live * gains[i] * (tree.sum_accept_probs / tree.num_proposals - tuning.acceptance)
-        gradient = jnp.where(tree.z_proposal_pe < _UNKNOWN, -tree.z_proposal_grad, np.nan)
-        ends = jnp.stack([tree.z_left, tree.z_right])
-        row = (tree.z_proposal, gradient, log_step, tree.num_proposals, tree.diverging, ends)
-        state = IntegratorState(tree.z_proposal, state.r, tree.z_proposal_pe, tree.z_proposal_grad)
+        step, depth = live * jnp.exp(log_step), jnp.where(live, tuning.depth, 1)
+        state, acceptance, *rest = proposal(leapfrog, state._replace(r=momenta[i]), step, depth, key)
+        log_step += live * gains[i] * (acceptance - tuning.acceptance)
+        row = (state.z, jnp.where(state.potential_energy < _UNKNOWN, -state.z_grad, np.nan), log_step, *rest)
         return state, log_step, Trace(*(part.at[i].set(new) for part, new in zip(trace, row, strict=True)))
 
     rows = jnp.zeros_like(momenta)

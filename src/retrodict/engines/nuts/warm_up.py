@@ -49,8 +49,8 @@ def schedule(chains: Chains, attempt: int, is_centred: bool) -> list[Window]:
 
 
 def tuning_of(state: State, chains: Chains, depth: int = MAX_DEPTH) -> Tuning:
-    depth = min(depth, chains.target.latent.tree_depth if chains.target.latent else MAX_DEPTH)
-    return Tuning(Metric(*state["metric"]), GaussianFactor(*state["centring"]), float(state["acceptance"]), depth)
+    most = float(min(depth, np.log2(chains.target.latent.longest_path) if chains.target.latent else MAX_DEPTH))
+    return Tuning(Metric(*state["metric"]), GaussianFactor(*state["centring"]), float(state["acceptance"]), most)
 
 
 def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> State:
@@ -63,9 +63,9 @@ def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> Sta
     settled = float(trace.log_steps[:, window.length // 3 :].mean())
     changes = {"positions": trace.positions[:, -1], "log_step": settled}
     changes["has_gradients"] = bool(np.isfinite(trace.gradients).all())
-    is_free = state["attempt"] or chains.target.latent
-    changes["depth"] = MAX_DEPTH if is_free else _depth(trace, settled)
-    if window.learns == "step" or not changes["has_gradients"]:
+    latent = chains.target.latent
+    changes["depth"] = MAX_DEPTH if state["attempt"] or latent else _depth(trace, settled)
+    if (window.learns == "step" and not (latent and latent.never_turns)) or not changes["has_gradients"]:
         return changes
     # The start of a window still shows where the chains came from.
     kept = slice(window.length // 4, None)
@@ -73,8 +73,12 @@ def warm_up(state: State, window: Window, chains: Chains, rng: Generator) -> Sta
     if window.learns == "centring":
         return changes | _recentred(trace, tuning, chains)
     metric = tuning.metric.updated(trace.positions, trace.gradients)
-    if chains.target.latent:
-        metric = _with_latent_scales(metric, trace.gradients, chains.target.latent, np.exp(settled))
+    if latent:
+        metric = _with_latent_scales(metric, trace.gradients, latent, np.exp(settled))
+    if latent and window.learns == "step":  # A fixed path would overshoot unless its speed suits the final step.
+        stiff = slice(latent.num_whitened - len(latent.groups), None)
+        metric.scales[stiff] = tuning.metric.scales[stiff]
+        return changes | {"metric": list(metric)}
     return changes | {"metric": list(metric), "log_step": max(settled, np.log(0.01))}
 
 
@@ -93,7 +97,7 @@ def _with_latent_scales(metric: Metric, gradients: Floats, latent: Latent, step:
         latent.inverse_mass_scales * (np.bincount(groups, squares)[groups] / np.bincount(groups)[groups]) ** -0.25,
     )
     # Stiff latent axes set the step. The parameters and the whitened axes can take longer ones, and so still mix.
-    speed = float(np.clip(_PARAMETER_PATH / 2**latent.tree_depth / step, 1, 30))
+    speed = float(np.clip(_PARAMETER_PATH / latent.longest_path / step, 1, 30))
     scales[: num_own + latent.num_whitened] *= speed
     return Metric(speed * metric.factor, scales)
 

@@ -13,6 +13,7 @@ from retrodict.errors import ProblemError
 from retrodict.models.bpinn.all_weights import gaussian
 from retrodict.models.bpinn.all_weights.network import Perceptron
 from retrodict.models.bpinn.all_weights.redraw import redraw_units
+from retrodict.numerics.differences import forward_jacobian
 
 
 @pytest.mark.parametrize("activation", ["tanh", "sin"])
@@ -120,6 +121,20 @@ def test_redrawing_units_samples_the_hidden_weights_posterior():
     error = squares.std() / np.sqrt(400)
     assert abs(squares.mean() - exact) < 4 * error
     assert abs(exact - 2) > 4 * error  # The prior's own answer would fail.
+
+
+def test_the_rotation_keeps_the_prior_and_holds_a_layer_still_while_the_one_before_moves():
+    target, rng = ready(CASES["noisy rod"].problem(layers=[24, 24, 2], residual_sd=0.2)), np.random.default_rng(0)
+    rotation, network = target.fit.density.rotation, target.fit.network
+    x = np.tile(rng.standard_normal(network.num_hidden), (2, 1))
+    x[1, :48] += 0.01 * rng.standard_normal(48)
+    weights = rotation.weights(x)
+    assert rotation.coordinates(weights) == pytest.approx(x)
+    assert np.sum(weights**2, axis=1) == pytest.approx(np.sum(x**2, axis=1))
+    jacobian = forward_jacobian(rotation.weights, x[0], 1e-7)[1]
+    assert np.linalg.slogdet(jacobian)[1] == pytest.approx(0, abs=1e-4)
+    plain, turned = (network.units(target.fit.density.assembly.inputs, w, depth=2)[()] for w in (x, weights))
+    assert np.std(turned[1] - turned[0]) < np.std(plain[1] - plain[0]) / 2
 
 
 def test_unknown_noise_starts_near_its_true_size():

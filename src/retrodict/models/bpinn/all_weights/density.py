@@ -27,10 +27,11 @@ from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.models.bpinn.all_weights import gaussian
 from retrodict.models.bpinn.all_weights.assembly import Assembly, Linear, Raw
+from retrodict.models.bpinn.all_weights.rotation import Rotation
 from retrodict.models.bpinn.all_weights.training import Estimate
 from retrodict.models.bpinn.shared.jets import Jet
 from retrodict.models.bpinn.shared.task import Task
-from retrodict.numerics.rows import in_batches
+from retrodict.numerics.rows import Rows, in_batches
 from retrodict.priors.prior import Values
 
 MAX_STEPS = 6  # Of Gauss-Newton, each of which adds to the cost of every gradient.
@@ -44,9 +45,10 @@ MAX_SHIFT = 0.1  # The sd of that change over posterior draws, which bounds the 
 
 @dataclass(frozen=True, eq=False)
 class JointDensity:
-    """`z` is (draw, axis): the prior's axes, then e unless the output layer is integrated out, then h."""
+    """`z` is (draw, axis): the prior's axes, then e unless the output layer is integrated out, then h's `rotation`."""
 
     assembly: Assembly
+    rotation: Rotation
     likelihood: Likelihood
     conditioned: bool
     fitted_z: Floats
@@ -71,17 +73,21 @@ class JointDensity:
         return linears[: len(self.assembly.physics)]
 
     @np.errstate(all="ignore")
-    def in_batches(self, compute: Callable[..., Floats], *arrays: Floats) -> Floats:
+    def in_batches(self, compute: Callable[..., Rows], *arrays: Floats) -> Rows:
         return in_batches(compute, self.assembly.batch_size, *arrays)
 
-    def split(self, z: Array) -> tuple[Array, Array]:
+    def split(self, z: Array, xp: Namespace = np) -> tuple[Array, Array]:
         """e and h."""
         start = self.assembly.prior.dimension
-        return z[:, start : start + self.num_normals], z[:, start + self.num_normals :]
+        return z[:, start : start + self.num_normals], self.rotation.weights(z[:, start + self.num_normals :], xp)
+
+    def with_hidden(self, z: Floats, hidden: Floats) -> Floats:
+        """The leading axes of `z`, before these hidden weights."""
+        return np.hstack([z[:, : self.assembly.prior.dimension + self.num_normals], self.rotation.coordinates(hidden)])
 
     def log_likelihood(self, z: Array, xp: Namespace = np) -> Array:
         """All but the standard normal prior on z. In JAX, for one draw."""
-        assembly, (normals, hidden) = self.assembly, self.split(z)
+        assembly, (normals, hidden) = self.assembly, self.split(z, xp)
         values, units = assembly.prior.values(z, xp), assembly.units(hidden, xp)
         matrices = self.matrices(values, units, xp)
         if self.integrated:
@@ -145,12 +151,13 @@ def density_of(task: Task, estimate: Estimate, covariance: Floats) -> JointDensi
     """With the fewest steps that suit the fitted network and parameters spread half as wide again as `covariance`."""
     assembly, rng = estimate.assembly, np.random.default_rng(0)
     conditioned = task.formulation.settings.physics == "conditioned" and bool(assembly.physics)
-    density = JointDensity(assembly, task.likelihood, conditioned, estimate.z, estimate.raw, linear_physics=conditioned)
+    rotation = Rotation(assembly.network, task.formulation.geometry)
+    density = JointDensity(assembly, rotation, task.likelihood, conditioned, estimate.z, estimate.raw, conditioned)
     if all(block.residual.is_affine for block in assembly.blocks):
         return density
     spread = 1.5 * rng.standard_normal((NUM_TRIED, len(estimate.z))) @ np.linalg.cholesky(covariance).T
     normals = rng.standard_normal((NUM_TRIED, estimate.output.size))
-    z = np.hstack([estimate.z + spread, normals[:, : density.num_normals], np.tile(estimate.hidden, (NUM_TRIED, 1))])
+    z = density.with_hidden(np.hstack([estimate.z + spread, normals]), np.tile(estimate.hidden, (NUM_TRIED, 1)))
     while density.num_steps < MAX_STEPS:
         settled = np.abs(_change(density, z, 1)) < (SMALL_CHANGE if conditioned else SMALL_CHANGE_IN_PENALTY)
         settled &= density.in_batches(density.linearisation_error, z, 0 * normals) < SMALL_ERROR

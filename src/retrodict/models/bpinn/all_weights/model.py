@@ -1,5 +1,6 @@
 """The B-PINN of Yang, Meng and Karniadakis (2021), in which a sampler moves every weight."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -117,15 +118,17 @@ class AllWeightsFit:
 
     def _latent(self) -> Latent:
         density, is_deep = self.density, len(self.network.widths) > 1
-        groups = np.concatenate([np.zeros(density.num_normals, np.intp), 1 + self.network.groups])
+        groups = np.concatenate([np.zeros(density.num_normals, np.intp), 1 + density.rotation.groups])
+        is_last = np.arange(len(groups)) >= len(groups) - math.prod(self.network.shapes[-1])
         has_move = not density.integrated or len(groups) > MAX_WEIGHTS_UNMOVED
         # The move renews the last hidden layer, and only long trajectories carry the layers before it.
-        # Those run to their full length whatever the step, and with longer steps some diverge.
+        # Those never turn, whatever the step, and with longer steps some diverge.
         return Latent(
             groups=groups,
-            inverse_mass_scales=np.where((is_deep and has_move) & (groups >= groups.max() - 1), 0.3, 1.0),
+            inverse_mass_scales=np.where((is_deep and has_move) & is_last, 0.5, 1.0),
             num_whitened=density.num_normals,
-            tree_depth=10 if not has_move else 9 if is_deep else 6,
+            longest_path=1024 if not has_move else 256 if is_deep else 64,
+            never_turns=is_deep and has_move,
             acceptance=0.9875 if is_deep and has_move else 0.95,
             gibbs_move=partial(redraw_units, density) if has_move else None,
             starts=self._starts,
@@ -134,10 +137,15 @@ class AllWeightsFit:
         )
 
     def _weights(self, z: Floats, spare_normals: Floats) -> Values:
-        density, (normals, hidden) = self.density, self.density.split(z)
-        output = density.in_batches(density.output_weights, z, spare_normals if density.integrated else normals)
-        # Single precision halves the stored posterior, and its error is far below any weight's spread.
-        return {HIDDEN: hidden.astype(np.float32), OUTPUT: output}
+        density = self.density
+
+        def of_batch(z: Floats, spare_normals: Floats) -> Values:
+            normals, hidden = density.split(z)
+            output = density.output_weights(z, spare_normals if density.integrated else normals)
+            # Single precision halves the stored posterior, and its error is far below any weight's spread.
+            return {HIDDEN: hidden.astype(np.float32), OUTPUT: output}
+
+        return density.in_batches(of_batch, z, spare_normals)
 
     @np.errstate(all="ignore")
     def _starts(self, count: int, rng: Generator) -> tuple[Floats, Floats]:
@@ -145,13 +153,14 @@ class AllWeightsFit:
         best, points = self.architecture.estimate, []
         for draw in rng.standard_normal((count, len(best.hidden))):
             own = train(replace(best, hidden=draw, prior_draw=draw).with_best_output(best.raw), min_gain=1.0)
-            both = np.array([np.concatenate([e.z, np.zeros(self.density.num_normals), e.hidden]) for e in (own, best)])
+            leading = np.pad([own.z, best.z], [(0, 0), (0, self.density.num_normals)])
+            both = self.density.with_hidden(leading, np.array([own.hidden, best.hidden]))
             points.append(both[0 if np.isfinite(own.loss + self.target.log_likelihood(both[:1])[0]) else 1])
         return np.array(points), self.covariance
 
     def _watched(self, z: Floats, values: Values) -> dict[str, Floats]:
         """Single weights have many equivalent modes. Their mean square, and each state at a few points, have one."""
-        hidden, system = self.density.split(z)[1], self.task.formulation.system
+        hidden, system = z[:, -self.network.num_hidden :], self.task.formulation.system
         inside = system.geometry.interior(NUM_WATCHED_POINTS)
         points = dict(zip(system.coordinates, inside.T, strict=True))
         places = [", ".join(f"{name} = {x[i]:.4g}" for name, x in points.items()) for i in range(len(inside))]

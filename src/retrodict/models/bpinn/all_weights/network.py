@@ -47,12 +47,6 @@ class Perceptron:
     def num_weights(self) -> int:
         return self.num_hidden + self.num_output_weights
 
-    @property
-    def groups(self) -> np.ndarray:
-        """Labels the hidden weights: one label for the weights of each layer, and one for its biases."""
-        counts = [count for rows, width in self.shapes for count in ((rows - 1) * width, width)]
-        return np.repeat(np.arange(len(counts)), counts)
-
     def inputs(self, points: Floats, wanted: Iterable[Axes]) -> Jet:
         return coordinate_jet(points, self.centre, self.half_span, wanted)
 

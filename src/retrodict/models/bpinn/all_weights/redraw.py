@@ -21,8 +21,7 @@ MAX_ENTRIES = 1_000_000  # Of all the proposals' columns. Past that, a sweep tak
 @np.errstate(all="ignore")
 def redraw_units(density: JointDensity, z: Floats, rng: Generator) -> Floats:
     assembly, network = density.assembly, density.assembly.network
-    proposed, last = z.copy(), len(network.widths) - 1
-    hidden = density.split(proposed[None])[1]
+    hidden, last = density.split(z[None])[1].copy(), len(network.widths) - 1
     layer, inputs = network.matrices(hidden)[-1][0], network.units(assembly.inputs, hidden, depth=last)
     # A random order makes the sweep reversible, which the last test needs.
     count = max(1, MAX_ENTRIES // (NUM_PROPOSALS * len(assembly.inputs[()]) * len(network.scales)))
@@ -38,6 +37,7 @@ def redraw_units(density: JointDensity, z: Floats, rng: Generator) -> Floats:
         layer[:, unit], gained = proposals[:, turn, best], gained + scores[best] - scores[0]
         for integral in integrals:
             integral.take(unit, turn, best)
+    proposed = density.with_hidden(z[None], hidden)[0]
     # The integrals are linearised at the deterministic fit, and this corrects for it.
     before, after = density.log_likelihood(np.stack([z, proposed]))
     return proposed if after - before - gained > -rng.standard_exponential() else z
