@@ -27,6 +27,7 @@ CONTINUOUS = {
 }
 COUNTS = {
     "poisson(4.5)": stats.poisson(4.5),
+    "integer(2, 10)": stats.randint(2, 11),
     "binomial(12, 0.3)": stats.binom(12, 0.3),
     "negative_binomial(6, 2)": stats.nbinom(2, 0.25),
 }
@@ -73,6 +74,7 @@ def test_traced_quantiles_have_the_slope_that_the_density_implies(text):
 def test_counts_match_scipy(text):
     ours, theirs, k = bound(text), COUNTS[text], np.arange(13.0)
     np.testing.assert_allclose(ours.log_density(k), theirs.logpmf(k), rtol=1e-9)
+    k = k[theirs.pmf(k) > 0]
     np.testing.assert_array_equal(ours.from_normal(Z), theirs.ppf(stats.norm.cdf(Z)))
     np.testing.assert_allclose(stats.norm.cdf(ours.to_normal(k)), theirs.cdf(k) - theirs.pmf(k) / 2, rtol=1e-8)
     drawn = ours.sample(np.random.default_rng(0), (4000,))

@@ -79,6 +79,6 @@ def automatic(target: Target) -> Iterator[Choice]:
 def _suits_nuts(target: Target) -> bool:
     if target.dimension > MOST_FOR_SMC:
         return True
-    if any(u.spec and u.spec.name in ("gamma", "beta", "student_t") for u in target.prior.unknowns.values()):
+    if any(u.spec and u.spec.name in ("gamma", "beta", "student_t", "mixture") for u in target.prior.unknowns.values()):
         return False  # JAX lacks their quantiles.
     return nuts_seconds(target) < smc_seconds(target)

@@ -27,7 +27,7 @@ from retrodict.results.findings.residuals import check_residuals
 from retrodict.results.findings.tradeoffs import check_tradeoffs
 from retrodict.results.result import Result
 from retrodict.results.schema import FORMAT_VERSION
-from retrodict.results.summary import as_json, summarise
+from retrodict.results.summary import as_json, summarise, summarise_counts
 from retrodict.results.units import unit_of
 from retrodict.runtime.context import Context
 from retrodict.version import __version__
@@ -59,6 +59,8 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
         ess = draws.ess.get(name) if isinstance(draws.ess, Mapping) else draws.ess
         peaks = {"mode": mode.get(name), "best_fit": best.get(name)}
         lines[name] = summarise(x, ess, draws.r_hat.get(name), peaks, unit_of(setup.problem, name))
+        unknown = setup.prior.unknowns.get(name.partition("[")[0])
+        lines[name] |= summarise_counts(x) if unknown and unknown.is_count else {}
     log_evidence, log_evidence_error = found.evidence()
     summary = {
         "format_version": FORMAT_VERSION,

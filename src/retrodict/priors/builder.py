@@ -15,6 +15,7 @@ from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver, in_order
 from retrodict.language.tree import ZERO, Call, Node, is_call, names_in, symbols_in
 from retrodict.numerics.rows import Columns
+from retrodict.priors.copula import Copula, copulas, stated_pairs, used_by
 from retrodict.priors.distributions.spec import PRIOR_OPTIONS, DistributionSpec, bind_arguments
 from retrodict.priors.field import FieldBasis
 from retrodict.priors.prior import Prior, Unknown
@@ -33,15 +34,19 @@ class StatedPriors:
         self.problem, self.resolver, self.outputs = problem, resolver, outputs
         self.specs: dict[str, DistributionSpec] = {}
         self.nodes: dict[str, list[Node]] = {}
+        self.pairs, implied = stated_pairs(problem.correlations, resolver)
         for name, parameter in problem.parameters.items():
             written, shape = problem.prior_of(name), resolver.shapes.get(name, ())
             with located(f"[parameters] {name}"):
                 if is_call(written, "field"):
                     self.nodes[name] = self._field_arguments(name, written)
                 else:
-                    self.specs[name] = DistributionSpec.read(written, resolver.elementwise(shape), PRIOR_OPTIONS)
+                    own = resolver.elementwise(shape)
+                    self.specs[name] = implied.get(name) or DistributionSpec.read(written, own, PRIOR_OPTIONS)
                     self.nodes[name] = self.specs[name].nodes
                 self._check_symbols(self.nodes[name], allows_columns=bool(parameter.per), also=set(index_names(shape)))
+        with located("[[correlations]]"):
+            self._check_symbols(list(self.pairs.values()), allows_columns=False)
         self.requirements: list[Node] = []
         for text in problem.require:
             with located(f"require {text!r}"):
@@ -60,12 +65,13 @@ class StatedPriors:
     ) -> Prior:
         prior, parameters = Prior(inputs, {}), self.problem.parameters
         needs = {name: sorted(symbols_in(*nodes) & set(parameters)) for name, nodes in self.nodes.items()}
-        depth: dict[str, int] = {}
-        for name in in_order(needs, "[parameters]"):
-            depth[name] = 1 + max((depth[needed] for needed in needs[name]), default=0)
-        for name in sorted(parameters, key=depth.__getitem__):
+        tied: dict[str, Copula] = {}
+        for name, copula in copulas(self.pairs, _by_depth(needs)):
+            tied[name], needs[name] = copula, sorted({*needs[name], *used_by(copula)} & set(parameters))
+        for name in _by_depth(needs):
             with located(f"[parameters] {name}"):
-                prior = prior.extended(self._unknown(name, needs[name], prior, datasets, domain))
+                unknown = self._unknown(name, needs[name], prior, datasets, domain)
+                prior = prior.extended(_tied(unknown, tied[name], prior) if name in tied else unknown)
                 if prior.dimension > MAX_UNKNOWNS:
                     raise ProblemError(
                         f"This makes more than the limit of {MAX_UNKNOWNS:,} unknowns. Use fewer groups."
@@ -142,6 +148,25 @@ class StatedPriors:
                     raise ProblemError(f"{parameter.prior} is impossible: {rule}. {remedy}")
             if parameter.start is not None and not np.any(distribution.contains(parameter.start)):
                 raise ProblemError(f"start = {parameter.start} lies outside {parameter.prior}. Change one of them.")
+
+
+def _by_depth(needs: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each after those that it needs, and otherwise as declared."""
+    depth: dict[str, int] = {}
+    for name in in_order(needs, "[parameters]"):
+        depth[name] = 1 + max((depth[needed] for needed in needs[name]), default=0)
+    return sorted(needs, key=depth.__getitem__)
+
+
+def _tied(unknown: Unknown, copula: Copula, prior: Prior) -> Unknown:
+    for other in (unknown, *(prior.unknowns[name] for name in copula.partners)):
+        if not other.spec or other.is_count:
+            raise ProblemError(f"{other.name} is a field or a count, and cannot be correlated. Leave it out.")
+        if (other.per, other.shape) != (unknown.per, unknown.shape) or not np.array_equal(other.groups, unknown.groups):  # type: ignore[arg-type]
+            raise ProblemError(
+                f"It is correlated with {other.name}, so both need the same groups or shape. Give them the same."
+            )
+    return replace(unknown, copula=copula)
 
 
 def _trial_draws(prior: Prior, count: int) -> np.ndarray:

@@ -12,7 +12,9 @@ from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.language.indexing import Shape, element, element_labels
 from retrodict.language.program import Declared, Program
 from retrodict.numerics.rows import Columns, size_of
+from retrodict.priors.copula import Copula
 from retrodict.priors.distributions.base import Distribution
+from retrodict.priors.distributions.conditional import Conditioned
 from retrodict.priors.distributions.continuous import Logarithmic, Normal
 from retrodict.priors.distributions.spec import DistributionSpec
 from retrodict.priors.field import FieldBasis
@@ -27,6 +29,7 @@ A model may add arrays of its own, such as weights, under keys with a colon in t
 """
 _DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7  # The estimate of the mass that `require` leaves ends at the first reached.
 _BATCH = 200_000  # Bounds the memory of rejection sampling.
+_FARTHEST = 1e6  # The normal score of a value on the edge of its prior.
 _EDGE = 6.0  # The `z` of a `start` on the edge of its prior, which would be infinite.
 
 
@@ -48,10 +51,15 @@ class Unknown:
     group_columns: Columns = field(default_factory=dict)
     """What its prior may use of each group, or the indices of each element of an array."""
     shape: Shape = ()
+    copula: Copula | None = None
 
     @property
     def is_number(self) -> bool:
         return self.basis is None and self.groups is None and not self.shape
+
+    @property
+    def is_count(self) -> bool:
+        return self.spec is not None and self.spec.family.discrete
 
     @cached_property
     def labels(self) -> list[str]:
@@ -93,7 +101,7 @@ class Prior:
 
     @property
     def discrete(self) -> bool:
-        return any(unknown.spec and unknown.spec.family.discrete for unknown in self.unknowns.values())
+        return any(unknown.is_count for unknown in self.unknowns.values())
 
     @property
     def is_pooled(self) -> bool:
@@ -124,6 +132,17 @@ class Prior:
 
     def distribution(self, name: str, values: Values, xp: Namespace = np) -> Distribution:
         """The prior of one unknown given those before it, with arguments that broadcast to (..., group or 1)."""
+        own = self.marginal(name, values, xp)
+        if not (copula := self.unknowns[name].copula):
+            return own
+        scores = []
+        for partner in copula.partners:
+            x = values[partner][..., None] if self.unknowns[partner].is_number else values[partner]
+            scores.append(xp.clip(self.marginal(partner, values, xp).to_normal(x), -_FARTHEST, _FARTHEST))
+        return Conditioned(own, copula.conditional(scores, lambda f, x: self.evaluate(f, values, {}, x, xp), xp))
+
+    def marginal(self, name: str, values: Values, xp: Namespace = np) -> Distribution:
+        """As `distribution`, but without regard to any copula."""
         unknown = self.unknowns[name]
         if not unknown.spec:  # A field's terms are scaled only when it is evaluated.
             return Normal(xp, 0.0, 1.0)

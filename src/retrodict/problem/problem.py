@@ -1,6 +1,7 @@
 """What the user states: unknowns, definitions, a model and data. Nothing is read or run here."""
 
 import datetime
+import itertools
 import math
 import numbers
 import os
@@ -13,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from retrodict.errors import ProblemError, located
+from retrodict.errors import ProblemError, choices, located
 from retrodict.language.indexing import Shape, index_names
 from retrodict.language.parser import NAME, parse
 from retrodict.language.resolver import Resolver
@@ -22,7 +23,7 @@ from retrodict.problem.settings import as_tuple, check_keys, check_type, from_ma
 from retrodict.tables import read_text
 
 MAX_FILE_BYTES = 2_000_000
-MAX_UNKNOWNS, MAX_AXES = 20_000, 8
+MAX_UNKNOWNS, MAX_AXES, MAX_CORRELATED = 20_000, 8, 12
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,24 @@ class Parameter:
     start: float | None = None
     per: str | None = None
     shape: int | Sequence[int] | None = None
+
+
+class _Implied(Parameter):
+    """An entry of an unknown correlation matrix, which no one declares."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correlation:
+    """Between the priors of parameters. `value` is an expression for two, or "lkj(eta)" for an unknown matrix."""
+
+    between: Sequence[str]
+    value: str | float
+
+    def entries(self) -> dict[frozenset[str], str]:
+        """For an unknown matrix, the parameter that holds each pair's correlation."""
+        if not isinstance(self.value, str) or not is_call(parse(self.value), "lkj"):
+            return {}
+        return {frozenset((a, b)): f"corr_{a}_{b}" for a, b in itertools.combinations(self.between, 2)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +99,7 @@ class Problem:
     model: Mapping[str, Any]
     inputs: Mapping[str, Input]
     require: tuple[str, ...]
+    correlations: tuple[Correlation, ...]
     pinn: Mapping[str, Any]
     engine: Mapping[str, Any]
     units: Mapping[str, str]
@@ -95,6 +115,7 @@ class Problem:
         model: Mapping[str, Any] | Callable[..., Any] | None = None,
         inputs: Mapping[str, Input | Mapping[str, Any]] | None = None,
         require: str | Sequence[str] = (),
+        correlations: Correlation | Mapping[str, Any] | Sequence[Correlation | Mapping[str, Any]] = (),
         pinn: Mapping[str, Any] | None = None,
         engine: Mapping[str, Any] | str | None = None,
         units: Mapping[str, str] | None = None,
@@ -105,7 +126,7 @@ class Problem:
         check_type(units, Mapping[str, str] | None, "[units]")
         check_type(require, str | Sequence[str], "require")
         vars(self).update(
-            parameters={name: _parameter(name, entry) for name, entry in _table(parameters, "[parameters]").items()},
+            parameters={name: _parameter(name, x) for name, x in _declared(_table(parameters, "[parameters]")).items()},
             data=tuple(_entry(Data, entry, f"[[data]] {i + 1}") for i, entry in enumerate(as_tuple(data))),
             define=_table(define, "[define]"),
             model=_table({"function": model} if callable(model) else model, "[model]"),
@@ -113,12 +134,18 @@ class Problem:
                 name: _entry(Input, entry, f"[inputs.{name}]") for name, entry in _table(inputs, "[inputs]").items()
             },
             require=as_tuple(require),
+            correlations=tuple(
+                _entry(Correlation, entry, f"[[correlations]] {i}") for i, entry in enumerate(as_tuple(correlations), 1)
+            ),
             pinn=_table(pinn, "[pinn]"),
             engine=_table({"name": engine} if isinstance(engine, str) else engine, "[engine]"),
             units=dict(units or {}),
             title=title,
             folder=Path(folder).absolute(),
         )
+        for number, correlation in enumerate(self.correlations, 1):
+            with located(f"[[correlations]] {number}"):
+                vars(self)["parameters"] = {**self.parameters, **self._implied_by(correlation)}
         self._check_names()
         self.definitions()
         self.functions()
@@ -158,6 +185,7 @@ class Problem:
     def stated(self) -> dict[str, Any]:
         """The problem as plain data, in the shape of its file. Functions and tables in memory become their names."""
         sections = {key.name: getattr(self, key.name) for key in fields(self) if key.name != "folder"}
+        sections["parameters"] = _declared(self.parameters)
         return {key: _plain(section) for key, section in sections.items() if section}
 
     def path(self, file: Any) -> Any:
@@ -213,6 +241,18 @@ class Problem:
         functions = self.functions() | dict.fromkeys(outputs, tuple(conditions))
         return Resolver(self.definitions(), functions, self.parameters, self.shapes())
 
+    def _implied_by(self, correlation: Correlation) -> dict[str, Parameter]:
+        names = correlation.between
+        for name in [name for name in names if name not in _declared(self.parameters)]:
+            raise ProblemError(f"{name!r} is not a parameter.{choices(name, _declared(self.parameters))}")
+        if not 2 <= len(set(names)) == len(names) <= MAX_CORRELATED:
+            raise ProblemError(f"`between` needs 2 to {MAX_CORRELATED} parameters. Name each once.")
+        if not (entries := list(correlation.entries().values())) and len(names) > 2:
+            raise ProblemError('One value serves two parameters. Write a block for each pair, or value = "lkj(2)".')
+        for name in [name for name in entries if name in self.parameters or entries.count(name) > 1]:
+            raise ProblemError(f"A correlation would be reported as {name}, but that is taken. Rename or remove one.")
+        return dict.fromkeys(entries, _Implied(str(correlation.value)))
+
     def _check_names(self, outputs: Sequence[str] = ()) -> None:
         sections = {
             "[parameters]": self.parameters,
@@ -230,12 +270,18 @@ class Problem:
                 homes[name] = section
 
 
+def _declared(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: entry for name, entry in parameters.items() if not isinstance(entry, _Implied)}
+
+
 def _line_at_fault(text: str, complaint: str) -> str:
     found = re.search(r"at line (\d+)", complaint)
     return ", in {!r:.100}".format(text.split("\n")[int(found[1]) - 1]) if found else ""
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Correlation):
+        return _plain(vars(value))
     if isinstance(value, TableSource | Parameter):
         given = {key: entry for key, entry in vars(value).items() if entry is not None and key != "file"}
         file = {} if isinstance(value, Parameter) else {"file": _plain(_name_of_table(value.file))}

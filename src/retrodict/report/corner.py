@@ -12,6 +12,7 @@ from scipy.special import ndtr
 
 from retrodict.language.arrays import Floats
 from retrodict.numerics.rows import thinned
+from retrodict.priors.distributions.limits import Wrapper
 from retrodict.problem.settings import as_tuple, check_type
 from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, plain, wants_log
 from retrodict.results.result import Result
@@ -29,6 +30,7 @@ class Marginal:
     prior: Floats | None
     """The prior's density in each bin."""
     marks: Mapping[str, float]
+    is_count: bool
 
 
 def corner_panels(result: Result, truth: Mapping[str, float] | None = None, names: Sequence[str] = ()) -> list[Panel]:
@@ -67,7 +69,8 @@ def with_unit(result: Result, name: str) -> str:
 
 def _marginal(result: Result, name: str, truth: Mapping[str, float]) -> Marginal:
     draws = result.reported[name].ravel()
-    in_logs = wants_log(draws)
+    is_count = "probabilities" in result.summary["parameters"][name] and float(np.ptp(draws)) <= 2 * _NUM_BINS
+    in_logs = wants_log(draws) and not is_count
     known = {RED: truth.get(name), GREEN: result.summary["model"].get("point_estimate", {}).get(name)}
     scale = np.log10 if in_logs else np.positive
     marks = {colour: float(scale(x)) for colour, x in known.items() if x is not None and (x > 0 or not in_logs)}
@@ -75,8 +78,10 @@ def _marginal(result: Result, name: str, truth: Mapping[str, float]) -> Marginal
     ends = [*np.quantile(draws, [0.001, 0.999]), *marks.values()]
     margin = 0.1 * np.ptp(ends) or 0.1 * abs(ends[0]) or 1.0
     edges = np.linspace(min(ends) - margin, max(ends) + margin, _NUM_BINS + 1)
+    if is_count:
+        edges = np.arange(draws.min() - 1.5, draws.max() + 2)
     label = f"log10 {with_unit(result, name)}" if in_logs else with_unit(result, name)
-    return Marginal(label, draws, edges, _prior_density(result, name, edges, in_logs), marks)
+    return Marginal(label, draws, edges, _prior_density(result, name, edges, in_logs), marks, is_count)
 
 
 def _prior_density(result: Result, name: str, edges: Floats, in_logs: bool) -> Floats | None:
@@ -88,7 +93,8 @@ def _prior_density(result: Result, name: str, edges: Floats, in_logs: bool) -> F
     values = prior.values(np.random.default_rng(0).standard_normal((200 if unknown.needs else 1, prior.dimension)))
     at = (10**edges if in_logs else edges)[:, None, None]
     with np.errstate(all="ignore"):
-        below = ndtr(prior.distribution(unknown.name, values).to_normal(at))
+        own = prior.distribution(unknown.name, values)
+        below = np.exp(Wrapper(own).log_tails(at)[0]) if unknown.is_count else ndtr(own.to_normal(at))
     below = np.broadcast_to(below, (*below.shape[:2], len(unknown.labels)))[..., unknown.labels.index(name)].mean(1)
     return np.diff(below) / np.diff(edges)
 
@@ -117,7 +123,9 @@ def _ticks(axis: Any, marginal: Marginal | None, offset: float) -> None:
         return
     low, high = marginal.edges[[0, -1]]
     inset = 0.06 * (high - low)  # Labels at the very edge would run into the next panel's.
-    ticks = [x for x in MaxNLocator(4).tick_values(low, high) if low + inset <= x <= high - inset]
+    ticks = [
+        x for x in MaxNLocator(4, integer=marginal.is_count).tick_values(low, high) if low + inset <= x <= high - inset
+    ]
     labels = [f"{x:.12g}" if 1e-3 <= abs(x) < 1e5 else _scientific(x) if abs(x) > 1e-9 * inset else "0" for x in ticks]
     horizontal = axis.axis_name == "x"
     axis.set_ticks(ticks, labels, fontsize=9, rotation=40 * horizontal, ha="right", rotation_mode="anchor")

@@ -12,6 +12,7 @@ QUANTILES = {"q025": 0.025, "q05": 0.05, "q16": 0.16, "q50": 0.5, "q84": 0.84, "
 """Together the median and the central 68%, 90% and 95% intervals."""
 SETTLED = 0.1
 """The Monte Carlo error that a moment may have: as a share of the sd itself, or for a mean of half the 68% interval."""
+_MOST_LISTED = 100
 
 
 def describe(draws: Floats, ess: float | None = None) -> dict[str, Floats]:
@@ -52,6 +53,15 @@ def summarise(
     return {**as_json(line), "unit": unit}
 
 
+def summarise_counts(draws: Floats) -> dict[str, Any]:
+    """What changes in the line of a whole number: its quantiles are whole, and its likeliest values are listed."""
+    values, counts = np.unique(draws, return_counts=True)
+    likeliest = np.sort(np.argsort(-counts, kind="stable")[:_MOST_LISTED])
+    line = dict(zip(QUANTILES, np.quantile(draws, list(QUANTILES.values()), method="inverted_cdf"), strict=True))
+    line |= {"mean": draws.mean(), "sd": draws.std()} if len(values) <= _MOST_LISTED else {}
+    return as_json(line | {"probabilities": {f"{values[i]:.0f}": counts[i] / draws.size for i in likeliest}})
+
+
 def as_json(value: Any) -> Any:
     """Python's own types throughout, with null for what is not finite, which JSON cannot hold."""
     if isinstance(value, np.ndarray | np.generic):
@@ -85,6 +95,8 @@ def quoted(line: Mapping[str, Any]) -> dict[str, str]:
         return dict.fromkeys(("mean", "sd", *keys), "-")
     usual = min(line["sd"] or math.inf, 2 * half_width(line)) or line["sd"]
     shown = {"mean": rounded(line["mean"], line["sd"] or usual), "sd": rounded(line["sd"], line["sd"])}
+    if "probabilities" in line:
+        return shown | {key: f"{value:.0f}" for key, value in zip(keys, points, strict=True)}
     gaps = np.diff(points)
     for key, value, gap in zip(keys, points, np.fmin([gaps[0], *gaps], [*gaps, gaps[-1]]), strict=True):
         # Where the posterior spans decades or is lopsided, one place cannot serve both ends of an interval.

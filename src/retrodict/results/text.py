@@ -46,6 +46,17 @@ def missing_moments(summary: Mapping[str, Any]) -> str:
     return note if names else ""
 
 
+def likeliest_counts(summary: Mapping[str, Any]) -> list[str]:
+    """A sentence for each whole number that a few values account for."""
+    sentences = []
+    for name, line in summary["parameters"].items():
+        shares = sorted(line.get("probabilities", {}).items(), key=lambda item: -item[1])[:5]
+        if sum(share for _, share in shares) > 0.9:
+            shown = [f"{value} ({share:.1%})" if share < 1 else f"{value} in every draw" for value, share in shares]
+            sentences.append(f"{name} is {' or '.join(shown)}.")
+    return sentences
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> str:
     """Names to the left, figures to the right."""
     rows = [[printable(cell) for cell in row] for row in rows]
@@ -73,7 +84,7 @@ def as_text(summary: Mapping[str, Any]) -> str:
     parts = [
         printable(summary["title"]),
         aligned(estimates(summary)),
-        textwrap.fill(printable(missing_moments(summary)), _WIDTH),
+        textwrap.fill(printable(" ".join([*likeliest_counts(summary), missing_moments(summary)]).strip()), _WIDTH),
         f"{verdict(summary)}\n{textwrap.fill(how_fitted(summary), _WIDTH)}",
         bullets([finding["message"] for finding in summary["findings"]]),
     ]

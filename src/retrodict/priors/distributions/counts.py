@@ -23,16 +23,49 @@ class Count(Distribution):
         return (x - self.centre) / self.xp.sqrt(self.scale**2 + _VARIANCE_FLOOR)
 
     def quantile(self, log_tail: Array, is_lower: Array) -> Array:
-        """By bisection; in NumPy only."""
         high = np.minimum(np.ceil(self.centre + 60 * self.scale + 200), self.support[1])
-        low = np.full(np.broadcast(high, log_tail).shape, -1.0)
-        for _ in range(64):
-            if not np.any(high - low > 1):
-                break
-            middle = np.ceil((low + high) / 2)
-            passed = np.where(is_lower, self.log_cdf(middle) >= log_tail, self.log_sf(middle) <= log_tail)
-            low, high = np.where(passed, low, middle), np.where(passed, middle, high)
-        return high + np.zeros_like(low)
+        return count_at(self, log_tail, is_lower, -1.0, high)
+
+
+def count_at(counts: Distribution, log_tail: Array, is_lower: Array, low: Array, high: Array) -> Array:
+    """The quantile, which lies above `low` and at most at `high`. By bisection; in NumPy only."""
+    low = low + np.zeros(np.broadcast(high, log_tail).shape)
+    for _ in range(64):
+        if not np.any(high - low > 1):
+            break
+        middle = np.ceil((low + high) / 2)
+        passed = np.where(is_lower, counts.log_cdf(middle) >= log_tail, counts.log_sf(middle) <= log_tail)
+        low, high = np.where(passed, low, middle), np.where(passed, middle, high)
+    return high + np.zeros_like(low)
+
+
+class Integer(Count):
+    """Equally likely whole numbers, the ends included."""
+
+    arguments = signal = ("low", "high")
+
+    def __init__(self, xp: Namespace, low: Array, high: Array) -> None:
+        super().__init__(xp, low, high)
+        self.size = high - low + 1
+        self.support, self.centre, self.scale = (low, high), (low + high) / 2, self.size / 12**0.5
+
+    def rules(self) -> list[tuple[Array, str]]:
+        xp, (low, high) = self.xp, self.args
+        are_whole = (low == xp.floor(low)) & (high == xp.floor(high))
+        return [(are_whole, "its low and high must be whole numbers"), (low <= high, "its low must not pass its high")]
+
+    def _log_density(self, x: Array) -> Array:
+        return -self.xp.log(self.size)
+
+    def log_cdf(self, x: Array) -> Array:
+        return self.xp.log((self.xp.floor(x) - self.args[0] + 1) / self.size)
+
+    def log_sf(self, x: Array) -> Array:
+        return self.xp.log((self.args[1] - self.xp.floor(x)) / self.size)
+
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        inset = self.xp.floor(self.size * self.xp.exp(log_tail))
+        return self.xp.where(is_lower, self.args[0] + inset, self.args[1] - inset)
 
 
 class Poisson(Count):

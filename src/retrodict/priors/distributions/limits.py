@@ -39,7 +39,7 @@ class Wrapper(Distribution):
     def quantile(self, log_tail: Array, is_lower: Array) -> Array:
         return self.inner.quantile(log_tail, is_lower)
 
-    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+    def log_tails(self, x: Array) -> tuple[Array, Array]:
         """log P(X <= x) and log P(X > x) of `inner`, for any x."""
         xp, (low, high) = self.xp, self.inner.support
         under, over = (x < low) if self.discrete else (x <= low), x >= high
@@ -59,8 +59,8 @@ class Truncated(Wrapper):
             low if lower is None else xp.maximum(low, lower),
             high if upper is None else xp.minimum(high, upper),
         )
-        self._start = (-np.inf, 0.0) if lower is None else self._log_tails(self._just_under(lower))
-        self._end = (0.0, -np.inf) if upper is None else self._log_tails(upper)
+        self._start = (-np.inf, 0.0) if lower is None else self.log_tails(self._just_under(lower))
+        self._end = (0.0, -np.inf) if upper is None else self.log_tails(upper)
         if lower is None or upper is None:
             self._log_mass = self._end[0] if lower is None else self._start[1]
         else:
@@ -81,10 +81,10 @@ class Truncated(Wrapper):
         return self.inner._log_density(x) - self._log_mass
 
     def log_cdf(self, x: Array) -> Array:
-        return self._log_between(self._start, self._log_tails(x)) - self._log_mass
+        return self._log_between(self._start, self.log_tails(x)) - self._log_mass
 
     def log_sf(self, x: Array) -> Array:
-        return self._log_between(self._log_tails(x), self._end) - self._log_mass
+        return self._log_between(self.log_tails(x), self._end) - self._log_mass
 
     def quantile(self, log_tail: Array, is_lower: Array) -> Array:
         xp, log_rest = self.xp, log_complement(self.xp, log_tail)
@@ -99,8 +99,8 @@ class Censored(Wrapper):
     def __init__(self, inner: Distribution, low: Array | None, high: Array | None) -> None:
         super().__init__(inner)
         self.low, self.high = -np.inf if low is None else low, np.inf if high is None else high
-        self._log_under = -np.inf if low is None else self._log_tails(low)[0]
-        self._log_over = -np.inf if high is None else self._log_tails(self._just_under(high))[1]
+        self._log_under = -np.inf if low is None else self.log_tails(low)[0]
+        self._log_over = -np.inf if high is None else self.log_tails(self._just_under(high))[1]
 
     def rules(self) -> list[tuple[Array, str]]:
         return [*super().rules(), (self.low < self.high, "its censored_below must be below its censored_above")]
