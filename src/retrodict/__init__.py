@@ -7,6 +7,7 @@ from retrodict.errors import ProblemError
 from retrodict.version import __version__
 
 if TYPE_CHECKING:
+    from retrodict.batch.batch import fit_each
     from retrodict.posterior import Posterior, fit, load
     from retrodict.problem.problem import Data, Input, Parameter, Problem
     from retrodict.studies.calibration import calibrate
@@ -29,6 +30,7 @@ __all__ = [
     "compare",
     "evaluate",
     "fit",
+    "fit_each",
     "load",
     "log_likelihood",
     "simulate",
@@ -43,6 +45,7 @@ _HOMES = {
     "calibrate": "studies.calibration",
     "compare": "studies.comparison",
     "evaluate": "studies.evaluation",
+    "fit_each": "batch.batch",
     "log_likelihood": "studies.log_likelihood",
     "simulate": "studies.simulation",
     "suggest": "studies.design",

@@ -60,7 +60,7 @@ def fit(
     >>> print(round(posterior["level"].mean(), 1))
     1.0
     """
-    return _fit(set_up(as_problem(problem)), as_options(options), out, report, Workspace(), {})
+    return fit_setup(set_up(as_problem(problem)), as_options(options), out, report, Workspace(), {})
 
 
 def load(folder: Location, model: Callable[..., Any] | Problem | Location | None = None) -> "Posterior":
@@ -179,7 +179,7 @@ class Posterior:
         Simulator runs are reused if no condition is new. This posterior is left as it is. Options are those of `fit`.
         """
         setup = with_more_data(self.result.setup, data, block)
-        return _fit(setup, self._like_before(options), out, report, self._workspace, self.result.state)
+        return fit_setup(setup, self._like_before(options), out, report, self._workspace, self.result.state)
 
     def after(self, num_rows: int, **options: Any) -> "Posterior":
         """The posterior given only the first rows of the data."""
@@ -253,8 +253,14 @@ def as_options(given: Mapping[str, Any]) -> Options:
     return Options(**given)
 
 
-def _fit(
-    setup: Setup, options: Options, out: Location | None, report: bool, earlier: Workspace, state: State
+def fit_setup(
+    setup: Setup,
+    options: Options,
+    out: Location | None,
+    report: bool,
+    earlier: Workspace,
+    state: State,
+    brief: bool = False,
 ) -> Posterior:
     if out is None:
         return Posterior(run_fit(setup, options, earlier, state), earlier)
@@ -264,7 +270,7 @@ def _fit(
             copy_database(earlier.folder / RUNS_FILE, folder / RUNS_FILE)
         result = run_fit(setup, options, workspace := Workspace(folder), state, folder)
         # The numbers are safe before the slower page is drawn.
-        write_result(result, folder)
+        write_result(result, folder, brief)
         Checkpoint(folder / CHECKPOINT_FILE, fresh=True).remove()
         posterior = Posterior(result, workspace)
         if report:

@@ -28,6 +28,12 @@ def parser() -> argparse.ArgumentParser:
     fit.epilog = _EXIT_STATUS
     _problem(fit)
     fit.add_argument("--out", type=Path, metavar="DIR", help="the folder for results (default: NAME-fit)")
+    fit.add_argument(
+        "--each",
+        action="append",
+        metavar="COLUMN",
+        help="a separate fit for each label, into NAME-by-COLUMN; repeatable",
+    )
     fit.add_argument("--audit", action="store_true", help="fit equations by solver and B-PINN, and compare them")
     _fit_options(fit, writes=True)
 

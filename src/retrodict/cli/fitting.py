@@ -1,6 +1,7 @@
 """fit, update, predict and report."""
 
 import json
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -14,10 +15,23 @@ from retrodict.results.storage import POSTERIOR_FILE
 
 
 def fit(arguments: Namespace) -> int:
+    if arguments.each:
+        return _fit_each(arguments)
     out = arguments.out or Path(f"{arguments.problem.stem}-fit")
     with working(arguments, is_whole_fit=True) as options:
         posterior = library.fit(arguments.problem, out=out, report=arguments.report, **options)
     return _show(posterior, out, arguments.json)
+
+
+def _fit_each(arguments: Namespace) -> int:
+    from retrodict.batch.batch import FITS_FOLDER, TABLE_FILE, fit_each
+
+    out = arguments.out or Path(f"{arguments.problem.stem}-by-" + re.sub(r"\W", "_", "_".join(arguments.each)))
+    with working(arguments) as options:
+        batch = fit_each(arguments.problem, arguments.each, out=out, report=arguments.report, **options)
+    files = [name for name in (REPORT_FILE, TABLE_FILE, FITS_FOLDER) if (out / name).exists()]
+    print(json.dumps(batch.info) if arguments.json else f"{batch!r}\n\nIn {out}: {', '.join(files)}")
+    return CONVERGED if batch.converged else NOT_CONVERGED
 
 
 def update(arguments: Namespace) -> int:

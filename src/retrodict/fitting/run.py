@@ -61,11 +61,15 @@ class Options:
 
 
 def set_up(problem: Problem) -> Setup:
+    check_stated(problem)
+    return assemble(problem, build_model(problem))
+
+
+def check_stated(problem: Problem) -> None:
     if not problem.parameters and "states" not in problem.model:
         raise ProblemError('The problem has no unknowns. Add some under [parameters], such as a = "uniform(0, 1)".')
     if not problem.data and "states" not in problem.model:
         raise ProblemError("The problem has no measurements. Add a [[data]] block with a file and what to observe.")
-    return assemble(problem, build_model(problem))
 
 
 def run_fit(

@@ -1,7 +1,8 @@
 """A problem with its names resolved, its tables read and its input checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from retrodict.problem.dataset import Dataset, compared_with_text, is_missing, l
 from retrodict.problem.problem import Data, Problem
 from retrodict.problem.series import Series
 from retrodict.problem.settings import as_tuple
+
+Read = TypeVar("Read")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,16 +60,17 @@ def assemble(
     resolver = problem.resolver(signature.outputs, signature.conditions)
     priors = StatedPriors(problem, resolver, signature.outputs)
     specs = [_specs(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
-    read = [*datasets, *(_read(i, specs[i], priors, model, with_readings) for i in range(len(datasets), len(specs)))]
+    read = [
+        *datasets,
+        *(_read(i, specs[i], priors, model, with_readings, read_dataset) for i in range(len(datasets), len(specs))),
+    ]
     if signature.experiments and len(read) > len(datasets):
-        _check_constant(read, signature)
+        check_constant(read, signature)
     input_tables, inputs = dict(input_tables or {}), {}
     for name, stated in problem.inputs.items():
         with located(f"[inputs.{name}]"):
-            over = as_tuple(stated.over)
-            labels = [column for column in over if len(over) > 1]
             if name not in input_tables:
-                input_tables[name] = read_dataset(stated, problem, resolver, [*over, stated.value], labels=labels)
+                input_tables[name] = read_input(name, problem, resolver, read_dataset)
             inputs[name] = Series(name, stated, input_tables[name])
     prior = prior or priors.build(read, inputs, signature.domain)
 
@@ -97,6 +101,19 @@ def assemble(
     return Setup(prior, likelihood, read, problem, model, resolver, input_tables, findings)
 
 
+def read_blocks(problem: Problem, model: Model, read: Callable[..., Read]) -> list[Read]:
+    """Each `[[data]]` block, by a function with the arguments of `read_dataset`."""
+    resolver = problem.resolver(model.signature.outputs, model.signature.conditions)
+    priors = StatedPriors(problem, resolver, model.signature.outputs)
+    specs = [_specs(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
+    return [_read(block, lines, priors, model, True, read) for block, lines in enumerate(specs)]
+
+
+def read_input(name: str, problem: Problem, resolver: Resolver, read: Callable[..., Read]) -> Read:
+    stated, over = problem.inputs[name], as_tuple(problem.inputs[name].over)
+    return read(stated, problem, resolver, [*over, stated.value], labels=over if len(over) > 1 else ())
+
+
 def _specs(data: Data, resolver: Resolver, place: str) -> list[tuple[str, DistributionSpec]]:
     specs: list[tuple[str, DistributionSpec]] = []
     for text in as_tuple(data.observe):
@@ -111,8 +128,13 @@ def _specs(data: Data, resolver: Resolver, place: str) -> list[tuple[str, Distri
 
 
 def _read(
-    block: int, specs: list[tuple[str, DistributionSpec]], priors: StatedPriors, model: Model, with_readings: bool
-) -> Dataset:
+    block: int,
+    specs: list[tuple[str, DistributionSpec]],
+    priors: StatedPriors,
+    model: Model,
+    with_readings: bool,
+    read: Callable[..., Read],
+) -> Read:
     problem, signature = priors.problem, model.signature
     nodes = [node for _, spec in specs for node in spec.nodes]
     names = [name for name in names_in(*nodes) if name not in problem.parameters]
@@ -131,7 +153,7 @@ def _read(
         wanted = list(dict.fromkeys([*observed, *names]))
         texts = compared_with_text(*nodes) | signature.text_conditions
         texts -= set(observed)
-        return read_dataset(
+        return read(
             problem.data[block],
             problem,
             priors.resolver,
@@ -143,7 +165,7 @@ def _read(
         )
 
 
-def _check_constant(datasets: Sequence[Dataset], signature: Signature) -> None:
+def check_constant(datasets: Sequence[Dataset], signature: Signature) -> None:
     """The columns that equations use have one value in each experiment, on rows without a reading too."""
     experiments = str(signature.experiments)
     for name in [name for name in signature.conditions if name not in (*signature.domain, experiments)]:

@@ -276,7 +276,10 @@ def _undeclared(error: MissingColumn, source: TableSource, declared: list[str]) 
         *as_tuple((source.wide or {}).get("keep")),
     ]:
         return ProblemError(f"{error} Or give its position, counted from 1.")
-    hint = _HINTS.get(error.name.casefold()) or did_you_mean(error.name, [*declared, *source.columns, *error.headers])
+    made = shape.made if (shape := _shape(source)) else ()
+    hint = _HINTS.get(error.name.casefold()) or did_you_mean(
+        error.name, [*declared, *source.columns, *error.headers, *made]
+    )
     if not hint and not NAME.fullmatch(error.name):
         hint = " The left of ~ must be a column as it is. For noise that acts on logs, write y ~ lognormal(log(f), sd)."
     return ProblemError(

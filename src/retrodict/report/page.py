@@ -38,10 +38,24 @@ _ENGINES = {
 
 def page(result: Result) -> str:
     summary = result.summary
-    title = escape(summary["title"] or "retrodict fit")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A label in a script that the font lacks is still in the caption.
         plots = [_section(heading, kinds, result) for heading, kinds in _SECTIONS.items()]
+    body = f"""{verdict_box(summary)}
+{estimates_table(summary)}
+{"<h2>Findings</h2>" if summary["findings"] else ""}{findings_list(summary)}
+{"".join(plots)}
+<h2>The problem</h2>
+<pre>{escape(tomli_w.dumps(result.setup.problem.stated()))}</pre>
+<h2>Record</h2>
+{_details(result)}
+<h2>Methods, to adapt for a paper</h2>
+<p>{escape(_methods_paragraph(result))}</p>"""
+    return document(summary["title"] or "retrodict fit", body)
+
+
+def document(title: str, body: str) -> str:
+    title = escape(title)
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     return f"""<!doctype html>
 <html lang="en">
@@ -55,16 +69,7 @@ def page(result: Result) -> str:
 </head>
 <body>
 <h1>{title}</h1>
-{verdict_box(summary)}
-{estimates_table(summary)}
-{"<h2>Findings</h2>" if summary["findings"] else ""}{findings_list(summary)}
-{"".join(plots)}
-<h2>The problem</h2>
-<pre>{escape(tomli_w.dumps(result.setup.problem.stated()))}</pre>
-<h2>Record</h2>
-{_details(result)}
-<h2>Methods, to adapt for a paper</h2>
-<p>{escape(_methods_paragraph(result))}</p>
+{body}
 </body>
 </html>
 """

@@ -48,9 +48,9 @@ def check_folder(folder: Path, *, with_report: bool = False) -> None:
         check_replaceable(folder / name, SIGNATURES[name])
 
 
-def write_result(result: Result, folder: Path) -> None:
+def write_result(result: Result, folder: Path, brief: bool = False) -> None:
     """Every file is written in full before any earlier one is replaced, and none is left from an earlier result."""
-    contents = {POSTERIOR_FILE: encode(result)}
+    contents = {POSTERIOR_FILE: encode(result, brief)}
     if result.next_runs:
         write_csv(table := io.StringIO(), result.next_runs)
         contents[NEXT_RUNS_FILE] = table.getvalue().encode()

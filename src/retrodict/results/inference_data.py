@@ -50,7 +50,8 @@ class Dimension:
     labels: tuple[float | str, ...]
 
 
-def groups(result: Result) -> dict[str, Group]:
+def groups(result: Result, brief: bool = False) -> dict[str, Group]:
+    """If `brief`, without those that have a value for each reading and draw, which are most of a file."""
     result = _thinned_to_effective_size(result)
     setup, context = result.setup, Context(seed=result.summary["seed"])
     shape = (result.summary["num_chains"], result.num_draws // result.summary["num_chains"])
@@ -63,7 +64,7 @@ def groups(result: Result) -> dict[str, Group]:
         "prior": _unknowns(setup, setup.prior.reported(drawn) | derived, drawn, grids, (1, count)),
         "sample_stats": _sample_stats(result, shape),
     }
-    found |= _readings(result, shape, found["sample_stats"], context.rng("predictive group"))
+    found |= {} if brief else _readings(result, shape, found["sample_stats"], context.rng("predictive group"))
     for group in [found[name] for name in found.keys() - {"sample_stats", "log_likelihood"}]:
         stated = {name: unit_of(setup.problem, name) for name in (*group.variables, *group.coordinates)}
         group.units = {name: _UNSTORABLE.sub("_", unit) for name, unit in stated.items() if unit}

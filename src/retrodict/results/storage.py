@@ -19,7 +19,7 @@ _ARCHIVE = "retrodict_archive"
 _NO_COORDINATE = "This is a netCDF dimension but not a netCDF variable."
 
 
-def encode(result: Result) -> bytes:
+def encode(result: Result, brief: bool = False) -> bytes:
     """The file's bytes. They are built in memory because HDF5 does not survive a full disk."""
     import h5py
 
@@ -28,7 +28,7 @@ def encode(result: Result) -> bytes:
     whole = np.frombuffer(archive.getbuffer(), np.uint8)
     with h5py.File(file, "w", track_order=True) as root:
         _write(root, Group({_ARCHIVE: (["byte"], whole)}, attributes={"retrodict_format_version": FORMAT_VERSION}))
-        for name, group in groups(result).items():
+        for name, group in groups(result, brief).items():
             _write(root.create_group(name, track_order=True), group)
     return file.getvalue()
 

@@ -3,7 +3,6 @@
 Truths drawn from the prior must have uniform ranks among the posterior draws of data simulated from them.
 """
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,7 +21,7 @@ from retrodict.posterior import Location, as_options, as_problem, frame
 from retrodict.problem.dataset import Dataset
 from retrodict.problem.problem import Problem
 from retrodict.runtime.context import silent
-from retrodict.studies.parallel import each
+from retrodict.studies.parallel import LOADING, each
 from retrodict.studies.simulation import design_of, make_data
 
 if TYPE_CHECKING:
@@ -33,8 +32,6 @@ FALSE_ALARMS = 0.01
 MIN_FITS, MAX_FITS = 20, 100_000
 _ESS, _DRAWS_RANKED = 400, 99  # Thinned so far, the draws are as good as independent.
 _MAX_UNCONVERGED = 0.1  # The share of the fits.
-_LOADING = threading.Lock()
-"""Loading a function from a file borrows the process's working folder, module search path and standard output."""
 _Stated = tuple[Problem, Sequence[Dataset], Mapping[str, Dataset]]  # A problem and its tables, to send to a worker.
 _IF_FAULTY = (
     "Unless another problem made the data, that is chance (1 time in 100) or the engine: "
@@ -137,7 +134,7 @@ def rank_tests(ranks: Floats) -> dict[str, float]:
 def _trial(fitted: _Stated, source: _Stated, options: Options, index: int) -> tuple[dict[str, float], bool]:
     problem, datasets, inputs = fitted
     context = options.context().within(f"fit {index}")
-    with _LOADING:
+    with LOADING:
         design, model = design_of(*source), build_model(problem)
     truth, made = make_data(design, {}, context)
     datasets = [replace(own, columns={**new.columns, **own.columns}) for own, new in zip(datasets, made, strict=True)]

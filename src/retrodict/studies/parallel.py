@@ -5,9 +5,10 @@ import pickle
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
-from contextlib import ExitStack, suppress
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, as_completed, wait
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,24 +22,73 @@ from retrodict.runtime.devices import SHARING_A_GPU
 Outcome = TypeVar("Outcome")
 
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+LOADING = threading.Lock()
+"""Loading a function from a file borrows the process's working folder, module search path and standard output."""
 
 
 def each(work: Callable[[Any], Outcome], items: Sequence[Any], context: Context, task: str) -> list[Outcome]:
     """`work` on every item, in order, on the context's executor, cluster or local processes."""
     outcomes: list[Outcome] = []
+    with _workers(context) as (client, stack):
+        for outcome in _outcomes(work, items, context, client, stack):
+            outcomes.append(outcome)
+            context.progress(task, len(outcomes), len(items))
+    return outcomes
+
+
+def as_finished(
+    work: Callable[[Any], Outcome], items: Sequence[Any], context: Context
+) -> Generator[tuple[int, Outcome | None], None, None]:
+    """As `each`, but with the index of each item as it ends, and None for one that kills the worker that takes it."""
+    with _workers(context) as (client, stack):
+        if executor := context.executor or (client and client.get_executor(pure=False)):
+            futures = {executor.submit(_Portable(work), item): index for index, item in enumerate(items)}
+            if context.executor:  # A client's tasks end with it.
+                stack.callback(_settle, futures)
+            for future in as_completed(futures):
+                error = None if future.cancelled() else future.exception()
+                yield futures.pop(future), None if error and is_killed_worker(error) else future.result()
+        elif context.workers > 1 and len(items) > 1 and _can_be_sent(work):
+            waiting = deque(range(len(items)))
+            while waiting:
+                suspects = yield from _until_broken(work, items, waiting, min(context.workers, len(items)))
+                for suspect in suspects:  # One death ends the whole pool, so each is tried again by itself.
+                    if (yield from _until_broken(work, items, deque([suspect]), 1)):
+                        yield suspect, None
+        else:
+            yield from enumerate(map(work, items))
+
+
+def _until_broken(
+    work: Callable[[Any], Outcome], items: Sequence[Any], waiting: deque[int], size: int
+) -> Generator[tuple[int, Outcome], None, list[int]]:
+    """Take items from `waiting` for a new pool. Returns those that it held if a process died."""
+    with ExitStack() as stack, suppress(BrokenExecutor):
+        running: dict[Future[Outcome], int] = {}
+        pool = _local_pool(size, stack)
+        while waiting or running:
+            while waiting and len(running) <= size:
+                future = pool.submit(work, items[waiting[0]])
+                running[future] = waiting.popleft()
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                yield running[future], future.result()
+                del running[future]
+    return list(running.values())
+
+
+@contextmanager
+def _workers(context: Context) -> Iterator[tuple[Any, ExitStack]]:
+    """Any Dask client, and a stack for what must end with the work."""
     # Threads that each set the warnings filters aside and put them back can leave the wrong ones.
     with warnings.catch_warnings(), ExitStack() as stack:
         if client := connect(context.scheduler) if context.scheduler and not context.executor else None:
             stack.callback(disconnect, client)
         try:
-            for outcome in _outcomes(work, items, context, client, stack):
-                outcomes.append(outcome)
-                context.progress(task, len(outcomes), len(items))
+            yield client, stack
         except Exception as error:
             if is_killed_worker(error) or isinstance(error, BrokenExecutor | CancelledError) or is_lost(client):
                 raise workers_lost(error, context.scheduler, client, "then repeat the command") from None
             raise
-    return outcomes
 
 
 def _outcomes(work: Callable[[Any], Any], items: Sequence[Any], context: Context, client: Any, stack: ExitStack) -> Any:
@@ -48,14 +98,18 @@ def _outcomes(work: Callable[[Any], Any], items: Sequence[Any], context: Context
         return (future.result() for future in futures)
     if client:
         return (future.result() for future in client.map(_Portable(work), items, pure=False))
-    if context.workers > 1:
-        with suppress(ProblemError):  # What cannot be sent is done here.
-            _pickled(work)
-            return _local_pool(context.workers, stack).map(work, items)
+    if context.workers > 1 and _can_be_sent(work):
+        return _local_pool(context.workers, stack).map(work, items)
     return map(work, items)
 
 
-def _settle(futures: Sequence[Future[Any]]) -> None:
+def _can_be_sent(work: Callable[[Any], Any]) -> bool:
+    with suppress(ProblemError):
+        return bool(_pickled(work))
+    return False
+
+
+def _settle(futures: Collection[Future[Any]]) -> None:
     """After an error, what has begun is waited for, since it may hold settings of this process."""
     wait([future for future in futures if not future.cancel()])
 

@@ -1,0 +1,1 @@
+"""A separate fit for each well, spectrum or sample."""
