@@ -16,7 +16,7 @@ from retrodict.fitting.updating import with_more_data
 from retrodict.inference.setup import Setup
 from retrodict.models.simulator.cache.store import copy_database
 from retrodict.problem.problem import Problem
-from retrodict.problem.settings import check_keys
+from retrodict.problem.settings import as_tuple, check_keys
 from retrodict.results import prediction
 from retrodict.results.claim import claimed
 from retrodict.results.folder import (
@@ -26,6 +26,7 @@ from retrodict.results.folder import (
     SIGNATURES,
     check_folder,
     check_replaceable,
+    write_own,
     write_result,
 )
 from retrodict.results.prediction import Question
@@ -200,6 +201,30 @@ class Posterior:
         from retrodict.report.plots import plot
 
         return plot(self.result, kind, **options)
+
+    def save_figures(
+        self,
+        folder: Location,
+        kinds: What = None,
+        *,
+        formats: str | Sequence[str] = "pdf",
+        width: float | None = None,
+        **options: Any,
+    ) -> list[Path]:
+        """Write plots at print size, each with its numbers as CSV; by default all, with captions and the estimates.
+
+        `formats` are "pdf", "svg" or "png". `width` is in mm: by default 85 for one panel, and 170 for more. Each
+        option goes to the plots that take it. A file that you have edited is never replaced.
+        """
+        from retrodict.report.plots import files_for_paper
+
+        return write_own(Path(folder), files_for_paper(self.result, as_tuple(kinds or ()), formats, width, options))
+
+    def table(self, style: str = "markdown") -> str:
+        """The estimates, rounded to their uncertainty, as a "markdown" or "latex" table."""
+        from retrodict.report.typesetting import typeset
+
+        return typeset(self.info, style)
 
     def report(self, path: Location) -> None:
         """Write the report as one HTML file. It replaces an earlier report, but no other file."""

@@ -49,7 +49,7 @@ def test_the_page_in_a_browser(hostile, width):
 
 
 def test_users_text_stays_text_in_plots_notebooks_and_csv(hostile, tmp_path):
-    ax = hostile.plot("fit")
+    ax = hostile.plot("fit")[0]
     ax.figure.canvas.draw()  # Read as mathematics, the label would not parse.
     assert ax.get_ylabel().replace("\\$", "$") == HOSTILE
     assert "<script>" not in hostile._repr_html_()
@@ -118,20 +118,24 @@ def test_a_lone_surrogate_is_shown_as_its_escape(straight, tmp_path):
     problem = rd.Problem(title=odd, parameters=parameters, data=rd.Data(table, observe=f"{odd} ~ normal(a + b*x, 0.3)"))
     posterior = rd.fit(problem, out=tmp_path)
     assert f"<h1>{shown}</h1>" in (tmp_path / "report.html").read_text("utf-8")
-    assert posterior.plot("fit").get_ylabel() == shown
+    assert posterior.plot("fit")[0].get_ylabel() == posterior.plot("fit")[0].get_title("left") == shown
     assert f"a[{shown}]".encode() in posterior._repr_html_().encode()
     (tmp_path / "at.csv").write_text("x,who\n1,z\n")
     assert main(["predict", str(tmp_path), str(tmp_path / "at.csv"), "--out", str(tmp_path / "out.csv")]) == 0
     assert shown in (tmp_path / "out.csv").read_text("utf-8")
 
 
-def test_numbered_groups_are_curves_and_not_the_horizontal_axis():
+def test_numbered_groups_are_panels_and_not_the_horizontal_axis():
     table = {"subject": np.repeat(range(5), 3), "t": [1, 2, 3] * 5, "y": [1, 2, 3] * 5}
     table["weight"] = table["subject"] + 70
     parameters = {"a": {"prior": "normal(0, 3)", "per": "subject"}}
     posterior = rd.fit(
         rd.Problem(parameters=parameters, data=rd.Data(table, observe="y ~ normal(a*t + weight/70, 1)")), ess=200
     )
-    ax = posterior.plot("fit")
-    assert ax.get_xlabel() == posterior.plot("residuals").get_xlabel() == "t"
-    assert ax.get_legend_handles_labels()[1] == [f"subject = {i}" for i in range(5)]
+    axes, titles = posterior.plot("fit"), [f"subject = {i}" for i in range(5)]
+    assert {ax.get_xlabel() for ax in (*axes, posterior.plot("residuals"))} == {"t"}
+    assert [ax.get_title("left") for ax in axes] == titles
+    assert posterior.plot("fit", groups=3).get_title("left") == titles[3]
+    assert posterior.plot("fit", ax=pyplot.subplots()[1]).get_legend_handles_labels()[1] == titles
+    with pytest.raises(rd.ProblemError, match="no group or experiment '7'"):
+        posterior.plot("fit", groups=[7])

@@ -75,6 +75,13 @@ def parser() -> argparse.ArgumentParser:
     _posterior(report)
     report.add_argument("--out", type=Path, metavar="FILE", help="default: report.html in the fit's folder")
 
+    figures = command("figures", "fitting", "write figures at print size, their numbers, and the table of estimates")
+    _posterior(figures)
+    figures.add_argument("kinds", nargs="*", metavar="KIND", help="such as fit, corner or curves (default: all)")
+    for name, purpose in [("name", "a parameter or curve"), ("observed", "a column"), ("group", "a group")]:
+        figures.add_argument(f"--{name}", action="append", metavar="NAME", help=f"{purpose} to show; repeatable")
+    _figure_options(figures, "FIT-figures")
+
     _add_studies(command)
     return root
 
@@ -128,6 +135,12 @@ def _problem(command: argparse.ArgumentParser) -> None:
 def _posterior(command: argparse.ArgumentParser) -> None:
     command.add_argument("fit", type=Path, metavar="FIT", help="the folder that `retrodict fit` wrote")
     command.add_argument("--problem", type=Path, metavar="FILE", help="the problem file, to use its program or table")
+
+
+def _figure_options(command: argparse.ArgumentParser, folder: str) -> None:
+    command.add_argument("--format", action="append", metavar="NAME", help="pdf (the default), svg or png; repeatable")
+    command.add_argument("--width", type=float, metavar="MM", help="default: 85 for one panel, and 170 for more")
+    command.add_argument("--out", type=Path, metavar="DIR", help=f"default: {folder}")
 
 
 def _draws(command: argparse.ArgumentParser) -> None:

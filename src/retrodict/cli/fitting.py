@@ -1,4 +1,4 @@
-"""fit, update, predict and report."""
+"""fit, update, predict, report and figures."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from retrodict import posterior as library
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
-from retrodict.cli.output import ask, refuse_to_overwrite, status_of, working, write_table
+from retrodict.cli.output import ask, beside_fit, refuse_to_overwrite, status_of, working, write_table
 from retrodict.results.folder import NEXT_RUNS_FILE, REPORT_FILE, SUMMARY_FILE
 from retrodict.results.prediction import predict_table
 from retrodict.results.storage import POSTERIOR_FILE
@@ -58,6 +58,15 @@ def report(arguments: Namespace) -> int:
     posterior.report(out)
     print(f"Wrote {out}")
     return CONVERGED
+
+
+def figures(arguments: Namespace) -> int:
+    posterior, out = library.load(arguments.fit, arguments.problem), beside_fit(arguments, "figures")
+    chosen = {"names": arguments.name, "observed": arguments.observed, "groups": arguments.group}
+    options = {key: x for key, x in chosen.items() if x} | {"formats": arguments.format or "pdf"}
+    paths = posterior.save_figures(out, arguments.kinds, width=arguments.width, **options)
+    print(f"In {out}: {', '.join(path.name for path in paths)}")
+    return status_of(posterior)
 
 
 def _show(posterior: library.Posterior, out: Path, as_json: bool) -> int:

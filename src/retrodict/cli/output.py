@@ -70,6 +70,12 @@ def working(arguments: Namespace, is_whole_fit: bool = False) -> Iterator[dict[s
         yield given | {"progress": display} | ({"time_left": display.time_left} if is_whole_fit else {})
 
 
+def beside_fit(arguments: Namespace, suffix: str) -> Path:
+    """The folder for what is made from a stored fit. It lies outside the fit's own, which a refit would outdate."""
+    fit = arguments.fit.resolve()
+    return arguments.out or Path(f"{(fit if fit.is_dir() else fit.parent).name}-{suffix}")
+
+
 def study_path(study: str, mark: str, arguments: Namespace) -> Path:
     """Checked before any work, with the figure beside it, which is the study's own only if the table is too."""
     out = arguments.out or Path(f"{arguments.problem.stem}-{study}")

@@ -3,11 +3,12 @@
 import io
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import QuadMesh
@@ -16,12 +17,14 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from PIL import Image
 
 from retrodict.errors import ProblemError, printable
+from retrodict.numerics.rows import Columns
 from retrodict.runtime.serialisation import replacing
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#767676"
 COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
-_WIDTH, _HEIGHT, _LONGEST_LABEL = 4.6, 3.3, 40
+_USUAL, _SMALL, _MARGINS = (4.6, 3.3), (3.0, 2.45), (0.78, 0.53, 0.18, 0.42)  # In inches.
+_LONGEST_LABEL, _MOST_TICKS = 48, 20
 LOG_RATIO = 30  # Of the high end of an axis to the low, past which it may be logarithmic.
 
 
@@ -32,10 +35,16 @@ class Panel:
     """May return an array of the inset axes that it drew on instead."""
     side: float | None = None
     """In inches, for a square panel that fills its figure."""
+    _: KW_ONLY
+    title: str = ""
+    is_small: bool = False
+    """Whether it is one of many."""
+    numbers: Columns | None = None
+    """What it shows, where that cannot be read back from the axes."""
 
     @property
     def size(self) -> tuple[float, float]:
-        return (self.side, self.side) if self.side else (_WIDTH, _HEIGHT)
+        return (self.side, self.side) if self.side else _SMALL if self.is_small else _USUAL
 
 
 def plain(text: object) -> str:
@@ -45,16 +54,22 @@ def plain(text: object) -> str:
 
 
 def label_axes(ax: Axes, x: object, y: object) -> None:
-    ax.set(xlabel=plain(x), ylabel=plain(y))
     ax.spines[["top", "right"]].set_visible(False)
-    for axis in (ax.xaxis, ax.yaxis):
+    for axis, text, inches in zip((ax.xaxis, ax.yaxis), (x, y), np.divide(ax.bbox.size, ax.figure.dpi), strict=True):
+        axis.set_label_text(plain(text), fontsize=font_size_to_fit(text, inches + 0.4))
         if axis.get_scale() == "log":
             # Matplotlib's own labels are typeset as mathematics, which is slow to start.
-            axis.set_major_locator(LogLocator(numticks=6))
+            low, high = axis.get_view_interval()
+            axis.set_major_locator(
+                LogLocator(
+                    subs=(1,) if high > (100 if inches > 2.2 else 20) * low else (1, 2, 5),
+                    numticks=6 if inches > 2.2 else 4,
+                )
+            )
             axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
             axis.set_minor_locator(NullLocator())
         elif not axis.units:
-            axis.set_major_locator(MaxNLocator(5))
+            axis.set_major_locator(MaxNLocator(6 if inches > 2.2 else 4, steps=[1, 2, 2.5, 5, 10]))
             axis.get_major_formatter().set_powerlimits((-3, 5))  # type: ignore[attr-defined]
 
 
@@ -64,10 +79,46 @@ def wants_log(x: np.ndarray) -> bool:
     return bool(np.min(x, initial=1) > 0 and high > LOG_RATIO * low and middle < 0.15 * high)
 
 
-def legend_above(ax: Axes) -> None:
-    if ax.get_legend_handles_labels()[0]:
-        options = {"frameon": False, "fontsize": 8, "borderaxespad": 0.1, "columnspacing": 1.0, "handlelength": 1.3}
-        ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, **options)
+def font_size_to_fit(text: object, inches: float) -> float:
+    """The usual size, or down to two thirds of it."""
+    usual = rcParams["font.size"]
+    return float(np.clip(125 * inches / max(len(plain(text)), 1), usual * 2 / 3, usual))
+
+
+def label_ticks(ax: Axes, labels: Sequence[str] | np.ndarray) -> None:
+    """Name the places 0, 1, 2 along the horizontal axis, or as many as fit."""
+    longest = max(map(len, labels))
+    places = range(0, len(labels), -(-len(labels) // (_MOST_TICKS if longest > 5 else 36 // (longest + 1))))
+    names = [plain(labels[i] if len(labels[i]) <= 14 else f"{labels[i][:5]}…{labels[i][-8:]}") for i in places]
+    slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": "x-small"}
+    ax.set_xticks(places, names, **slant if (is_slanted := len(places) * (longest + 1) > 36) else {})
+    ax.set_xlim(-0.7, len(labels) - 0.3)
+    ax.xaxis.label.set_visible(not is_slanted)  # There is no room for it.
+
+
+def dots(count: int, colour: str) -> dict[str, Any]:
+    size = (0.35 if count < 200 else 0.15) * rcParams["font.size"]
+    return {"linestyle": "", "marker": "o", "markersize": size, "markeredgewidth": 0, "color": colour}
+
+
+def legend_above(ax: Axes, is_needed: bool = False) -> None:
+    """Where a title or a small panel leaves no room, one that `is_needed` to tell curves apart lies inside."""
+    labels = ax.get_legend_handles_labels()[1]
+    options: Any = {
+        "frameon": False,
+        "fontsize": "small",
+        "borderaxespad": 0.1,
+        "columnspacing": 1,
+        "handlelength": 1.3,
+    }
+    if (
+        not ax.get_title(loc="left")
+        and 0 < sum(len(label) + 5 for label in labels) <= 36 * ax.bbox.width / ax.figure.dpi
+    ):
+        num_columns = max(1, min(len(labels), int(17 * ax.bbox.width / ax.figure.dpi / (max(map(len, labels)) + 5))))
+        ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=max(num_columns, -(-len(labels) // 2)), **options)
+    elif is_needed:
+        ax.legend(**options | {"fontsize": "x-small", "ncols": 1 + len(labels) // 7})
 
 
 def draw(panels: Sequence[Panel], ax: Axes | Sequence[Axes] | None = None) -> Any:
@@ -78,7 +129,7 @@ def draw(panels: Sequence[Panel], ax: Axes | Sequence[Axes] | None = None) -> An
         from matplotlib import pyplot
 
         return _fill(pyplot.figure, panels)[1]
-    return _drawn([_draw(panel, one) for panel, one in zip(panels, np.ravel(np.array(ax, object)), strict=False)])
+    return _drawn([draw_on(panel, one) for panel, one in zip(panels, np.ravel(np.array(ax, object)), strict=False)])
 
 
 def save(panels: Sequence[Panel], path: Path) -> None:
@@ -89,7 +140,7 @@ def save(panels: Sequence[Panel], path: Path) -> None:
 def as_png(panel: Panel) -> bytes:
     """With a palette, a plot takes a third of the bytes and half the time to compress."""
     figure, _ = _fill(Figure, [panel])
-    figure.set_dpi(min(160, 1300 / panel.size[0]))
+    figure.set_dpi(min(130 if panel.is_small else 160, 1300 / panel.size[0]))
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     image, file = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"), io.BytesIO()
@@ -100,18 +151,22 @@ def as_png(panel: Panel) -> bytes:
 
 def _fill(new_figure: Callable[..., Figure], panels: Sequence[Panel]) -> tuple[Figure, Any]:
     """Margins are fixed: a layout engine would draw everything twice."""
-    num_columns = min(len(panels), 2 if len(panels) <= 4 else 3)
+    num_columns = min(len(panels), 2 if len(panels) <= 4 else 4 if panels[0].is_small and len(panels) > 6 else 3)
     num_rows, (width, height) = math.ceil(len(panels) / num_columns), panels[0].size
     figure, drawn = new_figure(figsize=(width * num_columns, height * num_rows), facecolor="white"), []
     for index, panel in enumerate(panels):
         row, column = divmod(index, num_columns)
-        left, bottom, across, up = (0, 0, 1, 1) if panel.side else (0.17, 0.16, 0.79, 0.7)
+        left, bottom, right, top = (0, 0, 0, 0) if panel.side else np.divide(_MARGINS, (width, height) * 2)
+        across, up = 1 - left - right, 1 - bottom - top
         corner = (column + left) / num_columns, (num_rows - 1 - row + bottom) / num_rows
-        drawn.append(_draw(panel, figure.add_axes((*corner, across / num_columns, up / num_rows))))
+        drawn.append(draw_on(panel, figure.add_axes((*corner, across / num_columns, up / num_rows))))
     return figure, _drawn(drawn)
 
 
-def _draw(panel: Panel, ax: Axes) -> Any:
+def draw_on(panel: Panel, ax: Axes) -> Any:
+    if panel.title:
+        size = font_size_to_fit(panel.title, ax.bbox.width / ax.figure.dpi)
+        ax.set_title(plain(panel.title), loc="left", fontsize=size, pad=4, y=1)  # With `y`, it is placed unmeasured.
     with np.errstate(all="ignore"):
         insets = panel.draw(ax)
     return ax if insets is None else insets

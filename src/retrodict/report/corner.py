@@ -1,136 +1,157 @@
 """The corner plot: each parameter's posterior against its prior, and each pair's joint posterior."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.patches import StepPatch
+from matplotlib.ticker import MaxNLocator, NullLocator
 from scipy.special import ndtr
 
 from retrodict.language.arrays import Floats
 from retrodict.numerics.rows import thinned
 from retrodict.priors.distributions.limits import Wrapper
 from retrodict.problem.settings import as_tuple, check_type
-from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, plain, wants_log
+from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, font_size_to_fit, plain, wants_log
 from retrodict.results.result import Result
+from retrodict.results.units import with_unit
 
 _MOST_SHOWN, _NUM_BINS, _MOST_DOTS = 6, 36, 3000
 
 
 @dataclass(frozen=True)
 class Marginal:
-    """One quantity on its plotting scale, which is log10 where it spans decades."""
-
     label: str
+    in_logs: bool
+    """Then bins are even in logs, and densities are per decade."""
     draws: Floats
     edges: Floats
     prior: Floats | None
     """The prior's density in each bin."""
     marks: Mapping[str, float]
-    is_count: bool
+
+    @property
+    def widths(self) -> Floats:
+        return np.diff(np.log10(self.edges) if self.in_logs else self.edges)
 
 
 def corner_panels(result: Result, truth: Mapping[str, float] | None = None, names: Sequence[str] = ()) -> list[Panel]:
     check_type(truth, Mapping[str, float] | None, "truth")
     names = result.labels(as_tuple(names))
     truth = {label: x for name, x in (truth or {}).items() for label in result.labels([name])}
-    labels = set(result.setup.prior.labels)
-    unknowns = [name for name in result.reported if name in labels] or list(result.reported)
-    usable = [name for name in names or unknowns if np.isfinite(result.reported[name]).all()]
-    chosen = usable if names else most_correlated(result, usable, _MOST_SHOWN)
+    usable = [name for name in names or _unknowns(result) if np.isfinite(result.reported[name]).all()]
+    chosen = usable if names else _population_first(result, usable)
     if not chosen:
         return []
     caption = "Posterior draws. On the diagonal, the grey line is the prior's density on the posterior's own scale."
     if "point_estimate" in result.summary["model"]:
         caption += " The green line is the deterministic fit."
     if len(chosen) < len(usable):
-        caption += f" Of {len(usable)} parameters, the {len(chosen)} that trade off most are shown."
+        first = "the population's, then " if result.setup.prior.is_pooled else ""
+        caption += f" {len(chosen)} of {len(usable):,} parameters are shown: {first}those that trade off most."
     marginals = [_marginal(result, name, truth) for name in chosen]
     return [Panel(caption, partial(_draw, marginals), side=min(1.25 * len(chosen) + 2.2, 12))]
+
+
+def _unknowns(result: Result) -> list[str]:
+    unknowns = result.setup.prior.unknowns
+    return [name for name in result.reported if name.partition("[")[0] in unknowns] or list(result.reported)
+
+
+def _population_first(result: Result, names: Sequence[str]) -> list[str]:
+    """Those that other priors use, then other single numbers. Groups and elements have a plot of their own."""
+    used = {name for unknown in result.setup.prior.unknowns.values() for name in unknown.needs}
+    singles = [name for name in names if "[" not in name]
+    chosen = most_correlated(result, [name for name in singles if name in used], _MOST_SHOWN)
+    chosen += most_correlated(result, [name for name in singles if name not in used], _MOST_SHOWN - len(chosen))
+    if len(names) > _MOST_SHOWN and len(chosen) > 1:
+        return chosen
+    return chosen + most_correlated(result, [name for name in names if "[" in name], _MOST_SHOWN - len(chosen))
 
 
 def most_correlated(result: Result, names: Sequence[str], count: int) -> list[str]:
     """Those most correlated with another, in their own order."""
     if len(names) <= count:
         return list(names)
-    table = np.array([result.reported[name].ravel()[:2000] for name in names[:500]])
+    table = np.array([thinned(result.reported[name].ravel(), 2000) for name in names[:500]])
     with np.errstate(all="ignore"):
         closest = np.nan_to_num(np.abs(np.corrcoef(table)) - np.eye(len(table))).max(1)
     return [names[i] for i in np.sort(np.argsort(-closest, kind="stable")[:count])]
 
 
-def with_unit(result: Result, name: str) -> str:
-    unit = result.summary["parameters"][name]["unit"]
-    return f"{name} ({unit})" if unit else name
-
-
 def _marginal(result: Result, name: str, truth: Mapping[str, float]) -> Marginal:
     draws = result.reported[name].ravel()
-    is_count = "probabilities" in result.summary["parameters"][name] and float(np.ptp(draws)) <= 2 * _NUM_BINS
-    in_logs = wants_log(draws) and not is_count
+    in_logs = wants_log(draws) and bool((draws % 1).any() or np.ptp(draws) > 2 * _NUM_BINS)
     known = {RED: truth.get(name), GREEN: result.summary["model"].get("point_estimate", {}).get(name)}
-    scale = np.log10 if in_logs else np.positive
-    marks = {colour: float(scale(x)) for colour, x in known.items() if x is not None and (x > 0 or not in_logs)}
-    draws = scale(draws)
-    ends = [*np.quantile(draws, [0.001, 0.999]), *marks.values()]
+    marks = {colour: float(x) for colour, x in known.items() if x is not None and (x > 0 or not in_logs)}
+    ends = (np.log10 if in_logs else np.positive)([*np.quantile(draws, [0.001, 0.999]), *marks.values()])
     margin = 0.1 * np.ptp(ends) or 0.1 * abs(ends[0]) or 1.0
-    edges = np.linspace(min(ends) - margin, max(ends) + margin, _NUM_BINS + 1)
-    if is_count:
-        edges = np.arange(draws.min() - 1.5, draws.max() + 2)
-    label = f"log10 {with_unit(result, name)}" if in_logs else with_unit(result, name)
-    return Marginal(label, draws, edges, _prior_density(result, name, edges, in_logs), marks, is_count)
+    low = max(min(ends) - margin, 0 if not in_logs and min(*ends, draws.min()) > 0 else -np.inf)
+    edges = (np.logspace if in_logs else np.linspace)(low, max(ends) + margin, _NUM_BINS + 1)
+    if not in_logs and not (draws % 1).any():  # Each bin holds as many whole numbers.
+        step = np.ceil(edges[1] - edges[0])
+        edges = np.arange(np.floor(min(ends)) - step - 0.5, max(ends) + 2 * step, step)
+    marginal = Marginal(with_unit(result.setup.problem, name), in_logs, draws, edges, None, marks)
+    return replace(marginal, prior=_prior_density(result, name, marginal))
 
 
-def _prior_density(result: Result, name: str, edges: Floats, in_logs: bool) -> Floats | None:
+def _prior_density(result: Result, name: str, marginal: Marginal) -> Floats | None:
     """Where a prior uses other parameters, it is averaged over their priors."""
     prior = result.setup.prior
     unknown = prior.unknowns.get(name.partition("[")[0])
     if unknown is None or unknown.spec is None:
         return None
     values = prior.values(np.random.default_rng(0).standard_normal((200 if unknown.needs else 1, prior.dimension)))
-    at = (10**edges if in_logs else edges)[:, None, None]
+    at = marginal.edges[:, None, None]
     with np.errstate(all="ignore"):
         own = prior.distribution(unknown.name, values)
         below = np.exp(Wrapper(own).log_tails(at)[0]) if unknown.is_count else ndtr(own.to_normal(at))
     below = np.broadcast_to(below, (*below.shape[:2], len(unknown.labels)))[..., unknown.labels.index(name)].mean(1)
-    return np.diff(below) / np.diff(edges)
+    return np.diff(below) / marginal.widths
 
 
 def _draw(marginals: Sequence[Marginal], frame: Axes) -> np.ndarray:
     frame.set_axis_off()
     count, inches = len(marginals), frame.get_window_extent().width / frame.figure.dpi
-    margin, step = 0.95 / inches, (1 - 1.1 / inches) / count
+    scale = rcParams["font.size"] / 10
+    margin, step = 0.95 * scale / inches, (1 - 1.1 * scale / inches) / count
     axes = np.full((count, count), None, object)
     for row, down in enumerate(marginals):
         for column, across in enumerate(marginals[: row + 1]):
             box = (margin + column * step, margin + (count - 1 - row) * step, 0.94 * step, 0.94 * step)
             ax = axes[row, column] = frame.inset_axes(box)
             _histogram(ax, across) if row == column else _pair(ax, across, down)
-            ax.set_xlim(across.edges[0], across.edges[-1])
-            _ticks(ax.xaxis, across if row == count - 1 else None, 0.72 / (0.94 * step * inches))
-            _ticks(ax.yaxis, down if column == 0 and row else None, 0.72 / (0.94 * step * inches))
+            _axis(ax, "x", across, row == count - 1, 0.94 * step * inches)
+            if row != column:
+                _axis(ax, "y", down, column == 0, 0.94 * step * inches)
     return axes
 
 
-def _ticks(axis: Any, marginal: Marginal | None, offset: float) -> None:
+def _axis(ax: Axes, side: str, marginal: Marginal, is_outer: bool, inches: float) -> None:
     """Ticks are the slowest part of a plot, so only the outer axes have them."""
-    if marginal is None:
+    axis, (low, high) = getattr(ax, f"{side}axis"), marginal.edges[[0, -1]]
+    ax.update({f"{side}scale": "log"} if marginal.in_logs else {})
+    ax.update({f"{side}lim": (low, high)})
+    axis.set_label_text(plain(marginal.label), fontsize=font_size_to_fit(marginal.label, inches))
+    axis.set_minor_locator(NullLocator())
+    if not is_outer:
         axis.set_ticks([])
         axis.set_visible(False)
         return
-    low, high = marginal.edges[[0, -1]]
+    low, high = np.log10([low, high]) if marginal.in_logs else (low, high)
     inset = 0.06 * (high - low)  # Labels at the very edge would run into the next panel's.
+    locator = MaxNLocator(4, integer=marginal.in_logs or not (marginal.draws % 1).any(), min_n_ticks=1)
     ticks = [
-        x for x in MaxNLocator(4, integer=marginal.is_count).tick_values(low, high) if low + inset <= x <= high - inset
+        x if abs(x) > 1e-9 * inset else 0 for x in locator.tick_values(low, high) if low + inset <= x <= high - inset
     ]
-    labels = [f"{x:.12g}" if 1e-3 <= abs(x) < 1e5 else _scientific(x) if abs(x) > 1e-9 * inset else "0" for x in ticks]
-    horizontal = axis.axis_name == "x"
-    axis.set_ticks(ticks, labels, fontsize=9, rotation=40 * horizontal, ha="right", rotation_mode="anchor")
-    axis.set_label_text(plain(marginal.label), fontsize=np.clip(165 / len(marginal.label), 6, 10))
-    axis.set_label_coords(*((0.5, -0.92 * offset) if horizontal else (-offset, 0.5)))
+    ticks = [10.0**x for x in ticks] if marginal.in_logs else ticks
+    labels = [f"{x:.12g}" if 1e-3 <= abs(x) < 1e5 or not x else _scientific(x) for x in ticks]
+    axis.set_ticks(ticks, labels, fontsize="small", rotation=40 * (side == "x"), ha="right", rotation_mode="anchor")
+    offset = 0.072 * rcParams["font.size"] / inches
+    axis.set_label_coords(*((0.5, -0.92 * offset) if side == "x" else (-offset, 0.5)))
 
 
 def _scientific(x: float) -> str:
@@ -138,19 +159,23 @@ def _scientific(x: float) -> str:
 
 
 def _histogram(ax: Axes, marginal: Marginal) -> None:
-    density = np.histogram(marginal.draws, marginal.edges)[0] / len(marginal.draws) / np.diff(marginal.edges)
-    ax.fill_between(marginal.edges, np.append(density, 0), step="post", color=BLUE, alpha=0.6, linewidth=0)
+    density = np.histogram(marginal.draws, marginal.edges)[0] / len(marginal.draws) / marginal.widths
+    ax.add_artist(StepPatch(density, marginal.edges, facecolor=BLUE, alpha=0.6, linewidth=0, label="posterior"))
     if marginal.prior is not None:
-        ax.plot((marginal.edges[1:] + marginal.edges[:-1]) / 2, marginal.prior, color=GREY, linewidth=1.8)
+        ax.plot(
+            (marginal.edges[1:] + marginal.edges[:-1]) / 2, marginal.prior, color=GREY, linewidth=1.8, label="prior"
+        )
     for colour, x in marginal.marks.items():
         ax.axvline(x, color=colour, linewidth=1.2, linestyle="--")
     ax.set_ylim(-0.02 * density.max(), 1.08 * density.max())
+    ax.set(yticks=[], ylabel="density per decade" if marginal.in_logs else "density")
+    ax.yaxis.set_visible(False)
     ax.spines[["top", "right", "left"]].set_visible(False)
 
 
 def _pair(ax: Axes, across: Marginal, down: Marginal) -> None:
     x, y = thinned(across.draws, _MOST_DOTS), thinned(down.draws, _MOST_DOTS)
-    ax.plot(x, y, ".", color=BLUE, markersize=2.5, alpha=0.25, markeredgewidth=0)
+    # As vectors, so many translucent dots would make a large file that is slow to show.
+    ax.plot(x, y, ".", color=BLUE, markersize=2.5, alpha=0.25, markeredgewidth=0, label="draws", rasterized=True)
     for colour in across.marks.keys() & down.marks.keys():
         ax.plot(across.marks[colour], down.marks[colour], "+", color=colour, markersize=11, markeredgewidth=1.6)
-    ax.set_ylim(down.edges[0], down.edges[-1])

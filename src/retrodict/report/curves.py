@@ -1,89 +1,39 @@
-"""Data against the model: the credible band of the curve, the band of a new reading, and the residuals."""
+"""Data against the model, with the credible band of the curve and the band of a new reading; and defined curves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
-from retrodict.errors import ProblemError
+from retrodict.errors import ProblemError, choices
 from retrodict.fitting.audit import by_other_method
 from retrodict.inference.setup import Setup
+from retrodict.language.algebra import expand_derivatives
 from retrodict.language.arrays import Floats
-from retrodict.language.functions import is_text
-from retrodict.language.tree import names_in
+from retrodict.language.tree import Node, is_call, names_in, symbols_in
+from retrodict.likelihood.correlation import lags_in
 from retrodict.likelihood.observation import Observation
-from retrodict.numerics.rows import Columns, number_rows, take, thinned
-from retrodict.problem.dataset import label_of
-from retrodict.problem.settings import check_type
-from retrodict.report.canvas import COLOURS, GREY, RED, Panel, label_axes, legend_above, plain, wants_log
-from retrodict.results.findings.residuals import residuals
+from retrodict.numerics.rows import Columns, take, thinned
+from retrodict.problem.settings import as_tuple, check_type
+from retrodict.report.canvas import BLUE, COLOURS, GREY, RED, Panel, dots, label_axes, legend_above, plain, wants_log
+from retrodict.report.facets import Facet, chosen, facets, facets_of
 from retrodict.results.prediction import Predicted, predict_draws
 from retrodict.results.quantities import Quantity
 from retrodict.results.result import Result
+from retrodict.results.units import with_unit
 from retrodict.runtime.context import Context
 
-# These keep the page small and quick to draw.
-_MOST_POINTS, _MOST_PANELS, _MOST_CURVES, _NUM_DRAWS, _CURVE_POINTS = 2000, 6, 12, 200, 150
+MOST_PANELS, NUM_DRAWS = 24, 200
+_NUM_SLOW_DRAWS, _CURVE_POINTS, _MOST_CURVES = 20, 150, 200
 BAND = [0.025, 0.5, 0.975]
-
-
-@dataclass(frozen=True)
-class PlotLayout:
-    """How one observation's readings are spread over a plot."""
-
-    observation: Observation
-    shown: np.ndarray
-    """Which readings, in order along `x`."""
-    along: str
-    """The condition on the horizontal axis; empty if the readings are scattered over several."""
-    groups: Mapping[str, np.ndarray]
-    """For each setting of the other conditions, its places in `shown`."""
-
-    @property
-    def x(self) -> Floats:
-        return self.observation.row_set.columns[self.along][self.shown]
-
-    @property
-    def note(self) -> str:
-        size = self.observation.size
-        return f" {len(self.shown):,} of {size:,} readings are shown." if len(self.shown) < size else ""
-
-    def legend(self, group: str) -> str | None:
-        """None where it would not fit."""
-        return plain(group) if len(self.groups) <= 6 and len(group) <= 20 else None
-
-
-def plot_layout(o: Observation, setup: Setup) -> PlotLayout:
-    shown = thinned(np.arange(o.size), _MOST_POINTS)
-    columns = {name: o.row_set.columns[name][shown] for name in names_in(*o.spec.signal) if name in o.row_set.columns}
-    per = {setup.signature.experiments, *(parameter.per for parameter in setup.problem.parameters.values())}
-    groups = [name for name in columns if name in per]
-
-    def num_settings(names: list[str]) -> int:
-        return len(number_rows([columns[name] for name in names], len(shown))[1])
-
-    # What varies within groups comes before what only tells them apart, such as a subject's number or weight.
-    counts = {name: (num_settings([*groups, name]), num_settings([name])) for name in columns}
-    along = max((name for name in columns if not is_text(columns[name])), key=counts.__getitem__, default=None)
-    scattered = PlotLayout(o, shown, "", {"": np.arange(len(shown))})
-    if along is None or counts[along][1] < 2:
-        return scattered
-    others: list[str] = []
-    for name in [name for name in [*groups, *columns] if name != along]:
-        if num_settings([*others, name]) > num_settings(others):
-            others.append(name)
-    order = np.argsort(columns[along], kind="stable")
-    keys = np.array([", ".join(f"{name} = {label_of(columns[name][i])}" for name in others) for i in order])
-    labels = list(dict.fromkeys(keys[np.lexsort([columns[name][order] for name in others])] if others else keys))
-    if len(labels) > _MOST_CURVES or (others and len(labels) > len(shown) / 3):
-        return scattered
-    return PlotLayout(o, shown[order], along, {label: np.flatnonzero(keys == label) for label in labels})
+Lines: TypeAlias = dict[Facet, list[tuple[Floats, list[Floats]]]]
+"""For each curve of each panel: points along the axis, and arrays (draw, point) at them."""
 
 
 def can_run(result: Result) -> bool:
@@ -98,108 +48,160 @@ def draws_to_plot(result: Result, count: int, wanted: Sequence[Quantity], points
         return predict_draws(result, min(count, result.num_draws), wanted, points, context)
 
 
-def fit_panels(result: Result, truth: Mapping[str, Any] | None = None, fan: int = 0) -> list[Panel]:
+def observations_named(setup: Setup, names: str | Sequence[str]) -> list[Observation]:
+    """All, if none is named."""
+    every = setup.likelihood.observations
+    for name in [name for name in as_tuple(names) if all(o.name != name for o in every)]:
+        raise ProblemError(f"Nothing observed is called {name!r}.{choices(str(name), {o.name for o in every})}")
+    return [o for o in every if not names or o.name in as_tuple(names)]
+
+
+def fit_panels(
+    result: Result,
+    truth: Mapping[str, Any] | None = None,
+    fan: int = 0,
+    observed: str | Sequence[str] = (),
+    groups: Any = (),
+    overlay: bool = False,
+    most: int = MOST_PANELS,
+) -> list[Panel]:
     """`fan` draws that many single curves instead of the bands."""
     check_type(truth, Mapping[str, Any] | None, "truth")
-    panels = []
-    for o in result.setup.likelihood.observations[:_MOST_PANELS] if len(result.fitted) else []:
-        layout = plot_layout(o, result.setup)
-        if layout.along:
-            caption = f"{o.name}. The dark band holds the model's curve, the pale band a new reading, each at 95%."
-            panels.append(Panel(caption + layout.note, partial(_draw_curves, result, layout, truth, fan)))
-        else:
-            caption = f"{o.name} against the model. Thick bars hold the model, thin bars a new reading, each at 95%."
-            panels.append(Panel(caption + layout.note, partial(_draw_against_model, result, layout)))
+    setup, panels = result.setup, []
+    every = {o: facets_of(o, setup, overlay) for o in observations_named(setup, observed) if len(result.fitted)}
+    shown, note = chosen(every, groups, most)
+    is_small = sum(map(len, shown.values())) > 4
+    for o, some in shown.items():
+        along = [facet for facet in some if facet.along]
+        lines = cache(partial(_model_lines, result, o, along))
+        true_lines = cache(partial(_true_lines, result, o, along, truth)) if truth else None
+        thinning = " Not every reading is shown." if any(facet.is_thinned for facet in some) else ""
+        for facet in some:
+            if facet.along:
+                caption = "Dots are readings. The dark band holds the model's curve, the pale band a new reading"
+                draw = partial(_draw_curves, setup, o, facet, lines, true_lines, fan)
+            else:
+                caption = "Readings against the model. Thick bars hold the model, thin bars a new reading"
+                draw = partial(_draw_against_model, result, o, facet)
+            caption = f"{caption}, each at 95%.{thinning}{note}"
+            panels.append(Panel(caption, draw, title=_title(setup, o, facet), is_small=is_small))
     return panels
-
-
-def residual_panels(result: Result) -> list[Panel]:
-    return [
-        Panel(
-            f"Residuals of {found.observation.name}, in noise sds. About 95% should lie in the band, with no pattern.",
-            partial(_draw_residuals, plot_layout(found.observation, result.setup), found.scores),
-        )
-        for found in residuals(result)[:_MOST_PANELS]
-    ]
 
 
 def point_panels(setup: Setup, predicted: Floats) -> list[Panel]:
     """The model at one point, from its prediction (reading,) of every reading."""
     observations = setup.likelihood.observations
-    parts = np.split(predicted, np.cumsum([o.size for o in observations])[:-1])
+    parts = dict(zip(observations, np.split(predicted, np.cumsum([o.size for o in observations])[:-1]), strict=True))
+    shown, _ = chosen({o: facets_of(o, setup) for o in observations}, (), MOST_PANELS)
+    pairs = [(o, facet) for o, some in shown.items() for facet in some]
     return [
-        Panel(f"{o.name} and the model at one point.", partial(_draw_point, plot_layout(o, setup), part))
-        for o, part in zip(observations[:_MOST_CURVES], parts, strict=False)
+        Panel("", partial(_draw_point, setup, o, f, parts[o]), title=_title(setup, o, f), is_small=len(pairs) > 4)
+        for o, f in pairs
     ]
 
 
-def _at_readings(result: Result, layout: PlotLayout) -> list[Floats]:
+def curve_panels(
+    result: Result, names: str | Sequence[str] = (), groups: Any = (), overlay: bool = False, most: int = MOST_PANELS
+) -> list[Panel]:
+    """Definitions that vary along a condition, but for those that the fit plot shows. `names` chooses any."""
+    setup, known = result.setup, _defined_curves(result, overlay)
+    for name in [name for name in as_tuple(names) if name not in known]:
+        hint = choices(str(name), known) if known else " Add one to [define]."
+        raise ProblemError(f"The problem defines no curve {name!r} that can be drawn.{hint}")
+    signals = {node for o in setup.likelihood.observations for node in o.spec.signal}
+    signals |= {node.children[0] for node in signals if is_call(node, "log")}
+    wanted = as_tuple(names) or [name for name, (node, _) in known.items() if node not in signals]
+    shown, note = chosen({name: known[name][1] for name in wanted}, groups, most)
+    count, panels, is_small = NUM_DRAWS if can_run(result) else _NUM_SLOW_DRAWS, [], sum(map(len, shown.values())) > 4
+    caption = f"Defined curves: the median and the 95% credible band, from {min(count, result.num_draws)} draws.{note}"
+    for name, some in shown.items():
+        with suppress(*() if names else (ProblemError,)):  # It may have no value between the readings.
+            lines = _between_rows(result, some, Quantity(name, [known[name][0]], (), {}), count)
+            draws = {facet: partial(_draw_defined, setup, name, facet, lines[facet]) for facet in some}
+            is_real = not np.iscomplexobj(lines[some[0]][0][1][0])
+            panels += [Panel(caption, draws[f], title=f.title, is_small=is_small) for f in some if is_real]
+    return panels
+
+
+def _defined_curves(result: Result, overlay: bool) -> dict[str, tuple[Node, list[Facet]]]:
+    """Each is drawn over the first table that has its conditions, or else over the domain."""
+    setup, found = result.setup, {}
+    outputs, unknowns = set(setup.signature.outputs), set(setup.prior.unknowns)
+    tables = [o.row_set.columns for o in setup.likelihood.observations]
+    tables += [{name: np.linspace(*ends, 2)} for name, ends in setup.signature.domain.items()]
+    for name in list(setup.resolver.written)[:_MOST_CURVES]:
+        with suppress(ProblemError):
+            node = expand_derivatives(setup.resolver.definitions[name])
+            symbols, free = symbols_in(node), set(names_in(node)) - unknowns
+            is_drawable = setup.model.traits.answers_anywhere or not symbols & outputs
+            if free and symbols & (unknowns | outputs) and is_drawable and not lags_in(node):
+                options = (facets(table, [node], setup, overlay) for table in tables if free <= set(table))
+                if some := next(filter(None, ([f for f in option if f.along] for option in options)), None):
+                    found[name] = node, some
+    return found
+
+
+def _title(setup: Setup, o: Observation, facet: Facet) -> str:
+    """Where nothing else tells two tables of the same column apart, their numbers do."""
+    is_shared = sum(other.name == o.name for other in setup.likelihood.observations) > 1
+    return facet.title or (f"[[data]] {o.block + 1}" if is_shared else "")
+
+
+def at_readings(result: Result, o: Observation, rows: np.ndarray) -> list[Floats]:
     """The noise's arguments, (draw, reading), from the stored predictions."""
-    o, shown, (values, predictions) = layout.observation, layout.shown, result.fitted_draws(_NUM_DRAWS)
-    terms = [predictions[:, part][:, shown] for part in result.setup.likelihood.term_slices[o]]
-    arguments = o.arguments(values, terms, take(o.row_set.columns, shown))
-    return [np.broadcast_to(x, (len(predictions), len(shown))) for x in arguments]
+    values, predictions = result.fitted_draws(NUM_DRAWS)
+    terms = [predictions[:, part][:, rows] for part in result.setup.likelihood.term_slices[o]]
+    arguments = o.arguments(values, terms, take(o.row_set.columns, rows))
+    return [np.broadcast_to(x, (len(predictions), len(rows))) for x in arguments]
 
 
-def _between_readings(result: Result, layout: PlotLayout) -> list[tuple[Floats, list[Floats]]]:
-    """For each group, a fine line of points and the noise's arguments on it. Other columns follow a nearby reading."""
-    o, x, num_groups, lines, nearest = layout.observation, layout.x, len(layout.groups), [], []
-    for members in layout.groups.values():
-        ends = x[members][0], x[members][-1]
-        low, high = result.setup.signature.domain.get(layout.along, ends)
-        size = max(60, _CURVE_POINTS * 3 // max(3, num_groups), min(600, 10 * len(members) // num_groups))
-        lines.append(np.geomspace(*ends, size) if wants_log(x) else np.linspace(low, high, size))
-        nearest.append(members[np.minimum(np.searchsorted(x[members], lines[-1]), len(members) - 1)])
-    points = take(o.row_set.columns, layout.shown[np.concatenate(nearest)]) | {layout.along: np.concatenate(lines)}
+def _line(setup: Setup, facet: Facet, rows: np.ndarray, num_lines: int) -> Floats:
+    """Over the domain, unless the rows cover little of it; else over the rows, or over all if there is but one."""
+    every = facet.columns[facet.along]
+    x, every = every[rows], every[np.isfinite(every)]
+    ends = (x[0], x[-1]) if x[-1] > x[0] else (every.min(), every.max())
+    size = max(60, _CURVE_POINTS * 3 // max(3, num_lines), min(600, 10 * len(x)) // max(1, num_lines // 8))
+    if wants_log(every):
+        return np.geomspace(*ends, size)
+    low, high = setup.signature.domain.get(facet.along, ends)
+    return np.linspace(low, high if ends[1] > (low + high) / 2 else low + 1.05 * (ends[1] - low), size)
+
+
+def _between_rows(result: Result, some: Sequence[Facet], quantity: Quantity, count: int) -> Lines:
+    """The noise's arguments, or else the curve, on fine lines. Other columns follow a nearby row."""
+    columns, along = some[0].columns, some[0].along
+    every = [(facet, rows) for facet in some for rows in facet.series.values()]
+    lines = [_line(result.setup, facet, rows, len(every)) for facet, rows in every]
+    nearest = [
+        rows[np.minimum(np.searchsorted(columns[along][rows], line), len(rows) - 1)]
+        for (_, rows), line in zip(every, lines, strict=True)
+    ]
+    points = take(columns, np.concatenate(nearest)) | {along: np.concatenate(lines)}
+    predicted = draws_to_plot(result, count, [quantity], points)[quantity.name]
+    found: Lines = {facet: [] for facet in some}
+    for (facet, _), line, (a, b) in zip(every, lines, pairwise(accumulate(map(len, lines), initial=0)), strict=True):
+        found[facet].append((line, [x[:, a:b] for x in predicted.arguments or [predicted.curve]]))
+    return found
+
+
+def _reading(o: Observation) -> Quantity:
     spec = replace(o.spec, correlation=None)
-    predicted = draws_to_plot(result, _NUM_DRAWS, [Quantity(o.name, spec.nodes, (), {}, spec)], points)[o.name]
-    parts = pairwise(accumulate(map(len, lines), initial=0))
-    return [(line, [arg[:, a:b] for arg in predicted.arguments]) for line, (a, b) in zip(lines, parts, strict=True)]
+    return Quantity(o.name, spec.nodes, (), {}, spec)
 
 
-def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Floats]:
-    """Draws of the curve, its band, and that of a reading. Every point gets the same noise, so the band is smooth."""
-    noise, (count, size) = o.spec.bind(arguments, np), arguments[0].shape
-    repeats = max(1, (200 if noise.discrete else 1000) // count)
-    scores = ndtri((np.random.default_rng(0).permutation(repeats * count) + 0.5) / (repeats * count))
-    readings = noise.from_normal(scores.reshape(repeats, count, 1)).reshape(-1, size)
-    curves = np.broadcast_to(noise.curve, (count, size))
-    return curves, np.quantile(curves, BAND, axis=0), np.quantile(readings, BAND, axis=0)
-
-
-def _draw_curves(result: Result, layout: PlotLayout, truth: Any, fan: int, ax: Axes) -> None:
-    o, x, several = layout.observation, layout.x, len(layout.groups) > 1
-    y, lines = o.observed[layout.shown], None
+def _model_lines(result: Result, o: Observation, some: Sequence[Facet]) -> Lines:
     if can_run(result):
         with suppress(ProblemError):  # The line may cross a hole in the domain.
-            lines = _between_readings(result, layout)
-    if lines is None:
-        arguments = _at_readings(result, layout)
-        lines = [(x[members], [argument[:, members] for argument in arguments]) for members in layout.groups.values()]
-    for i, ((label, members), (line, arguments)) in enumerate(zip(layout.groups.items(), lines, strict=True)):
-        colour, (curves, curve, reading) = COLOURS[i % len(COLOURS)], _bands(o, arguments)
-        if fan:
-            ax.plot(line, curves[:fan].T, color=colour, linewidth=0.5, alpha=0.4)
-        else:
-            for band, alpha, meaning in [(reading, 0.16, "new reading"), (curve, 0.5, "curve")]:
-                name = None if several else meaning
-                ax.fill_between(line, band[0], band[2], color=colour, alpha=alpha, linewidth=0, label=name)
-            ax.plot(line, curve[1], color=colour, linewidth=1)
-        name = layout.legend(label) if several else "measured"
-        ax.plot(x[members], y[members], **_dots(len(x), colour if several else "black"), label=name)
-    if truth:
-        for i, (line, curve) in enumerate(_true_curves(result, layout, truth)):
-            ax.plot(line, curve, "--", color=RED, linewidth=1, label=None if i else "truth")
-    _finish_curves(layout, ax)
+            return _between_rows(result, some, _reading(o), NUM_DRAWS)
+    return {f: [(f.columns[f.along][rows], at_readings(result, o, rows)) for rows in f.series.values()] for f in some}
 
 
-def _true_curves(result: Result, layout: PlotLayout, truth: Mapping[str, Any]) -> list[tuple[Floats, Floats]]:
+def _true_lines(result: Result, o: Observation, some: Sequence[Facet], truth: Mapping[str, Any]) -> Lines:
     """From a function of the horizontal axis under the observed name, or else from the parameters' true values."""
-    o, setup = layout.observation, result.setup
+    setup = result.setup
     if callable(known := truth.get(o.name)):
-        low, high = setup.signature.domain.get(layout.along, (layout.x[0], layout.x[-1]))
-        line = np.linspace(low, high, _CURVE_POINTS)
-        return [(line, known(line))]
+        lines = {facet: _line(setup, facet, next(iter(facet.series.values())), 1) for facet in some}
+        return {facet: [(line, [known(line)])] for facet, line in lines.items()}
     values = thinned(result.values, 1)
     for name, unknown in setup.prior.unknowns.items():
         if None not in (given := [truth.get(label, truth.get(name)) for label in unknown.labels]):
@@ -210,55 +212,115 @@ def _true_curves(result: Result, layout: PlotLayout, truth: Mapping[str, Any]) -
             )
     if setup.model.traits.is_trained:  # A network's curve follows its weights, not the parameters.
         result = replace(result, setup=by_other_method(setup), state={})
-    lines = _between_readings(replace(result, values=values, summary=result.summary | {"num_draws": 1}), layout)
-    return [(line, np.ravel(o.spec.bind(arguments, np).curve)) for line, arguments in lines]
+    found = _between_rows(replace(result, values=values), some, _reading(o), 1)
+    return {f: [(line, [o.spec.bind(arguments, np).curve]) for line, arguments in found[f]] for f in some}
 
 
-def _draw_against_model(result: Result, layout: PlotLayout, ax: Axes) -> None:
-    o, y = layout.observation, layout.observation.observed[layout.shown]
-    _, curve, reading = _bands(o, _at_readings(result, layout))
-    ax.vlines(y, reading[0], reading[2], color=COLOURS[0], alpha=0.3, linewidth=0.8, label="new reading")
-    ax.vlines(y, curve[0], curve[2], color=COLOURS[0], linewidth=2.5, label="model")
-    ax.plot(y, curve[1], **_dots(len(y), "black"))
-    ax.plot(ends := [y.min(), y.max()], ends, color=GREY, linewidth=0.8)
-    label_axes(ax, f"measured {o.name}", "model")
-    legend_above(ax)
+def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Floats]:
+    """Draws of the curve, its band, and that of a reading. Every point gets the same noise, so the band is smooth."""
+    (count, size), rng = arguments[0].shape, np.random.default_rng(0)
+    noise = o.spec.bind([x[:, :1] if (x == x[:, :1]).all() else x for x in arguments], np)
+    repeats = max(1, 1000 // count)
+    if noise.discrete:  # Their quantile functions are too slow.
+        readings = noise.sample(rng, (4 * repeats, count, size)).reshape(-1, size)
+    else:
+        scores = ndtri((rng.permutation(repeats * count) + 0.5) / (repeats * count)).reshape(repeats, count, 1)
+        readings = np.broadcast_to(noise.from_normal(scores), (repeats, count, size)).reshape(-1, size)
+    curves = np.broadcast_to(noise.curve, (count, size))
+    return curves, np.quantile(curves, BAND, axis=0), np.quantile(readings, BAND, axis=0)
 
 
-def _draw_point(layout: PlotLayout, predicted: Floats, ax: Axes) -> None:
-    o, several = layout.observation, len(layout.groups) > 1
-    y, predicted = o.observed[layout.shown], predicted[layout.shown]
-    if not layout.along:
-        ax.plot(y, predicted, **_dots(len(y), "black"))
-        ax.plot(ends := [y.min(), y.max()], ends, color=GREY, linewidth=0.8)
-        label_axes(ax, f"measured {o.name}", "model")
+def _band(ax: Axes, x: Floats, band: Floats, colour: str, alpha: float, label: str) -> None:
+    ax.fill_between(x, band[0], band[-1], color=colour, alpha=alpha, linewidth=0, label=label)
+
+
+def _label(series: str, part: str, several: bool) -> str:
+    """Matplotlib leaves a label that starts with _ out of the legend, where several curves need their own names."""
+    return f"_{plain(series)}: {part}" if several else part
+
+
+def _draw_curves(
+    setup: Setup,
+    o: Observation,
+    facet: Facet,
+    lines: Callable[[], Lines],
+    true_lines: Callable[[], Lines] | None,
+    fan: int,
+    ax: Axes,
+) -> None:
+    several, count = len(facet.series) > 1, sum(map(len, facet.series.values()))
+    for i, ((name, rows), (line, arguments)) in enumerate(zip(facet.series.items(), lines()[facet], strict=True)):
+        colour, (curves, curve, reading) = COLOURS[i % len(COLOURS)], _bands(o, arguments)
+        if fan:
+            ax.plot(line, curves[:fan].T, color=colour, linewidth=0.5, alpha=0.4, label="_draw")
+        else:
+            _band(ax, line, reading, colour, 0.16, _label(name, "new reading", several))
+            _band(ax, line, curve, colour, 0.5, _label(name, "curve", several))
+            ax.plot(line, curve[1], color=colour, linewidth=1, label=f"_{_label(name, 'median', several)}")
+        style = dots(count, colour if several else "black")
+        ax.plot(
+            facet.columns[facet.along][rows], o.observed[rows], **style, label=plain(name) if several else "measured"
+        )
+    for i, (line, (curve,)) in enumerate(true_lines()[facet] if true_lines else ()):
+        ax.plot(line, np.ravel(curve), "--", color=RED, linewidth=1, label="_truth" if i else "truth")
+    _finish_readings(setup, o, facet, ax)
+
+
+def _draw_defined(setup: Setup, name: str, facet: Facet, lines: list[tuple[Floats, list[Floats]]], ax: Axes) -> None:
+    bands, several = [np.quantile(1.0 * draws, BAND, axis=0) for _, (draws,) in lines], len(lines) > 1
+    for i, (series, (line, _), band) in enumerate(zip(facet.series, lines, bands, strict=True)):
+        _band(ax, line, band, colour := COLOURS[i % len(COLOURS)], 0.35, _label(series, "95% band", several))
+        ax.plot(line, band[1], color=colour, linewidth=1, label=plain(series) if several else "median")
+    # A curve that only decays towards zero would show little else on a log axis.
+    every = np.hstack(bands)
+    _finish(setup, facet, name, wants_log(every.ravel()) and every.max() < 1e8 * every.min(), ax)
+
+
+def _draw_against_model(result: Result, o: Observation, facet: Facet, ax: Axes) -> None:
+    y = o.observed[rows := facet.series[""]]
+    _, curve, reading = _bands(o, at_readings(result, o, rows))
+    ax.vlines(y, reading[0], reading[2], color=BLUE, alpha=0.3, linewidth=0.8, label="new reading")
+    ax.vlines(y, curve[0], curve[2], color=BLUE, linewidth=2.5, label="model")
+    _finish_against_model(result.setup, o, y, curve[1], ax)
+
+
+def _draw_point(setup: Setup, o: Observation, facet: Facet, predicted: Floats, ax: Axes) -> None:
+    if not facet.along:
+        _finish_against_model(setup, o, o.observed[facet.series[""]], predicted[facet.series[""]], ax)
         return
-    for i, (label, members) in enumerate(layout.groups.items()):
-        colour, x = COLOURS[i % len(COLOURS)], layout.x[members]
-        ax.plot(x, predicted[members], color=colour, linewidth=1, label=layout.legend(label) if several else "model")
-        ax.plot(x, y[members], **_dots(len(y), colour if several else "black"), label=None if several else "measured")
-    _finish_curves(layout, ax)
+    several, count = len(facet.series) > 1, sum(map(len, facet.series.values()))
+    for i, (name, rows) in enumerate(facet.series.items()):
+        colour, x = COLOURS[i % len(COLOURS)], facet.columns[facet.along][rows]
+        ax.plot(x, predicted[rows], color=colour, linewidth=1, label=plain(name) if several else "model")
+        ax.plot(
+            x, o.observed[rows], **dots(count, colour if several else "black"), label=_label(name, "measured", several)
+        )
+    _finish_readings(setup, o, facet, ax)
 
 
-def _finish_curves(layout: PlotLayout, ax: Axes) -> None:
-    o = layout.observation
-    ax.set_xscale("log" if wants_log(layout.x) else "linear")
-    ax.set_yscale("log" if o.spec.name == "lognormal" and wants_log(o.observed[layout.shown]) else "linear")
-    label_axes(ax, layout.along, o.name)
+def is_logarithmic(o: Observation) -> bool:
+    return o.spec.name == "lognormal" and wants_log(thinned(o.observed, 2000))
+
+
+def _finish_against_model(setup: Setup, o: Observation, y: Floats, predicted: Floats, ax: Axes) -> None:
+    ax.plot(y, predicted, **dots(len(y), "black"), label="_median")
+    ax.plot(ends := [y.min(), y.max()], ends, color=GREY, linewidth=0.8, label="_equal")
+    if is_logarithmic(o):
+        ax.set(xscale="log", yscale="log")
+    label_axes(ax, *(f"{side} {with_unit(setup.problem, o.name)}" for side in ("measured", "model's")))
     legend_above(ax)
 
 
-def _draw_residuals(layout: PlotLayout, scores: Floats, ax: Axes) -> None:
-    rows = layout.observation.row_set.rows
-    x = layout.x if layout.along else (layout.shown if rows is None or rows.dtype.kind == "U" else rows[layout.shown])
-    ax.axhspan(-1.96, 1.96, color=GREY, alpha=0.13, linewidth=0)
-    ax.axhline(0, color=GREY, linewidth=0.8)
-    for i, members in enumerate(layout.groups.values()):
-        ax.plot(x[members], scores[layout.shown[members]], **_dots(len(x), COLOURS[i % len(COLOURS)]))
-    ax.set_xscale("log" if wants_log(x) else "linear")
-    label_axes(ax, layout.along or "row", f"residual of {layout.observation.name}")
+def _finish_readings(setup: Setup, o: Observation, facet: Facet, ax: Axes) -> None:
+    """Groups share their limits, so that they can be compared, unless that would flatten this one."""
+    if ax.dataLim.height > np.ptp(o.observed) / 4:
+        ax.update_datalim([(0, o.observed.min()), (0, o.observed.max())], updatex=False)
+    _finish(setup, facet, o.name, is_logarithmic(o), ax)
 
 
-def _dots(count: int, colour: str) -> dict[str, Any]:
-    size = 3.5 if count < 200 else 1.5
-    return {"linestyle": "", "marker": "o", "markersize": size, "markeredgewidth": 0, "color": colour}
+def _finish(setup: Setup, facet: Facet, name: str, in_logs: bool, ax: Axes) -> None:
+    x = thinned(facet.columns[facet.along], 50_000)
+    for axis in [axis for axis, is_log in (("x", wants_log(x[np.isfinite(x)])), ("y", in_logs)) if is_log]:
+        ax.update({f"{axis}scale": "log"})
+    label_axes(ax, with_unit(setup.problem, facet.along), with_unit(setup.problem, name))
+    legend_above(ax, is_needed=len(facet.series) > 1)

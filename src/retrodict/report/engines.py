@@ -13,10 +13,11 @@ from retrodict.fitting import history
 from retrodict.fitting.run import Options
 from retrodict.numerics.rows import take, thinned
 from retrodict.report.canvas import BLUE, COLOURS, GREY, LOG_RATIO, ORANGE, Panel, label_axes, legend_above, wants_log
-from retrodict.report.corner import most_correlated, with_unit
+from retrodict.report.corner import most_correlated
 from retrodict.results.result import Result
+from retrodict.results.units import with_unit
 
-_MOST_PANELS, _MOST_CELLS = 4, 5000
+_MOST_PANELS, _MOST_CELLS, _MOST_ROWS_FOR_HISTORY = 4, 5000, 2000
 
 
 def cell_panels(result: Result) -> list[Panel]:
@@ -26,7 +27,11 @@ def cell_panels(result: Result) -> list[Panel]:
     caption = "The grid's most probable cells. Darker cells hold more probability for their size."
     if len(cells["names"]) > 2:
         caption += " They are seen along the other parameters."
-    return [Panel(caption, partial(_draw_cells, cells))]
+    labels = [with_unit(result.setup.problem, name) for name in cells["names"]]
+    numbers = {f"{name}_{side}": cells[side][:, i] for i, name in enumerate(cells["names"]) for side in ("low", "high")}
+    return [
+        Panel(caption, partial(_draw_cells, cells, labels), numbers=numbers | {"probability": cells["probability"]})
+    ]
 
 
 def history_panels(result: Result, counts: Sequence[int] = ()) -> list[Panel]:
@@ -38,16 +43,24 @@ def history_panels(result: Result, counts: Sequence[int] = ()) -> list[Panel]:
     panels, gain = list[Panel](), f" In all, the data tell {table['information_bits'][-1]:.1f} bits."
     for name in names:
         caption = f"{name}, as rows arrive: the median with 68% and 95% intervals, from the prior at 0."
-        draw = partial(_draw_history, with_unit(result, name), take(table, table["parameter"] == name))
-        panels.append(Panel(caption if panels else caption + gain, draw))
+        own = take(table, table["parameter"] == name)
+        draw = partial(_draw_history, with_unit(result.setup.problem, name), own)
+        panels.append(Panel(caption if panels else caption + gain, draw, numbers=own))
     return panels
+
+
+def history_is_cheap(result: Result) -> bool:
+    """It needs several fits, so the page has it only where a grid was fitted to a formula."""
+    by_grid = result.summary["engine"] == "grid" and result.summary["converged"]
+    return by_grid and not result.setup.signature.outputs and history.num_rows(result.setup) <= _MOST_ROWS_FOR_HISTORY
 
 
 def trace_panels(result: Result) -> list[Panel]:
     lines = result.summary["parameters"]
     slowest = sorted(lines, key=lambda name: lines[name]["ess"] or 0)[:_MOST_PANELS]
+    caption = "The chains that mix most slowly. They should overlap, with no drift."
     return [
-        Panel(f"The chains of {name}. They should overlap, with no drift.", partial(_draw_trace, result, name))
+        Panel(caption, partial(_draw_trace, result, name), is_small=len(slowest) > 2)
         for name in lines
         if name in slowest and result.summary["num_chains"] > 1
     ]
@@ -70,7 +83,7 @@ def run_panels(result: Result) -> list[Panel]:
     return [Panel(caption, partial(_draw_runs, result, runs))]
 
 
-def _draw_cells(cells: Mapping[str, Any], ax: Axes) -> None:
+def _draw_cells(cells: Mapping[str, Any], labels: Sequence[str], ax: Axes) -> None:
     best = np.argsort(-cells["probability"])[:_MOST_CELLS]
     low, high, mass = cells["low"][best], cells["high"][best], cells["probability"][best]
     held = np.isfinite(low + high).all(1)
@@ -80,7 +93,7 @@ def _draw_cells(cells: Mapping[str, Any], ax: Axes) -> None:
     if low.shape[1] == 1:
         widths = (high - low)[main, 0]
         ax.bar(low[main, 0], density[main], widths, align="edge", color=BLUE, edgecolor="white", linewidth=0.3)
-        label_axes(ax, cells["names"][0], "probability density")
+        label_axes(ax, labels[0], "probability density")
         return
     corners = np.stack([low[:, :2], np.c_[high[:, 0], low[:, 1]], high[:, :2], np.c_[low[:, 0], high[:, 1]]], axis=1)
     order = np.argsort(density)
@@ -89,7 +102,7 @@ def _draw_cells(cells: Mapping[str, Any], ax: Axes) -> None:
     for index, axis in enumerate("xy"):
         scale = "log" if wants_log(low[main, index]) else "linear"
         ax.update({f"{axis}scale": scale, f"{axis}lim": (low[main, index].min(), high[main, index].max())})
-    label_axes(ax, *cells["names"][:2])
+    label_axes(ax, *labels[:2])
 
 
 def _draw_history(label: str, table: Mapping[str, np.ndarray], ax: Axes) -> None:
@@ -106,9 +119,11 @@ def _draw_history(label: str, table: Mapping[str, np.ndarray], ax: Axes) -> None
 def _draw_trace(result: Result, name: str, ax: Axes) -> None:
     chains = result.reported[name]
     shown = thinned(np.arange(chains.shape[1]), 400)
-    for chain, colour in zip(chains, COLOURS, strict=False):
-        ax.plot(shown, chain[shown], color=colour, linewidth=0.5, alpha=0.7)
-    label_axes(ax, "draw", with_unit(result, name))
+    for number, (chain, colour) in enumerate(zip(chains, COLOURS, strict=False)):
+        ax.plot(shown, chain[shown], color=colour, linewidth=0.5, alpha=0.7, label=f"_chain {number}")
+    if wants_log(chains.ravel()):
+        ax.set_yscale("log")
+    label_axes(ax, "draw", with_unit(result.setup.problem, name))
 
 
 def _scale_for(x: np.ndarray) -> str:
@@ -140,5 +155,5 @@ def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
         points[0], points[1], c=batches, cmap="Blues", vmin=-last / 2 - 1, vmax=last, s=14, zorder=3, label="runs"
     )
     ax.set(xscale=_scale_for(points[0]), yscale=_scale_for(points[1]))
-    label_axes(ax, *[*(with_unit(result, name) for name in names), "batch"][:2])
+    label_axes(ax, *[*(with_unit(result.setup.problem, name) for name in names), "batch"][:2])
     legend_above(ax)

@@ -10,22 +10,22 @@ from typing import Any
 import tomli_w
 
 from retrodict.errors import ProblemError, listing
-from retrodict.fitting.history import num_rows
 from retrodict.problem.settings import as_tuple
 from retrodict.report.canvas import Panel, as_png
+from retrodict.report.engines import history_is_cheap
 from retrodict.report.plots import PLOTS
 from retrodict.report.tables import estimates_table, findings_list, verdict_box
 from retrodict.results.result import Result
 
 _SECTIONS = {
-    "Data and model": ("fit", "residuals"),
-    "Parameters": ("corner",),
+    "Data and model": ("fit", "residuals", "predictive"),
+    "Parameters": ("corner", "groups"),
+    "Defined curves": ("curves",),
     "States and fields": ("states", "fields", "equations"),
     "How the posterior was found": ("cells", "history", "traces", "loss", "runs"),
 }
-_OPTIONS = {"states": {"hidden_only": True}}
+_OPTIONS: dict[str, dict[str, Any]] = {"states": {"hidden_only": True}, "curves": {"most": 12}}
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_MOST_ROWS_FOR_HISTORY = 2000
 _RECORDED = ("seed", "ess_target", "num_readings", "num_draws", "model_runs", "failed_runs")
 _ENGINES = {
     "grid": "on an adaptively refined grid (after bayesim; Kurchin, Romano and Buonassisi 2019)",
@@ -78,27 +78,25 @@ def document(title: str, body: str) -> str:
 def _section(heading: str, kinds: Sequence[str], result: Result) -> str:
     figures = []
     for kind in kinds:
-        if kind != "history" or _history_is_cheap(result):
+        if kind != "history" or history_is_cheap(result):
             try:
-                figures += [_figure(panel) for panel in PLOTS[kind](result, **_OPTIONS.get(kind, {}))]
+                panels = PLOTS[kind](result, **_OPTIONS.get(kind, {}))
+                for caption in dict.fromkeys(panel.caption for panel in panels):
+                    figures.append(_figure(caption, [panel for panel in panels if panel.caption == caption]))
             except ProblemError as error:  # Such as a model that cannot be run where the plot needs it.
                 figures.append(f'<p class="small">The {kind} plot is left out. {escape(str(error))}</p>')
     return f'<h2>{heading}</h2>\n<div class="plots">{"".join(figures)}</div>\n' if figures else ""
 
 
-def _history_is_cheap(result: Result) -> bool:
-    """It needs several fits, so the page has it only where a grid was fitted to a formula."""
-    by_grid = result.summary["engine"] == "grid" and result.summary["converged"]
-    return by_grid and not result.setup.signature.outputs and num_rows(result.setup) <= _MOST_ROWS_FOR_HISTORY
-
-
-def _figure(panel: Panel) -> str:
-    image, caption = base64.b64encode(as_png(panel)).decode(), escape(panel.caption)
-    width, height = (round(104 * inches) for inches in panel.size)
-    return (
-        f'<figure{" class=wide" if panel.side else ""}><img src="data:image/png;base64,{image}" width="{width}" '
-        f'height="{height}" alt="{caption}"><figcaption>{caption}</figcaption></figure>\n'
-    )
+def _figure(caption: str, panels: Sequence[Panel]) -> str:
+    """Each panel is an image of its own, so that they can wrap to the width of a phone."""
+    images = []
+    for panel in panels:
+        image, text = base64.b64encode(as_png(panel)).decode(), escape(f"{panel.title}. {caption}".removeprefix(". "))
+        width, height = (round(104 * inches) for inches in panel.size)
+        images.append(f'<img src="data:image/png;base64,{image}" width="{width}" height="{height}" alt="{text}">')
+    kind = "wide" if panels[0].side else "wide many" if panels[0].is_small else "wide few" if panels[1:] else "one"
+    return f'<figure class="{kind}"><div>{"".join(images)}</div><figcaption>{escape(caption)}</figcaption></figure>\n'
 
 
 def _details(result: Result) -> str:

@@ -1,31 +1,43 @@
 """The verdict, estimates and findings as HTML, for the page and for notebooks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
 from retrodict.results.text import estimates, how_fitted, missing_moments, verdict
 
+_ROWS_SHOWN = 20
+_GOOD, _WARNED, _FAILED = "#009e73", "#e69f00", "#d55e00"
+
 
 def verdict_box(summary: Mapping[str, Any]) -> str:
+    """Its colours are inline, since a notebook has no style sheet of ours, and translucent, for dark themes."""
     count = len(summary["findings"])
-    state = "failed" if not summary["converged"] else "warned" if count else ""
+    colour = _FAILED if not summary["converged"] else _WARNED if count else _GOOD
+    style = f"padding: 0.7em 1em; border-left: 0.35em solid {colour}; background: {colour}1a"
     advice = f" Read the {'findings' if count > 1 else 'finding'} below before you quote them." if count else ""
     said = verdict(summary, passed="Converged: these numbers are the posterior of the stated problem.")
-    return f'<p class="verdict {state}"><strong>{said}</strong>{advice}<br>{escape(how_fitted(summary))}</p>'
+    return f'<p style="{style}"><strong>{said}</strong>{advice}<br>{escape(how_fitted(summary))}</p>'
 
 
 def estimates_table(summary: Mapping[str, Any]) -> str:
+    """A long table is folded after its first rows, so that what follows it can be found."""
     if not summary["parameters"]:
         return ""
     header, *rows = estimates(summary)
+    count = len(rows) if len(rows) <= 1.5 * _ROWS_SHOWN else _ROWS_SHOWN
+    more = f"<details><summary>{len(rows) - count:,} more</summary>{_table(header, rows[count:])}</details>"
+    note = f"<p>{escape(missing)}</p>" if (missing := missing_moments(summary)) else ""
+    return _table(header, rows[:count]) + (more if rows[count:] else "") + note
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
     body = "".join(
         f"<tr><th>{escape(name)}</th>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>"
         for name, *cells in rows
     )
-    note = f"<p>{escape(missing)}</p>" if (missing := missing_moments(summary)) else ""
-    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>{note}'
+    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
 
 
 def findings_list(summary: Mapping[str, Any]) -> str:

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from retrodict.tables import write_csv
 
 SUMMARY_FILE, REPORT_FILE, NEXT_RUNS_FILE = "summary.json", "report.html", "next_runs.csv"
 CHECKPOINT_FILE, RUNS_FILE = "checkpoint.npz", "runs.sqlite"
+_DIGESTS = ".retrodict.sha256"
 
 # What every release has written in each kind of file. Going by content, a folder may be copied in part or renamed.
 SIGNATURES = {
@@ -62,6 +64,31 @@ def write_result(result: Result, folder: Path, brief: bool = False) -> None:
         _clear_next_runs(folder, contents.get(NEXT_RUNS_FILE))
         if is_replaceable(folder / REPORT_FILE, SIGNATURES[REPORT_FILE]):
             (folder / REPORT_FILE).unlink(missing_ok=True)
+
+
+def check_own(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Refuses to replace a file that is not as `write_own` left it, as after an edit. Returns the digests on record."""
+    if folder.exists() and not folder.is_dir():
+        raise ProblemError(f"{folder} is a file, but a folder is needed. Choose another name.")
+    lines = (folder / _DIGESTS).read_text(errors="replace").splitlines() if (folder / _DIGESTS).is_file() else []
+    digests = {name: digest for digest, _, name in (line.partition(" ") for line in lines)}
+    for path in [folder / name for name in names if os.path.lexists(folder / name)]:
+        if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != digests.get(path.name):
+            raise ProblemError(
+                f"{path} has been edited, or is not an earlier output. Move it, or choose another --out."
+            )
+    return digests
+
+
+def write_own(folder: Path, contents: Mapping[str, bytes]) -> list[Path]:
+    """For files that users go on to edit, such as figures, whose content cannot show that they are ours to replace."""
+    digests = check_own(folder, contents) | {name: hashlib.sha256(x).hexdigest() for name, x in contents.items()}
+    record = "".join(f"{digest} {name}\n" for name, digest in digests.items()).encode()
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as files:
+        for name, content in {_DIGESTS: record, **contents}.items():
+            files.enter_context(replacing(folder / name)).write_bytes(content)
+    return [folder / name for name in contents]
 
 
 def _clear_next_runs(folder: Path, new: bytes | None) -> None:

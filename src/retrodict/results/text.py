@@ -30,7 +30,8 @@ def how_fitted(summary: Mapping[str, Any]) -> str:
 def estimates(summary: Mapping[str, Any]) -> list[list[str]]:
     """The table of estimates, header first, rounded to the uncertainty. Columns that are empty are left out."""
     rows = [["", "mean", "sd", "unit", "95% interval", "68% interval", "median", "ess", "R-hat"]]
-    for name, line in summary["parameters"].items():
+    # What describes the whole population comes before each group's own.
+    for name, line in sorted(summary["parameters"].items(), key=lambda item: "[" in item[0]):
         shown = quoted(line)
         intervals = [f"{shown[low]} to {shown[high]}" for low, high in (("q025", "q975"), ("q16", "q84"))]
         checks = [f"{line['ess']:.0f}" if line["ess"] else "", f"{line['r_hat']:.3f}" if line["r_hat"] else ""]

@@ -1,0 +1,81 @@
+"""The table of estimates as LaTeX or Markdown. Users' text stays text in both."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from retrodict.errors import ProblemError, choices, printable
+from retrodict.results.text import estimates, missing_moments, verdict
+
+STYLES = {"latex": "tex", "markdown": "md"}
+"""With the suffix of each one's files."""
+_LEFT_OUT = ("68% interval", "ess", "R-hat")
+_NUMBER = re.compile(r"(-?[\d.]+)(?:e([-+]?\d+))?")
+_SPELT = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    **{mark: rf"\{mark}" for mark in "#$%&_{}"},
+    # pdfLaTeX takes no Greek letter as text.
+    **{letter: rf"$\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεζηθικμνξπρστυφχψω"},
+    **{letter: rf"$\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
+    "λ": r"$\lambda$",
+    "Λ": r"$\Lambda$",
+}
+
+
+def typeset(summary: Mapping[str, Any], style: str) -> str:
+    """A fit that did not converge says so in the table itself, where it cannot be overlooked."""
+    if style not in STYLES:
+        raise ProblemError(f"There is no style of table {style!r}.{choices(str(style), STYLES)}")
+    columns = [column for column in zip(*estimates(summary), strict=True) if column[0] not in _LEFT_OUT]
+    rows = [[printable(cell) for cell in row] for row in zip(*columns, strict=True)]
+    notes = [printable(note) for note in (verdict(summary, passed=""), missing_moments(summary)) if note]
+    if not rows:
+        return ""
+    rows[0][0] = "parameter"
+    is_text = [name in ("parameter", "unit") for name in rows[0]]
+    return (_latex if style == "latex" else _markdown)(rows, is_text, notes)
+
+
+def _markdown(rows: list[list[str]], is_text: list[bool], notes: list[str]) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|$~&]", r"\\\g<0>", text)
+
+    header, *lines = [f"| {' | '.join(map(escaped, row))} |" for row in rows]
+    rule = f"|{'|'.join(':---' if text else '---:' for text in is_text)}|"
+    return "\n\n".join(["\n".join([header, rule, *lines]), *map(escaped, notes)]) + "\n"
+
+
+def _latex(rows: list[list[str]], is_text: list[bool], notes: list[str]) -> str:
+    header, *body = rows
+    cells = [[_text(x) if text else _figures(x) for x, text in zip(row, is_text, strict=True)] for row in body]
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        rf"\begin{{tabular}}{{{''.join('l' if text else 'r' for text in is_text)}}}",
+        r"\toprule",
+        " & ".join(map(_text, header)) + r" \\",
+        r"\midrule",
+        *(" & ".join(row) + r" \\" for row in cells),
+        r"\bottomrule",
+        *(rf"\multicolumn{{{len(header)}}}{{p{{11cm}}}}{{{_text(note)}}} \\" for note in notes),
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _text(text: str) -> str:
+    """A power, as in m/s^2, is raised."""
+    return re.sub(
+        r"\^(-?\d+(?:\.\d+)?)|.",
+        lambda found: f"$^{{{found[1]}}}$" if found[1] else _SPELT.get(found[0], found[0]),
+        text,
+    )
+
+
+def _figures(text: str) -> str:
+    return _NUMBER.sub(lambda x: rf"${x[1]} \times 10^{{{int(x[2])}}}$" if x[2] else f"${x[1]}$", text)
