@@ -25,6 +25,7 @@ NOISES = {
     "beta": "y ~ beta(a*x + 1, s",
     "student_t": "y ~ student_t(3 + a, a*x, s",
     "laplace": "y ~ laplace(a*x, s",
+    "integer": "n ~ integer(-ceil(a*x + 1), 6 + floor(s)",
     "poisson": "n ~ poisson(a*x + s",
     "binomial": "n ~ binomial(7, logistic(a*x - s)",
     "negative_binomial": "n ~ negative_binomial(a*x, s",

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from retrodict.compiled.host import WIDTH
+from retrodict.language.arrays import Floats
 
 REAL, WHOLE, FLAG, ADDRESS = "double", "i64", "i1", "ptr"
 REALS, WHOLES, MASK = (f"<{WIDTH} x {kind}>" for kind in (REAL, WHOLE, FLAG))
@@ -197,6 +198,11 @@ class Code:
         """An argument that is an array."""
         return Memory(self._slot(name, f"{kind}*", ADDRESS), kind)
 
+    def constant(self, name: str, table: Floats) -> Memory:
+        """An array that comes with the code, so that no caller need give it."""
+        self.module.constants[name] = table
+        return self.array(name)
+
     def _slot(self, name: str, declared: str, kind: str) -> Value:
         index = self.module.slots.setdefault(name, (len(self.module.slots), declared))[0]
         return self.emit(kind, f"load {kind}, {(Memory(self.table, WHOLE) + index).address}, !invariant.load !{{}}")
@@ -257,6 +263,7 @@ class Module:
     def __init__(self) -> None:
         self.slots: dict[str, tuple[int, str]] = {}
         """The place and kind of each argument."""
+        self.constants: dict[str, Floats] = {}
         self.declarations: dict[str, str] = {}
         self._functions: dict[str, str] = {}
 

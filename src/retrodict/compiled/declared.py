@@ -39,8 +39,8 @@ def _neighbours(series: Series, axis: int, x: Value, order: int) -> list[tuple[V
         return [(x.convert("fptosi", WHOLES), 1.0)]
     knots = x.code.array(f"{series.name}:{axis}")
     if series.step or len(known) == 1 or order > 1:
-        return [(_last_at_or_before(known, knots, x, len(known) - 1), float(order == 0))]
-    left = _last_at_or_before(known, knots, x, len(known) - 2)
+        return [(last_knot(known, knots, x, len(known) - 1), float(order == 0))]
+    left = last_knot(known, knots, x, len(known) - 2)
     low, right = knots[left], left + 1
     gap = knots[right] - low
     share = (x - low) / gap
@@ -51,7 +51,7 @@ def _neighbours(series: Series, axis: int, x: Value, order: int) -> list[tuple[V
     return [(left, 1.0 - share), (right, share)]
 
 
-def _last_at_or_before(known: np.ndarray, knots: Memory, x: Value, last: int) -> Value:
+def last_knot(known: np.ndarray, knots: Memory, x: Value, last: int) -> Value:
     """Bisection, from 0 to `last`, within as far of a linear guess as these knots can be. NaN counts as largest."""
     code = x.code
     if not last:

@@ -1,13 +1,15 @@
 """Trees to code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from retrodict.compiled.code import REALS, Code, Memory, Value
 from retrodict.compiled.declared import field_arguments, series_arguments, write_element, write_field, write_series
 from retrodict.compiled.functions import whole_power, write_call
-from retrodict.language.tree import Apply, Call, Node, Number, walk
+from retrodict.compiled.routines import write_routine
+from retrodict.language.tree import VARIABLE, Apply, Call, Node, Number, Routine, placeholders, walk
 from retrodict.priors.prior import Prior
 
 _LARGEST_PRODUCT = 16  # Whole powers up to this are multiplied out, which is quicker and differentiable at zero.
@@ -42,6 +44,8 @@ class Writer:
         match node:
             case Number(value):
                 return value
+            case Call(Routine() as routine):
+                return write_routine(routine, args[0], args[1], partial(self._body, args[2:]), self.prior.inputs)
             case Call("^", (_, Number(power))) if power % 1 == 0 and 0 < abs(power) <= _LARGEST_PRODUCT:
                 return whole_power(args[0], int(power))
             case Call("^", (_, Number(0.5))):
@@ -55,6 +59,10 @@ class Writer:
             case Apply(name, _, orders) if basis := self.prior.unknowns[name].basis:
                 return write_field(name, basis, self.fields[name], args, orders)
         raise KeyError(node)
+
+    def _body(self, args: Sequence[Value], tree: Node, variable: Value) -> Value:
+        known = {VARIABLE: variable, **dict(zip(placeholders(len(args)), args, strict=True))}
+        return replace(self, sources={}, written=known)(tree)
 
 
 def declared_arguments(prior: Prior) -> dict[str, Any]:

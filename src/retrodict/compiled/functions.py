@@ -69,6 +69,7 @@ _WRITERS: dict[str, Callable[..., Value]] = {
     "sign": lambda a: (a > 0.0).choose(1.0, (a < 0.0).choose(-1.0, abs(a))),
     "mod": _mod,
     "index": _index,
+    "checked": lambda value, margin: (margin >= 0.0).choose(value, float("nan")),
     "exp": elementary.exp,
     "expm1": elementary.expm1,
     "log": elementary.log,

@@ -52,8 +52,9 @@ class Kernel:
     def __init__(self, module: Module) -> None:
         self._library = library(str(module))
         self.address = self._library.address
-        self.arguments = Arguments(module.slots, np.zeros(len(module.slots), np.int64), {"": self._library})
-        """With none set."""
+        blank = Arguments(module.slots, np.zeros(len(module.slots), np.int64), {"": self._library})
+        self.arguments = blank.given(module.constants)
+        """With only its constants set."""
         self._entry = _ENTRY(self.address("blocks"))
 
     def run(self, arguments: Arguments, num_blocks: int, work_size: int, seconds: float, threads: Threads) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from retrodict.compiled.likelihood import CompiledLikelihood, Line
 from retrodict.compiled.rows import RowKernel
-from retrodict.language.algebra import adjoints
+from retrodict.language.algebra import JUMPS, adjoints
 from retrodict.language.arrays import Floats
 from retrodict.language.symbolic import SYMBOLIC, Symbol
 from retrodict.language.tree import Apply, Name, Node, is_call, substitute, symbols_in, walk
@@ -19,7 +19,6 @@ from retrodict.numerics.rows import size_of
 from retrodict.priors.prior import Prior, Values
 
 _MOST_UNKNOWNS = 24  # The code grows with the square of their number.
-_JUMPS = ("<", "<=", ">", ">=", "==", "!=", "sign", "floor", "ceil", "mod")
 _OTHER = "other:"
 
 
@@ -35,7 +34,7 @@ class CompiledLeastSquares:
         """Not where an unknown moves a jump: among many rows, differences find a slope there and derivatives none."""
         prior, steps = likelihood.prior, {name for name, series in likelihood.prior.inputs.items() if series.step}
         nodes = walk(*(node for o in likelihood.observations for node in o.spec.nodes))
-        jumps = [node for node in nodes if is_call(node, *_JUMPS) or (isinstance(node, Apply) and node.name in steps)]
+        jumps = [node for node in nodes if is_call(node, *JUMPS) or (isinstance(node, Apply) and node.name in steps)]
         are_numbers = all(unknown.is_number for unknown in prior.unknowns.values()) and not prior.discrete
         return are_numbers and prior.dimension <= _MOST_UNKNOWNS and symbols_in(*jumps).isdisjoint(prior.unknowns)
 

@@ -9,6 +9,8 @@ from retrodict.fitting.exploration import Exploration
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
+from retrodict.language.binders import why_it_fails
+from retrodict.language.tree import walk
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -36,11 +38,17 @@ def failure_findings(
                 f"The solver gives up on draws that border the posterior, which may cut it short. {failures.remedy}"
             )
             return [Finding("not_converged", f"{counted} {advice}")], {}
+    nodes = walk(*(node for o in target.likelihood.observations for node in o.spec.nodes))
+    if (reason := next(filter(None, map(why_it_fails, nodes)), None)) and not stated.predictor.is_slow:
+        probes = _probes(stated, found.draws, REACH_IF_UNSOLVED)
+        if _fail(stated, probes).sum() > COMMON * len(probes):
+            message = f"{counted} They border the posterior and may cut it short. Perhaps {reason}."
+            return [Finding("not_converged", message)], {}
     probes = _probes(target, found.draws, REACH)
     if len(probes) > context.runs_left and not target.predictor.is_local:
         message = f"{counted} No runs are left to see whether they border the posterior. {example}"
         return [Finding("failed_runs", message.rstrip())], {}
-    borders = bool(len(probes) and target.in_batches(lambda part: np.isnan(target.predict(part)).any(1), probes).any())
+    borders = bool(_fail(target, probes).any())
     details = {"failed_runs": num_failed, "failures_border_posterior": borders}
     if borders:
         effect = (
@@ -52,6 +60,10 @@ def failure_findings(
     else:
         return [], details
     return [Finding("failed_runs", f"{counted} {effect} {example}".rstrip())], details
+
+
+def _fail(target: Target, z: Floats) -> np.ndarray:
+    return target.in_batches(lambda part: np.isnan(target.predict(part)).any(1), z) if len(z) else np.zeros(0, bool)
 
 
 def _probes(target: Target, draws: Draws, reach: float) -> Floats:

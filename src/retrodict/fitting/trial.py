@@ -6,6 +6,7 @@ from retrodict.errors import ProblemError
 from retrodict.inference.model import Prepared
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Array
+from retrodict.language.binders import why_it_fails
 from retrodict.language.printer import show
 from retrodict.language.program import Program
 from retrodict.language.tree import Call, Node, applications, walk
@@ -73,5 +74,7 @@ def _culprit(o: Observation, setup: Setup, state: State, values: Values, index: 
         node = inner
     if node is None or applications([node], setup.signature.outputs)[-1:] == [node]:
         return "the equations cannot be solved"
+    if reason := why_it_fails(node):
+        return reason
     inputs = ", ".join(f"{results[arg]:.4g}" for arg in node.children) if isinstance(node, Call) else ""
     return f"{show(node)} is {results[node]}" + (f" (from {inputs})" if inputs else "")

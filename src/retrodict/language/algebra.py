@@ -7,10 +7,26 @@ import numpy as np
 
 from retrodict.errors import ProblemError
 from retrodict.language.functions import CONSTANTS, OPERATIONS
-from retrodict.language.parser import parse
-from retrodict.language.tree import ONE, ZERO, Apply, Call, Name, Node, Number, is_call, substitute, transform, walk
+from retrodict.language.parser import COMPARISONS, parse
+from retrodict.language.tree import (
+    ONE,
+    VARIABLE,
+    ZERO,
+    Apply,
+    Call,
+    Name,
+    Node,
+    Number,
+    Routine,
+    is_call,
+    placeholders,
+    substitute,
+    transform,
+    walk,
+)
 
 MAX_NODES = 50_000
+JUMPS = (*COMPARISONS, "sign", "floor", "ceil", "mod")
 _CENTRAL_STEP = 1e-5  # Relative. It leaves errors of truncation and of rounding that are both near 1e-10.
 
 
@@ -183,6 +199,8 @@ def _may_vanish(residual: Node, unknown: Node) -> bool:
 def _partial(node: Call | Apply, index: int, or_differences: bool) -> Node:
     if isinstance(node, Apply):
         return Apply(node.name, node.args, tuple(order + (i == index) for i, order in enumerate(node.orders)))
+    if isinstance(node.function, Routine):
+        return _routine_partial(node, node.function, index)
     if or_differences and not (node.function in OPERATIONS and OPERATIONS[node.function].partials[index]):
         return _central_difference(node, index)
     formula = _derivative_rule(node.function, index)
@@ -192,6 +210,22 @@ def _partial(node: Call | Apply, index: int, or_differences: bool) -> Node:
         if part not in arguments:
             filled[part] = call(part.function, *(filled[arg] for arg in part.args)) if isinstance(part, Call) else part
     return filled[formula]
+
+
+def _routine_partial(node: Call, routine: Routine, index: int) -> Node:
+    """By Leibniz's rule, or for a root by the implicit function theorem."""
+    if index < 2:
+        edge = routine.opened(routine.body, node.args[index], node.args) if routine.kind == "integral" else ZERO
+        return edge if index else call("neg", edge)
+    argument = placeholders(index - 1)[-1]
+    (slope,) = tangents([routine.body], {argument: ONE}, or_differences=True)
+    if routine.kind == "root":
+        (along,) = tangents([routine.body], {VARIABLE: ONE}, or_differences=True)
+        return routine.opened(call("neg", call("/", slope, along)), node, node.args)
+    jumps = [part for part in walk(routine.body) if is_call(part, *JUMPS) or isinstance(part, Apply)]
+    if routine.kind == "integral" and any({argument, VARIABLE} <= set(walk(part)) for part in jumps):
+        return _central_difference(node, index)  # The rule would miss what a moving jump adds.
+    return ZERO if slope is ZERO else Call(Routine(routine.kind, slope, routine.variable, routine.weight), node.args)
 
 
 def _central_difference(node: Call, index: int) -> Node:

@@ -133,6 +133,7 @@ def _index(xp: Namespace, index: Array, size: Array) -> Array:
 
 
 OPERATIONS = FUNCTIONS | {
+    "checked": BuiltIn(lambda xp, value, margin: xp.where(margin >= 0, value, np.nan), ("1", "0")),
     "index": BuiltIn(_index, ("0", "0")),
     "absorbing*": BuiltIn(_absorbing_product, ("b", "a")),
     "xlogy": _special("xlogy", "log(b)", "where(a == 0, 0, a/b)"),

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from retrodict.errors import ProblemError
-from retrodict.language.tree import Call, Name, Node, Number, Text
+from retrodict.language.tree import ZERO, Call, Name, Node, Number, Text
 
 MAX_LENGTH = 20_000
 MAX_NESTING = 100
 
 NAME = re.compile(r"[^\W\d²³][^\W²³]*")
 _TOKEN = re.compile(
-    rf"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>{NAME.pattern})"""
+    rf"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?:j\b)?)|(?P<name>{NAME.pattern})"""
     r"""|(?P<text>'[^']*'|"[^"]*")|(?P<symbol>\*\*|[<>=!+-]=|\S))"""
 )
 # What word processors and PDFs turn typed mathematics into.
@@ -21,6 +21,8 @@ _TYPESET = str.maketrans(
     {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "∼": "~"}
     | {"‘": "'", "’": "'", "“": '"', "”": '"', "²": "^2", "³": "^3"}
 )
+PAIR = "+j"
+"""The operator that joins a real and an imaginary part."""
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _NOT, _COMPARE, SIGN = 3, 4, 7
 BINDING = {"or": 1, "and": 2, **dict.fromkeys(COMPARISONS, _COMPARE), "+": 5, "-": 5, "*": 6, "/": 6, "^": 8}
@@ -158,10 +160,10 @@ class _Parser:
             self.position += 1
             return Text(word[1:-1])
         if kind == "number":
-            if math.isinf(float(word)):
+            if math.isinf(value := float(word.removesuffix("j"))):
                 raise ProblemError(f"The number {word[:40]} is past the largest there is, 1.8e308. Change the units.")
             self.position += 1
-            return Number(float(word))
+            return Call(PAIR, (ZERO, Number(value))) if word.endswith("j") else Number(value)
         name = self.name()
         if self.accept("["):
             return self.element(name)

@@ -1,7 +1,7 @@
 """Trees back to text, for messages and labels."""
 
-from retrodict.language.parser import BINDING, SIGN
-from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, walk
+from retrodict.language.parser import BINDING, PAIR, SIGN
+from retrodict.language.tree import Apply, Call, Name, Node, Number, Routine, Text, walk
 
 _ATOM = max(BINDING.values()) + 1
 
@@ -28,6 +28,13 @@ def show(root: Node, longest: int = 400) -> str:
                 text = f"(not {operand(inner, _ATOM)})"
             case Call("[]", (array, *indices)):
                 text = f"{operand(array, _ATOM)}[{', '.join(shown[index][0] for index in indices)}]"
+            case Call(Routine() as routine, (low, high, *_) as args):
+                body = show(routine.opened(routine.body, Name(routine.variable), args), longest)
+                text = f"{routine.kind}({body}, {routine.variable}, {shown[low][0]}, {shown[high][0]})"
+            case Call(operator, (Number(0), Number(value))) if operator == PAIR:
+                text = f"{value:.15g}j"
+            case Call(operator, (left, right)) if operator == PAIR:
+                text = f"({shown[left][0]} + 1j*{operand(right, _ATOM)})"
             case Call("index", (inner, _)):
                 text, binding = shown[inner]
             case Call(operator, (left, right)) if operator in BINDING:

@@ -1,5 +1,6 @@
 """Trees to array functions."""
 
+import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,12 @@ from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.functions import OPERATIONS, is_text
 from retrodict.language.printer import show
-from retrodict.language.tree import Apply, Call, Name, Node, Number, Text, is_call, walk
+from retrodict.language.tree import Apply, Call, Name, Node, Number, Routine, Text, is_call, routine_of, walk
 
 Declared = Mapping[str, Callable[[Sequence[Array], tuple[int, ...]], Array]]
 """How to compute each `Apply`, from its arguments and derivative orders."""
+_ROUTINES = "retrodict.compiled.elementwise:compute"
+"""Their loops exist only as machine code, and the compiler is loaded only for them."""
 
 
 class Program:
@@ -34,7 +37,7 @@ class Program:
         steps = [node for node in computed if isinstance(node, Call | Apply)]
         if any(is_call(node, "lag") for node in steps):
             raise ProblemError("lag(column) can be used only in the correlation= of a noise. Remove it elsewhere.")
-        self.calls_declared = any(isinstance(node, Apply) for node in steps)
+        self.calls_declared = any(isinstance(node, Apply) or routine_of(node) for node in steps)
         # Dropping each array after its last use keeps long tables in little memory.
         last_use = {child: node for node in steps for child in node.args if child not in self.roots}
         self._steps = [
@@ -60,7 +63,9 @@ class Program:
         for index, node, inputs, spent in self._steps:
             args = [slots[i] for i in inputs]
             try:
-                if isinstance(node, Call):
+                if isinstance(node, Call) and isinstance(node.function, Routine):
+                    slots[index] = pkgutil.resolve_name(_ROUTINES)(node.function, args, declared, xp)
+                elif isinstance(node, Call):
                     slots[index] = OPERATIONS[node.function].compute(xp, *args)
                 else:
                     slots[index] = (declared or {})[node.name](args, node.orders)

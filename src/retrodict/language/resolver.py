@@ -6,10 +6,12 @@ from collections.abc import Collection, Mapping
 from functools import reduce
 
 from retrodict.errors import ProblemError, did_you_mean, located
-from retrodict.language.algebra import call, check_size, expand_derivatives
+from retrodict.language.algebra import check_size, expand_derivatives
+from retrodict.language.binders import USAGES, bound
+from retrodict.language.complex_numbers import IMAGINARY, PARTS, as_real, complex_call, is_complex, pair
 from retrodict.language.functions import ALIASES, CONSTANTS, FUNCTIONS
 from retrodict.language.indexing import Shape, check_indices, index_names, shape_of
-from retrodict.language.parser import COMPARISONS, NAME
+from retrodict.language.parser import COMPARISONS, NAME, PAIR
 from retrodict.language.printer import show
 from retrodict.language.tree import (
     Apply,
@@ -27,6 +29,7 @@ from retrodict.language.tree import (
 )
 
 MAX_DERIVATIVE_ORDER = 8
+_NUM_ARGUMENTS = {name: len(each.partials) for name, each in FUNCTIONS.items()} | dict.fromkeys(PARTS, 1)
 _LOGIC = ("and", "or", "not")
 
 
@@ -35,6 +38,7 @@ class Resolver:
 
     `functions` gives each declared function its argument names. Used bare, `u` means `u(x, t)`; arguments left out
     of a call default likewise. `d` is left with one variable at a time, `d(d(u, x), x)`, for `expand_derivatives`.
+    A definition may be a complex pair, but what `resolve` gives is real.
     """
 
     def __init__(
@@ -43,8 +47,10 @@ class Resolver:
         functions: Mapping[str, tuple[str, ...]],
         parameters: Collection[str],
         shapes: Mapping[str, Shape] | None = None,
+        inputs: Collection[str] = (),
     ) -> None:
         self.functions, self.parameters, self.shapes = functions, parameters, shapes or {}
+        self.inputs = inputs
         self._shape: Shape = ()
         self.definitions: dict[str, Node] = {}
         self.written = definitions
@@ -55,7 +61,7 @@ class Resolver:
                 self._check(self.definitions[name])
 
     def resolve(self, root: Node) -> Node:
-        resolved = transform(root, self._meaning)
+        resolved = as_real(transform(root, self._meaning), "This")
         if isinstance(resolved, Text):
             raise ProblemError(f"{show(resolved)} is text where a number is needed. Remove the quotes.")
         self._check(resolved)
@@ -96,7 +102,7 @@ class Resolver:
                 return self._applied(Call(node.name, ()))
             if node.name in CONSTANTS and node.name not in self.parameters:
                 return Number(CONSTANTS[node.name])
-        if not isinstance(node, Call):
+        if not isinstance(node, Call) or node.function == PAIR:
             return node
         if node.function == "[]":
             return self._element(*node.args)
@@ -108,7 +114,12 @@ class Resolver:
             return self._taken_at(node)
         if node.function == "d":
             return _derivative(node)
-        return node if node.function == "lag" and len(node.args) == 1 else self._built_in(node)
+        if node.function in USAGES and (len(node.args) > 1 or node.function not in (*self.parameters, *self.written)):
+            check_size(found := bound(node, self.inputs, self.parameters))
+            return found
+        if node.function == "lag" and len(node.args) == 1:
+            return Call("lag", (as_real(node.args[0], "lag"),))
+        return self._built_in(node)
 
     def _element(self, array: Node, *indices: Node) -> Node:
         """An index that only a draw can tell gives NaN out of range. Any other is checked beforehand."""
@@ -122,12 +133,15 @@ class Resolver:
         places: dict[Node, Node] = {}
         for name, index, size in zip(index_names(shape), indices, shape, strict=True):
             is_known = symbols_in(index).isdisjoint([*self.parameters, *self.functions])
+            index = as_real(index, "An index")
             places[Name(name)] = index if is_known else Call("index", (index, Number(float(size))))
         return substitute(array, places)
 
     def _taken_at(self, node: Call) -> Node:
         """A definition at given conditions, such as `flux(x=0)`."""
-        places: dict[Node, Node] = {Name(key): arg for key, arg in zip(node.keywords, node.args, strict=True)}
+        places: dict[Node, Node] = {
+            Name(key): as_real(arg, key) for key, arg in zip(node.keywords, node.args, strict=True)
+        }
         return substitute(expand_derivatives(self.definitions[node.function]), places)
 
     def _applied(self, node: Call) -> Node:
@@ -139,17 +153,18 @@ class Resolver:
                 f"{show(node)} does not match {node.function}({', '.join(names)}). Correct its arguments."
             )
         given = dict(zip(keys, node.args, strict=True))
-        args = tuple(given.get(name) or self.definitions.get(name) or Name(name) for name in names)
-        return Apply(node.function, args, (0,) * len(names))
+        args = tuple(as_real(given.get(name) or self.definitions.get(name) or Name(name), name) for name in names)
+        real, imaginary = (Apply(node.function + part, args, (0,) * len(names)) for part in ("", IMAGINARY))
+        return pair(real, imaginary) if imaginary.name in self.functions else real
 
     def _built_in(self, node: Call) -> Node:
         name = ALIASES.get(node.function, node.function)
-        if name not in FUNCTIONS:
+        if name not in _NUM_ARGUMENTS:
             if name in self.parameters or name in self.written:
                 raise ProblemError(
                     f"{name} is called like a function in {show(node)}. To multiply, write {name}*(...)."
                 )
-            known = [word for word in (*FUNCTIONS, *ALIASES, *self.functions) if NAME.fullmatch(word)]
+            known = [word for word in (*_NUM_ARGUMENTS, *USAGES, *ALIASES, *self.functions) if NAME.fullmatch(word)]
             raise ProblemError(f"There is no function {name!r}.{did_you_mean(name, known) or ' To multiply, write *.'}")
         is_plain_comparison = name in ("==", "!=") and all(isinstance(arg, Text | Name) for arg in node.args)
         if any(isinstance(arg, Text) for arg in node.args) and not is_plain_comparison:
@@ -158,12 +173,12 @@ class Resolver:
                 "for dates, make them a number under `columns` and compare that."
             )
         if name in ("min", "max") and len(node.args) > 2 and not node.keywords:
-            return reduce(lambda left, right: call(name, left, right), node.args)
-        num_args = len(FUNCTIONS[name].partials)
+            return reduce(lambda left, right: complex_call(name, left, right), node.args)
+        num_args = _NUM_ARGUMENTS[name]
         if len(node.args) != num_args or node.keywords:
             noun = "argument" if num_args == 1 else "arguments"
             raise ProblemError(f"{show(node)}: {node.function} takes {num_args} unnamed {noun}.")
-        return call(name, *node.args)
+        return complex_call(name, *node.args)
 
 
 def _derivative(node: Call) -> Node:
@@ -172,6 +187,8 @@ def _derivative(node: Call) -> Node:
         raise ProblemError(f"{show(node)} is not a derivative. Write d(u, x), or d(u, x, x) for the second.")
     if len(variables) > MAX_DERIVATIVE_ORDER:
         raise ProblemError(f"{show(node)} is past the limit of order {MAX_DERIVATIVE_ORDER}. Add intermediate states.")
+    if is_complex(node.args[0]):
+        return pair(*(_derivative(Call("d", (part, *variables))) for part in node.args[0].args))
     return reduce(lambda inner, variable: Call("d", (inner, variable)), variables, node.args[0])
 
 

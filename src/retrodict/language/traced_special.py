@@ -18,7 +18,7 @@ _NATIVE = {"erf", "erfc", "erfinv", "gammaln", "digamma", "ndtr", "ndtri", "log_
 class TracedSpecial:
     def __getattr__(self, name: str) -> Callable[..., Array]:
         if name not in _NATIVE:
-            return _on_host(name)
+            return _from_scipy(name)
         return lambda *args: getattr(jax.scipy.special, name)(*(jnp.asarray(arg, float) for arg in args))
 
     def ndtri_exp(self, log_p: Array) -> Array:
@@ -31,21 +31,25 @@ class TracedSpecial:
         return jnp.where(far, -jnp.sqrt(square), self.ndtri(jnp.exp(jnp.where(far, -1.0, log_p))))
 
 
-@cache
-def _on_host(name: str) -> Callable[..., Array]:
+def on_host(function: Callable[..., np.ndarray], *args: Array) -> Array:
+    """An elementwise function for NumPy, at traced arrays of one shape."""
+
     # Floats cross as pairs of 32-bit words: XLA calls back on its own thread, where JAX would round them to 32 bits.
     def compute(words: np.ndarray) -> np.ndarray:
-        args = np.moveaxis(np.ascontiguousarray(words).view(float)[..., 0], -1, 0)
         with np.errstate(all="ignore"):
-            result = getattr(scipy.special, name)(*args)
+            result = function(*np.moveaxis(np.ascontiguousarray(words).view(float)[..., 0], -1, 0))
         return np.where(result.imag == 0, result.real, np.nan)[..., None].view(np.uint32)
 
+    words = jax.lax.bitcast_convert_type(jnp.stack(args, axis=-1), jnp.uint32)
+    answer = jax.ShapeDtypeStruct((*args[0].shape, 2), jnp.uint32)
+    return jax.lax.bitcast_convert_type(jax.pure_callback(compute, answer, words, vmap_method="broadcast_all"), float)
+
+
+@cache
+def _from_scipy(name: str) -> Callable[..., Array]:
     @jax.custom_jvp
     def call(*args: Array) -> Array:
-        words = jax.lax.bitcast_convert_type(jnp.stack(args, axis=-1), jnp.uint32)
-        answer = jax.ShapeDtypeStruct((*args[0].shape, 2), jnp.uint32)
-        returned = jax.pure_callback(compute, answer, words, vmap_method="broadcast_all")
-        return jax.lax.bitcast_convert_type(returned, float)
+        return on_host(getattr(scipy.special, name), *args)
 
     def jvp(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
         # Central differences: a sampler needs only approximate gradients, since it accepts on exact values.

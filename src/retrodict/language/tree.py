@@ -62,7 +62,59 @@ class Apply(Node):
     orders: tuple[int, ...]
 
 
+class Routine(str):
+    """The `function` of a call that loops over a variable: an integral, a sum or a root.
+
+    The call's arguments are its two limits, and then those that `body` knows as `placeholders`. The body is no child
+    of the call, so nothing that walks a tree meets the variable. An integrand is multiplied by the input `weight`.
+    """
+
+    kind: str
+    body: Node
+    variable: str
+    """Its name, for messages."""
+    weight: str
+
+    def __new__(cls, kind: str, body: Node, variable: str, weight: str) -> "Routine":
+        routine = super().__new__(cls, kind)
+        routine.kind, routine.body, routine.variable, routine.weight = kind, body, variable, weight
+        return routine
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.kind, self.body, self.variable, self.weight
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Routine) and self.__getnewargs__() == other.__getnewargs__()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.__getnewargs__())
+
+    @property
+    def inputs(self) -> list[str]:
+        """Those that it reads, itself or through the routines in its body."""
+        nodes = walk(self.body)
+        inner = [name for node in nodes if (routine := routine_of(node)) for name in routine.inputs]
+        return sorted({self.weight, *inner, *(node.name for node in nodes if isinstance(node, Apply))} - {""})
+
+    def opened(self, tree: Node, variable: Node, args: Sequence[Node]) -> Node:
+        """A tree like its body, times the weight, for a call with these arguments and at a value of the variable."""
+        tree = Call("*", (tree, Apply(self.weight, (VARIABLE,), (0,)))) if self.weight else tree
+        return substitute(tree, {VARIABLE: variable, **dict(zip(placeholders(len(args)), args[2:], strict=False))})
+
+
 ZERO, ONE = Number(0.0), Number(1.0)
+VARIABLE: Node = Name("variable:")  # No name of a user's has a colon in it.
+
+
+def placeholders(count: int) -> tuple[Node, ...]:
+    return tuple(Name(f"argument:{index}") for index in range(count))
+
+
+def routine_of(node: Node) -> Routine | None:
+    return node.function if isinstance(node, Call) and isinstance(node.function, Routine) else None
 
 
 def is_call(node: Node, *functions: str) -> TypeGuard[Call]:

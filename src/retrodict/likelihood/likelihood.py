@@ -1,12 +1,13 @@
 """The one likelihood that serves every model and engine, and the `[define]` entries reported like parameters."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from retrodict.errors import ProblemError
+from retrodict.language import complex_numbers
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.functions import is_text
@@ -133,8 +134,7 @@ def derived_quantities(
             constants = [name for name in signature.conditions if name not in signature.domain]
             tables.append(group_columns(datasets, signature.experiments, constants))
     derived = {}
-    for name in resolver.written:
-        node = expand_derivatives(resolver.definitions[name])
+    for name, node in _real_definitions(resolver):
         free = set(names_in(node)) - set(prior.unknowns)
         if not symbols_in(node) & {*prior.unknowns, *signature.outputs} or lags_in(node):
             continue
@@ -146,6 +146,15 @@ def derived_quantities(
             for index, group in enumerate(next(iter(columns.values()))):
                 derived[f"{name}[{label_of(group)}]"] = _in_row(node, columns, index)
     return derived
+
+
+def _real_definitions(resolver: Resolver) -> Iterator[tuple[str, Node]]:
+    for name in resolver.written:
+        node = expand_derivatives(resolver.definitions[name])
+        if real := complex_numbers.real_valued(node):
+            yield name, real
+        else:
+            yield from zip((f"real({name})", f"imag({name})"), complex_numbers.parts(node), strict=True)
 
 
 def _in_row(node: Node, columns: Columns, index: int) -> Node:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.language.binders import first_point
 from retrodict.language.indexing import Shape, element, element_labels
 from retrodict.language.program import Declared, Program
 from retrodict.numerics.rows import Columns, size_of
@@ -240,6 +241,8 @@ class Prior:
     def declared(self, values: Values, xp: Namespace = np) -> Declared:
         """The inputs, fields, arrays and per-group parameters as functions, for a `Program`."""
         functions: dict[str, Any] = {name: partial(series, xp=xp) for name, series in self.inputs.items()}
+        for name, series in self.inputs.items():
+            functions |= {first_point(name, i): lambda *_, x=knots[0]: x for i, knots in enumerate(series.knots)}
         for name, unknown in self.unknowns.items():
             if unknown.shape:
                 functions[name] = partial(self._element, unknown, values, xp)

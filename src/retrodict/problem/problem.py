@@ -15,6 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from retrodict.errors import ProblemError, choices, located
+from retrodict.language.complex_numbers import IMAGINARY
 from retrodict.language.indexing import Shape, index_names
 from retrodict.language.parser import NAME, parse
 from retrodict.language.resolver import Resolver
@@ -237,9 +238,9 @@ class Problem:
 
     def resolver(self, outputs: Sequence[str] = (), conditions: Sequence[str] = ()) -> Resolver:
         """The meaning of every name, given the model's outputs (or states) and what they are functions of."""
-        self._check_names(outputs)
+        self._check_names([name for name in outputs if not name.endswith(IMAGINARY)])
         functions = self.functions() | dict.fromkeys(outputs, tuple(conditions))
-        return Resolver(self.definitions(), functions, self.parameters, self.shapes())
+        return Resolver(self.definitions(), functions, self.parameters, self.shapes(), self.inputs)
 
     def _implied_by(self, correlation: Correlation) -> dict[str, Parameter]:
         names = correlation.between

@@ -12,7 +12,7 @@ from numpy.random import Generator
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.language.functions import is_text
-from retrodict.language.tree import names_in
+from retrodict.language.tree import ZERO, names_in
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.numerics.points import lattice
 from retrodict.numerics.rows import in_batches, repeats, take, thinned
@@ -131,7 +131,7 @@ def _dimensions(setup: Setup, name: str, members: list[str]) -> list[Dimension]:
     if unknown and unknown.groups is not None and len(unknown.groups) == len(members):
         return [Dimension(str(unknown.per), tuple(unknown.groups.tolist()))]
     if not unknown:
-        used = names_in(setup.resolver.definitions[name])
+        used = names_in(setup.resolver.definitions.get(name, ZERO))
         columns = [each.per for each in setup.prior.unknowns.values()] + [setup.signature.experiments]
         for column in sorted(filter(None, dict.fromkeys(columns)), key=lambda column: column not in used):
             seen = [np.unique(dataset.columns[column]) for dataset in setup.datasets if column in dataset.columns]

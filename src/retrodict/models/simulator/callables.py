@@ -14,6 +14,7 @@ import numpy as np
 
 from retrodict.errors import listing
 from retrodict.language.arrays import Array, Namespace
+from retrodict.language.complex_numbers import IMAGINARY
 from retrodict.models.simulator.files import SourceFile
 from retrodict.models.simulator.references import References
 from retrodict.models.simulator.workers.job import Call, Code, RunFailure, RunSpec
@@ -83,7 +84,16 @@ class PythonFunction(Code):
 
 
 def by_output(returned: Any, outputs: Sequence[str], size: int, xp: Namespace = np) -> list[Array]:
-    """An array (condition,) for each output."""
+    """A real array (condition,) for each output. The imaginary parts that are wanted come last."""
+    names = [name for name in outputs if not name.endswith(IMAGINARY)]
+    found = dict(zip(names, _columns(returned, names, size, xp), strict=True))
+    real = [
+        x.real if name + IMAGINARY in outputs else xp.where(x.imag == 0, x.real, np.nan) for name, x in found.items()
+    ]
+    return [*real, *(found[name.removesuffix(IMAGINARY)].imag for name in outputs[len(names) :])]
+
+
+def _columns(returned: Any, outputs: Sequence[str], size: int, xp: Namespace) -> list[Array]:
     if returned is None:
         raise RunFailure("it returned None. It must return an array, or a mapping from the names of outputs to arrays")
     if hasattr(returned, "keys") and not (
@@ -114,9 +124,7 @@ def by_output(returned: Any, outputs: Sequence[str], size: int, xp: Namespace = 
 
 def _column(returned: Any, name: str, size: int, xp: Namespace, *, may_be_single: bool) -> Array:
     array = xp.asarray(np.ma.filled(returned, np.nan) if hasattr(returned, "filled") else returned)
-    if array.dtype.kind == "c":
-        array = xp.where(array.imag == 0, array.real, np.nan)
-    if array.dtype.kind not in "fiubO":
+    if array.dtype.kind not in "cfiubO":
         raise RunFailure(f"it returned {returned!r:.60} for {name}, not numbers")
     if not (array.size == size and array.squeeze().ndim <= 1) and not (may_be_single and array.ndim == 0):
         remedy = (
@@ -127,4 +135,4 @@ def _column(returned: Any, name: str, size: int, xp: Namespace, *, may_be_single
         raise RunFailure(
             f"it returned an array of shape {array.shape} for {name}, where ({size},) was expected. {remedy}"
         )
-    return xp.broadcast_to(array.astype(float).ravel(), (size,))
+    return xp.broadcast_to(array.astype(complex if array.dtype.kind == "c" else float).ravel(), (size,))

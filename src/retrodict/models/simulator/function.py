@@ -9,7 +9,9 @@ from typing import Any
 
 from retrodict.errors import ProblemError, did_you_mean
 from retrodict.inference.model import Model
-from retrodict.language.parser import NAME
+from retrodict.language.complex_numbers import IMAGINARY, PARTS
+from retrodict.language.parser import NAME, parse_observation
+from retrodict.language.tree import Node, is_call, walk
 from retrodict.likelihood.signature import Signature
 from retrodict.models.simulator.arguments import Arguments
 from retrodict.models.simulator.callables import PythonFunction, jax_settings
@@ -50,6 +52,7 @@ def function_model(problem: Problem, stored: Signature | None) -> Model:
         identity = [FileSnapshot.take(files, problem.folder, "[model] files").digests, references.sources()]
     outputs = as_tuple(_default_output(function, problem) if settings.outputs is None else settings.outputs)
     settings.check(outputs)
+    outputs += tuple(name + IMAGINARY for name in _complex_outputs(problem, outputs, stored))
     names, positional = _argument_names(function, problem, as_tuple(settings.conditions), stored)
     digest = fingerprint([identity, str(settings.version), ""])  # As stores of format 1 have it.
     code = PythonFunction(source, positional, uses_jax, digest=digest, timeout=settings.timeout)
@@ -136,6 +139,29 @@ def _headers(problem: Problem, required: list[str]) -> set[str]:
                 break
         headers -= set(observed)
     return headers
+
+
+def _complex_outputs(problem: Problem, outputs: Sequence[str], stored: Signature | None) -> list[str]:
+    """Those that are observed by their parts, or only by their size. Any other fails a run by being complex."""
+    if stored:
+        return [name for name in outputs if name + IMAGINARY in stored.outputs]
+    definitions, observed = problem.definitions(), []
+    with suppress(ProblemError):  # It is reported with its place when the data are read.
+        observed = [parse_observation(text)[1] for data in problem.data for text in as_tuple(data.observe)]
+
+    def reached(roots: Sequence[Node], *barriers: str) -> dict[Node, str]:
+        """Each node with the word that it stands for, through any definitions."""
+        found, pending = dict[Node, str](), list(roots)
+        while pending:
+            for node in set(walk(pending.pop(), stop=lambda node: is_call(node, *barriers))) - set(found):
+                found[node] = word = getattr(node, "name", getattr(node, "function", ""))
+                pending += [definitions[word]] if word in definitions else []
+        return found
+
+    used = reached(observed)
+    in_parts = set(reached([node for node in used if is_call(node, *PARTS)]).values())
+    in_size = set(used.values()) - set(reached(observed, "abs").values())
+    return [name for name in outputs if name in in_parts | in_size]
 
 
 def _default_output(function: Callable[..., Any], problem: Problem) -> str:

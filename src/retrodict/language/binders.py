@@ -1,0 +1,190 @@
+"""`integral`, `sum`, `root` and `convolve`, which each run over a variable of their own.
+
+Most become a `Routine`, whose loop is compiled. Where the variable reaches into a model's output, a field or an array,
+the terms are written out instead, since those must stay in sight of the rest of the tree.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from retrodict.errors import ProblemError
+from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, plug_in, solved_for, sum_of
+from retrodict.language.arrays import Floats
+from retrodict.language.complex_numbers import as_real, complex_call, is_complex, pair, parts
+from retrodict.language.printer import show
+from retrodict.language.tree import (
+    VARIABLE,
+    ZERO,
+    Apply,
+    Call,
+    Name,
+    Node,
+    Number,
+    Routine,
+    Text,
+    is_call,
+    largest_without,
+    placeholders,
+    substitute,
+    walk,
+)
+
+USAGES = {
+    "integral": "integral(f, x, low, high)",
+    "sum": "sum(f, i, first, last)",
+    "root": "root(f, x, low, high)",
+    "convolve": "convolve(f, response, t)",
+}
+MAX_TERMS = 1_000_000
+_FEW_TERMS, _MOST_WRITTEN = 64, 2047  # A sum of few terms is quicker written out.
+_USUAL_POINTS, _FIXED_TOLERANCE = 127, 1e-4
+_FAILURES = {
+    "integral": "does not converge there, or its integrand is not a number. Split it where the integrand is singular",
+    "sum": f"needs whole limits, with at most {MAX_TERMS:,} terms that are all numbers. Correct its limits",
+    "root": "has no zero between its limits there, or several. Move the limits to hold exactly one",
+    "checked": "changes too quickly there for its fixed rule. Split its range, or give it more, as with points=511",
+}
+
+
+def first_point(name: str, axis: int) -> str:
+    """The name under which an input's first point is declared."""
+    return f"{name}:first{axis}"
+
+
+def why_it_fails(node: Node) -> str | None:
+    """For a part that gives NaN where it cannot reach its accuracy: a clause that says so, and the remedy."""
+    if isinstance(node, Call) and isinstance(node.function, Routine):
+        return f"{show(node, 80)} {_FAILURES[node.function.kind]}"
+    return f"an integral of a model's output or a field {_FAILURES['checked']}" if is_call(node, "checked") else None
+
+
+def bound(written: Call, inputs: Collection[str], parameters: Collection[str]) -> Node:
+    """The meaning of a call whose arguments are resolved."""
+    kind, args = written.function, written.args[: len(written.args) - len(written.keywords)]
+    options = ((), ("points",)) if kind in ("integral", "convolve") else ((),)
+    if len(args) != 3 + (kind != "convolve") or written.keywords not in options or Text in map(type, written.args):
+        raise ProblemError(f"{show(written, 120)} has the wrong arguments. Write {USAGES[kind]}.")
+    points = written.args[-1] if written.keywords else Number(_USUAL_POINTS)
+    if not isinstance(points, Number) or not 3 <= points.value <= _MOST_WRITTEN:
+        raise ProblemError(f"points is {show(points)}. Give a number from 3 to {_MOST_WRITTEN:,}.")
+    if kind == "convolve":
+        body, variable, limits = _convolution(args[0], args[1], args[2], inputs)
+    elif isinstance(args[1], Name) and args[1].name not in parameters:
+        body, variable = substitute(expand_derivatives(args[0]), {args[1]: VARIABLE}), args[1].name
+        limits = [as_real(limit, f"A limit of {kind}") for limit in args[2:]]
+    else:
+        raise ProblemError(
+            f"In {USAGES[kind]} the second argument must be a name of its own, but it is {show(args[1], 60)}. Choose "
+            "one that is not declared."
+        )
+    if Name("inf") in walk(*limits):
+        raise ProblemError(f"{kind} needs finite limits. Give one beyond which the rest is negligible.")
+    if kind == "root":
+        return _root(as_real(body, "root"), variable, limits, inputs)
+    if kind == "sum":
+        found = [_sum(part, variable, limits, inputs) for part in parts(body)]
+    else:
+        found = [_integral(part, variable, limits, inputs, int(points.value)) for part in parts(body)]
+    return pair(*found) if is_complex(body) else found[0]
+
+
+def _convolution(first: Node, second: Node, time: Node, inputs: Collection[str]) -> tuple[Node, str, list[Node]]:
+    """Each factor starts at zero or at its input's first point, so their order does not matter."""
+    if isinstance(time, Number) or is_complex(time) or time not in walk(first, second):
+        raise ProblemError(
+            f"In {USAGES['convolve']} the last argument must be the variable of the other two, but they do not use "
+            f"{show(time, 60)}. Write a shift into one of them, as in response(t - shift)."
+        )
+    first, second = (substitute(expand_derivatives(each), {time: VARIABLE}) for each in (first, second))
+    low, high = _start(second, inputs), call("-", time, _start(first, inputs))
+    body = complex_call("*", substitute(first, {VARIABLE: call("-", time, VARIABLE)}), second)
+    return body, "s", [call("min", low, high), high]
+
+
+def _start(factor: Node, inputs: Collection[str]) -> Node:
+    starts = [
+        start
+        for use in _uses(factor)
+        for axis, arg in enumerate(use.args if use.name in inputs else ())
+        if (start := solved_for(call("-", arg, Apply(first_point(use.name, axis), (), ())), VARIABLE))
+    ]
+    for other in starts[1:]:
+        starts[0] = call("min", starts[0], other)
+    return starts[0] if starts else ZERO
+
+
+def _uses(body: Node) -> list[Apply]:
+    """The declared functions that the variable reaches into."""
+    return [use for use in walk(body) if isinstance(use, Apply) and VARIABLE in walk(use)]
+
+
+def _hidden(body: Node, inputs: Collection[str]) -> str | None:
+    return next((use.name for use in _uses(body) if use.name not in inputs), None)
+
+
+def _routine(kind: str, body: Node, variable: str, limits: Sequence[Node], weight: str = "") -> Node:
+    """Lambda lifting: the parts of the body that are free of the variable become arguments."""
+    free = [node for node in largest_without([body], [VARIABLE]) if not isinstance(node, Number)]
+    closed = substitute(body, dict(zip(free, placeholders(len(free)), strict=True)))
+    return Call(Routine(kind, closed, variable, weight), (*limits, *free))
+
+
+def _root(body: Node, variable: str, limits: Sequence[Node], inputs: Collection[str]) -> Node:
+    if name := _hidden(body, inputs):
+        raise ProblemError(f"root cannot search along {name}, which is not a formula or an input. Use one that is.")
+    if VARIABLE not in walk(body):
+        raise ProblemError(f"In root, {show(body, 80)} does not use {variable}. Name the variable to solve for.")
+    return _routine("root", body, variable, limits)
+
+
+def _sum(body: Node, variable: str, limits: Sequence[Node], inputs: Collection[str]) -> Node:
+    ends, name = [limit.value for limit in limits if isinstance(limit, Number)], _hidden(body, inputs)
+    count = ends[1] - ends[0] + 1 if len(ends) == 2 else math.nan
+    if any(end % 1 != 0 for end in ends) or count > MAX_TERMS:
+        raise ProblemError(f"The sum over {variable} {_FAILURES['sum']}.")
+    if count <= (_MOST_WRITTEN if name else _FEW_TERMS):
+        return sum_of(plug_in(body, {VARIABLE: Number(ends[0] + step)}) for step in range(int(count)))
+    if name:
+        raise ProblemError(
+            f"A sum over {name} needs constant limits, with at most {_MOST_WRITTEN:,} terms. To end it sooner, sum "
+            f"where({variable} <= last, ..., 0)."
+        )
+    return ZERO if body is ZERO else _routine("sum", body, variable, limits)
+
+
+def _integral(body: Node, variable: str, limits: Sequence[Node], inputs: Collection[str], points: int) -> Node:
+    if VARIABLE not in walk(body):
+        return call("*", body, call("-", limits[1], limits[0]))
+    if _hidden(body, inputs):
+        return _by_fixed_rule(body, limits, points)
+    for use in reversed(_uses(body)):
+        # An input that is a factor becomes the rule's weight function, and its argument the variable.
+        is_plain = use.orders == (0,) and is_affine(use.args[0], [VARIABLE]) and is_affine(body, [use])
+        if is_plain and isinstance(slope := differentiate(use.args[0], VARIABLE), Number) and slope.value:
+            offset = plug_in(use.args[0], {VARIABLE: ZERO})
+            factor = plug_in(differentiate(body, use), {VARIABLE: call("/", call("-", VARIABLE, offset), slope)})
+            ends = [plug_in(use.args[0], {VARIABLE: limit}) for limit in limits]
+            weighted = call("/", _routine("integral", factor, variable, ends, use.name), slope)
+            return call("+", weighted, _integral(plug_in(body, {use: ZERO}), variable, limits, inputs, points))
+    return _routine("integral", body, variable, limits)
+
+
+def _by_fixed_rule(body: Node, limits: Sequence[Node], points: int) -> Node:
+    """Fejér's second rule, checked against that on every other point."""
+    (nodes, weights), width = _fejer(points // 2 * 2 + 2), call("-", limits[1], limits[0])
+    terms = [plug_in(body, {VARIABLE: call("+", limits[0], call("*", Number(float(x)), width))}) for x in nodes]
+
+    def total(weights: Floats, terms: Sequence[Node]) -> Node:
+        return sum_of(call("*", Number(float(weight)), term) for weight, term in zip(weights, terms, strict=True))
+
+    fine, coarse = total(weights, terms), total(_fejer(points // 2 + 1)[1], terms[1::2])
+    allowed = total(_FIXED_TOLERANCE * weights, [call("abs", term) for term in terms])
+    return call("*", width, call("checked", fine, call("-", allowed, call("abs", call("-", fine, coarse)))))
+
+
+def _fejer(num_intervals: int) -> tuple[Floats, Floats]:
+    """The nodes and weights on (0, 1)."""
+    angles, odd = np.pi * np.arange(1, num_intervals) / num_intervals, np.arange(1, num_intervals, 2)
+    return (1 - np.cos(angles)) / 2, 2 * np.sin(angles) / num_intervals * (np.sin(np.outer(angles, odd)) / odd).sum(1)
