@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from retrodict.studies.design import suggest
     from retrodict.studies.evaluation import evaluate
     from retrodict.studies.log_likelihood import log_likelihood
+    from retrodict.studies.profiles import profile
     from retrodict.studies.simulation import simulate
     from retrodict.studies.sweeps import sweep
 
@@ -33,6 +34,7 @@ __all__ = [
     "fit_each",
     "load",
     "log_likelihood",
+    "profile",
     "simulate",
     "suggest",
     "sweep",
@@ -47,6 +49,7 @@ _HOMES = {
     "evaluate": "studies.evaluation",
     "fit_each": "batch.batch",
     "log_likelihood": "studies.log_likelihood",
+    "profile": "studies.profiles",
     "simulate": "studies.simulation",
     "suggest": "studies.design",
     "sweep": "studies.sweeps",

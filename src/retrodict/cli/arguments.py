@@ -91,6 +91,15 @@ def _add_studies(command: Any) -> None:
     compare.add_argument("fits", nargs="+", type=Path, metavar="FIT")
     _csv(compare, "also write the table to this file")
 
+    profile = command("profile", "profiles", "find profile likelihoods: what the readings alone say of each parameter")
+    _posterior(profile)
+    profile.add_argument(
+        "names", nargs="*", metavar="NAME", help="parameters or derived quantities (default: the former)"
+    )
+    profile.add_argument("--json", action="store_true", help="print the intervals as JSON")
+    _figure_options(profile, "FIT-profile")
+    _workers(profile)
+
     suggest = command("suggest", "studies", "rank candidate measurements by the information they would give")
     _posterior(suggest)
     suggest.add_argument("table", type=Path, metavar="CANDIDATES")
@@ -138,7 +147,7 @@ def _posterior(command: argparse.ArgumentParser) -> None:
 
 
 def _figure_options(command: argparse.ArgumentParser, folder: str) -> None:
-    command.add_argument("--format", action="append", metavar="NAME", help="pdf (the default), svg or png; repeatable")
+    command.add_argument("--format", action="append", metavar="NAME", help="pdf, svg or png; repeatable")
     command.add_argument("--width", type=float, metavar="MM", help="default: 85 for one panel, and 170 for more")
     command.add_argument("--out", type=Path, metavar="DIR", help=f"default: {folder}")
 

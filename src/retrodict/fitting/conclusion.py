@@ -35,7 +35,7 @@ from retrodict.version import __version__
 _FITTED_DRAWS, _FITTED_NUMBERS, _SLOW_FITTED_DRAWS = 1000, 2_000_000, 16
 """How many predictions at the readings are stored for checks and plots: bounded in size, and few if each is a run."""
 _FITTED_SECONDS = 0.1
-_MOST_UNKNOWNS = 300
+MOST_UNKNOWNS = 300
 """For the two point estimates, the mode and the best fit. Each step of their search takes a run for each unknown."""
 
 
@@ -200,15 +200,21 @@ def _best_fit(target: Target, z: Floats, setup: Setup) -> tuple[dict[str, float]
         is_within = ((top >= z.min(0)) & (top <= z.max(0)))[axes].all()
         if not is_within and log_likelihood > scored.max() + 1:
             return {}, None
-    scoring = likelihood.model_parameters | symbols_in(*(n for o in likelihood.observations for n in o.spec.nodes))
-    idle = set(prior.unknowns) - scoring
-    idle |= {name for name, node in setup.resolver.definitions.items() if symbols_in(node) & idle}
+    idle = idle_names(setup)
     return {name: x for name, x in _named(target, top).items() if name.partition("[")[0] not in idle}, log_likelihood
+
+
+def idle_names(setup: Setup) -> set[str]:
+    """The unknowns that only priors use, and the definitions that use those. The likelihood says nothing of them."""
+    likelihood = setup.likelihood
+    scoring = likelihood.model_parameters | symbols_in(*(n for o in likelihood.observations for n in o.spec.nodes))
+    idle = set(setup.prior.unknowns) - scoring
+    return idle | {name for name, node in setup.resolver.definitions.items() if symbols_in(node) & idle}
 
 
 def _can_climb(target: Target) -> bool:
     """Over a network's weights a peak means nothing, and for a slow or large model the search costs too much."""
-    return not target.latent and not target.predictor.is_slow and 0 < target.dimension <= _MOST_UNKNOWNS
+    return not target.latent and not target.predictor.is_slow and 0 < target.dimension <= MOST_UNKNOWNS
 
 
 def _named(target: Target, z: Floats) -> dict[str, float]:

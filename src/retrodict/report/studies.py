@@ -1,4 +1,4 @@
-"""The plots of calibrations and sweeps."""
+"""The plots of calibrations, sweeps and profiles."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from scipy.special import bdtrik
 
 from retrodict.language.arrays import Floats
-from retrodict.report.canvas import BLUE, GREY, RED, Panel, label_axes, plain
+from retrodict.numerics.rows import Columns
+from retrodict.report.canvas import BLUE, GREY, LOG_RATIO, RED, Panel, label_axes, plain
 
-_MOST_PANELS, _NUM_BINS = 12, 10
+_MOST_PANELS, _NUM_BINS, _LOWEST = 12, 10, -3.8
 
 
 def rank_panels(ranks: Mapping[str, Floats]) -> list[Panel]:
@@ -36,6 +37,33 @@ def sweep_panels(
         panels.append(Panel(f"{name} against {setting}. Grey fits did not converge.", draw))
     draw = partial(_draw_sweep, setting, values, "relative L2 error", np.array([errors]), colours, None)
     return [*panels, Panel("The error of the posterior mean against the reference.", draw)] if errors else panels
+
+
+def profile_panels(
+    points: Mapping[str, Columns], units: np.ndarray, top: float, roots: Mapping[int, float]
+) -> list[Panel]:
+    caption = "Profile likelihoods. An interval holds the values at which the curve lies above its level's line."
+    labels = [f"{name} ({unit})" if unit else name for name, unit in zip(points, units, strict=True)]
+    return [
+        Panel(
+            caption,
+            partial(_draw_profile, label, x["value"], x["log_likelihood"] - top, roots),
+            is_small=len(points) > 4,
+        )
+        for label, x in zip(labels, points.values(), strict=True)
+    ]
+
+
+def _draw_profile(label: str, values: Floats, heights: Floats, roots: Mapping[int, float], ax: Axes) -> None:
+    for level, root in roots.items():
+        ax.axhline(-(root**2) / 2, color=GREY, linestyle="--", linewidth=0.8)
+        place = (1, -(root**2) / 2, f"{level}%")
+        ax.text(*place, transform=ax.get_yaxis_transform(), ha="right", va="bottom", color=GREY, fontsize="small")
+    inside = np.flatnonzero(heights > min(_LOWEST, heights.max() - 1))
+    shown = slice(max(inside[0] - 1, 0), inside[-1] + 2)
+    ax.plot(values := values[shown], heights[shown], color=BLUE, linewidth=1.2, marker="o", markersize=2)
+    ax.set(xscale="log" if values[-1] > LOG_RATIO * values[0] > 0 else "linear", ylim=(_LOWEST, 0.2))
+    label_axes(ax, label, "log likelihood less the best")
 
 
 def _counts(ranks: Floats) -> np.ndarray:

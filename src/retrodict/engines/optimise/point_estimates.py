@@ -62,7 +62,7 @@ def _maximise(objective: Objective, z: Floats) -> Floats | None:
     objective.prior_precision = np.maximum(finite(-np.diagonal(hessian)), 1e-8)
     ends = Optimiser(objective, TOLERANCE, MAX_STEPS, _is_promising).run(searches_from(starts, damping=0.1))
     best = ends["log_density"].argmax()
-    return ends["z"][best] if ends["predicted_gain"][best] < STUCK else _cross_entropy(objective, ends["z"][best], z)
+    return ends["z"][best] if ends["predicted_gain"][best] < STUCK else cross_entropy(objective, ends["z"][best], z)
 
 
 def _is_promising(searches: Searches) -> np.ndarray:
@@ -71,7 +71,7 @@ def _is_promising(searches: Searches) -> np.ndarray:
     return (hoped >= searches["log_density"].max()) & ((searches["num_steps"] <= 10) | (searches["mean_gain"] > 1e-5))
 
 
-def _cross_entropy(objective: Objective, point: Floats, draws: Floats) -> Floats:
+def cross_entropy(objective: Objective, point: Floats, draws: Floats) -> Floats:
     """Cross-entropy method (Rubinstein 1999), for where gradients mislead: a cloud shrinks around its best quarter."""
     rng, count = np.random.default_rng(0), max(64, 8 * len(point))
     movable = np.isin(np.arange(len(point)), [*objective.signal, *objective.noise])

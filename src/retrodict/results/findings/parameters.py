@@ -6,6 +6,7 @@ from scipy import special
 from retrodict.errors import Finding, listing
 from retrodict.language.arrays import Array, Floats
 from retrodict.priors.distributions.spec import DistributionSpec
+from retrodict.results.findings.sensitivity import check_sensitivity
 from retrodict.results.result import Result
 
 # Heuristics, each of which trades missed faults against needless warnings.
@@ -19,7 +20,7 @@ _FLAT = ("uniform", "loguniform")
 
 def check_priors(result: Result, z: Floats, excused: set[str]) -> list[Finding]:
     """`z` are the draws as standard normals. The `excused` parameters are wide for a reason already reported."""
-    prior, findings, unmoved = result.setup.prior, [], []
+    prior, findings, unmoved, pulled = result.setup.prior, [], [], []
     for name, unknown in prior.unknowns.items():
         if unknown.spec is None or unknown.needs or unknown.spec.family.discrete:
             continue
@@ -41,13 +42,14 @@ def check_priors(result: Result, z: Floats, excused: set[str]) -> list[Finding]:
                     "against the data. Check the units, and widen the prior."
                 )
                 findings.append(Finding("prior_conflict", message))
+                pulled.append(label)
     if unmoved:
         message = (
             f"The data hardly narrow {listing(unmoved)}, so what is reported is the prior. Say so when you quote it, "
             "or ask `retrodict suggest` what to measure."
         )
         findings.append(Finding("prior_dominates", message))
-    return findings
+    return findings + check_sensitivity(result, {*excused, *unmoved, *pulled})
 
 
 def _widest_gap(z: Floats) -> float:
@@ -55,11 +57,16 @@ def _widest_gap(z: Floats) -> float:
     return float(np.diff(np.sort(special.ndtr(z))).max(initial=0)) * min(1, len(z) / 400)
 
 
+def is_bounded(spec: DistributionSpec, side: str) -> bool:
+    """Whether the user set a "lower" or an "upper" bound."""
+    return spec.name in _FLAT or side in spec.arguments
+
+
 def _cut_at(spec: DistributionSpec, bounds: tuple[Array, Array], z: Floats) -> float | None:
     """The bound that the user set, if the posterior is still dense there."""
     for key, side, bound in zip(("lower", "upper"), (1, -1), bounds, strict=True):
         inset = special.ndtr(side * z)
-        if (spec.name in _FLAT or key in spec.arguments) and np.mean(inset < _EDGE_WIDTH * inset.std()) > _EDGE_MASS:
+        if is_bounded(spec, key) and np.mean(inset < _EDGE_WIDTH * inset.std()) > _EDGE_MASS:
             return float(np.ravel(bound)[0])
     return None
 
