@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from retrodict.engines.gibbs.engine import sample_groups
+from retrodict.engines.gibbs.groups import Groups
 from retrodict.errors import Finding, ProblemError
 from retrodict.fitting.choice import Choice, automatic
 from retrodict.inference.engine import Draws, Engine
@@ -68,6 +70,9 @@ def _from_prior(target: Target, context: Context) -> Draws:
 
 def _first_to_converge(target: Target, asked: Choice | None, context: Context) -> tuple[Choice, Draws]:
     """If none converges, the first is reported, as it suits the problem best."""
+    groups = None if asked or context.max_runs else Groups.of(target)
+    if groups and (draws := sample_groups(groups, context.within("gibbs"))):
+        return Choice("gibbs", f"the {len(groups.own):,} groups share at most their noise", {}), draws
     first, *others = [asked] if asked else automatic(target)
     if reason := (engine := first.build()).refuses(target):
         raise ProblemError(reason)

@@ -10,6 +10,8 @@ LONG_AS_LAST_RESORT = 1800.0  # For a direct fit, once the emulator has not conv
 _EMULATOR_SECONDS = 5.0  # With six axes.
 _NUTS_START, _NUTS_GRADIENTS = 3.0, 40_000  # Importing JAX and compiling; and warm-up and sampling together.
 _DRAWS_PER_GRADIENT = 4  # At least, since chains cannot share work as a batch does.
+MANY_GROUPS = 280
+"""With more per-group unknowns the usual search for modes is left out, as it costs their number cubed."""
 _EASY_IF_POOLED, _EASY_IF_NESTED, _EASY = 3, 14, 40
 """Past so many unknowns, importance weights soon degenerate. Priors that use other unknowns make funnels."""
 

@@ -32,6 +32,7 @@ _ENGINES = {
     "smc": "by adaptive importance sampling and sequential Monte Carlo from a multi-start search for modes, with "
     "weights checked by Pareto k (Vehtari et al. 2024)",
     "nuts": "with the No-U-Turn sampler (Hoffman and Gelman 2014)",
+    "gibbs": "by Metropolis-within-Gibbs sampling of each group, from a multi-start search for its mode (Tierney 1994)",
     "emulator": "through an emulator of the model's outputs, whose error was carried into the posterior",
 }
 

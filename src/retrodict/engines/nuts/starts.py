@@ -10,6 +10,7 @@ from numpy.random import Generator
 
 from retrodict.engines.nuts.metric import MAX_DENSE, Metric
 from retrodict.engines.optimise.search import find_modes
+from retrodict.inference.costs import MANY_GROUPS
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats
 from retrodict.numerics.differences import forward_jacobian
@@ -20,8 +21,6 @@ from retrodict.runtime.compilation import Compiled
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-MANY_GROUPS = 280
-"""With more per-group unknowns, starts come from gradients alone, as the search for modes costs their number cubed."""
 STARTS_PER_CHAIN, MAX_STEPS = 3, 300  # Of L-BFGS. More would find more modes, at a gradient a step.
 NUM_EQUILIBRATIONS, NUM_PROBES = 6, 8  # Rough sds are enough, since the warm-up corrects them.
 _SPREAD = "The posterior is spread over many peaks, which chains cannot weigh."

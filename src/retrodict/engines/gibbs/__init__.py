@@ -1,0 +1,1 @@
+"""Many groups that share nothing but their noise, sampled side by side."""
