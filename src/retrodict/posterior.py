@@ -17,6 +17,7 @@ from retrodict.inference.setup import Setup
 from retrodict.models.simulator.cache.store import copy_database
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, check_keys
+from retrodict.report.progress import with_notebook_bar
 from retrodict.results import prediction
 from retrodict.results.claim import claimed
 from retrodict.results.folder import (
@@ -44,6 +45,7 @@ Location: TypeAlias = str | os.PathLike[str]
 What: TypeAlias = str | Sequence[str] | None
 
 
+@with_notebook_bar(is_whole_fit=True)
 def fit(
     problem: Problem | Location, *, out: Location | None = None, report: bool = True, **options: Any
 ) -> "Posterior":
@@ -52,7 +54,8 @@ def fit(
     With `out`, results, simulator runs and checkpoints go to that folder, and the same call again resumes.
     Options: `seed` (0), `engine` ("auto", "grid", "smc", "nuts" or "emulator"), `ess` (2000, the effective size to
     reach), `workers`, `executor` and `scheduler` (where simulator runs go), `audit` (compare solver and B-PINN),
-    `fresh` (reuse nothing in `out`), `progress` (called with a task, the amount done and the total), and `time_left`
+    `fresh` (reuse nothing in `out`), `progress` (called with a task, the amount done and the total; None hides
+    the bar of a notebook), and `time_left`
     (called with None, or with `seconds` and their `bound`). A KeyboardInterrupt carries the estimate `best_so_far`.
 
     >>> import retrodict as rd
@@ -172,6 +175,7 @@ class Posterior:
         with self._workspace.in_use():
             yield Options(seed=self.info["seed"], **options).context(self._workspace)
 
+    @with_notebook_bar(is_whole_fit=True)
     def update(
         self, data: Any, *, block: int | None = None, out: Location | None = None, report: bool = True, **options: Any
     ) -> "Posterior":
@@ -187,6 +191,7 @@ class Posterior:
         result = history.after(self.result, num_rows, self._like_before(options), self._workspace)
         return Posterior(result, self._workspace)
 
+    @with_notebook_bar()
     def history(self, counts: Sequence[int] | None = None, **options: Any) -> "DataFrame":
         """The summary after each count of rows, with the information gained over the prior in bits.
 
@@ -275,7 +280,7 @@ def frame(columns: Mapping[str, Any]) -> "DataFrame":
 
 def as_options(given: Mapping[str, Any]) -> Options:
     check_keys(given, list(Options.__dataclass_fields__), "The call")
-    return Options(**given)
+    return Options(**{key: x for key, x in given.items() if (key, x) != ("progress", None)})
 
 
 def fit_setup(

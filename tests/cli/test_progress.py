@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 import retrodict as rd
-from retrodict.cli import progress
+from retrodict.cli.progress import ProgressDisplay
+from retrodict.report import progress
 from retrodict.runtime import forecast
 from retrodict.runtime.forecast import Forecast, TimeLeft
 
@@ -36,7 +37,7 @@ def test_the_time_left_follows_the_recent_rate_and_is_unknown_without_one(clock)
 
 
 def test_a_line_in_a_log_has_the_time_left_until_that_runs_out(clock, capsys):
-    display = progress.ProgressDisplay(is_whole_fit=True)
+    display = ProgressDisplay(is_whole_fit=True)
     display.time_left(TimeLeft(191, "at least"))
     for clock.now in (5, 11, 12, 200):
         display("Sampling", 3, 10)
@@ -47,7 +48,7 @@ def test_one_bar_spans_the_tasks_and_never_moves_back(clock, monkeypatch):
     terminal = io.StringIO()
     monkeypatch.setattr(terminal, "isatty", lambda: True)
     monkeypatch.setattr(sys, "stderr", terminal)
-    display, shown = progress.ProgressDisplay(is_whole_fit=True), []
+    display, shown = ProgressDisplay(is_whole_fit=True), []
     for clock.now, task, seconds in [(10, "Warming up", 30), (30, "Sampling", 10), (40, "Tempering", 80)]:
         display.time_left(TimeLeft(seconds, "about"))
         display(task, 0, None)

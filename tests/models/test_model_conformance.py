@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import special, stats
 from target_kit import ready
+from umbridge_kit import serving
 
 import retrodict as rd
 from retrodict.fitting.run import Options, run_fit
@@ -30,6 +31,7 @@ DIFFUSION = {
 }
 OPAQUE = ("/problem", "/summary", "/columns", "/reported", "/values", "/record")
 """Their keys are the user's names, or depend on the engine."""
+STARTED, SERVERS = ExitStack(), []
 PROGRAM = """import math, sys
 times = map(float, open(sys.argv[2]).read().split()[1:])
 open(sys.argv[3], "w").write("u\\n" + "".join(f"{math.exp(-float(sys.argv[1]) * t)!r}\\n" for t in times))
@@ -52,6 +54,19 @@ def command(folder):
     return {"model": {"command": words, "conditions": ["t"], "outputs": ["u"]}}
 
 
+def server(folder):
+    if not SERVERS:
+        SERVERS.append(STARTED.enter_context(serving(folder / "runs.txt"))[0])
+    return {"model": {"url": SERVERS[0], "name": "decay", "conditions": ["t"], "outputs": ["u"]}, "engine": "emulator"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stop_the_server():
+    with STARTED:
+        yield
+    SERVERS.clear()
+
+
 def table(folder):
     k, t = (each.ravel() for each in np.meshgrid(np.geomspace(0.15, 6, 40), [*T, *LATER]))
     np.savetxt(folder / "runs.csv", np.c_[k, t, np.exp(-k * t)], delimiter=",", header="k,t,u", comments="")
@@ -63,6 +78,7 @@ SECTIONS = {
     "function": lambda _: {"model": {"function": in_numpy, "outputs": ["u"]}},
     "traced function": lambda _: {"model": {"function": in_jax, "outputs": ["u"]}},
     "command": command,
+    "server": server,
     "table": table,
     "ode": lambda _: {"model": EQUATIONS},
     "finite volumes": lambda _: {"model": DIFFUSION, "define": {"u": "w(pi/2, t)"}},

@@ -20,6 +20,7 @@ from retrodict.posterior import Location, Posterior, as_options, as_problem, fra
 from retrodict.problem.dataset import label_of
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, check_type
+from retrodict.report.progress import with_notebook_bar
 from retrodict.results.claim import claimed
 from retrodict.results.folder import REPORT_FILE, SIGNATURES, check_replaceable, is_replaceable
 from retrodict.results.storage import POSTERIOR_FILE
@@ -111,6 +112,7 @@ class Batch(Mapping[Any, Posterior]):
         return "\n\n".join(filter(None, [*parts, bullets([*self.notes, *doubts])]))
 
 
+@with_notebook_bar()
 def fit_each(
     problem: Problem | Location,
     by: str | Sequence[str],

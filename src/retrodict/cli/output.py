@@ -67,7 +67,7 @@ def working(arguments: Namespace, is_whole_fit: bool = False) -> Iterator[dict[s
     names = ("seed", "engine", "ess", "workers", "scheduler", "audit", "fresh")
     given = {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
     with closing(ProgressDisplay(is_whole_fit)) as display, redirect_stdout(sys.stderr):
-        yield given | {"progress": display} | ({"time_left": display.time_left} if is_whole_fit else {})
+        yield given | display.options
 
 
 def beside_fit(arguments: Namespace, suffix: str) -> Path:

@@ -11,12 +11,13 @@ from retrodict.problem.problem import Problem
 KINDS = {
     "function": "retrodict.models.simulator.function:function_model",
     "command": "retrodict.models.simulator.command:command_model",
+    "url": "retrodict.models.simulator.umbridge:umbridge_model",
     "table": "retrodict.models.table.model:table_model",
     "states": "retrodict.models.method:equation_model",
 }
 """The key that marks each kind, and what builds it. Each is imported only when it is used."""
-PROGRAMS = {"function", "command"}
-"""The kinds that run the user's code as soon as they are built."""
+PROGRAMS = {"function", "command", "url"}
+"""The kinds that run the user's code, or reach a server, as soon as they are built."""
 
 
 def build_model(problem: Problem, stored: Signature | None = None) -> Model:

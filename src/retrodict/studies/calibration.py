@@ -20,6 +20,7 @@ from retrodict.numerics.rows import thinned
 from retrodict.posterior import Location, as_options, as_problem, frame
 from retrodict.problem.dataset import Dataset
 from retrodict.problem.problem import Problem
+from retrodict.report.progress import with_notebook_bar
 from retrodict.runtime.context import silent
 from retrodict.studies.parallel import LOADING, each
 from retrodict.studies.simulation import design_of, make_data
@@ -91,6 +92,7 @@ class Calibration:
         return self.verdict
 
 
+@with_notebook_bar()
 def calibrate(
     problem: Problem | Location, *, fits: int = 100, simulate_with: Problem | Location | None = None, **options: Any
 ) -> Calibration:

@@ -18,6 +18,7 @@ from retrodict.language.arrays import Floats
 from retrodict.numerics.rows import Columns, joined, take, thinned
 from retrodict.posterior import Location, Posterior, as_posterior, frame
 from retrodict.problem.settings import as_tuple, check_keys, check_type
+from retrodict.report.progress import with_notebook_bar
 from retrodict.results.findings.parameters import is_bounded
 from retrodict.results.folder import write_own
 from retrodict.results.result import Result
@@ -81,6 +82,7 @@ class Profiles:
         return joined({"parameter": np.full(len(x["value"]), name), **x} for name, x in self.points.items())
 
 
+@with_notebook_bar()
 def profile(posterior: Posterior | Location, names: str | Sequence[str] = (), **options: Any) -> Profiles:
     """The highest likelihood at each value of a quantity, with the other parameters free within their priors' support.
 

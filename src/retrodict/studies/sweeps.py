@@ -15,6 +15,7 @@ from retrodict.posterior import Location, Posterior, as_options, as_problem, fit
 from retrodict.priors.distributions.spec import FAMILIES
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, check_type
+from retrodict.report.progress import with_notebook_bar
 from retrodict.results import quantities
 from retrodict.results.grids import domain_grid
 from retrodict.studies.simulation import simulate
@@ -67,6 +68,7 @@ class Sweep:
         return repr(self.table)
 
 
+@with_notebook_bar()
 def sweep(
     problem: Problem | Location,
     setting: str,

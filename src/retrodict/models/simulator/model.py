@@ -26,7 +26,7 @@ MAX_NUMBERS = 2**24
 
 @dataclass(frozen=True, kw_only=True)
 class SimulatorSettings:
-    """The keys of `[model]` that both kinds take."""
+    """The keys of `[model]` that every kind takes."""
 
     conditions: str | Sequence[str] = ()
     files: str | Sequence[str | os.PathLike] = ()
