@@ -85,6 +85,7 @@ def test_a_position_settles_a_repeated_name(read):
         ("0,1\n1,2\n", [3], "has 2 columns"),
         ("0,1\n1,2\n", [0], "counted from 1"),
         ("0,n.d.\n1,2\n2,3\n", [1, 2], "row 1, column 2: 'n.d.'"),
+        ("t,y\nl0,1\n1,2\n2,3\n", [2, 1], "row 2, column 't': 'l0'"),
         ("0,1,2\n1,2\n2,3,4\n", [1, 2], "row 2: the other rows have 3"),
         ("0,1\n1,2\nRun 2\n0,5\n1,6\n", [1, 2], "2 tables of numbers, in rows 1 to 2, 4 to 5"),
         ("a,b\nc,d\n", [1], "no rows of numbers"),
@@ -96,7 +97,7 @@ def test_doubtful_positions_are_refused(read, text, wanted, message):
 
 
 def test_a_first_row_that_is_left_out_is_reported(read):
-    table = read("l0,1\n1,2\n2,3\n", [1, 2])
+    table = read("Gain,1\n1,2\n2,3\n", [1, 2])
     assert table.rows.tolist() == [2, 3] and "row 1" in table.cautions[0]
 
 
@@ -139,6 +140,7 @@ def test_tables_of_other_columns_may_be_counted_where_that_leaves_no_doubt(read)
     [
         ("t,400,450.5\n0,1,3\n1,2,4\n", "t"),
         ("Scan\nt;400;450,5\ns;V;V\n0;1;3\n1;2;4\n", "t"),
+        ("t,400,450.5,Remarks\n0,1,3,cloudy\n1,2,4,\n", "t"),
         ("t 400 450.5\n0 1 3\n1 2 4\n", "t"),
         ("t,400,450.5\n0,1,3\n1,2,4\n", 1),
         (",400,450.5\n0,1,3\n1,2,4\n", 1),
@@ -195,7 +197,7 @@ def test_rows_of_missing_values_keep_their_place_in_a_matrix(read):
     assert_array_equal(as_grid(read("nan,nan\n1,2\nnan,nan\n3,4\n", "yxn", shape=MATRIX))[[1, 3]], [[1, 2], [3, 4]])
 
 
-@pytest.mark.parametrize("text", [",1,2\nA,5,6\nB,7,8\n", ",0,1\n0,5,6\n1,7,8\n"])
+@pytest.mark.parametrize("text", [",1,2\nA,5,6\nB,7,8\n", ",0,1\n0,5,6\n1,7,8\n", "y/x,2,4\n1,5,6\n3,7,8\n"])
 def test_a_matrix_with_named_rows_is_sent_to_wide(read, text):
     with pytest.raises(ProblemError, match=r"seems to name the rows.*wide"):
         read(text, "yxn", shape=MATRIX)

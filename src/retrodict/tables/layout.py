@@ -30,7 +30,7 @@ _TOTAL = re.compile(
     r"( of .*| \(.*\))?\s*:?",
     re.IGNORECASE,
 )
-_NO_READING = re.compile(r"(n\.?d|bdl|blq|blo[dq]|lo[dq]|err(or)?|fail(ed)?)\b|#\w", re.IGNORECASE)
+NO_READING = re.compile(r"(n\.?d|bdl|blq|blo[dq]|lo[dq]|err(or)?|fail(ed)?)\b|#\w", re.IGNORECASE)
 _UNIT = re.compile(r"[^-+\d<>~.,].*|1\s*/.+|10\s*[\^*\u207b\u00b2\u00b3\u2070-\u2079].+", re.DOTALL)
 
 
@@ -183,7 +183,7 @@ class Body:
             return True
         over_numbers = [cell for i, cell in enumerate(cells) if i in self.numeric and not is_missing(cell)]
         units = [
-            cell for cell in over_numbers if is_words(cell) and _UNIT.fullmatch(cell) and not _NO_READING.match(cell)
+            cell for cell in over_numbers if is_words(cell) and _UNIT.fullmatch(cell) and not NO_READING.match(cell)
         ]
         others = set(over_numbers) - set(units)
         labels = [cell for i, cell in enumerate(cells) if i not in self.numeric and is_words(cell)]

@@ -1,6 +1,7 @@
 """Grids of numbers, such as images."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +48,9 @@ class Matrix:
         used = list(range(used[0] if table.is_sheet else 0, used[-1] + 1))
         if not isinstance(columns[used[0]], np.ndarray):
             corner, *below = Table.as_cells(columns[used[0]])
-            if below and (all(map(is_words, below)) or (not corner and all(below))):
+            if below and (
+                all(map(is_words, below)) or (not re.search(r"\d|^nan?$", corner, re.IGNORECASE) and all(below))
+            ):
                 raise ProblemError(
                     f"In {table.label}, column {used[0] + 1} seems to name the rows, but a matrix has only numbers. "
                     f'In place of `matrix`, give wide = {{ names = "{self.columns}", values = "{self.values}" }} and '

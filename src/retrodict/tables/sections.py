@@ -9,7 +9,15 @@ from typing import NamedTuple
 from retrodict.errors import ProblemError, listing
 from retrodict.tables.cells import is_missing, is_value, is_words
 from retrodict.tables.headers import COMMENT_MARK, ColumnQuery, Unsettled
-from retrodict.tables.layout import LOOKAHEAD_ROWS, MAX_DATA_UNDER_TITLE, Row, headers_of, is_comment, is_data
+from retrodict.tables.layout import (
+    LOOKAHEAD_ROWS,
+    MAX_DATA_UNDER_TITLE,
+    NO_READING,
+    Row,
+    headers_of,
+    is_comment,
+    is_data,
+)
 
 Rows = Sequence[Sequence[str]]
 _PATTERN_ROWS = 50  # So many show which columns hold numbers.
@@ -44,7 +52,7 @@ def named_section(query: ColumnQuery, rows: Rows, first: int) -> Section:
     in_file = [sum(index < start for index in _headers_in(rows[:start])) + 1 for start in starts[:50]]
     if query.table > len(starts) and in_file != [query.table]:
         raise ProblemError(
-            f"{query.label} has no table {query.table}: {listing(map(repr, query.names))} head {len(starts)}, in "
+            f"{query.label} has no table {query.table}: the names {listing(map(repr, query.names))} stand only in "
             f"{'rows' if starts[1:] else 'row'} {listing(str(start + 1) for start in starts)}. Correct `table`. "
             "Tables with no names of their own are counted if every column is given by position."
         )
@@ -69,7 +77,7 @@ def _headers_in(rows: Rows) -> Iterator[int]:
 class _Block:
     """Consecutive rows with numbers, less those at the top that are unlike the rest."""
 
-    def __init__(self, rows: Rows, members: list[int], anchored: bool) -> None:
+    def __init__(self, rows: Rows, members: list[int], anchored: bool, shape: str) -> None:
         step = -(-len(members) // _PATTERN_ROWS)
         sample = [rows[i] for i in members[::step]]
         if not anchored:
@@ -82,15 +90,21 @@ class _Block:
         self.width = len(columns)
         self.numeric = [i for i, cells in enumerate(columns) if sum(map(is_value, cells)) > sum(map(is_words, cells))]
         self.num_filled = sum(2 * sum(map(is_value, columns[i])) > len(sample) for i in self.numeric)
-        skipped = next((n for n, i in enumerate(members) if self._fits(rows[i], anchored)), len(members))
+        skipped = next((n for n, i in enumerate(members) if self._fits(rows[i], anchored, shape)), len(members))
         self.title, self.members = members[:skipped], members[skipped:]
 
-    def _fits(self, cells: Sequence[str], anchored: bool) -> bool:
+    def _fits(self, cells: Sequence[str], anchored: bool, shape: str) -> bool:
+        """Numbers after a word are a setting or a header. After a damaged number they are data, and must be refused."""
         held = [cells[i] for i in self.numeric if i < len(cells) and (cells[i].strip() or not anchored)]
-        return bool(held) and not is_words(held[0]) and 2 * len(held) > self.num_filled
+        if not held or 2 * len(held) <= self.num_filled:
+            return False
+        is_whole = len(held) == len(self.numeric) and (anchored or len(cells) == self.width)
+        is_damaged = re.search(r"\d", held[0]) or NO_READING.match(held[0].strip())
+        may_be_data = shape != "wide" and (is_damaged or (shape == "matrix" and len(held) > 2))
+        return not is_words(held[0]) or bool(is_whole and may_be_data and not any(map(is_words, held[1:])))
 
 
-def _blocks(rows: Rows, anchored: bool, split_at_blanks: bool) -> list[_Block]:
+def _blocks(query: ColumnQuery, rows: Rows, anchored: bool) -> list[_Block]:
     groups: list[list[int]] = [[]]
     blanks, num_blank = dict[int, int](), 0
     for index, cells in enumerate(rows):
@@ -102,16 +116,16 @@ def _blocks(rows: Rows, anchored: bool, split_at_blanks: bool) -> list[_Block]:
             num_blank = 0
         elif not is_comment(cells):
             groups.append([])
-    if split_at_blanks:
+    if query.table or query.shape == "matrix":
         usual = min(blanks.values(), default=0)  # Some files are double spaced.
         cuts = [[0, *(n for n, i in enumerate(group) if blanks.get(i, 0) > usual), len(group)] for group in groups]
         groups = [group[a:b] for group, ends in zip(groups, cuts, strict=True) for a, b in pairwise(ends)]
-    return [block for group in groups if group and (block := _Block(rows, group, anchored)).members]
+    return [block for group in groups if group and (block := _Block(rows, group, anchored, query.shape)).members]
 
 
 def unnamed_section(query: ColumnQuery, rows: Rows, *, anchored: bool) -> tuple[Row, Section]:
     """A table found by its numbers, from its first row of data; and its header, numbered 0 if it has none."""
-    found = _blocks(rows, anchored, bool(query.table) or query.shape == "matrix")
+    found = _blocks(query, rows, anchored)
     # Settings above or below the data are a few rows long, or have a single column of numbers.
     blocks = [block for block in found if block.width >= max(query.places, default=0)] or found
     blocks = [block for block in blocks if len(block.numeric) > 1] or blocks

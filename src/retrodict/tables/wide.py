@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from retrodict.errors import ProblemError, listing
 from retrodict.tables.cells import is_value
 from retrodict.tables.headers import ColumnQuery, Key
@@ -48,10 +50,11 @@ class Wide:
             )
         for i in sorted(set(range(len(headers))) - kept - set(others)):
             table.note(f"Column {i + 1} has no name, and is not read.", i > 0 and any(Table.as_cells(table.load(i))))
-        if odd := _odd_ones([headers[i] for i in others]):
-            table.note(
-                f"{self.names} includes {listing(map(repr, odd))}, unlike the rest; `keep` would spare it.", True
-            )
+        odd = [others[i] for i in _odd_ones([headers[i] for i in others])]
+        remarks = {i for i in odd if np.isnan(table.convert(i).values).all()}  # They have no number to lose.
+        others, kept = [i for i in others if i not in remarks], kept | remarks
+        if named := listing(repr(headers[i]) for i in odd if i not in remarks):
+            table.note(f"{self.names} includes {named}, unlike the rest; `keep` would spare it.", True)
         table.note(f"{len(others)} columns become rows, from {headers[others[0]]!r} to {headers[others[-1]]!r}.")
         same = {i: i for i in kept}
         parts = [Part(table, headers[i], f" under {headers[i]}", same | {len(headers): i}) for i in others]
@@ -60,9 +63,9 @@ class Wide:
         return Stack(query, names, parts, table.style, remedy)
 
 
-def _odd_ones(names: Sequence[str]) -> list[str]:
+def _odd_ones(names: Sequence[str]) -> list[int]:
     """Among numbers, or names such as A1 and H12, a temperature or a mean has probably been left in by mistake."""
     forms = ["0" if is_value(name) else re.sub(r"\d+", "0", re.sub(r"[^\W\d]+", "a", name)) for name in names]
     usual, count = Counter(forms).most_common(1)[0]
     is_pattern = "0" in usual and count >= max(2, 0.6 * len(names))
-    return [name for name, form in zip(names, forms, strict=True) if is_pattern and form != usual]
+    return [i for i, form in enumerate(forms) if is_pattern and form != usual]
