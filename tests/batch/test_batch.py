@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +96,30 @@ def test_only_new_and_changed_samples_are_fitted_again():
     assert second["A2"] == first["A2"] and second["A1"] != first["A1"]
     assert_exact(table_in("out")["A1"], wells["A1"])
     assert written(wells, seed=1)["A2"] != first["A2"]
+
+
+def test_a_change_to_a_file_that_the_problem_names_fits_every_sample_again():
+    write_plate(lines(1))
+    problem, stamps = rd.Problem.load("p.toml").replace(title="See 'notes.txt'"), []
+    for text in ("one", "one", "two"):
+        Path("notes.txt").write_text(text)
+        rd.fit_each(problem, "well", out="out", report=False)
+        stamps.append(Path("out/fits/A1/posterior.nc").stat().st_mtime_ns)
+    assert stamps[0] == stamps[1] != stamps[2]
+
+
+def test_a_function_whose_text_is_the_same_but_whose_results_are_not_is_fitted_again():
+    write_plate(wells := lines(1))
+    data, stamps = vars(rd.Problem.load("p.toml").data[0]) | {"observe": "y ~ normal(model, 0.1)"}, []
+    for gain in (1, 1, 2):
+        problem = rd.Problem(
+            parameters={"a": "normal(0, 100)"}, model=partial(lambda g, a, x: g * a * x, gain), data=data
+        )
+        assert_exact(
+            rd.fit_each(problem, "well", out="out", report=False, workers=1).summary().iloc[0], wells["A1"], gain * X
+        )
+        stamps.append(Path("out/fits/A1/posterior.nc").stat().st_mtime_ns)
+    assert stamps[0] == stamps[1]
 
 
 def test_files_inputs_and_filters_are_divided_too():

@@ -1,9 +1,7 @@
 """`fit_each`, and the `Batch` that it gives."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from retrodict.batch.job import Job
 from retrodict.batch.outcomes import STATUSES, Outcome, as_columns, parameter_names, ranked
-from retrodict.batch.samples import Labels, Sample, described, folder_names, split, without_tables
+from retrodict.batch.running import fit_all
+from retrodict.batch.samples import Labels, described, split, without_tables
 from retrodict.errors import ProblemError, choices, encodable, printable
 from retrodict.fitting.choice import asked_engine
 from retrodict.fitting.run import Options, check_stated
@@ -26,16 +25,14 @@ from retrodict.results.folder import REPORT_FILE, SIGNATURES, check_replaceable,
 from retrodict.results.storage import POSTERIOR_FILE
 from retrodict.results.text import aligned, bullets
 from retrodict.runtime.context import silent
-from retrodict.runtime.serialisation import State, fingerprint, replacing
-from retrodict.studies.parallel import as_finished
+from retrodict.runtime.serialisation import replacing
 from retrodict.tables import write_csv
 from retrodict.tables.write import as_integers
-from retrodict.version import __version__
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-TABLE_FILE, FITS_FOLDER, _RECORD_FILE = "fits.csv", "fits", ".outcome.json"
+TABLE_FILE = "fits.csv"
 _TABLE_SIGNATURE = rb"[^\n]*,status,converged,"
 _MOST_PRINTED, _MOST_PRINTED_PARAMETERS, _MOST_EXPLAINED = 20, 5, 5
 
@@ -141,7 +138,7 @@ def fit_each(
     alone = replace(settings, executor=None, scheduler=None, progress=silent, time_left=None)
     job = Job(without_tables(problem), model.signature, columns, alone, is_remote)
     with claimed(folder):
-        outcomes = _fit_all(job, samples, folder, settings, model.identity())
+        outcomes = fit_all(job, samples, folder, settings, model)
         if not any(outcome.summary for outcome in outcomes):
             first = described(columns, outcomes[0].labels)
             raise ProblemError(f"No sample could be fitted. For {first}: {outcomes[0].error}")
@@ -158,63 +155,6 @@ def _check_folder(folder: Path, with_report: bool) -> None:
     check_replaceable(folder / TABLE_FILE, _TABLE_SIGNATURE)
     if with_report:
         check_replaceable(folder / REPORT_FILE, SIGNATURES[REPORT_FILE])
-
-
-def _fit_all(job: Job, samples: Sequence[Sample], folder: Path, settings: Options, identity: State) -> list[Outcome]:
-    """A sample that failed is not recorded, so it is tried again the next time."""
-    (folder / FITS_FOLDER).mkdir(exist_ok=True)
-    stated = job.problem.stated()
-    for source in (*stated["data"], *stated.get("inputs", {}).values()):
-        del source["file"]  # So that more files can be added.
-    shared = fingerprint(
-        [stated, identity, __version__, int(settings.seed), settings.engine, int(settings.ess), settings.audit]
-    )
-    outcomes, pending = list[Outcome](), []
-    for sample, name in zip(samples, folder_names(samples), strict=True):
-        outcomes.append(outcome := Outcome(sample.labels, len(outcomes), f"{FITS_FOLDER}/{name}", error=sample.error))
-        tables = [
-            [t.columns, t.unfiltered, t.rows, t.cautions] for t in (*sample.datasets.values(), *sample.inputs.values())
-        ]
-        key, place = (
-            fingerprint([shared, sample.labels, list(sample.datasets), tables]),
-            folder.absolute() / outcome.folder,
-        )
-        if not sample.error and (settings.fresh or not _restore(outcome, place, key)):
-            (place / _RECORD_FILE).unlink(missing_ok=True)
-            pending.append((outcome, key, (sample, place)))
-    if num_kept := sum(bool(outcome.summary) for outcome in outcomes):
-        settings.progress("Resuming, with fits already made", num_kept, len(samples))
-    context = settings.context()
-    # Where there are fewer samples than cores, each fit has several.
-    each = 1 if job.sends_files else max(context.workers // max(len(pending), 1), 1)
-    job = replace(job, options=replace(job.options, workers=each))
-    with closing(as_finished(job, [task for *_, task in pending], context)) as finished:
-        for done, (index, made) in enumerate(finished, len(samples) - len(pending) + 1):
-            outcome, key, (_, place) = pending[index]
-            _record(outcome, made or {"error": "Its process died, perhaps for lack of memory."}, place, key)
-            settings.progress("Fitting", done, len(samples))
-    return outcomes
-
-
-def _restore(outcome: Outcome, place: Path, key: str) -> bool:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads((place / _RECORD_FILE).read_bytes())
-        if record["key"] == key and (place / POSTERIOR_FILE).exists():
-            outcome.summary, outcome.sketches = record["summary"], record["sketches"]
-    return bool(outcome.summary)
-
-
-def _record(outcome: Outcome, made: State, place: Path, key: str) -> None:
-    if "error" in made:
-        outcome.error = made["error"]
-        return
-    outcome.summary, outcome.sketches = made["summary"], made["sketches"]
-    record = json.dumps({"key": key, "summary": outcome.summary, "sketches": outcome.sketches}).encode()
-    place.mkdir(exist_ok=True)
-    for name, content in (made["files"] | {_RECORD_FILE: record}).items():
-        if not (place / name).exists() or (place / name).read_bytes() != content:
-            with replacing(place / name) as scratch:
-                scratch.write_bytes(content)
 
 
 def _write(batch: Batch, with_report: bool, settings: Options) -> None:

@@ -1,17 +1,18 @@
 """One sample's fit, as a worker makes it."""
 
 import errno
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 
 from retrodict.batch.samples import Sample, described, digest
 from retrodict.errors import ProblemError
 from retrodict.fitting.run import Options
-from retrodict.inference.setup import assemble, check_constant
+from retrodict.inference.setup import Setup, assemble, check_constant
 from retrodict.language.functions import is_text
 from retrodict.language.tree import names_in
 from retrodict.likelihood.signature import Signature
@@ -30,6 +31,13 @@ from retrodict.studies.parallel import LOADING
 _SKETCHES, _SKETCH_POINTS, _SKETCH_DRAWS = 3, 100, 25
 
 
+class Task(NamedTuple):
+    sample: Sample
+    folder: Path
+    earlier: State | None = None
+    """The state of a fit that still holds, unless the user's code now gives other results."""
+
+
 @dataclass(frozen=True)
 class Job:
     """What all the samples of a batch share."""
@@ -41,12 +49,16 @@ class Job:
     sends_files: bool
     """Whether workers may be on other machines."""
 
-    def __call__(self, task: tuple[Sample, Path]) -> State:
-        """The `summary` and `sketches`, with any `files` to be stored; or else an `error`."""
-        sample, folder = task
+    def __call__(self, task: Task) -> State:
+        """The `summary` and `sketches`, with any `files` to be stored; an `error`; or that the fit `still_holds`."""
         try:
-            with nullcontext(folder) if folder.parent.is_dir() else TemporaryDirectory() as place:
-                result = self._fit(sample, Path(place))
+            setup = self._setup(task.sample)
+            if task.earlier is not None and self._is_same_model(setup, task.earlier):
+                return {"still_holds": True}
+            # With one seed for all, the fits' Monte Carlo errors would be alike, and would not average out.
+            options = replace(self.options, seed=int(digest(int(self.options.seed), task.sample.labels)[:8], 16))
+            with nullcontext(task.folder) if task.folder.parent.is_dir() else TemporaryDirectory() as place:
+                result = fit_setup(setup, options, Path(place), False, Workspace(), {}, brief=True).result
                 paths = [Path(place, name) for name in (POSTERIOR_FILE, SUMMARY_FILE, NEXT_RUNS_FILE)]
                 files = {path.name: path.read_bytes() for path in paths if self.sends_files and path.exists()}
             return {"summary": result.summary, "sketches": sketches(result), "files": files}
@@ -55,16 +67,20 @@ class Job:
                 raise
             return {"error": str(error) if isinstance(error, ProblemError) else f"{type(error).__name__}: {error}"}
 
-    def _fit(self, sample: Sample, folder: Path) -> Result:
+    def _setup(self, sample: Sample) -> Setup:
         title = ": ".join(filter(None, [self.problem.title, described(self.columns, sample.labels)]))
         problem = self.problem.replace(title=title, data=[self.problem.data[block] for block in sample.datasets])
         with LOADING:
             model = build_model(self.problem, self.signature)
         check_constant(datasets := list(sample.datasets.values()), model.signature)
-        setup = assemble(problem, model, datasets, sample.inputs)
-        # With one seed for all, the fits' Monte Carlo errors would be alike, and would not average out.
-        seed = int(digest(int(self.options.seed), sample.labels)[:8], 16)
-        return fit_setup(setup, replace(self.options, seed=seed), folder, False, Workspace(), {}, brief=True).result
+        return assemble(problem, model, datasets, sample.inputs)
+
+    def _is_same_model(self, setup: Setup, state: State) -> bool:
+        """Binding a program repeats a run of the fit. Its text may be the same, and a value that it reads may not."""
+        with suppress(ProblemError), (workspace := Workspace()).in_use():
+            setup.model.bind(setup.likelihood.probes, setup, state, self.options.context(workspace))
+            return True
+        return False
 
 
 def sketches(result: Result) -> list[State]:

@@ -1,6 +1,5 @@
 """The batch's report: the doubtful fits, each estimate across the samples, and then every fit."""
 
-import base64
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -13,8 +12,9 @@ from matplotlib.axes import Axes
 from retrodict.batch.outcomes import Outcome, parameter_names
 from retrodict.batch.samples import described
 from retrodict.problem.problem import Problem
-from retrodict.report.canvas import BLUE, GREY, ORANGE, RED, Panel, as_png, label_axes, legend_above, plain, wants_log
-from retrodict.report.page import document
+from retrodict.report.canvas import BLUE, GREY, ORANGE, RED, Panel, label_axes, legend_above, plain, wants_log
+from retrodict.report.page import document, figure
+from retrodict.report.tables import boxed
 from retrodict.runtime.serialisation import State
 
 _MOST_DOUBTFUL, _MOST_ROWS, _MOST_PARAMETERS, _MOST_TICKS = 200, 2000, 12, 16
@@ -26,7 +26,7 @@ def page(
     problem: Problem, columns: Sequence[str], outcomes: Sequence[Outcome], verdict: str, notes: Sequence[str]
 ) -> str:
     doubtful, names = [o for o in outcomes if o.status != "ok"], parameter_names(outcomes)[:_MOST_PARAMETERS]
-    state = "" if not doubtful else "warned" if doubtful[0].status == "check" else "failed"
+    box = boxed(f"<strong>{escape(verdict)}</strong>", outcomes[0].status in ("ok", "check"), bool(doubtful))
     in_order = sorted(outcomes, key=lambda outcome: outcome.position)
     panels = [
         Panel(f"{name}: each sample's median and 95% interval.", partial(_across, name, columns, in_order))
@@ -34,9 +34,9 @@ def page(
     ]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A label in a script that the font lacks is still in the table.
-        plots = "".join(map(_figure, panels))
+        plots = "".join(figure(panel.caption, [panel]) for panel in panels)
     cards = "".join(_card(outcome, columns) for outcome in doubtful[:_MOST_DOUBTFUL])
-    body = f"""<p class="verdict {state}"><strong>{escape(verdict)}</strong></p>
+    body = f"""{box}
 {_items(notes)}
 {f"<h2>Doubtful fits</h2>{cards}{_rest(len(doubtful) - _MOST_DOUBTFUL)}" if doubtful else ""}
 <h2>Across the samples</h2>
@@ -47,13 +47,6 @@ def page(
 <h2>The problem</h2>
 <pre>{escape(tomli_w.dumps(problem.stated()))}</pre>"""
     return document(problem.title or "retrodict fits", body)
-
-
-def _figure(panel: Panel) -> str:
-    image, caption = base64.b64encode(as_png(panel)).decode(), escape(panel.caption)
-    return (
-        f'<figure><img src="data:image/png;base64,{image}" alt="{caption}"><figcaption>{caption}</figcaption></figure>'
-    )
 
 
 def _items(messages: Sequence[str]) -> str:

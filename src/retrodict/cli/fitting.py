@@ -24,7 +24,8 @@ def fit(arguments: Namespace) -> int:
 
 
 def _fit_each(arguments: Namespace) -> int:
-    from retrodict.batch.batch import FITS_FOLDER, TABLE_FILE, fit_each
+    from retrodict.batch.batch import TABLE_FILE, fit_each
+    from retrodict.batch.running import FITS_FOLDER
 
     out = arguments.out or Path(f"{arguments.problem.stem}-by-" + re.sub(r"\W", "_", "_".join(arguments.each)))
     with working(arguments) as options:

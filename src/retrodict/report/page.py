@@ -83,13 +83,13 @@ def _section(heading: str, kinds: Sequence[str], result: Result) -> str:
             try:
                 panels = PLOTS[kind](result, **_OPTIONS.get(kind, {}))
                 for caption in dict.fromkeys(panel.caption for panel in panels):
-                    figures.append(_figure(caption, [panel for panel in panels if panel.caption == caption]))
+                    figures.append(figure(caption, [panel for panel in panels if panel.caption == caption]))
             except ProblemError as error:  # Such as a model that cannot be run where the plot needs it.
                 figures.append(f'<p class="small">The {kind} plot is left out. {escape(str(error))}</p>')
     return f'<h2>{heading}</h2>\n<div class="plots">{"".join(figures)}</div>\n' if figures else ""
 
 
-def _figure(caption: str, panels: Sequence[Panel]) -> str:
+def figure(caption: str, panels: Sequence[Panel]) -> str:
     """Each panel is an image of its own, so that they can wrap to the width of a phone."""
     images = []
     for panel in panels:

@@ -10,14 +10,17 @@ _ROWS_SHOWN = 20
 _GOOD, _WARNED, _FAILED = "#009e73", "#e69f00", "#d55e00"
 
 
-def verdict_box(summary: Mapping[str, Any]) -> str:
+def boxed(html: str, converged: bool, has_findings: bool) -> str:
     """Its colours are inline, since a notebook has no style sheet of ours, and translucent, for dark themes."""
+    colour = _FAILED if not converged else _WARNED if has_findings else _GOOD
+    return f'<p style="padding: 0.7em 1em; border-left: 0.35em solid {colour}; background: {colour}1a">{html}</p>'
+
+
+def verdict_box(summary: Mapping[str, Any]) -> str:
     count = len(summary["findings"])
-    colour = _FAILED if not summary["converged"] else _WARNED if count else _GOOD
-    style = f"padding: 0.7em 1em; border-left: 0.35em solid {colour}; background: {colour}1a"
     advice = f" Read the {'findings' if count > 1 else 'finding'} below before you quote them." if count else ""
     said = verdict(summary, passed="Converged: these numbers are the posterior of the stated problem.")
-    return f'<p style="{style}"><strong>{said}</strong>{advice}<br>{escape(how_fitted(summary))}</p>'
+    return boxed(f"<strong>{said}</strong>{advice}<br>{escape(how_fitted(summary))}", summary["converged"], count > 0)
 
 
 def estimates_table(summary: Mapping[str, Any]) -> str:
