@@ -131,3 +131,22 @@ def test_typeset_tables_keep_text_as_text_and_say_if_the_fit_failed(line):
     assert rf"{name} & $-1.50 \times 10^{{-7}}$ & $2.0 \times 10^{{-8}}$ & $\mu$m/s$^{{-2}}$ \% &" in latex
     assert r"| k\_1\[\\input{x}\|\&\] | -1.50e-7 |" in markdown
     assert "NOT CONVERGED" in latex and "NOT CONVERGED" in markdown and "CONVERGED" not in line.table("latex")
+
+
+def test_each_layout_of_readings_gets_a_plot_that_suits_it():
+    def fitted(table, observe, **parameters):
+        data = rd.Data(table, observe=observe)
+        return rd.fit(rd.Problem(parameters=parameters, define={"Z": "a*exp(1j*x)"}, data=data), ess=100)
+
+    rng, flat = np.random.default_rng(0), "normal(0, 3)"
+    x, y, noise = rng.normal(size=(3, 150))
+    assert fitted({"n": noise}, "n ~ normal(a, 1)", a=flat).plot("fit").lines[0].get_ydata()[:-1].sum() == 150
+    plane = fitted({"x": x, "y": y, "n": x + y + noise}, "n ~ normal(a*x + y, 1)", a=flat)
+    (drawn,) = plane.plot("residuals").collections
+    np.testing.assert_allclose(drawn.get_array()[np.argsort(drawn.get_offsets()[:, 0])], noise[np.argsort(x)], atol=0.5)
+    assert [ax.get_ylabel() for ax in plane.plot("curves")] == ["real(Z)", "imag(Z)"]
+    wells, own = ["A10", "A2", "A1", "B1"], {"prior": flat, "per": "well"}
+    plate = fitted({"well": wells * 2, "x": [1] * 4 + [2] * 4, "n": noise[:8]}, "n ~ normal(a*x, 1)", a=own)
+    assert [ax.get_title("left") for ax in plate.plot("fit")] == ["A1", "A2", "A10", "B1"]
+    doses = fitted({"well": wells, "x": [1, 2, 3, 4], "n": noise[:4]}, "n ~ normal(a*x, 1)", a=own)
+    assert doses.plot("fit").lines[0].get_xdata().tolist() == [1, 2, 3, 4]

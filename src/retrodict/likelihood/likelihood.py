@@ -134,7 +134,7 @@ def derived_quantities(
             constants = [name for name in signature.conditions if name not in signature.domain]
             tables.append(group_columns(datasets, signature.experiments, constants))
     derived = {}
-    for name, node in _real_definitions(resolver):
+    for name, node in real_definitions(resolver):
         free = set(names_in(node)) - set(prior.unknowns)
         if not symbols_in(node) & {*prior.unknowns, *signature.outputs} or lags_in(node):
             continue
@@ -148,7 +148,7 @@ def derived_quantities(
     return derived
 
 
-def _real_definitions(resolver: Resolver) -> Iterator[tuple[str, Node]]:
+def real_definitions(resolver: Resolver) -> Iterator[tuple[str, Node]]:
     for name in resolver.written:
         node = expand_derivatives(resolver.definitions[name])
         if real := complex_numbers.real_valued(node):

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from retrodict.inference.setup import Setup
 from retrodict.language.functions import is_text
+from retrodict.language.tree import names_in
 from retrodict.likelihood.observation import Observation
 from retrodict.numerics.rows import thinned
 from retrodict.report.canvas import (
@@ -22,14 +24,17 @@ from retrodict.report.canvas import (
     plain,
     wants_log,
 )
-from retrodict.report.curves import BAND, at_readings, is_logarithmic, observations_named
+from retrodict.report.curves import BAND
 from retrodict.report.facets import MOST_POINTS, facets_of
+from retrodict.report.fit import is_logarithmic, observations_named, replicates
 from retrodict.results.findings.residuals import Residuals, residuals
 from retrodict.results.result import Result
 from retrodict.results.units import with_unit
 
 _MOST_PANELS, _MIN_DRAWS, _MIN_READINGS, _NUM_LEVELS = 6, 40, 5, 200
 _RESIDUALS = "Residuals, in noise sds. About 95% should lie in the band, with no pattern."
+_RESIDUAL_MAP = "Residuals, in noise sds. They should show no pattern."
+_FEWEST_MAPPED, _MOST_MAPPED = 100, 20_000
 
 
 def residual_panels(result: Result, observed: str | Sequence[str] = (), most: int = _MOST_PANELS) -> list[Panel]:
@@ -38,7 +43,35 @@ def residual_panels(result: Result, observed: str | Sequence[str] = (), most: in
     every = [found for found in residuals(result) if found.observation in wanted]
     if len(every) > most:
         return [Panel(_RESIDUALS, partial(_draw_side_by_side, every))]
-    return [Panel(_RESIDUALS, partial(_draw_residuals, result.setup, x), is_small=len(every) > 4) for x in every]
+    panels = []
+    for found in every:
+        caption, draw = _RESIDUALS, partial(_draw_residuals, result.setup, found)
+        if plane := _plane_of(found.observation, result.setup):
+            caption, draw = _RESIDUAL_MAP, partial(_draw_over_plane, result.setup, found, plane)
+        panels.append(Panel(caption, draw, is_small=len(every) > 4))
+    return panels
+
+
+def _plane_of(o: Observation, setup: Setup) -> list[str]:
+    """The two conditions over which many readings are scattered, as in an image, if there are just two."""
+    columns = o.row_set.columns
+    names = [name for name in names_in(*o.spec.signal) if name in columns and (columns[name] != columns[name][0]).any()]
+    is_plane = len(names) == 2 and all(
+        not is_text(columns[name]) and np.isfinite(columns[name]).all() for name in names
+    )
+    return names if is_plane and o.size >= _FEWEST_MAPPED and not facets_of(o, setup, overlay=True)[0].along else []
+
+
+def _draw_over_plane(setup: Setup, found: Residuals, plane: Sequence[str], ax: Axes) -> None:
+    rows = np.random.default_rng(0).permutation(found.observation.size)[:_MOST_MAPPED]
+    x, y = (found.observation.row_set.columns[name][rows] for name in plane)
+    area = min(ax.bbox.width * ax.bbox.height * (72 / ax.figure.dpi) ** 2 / len(rows), 40)
+    style: Any = {"cmap": "RdBu_r", "vmin": -3, "vmax": 3, "marker": "s", "linewidths": 0, "rasterized": True}
+    drawn = ax.scatter(x, y, area, found.scores[rows], **style, label="_residual")
+    bar = ax.figure.colorbar(drawn, cax=ax.inset_axes((0.55, 1.03, 0.4, 0.04)), location="top", ticks=[-3, 0, 3])
+    bar.ax.tick_params(labelsize="small")
+    ax.text(0, 1.04, plain(f"residual of {found.observation.name}"), transform=ax.transAxes, fontsize="small")
+    label_axes(ax, *(with_unit(setup.problem, name) for name in plane))
 
 
 def predictive_panels(result: Result, observed: str | Sequence[str] = (), most: int = _MOST_PANELS) -> list[Panel]:
@@ -54,16 +87,11 @@ def predictive_panels(result: Result, observed: str | Sequence[str] = (), most: 
 
 
 def _draw_predictive(result: Result, o: Observation, ax: Axes) -> None:
-    rng = np.random.default_rng(0)
-    if o.correlation:  # Its replicates are drawn together.
-        values, predictions = result.fitted_draws(200)
-        noise = o.noise(values, [predictions[:, part] for part in result.setup.likelihood.term_slices[o]])
-        y, replicated = o.observed, noise.sample(rng, (len(predictions), o.size))
-    else:
-        arguments = at_readings(result, o, rows := rng.permutation(o.size)[:MOST_POINTS])
-        y, replicated = o.observed[rows], o.spec.bind(arguments, np).sample(rng, arguments[0].shape)
-    pooled = np.nanquantile(thinned(replicated.ravel(), 20_000), np.linspace(0.002, 0.998, _NUM_LEVELS), method="lower")
-    levels = np.union1d(pooled, np.append(thinned(np.sort(y), _NUM_LEVELS), y.max()))
+    y, replicated = replicates(result, o)
+    # The band's edges step where those of the order statistics lie.
+    steps = np.vstack([np.sort(y), np.quantile(np.sort(replicated), BAND[::2], axis=0, method="nearest")])
+    levels = np.unique(np.c_[thinned(steps.T, _NUM_LEVELS).T, steps[:, -1]])
+    levels = levels[np.isfinite(levels)]
     shares = np.array([np.searchsorted(np.sort(one), levels, "right") for one in (y, *replicated)]) / len(y)
     low, _, high = np.quantile(shares[1:], BAND, axis=0)
     ax.fill_between(levels, low, high, step="post", color=BLUE, alpha=0.35, linewidth=0, label="simulated")
@@ -85,7 +113,7 @@ def _draw_residuals(setup: Setup, found: Residuals, ax: Axes) -> None:
     if at_rest:
         along, series = "", {"": thinned(np.arange(o.size), MOST_POINTS)}
     if len(series) > len(COLOURS):
-        series = {"": np.concatenate(list(series.values()))}
+        series = {"": np.random.default_rng(0).permutation(o.size)[:MOST_POINTS]}
     numbers = o.row_set.rows
     x = facet.columns[along] if along else np.arange(o.size) if numbers is None or is_text(numbers) else numbers
     _draw_band(ax)

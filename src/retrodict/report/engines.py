@@ -136,6 +136,15 @@ def _draw_loss(loss: np.ndarray, ax: Axes) -> None:
     label_axes(ax, "step", "loss")
 
 
+def _is_plausible(result: Result, name: str, values: np.ndarray) -> np.ndarray:
+    """A mirror image may be run so far out in the prior that all other runs would shrink to a dot."""
+    prior = result.setup.prior
+    if name not in prior.unknowns or prior.unknowns[name].needs:
+        return np.ones(len(values), bool)
+    scores, own = (np.abs(prior.distribution(name, {}).to_normal(x)) for x in (values, result.reported[name]))
+    return ~np.isfinite(scores) | (scores < own.max() + 6)
+
+
 def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
     values, batches = thinned(runs["values"], _MOST_CELLS), thinned(runs["batch"], _MOST_CELLS)
     names = [name for name in runs["names"] if name in result.reported][:2]
@@ -143,6 +152,9 @@ def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
         ax.set_axis_off()
         return
     points = [values[:, list(runs["names"]).index(name)] for name in names]
+    is_shown = np.all([_is_plausible(result, name, x) for name, x in zip(names, points, strict=True)], axis=0)
+    if is_shown.any():
+        points, batches = [x[is_shown] for x in points], batches[is_shown]
     draws = [result.reported[name].ravel()[:1000] for name in names]
     if len(names) == 1:
         ax.axvspan(*np.quantile(draws[0], [0.025, 0.975]), color=ORANGE, alpha=0.4, linewidth=0, label="posterior")

@@ -1,5 +1,6 @@
 """How readings are spread over panels: what lies along the horizontal axis, and what parts one curve from another."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
@@ -36,6 +37,8 @@ class Facet:
     """The group or experiment, or any other setting that all its rows share."""
     title: str
     is_thinned: bool
+    is_continuous: bool = True
+    """Whether the model has values between the rows. It has none between groups, each at a dose of its own."""
 
 
 def facets(columns: Columns, nodes: Sequence[Node], setup: Setup, overlay: bool = False) -> list[Facet]:
@@ -53,7 +56,10 @@ def facets(columns: Columns, nodes: Sequence[Node], setup: Setup, overlay: bool 
     counts = {name: (num_settings(*groups, name), num_settings(name)) for name in used if not is_text(used[name])}
     along = max(counts, key=counts.__getitem__, default="")
     scattered = [Facet(columns, "", {"": thinned(rows, MOST_POINTS)}, {}, "", size > MOST_POINTS)]
-    if not along or counts[along][0] == num_settings(*groups) or not np.isfinite(used[along]).any():
+    if not (is_continuous := bool(along) and counts[along][0] > num_settings(*groups)):
+        used, groups = {name: x for name, x in used.items() if name not in groups}, []
+        along = max((name for name in counts if name in used), key=counts.__getitem__, default="")
+    if not along or counts[along][1] < 2 or not np.isfinite(used[along]).any():
         return scattered
     parting: list[str] = []
     for name in [name for name in dict.fromkeys([*groups, *used]) if name != along]:
@@ -71,7 +77,9 @@ def facets(columns: Columns, nodes: Sequence[Node], setup: Setup, overlay: bool 
         series = {_named(setup, used, inner, x[0]): rows[thinned(x, MOST_POINTS // len(curves) + 1)] for x in curves}
         labels = {name: label_of(used[name][panel[0]]) for name in outer}
         is_thinned = len(rows) < size or sum(map(len, series.values())) < len(panel)
-        found.append(Facet(columns, along, series, labels, _named(setup, used, outer, panel[0]), is_thinned))
+        found.append(
+            Facet(columns, along, series, labels, _named(setup, used, outer, panel[0]), is_thinned, is_continuous)
+        )
     if len(at_rest := rows[~np.isfinite(used[along])]):
         found.append(Facet(columns, "", {"": thinned(at_rest, MOST_POINTS)}, {}, f"{along} = inf", False))
     return found
@@ -88,7 +96,15 @@ def _has_others(setup: Setup, name: str) -> bool:
 
 def _parted(columns: Columns, names: Sequence[str], rows: np.ndarray) -> list[np.ndarray]:
     codes = number_rows([columns[name][rows] for name in names], len(rows))[0]
-    return [rows[own] for own in members(codes).values()]
+    parts = [rows[own] for own in members(codes).values()]
+    return sorted(parts, key=lambda own: [natural_order(columns[name][own[0]]) for name in names])
+
+
+def natural_order(label: str | float) -> list[str | float]:
+    """A key that puts A2 before A10."""
+    if not isinstance(label, str):
+        return [label]
+    return [float(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", label))]
 
 
 def _named(setup: Setup, columns: Columns, names: Sequence[str], row: int) -> str:
@@ -110,5 +126,5 @@ def chosen(every: Mapping[Item, list[Facet]], groups: object, most: int) -> tupl
         every = {key: [f for f in some if set(f.labels.values()) & set(wanted)] for key, some in every.items()}
     kept = set(islice(filter(None, chain.from_iterable(zip_longest(*every.values()))), most))
     total = sum(map(len, every.values()))
-    note = f" {most} of {total:,} panels are shown; `retrodict figures` draws more." if total > most else ""
+    note = f" {most} of {total:,} panels are shown; the figures command draws more." if total > most else ""
     return {key: shown for key, some in every.items() if (shown := [f for f in some if f in kept])}, note

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from retrodict.problem.settings import as_tuple
 from retrodict.report.canvas import BLUE, Panel, dots, label_axes, label_ticks
+from retrodict.report.facets import natural_order
 from retrodict.results.result import Result
 from retrodict.results.units import with_unit
 
@@ -21,6 +22,8 @@ def group_panels(result: Result, names: str | Sequence[str] = (), most: int = _M
             families.setdefault(label.partition("[")[0], []).append(label)
     caption, panels = "Each group or element: the median, with the 68% and 95% intervals.", []
     for name, labels in list(families.items())[: None if names else most]:
+        if any(label[len(name) + 1].isalpha() for label in labels):  # Numbers are in order already.
+            labels.sort(key=natural_order)
         lines = [result.summary["parameters"][label] for label in labels]
         table = {"member": np.array([label[len(name) + 1 : -1] for label in labels])}
         table |= {key: np.array([line[key] for line in lines], float) for key in _KEYS}

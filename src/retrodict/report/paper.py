@@ -103,7 +103,8 @@ def _numbers(panel: Panel, drawn: Any) -> Iterator[Columns]:
 def _points(artist: Any, ax: Axes) -> dict[str, np.ndarray]:
     """Nothing for a guide, which spans the axes and not the data."""
     if isinstance(artist, PathCollection):
-        return dict(zip("xy", np.asarray(artist.get_offsets()).T, strict=True))
+        shades = {} if artist.get_array() is None else {"value": np.asarray(artist.get_array())}
+        return dict(zip("xy", np.asarray(artist.get_offsets()).T, strict=True)) | shades
     if artist.get_transform() != ax.transData:
         return {}
     if isinstance(artist, FillBetweenPolyCollection):

@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 
 from retrodict.errors import ProblemError, choices, encodable
 from retrodict.problem.settings import check_keys
-from retrodict.report import checks, corner, curves, engines, groups, maps, paper
+from retrodict.report import checks, corner, curves, engines, fit, groups, maps, paper
 from retrodict.report.canvas import Panel, draw
 from retrodict.report.typesetting import STYLES, typeset
 from retrodict.results.result import Result
 
 PLOTS: dict[str, Callable[..., list[Panel]]] = {
-    "fit": curves.fit_panels,
+    "fit": fit.fit_panels,
     "residuals": checks.residual_panels,
     "predictive": checks.predictive_panels,
     "curves": curves.curve_panels,

@@ -44,7 +44,7 @@ class Evaluation:
         return frame(self.columns)
 
     def panels(self) -> "list[Panel]":
-        from retrodict.report.curves import point_panels
+        from retrodict.report.fit import point_panels
 
         return point_panels(self.setup, self.columns["predicted"])
 
