@@ -30,7 +30,8 @@ def check(arguments: Namespace) -> int:
     if problem.title:
         print(printable(problem.title), end="\n\n")
     tables = {f"[[data]] {i + 1}": dataset for i, dataset in enumerate(setup.datasets)}
-    for place, dataset in (tables | {f"[inputs.{name}]": table for name, table in setup.input_tables.items()}).items():
+    tables |= {f"[inputs.{name}]" if name in problem.inputs else name: x for name, x in setup.input_tables.items()}
+    for place, dataset in tables.items():
         print(_table(place, dataset), end="\n\n")
     print(_priors(setup), end="\n\n", flush=True)
     with working(arguments) as options, closing(Workspace()) as workspace:

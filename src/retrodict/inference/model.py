@@ -33,6 +33,8 @@ class Scope:
     likelihood: Likelihood
     datasets: Sequence[Dataset]
     """One for each `[[data]]` block."""
+    input_tables: Mapping[str, Dataset]
+    """Those of `[inputs]`, and the model's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +133,14 @@ class Model(ABC):
                     f"{probe.place}: {probe.output} comes from runs of a model, so d(...) cannot "
                     "differentiate it. Have the model give the derivative as another output."
                 )
+
+    def own_tables(self) -> Mapping[str, Callable[[], Dataset]]:
+        """What reads each table that it needs, by its place in the problem. A posterior stores them."""
+        return {}
+
+    def readings_in(self, block: int, dataset: Dataset, tables: Mapping[str, Dataset]) -> Dataset:
+        """A `[[data]]` block's table, without the rows that are no readings but part of the model."""
+        return dataset
 
     def identity(self) -> State:
         """What changes the outputs but is not in the problem's text, such as a digest of the model's files."""

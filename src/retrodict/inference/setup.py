@@ -33,7 +33,6 @@ class Setup(Scope):
     problem: Problem
     model: Model
     resolver: Resolver
-    input_tables: Mapping[str, Dataset]
     findings: Sequence[Finding]
     """About the problem as stated: missing readings, unused parameters, hidden columns."""
 
@@ -60,13 +59,13 @@ def assemble(
     resolver = problem.resolver(signature.outputs, signature.conditions)
     priors = StatedPriors(problem, resolver, signature.outputs)
     specs = [_specs(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
-    read = [
-        *datasets,
-        *(_read(i, specs[i], priors, model, with_readings, read_dataset) for i in range(len(datasets), len(specs))),
-    ]
+    read, input_tables, inputs = list(datasets), dict(input_tables or {}), {}
+    input_tables |= {place: table() for place, table in model.own_tables().items() if place not in input_tables}
+    for block in range(len(datasets), len(specs)):
+        dataset = _read(block, specs[block], priors, model, with_readings, read_dataset)
+        read.append(model.readings_in(block, dataset, input_tables))
     if signature.experiments and len(read) > len(datasets):
         check_constant(read, signature)
-    input_tables, inputs = dict(input_tables or {}), {}
     for name, stated in problem.inputs.items():
         with located(f"[inputs.{name}]"):
             if name not in input_tables:
@@ -98,7 +97,7 @@ def assemble(
         *input_warnings.cautions([*read, *input_tables.values()], observations),
         *input_warnings.inputs_overrun(prior, signature, observations),
     ]
-    return Setup(prior, likelihood, read, problem, model, resolver, input_tables, findings)
+    return Setup(prior, likelihood, read, input_tables, problem, model, resolver, findings)
 
 
 def read_blocks(problem: Problem, model: Model, read: Callable[..., Read]) -> list[Read]:
@@ -161,6 +160,7 @@ def _read(
             labels=labels,
             groups=groups - set(observed),
             texts=texts,
+            unbounded=[signature.time] if signature.time else (),
             unfiltered=signature.conditions if model.traits.runs_user_code else (),
         )
 

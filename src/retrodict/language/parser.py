@@ -47,6 +47,10 @@ class Equation:
     jump: bool = False
     at: tuple[tuple[str, Node | None], ...] = ()
     """Each part of the place: `x = 0` is ("x", 0), and a name alone, such as `boundary`, has None."""
+    before: bool = False
+    """Whether it holds up to that place, as a history does."""
+    when: Node | None = None
+    """The test that triggers it."""
 
 
 def parse(text: str) -> Node:
@@ -70,11 +74,12 @@ def parse_equation(text: str) -> Equation:
     sign = parser.accept("=", "+=", "-=") or parser.fail("'='")
     right = parser.expression()
     at: list[tuple[str, Node | None]] = []
-    while parser.accept(*((",", "and") if at else ("at",))):
+    before, when = parser.word == "before", parser.expression() if parser.accept("when") else None
+    while not when and parser.accept(*((",", "and") if at else ("at", "before"))):
         name = parser.name()
         at.append((name, parser.expression(_COMPARE) if parser.accept("=") else None))
     parser.finish()
-    return Equation(left, Call("neg", (right,)) if sign == "-=" else right, sign != "=", tuple(at))
+    return Equation(left, Call("neg", (right,)) if sign == "-=" else right, sign != "=", tuple(at), before, when)
 
 
 class _Parser:

@@ -28,7 +28,7 @@ from retrodict.language.tree import (
 )
 from retrodict.likelihood.correlation import lags_in
 from retrodict.likelihood.observation import Observation
-from retrodict.likelihood.signature import Forward, Probe, RowSet, Signature
+from retrodict.likelihood.signature import Forward, Probe, RowSet, Signature, moving_unknowns
 from retrodict.numerics.rows import Columns, size_of
 from retrodict.priors.builder import group_columns
 from retrodict.priors.distributions.base import Distribution
@@ -47,10 +47,6 @@ class Likelihood:
         self, observations: Sequence[Observation], derived: Mapping[str, Node], signature: Signature, prior: Prior
     ) -> None:
         self.observations, self.prior = observations, prior
-        signals = symbols_in(*(node for o in observations for node in o.spec.signal)) & set(prior.unknowns)
-        costly = signature.parameters if signature.outputs else frozenset(signals)
-        self.model_parameters, self.model_axes = costly, prior.axes(costly)
-        """The unknowns that predictions depend on, and the axes of `z` that those do. The rest only enter the noise."""
         self.derived_names = list(derived)
         """The `[define]` entries that are one number per draw."""
         extra: dict[Apply, Probe] = {}
@@ -60,6 +56,10 @@ class Likelihood:
         self.derived_needs_model = bool(applications(derived.values(), signature.outputs))
         self.probes = [probe for part in (*(o.probes for o in observations), extra) for probe in part.values()]
         """All that the model is asked for: each observation's probes in turn, then those of derived quantities."""
+        signals = symbols_in(*(node for o in observations for node in o.spec.signal)) & set(prior.unknowns)
+        costly = signature.parameters | moving_unknowns(self.probes) if signature.outputs else frozenset(signals)
+        self.model_parameters, self.model_axes = costly, prior.axes(costly)
+        """The unknowns that predictions depend on, and the axes of `z` that those do. The rest only enter the noise."""
         starts = itertools.accumulate((o.size for o in observations for _ in o.terms), initial=0)
         bounds = itertools.starmap(slice, itertools.pairwise(starts))
         self.term_slices = {o: [next(bounds) for _ in o.terms] for o in observations}

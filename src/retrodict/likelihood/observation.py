@@ -10,7 +10,7 @@ from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
 from retrodict.language.tree import Apply, Name, Node, names_in, symbols_in, walk
 from retrodict.likelihood.correlation import NoiseCorrelation
-from retrodict.likelihood.signature import RowSet, Signature
+from retrodict.likelihood.signature import RowSet, Signature, moving_unknowns
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.correlated import Correlated
@@ -32,7 +32,8 @@ class Observation:
         self.block = block
         """Which `[[data]]` block it comes from."""
         self.probes = row_set.probes(spec.nodes, signature, prior)
-        self.terms = _terms(spec, signature.outputs, set(prior.unknowns) - signature.parameters)
+        costly = signature.parameters | moving_unknowns(self.probes.values())
+        self.terms = _terms(spec, signature.outputs, set(prior.unknowns) - costly)
         with located(row_set.place):
             self._term_program = Program(self.terms, given=self.probes)
             self._argument_program = Program(list(spec.arguments.values()), given=self.terms)

@@ -1,6 +1,6 @@
 """What the likelihood knows of a model: named outputs as functions of conditions and parameters."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -29,6 +29,17 @@ class Signature:
     text_conditions: frozenset[str] = frozenset()
     domain: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     experiments: str | None = None
+    time: str | None = None
+    """A coordinate along which outputs may be asked for at unknown places, or at infinity."""
+
+
+@dataclass(frozen=True, eq=False)
+class Timing:
+    """The times of a probe that is shifted from its rows' own, as by a delay, which may be unknown."""
+
+    program: Program
+    columns: Columns
+    unknowns: frozenset[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +58,16 @@ class Probe:
     """The row of the user's table that each point comes from, for messages."""
     beside: Columns = field(default_factory=dict)
     """The other columns of the table that asks, if it asks at its own rows."""
+    timing: Timing | None = None
+    """With it, `points` has the times at the middle of the prior."""
 
     def locate(self, index: int) -> str:
         return self.place if self.rows is None else f"{self.place}, row {self.rows[index]}"
+
+
+def moving_unknowns(probes: Iterable[Probe]) -> frozenset[str]:
+    """Those that move the probes' times, and so cost a run as the model's own parameters do."""
+    return frozenset(name for probe in probes if probe.timing for name in probe.timing.unknowns)
 
 
 def distinct_points(probes: Sequence[Probe], conditions: Sequence[str]) -> tuple[Columns, list[np.ndarray]]:
@@ -77,17 +95,23 @@ class RowSet:
         self._check_indices(nodes, signature, prior)
         found = {}
         for use in applications(nodes, signature.outputs):
-            if unknown := sorted(symbols_in(*use.args) & {*prior.unknowns, *signature.outputs}):
+            args = dict(zip(signature.conditions, use.args, strict=True))
+            time = args.pop(signature.time, Name(""))  # type: ignore[arg-type]
+            fixed = symbols_in(*args.values()) | (symbols_in(time) & set(signature.outputs))
+            if unknown := sorted(fixed & {*prior.unknowns, *signature.outputs}):
                 raise ProblemError(
                     f"{self.place}: {show(use)} is taken at a place that depends on the unknown {unknown[0]}. "
                     "Move that shift or stretch into the model itself."
                 )
-            places = prior.evaluate(Program(use.args), {}, self.columns)
+            moving, timing = frozenset(symbols_in(time) & set(prior.unknowns)), None
+            if moving or (time.children and signature.time in names_in(time)):
+                timing = Timing(Program([time]), self.columns, moving)
+            places = prior.evaluate(Program(use.args), prior.values(prior.start()) if moving else {}, self.columns)
             with located(self.place):  # Coordinates come first among the conditions.
                 refuse_text(use.args[: len(signature.domain)], places[: len(signature.domain)])
             points = {name: np.broadcast_to(x, self.size) for name, x in zip(signature.conditions, places, strict=True)}
             beside = self.columns if use.args == tuple(map(Name, signature.conditions)) else {}
-            found[use] = Probe(use.name, use.orders, points, self.size, self.place, self.rows, beside)
+            found[use] = Probe(use.name, use.orders, points, self.size, self.place, self.rows, beside, timing)
         return found
 
     def _check_indices(self, nodes: Sequence[Node], signature: Signature, prior: Prior) -> None:

@@ -63,12 +63,14 @@ class GuidedSolver(Solver):
         """Of each reading, if this is a small system of ODEs with unknowns in it."""
         name, *others = self.system.coordinates
         tables = [observation.row_set.columns for observation in scope.likelihood.observations]
-        if others or len(self.system.states) > MAX_STATES or scope.prior.dimension > MAX_UNKNOWNS:
+        if others or self.system.only_solver or any(probe.timing for probe in scope.likelihood.probes):
+            return None
+        if len(self.system.states) > MAX_STATES or scope.prior.dimension > MAX_UNKNOWNS:
             return None
         has_unknowns = len(scope.likelihood.model_axes) and not scope.prior.discrete
         if not (has_unknowns and tables and all(name in table for table in tables)):
             return None
-        return np.concatenate([table[name] for table in tables])
+        return times if np.isfinite(times := np.concatenate([table[name] for table in tables])).all() else None
 
 
 @dataclass(frozen=True)

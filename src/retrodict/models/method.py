@@ -25,12 +25,16 @@ def equation_model(problem: Problem, stored: Signature | None) -> Model:
         raise ProblemError('[pinn] has no effect with method = "solver". Remove one of them.')
     system = System(problem)
     if method == "pinn" or problem.pinn:
+        if system.only_solver:
+            raise ProblemError(f'{system.only_solver} needs the solver. Remove method = "pinn", and any [pinn].')
         return _network(system, problem)
     try:
         return GuidedSolver.of(system)
     except Unsolvable as error:
         reason = str(error)
     _check_each_state_governed(system)
+    if system.only_solver:
+        raise ProblemError(f"{system.only_solver} needs the solver, which does not apply: {reason}. Change that.")
     if method == "solver":
         raise ProblemError(f'[model] method = "solver" does not apply: {reason}. Change that, or set method = "pinn".')
     model = _network(system, problem)

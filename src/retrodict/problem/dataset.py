@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,14 +87,16 @@ def read_dataset(
     labels: Collection[str] = (),
     groups: Collection[str] = (),
     texts: Collection[str] = (),
+    unbounded: Collection[str] = (),
     unfiltered: Collection[str] = (),
 ) -> Dataset:
     """Read the named columns as numbers, but `texts` as text, and `labels` and `groups` as whichever they hold.
 
+    The `unbounded` ones may hold infinity.
     The `unfiltered` ones are also read at the rows of the same series that `where` leaves out.
     """
     table = open_table(source, problem, resolver, names)
-    return dataset_of(table, source, problem, resolver, names, labels, groups, texts, unfiltered)
+    return dataset_of(table, source, problem, resolver, names, labels, groups, texts, unfiltered, unbounded)
 
 
 def open_table(
@@ -156,6 +159,7 @@ def dataset_of(
     groups: Collection[str] = (),
     texts: Collection[str] = (),
     unfiltered: Collection[str] = (),
+    unbounded: Collection[str] = (),
 ) -> Dataset:
     """As `read_dataset`, from some or all of the rows of an open table."""
     keep = _filter(source, problem, resolver)
@@ -163,6 +167,7 @@ def dataset_of(
 
     def column(table: Table, name: str, texts: Collection[str]) -> np.ndarray:
         kinds = [(texts, table.texts), (groups, table.groups), (labels, table.labels)]
+        kinds.append((unbounded, partial(table.numbers, finite=False)))
         return read_column(table, source, name, next((read for names, read in kinds if name in names), table.numbers))
 
     notes, num_rows, wide = [], len(table), None

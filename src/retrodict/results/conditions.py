@@ -49,11 +49,12 @@ def _from_table(setup: Setup, table: Any, wanted: Sequence[Quantity], names: Seq
     texts |= {name for dataset in setup.datasets for name, column in dataset.columns.items() if is_text(column)}
     groups = {parameter.per or "" for parameter in setup.problem.parameters.values()}
     groups.add(setup.signature.experiments or "")
+    time = [setup.signature.time or ""]
 
     def read(columns: Mapping[str, Any]) -> Dataset:
         held = [name for name in names if name in columns or sought.positions(name, headers)]
         source, problem = TableSource(table, columns=columns), setup.problem.replace(folder=".")
-        return read_dataset(source, problem, setup.resolver, held, texts=texts, groups=groups)
+        return read_dataset(source, problem, setup.resolver, held, texts=texts, groups=groups, unbounded=time)
 
     try:
         found = read(renames)

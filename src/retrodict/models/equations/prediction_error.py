@@ -41,10 +41,11 @@ def range_probes(probes: Sequence[Probe], geometry: Geometry) -> list[Probe]:
     for probe in probes:
         box = dict(geometry.domain)
         if geometry.time:
-            box[geometry.time] = (box[geometry.time][0], float(np.max(probe.points[geometry.time])))
+            start, end = box[geometry.time]
+            box[geometry.time] = (start, float(np.clip(np.max(probe.points[geometry.time]), start, end)))
         places = lattice([np.linspace(*ends, 6) for ends in box.values()])
         places = places[geometry.contains(places)]
         points = {name: np.repeat(column[:1], len(places)) for name, column in probe.points.items()}
         points |= dict(zip(box, places.T, strict=True))
-        found.append(replace(probe, points=points, size=len(places), rows=None))
+        found.append(replace(probe, points=points, size=len(places), rows=None, timing=None))
     return found

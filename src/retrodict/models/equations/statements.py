@@ -1,15 +1,17 @@
-"""One line of `equations`: an equation that holds everywhere, a condition at a place, or a jump."""
+"""One line of `equations`: an equation that holds everywhere, a condition at a place, a jump or a history."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from retrodict.errors import ProblemError, choices, did_you_mean
-from retrodict.language.algebra import call, expand_derivatives, sum_of
+from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, plug_in, sum_of
 from retrodict.language.parser import COMPARISONS, Equation
 from retrodict.language.printer import show
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import (
+    ONE,
+    ZERO,
     Apply,
     Call,
     Name,
@@ -19,6 +21,7 @@ from retrodict.language.tree import (
     is_call,
     names_in,
     substitute,
+    symbols_in,
     transform,
     walk,
 )
@@ -26,6 +29,10 @@ from retrodict.models.equations.geometry import Face
 
 STEPS = (*COMPARISONS, "sign", "floor", "ceil", "mod")
 """The functions whose value jumps."""
+
+
+PAST = "past:"
+"""Before a state's name, in `Apply(name, (t - delay,), orders)`: that state at an earlier time."""
 
 
 def normal_name(coordinate: str) -> str:
@@ -60,11 +67,22 @@ class Statement:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Jump:
-    """`target += amount at time = when`. The amount sees the states just before; a reading at `when` sees it made."""
+    """`target += amount`, or `target = amount`, each time that `test` becomes true.
+
+    Jumps with the same test, or with none, see the states just before them all.
+    """
 
     line: str
     target: Apply
     amount: Node
+    test: Node | None = None
+    adds: bool = True
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TimedJump(Jump):
+    """One whose time is known beforehand. A reading at that time sees it made."""
+
     when: Node
     """A number, or an expression in parameters and columns."""
 
@@ -79,10 +97,21 @@ class Line:
     jump: bool
     at: Mapping[str, Node]
     surface: str | None
+    before: bool = False
+    when: Node | None = None
 
     @property
     def nodes(self) -> list[Node]:
-        return [self.left, self.right, *self.at.values()]
+        return [self.left, self.right, *self.at.values(), *filter(None, [self.when])]
+
+    @property
+    def is_statement(self) -> bool:
+        return not (self.jump or self.before or self.when)
+
+    def changed(self, change: Callable[[Node], Node]) -> "Line":
+        """With each of its trees changed."""
+        at, when = {name: change(place) for name, place in self.at.items()}, self.when and change(self.when)
+        return replace(self, left=change(self.left), right=change(self.right), at=at, when=when)
 
 
 def read_line(label: str, written: Equation, resolver: Resolver, states: Sequence[str]) -> Line:
@@ -94,6 +123,8 @@ def read_line(label: str, written: Equation, resolver: Resolver, states: Sequenc
     for name in at:
         _check_coordinate(name, coordinates)
     sides = [resolver.resolve(written.left), resolver.resolve(written.right)]
+    sides += [resolver.resolve_test(written.when)] if written.when else []
+    sides = [transform(side, lambda node: _in_past(node, states, coordinates)) for side in sides]
     _check_derivatives(sides, resolver, states, is_condition=bool(written.at))
     # u(x, 0) = ... is another way to write u = ... at t = 0.
     local: dict[Node, Node] = {}
@@ -104,12 +135,31 @@ def read_line(label: str, written: Equation, resolver: Resolver, states: Sequenc
     for use in uses:
         if any(arg not in (Name(name), at.get(name)) for name, arg in zip(coordinates, use.args, strict=True)):
             raise ProblemError(
-                f"{show(use)} is taken at another point than the rest, and equations with delays or distant points "
-                "cannot be solved here. Write the model as a Python function."
+                f"{show(use)} is taken at another point than the rest. Only ODEs can have delays, and only ones that "
+                "do not change, as in N(t - tau). Write the model as a Python function."
             )
         local[use] = Apply(use.name, tuple(map(Name, coordinates)), use.orders)
-    left, right = (substitute(side, local) for side in sides)
-    return Line(label, left, right, written.jump, at, surfaces[0] if surfaces else None)
+    left, right, *test = (substitute(side, local) for side in sides)
+    return Line(label, left, right, written.jump, at, next(iter(surfaces), None), written.before, *test)
+
+
+def delay_of(past: Apply, time: str) -> Node:
+    return call("neg", plug_in(past.args[0], {Name(time): ZERO}))
+
+
+def _in_past(node: Node, states: Sequence[str], coordinates: Sequence[str]) -> Node:
+    """A state of an ODE that is taken a fixed time earlier gets its name in the `PAST`."""
+    if not (isinstance(node, Apply) and node.name in states and len(coordinates) == 1):
+        return node
+    (place,), clock = node.args, Name(coordinates[0])
+    if symbols_in(place) & {*states, *(PAST + state for state in states)} or not is_affine(place, [clock]):
+        return node
+    if differentiate(place, clock) is not ONE:
+        return node
+    past = Apply(PAST + node.name, node.args, node.orders)
+    if isinstance(delay := delay_of(past, clock.name), Number) and delay.value < 0:
+        raise ProblemError(f"{show(node)} lies in the future. Subtract a delay, as in {node.name}({clock.name} - 1).")
+    return Apply(node.name, (clock,), node.orders) if delay is ZERO else past
 
 
 def along_normal(root: Node, space: Sequence[str]) -> Node:

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,11 +15,22 @@ from retrodict.language.arrays import Floats
 from retrodict.language.indexing import check_indices, just_inside
 from retrodict.language.parser import NAME, parse, parse_equation
 from retrodict.language.printer import show
-from retrodict.language.tree import Apply, Name, Node, Number, applications, is_call, names_in, symbols_in, walk
+from retrodict.language.tree import ONE, Apply, Name, Node, Number, applications, is_call, names_in, symbols_in, walk
 from retrodict.likelihood.signature import Probe, Signature, distinct_points
+from retrodict.models.equations.dosing import Dosing
+from retrodict.models.equations.dynamics import read_histories, read_jump, resting, resting_test
 from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
 from retrodict.models.equations.shapes import read_region, read_shape
-from retrodict.models.equations.statements import STEPS, Jump, Line, Statement, along_normal, normal_name, read_line
+from retrodict.models.equations.statements import (
+    PAST,
+    STEPS,
+    Line,
+    Statement,
+    TimedJump,
+    along_normal,
+    normal_name,
+    read_line,
+)
 from retrodict.problem.dataset import compared_with_text, label_of
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, from_mapping
@@ -36,6 +47,9 @@ class _ModelKeys:
     experiments: str | None = None
     shapes: Mapping[str, str] = field(default_factory=dict)
     region: str | None = None
+    equilibrate: Mapping[str, float | str] | None = None
+    equilibrate_where: str | None = None
+    doses: Mapping[str, Any] | None = None
     method: Literal["auto", "solver", "pinn"] = "auto"
     version: str | int | None = None
 
@@ -43,7 +57,8 @@ class _ModelKeys:
 class System:
     """States, geometry, interior `equations`, `conditions` and `jumps`. Any of the last three may be empty."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, change: Callable[[list[Line]], list[Line]] = list) -> None:
+        """`change` is made to the lines once they are read."""
         keys = from_mapping(_ModelKeys, problem.model, "[model]")
         self.experiments = keys.experiments
         self.states: tuple[str, ...] = as_tuple(keys.states)
@@ -56,20 +71,45 @@ class System:
         for number, text in enumerate(as_tuple(keys.equations), 1):
             with located(label := f"[model] equations, line {number} ({text:.120})"):
                 lines.append(read_line(label, parse_equation(text), self.resolver, self.states))
-        self.columns = self._columns(problem, lines)
+        self.rest: System | None = None
+        """What is run to rest before each experiment that meets `rests_where`."""
+        self.rests_where: Node = ONE
+        if keys.equilibrate is not None:
+            self.rest = System(*resting(problem, keys.equilibrate, lines, self.states, self.coordinates))
+            self.rests_where = resting_test(problem, keys.equilibrate_where)
+        elif keys.equilibrate_where:
+            raise ProblemError("[model] equilibrate_where has no effect without equilibrate. Add that, or remove it.")
+        self.dosing = None if keys.doses is None else Dosing.of(problem, keys.doses, self.states, self.coordinates)
+        lines = change(lines)
+        trees = {line.label: line.nodes for line in lines} | {"[model] equilibrate_where": [self.rests_where]}
+        trees |= {"[model] doses": self.dosing.nodes} if self.dosing else {}
+        trees |= {"[model] equilibrate": self.rest.nodes} if self.rest else {}
+        self.nodes: list[Node] = [node for own in trees.values() for node in own]
+        """Every tree that a solve depends on."""
+        self.columns = self._columns(problem, trees, {line.label for line in lines if line.at or line.surface})
         """The data's columns that tell one solve from another: `experiments` first, then any that the lines use."""
-        nodes = [node for line in lines for node in line.nodes]
-        self.parameters = frozenset(symbols_in(*nodes) & set(problem.parameters))
-        self.text_columns = frozenset(compared_with_text(*nodes))
+        used = {*names_in(*self.nodes), self.dosing and self.experiments}
+        self.solve_columns = tuple(name for name in self.columns if name in used)
+        """Those that make a difference to an initial-value problem."""
+        self.parameters = frozenset(symbols_in(*self.nodes) & set(problem.parameters))
+        self.text_columns = frozenset(compared_with_text(*self.nodes))
         self.geometry = self._geometry(keys, lines)
         self._stepwise = {name: stated.interpolate == "step" for name, stated in problem.inputs.items()}
-        statements = [self._statement(line) for line in lines if not line.jump]
+        statements = [self._statement(line) for line in lines if line.is_statement]
         self.equations = tuple(statement for statement in statements if not statement.faces)
         self.conditions = tuple(statement for statement in statements if statement.faces)
-        self.jumps = tuple(self._jump(line) for line in lines if line.jump)
+        jumps = [read_jump(line, self.states, self.geometry) for line in lines if line.jump or line.when]
+        self.jumps = tuple(jump for jump in jumps if isinstance(jump, TimedJump))
+        self.triggers = tuple(jump for jump in jumps if not isinstance(jump, TimedJump))
+        """The jumps whose times are not known beforehand."""
+        self.histories = read_histories([line for line in lines if line.before], self.states, self.geometry)
         self.roots = [*(s.residual for s in (*self.equations, *self.conditions)), *(e.stated for e in self.equations)]
         """Every tree that a solver evaluates."""
         self.roots += [node for jump in self.jumps for node in (jump.amount, jump.when)]
+        self.roots += [node for jump in self.triggers for node in (jump.amount, jump.test) if node]
+        self.pasts = applications(self.roots, [PAST + state for state in self.states])
+        self.only_solver = next(filter(None, self._for_solver(lines)), None)
+        """What it has that no B-PINN can follow."""
         self._check_consistent()
 
     def state(self, name: str, orders: Sequence[int] | None = None) -> Apply:
@@ -84,7 +124,7 @@ class System:
         """Those that hold on a whole side of the box: the low one (-1) or the high one (1)."""
         return [c for c in self.conditions if (coordinate, outward) in map(self.geometry.side, c.faces)]
 
-    def signature(self, other_parameters: Collection[str] = ()) -> Signature:
+    def signature(self, other_parameters: Collection[str] = (), is_stepped: bool = False) -> Signature:
         """The outputs are the states, and the conditions are the coordinates and then the columns."""
         return Signature(
             outputs=self.states,
@@ -93,6 +133,7 @@ class System:
             text_conditions=self.text_columns,
             domain=self.geometry.domain,
             experiments=self.experiments,
+            time=(self.geometry.time or self.coordinates[0]) if is_stepped else None,
         )
 
     def points(self, probe: Probe) -> Floats:
@@ -124,17 +165,27 @@ class System:
             if not NAME.fullmatch(name) or name in taken:
                 raise ProblemError(f"[model] domain: {name!r} is in use, or is not a plain name. Choose another.")
 
-    def _columns(self, problem: Problem, lines: Sequence[Line]) -> tuple[str, ...]:
+    def _for_solver(self, lines: Sequence[Line]) -> list[str | None]:
+        return [
+            *(line.label for line in lines if line.when or line.before),
+            *(f"The delay in {show(past).replace(PAST, '')}" for past in self.pasts),
+            "[model] equilibrate" if self.rest else None,
+            "[model] doses" if self.dosing else None,
+        ]
+
+    def _columns(
+        self, problem: Problem, trees: Mapping[str, Sequence[Node]], placed: Collection[str]
+    ) -> tuple[str, ...]:
         groups = {parameter.per for parameter in problem.parameters.values()}
         columns = dict.fromkeys([self.experiments] if self.experiments else [])
-        for line in lines:
-            for name in names_in(*line.nodes):
-                if name in (*self.coordinates, *problem.parameters) or (name == "normal" and (line.at or line.surface)):
+        for label, nodes in trees.items():
+            for name in names_in(*nodes):
+                if name in (*self.coordinates, *problem.parameters) or (name == "normal" and label in placed):
                     continue
                 if not self.experiments and name not in groups:
                     known = [*self.states, *self.coordinates, *problem.parameters, *problem.define, *problem.inputs]
                     raise ProblemError(
-                        f"{line.label}: {name!r} is not a state, a coordinate, a parameter or a constant."
+                        f"{label}: {name!r} is not a state, a coordinate, a parameter or a constant."
                         f"{did_you_mean(name, known)} Declare it or, if it is a column of the data, name the column "
                         'that tells experiments apart: experiments = "run".'
                     )
@@ -175,8 +226,8 @@ class System:
     ) -> str | None:
         """The coordinate called t or time; else that of a jump; else one with all its conditions at the start."""
         named = [name for name in domain if name.lower() in ("t", "time")]
-        jumping = [name for line in lines if line.jump for name in line.at]
-        interior = [line for line in lines if not (line.at or line.surface)]
+        jumping = [name for line in lines if line.jump or line.before for name in line.at]
+        interior = [line for line in lines if not (line.at or line.surface or line.when)]
         uses = self.uses(*(expand_derivatives(node) for line in interior for node in line.nodes))
         started = []
         for axis, (name, (low, _)) in enumerate(domain.items()):
@@ -202,19 +253,6 @@ class System:
                 if geometry.space and not normals.any(axis=1).all():
                     raise ProblemError("There is no outward normal at that place. Name the direction, as in d(u, x).")
         return statement
-
-    def _jump(self, line: Line) -> Jump:
-        time = self.geometry.time
-        with located(line.label):
-            target, amount = expand_derivatives(line.left), expand_derivatives(line.right)
-            if not (isinstance(target, Apply) and target.name in self.states) or line.surface or [*line.at] != [time]:
-                raise ProblemError("Write a jump as 'state += amount at t = time'.")
-            when = line.at[str(time)]
-            if symbols_in(when) & {*self.states, *self.coordinates}:
-                raise ProblemError("The time of a jump cannot depend on states or coordinates. Give a time.")
-            if isinstance(when, Number):
-                self.geometry.faces({str(time): when.value})
-        return Jump(line=line.label, target=target, amount=amount, when=when)
 
     def _check_consistent(self) -> None:
         """Refuse two conditions that set the same quantity on the same face to different things."""

@@ -16,6 +16,10 @@ def for_resolution(solver: BoundSolver) -> str:
 
 
 def for_giving_up(solver: BoundSolver) -> str:
+    if solver.request.timed:
+        return "If a delay takes readings outside the domain, widen that or state the history."
+    if solver.system.triggers:
+        return "If jumps come ever faster, as when a ball stops bouncing, fit a shorter stretch or state what follows."
     if _switches_on_state(solver):
         return _SMOOTH
     cause = "A steady solution may end there. " if solver.backend.may_branch else ""

@@ -9,9 +9,9 @@ import numpy as np
 from retrodict.compiled.kernel import Threads
 from retrodict.inference.model import Scope
 from retrodict.language.arrays import Array, Floats, Namespace
-from retrodict.likelihood.signature import Probe, distinct_points
+from retrodict.likelihood.signature import Probe, distinct_points, moving_unknowns
 from retrodict.models.equations.system import System
-from retrodict.models.solver.choice import BackendFactory
+from retrodict.models.solver.choice import BackendFactory, is_stepped
 from retrodict.models.solver.shared.backend import Request
 from retrodict.models.solver.shared.branch import GUESS, Branch
 from retrodict.numerics.rows import size_of
@@ -23,14 +23,15 @@ class BoundSolver:
         self, system: System, probes: Sequence[Probe], scope: Scope, make_backend: BackendFactory, threads: Threads
     ) -> None:
         self.system, self.prior, self.threads, unknowns = system, scope.prior, threads, scope.prior.unknowns
-        fields = [unknowns[name] for name in system.parameters if unknowns[name].basis]
-        names = sorted(system.parameters.union(*(field.needs for field in fields)))
+        used = system.parameters | moving_unknowns(probes)
+        fields = [unknowns[name] for name in used if unknowns[name].basis]
+        names = sorted(used.union(*(field.needs for field in fields)))
         spans = _spans([len(unknowns[name].labels) for name in names])
         self.places = {
             name: span.start if unknowns[name].is_number else span for name, span in zip(names, spans, strict=True)
         }
         """Where each unknown that the equations use lies in the `table`."""
-        columns, solves = distinct_points(probes, system.columns)
+        columns, solves = distinct_points(probes, system.solve_columns if is_stepped(make_backend) else system.columns)
         self.uses = [system.state(probe.output, probe.orders[: len(system.coordinates)]) for probe in probes]
         """For each probe."""
         distinct, sizes = list(dict.fromkeys(self.uses)), [probe.size for probe in probes]
@@ -38,8 +39,11 @@ class BoundSolver:
         self.num_solves = 1 + int(solve_at.max(initial=0))
         points = np.concatenate([np.empty((0, len(system.coordinates))), *map(system.points, probes)])
         use_at = np.repeat(np.array([distinct.index(use) for use in self.uses], int), sizes)
-        self.request = Request(scope, columns, self.num_solves, distinct, points, use_at, solve_at)
+        placed = list(zip(self._spans, probes, strict=True))
+        self.request = Request(scope, columns, self.num_solves, distinct, points, use_at, solve_at, placed)
         self.backend = make_backend(self.request)
+        if len(points):
+            self.backend.check_points()
         self.branch: Branch | None = None
 
     def on_branch(self, branch: Branch | None) -> "BoundSolver":
@@ -67,6 +71,11 @@ class BoundSolver:
     def answer(self, values: Values, refinement: float) -> list[Floats]:
         """(draw, point) for each probe. A draw that fails in any experiment is NaN throughout."""
         return self.by_probe(self.solve(values, refinement)[0])
+
+    def causes(self, values: Values, refinement: float) -> str:
+        """Why solves fail at these draws, as sentences, where there is a particular reason."""
+        with np.errstate(all="ignore"):
+            return " ".join(self.backend.causes(values, refinement)) if len(self.request.points) else ""
 
     def solve(
         self, values: Values, refinement: float, threads: Threads | None = None, tied: int = 1

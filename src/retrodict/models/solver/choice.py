@@ -28,11 +28,24 @@ def choose_backend(system: System) -> BackendFactory:
     return _for_ode(system) if len(system.coordinates) == 1 else _for_pde(system)
 
 
+def is_stepped(make_backend: BackendFactory) -> bool:
+    """Whether it integrates in time from a start."""
+    return getattr(make_backend, "func", None) in (InitialValue, MethodOfLines)
+
+
 def _for_ode(system: System) -> BackendFactory:
     (axis,) = system.coordinates
     sides = {system.geometry.side(face) for condition in system.conditions for face in condition.faces}
     if sides <= {(axis, -1)} and not system.geometry.periodic:
-        return partial(InitialValue, InitialState(Form(system, axis)))
+        initial, at_rest = (
+            InitialState(Form(system, axis)),
+            InitialState(Form(system.rest, axis)) if system.rest else None,
+        )
+        if at_rest and at_rest.form.components != initial.form.components:
+            raise Unsolvable("the equations are of another order once equilibrate has replaced its names")
+        return partial(InitialValue, initial, at_rest)
+    if system.only_solver:
+        raise Unsolvable(f"it would need every condition at the start of {axis}")
     if None not in sides and not system.jumps:
         with suppress(Unsolvable):
             return _steady(system)
@@ -43,6 +56,8 @@ def _for_ode(system: System) -> BackendFactory:
 
 def _for_pde(system: System) -> BackendFactory:
     geometry, time = system.geometry, system.geometry.time
+    if system.triggers or system.histories:
+        raise Unsolvable("only an ODE can have a history, or a jump that its state triggers")
     for condition in system.conditions:
         if any(side in (None, (time, 1)) for side in map(geometry.side, condition.faces)):
             raise Unsolvable(f"{condition.line} is neither at the start nor on a whole side of the box")

@@ -41,6 +41,7 @@ _LARGEST_RELATIVE_ERROR = 10 * RELATIVE_ERROR
 _LEAST_SOLVED = 0.9  # The share of draws that both refinements must solve, for an estimate of the error to count.
 _LOOSE = 0.25  # The refinement for an ODE whose readings are rough. It nearly halves the steps.
 _MOST_MOVES = 3  # To other branches. Each costs a whole fit.
+_NUM_TRIED = 256  # Draws from the prior, for the causes of failures.
 _NUM_POINTS = 256  # Over the domain, at which a forward problem is checked.
 
 
@@ -77,12 +78,20 @@ class SolverFit:
         failures = Failures(
             gives_up=lambda z: self.solver.solve(self.scope.prior.values(z), self.refinement)[1],
             remedy=advice.for_giving_up(self.solver),
+            example=self._causes,
         )
         if self.scope.likelihood.num_readings and self.scope.prior.dimension:
             branch = {"branch": BRANCH.dump(self.solver.branch)} if self.solver.branch else {}
             state = {"fineness": self.refinement} | branch
             return Prepared(self.target, state, self._review, failures=failures, refined_at=self._refined_at)
         return Prepared(self.target, review=self._review_values)
+
+    def _causes(self) -> str:
+        """Of failures among some draws from the prior."""
+        if not self.solver.backend.has_causes:
+            return ""
+        prior = self.scope.prior
+        return self.solver.causes(prior.values(prior.sample(np.random.default_rng(0), _NUM_TRIED)), self.refinement)
 
     def for_readings(self) -> "SolverFit":
         """This fit, or one on a branch that fits far better. On the wrong one, a fit would be slow and wasted."""

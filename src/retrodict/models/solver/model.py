@@ -1,26 +1,29 @@
 """Equations as a model, solved for each draw and experiment."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from retrodict.compiled.kernel import Threads
+from retrodict.errors import ProblemError
 from retrodict.inference.model import Prepared, Scope, Traits
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Forward, Probe
+from retrodict.models.equations.dosing import DOSES
 from retrodict.models.equations.prediction_error import range_probes
 from retrodict.models.equations.system import EquationModel, System
 from retrodict.models.solver.accuracy import refine_for_prediction, refine_for_values
 from retrodict.models.solver.bound import BoundSolver
-from retrodict.models.solver.choice import BackendFactory, choose_backend
+from retrodict.models.solver.choice import BackendFactory, choose_backend, is_stepped
 from retrodict.models.solver.fit import SolverFit
 from retrodict.models.solver.precision import refine_for_log_likelihood
 from retrodict.models.solver.shared.branch import BRANCH, Branch
 from retrodict.models.solver.surrogate import answer_many
 from retrodict.numerics.rows import take
 from retrodict.priors.prior import Values
+from retrodict.problem.dataset import Dataset
 from retrodict.problem.problem import Problem
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
@@ -40,7 +43,23 @@ class Solver(EquationModel):
     @classmethod
     def of(cls, system: System) -> "Solver":
         """Raises Unsolvable where no solver applies."""
-        return cls(signature=system.signature(), traits=_TRAITS, system=system, make_backend=choose_backend(system))
+        make_backend = choose_backend(system)
+        signature = system.signature(is_stepped=is_stepped(make_backend))
+        return cls(signature=signature, traits=_TRAITS, system=system, make_backend=make_backend)
+
+    def check(self, probes: Sequence[Probe]) -> None:
+        """Times at rest, and those that a delay shifts, are the backend's to judge."""
+        if time := self.signature.time:
+            start = self.signature.domain[time][0]
+            times = [np.where(np.isposinf(p.points[time]) | bool(p.timing), start, p.points[time]) for p in probes]
+            probes = [replace(p, points={**p.points, time: own}) for p, own in zip(probes, times, strict=True)]
+        super().check(probes)
+
+    def own_tables(self) -> Mapping[str, Callable[[], Dataset]]:
+        return {DOSES: self.system.dosing.read} if self.system.dosing else {}
+
+    def readings_in(self, block: int, dataset: Dataset, tables: Mapping[str, Dataset]) -> Dataset:
+        return self.system.dosing.readings_in(block, dataset, tables[DOSES]) if self.system.dosing else dataset
 
     def bound(self, probes: Sequence[Probe], scope: Scope, context: Context) -> BoundSolver:
         self.check(probes)
@@ -59,9 +78,11 @@ class Solver(EquationModel):
         return forward
 
     def predict_precisely(self, scope: Scope, values: Values, context: Context) -> tuple[Floats, float]:
-        return refine_for_log_likelihood(
-            self.bound(scope.likelihood.probes, scope, context), scope.likelihood, values, context
-        )
+        solver = self.bound(scope.likelihood.probes, scope, context)
+        predictions, error = refine_for_log_likelihood(solver, scope.likelihood, values, context)
+        if np.isnan(predictions).any() and (causes := solver.causes(values, 1.0)):
+            raise ProblemError(f"The equations cannot be solved at these values. {causes} Choose other values.")
+        return predictions, error
 
     def refined(
         self,

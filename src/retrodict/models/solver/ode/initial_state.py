@@ -8,7 +8,7 @@ from retrodict.errors import ProblemError, listing
 from retrodict.language.algebra import differentiate, is_affine
 from retrodict.language.arrays import Array, Floats
 from retrodict.language.printer import show
-from retrodict.language.tree import ONE, is_call, symbols_in, walk
+from retrodict.language.tree import ONE, applications, is_call, symbols_in, walk
 from retrodict.models.solver.ode.continuation import Linearised, find_roots, is_stable
 from retrodict.models.solver.shared.batch import Bound, SolveBatch, Staged, interleave
 from retrodict.models.solver.shared.form import Form, Unsolvable
@@ -29,6 +29,10 @@ class InitialState(InitialConditions):
         self.form, residuals = form, self.residuals
         if not self.is_explicit and set(form.uses(*residuals)) != set(self.free):
             raise Unsolvable(f"the conditions at the start of {form.time} do not fix every state")
+        if applications([*self.values, *residuals], {past.name for past in form.system.pasts}):
+            raise Unsolvable(
+                "a condition at the start depends on a delayed state; for a start at rest, use equilibrate"
+            )
         jacobian = [differentiate(residual, free) for residual in residuals for free in self.free]
         self._system = Staged([*residuals, *jacobian], [form.clock, *self.free])
         denominators = [n.args[1] for n in walk(*residuals) if is_call(n, "/")]

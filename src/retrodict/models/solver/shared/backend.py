@@ -11,6 +11,7 @@ from retrodict.compiled.kernel import Threads
 from retrodict.inference.model import Scope
 from retrodict.language.arrays import Array, Floats
 from retrodict.language.tree import Apply, is_call, walk
+from retrodict.likelihood.signature import Probe
 from retrodict.models.solver.shared.batch import SolveBatch
 from retrodict.models.solver.shared.form import Form
 from retrodict.numerics.rows import Columns, size_of
@@ -34,6 +35,24 @@ class Request:
     use_at: np.ndarray
     solve_at: np.ndarray
     """For each point."""
+    probes: Sequence[tuple[slice, Probe]] = ()
+    """Those that the points come from, if any, and where each one's lie."""
+
+    @cached_property
+    def timed(self) -> list[tuple[slice, Probe]]:
+        return [(span, probe) for span, probe in self.probes if probe.timing]
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The row of the user's table that each point comes from, or 0."""
+        rows = np.zeros(len(self.points), int)
+        for span, probe in self.probes:
+            rows[span] = 0 if probe.rows is None else probe.rows
+        return rows
+
+    def may_be_early(self, use: Apply) -> bool:
+        """Whether a delay may take it before the start."""
+        return any(probe.output == use.name for _, probe in self.timed)
 
     def batch(self, values: Values) -> SolveBatch:
         """Each draw in each experiment."""
@@ -68,6 +87,8 @@ class Backend(ABC):
     """Whether to cancel the leading error by Richardson extrapolation, from half the refinement."""
     meshed = False
     """Whether the error comes from a mesh, so that finer costs much more and coarser is still a fair guess."""
+    has_causes = False
+    """Whether `causes` could name any."""
     may_branch = False
     """Whether there may be several solutions, of which a `GUESS` in the values chooses one."""
 
@@ -93,8 +114,16 @@ class Backend(ABC):
         """How many times the states exceed their variation, which magnifies rounding in differences."""
         return 1.0
 
+    def causes(self, values: Values, refinement: float) -> list[str]:
+        """A sentence for each particular reason why solves fail at these draws."""
+        return []
+
+    def check_points(self) -> None:
+        """Raise ProblemError for any that it cannot answer."""
+        return
+
     def moving_stops(self, values: Values) -> Floats:
-        """(draw, any): the times of jumps and switches, if unknowns move them."""
+        """(draw, any): the times of jumps, switches and readings, if unknowns move them."""
         return np.empty((size_of(values), 0))
 
     def describe(self, refinement: float) -> dict[str, Array]:

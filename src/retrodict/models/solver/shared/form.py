@@ -1,5 +1,6 @@
 """Equations rewritten for solving: reduced to first order in time, and in conservation form in space."""
 
+import copy
 from collections.abc import Sequence
 from typing import cast
 
@@ -52,10 +53,20 @@ class Form:
         """The axes that have no edges."""
         for axis, fluxes in self.fluxes.items():
             self.check_fits_mesh(list(fluxes.values()), f"a derivative in {axis}")
-        for jump in system.jumps:
-            if jump.target not in self.components or not set(system.uses(jump.amount)) <= set(self.components):
+        for jump in (*system.jumps, *system.triggers):
+            amounts = [self.reduced(jump.amount), self.reduced(jump.test)] if jump.test else [jump.amount]
+            is_local = set(walk(*amounts)).isdisjoint(name for fluxes in self.fluxes.values() for name in fluxes)
+            if not (is_local and {jump.target, *system.uses(*amounts)} <= set(self.components)):
                 raise Unsolvable(f"{jump.line} uses a quantity that the equations themselves determine")
+        for state in system.dosing.into if system.dosing else ():
+            if self.derivative(state, time) not in self.explicit:
+                raise Unsolvable(f"doses go into {state}, whose equation is not of first order in {time}")
         self.jump_times = Program([jump.when for jump in system.jumps])
+        given = system.uses(*(condition.residual for condition in self.initial_conditions))
+        for component in (component for component in self.components if component not in given):
+            if history := self.history_of(component):
+                line = f"[model] equations (the history of {component.name})"
+                self.initial_conditions.append(Statement(line=line, stated=call("-", component, history)))
         self.divergences = [name for fluxes in self.fluxes.values() for name in fluxes]
         self.all_fluxes = [flux for fluxes in self.fluxes.values() for flux in fluxes.values()]
 
@@ -67,6 +78,23 @@ class Form:
 
     def derivative(self, name: str, coordinate: str | None, order: int = 1) -> Apply:
         return self.system.state(name, [order * (other == coordinate) for other in self.system.coordinates])
+
+    def history_of(self, component: Apply) -> Node | None:
+        """Its value before the start, if that is stated."""
+        tree = self.system.histories.get(component.name)
+        for _ in range(self.order(component, self.time)):
+            tree = tree and differentiate(tree, self.clock)
+        return tree
+
+    def with_sources(self, sources: Sequence[tuple[Node, Node]]) -> "Form":
+        """A copy in which each of these components, of first order, gains a term in its rate."""
+        other = copy.copy(self)
+        other.rates, other.explicit = list(self.rates), dict(self.explicit)
+        for component, source in sources:
+            index = self.components.index(cast(Apply, component))
+            other.rates[index] = call("+", other.rates[index], source)
+            other.explicit[self.derivative(self.components[index].name, self.time)] = other.rates[index]
+        return other
 
     def time_at(self, points: Floats) -> Floats:
         """Of each point, within the domain. Zero for steady equations."""

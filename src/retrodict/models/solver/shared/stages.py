@@ -30,6 +30,12 @@ class Stage:
     """For a fixed-point iteration, a name for the last value of each result, and the input that it starts from."""
     residuals: Sequence[Node] = ()
     """What such an iteration makes zero, in those names. Its switches are the equations', unlike the results'."""
+    tests: Sequence[Node] = ()
+    """Those that trigger jumps. Steps must end wherever one changes."""
+
+    @property
+    def trees(self) -> list[Node]:
+        return [*self.results, *self.residuals, *self.tests]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,10 +50,16 @@ class SemiDiscrete:
     """It leaves in the buffer what the readings are interpolated from."""
     extras: Sequence[Node] = ()
     """Names for the first of the numbers that NumPy works out for each lane, such as the times of its jumps."""
+    trigger: Stage | None = None
+    variables: Mapping[str, Sequence[Node]] = field(default_factory=dict)
+    """Names for what the stepper sets or reads in each lane, by their role. Those of one role lie side by side."""
+    delayed: Mapping[Node, Node] = field(default_factory=dict)
+    """The variables that are components at an earlier time, each with that of its rate."""
+    delayed_components: Sequence[int] = ()
 
     @property
     def stages(self) -> list[Stage]:
-        return list(dict.fromkeys([self.first, *self.rates, *filter(None, [self.jump]), *self.read]))
+        return list(dict.fromkeys([self.first, *self.rates, *filter(None, [self.jump, self.trigger]), *self.read]))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

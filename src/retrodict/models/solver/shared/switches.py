@@ -52,6 +52,7 @@ class Switches:
         self.low, self.high = form.system.geometry.domain[coordinate]
         variable: Node = Name(coordinate)
         others = {*form.names, *form.system.coordinates, *symbols_in(*form.divergences)} - {coordinate}
+        others |= {name for name in symbols_in(*roots) if ":" in name}  # Such as a state in the past.
         found: dict[tuple[Node, int], _Switch] = {}
         for node in walk(*roots):
             for argument, levels in _crossings(node, variable, inputs, kinks):

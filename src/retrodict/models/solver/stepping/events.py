@@ -41,7 +41,7 @@ class Events:
         """The branches that are true at the state."""
         self.step.switches[0] = 0.0
         self.step.copy(self.step.state, self.step.system)
-        self.step.watch(time, self.watched)
+        self.step.call_at("watch", time, self.watched)
         for index in self.code.range(self.count):
             self.before[index] = old = self.held[index]
             self.held[index] = (lanes & old.equals(old) if but_released else lanes).choose(self.watched[index * 3], old)
@@ -53,7 +53,7 @@ class Events:
         def sample(share: Operand, functions: Memory | None = None) -> Value:
             """Whether any switch has left its branch."""
             step.interpolate(code.cast(share, length.kind), length)
-            step.watch(base + (since + length * share), self.watched)
+            step.call_at("watch", base + (since + length * share), self.watched)
             has_left = code.variable(False, MASK)
             for index in code.range(self.count):
                 has_left.value = has_left.value | (abs(self.watched[index * 3] - self.held[index]) > 0.0)
@@ -127,7 +127,10 @@ class Events:
         return crossed & (self.run_length.value > longest)
 
     def _release(self, lanes: Value) -> None:
-        """A solution may rest on a kink, as in sign(u)*sqrt(abs(u)). The error test alone then serves."""
+        """A solution may rest on a kink, as in sign(u)*sqrt(abs(u)). The error test alone then serves.
+
+        It would not see a trigger, so their switches stay held.
+        """
         self.released_for.update(lanes, _RELEASED_STEPS)
-        for index in self.code.range(self.count):
+        for index in self.code.range(self.count, self.code.argument("num_tested")):
             self.held[index] = (lanes & self.held[index].differs(self.before[index])).choose(np.nan, self.held[index])

@@ -14,17 +14,25 @@ import numpy as np
 
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Threads
+from retrodict.errors import ProblemError
 from retrodict.language.arrays import Array, Floats
-from retrodict.language.tree import symbols_in
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.backend import Backend, Request
 from retrodict.models.solver.shared.batch import MAX_LANES, SolveBatch, side_by_side
 from retrodict.models.solver.shared.form import Form
 from retrodict.models.solver.shared.stages import SemiDiscrete, Wiring
-from retrodict.models.solver.shared.switches import Switches
 from retrodict.models.solver.stepping.integrator import Attempt, Integrator
-from retrodict.models.solver.stepping.schedule import reading_tables, sorted_stops
-from retrodict.models.solver.stepping.stepper import GAVE_UP, NUM_STEPS, PEAKS, SOLVED, STATUS
+from retrodict.models.solver.stepping.schedule import Schedule
+from retrodict.models.solver.stepping.stepper import (
+    CHATTERS,
+    GAVE_UP,
+    NUM_STEPS,
+    PEAKS,
+    RESTLESS,
+    SOLVED,
+    STATUS,
+    STIFF,
+)
 from retrodict.models.solver.stepping.system_code import SystemCode
 from retrodict.models.solver.stepping.tableaux import RODAS5P, TSIT5, Tableau
 from retrodict.numerics.rows import size_of, take
@@ -33,8 +41,15 @@ from retrodict.priors.prior import Values
 FIRST_TOLERANCE, _TIGHTEST_TOLERANCE = 1e-5, 1e-13  # Relative. Rounding is not far below the second.
 _ATTEMPTS = ((TSIT5, 1.0), (RODAS5P, 1.0), (RODAS5P, 0.01))  # Each method, with a factor on the tolerance.
 _ROUND, _MAX_ROUNDS = 500, 200  # Steps at the first tolerance; and so many rounds may lie between two readings.
+_MOST_ODE_LANES = 8192  # At once, where NumPy makes tables for each.
 _MAX_STEPS = 20_000_000
 _LEAST_FORCED_STEPS = 50  # So that smooth forcing is seen even from rest.
+_EXTRAPOLATED = 0.02  # Of the longest forced step. Steps are no shorter than this, however short a delay is.
+_STILL_FOR, _STILL_WITH_DELAYS = 1000, 10  # A state is at rest once it has stood for so many lengths of the domain.
+_CAUSES = {
+    CHATTERS: "A triggered jump repeats ever faster, without end.",
+    RESTLESS: "The system never comes to rest: it grows without end, or keeps oscillating.",
+}
 _USUAL_STEPS = 60  # Of the implicit method, before a trial has shown how many are needed.
 _STEP_GROWTH = 0.4  # Steps grow as this power of the refinement, for a method of order 5.
 _MOST_GROWTH = 7  # At the first refinement, a step exceeds the last by at most so many times its length.
@@ -81,11 +96,14 @@ class TimeIntegration(Backend):
 
     def __init__(self, form: Form, request: Request) -> None:
         super().__init__(form, request)
-        self.switches = Switches(form.system.roots, str(form.time), form, self.prior.inputs, kinks=True)
         self._is_forced = form.is_forced()
         self._integrators: dict[Hashable, Integrator] = {}
         self._fixed = cache(partial(self._attempts, request.middle))
         """Unless the tables move with the unknowns, those of one draw serve for all."""
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self.form, self.request, self.form.system.roots, (), [False] * len(self.request.uses))
 
     @abstractmethod
     def system(self) -> SemiDiscrete: ...
@@ -115,11 +133,31 @@ class TimeIntegration(Backend):
         return float(np.minimum(np.abs(trial.offsets) / trial.spreads, most).max(initial=1.0))
 
     def moving_stops(self, values: Values) -> Floats:
-        if not self._has_moving_stops:
-            return super().moving_stops(values)
-        batch = self.request.batch(values)
-        stops = side_by_side([self._jump_times(batch), self.switches.places(batch)])
-        return np.broadcast_to(stops, (len(batch), stops.shape[1])).reshape(size_of(values), -1)
+        return self.schedule.moving_times(self.request.batch(values))
+
+    def check_points(self) -> None:
+        request, form = self.request, self.form
+        self.has_causes = bool(self.schedule.rests or form.system.only_solver or request.timed)
+        outside = self.schedule.is_outside(request.middle)[0] if request.timed else np.zeros(0, bool)
+        for span, probe in request.timed:
+            if len(found := np.flatnonzero(outside[span])):
+                time = probe.points[str(form.time)][found[0]]
+                history = (
+                    f" or, for an ODE, add a line such as '{probe.output} = 0 before {form.time} = {form.start:g}'"
+                )
+                raise ProblemError(
+                    f"{probe.locate(found[0])}: {probe.output} is taken at {form.time} = {time:g}, outside the domain "
+                    f"({form.start:g} to {form.end:g}). Widen [model] domain{history if time < form.start else ''}."
+                )
+
+    def causes(self, values: Values, refinement: float) -> list[str]:
+        statuses = self._run(values, refinement, self._trial, Threads())[1][:, STATUS]
+        found = [cause for status, cause in _CAUSES.items() if status in statuses]
+        if self.schedule.is_impossible(self.request.batch(values)).any():
+            found.append("A delay, a lag or a bioavailability is negative.")
+        if self.schedule.is_outside(values).any():
+            found.append("A delay takes a reading outside the domain.")
+        return found
 
     def seconds(self, refinement: float) -> float:
         integrator = self._integrator(self.layout(self.request.typical.select([0]), refinement))
@@ -135,7 +173,8 @@ class TimeIntegration(Backend):
         return self._trial.method in self._integrator(self.layout(self.request.typical.select([0]), refinement)).methods
 
     def solve(self, values: Values, refinement: float, threads: Threads, tied: int = 1) -> tuple[Floats, np.ndarray]:
-        count, most = size_of(values), max(MAX_LANES // self.request.num_solves // WIDTH, 1) * WIDTH
+        lanes = MAX_LANES if self.meshed else _MOST_ODE_LANES
+        count, most = size_of(values), max(lanes // self.request.num_solves // WIDTH, 1) * WIDTH
         if count > most and self._is_moving:
             parts = [
                 self.solve(take(values, slice(i, i + most)), refinement, threads, tied) for i in range(0, count, most)
@@ -143,33 +182,42 @@ class TimeIntegration(Backend):
             return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
         answers, records, _ = self._run(values, refinement, self._trial, threads, tied)
         statuses = records[:, STATUS].reshape(count, -1)
-        answers[statuses.any(1)] = np.nan
-        return answers, (statuses == GAVE_UP).any(1)
+        failed, gave_up = statuses.any(1), ((statuses == GAVE_UP) | (statuses == CHATTERS)).any(1)
+        if self.schedule.has_moving_readings:
+            gave_up |= self.schedule.is_outside(values).any(1)
+        if self.form.system.only_solver:
+            failed |= (
+                self.schedule.is_impossible(self.request.batch(values)) if self._is_moving else self._is_impossible
+            )
+        answers[failed | gave_up] = np.nan
+        return answers, gave_up
+
+    @cached_property
+    def _is_impossible(self) -> bool:
+        return bool(self.schedule.is_impossible(self.request.batch(self.request.middle))[0])
 
     @cached_property
     def _code(self) -> SystemCode:
         return SystemCode(self.system(), self.form, self.prior, self.request.columns, self.request.num_solves)
 
     @cached_property
-    def _has_moving_stops(self) -> bool:
-        timing = self.switches.symbols | symbols_in(*(jump.when for jump in self.form.system.jumps))
-        return bool(timing & self.form.system.parameters)
-
-    @cached_property
     def _is_moving(self) -> bool:
-        return self._has_moving_stops or self.has_moving_layout()
+        return self.schedule.has_moving_stops or self.schedule.has_moving_readings or self.has_moving_layout()
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
         form, span = self.form, self.form.end - self.form.start
         fine = {use.name for name in self.in_logs for use in form.uses(form.reduced(form.system.state(name)))}
-        return reading_tables(form, self.request) | {
+        return {
             "num_solves": self.request.num_solves,
             "start": form.start,
+            "end": form.end,
             "span": span,
+            "never": self.schedule.never,
+            "still_for": span * (_STILL_WITH_DELAYS if form.system.pasts else _STILL_FOR),
             "max_rounds": _MAX_ROUNDS,
             "max_steps": _MAX_STEPS,
-            "has_jumps": bool(form.system.jumps),
+            "has_jumps": bool(form.system.jumps or form.system.dosing),
             "has_state_jump": not self.has_derivatives,
             "floors": [self.floor if c.name in fine else self.plain_floor for c in form.components],
             "rescale_below": self.rescale_below,
@@ -178,29 +226,25 @@ class TimeIntegration(Backend):
 
     def _integrator(self, layout: Layout) -> Integrator:
         if layout.key not in self._integrators:
-            num_extras = len(self.form.system.jumps) + layout.extras.shape[1]
-            self._integrators[layout.key] = Integrator(self._code, self.wiring(layout.key), num_extras, self._settings)
+            num_extras = len(self.form.system.jumps) + len(self._code.system.delayed) + layout.extras.shape[1]
+            wiring, rests = self.wiring(layout.key), self.schedule.rests
+            self._integrators[layout.key] = Integrator(self._code, wiring, num_extras, self._settings, rests)
         return self._integrators[layout.key]
-
-    def _jump_times(self, batch: SolveBatch) -> Floats:
-        return side_by_side([np.empty((len(batch), 0)), *batch.constants(self.form.jump_times)])
 
     def _tables(self, values: Values, refinement: float) -> tuple[Integrator, dict[str, Any]]:
         """What NumPy works out for each lane."""
-        batch = self.request.batch(values)
-        layout, slots = self.layout(batch, refinement), self._settings["slots"]
-        jumps = self._jump_times(batch)
-        stops = sorted_stops(
-            side_by_side([jumps, self.switches.places(batch)]), self.form.start, not self._has_moving_stops
-        )
-        rows, width = self._is_moving * self.request.num_solves, layout.index.shape[2]
-        tables = {"stops": stops, "num_stops": stops.shape[1], "stops_per_draw": rows}
-        tables |= {"extras": side_by_side([jumps, layout.extras]), "extras_per_draw": rows}
-        tables |= {"index": np.take(layout.index, slots, 1), "weight": np.take(layout.weight, slots, 1)}
-        tables |= {"stencil_width": width, "own_stencils": (len(layout.index) > 1) * len(slots) * width}
+        batch, schedule = self.request.batch(values), self.schedule
+        layout, rows = self.layout(batch, refinement), self._is_moving * self.request.num_solves
+        tables = schedule.reading_tables(values) | schedule.stop_tables(batch)
+        extras = side_by_side([schedule.jump_times(batch), schedule.delays(batch), layout.extras])
+        tables |= {"stops_per_draw": rows, "extras": extras, "extras_per_draw": rows}
+        index, weight = (np.take_along_axis(x, tables["slots"][..., None], 1) for x in (layout.index, layout.weight))
+        tables |= {"index": index, "weight": weight, "stencil_width": index.shape[2]}
+        tables["own_stencils"] = (len(index) > 1) * index[0].size
         # These shrink as the other steps do, so that two refinements do not share one error.
         longest = (self.form.end - self.form.start) / _LEAST_FORCED_STEPS / refinement**_STEP_GROWTH
         tables["max_step"] = longest if self._is_forced else np.inf
+        tables["extrapolated_step"] = longest * _EXTRAPOLATED
         tables["most_factor"] = 1 + _MOST_GROWTH / refinement**_STEP_GROWTH
         return self._integrator(layout), tables
 
@@ -218,7 +262,7 @@ class TimeIntegration(Backend):
         )
         for make in attempts:
             (attempt := make()).run(jobs, numbers, answers, records, threads)
-            if not records[:, STATUS].any() or not len(jobs := jobs[records[jobs[:, 0], STATUS] != SOLVED]):
+            if not records[:, STATUS].any() or not len(jobs := jobs[records[jobs[:, 0], STATUS] >= STIFF]):
                 break
         return answers, records, attempt.method
 

@@ -13,12 +13,15 @@ from retrodict.language.arrays import Floats
 from retrodict.language.tree import walk
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.stages import Wiring
+from retrodict.models.solver.stepping.doses import Doses
 from retrodict.models.solver.stepping.events import Events
+from retrodict.models.solver.stepping.history import History
 from retrodict.models.solver.stepping.jacobian import BandLu, SparseLu
 from retrodict.models.solver.stepping.step import NUM_PER_COMPONENT, NUM_VECTORS
-from retrodict.models.solver.stepping.stepper import stepper
+from retrodict.models.solver.stepping.stepper import Needs, stepper
 from retrodict.models.solver.stepping.system_code import SystemCode, stencil_width
 from retrodict.models.solver.stepping.tableaux import RODAS5P, TSIT5, Tableau
+from retrodict.models.solver.stepping.triggers import Triggers
 from retrodict.models.solver.stepping.windows import Windows
 
 _LARGEST_MATRIX = 6_000_000  # Entries, each as wide as the lanes. With eight it takes 0.4 GB in each thread.
@@ -53,8 +56,10 @@ class Attempt(NamedTuple):
 class Integrator:
     """The implicit method is compiled only when a solve needs it."""
 
-    def __init__(self, code: SystemCode, wiring: Wiring, num_extras: int, settings: Mapping[str, Any]) -> None:
-        """`settings` are those of the stepper's arguments that are the same in every call."""
+    def __init__(
+        self, code: SystemCode, wiring: Wiring, num_extras: int, settings: Mapping[str, Any], rests: bool
+    ) -> None:
+        """`settings` are those of the stepper's arguments that are the same in every call. With `rests`, it runs on."""
         self.code, self.wiring, self._settings = code, wiring, settings
         self._shared, self._end = code.arguments(wiring, num_extras)
         self._shared |= declared_arguments(code.prior)
@@ -64,6 +69,17 @@ class Integrator:
             self._shared |= {"switches_at": self._end, "num_switches": code.num_switches}
             self._shared["num_watched_points"] = num_points
             self._end += self._watcher.scratch_size(code.num_switches, num_points)
+        count = {role: len(code.system.variables.get(role, ())) for role in ("were", "dosed", "delays")}
+        self._needs = Needs(self._watcher, count["were"] > 0, count["dosed"] > 0, count["delays"] > 0, rests)
+        scratches = {
+            "triggers": self._needs.triggers and Triggers.scratch_size(wiring.size, count["were"]),
+            "cycle": self._needs.doses and Doses.scratch_size(wiring.size),
+            "history": self._needs.history and History.scratch_size(count["delays"]),
+            "anchor": rests and wiring.size,
+        }
+        for name, size in scratches.items():
+            self._shared[f"{name}_at"], self._end = self._end, self._end + size
+        self._shared |= {"num_tested": code.num_tested, "delayed_components": code.system.delayed_components}
         self._linked: dict[Tableau, _Linked] = {}
 
     @cached_property
@@ -73,7 +89,10 @@ class Integrator:
     @cached_property
     def methods(self) -> list[Tableau]:
         """Those that fit in memory, the cheaper first."""
-        return [TSIT5, RODAS5P] if self._linear.num_entries <= _LARGEST_MATRIX else [TSIT5]
+        if self._linear.num_entries > _LARGEST_MATRIX:
+            return [TSIT5]
+        # On the way to rest every system turns stiff, unless a delay keeps the steps short.
+        return [RODAS5P] if self._needs.rest and not self._needs.history else [TSIT5, RODAS5P]
 
     @cached_property
     def step_seconds(self) -> dict[Tableau, float]:
@@ -108,13 +127,11 @@ class Integrator:
         size, count, end = self.wiring.size, len(self.code.form.components), self._end
         system_at = NUM_VECTORS * size + NUM_PER_COMPONENT * count + self.code.header_size
         found: dict[str, Any] = {"size": size, "num_components": count, "system_at": system_at, **self._settings}
-        found |= {name: self._system.address(name) for name in ("load", "first", "rates", "jump", "read")}
-        if self._watcher:
-            found |= {name: self._shared[name] for name in ("switches_at", "num_switches", "num_watched_points")}
-            found["watch"] = self._system.address("watch")
+        functions = ("load", "first", "rates", "jump", "trigger", "read", "watch")
+        found |= self._shared | {name: self._system.address(name) for name in functions}
         if not method.is_explicit:
             kernel, (own, end) = Kernel(self._linear.module(self.wiring)), self._linear.arguments(end)
             found |= {name: kernel.address(name) for name in ("factor", "solve")}
             found["linear"] = kernel.arguments.given(self._shared | own)
-        kernel = stepper(method, self._watcher)
+        kernel = stepper(method, self._needs)  # type: ignore[arg-type]
         return self._linked.setdefault(method, _Linked(kernel, kernel.arguments.given(found), system_at + end))

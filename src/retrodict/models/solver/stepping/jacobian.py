@@ -15,7 +15,7 @@ import numpy as np
 
 from retrodict.compiled.code import REALS, WHOLE, Memory, Module, Value
 from retrodict.compiled.expressions import Writer
-from retrodict.language.algebra import tangents
+from retrodict.language.algebra import call, tangents
 from retrodict.language.tree import ONE, ZERO, Name, Node, walk
 from retrodict.models.solver.shared.sparsity import Band, banded
 from retrodict.models.solver.shared.stages import Stage, Wiring
@@ -105,7 +105,9 @@ class SparseLu:
         rates, matrix = self.system.hoisted[stage].results, work + code.argument("matrix_at")
         ((_, writer),) = self.system.each_point(writer, work, stage, wiring, [])
         still: dict[Node, Node] = dict.fromkeys(form.components, ZERO)
-        for row, tree in enumerate(tangents(rates, {**still, form.clock: ONE}, or_differences=True)):
+        for row, tree in enumerate(
+            tangents(rates, {**still, form.clock: ONE, **self.system.system.delayed}, or_differences=True)
+        ):
             in_time[row] = _finite(writer(tree))
         entries = defaultdict[tuple[int, int], Value](lambda: code.cast(0.0, REALS))
         for row, (rate, held) in enumerate(zip(rates, self.held, strict=True)):
@@ -133,13 +135,17 @@ class BandLu:
         self._tangents: dict[Stage, list[Node]] = {}
         self._is_constant = True
         """Whether the Jacobian is, so that it is found once for each solve."""
+        variables = [name for names in system.system.variables.values() for name in names]
+        in_time = {
+            name: call("*", rate, _TIME_TANGENT) for name, rate in {form.clock: ONE, **system.system.delayed}.items()
+        }
         for stage in system.system.rates:
             inputs, results = [*form.components, *stage.gathered], system.hoisted[stage].results
             seeds: dict[Node, Node] = {node: Name(f"tangent:{index}") for index, node in enumerate(inputs)}
             in_state = set(walk(*tangents(results, seeds, or_differences=True)))
-            self._is_constant &= in_state.isdisjoint([*inputs, *stage.guesses, form.clock])
+            self._is_constant &= in_state.isdisjoint([*inputs, *stage.guesses, form.clock, *variables])
             self._seeds[stage] = seeds
-            self._tangents[stage] = tangents(results, seeds | {form.clock: _TIME_TANGENT}, or_differences=True)
+            self._tangents[stage] = tangents(results, seeds | in_time, or_differences=True)
 
     @property
     def num_entries(self) -> int:

@@ -1,9 +1,25 @@
 """The code of one Runge-Kutta or Rosenbrock step: its stages, its error and its interpolant."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from retrodict.compiled.code import ADDRESS, MASK, REAL, REALS, WHOLE, WHOLES, Code, Memory, Module, Operand, Value, dot
+import numpy as np
+
+from retrodict.compiled.code import (
+    ADDRESS,
+    MASK,
+    REAL,
+    REALS,
+    WHOLE,
+    WHOLES,
+    Code,
+    Memory,
+    Module,
+    Operand,
+    Value,
+    Variable,
+    dot,
+)
 from retrodict.compiled.functions import whole_power
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Block
@@ -16,6 +32,7 @@ _INTERPOLATION_WEIGHT = 1e-3
 """Of the interpolant's highest term, as an error. A Rosenbrock step can end right though it is wrong on the way."""
 _DERIVATIVE_SLACK, _LEAST_DIFFERENCE = 10, 3e-12
 """Differences between tied lanes get so much more tolerance than the state, plus this share of the state's size."""
+_LEAST_CHANGE = 1e-9  # Relative. Over the long steps of a system at rest, rounding alone moves it by less.
 _OFFSET_SLACK, _ROUNDING = 3, 1e-15
 """A component that varies little about an offset is held to so many times its variation, but not past rounding."""
 
@@ -52,6 +69,10 @@ class Step:
         self.lows, self.highs = self.guesses + self.num_components, self.guesses + self.num_components * 2
         self.system = block.work + code.argument("system_at")
         self.earliest, self.latest, self.may_mend = code.variable(0.0), code.variable(0.0), code.variable(False, MASK)
+        self.time_runs: Variable | None = None
+        """1 or 0, if a lane's time can stand still."""
+        self.look_up: Callable[[Value], None] = lambda time: None
+        """Sets whatever else the system needs to know at a time."""
 
     def call(self, name: str, array: Memory) -> None:
         _call(self.code, self.system, name, array)
@@ -60,14 +81,22 @@ class Step:
     def switches(self) -> Memory:
         return _switches(self.system)
 
-    def watch(self, time: Value, out: Memory) -> None:
-        """What the system shows of its switches, at its input."""
-        self._set_time(time)
-        self.call("watch", out)
+    def variables(self, role: str) -> Memory:
+        """Where the system has those of a role, or the scratch of a part of the stepper."""
+        return self.system + self.code.argument(f"{role}_at")
 
-    def copy(self, source: Memory, target: Memory) -> None:
+    def call_at(self, name: str, time: Value, out: Memory) -> None:
+        """At the system's input, and at a time within the present interval."""
+        self.set_time(time.at_least(self.earliest.value).at_most(self.latest.value))
+        self.call(name, out)
+
+    def set_time(self, time: Value) -> None:
+        self.system[TIME] = time
+        self.look_up(time)
+
+    def copy(self, source: Memory, target: Memory, lanes: Value | None = None) -> None:
         for index in self.code.range(self.size):
-            target[index] = source[index]
+            target[index] = source[index] if lanes is None else lanes.choose(source[index], target[index])
 
     def largest(self, vector: Memory, component: Operand) -> Value:
         found = self.code.variable(0.0)
@@ -94,6 +123,8 @@ class Step:
         if not tableau.is_explicit:
             self.system[SECOND_INPUT] = (inverse := 1.0 / length) * (1 / tableau.gamma)
             self.call("factor", self.in_time)
+            for index in code.range(self.size) if self.time_runs else ():
+                self.in_time[index] = self.in_time[index] * self.time_runs.value  # type: ignore[union-attr]
         for number, (stage, node, row) in enumerate(zip(stages, tableau.nodes, tableau.a, strict=True)):
             if number:
                 self._combine(row, length)
@@ -114,6 +145,12 @@ class Step:
             length,
         )
 
+    def polynomial(self, index: Operand, length: Value) -> list[Value]:
+        """One number of the state as a polynomial in the share of the step, from its constant term up."""
+        b, (first, second, third) = np.array(self.tableau.b), np.array(self.tableau.dense)
+        terms = [self._sum(row.tolist(), index) for row in (b + first, second - first, third - second, -third)]
+        return [self.state[index], *(term * length if self.tableau.is_explicit else term for term in terms)]
+
     def commit(self, accepted: Value) -> None:
         code = self.code
         for component in code.range(self.num_components):
@@ -133,13 +170,9 @@ class Step:
             change = self._sum(weights, index)
             self.system[index] = self.state[index] + (change * length if self.tableau.is_explicit else change)
 
-    def _set_time(self, time: Value) -> None:
-        self.system[TIME] = time.at_least(self.earliest.value).at_most(self.latest.value)
-
     def _evaluate(self, time: Value, out: Memory) -> None:
         code = self.code
-        self._set_time(time)
-        self.call("rates", out)
+        self.call_at("rates", time, out)
         with code.when(self.may_mend.value):
             self.spare[0] = self.may_mend.value.choose(1.0, 0.0)
             code.call("mend", [code.table, *(each.address for each in (self.system, out, self.spare, self.peaks))])
@@ -206,6 +239,20 @@ class Step:
             size = self.peaks[index].at_least(self.guesses[index])
             worst.value = worst.value.at_least(abs(one[index] - other[index]) / size)
         return worst.value / self.code.argument("relative", REAL)
+
+    def change(self, one: Memory, other: Memory) -> Value:
+        """The largest difference between two states, over what counts as none. NaN if either is no number."""
+        code, worst, poison = self.code, self.code.variable(0.0), self.code.variable(0.0)
+        relative = code.argument("relative", REAL).at_least(_LEAST_CHANGE)
+        for component in code.range(self.num_components):
+            share = code.argument("absolute", REAL).at_least(_LEAST_CHANGE) * code.array("floors")[component]
+            absolute = (self.peaks[component].at_least(self.guesses[component]) * share).at_least(1e-200)
+            offset, spread = code.array("offsets")[component], code.array("spreads")[component]
+            for index in _cells(code, component):
+                about_offset = (abs(other[index] - offset) + spread) * relative + abs(offset) * (100 * _ROUNDING)
+                gap = abs(one[index] - other[index]) / (abs(other[index]) * relative + absolute).at_most(about_offset)
+                worst.value, poison.value = worst.value.at_least(gap), poison.value + gap * 0.0
+        return worst.value + poison.value
 
     @staticmethod
     def write_mend(module: Module, holds_branches: bool) -> None:

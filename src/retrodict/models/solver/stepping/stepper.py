@@ -6,20 +6,28 @@ solution (internal numerical differentiation, Bock 1981).
 """
 
 from functools import cache
+from typing import NamedTuple
 
 from retrodict.compiled.code import FLAG, MASK, REAL, REALS, WHOLE, WHOLES, Memory, Module, Value, dot
 from retrodict.compiled.elementary import bits, bits_of, from_bits
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Block, Kernel, each_block
+from retrodict.models.solver.stepping.doses import ENDS_CYCLE, Doses
 from retrodict.models.solver.stepping.events import Events
+from retrodict.models.solver.stepping.history import History
+from retrodict.models.solver.stepping.rest import Rest
 from retrodict.models.solver.stepping.schedule import SAME_TIME
 from retrodict.models.solver.stepping.step import Step
 from retrodict.models.solver.stepping.system_code import SECOND_INPUT, TIME
 from retrodict.models.solver.stepping.tableaux import Tableau
+from retrodict.models.solver.stepping.triggers import Triggers
 from retrodict.models.solver.stepping.windows import Windows
 
-SOLVED, STIFF, UNDEFINED, GAVE_UP = range(4)
-"""How a solve ends. It is undefined where the equations give no number, and given up where steps get too short."""
+SOLVED, CHATTERS, RESTLESS, STIFF, UNDEFINED, GAVE_UP = range(6)
+"""How a solve ends. It is undefined where the equations give no number, and given up where steps get too short.
+
+From `STIFF` on, another method may do better.
+"""
 STATUS, NUM_STEPS, PEAKS = range(3)
 """The columns of a solve's record. From the last come the components' largest sizes, lows and highs."""
 
@@ -34,29 +42,44 @@ _MAX_RESCALINGS = 8
 _OVER_WINDOW = 100.0  # The error of a step over a window, which cuts it to about a third.
 
 
+class Needs(NamedTuple):
+    """What a system asks of the stepper beyond plain steps. Only that is compiled."""
+
+    watcher: type[Events | Windows] | None = None
+    """For switches that depend on its state."""
+    triggers: bool = False
+    doses: bool = False
+    history: bool = False
+    rest: bool = False
+
+
 @cache
-def stepper(tableau: Tableau, watcher: type[Events | Windows] | None) -> Kernel:
-    """The `watcher` is for a system with switches that depend on its state."""
+def stepper(tableau: Tableau, needs: Needs) -> Kernel:
     module = Module()
-    Step.write_mend(module, holds_branches=watcher is Events)
+    Step.write_mend(module, holds_branches=needs.watcher is Events)
     with each_block(module) as block:
-        _Solve(block, tableau, watcher).write()
+        _Solve(block, tableau, needs).write()
     return Kernel(module)
 
 
 class _Solve:
     """Each lane solves one job, which is a draw in one experiment. Time is counted from the lane's last stop."""
 
-    def __init__(self, block: Block, tableau: Tableau, watcher: type[Events | Windows] | None) -> None:
-        self.block, self.code, self.step = block, block.code, Step(block, tableau)
-        self.events = Events(self.step) if watcher is Events else None
-        self.windows = Windows(self.step) if watcher is Windows else None
-        code = self.code
+    def __init__(self, block: Block, tableau: Tableau, needs: Needs) -> None:
+        self.block, self.code, self.step = block, (code := block.code), (step := Step(block, tableau))
+        self.events = Events(step) if needs.watcher is Events else None
+        self.windows = Windows(step) if needs.watcher is Windows else None
+        self.triggers, self.doses = Triggers(step) if needs.triggers else None, Doses(step) if needs.doses else None
+        self.history, self.rest = History(step) if needs.history else None, Rest(step) if needs.rest else None
+        step.look_up = self.history.look_up if self.history else step.look_up
+        step.time_runs = code.variable(1.0) if self.doses else None
         jobs = code.array("jobs", WHOLES) + block.number
-        self.step.call("load", jobs)
+        step.call("load", jobs)
         self.jobs = jobs[0]
         self.draws, self.solves = self.jobs // code.argument("num_solves"), self.jobs % code.argument("num_solves")
-        self.finish = code.array("finishes")[self.solves]
+        self.timetable = self.draws * code.argument("own_readings")
+        """Each lane's row in the tables of readings."""
+        self.finish = code.array("finishes")[self.timetable * code.argument("num_solves") + self.solves]
         self.live, self.status = code.variable(True, MASK), code.variable(SOLVED)
         self.stop_index, self.reading = code.variable(0, WHOLES), code.variable(0, WHOLES)
         self.base, self.since, self.length, self.stop, self.reading_time = (code.variable(0.0) for _ in range(5))
@@ -92,9 +115,14 @@ class _Solve:
 
     def _begin(self, is_first: Value) -> None:
         code, step, start = self.code, self.step, self._real("start")
-        step.system[TIME] = start
-        step.call("first", step.state)
+        self._first_state(step.state)
+        for part in filter(None, [self.history, self.triggers, self.rest]):
+            part.begin(start)  # type: ignore[attr-defined]
+        if self.doses:
+            self.doses.begin()
         self._jump(self._real("before_start"), start)
+        if self.history:
+            self.history.begin(start)
         self.base.value, self.mark.value, self.last_error.value = start, start, 1.0
         for counter in (self.since, self.num_undefined, self.num_unstable, self.num_steps, self.num_stalls):
             counter.value = 0.0
@@ -103,8 +131,9 @@ class _Solve:
             "num_stops"
         )
         self.reading.value = code.array("first_times", WHOLE)[self.solves]
-        self.reading_time.value = code.array("times")[self.reading.value]
+        self._next_reading()
         self._aim()
+        self._fire(self.live.value, start)
         self._measure(is_first=True)
         step.may_mend.value = False
         if self.events:
@@ -124,35 +153,73 @@ class _Solve:
         if self.windows:
             self.windows.begin()
 
+    def _first_state(self, out: Memory) -> None:
+        self.step.system[TIME] = self._real("start")
+        self.step.call("first", out)
+
+    def _next_reading(self) -> None:
+        place = self.timetable * self.code.argument("num_times") + self.reading.value
+        self.reading_time.value = self.code.array("times")[place]
+
+    def _unless_in_cycle(self, lanes: Value) -> Value:
+        return lanes & ~self.doses.in_cycle.value if self.doses else lanes
+
+    def _fire(self, lanes: Value, time: Value) -> None:
+        """The jumps whose tests have become true."""
+        if self.triggers:
+            longest, chatters = self.triggers.fire(lanes, time, time - self._real("start"))
+            self.length.value = self.length.value.at_most(-self.step.largest_of_tied(-longest))
+            self._end(self._any_tied(chatters), CHATTERS)
+
+    def _any_tied(self, lanes: Value) -> Value:
+        return self.step.largest_of_tied(lanes.choose(1.0, 0.0)) > 0.0
+
     def _measure(self, is_first: bool = False) -> None:
         with self.code.when(self.code.argument("measures_ranges").differs(0)):
             self.step.widen_ranges(is_first)
 
     def _aim(self) -> None:
         """At the next stop. Rates are taken inside the interval by more than rounding, on this side of any switch."""
-        base = self.base.value
-        self.stop.value = stop = self.code.array("stops")[self.stop_index.value].at_most(self.finish)
-        margin = (abs(base).at_least(abs(stop)) * 1e-14).at_most((stop - base) * 0.5)
-        self.step.earliest.value, self.step.latest.value = base + margin, stop - margin
+        base, step, stop = self.base.value, self.step, self.code.array("stops")[self.stop_index.value]
+        self.stop.value = stop = self._unless_in_cycle(stop > self.finish).choose(self.finish, stop)
+        size = abs(base).at_least(abs(stop.at_most(self._real("end")) if self.rest else stop))
+        margin = (size * 1e-14).at_most((stop - base) * 0.5)
+        step.earliest.value, step.latest.value = base + margin, stop - margin
+        if self.doses and step.time_runs:
+            in_cycle, time = self.doses.in_cycle.value, self.doses.cycle_time.value
+            step.earliest.update(in_cycle, time)
+            step.latest.update(in_cycle, time)
+            step.time_runs.value = in_cycle.choose(0.0, 1.0)
 
     def _jump(self, since: Value, time: Value) -> None:
         step = self.step
         with self.code.when(self.code.argument("has_jumps").differs(0)):
             step.copy(step.state, step.system)
-            step.system[TIME], step.system[SECOND_INPUT] = time, since
+            step.set_time(time)
+            step.system[SECOND_INPUT] = since
             step.call("jump", step.state)
+
+    def _wanted_length(self) -> Value:
+        longest = self._real("max_step")
+        if self.rest:
+            longest = (self.base.value + self.since.value < self._real("end")).choose(longest, float("inf"))
+        if self.history:
+            longest = longest.at_most(self._tied(self.history.longest_step()))
+        return self.length.value.at_most(longest)
 
     def _advance(self) -> None:
         """One trial step in every lane."""
         code, step, live = self.code, self.step, self.live.value
-        base, since, wanted = self.base.value, self.since.value, self.length.value.at_most(self._real("max_step"))
+        base, since, wanted = self.base.value, self.since.value, self._wanted_length()
         rest = self.stop.value - base - since
         arrives = self._tied_mask(wanted * 1.05 >= rest)
         length = arrives.choose(rest, wanted.at_most(rest)).at_least(_SHORTEST)
         with code.when(self.is_stale.value | (not step.tableau.is_explicit)):
             step.refresh(base + since)
         self.is_stale.value = False
-        found = step.take(base, since, length, live if self.events else self._is_passed(arrives, length))
+        found = step.take(
+            base, since, length, live if self.events or self.history else self._is_passed(arrives, length)
+        )
         error = self._shared_error(found.error, length)
         accepted, is_undefined = live & (error <= 1.0), live & error.differs(error)
         proposed, kept = length * self._factor(error, accepted), length
@@ -161,16 +228,24 @@ class _Solve:
             share = self.events.locate(accepted, base, since, length)
             kept, arrives = length * share, arrives & (share >= 1.0)
             proposed = (share < 1.0).choose(proposed.at_most(wanted), proposed)
+        if self.rest:
+            arrives = self._has_rested(self.rest, accepted, arrives, base + since + kept)
         self._write_readings(accepted, arrives, length, kept)
+        if self.history:
+            self._end(self._any_tied(self.history.record(accepted, base + since, length)), GAVE_UP)
         step.commit(accepted)
         self._measure()
         self.num_steps.update(live, self.num_steps.value + 1.0)
         self.since.update(accepted, since + kept)
         self.length.update(live, proposed)
         if self.events:
-            slides = self.events.switch(accepted, share, base + self.since.value, length)
+            slides = self.events.switch(accepted, share, now := base + self.since.value, length)
             self.is_stale.value = (share < 1.0).any()
-            self._end(step.largest_of_tied(slides.choose(1.0, 0.0)) > 0.0, GAVE_UP)
+            if self.triggers:
+                with code.when(crossed := self.events.has_crossed.value):
+                    self._fire(crossed, now)
+                    self.events.hold(crossed, now, but_released=True)
+            self._end(self._any_tied(slides), GAVE_UP)
         self.num_undefined.value = is_undefined.choose(self.num_undefined.value + 1.0, 0.0)
         with code.when(is_undefined):
             step.may_mend.value, self.is_stale.value = step.may_mend.value | is_undefined, True
@@ -183,6 +258,14 @@ class _Solve:
         if found.stability is not None:
             self._watch_stiffness(accepted & ~arrives, found.stability, length)
         self._watch_progress()
+
+    def _has_rested(self, rest: Rest, accepted: Value, arrives: Value, time: Value) -> Value:
+        """The lanes that arrive at their stop. If that is the end of time, coming to rest is the only way."""
+        is_last = self._unless_in_cycle(self.stop.value >= self._real("never"))
+        rests, is_restless = rest.judge(accepted, is_last & (time > self._real("end")), time)
+        rests = self._tied_mask(rests)
+        self._end(self._tied_mask(is_restless | (is_last & accepted & arrives)) & ~rests, RESTLESS)
+        return arrives | rests
 
     def _shared_error(self, error: Value, length: Value) -> Value:
         """The one by which tied lanes are judged."""
@@ -215,22 +298,40 @@ class _Solve:
 
     def _arrive(self, arrived: Value) -> None:
         before, stop = self.base.value, self.stop.value
-        self._end(self._tied_mask(arrived & (stop >= self.finish)), SOLVED)
+        is_last = self._unless_in_cycle(stop >= self.finish)
+        self._end(self._tied_mask(arrived & is_last), SOLVED)
         arrived = arrived & self.live.value
         with self.code.when(arrived):
             self.base.update(arrived, stop)
             self.since.update(arrived, 0.0)
+            if self.doses:
+                before = self.doses.in_cycle.value.choose(float("inf"), before)
+                self._dose(self.doses, arrived & ~is_last)
             self._jump(before, self.base.value)
-            self.stop_index.update(arrived & (stop < self.finish), self.stop_index.value + 1)
+            self.stop_index.update(arrived & ~is_last, self.stop_index.value + 1)
             self._aim()
+            self._fire(arrived, self.base.value)
             if self.events:
                 self.events.hold(arrived, self.base.value)
             self.is_stale.value = True
 
+    def _dose(self, doses: Doses, lanes: Value) -> None:
+        kind = doses.give(lanes, self.stop_index.value)
+        doses.reset(kind, self.base.value, self.stop_index.value, lambda: self._first_state(self.step.new))
+        with self.code.when(ends := kind.equals(float(ENDS_CYCLE))):
+            again, is_restless = doses.turn(ends, self._tied_mask)
+            self._end(is_restless, RESTLESS)
+            self.stop_index.update(again, doses.first_stop.value)
+            for time in (self.base, self.mark):
+                time.update(ends, doses.cycle_time.value)
+            self.num_stalls.update(ends, 0.0)
+            if self.triggers:
+                self.triggers.forget(ends)
+
     def _is_passed(self, arrives: Value, length: Value) -> Value:
         """Whether the next reading lies within the step. One at its very end is left for after any jump there."""
         time = self.reading_time.value
-        is_before_stop = time + abs(time) * SAME_TIME < self.stop.value
+        is_before_stop = self._unless_in_cycle(time + abs(time) * SAME_TIME < self.stop.value)
         return is_before_stop & (arrives | (time - self.base.value < self.since.value + length))
 
     def _write_readings(self, accepted: Value, arrives: Value, length: Value, kept: Value) -> None:
@@ -240,20 +341,21 @@ class _Solve:
             go_on_if(due := accepted & self._is_passed(arrives, kept))
             time = self.reading_time.value
             step.interpolate(((time - self.base.value - self.since.value) / length).at_most(1.0).at_least(0.0), length)
-            step.system[TIME] = time
+            step.set_time(time.at_most(self.base.value + self.since.value + length) if self.rest else time)
             step.call("read", step.system)
             flags = due.choose(1.0, 0.0)
             for lane in code.range(WIDTH):
                 with code.when(flags[lane] > 0.0):
                     self._write_points(step.system.viewed_as(REAL) + lane, self.draws[lane], self.reading.value[lane])
             self.reading.update(due, self.reading.value + 1)
-            self.reading_time.value = code.array("times")[self.reading.value]
+            self._next_reading()
 
     def _write_points(self, buffer: Memory, draw: Value, reading: Value) -> None:
         """Those of one lane at one time, each a weighted sum over the buffer."""
         code, starts, width = self.code, self.code.array("first_points", WHOLE), self.code.argument("stencil_width")
         answers, own = code.array("answers") + draw * code.argument("num_points"), draw * code.argument("own_stencils")
-        index, weight, slots = code.array("index", WHOLE) + own, code.array("weight") + own, code.array("slots", WHOLE)
+        index, weight = code.array("index", WHOLE) + own, code.array("weight") + own
+        slots = code.array("slots", WHOLE) + draw * code.argument("own_readings") * code.argument("num_points")
         for point in code.range(starts[reading + 1], starts[reading]):
             total, first = code.variable(0.0, REAL), point * width
             for entry in code.range(first + width, first):
@@ -265,6 +367,7 @@ class _Solve:
         count = self.num_unstable.value
         self.num_unstable.update(stepped, (stability > _UNSTABLE).choose(count + 1.0, (count - 0.5).at_least(0.0)))
         is_far = self.finish - self.base.value - self.since.value > length * self._real("patience")
+        is_far = is_far | self.doses.in_cycle.value if self.doses else is_far
         with self.code.when(is_stiff := stepped & (self.num_unstable.value >= _STIFF_STEPS) & is_far):
             self._end(self._tied_mask(is_stiff), STIFF)
 

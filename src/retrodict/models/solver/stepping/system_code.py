@@ -33,6 +33,7 @@ class Hoisted:
 
     results: Sequence[Node]
     residuals: Sequence[Node]
+    tests: Sequence[Node]
     per_point: Mapping[Node, Node]
     """Names for the parts that do not change in time, which are stored for each point."""
 
@@ -41,8 +42,10 @@ class SystemCode:
     def __init__(self, system: SemiDiscrete, form: Form, prior: Prior, columns: Columns, num_solves: int) -> None:
         self.system, self.form, self.prior, stages = system, form, prior, system.stages
         varying = [form.clock, SINCE, *form.components, *(node for s in stages for node in (*s.gathered, *s.guesses))]
+        variables = [name for names in system.variables.values() for name in names if name not in system.extras]
+        varying += variables
         placed = [node for stage in stages for node in stage.placed]
-        roots = [root for stage in stages for root in (*stage.results, *stage.residuals)]
+        roots = [root for stage in stages for root in stage.trees]
         self.leaves = Leaves(roots, [*varying, *placed, *system.extras], prior, columns, num_solves)
         self._numbers = [*self.leaves.unknowns, *self.leaves.conditions, *system.extras]
         trees = [_with_reciprocals(root, varying) for root in self.leaves.roots]
@@ -51,17 +54,23 @@ class SystemCode:
         self.hoisted: dict[Stage, Hoisted] = {}
         remaining, kept = iter(trees), dict[Node, Node](zip(form.components, form.components, strict=True))
         for stage in stages:
-            results = [substitute(next(remaining), self._constants) for _ in (*stage.results, *stage.residuals)]
+            results = [substitute(next(remaining), self._constants) for _ in stage.trees]
             fixed = [node for node in largest_without(results, varying) if set(walk(node)) & set(stage.placed)]
             names: dict[Node, Node] = {node: Name(f"point:{index}") for index, node in enumerate(fixed)}
             results, count = [substitute(result, names | kept) for result in results], len(stage.results)
-            self.hoisted[stage] = Hoisted(results[:count], results[count:], {v: k for k, v in names.items()})
-        self.header_size = len(self._numbers) + len(self._constants) - HAS_JACOBIAN
+            last, per_point = count + len(stage.residuals), {name: node for node, name in names.items()}
+            self.hoisted[stage] = Hoisted(results[:count], results[count:last], results[last:], per_point)
+        header = [*self._numbers, *self._constants.values(), *variables]
+        self.header_size = len(header) - HAS_JACOBIAN
+        self.places = {node: index - self.header_size for index, node in enumerate(header)}
+        self.places |= {form.clock: TIME, SINCE: SECOND_INPUT}
         self._numbered = {stage: index for index, stage in enumerate(stages)}
         self.held: list[Node] = []
         """For an ODE, names for the branches of the switches that depend on its state."""
         self.watched: dict[Stage, list[Node]] = {}
         """What the function `watch` gives at each point of the stages that have such switches."""
+        self.num_tested = 0
+        """So many of `held` come first that a trigger's test depends on."""
         for stage in system.rates:
             self._find_switches(stage)
         self.num_switches = len(self.held) or sum(map(len, self.watched.values()))
@@ -71,8 +80,13 @@ class SystemCode:
         if self.form.axes:
             watched = switching_functions(hoisted.residuals or hoisted.results, state, self.prior.inputs)
         else:
-            rates = HeldRates(hoisted.results, state, self.form.clock, self.prior.inputs)
-            self.hoisted[stage], self.held, watched = replace(hoisted, results=rates.rates), rates.names, rates.watched
+            tests = self.hoisted[self.system.trigger].tests if self.system.trigger else ()
+            of = partial(
+                HeldRates, state=[*state, *self.system.delayed], clock=self.form.clock, inputs=self.prior.inputs
+            )
+            rates, self.num_tested = of([*tests, *hoisted.results]), len(of(tests).names)
+            self.hoisted[stage] = replace(hoisted, results=rates.rates[len(tests) :])
+            self.held, watched = rates.names, rates.watched
         if watched:
             self.watched[stage] = watched
 
@@ -82,6 +96,7 @@ class SystemCode:
         with self.function(module, "load") as (writer, work, jobs):
             self._write_load(writer, work, jobs.viewed_as(WHOLES)[0], wiring)
         pipelines = {"first": [system.first], "rates": system.rates, "jump": [system.jump], "read": system.read}
+        pipelines |= {"trigger": [system.trigger]}
         for name, stages in pipelines.items():
             with self.function(module, name) as (writer, work, out):
                 for stage in filter(None, stages):
@@ -97,6 +112,8 @@ class SystemCode:
         end = wiring.buffer_size + num_extras
         found: dict[str, Any] = {"leaves": self.leaves.index, "conditions": self.leaves.condition_table}
         found |= {"num_solves": len(self.leaves.index), "extras_at": wiring.buffer_size, "num_extras": num_extras}
+        for role, names in self.system.variables.items():
+            found |= {f"num_{role}": len(names), f"{role}_at": self.places[names[0]] if names else 0}
         for stage, number in self._numbered.items():
             count = wiring.num_points[stage]
             found |= {f"{number}:count": count, f"{number}:offset": wiring.offsets.get(stage, 0), f"{number}:own": end}
@@ -110,10 +127,8 @@ class SystemCode:
         """With a writer that knows the time and the constants; the scratch; and the function's array."""
         with module.function(name, ADDRESS, ADDRESS) as code:
             work, array = (Memory(parameter, REALS) for parameter in code.parameters)
-            places = {node: i - self.header_size for i, node in enumerate([*self._numbers, *self._constants.values()])}
-            places |= {self.form.clock: TIME, SINCE: SECOND_INPUT}
             fields = {name: work + (start - self.header_size) for name, start in self.leaves.fields.items()}
-            sources = {node: partial(work.__getitem__, place) for node, place in places.items()}
+            sources = {node: partial(work.__getitem__, place) for node, place in self.places.items()}
             sources |= {name: partial(_held_branch, work, index) for index, name in enumerate(self.held)}
             yield Writer(code, self.prior, fields, sources), work, array
 

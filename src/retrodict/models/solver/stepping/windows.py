@@ -34,7 +34,7 @@ class Windows:
         with code.when(lanes):
             for node, sample in zip((0.0, 0.5, 1.0), self.samples, strict=True):
                 step.interpolate(code.cast(node, length.kind), length)
-                step.watch(base + (since + length * node), sample)
+                step.call_at("watch", base + (since + length * node), sample)
             for point in code.range(self.num_points):
                 earliest, latest = code.variable(1.0), code.variable(0.0)
                 for index in code.range(self.count):
