@@ -48,6 +48,11 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--out", type=Path, metavar="DIR", help="for the table and plot (default: NAME-evaluation)")
     _workers(evaluate)
 
+    importing = command("import", "importing", "write a PEtab problem or an SBML model as a problem file")
+    importing.set_defaults(handler=("importing", "import_problem"))
+    importing.add_argument("problem", type=Path, metavar="FILE", help="PEtab's YAML file, or an SBML file")
+    importing.add_argument("--out", type=Path, metavar="FILE", help="default: NAME.toml, with NAME.csv beside it")
+
     example = command("example", "examples", "list the examples, or copy one here")
     example.add_argument("name", nargs="?", metavar="NAME")
     example.add_argument("--fit", action="store_true", help="also fit it")
@@ -138,7 +143,7 @@ def _add_studies(command: Any) -> None:
 
 
 def _problem(command: argparse.ArgumentParser) -> None:
-    command.add_argument("problem", type=Path, metavar="PROBLEM", help="the problem file")
+    command.add_argument("problem", type=Path, metavar="PROBLEM", help="the problem file, or PEtab's YAML file")
 
 
 def _posterior(command: argparse.ArgumentParser) -> None:

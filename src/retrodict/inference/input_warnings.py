@@ -24,12 +24,12 @@ def unused_parameters(problem: Problem, prior: Prior, used: set[str]) -> Iterato
             yield Finding("unused", f"{message} Use it or remove it.")
 
 
-def unusable_definitions(resolver: Resolver, datasets: Sequence[Dataset]) -> Iterator[Finding]:
+def unusable_definitions(problem: Problem, resolver: Resolver, datasets: Sequence[Dataset]) -> Iterator[Finding]:
     """A definition that something used would have been refused already, so these would only go unreported."""
     known = {*resolver.parameters, "normal", *(name for names in resolver.functions.values() for name in names)}
     known |= {name for dataset in datasets for name in (*dataset.columns, *dataset.unused)}
-    for name, node in resolver.definitions.items():
-        if unknown := [word for word in names_in(node) if word not in known]:
+    for name in problem.reported:
+        if unknown := [word for word in names_in(resolver.definitions[name]) if word not in known]:
             hint = did_you_mean(unknown[0], [*known, *resolver.written]) or " Declare it."
             yield Finding("unused", f"{name} is not reported, as it uses {unknown[0]!r}, which nothing declares.{hint}")
 
@@ -48,8 +48,11 @@ def hidden_columns(problem: Problem, datasets: Sequence[Dataset]) -> Iterator[Fi
 def cautions(tables: Sequence[Dataset], observations: Sequence[Observation]) -> Iterator[Finding]:
     for table in tables:
         yield from cautions_about(table.label, table.cautions)
+    labels: dict[str, np.ndarray] = {}
+    for name, column in (each for o in observations for each in o.row_set.columns.items() if is_text(each[1])):
+        labels[name] = np.append(labels.get(name, column[:0]), column)
     for o in observations:
-        yield from cautions_about(o.row_set.place, absent_labels(o.spec.nodes, o.row_set.columns))
+        yield from cautions_about(o.row_set.place, absent_labels(o.spec.nodes, labels))
 
 
 def cautions_about(place: str, cautions: Sequence[str]) -> list[Finding]:

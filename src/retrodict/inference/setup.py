@@ -87,12 +87,13 @@ def assemble(
                     observations[-1].check_readings(signature.outputs)
     if problem.data and not observations:
         raise ProblemError(f"There is nothing to fit: {findings[0].message}")
-    likelihood = Likelihood(observations, derived_quantities(resolver, prior, signature, read), signature, prior)
+    derived = derived_quantities(problem.reported, resolver, prior, signature, read)
+    likelihood = Likelihood(observations, derived, signature, prior)
     used = symbols_in(*(node for block in specs for _, spec in block for node in spec.nodes)) | signature.parameters
     findings += [
         *model.findings,
         *input_warnings.unused_parameters(problem, prior, used),
-        *input_warnings.unusable_definitions(resolver, read),
+        *input_warnings.unusable_definitions(problem, resolver, read),
         *input_warnings.hidden_columns(problem, read),
         *input_warnings.cautions([*read, *input_tables.values()], observations),
         *input_warnings.inputs_overrun(prior, signature, observations),

@@ -125,16 +125,16 @@ class Likelihood:
 
 
 def derived_quantities(
-    resolver: Resolver, prior: Prior, signature: Signature, datasets: Sequence[Dataset]
+    names: Sequence[str], resolver: Resolver, prior: Prior, signature: Signature, datasets: Sequence[Dataset]
 ) -> dict[str, Node]:
-    """The definitions that are one number per draw, or one per draw and element, group or experiment."""
+    """Those of the named definitions that are one number per draw, or one per draw and element, group or experiment."""
     tables: list[Columns] = [unknown.group_columns for unknown in prior.unknowns.values() if unknown.per]
     if signature.experiments:
         with suppress(ProblemError):  # The model itself explains a column that varies within an experiment.
             constants = [name for name in signature.conditions if name not in signature.domain]
             tables.append(group_columns(datasets, signature.experiments, constants))
     derived = {}
-    for name, node in real_definitions(resolver):
+    for name, node in real_definitions(names, resolver):
         free = set(names_in(node)) - set(prior.unknowns)
         if not symbols_in(node) & {*prior.unknowns, *signature.outputs} or lags_in(node):
             continue
@@ -148,8 +148,8 @@ def derived_quantities(
     return derived
 
 
-def real_definitions(resolver: Resolver) -> Iterator[tuple[str, Node]]:
-    for name in resolver.written:
+def real_definitions(names: Sequence[str], resolver: Resolver) -> Iterator[tuple[str, Node]]:
+    for name in names:
         node = expand_derivatives(resolver.definitions[name])
         if real := complex_numbers.real_valued(node):
             yield name, real

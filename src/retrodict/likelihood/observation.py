@@ -82,7 +82,7 @@ class Observation:
         with np.errstate(all="ignore"):
             noise = self.spec.bind([known.get(key, np.nan) for key in self.spec.arguments], np)
             y, (low, high) = self.observed, noise.support
-            has_no_log = (self.spec.name == "lognormal") & (y <= 0)
+            has_no_log = (self.spec.name in ("lognormal", "loglaplace")) & (y <= 0)
             ruled_out = (y < low) | has_no_log | (y > high) | noise.discrete & (y % 1 != 0)
             for key, beyond in (("censored_below", np.greater), ("censored_above", np.less)):
                 ruled_out &= beyond(y, known.get(key, np.nan)) if key in self.spec.arguments else True

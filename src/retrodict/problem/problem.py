@@ -5,6 +5,7 @@ import itertools
 import math
 import numbers
 import os
+import pkgutil
 import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,7 @@ from retrodict.problem.settings import as_tuple, check_keys, check_type, from_ma
 from retrodict.tables import read_text
 
 MAX_FILE_BYTES = 2_000_000
+IMPORTED = (".yaml", ".yml", ".xml", ".sbml")
 MAX_UNKNOWNS, MAX_AXES, MAX_CORRELATED = 20_000, 8, 12
 
 
@@ -31,13 +33,15 @@ MAX_UNKNOWNS, MAX_AXES, MAX_CORRELATED = 20_000, 8, 12
 class Parameter:
     """An unknown. `unit` is only a label, `start` a hint for the search, and `per` a column of groups.
 
-    With a `shape` it is an array, each of whose elements has that prior.
+    With a `shape` it is an array, each of whose elements has that prior. `nominal` is what `evaluate` takes in
+    place of `start`, and may lie outside the prior.
     """
 
     prior: str
     _: KW_ONLY
     unit: str = ""
     start: float | None = None
+    nominal: float | None = None
     per: str | None = None
     shape: int | Sequence[int] | None = None
 
@@ -104,6 +108,8 @@ class Problem:
     pinn: Mapping[str, Any]
     engine: Mapping[str, Any]
     units: Mapping[str, str]
+    report: tuple[str, ...] | None
+    """The definitions that results show. With None, all that they can."""
     title: str
     folder: Path
 
@@ -120,10 +126,12 @@ class Problem:
         pinn: Mapping[str, Any] | None = None,
         engine: Mapping[str, Any] | str | None = None,
         units: Mapping[str, str] | None = None,
+        report: Sequence[str] | None = None,
         title: str = "",
         folder: str | os.PathLike[str] = ".",
     ) -> None:
         check_type(title, str, "title")
+        check_type(report, Sequence[str] | None, "report")
         check_type(units, Mapping[str, str] | None, "[units]")
         check_type(require, str | Sequence[str], "require")
         vars(self).update(
@@ -141,20 +149,25 @@ class Problem:
             pinn=_table(pinn, "[pinn]"),
             engine=_table({"name": engine} if isinstance(engine, str) else engine, "[engine]"),
             units=dict(units or {}),
+            report=None if report is None else tuple(report),
             title=title,
             folder=Path(folder).absolute(),
         )
         for number, correlation in enumerate(self.correlations, 1):
             with located(f"[[correlations]] {number}"):
                 vars(self)["parameters"] = {**self.parameters, **self._implied_by(correlation)}
+        for name in set(self.report or ()) - set(self.define):
+            raise ProblemError(f"report lists {name!r}, which is not under [define].{choices(name, self.define)}")
         self._check_names()
         self.definitions()
         self.functions()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Problem":
-        """Read a problem file. No text in it is run as code."""
+        """Read a problem file, a PEtab problem or an SBML model. No text in it is run as code."""
         path = Path(path)
+        if path.suffix.lower() in IMPORTED:
+            return pkgutil.resolve_name("retrodict.importers.translation:imported")(path)
         if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
             raise ProblemError(f"{path} is past the limit of 2 MB for a problem file. Is it the data, not the problem?")
         # Old line ends, and the no-break spaces that come with text pasted from a web page.
@@ -177,7 +190,7 @@ class Problem:
             for name in set(NAME.findall(str(pending.pop()))) & set(self.define) - set(reached):
                 reached[name] = self.define[name]
                 pending.append(reached[name])
-        return self.replace(define=dict(sorted(reached.items())))
+        return self.replace(define=dict(sorted(reached.items())), report=None)
 
     def replace(self, **changes: Any) -> "Problem":
         """A copy with whole sections swapped."""
@@ -187,13 +200,19 @@ class Problem:
         """The problem as plain data, in the shape of its file. Functions and tables in memory become their names."""
         sections = {key.name: getattr(self, key.name) for key in fields(self) if key.name != "folder"}
         sections["parameters"] = _declared(self.parameters)
-        return {key: _plain(section) for key, section in sections.items() if section}
+        return {
+            key: _plain(section) for key, section in sections.items() if section or (key, section) == ("report", ())
+        }
 
     def path(self, file: Any) -> Any:
         """Where a file that the problem names lies. A table in memory is returned as it is."""
         if not isinstance(file, str | os.PathLike):
             return file
         return self.folder / Path(file.replace("\\", "/") if isinstance(file, str) else file).expanduser()
+
+    @property
+    def reported(self) -> list[str]:
+        return [name for name in self.define if self.report is None or name in self.report]
 
     def definitions(self) -> dict[str, Node]:
         trees: dict[str, Node] = {}

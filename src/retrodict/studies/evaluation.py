@@ -70,7 +70,8 @@ def evaluate(problem: Problem | Location, values: Mapping[str, Any] | None = Non
     check_keys(options, ["workers", "executor", "scheduler", "progress"], "The call")
     setup, context = set_up_for_scoring(as_problem(problem)), as_options(options).context()
     prior, likelihood = setup.prior, setup.likelihood
-    point = _point(prior, by_element(setup.problem, values, "values"))
+    nominal = {name: each.nominal for name, each in setup.problem.parameters.items() if each.nominal is not None}
+    point = _point(prior, nominal | by_element(setup.problem, values, "values"))
     with closing(context.workspace):
         predictions, error = setup.model.predict_precisely(setup, point, context)
     if np.isnan(predictions).any():

@@ -103,6 +103,19 @@ class Laplace(Symmetric):
         return log_p - LOG_HALF
 
 
+class Cauchy(Symmetric):
+    arguments, positive, signal = ("centre", "scale"), ("scale",), ("centre",)
+
+    def _log_shape(self, r: Array) -> Array:
+        return -np.log(np.pi) - self.xp.log1p(r * r)
+
+    def _log_tail(self, r: Array) -> Array:
+        return self.xp.log(self.xp.arctan2(1.0, -r) / np.pi)
+
+    def _tail_point(self, log_p: Array) -> Array:
+        return -1 / self.xp.tan(np.pi * self.xp.exp(log_p))
+
+
 class Uniform(Distribution):
     arguments = signal = ("low", "high")
 
@@ -176,6 +189,13 @@ class LogNormal(Logarithmic):
 
     def __init__(self, xp: Namespace, *args: Array) -> None:
         super().__init__(Normal(xp, *args), args, support=(0.0, np.inf))
+
+
+class LogLaplace(Logarithmic):
+    arguments, positive, signal = ("centre_of_log", "scale_of_log"), ("scale_of_log",), ("centre_of_log",)
+
+    def __init__(self, xp: Namespace, *args: Array) -> None:
+        super().__init__(Laplace(xp, *args), args, support=(0.0, np.inf))
 
 
 class LogUniform(Logarithmic):
@@ -252,6 +272,30 @@ class Exponential(Distribution):
 
     def quantile(self, log_tail: Array, is_lower: Array) -> Array:
         return -self.xp.where(is_lower, log_complement(self.xp, log_tail), log_tail) * self.scale
+
+
+class Weibull(Distribution):
+    arguments = positive = signal = ("shape", "scale")
+    support = (0.0, np.inf)
+
+    def __init__(self, xp: Namespace, shape: Array, scale: Array) -> None:
+        super().__init__(xp, shape, scale)
+        first, second = (xp.exp(special(xp).gammaln(1 + order / shape)) for order in (1, 2))
+        self.centre, self.scale = scale * first, scale * xp.sqrt(second - first * first)
+
+    def _log_density(self, x: Array) -> Array:
+        shape, scale = self.args
+        return self.xp.log(shape / scale) + special(self.xp).xlogy(shape - 1, x / scale) + self.log_sf(x)
+
+    def log_cdf(self, x: Array) -> Array:
+        return log_complement(self.xp, self.log_sf(x))
+
+    def log_sf(self, x: Array) -> Array:
+        return -((x / self.args[1]) ** self.args[0])
+
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        hazard = -self.xp.where(is_lower, log_complement(self.xp, log_tail), log_tail)
+        return self.args[1] * hazard ** (1 / self.args[0])
 
 
 class Gamma(Distribution):

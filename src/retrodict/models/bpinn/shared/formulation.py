@@ -16,7 +16,7 @@ from retrodict.likelihood.signature import Probe
 from retrodict.models.bpinn.shared.jets import Orders, axes_of
 from retrodict.models.bpinn.shared.settings import PinnSettings
 from retrodict.models.equations.geometry import Face
-from retrodict.models.equations.statements import Jump
+from retrodict.models.equations.statements import TimedJump
 from retrodict.models.equations.system import System
 from retrodict.models.solver.model import Solver
 from retrodict.models.solver.shared.form import Unsolvable
@@ -173,7 +173,7 @@ class Formulation:
         node = reduce(differentiate, (names[axis] for axis in axes_of(use.orders)), node)
         return substitute(node, dict(zip(names, use.args, strict=True)))
 
-    def _step(self, jump: Jump, before_jumps: bool) -> Node:
+    def _step(self, jump: TimedJump, before_jumps: bool) -> Node:
         """The jump itself, which leaves the network a continuous remainder."""
         time, order = Name(str(self.geometry.time)), sum(jump.target.orders)
         shape = call("/", call("^", call("-", time, jump.when), Number(float(order))), Number(math.factorial(order)))
