@@ -45,9 +45,14 @@ def split(problem: Problem, model: Model, columns: Sequence[str], notes: list[st
         table = open_table(source, problem, resolver, [*names, *columns], skip if FILE in columns else None)
         return _shares(table, columns, notes, source, problem, resolver, names, kinds) | unread
 
+    own_tables = {place: table() for place, table in model.own_tables().items()}
     for block, shares in enumerate(read_blocks(problem, model, read)):
         for labels, share in shares.items():
-            sample = samples.setdefault(labels, Sample(labels))
+            sample = samples.setdefault(labels, Sample(labels, inputs=dict(own_tables)))
+            try:
+                share = share if isinstance(share, str) else model.readings_in(block, share, own_tables)
+            except ProblemError as error:
+                share = str(error)
             if isinstance(share, str):
                 sample.error = sample.error or f"[[data]] {block + 1}: {share}"
             else:

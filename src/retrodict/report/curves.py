@@ -73,7 +73,7 @@ def _defined_curves(result: Result, overlay: bool) -> dict[str, tuple[Node, list
     outputs, unknowns = set(setup.signature.outputs), set(setup.prior.unknowns)
     tables = [o.row_set.columns for o in setup.likelihood.observations]
     tables += [{name: np.linspace(*ends, 2)} for name, ends in setup.signature.domain.items()]
-    for name, node in islice(real_definitions(setup.resolver), _MOST_CURVES):
+    for name, node in islice(real_definitions(setup.problem.reported, setup.resolver), _MOST_CURVES):
         with suppress(ProblemError):
             symbols, free = symbols_in(node), set(names_in(node)) - unknowns
             is_drawable = setup.model.traits.answers_anywhere or not symbols & outputs

@@ -14,6 +14,7 @@ from retrodict.models.equations.system import System
 from retrodict.models.solver.choice import BackendFactory, is_stepped
 from retrodict.models.solver.shared.backend import Request
 from retrodict.models.solver.shared.branch import GUESS, Branch
+from retrodict.models.solver.stepping.integration import TimeIntegration
 from retrodict.numerics.rows import size_of
 from retrodict.priors.prior import Values
 
@@ -50,6 +51,12 @@ class BoundSolver:
         """With None, that which the backend comes to by itself."""
         other = copy.copy(self)
         other.branch = branch
+        return other
+
+    def capped(self, most_steps: int | None) -> "BoundSolver":
+        """One that gives up on any solve of more steps."""
+        other = copy.copy(self)
+        other.backend = self.backend.capped(most_steps) if isinstance(self.backend, TimeIntegration) else self.backend
         return other
 
     def table(self, values: Values, xp: Namespace = np) -> Array:

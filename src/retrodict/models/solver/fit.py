@@ -16,6 +16,7 @@ from retrodict.inference.parts import Gradient, Predictor
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Probe
+from retrodict.models.equations.goodness_of_fit import GoodnessOfFit
 from retrodict.models.solver import advice
 from retrodict.models.solver.accuracy import (
     LARGEST_SHIFT,
@@ -32,6 +33,7 @@ from retrodict.models.solver.precision import refine_for_readings
 from retrodict.models.solver.sensitivities import Directions, Sensitivities, traced
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.branch import BRANCH, Branch
+from retrodict.models.solver.stepping.integration import TimeIntegration
 from retrodict.numerics.modes import NEGLIGIBLE_ESTIMATE, Mode
 from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
@@ -41,7 +43,9 @@ _LARGEST_RELATIVE_ERROR = 10 * RELATIVE_ERROR
 _LEAST_SOLVED = 0.9  # The share of draws that both refinements must solve, for an estimate of the error to count.
 _LOOSE = 0.25  # The refinement for an ODE whose readings are rough. It nearly halves the steps.
 _MOST_MOVES = 3  # To other branches. Each costs a whole fit.
-_NUM_TRIED = 256  # Draws from the prior, for the causes of failures.
+_NUM_TRIED = 256  # Draws from the prior, for the causes of failures and for their steps.
+_CAP, _MOST_CAPPED, _LEAST_TO_CAP = 5000, 0.03, 6
+"""The steps of a solve at the first refinement; the share of the prior that may be lost so; and the least unknowns."""
 _NUM_POINTS = 256  # Over the domain, at which a forward problem is checked.
 
 
@@ -59,6 +63,8 @@ class SolverFit:
     """Once other branches have been sought."""
     start: Mode | None = None
     """The only mode, if a search at a coarser refinement has shown that."""
+    is_capped: bool = False
+    """Whether solves of very many steps are given up."""
 
     @cached_property
     def target(self) -> Target:
@@ -129,13 +135,42 @@ class SolverFit:
             return loose if np.linalg.norm(loose._gaps()) < LARGEST_SHIFT / 4 else self
         return self
 
+    def for_prior(self) -> "SolverFit":
+        """This fit, or one that gives up on a few draws of the prior that would take far longer than all the rest.
+
+        Wide priors on many rates hold some that oscillate a million times. The review lifts the cap if there is doubt.
+        """
+        backend, prior = self.solver.backend, self.scope.prior
+        is_wide = len(self.scope.likelihood.model_axes) >= _LEAST_TO_CAP and self._is_varied and not backend.meshed
+        if not (is_wide and isinstance(backend, TimeIntegration) and self.scope.likelihood.num_readings):
+            return self
+        count = int(np.clip(costs.STEP_COUNT / self._seconds, 16, _NUM_TRIED))
+        values = prior.values(prior.sample(np.random.default_rng(0), count))
+        most = int(_CAP * self.refinement**0.4)
+        with np.errstate(all="ignore"):
+            is_over = backend.capped(most).num_steps(values, self.refinement, self.solver.threads) > most
+        return self if is_over.mean() > _MOST_CAPPED else replace(self, solver=self.solver.capped(most), is_capped=True)
+
+    def _cap_may_matter(self, draws: Draws) -> bool:
+        """Whether it borders the draws, or they fit so poorly that a better mode may lie beyond it."""
+        target, z = self.target, draws.some(_NUM_TRIED)
+        heights, probes = target.log_posterior(z), z + (z - np.roll(z, 1, axis=0)) / 2
+        lost = probes[self.solver.solve(self.scope.prior.values(probes), self.refinement)[1]][:8]
+        uncapped = replace(self, solver=self.solver.capped(None)).target
+        if len(lost) and (uncapped.log_posterior(lost) > np.median(heights) - NEGLIGIBLE_ESTIMATE).any():
+            return True
+        best = z[np.argmax(heights)][None]
+        return GoodnessOfFit.of(target.likelihood, target.prior.values(best), target.predict(best)).has_failed
+
     def _refined_at(self, values: Values) -> tuple[Predictor, bool]:
-        refinement, excess = refine_for_readings(self.solver, self.scope.likelihood, values, self.refinement)
+        refinement, excess = refine_for_readings(
+            self.solver.capped(None), self.scope.likelihood, values, self.refinement
+        )
         return self._at(refinement).target.predictor, excess <= 2
 
     @cached_property
     def _at(self) -> Callable[[float], "SolverFit"]:
-        return cache(lambda refinement: self if refinement == self.refinement else replace(self, refinement=refinement))
+        return cache(lambda refinement: replace(self, solver=self.solver.capped(None), refinement=refinement))
 
     def _gaps(self) -> Floats:
         """The solver's error in each reading at the middle of the prior, in units of the noise."""
@@ -176,6 +211,11 @@ class SolverFit:
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
         if self.branch_findings is None and self._may_branch:
             return self._review_branch(draws, context)
+        if self.is_capped:
+            uncapped = replace(self, solver=self.solver.capped(None), is_capped=False)
+            if draws.converged and context.runs_left and self._cap_may_matter(draws):
+                return uncapped.prepared()
+            return uncapped._review(draws, context)
         outcome = self._review_error(draws, context)
         if isinstance(outcome, Prepared):
             return outcome
@@ -198,7 +238,7 @@ class SolverFit:
         details = backend.describe(self.refinement) | {"error_in_sds": shift if np.isfinite(shift) else None}
         excess = max(shift / LARGEST_SHIFT, bias / LARGEST_EVIDENCE_ERROR)
         if excess > 1 and context.runs_left and (wanted := finer(backend, self.refinement, excess)):
-            return replace(self, refinement=wanted, start=self._only_mode(draws, wanted)).prepared()
+            return replace(self, refinement=wanted, start=self._only_mode(draws, wanted)).for_prior().prepared()
         if shift <= LARGEST_SHIFT:
             return Review(details=details, log_evidence_error=bias)
         limit = "at its finest" if context.runs_left else "within max_runs"

@@ -100,7 +100,13 @@ class Solver(EquationModel):
 
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         bind = partial(self.bound, scope=scope, context=context)
-        return SolverFit(bind, bind(scope.likelihood.probes), scope, context).for_readings().for_noise().prepared()
+        return (
+            SolverFit(bind, bind(scope.likelihood.probes), scope, context)
+            .for_readings()
+            .for_noise()
+            .for_prior()
+            .prepared()
+        )
 
     def by_other_method(self, problem: Problem) -> Problem:
         return problem.replace(model={**problem.model, "method": "pinn"}, engine={})

@@ -1,6 +1,7 @@
 """Derivatives of a solver's answers, by differences between lanes that take the same steps.
 
 A solve sees one group of a per-group unknown, so one direction along all its groups gives the derivative in each.
+Unknowns that no experiment uses together share a direction likewise.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Threads
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.language.tree import Name, applications
+from retrodict.likelihood.signature import moving_unknowns
+from retrodict.models.solver.activity import coloured, used_in
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.priors.distributions.continuous import Logarithmic
 from retrodict.priors.prior import Unknown, Values
@@ -32,7 +35,7 @@ class Directions:
         """The columns that have a direction each."""
         self.grouped: list[np.ndarray] = []
         """For each further direction, the column that it means at each point."""
-        moved, reach = [], []
+        moved, reach, numbers = [], [], dict[int, str]()
         ends = solver.table(prior.values(np.outer([-1, 1], np.ones(prior.dimension))))
         for name, place in solver.places.items():
             unknown, columns = prior.unknowns[name], np.arange(ends.shape[1])[place].reshape(-1)
@@ -46,8 +49,17 @@ class Directions:
                     columns[find_labels(unknown.groups, request.columns[unknown.per], name)][request.solve_at]
                 )
                 moved.append(columns)
+            elif unknown.is_number and request.num_solves > 1:
+                numbers[int(columns[0])] = name
             else:
                 self.plain = np.append(self.plain, columns)
+        places, used = np.array(list(numbers), int), self._used(list(numbers.values()))
+        for colour in coloured(used):
+            if len(colour) == 1:
+                self.plain = np.append(self.plain, places[colour])
+            else:
+                self.grouped.append(places[colour][used[:, colour].argmax(1)][request.solve_at])
+                moved.append(places[colour])
         self._least, self._most = np.reshape(reach, (-1, 2)).T
         self._widths = np.ptp(ends, axis=0) / 2
         self.count = len(self.plain) + len(self.grouped)
@@ -110,11 +122,25 @@ class Directions:
                 quanta[place] = self._widths[place] * (units / moves)[is_moved].max()
         return np.where(quanta > 1e-100, quanta, 0)
 
+    def _used(self, names: Sequence[str]) -> np.ndarray:
+        """(solve, name). One that a field's prior or a reading's time uses counts everywhere."""
+        solver, request = self.solver, self.solver.request
+        found = used_in(solver.system.nodes, solver.prior, request.columns, request.num_solves) if names else {}
+        everywhere = moving_unknowns(probe for _, probe in request.timed).union(
+            *(solver.prior.unknowns[name].needs for name in solver.places if solver.prior.unknowns[name].basis)
+        )
+        rows = [np.ones(request.num_solves, bool) if name in everywhere else found[name] for name in names]
+        return np.reshape(rows, (len(names), request.num_solves)).T
+
     def _sees_own_group(self, unknown: Unknown) -> bool:
         """Not if the equations also name some group outright."""
         system = self.solver.system
-        uses = applications(system.roots, [unknown.name])
-        return unknown.per in system.columns and all(use.args == (Name(unknown.per),) for use in uses)
+        uses = applications(system.nodes, [unknown.name])
+        return (
+            unknown.per in self.solver.request.columns
+            and unknown.name not in moving_unknowns(probe for _, probe in self.solver.request.timed)
+            and all(use.args == (Name(unknown.per),) for use in uses)
+        )
 
 
 @dataclass(frozen=True, eq=False)

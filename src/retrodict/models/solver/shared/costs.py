@@ -14,6 +14,7 @@ FIRST_MESH = 2e-3  # Nor past this, before a fit has shown where the posterior l
 ONE_POINT = 2  # A lone solve, which fills one lane, takes longer only if that should be the last.
 WORTH_LOOSENING = 3e-5  # For a draw. With less, the solver is not what a fit waits for.
 ERROR_CHECK = 0.4  # For the draws at which a fit's error is estimated, at each refinement.
+STEP_COUNT = 0.1  # For the draws from the prior whose steps are counted.
 BRANCH_SEARCH = 0.1  # For the first guesses at other solutions of a steady problem.
 PREDICTION = 20  # Past this, a prediction is refined only as far as it must be.
 WORTH_A_SURROGATE = 2  # For all the draws of a prediction. Below this, each is solved.

@@ -4,6 +4,7 @@ Every solve begins with the explicit method. One that proves stiff, or fails, is
 and then with a tighter tolerance. Absolute tolerances follow each component's own size, whatever its units.
 """
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -50,6 +51,7 @@ _CAUSES = {
     CHATTERS: "A triggered jump repeats ever faster, without end.",
     RESTLESS: "The system never comes to rest: it grows without end, or keeps oscillating.",
 }
+_MOST_EXPLICIT = 50  # Times the usual steps. Stiffness can hide from its test, as when rounding holds the state still.
 _USUAL_STEPS = 60  # Of the implicit method, before a trial has shown how many are needed.
 _STEP_GROWTH = 0.4  # Steps grow as this power of the refinement, for a method of order 5.
 _MOST_GROWTH = 7  # At the first refinement, a step exceeds the last by at most so many times its length.
@@ -89,6 +91,8 @@ class TimeIntegration(Backend):
 
     has_derivatives = True
     lanes = costs.USUAL_LANES
+    most_steps: int | None = None
+    """In one solve, if fewer than usual."""
     plain_floor: float
     """The `floor` of components that are not seen in logs."""
     rescale_below = 1.0
@@ -149,6 +153,15 @@ class TimeIntegration(Backend):
                     f"{probe.locate(found[0])}: {probe.output} is taken at {form.time} = {time:g}, outside the domain "
                     f"({form.start:g} to {form.end:g}). Widen [model] domain{history if time < form.start else ''}."
                 )
+
+    def num_steps(self, values: Values, refinement: float, threads: Threads) -> Floats:
+        records = self._run(values, refinement, self._trial, threads)[1]
+        return records[:, NUM_STEPS].reshape(size_of(values), -1).max(1)
+
+    def capped(self, most_steps: int | None) -> "TimeIntegration":
+        other = copy.copy(self)
+        other.most_steps, other._fixed = most_steps, cache(partial(other._attempts, self.request.middle))
+        return other
 
     def causes(self, values: Values, refinement: float) -> list[str]:
         statuses = self._run(values, refinement, self._trial, Threads())[1][:, STATUS]
@@ -216,7 +229,6 @@ class TimeIntegration(Backend):
             "never": self.schedule.never,
             "still_for": span * (_STILL_WITH_DELAYS if form.system.pasts else _STILL_FOR),
             "max_rounds": _MAX_ROUNDS,
-            "max_steps": _MAX_STEPS,
             "has_jumps": bool(form.system.jumps or form.system.dosing),
             "has_state_jump": not self.has_derivatives,
             "floors": [self.floor if c.name in fine else self.plain_floor for c in form.components],
@@ -254,15 +266,22 @@ class TimeIntegration(Backend):
         """The answers, the record of each draw in each experiment, and the last method that was needed."""
         numbers, num_solves = self._code.leaves.table(values), self.request.num_solves
         answers = np.empty((len(numbers), len(self.request.points)))
-        records = np.empty((len(numbers) * num_solves, PEAKS + 3 * len(trial.sizes)))
+        records = np.zeros((len(numbers) * num_solves, PEAKS + 3 * len(trial.sizes)))
         # Lanes of one experiment go together, as they share their readings and their stops.
         jobs = np.arange(len(records)).reshape(-1, num_solves).T.reshape(-1, tied)
         attempts = (
             self._attempts(values, refinement, trial, tied) if self._is_moving else self._fixed(refinement, trial, tied)
         )
         for make in attempts:
+            before = records[jobs[:, 0], STATUS]
             (attempt := make()).run(jobs, numbers, answers, records, threads)
-            if not records[:, STATUS].any() or not len(jobs := jobs[records[jobs[:, 0], STATUS] >= STIFF]):
+            if not records[:, STATUS].any():
+                break
+            after, steps = records[jobs[:, 0], STATUS], records[jobs[:, 0], NUM_STEPS]
+            # What both methods give up on, as at a pole, a tighter tolerance only takes longer to give up on.
+            is_lost = (before == GAVE_UP) & (after == GAVE_UP)
+            is_lost |= (steps > (self.most_steps or np.inf)) & (not attempt.method.is_explicit)
+            if not len(jobs := jobs[(after >= STIFF) & ~is_lost]):
                 break
         return answers, records, attempt.method
 
@@ -273,7 +292,13 @@ class TimeIntegration(Backend):
             each: self._num_steps(trial, each, refinement) * integrator.step_seconds[each]
             for each in integrator.methods
         }
-        tables |= {"typical": trial.sizes, "patience": seconds.get(RODAS5P, np.inf) / integrator.step_seconds[TSIT5]}
+        # Where stability limits an ODE's explicit steps, their number says nothing of the implicit method's.
+        is_unknown = trial.method is TSIT5 and not self.meshed
+        implicit = seconds.get(RODAS5P, np.inf) * (min(2 * _USUAL_STEPS / trial.num_steps, 1) if is_unknown else 1)
+        tables |= {"typical": trial.sizes, "patience": implicit / integrator.step_seconds[TSIT5]}
+        usual = max(tables["patience"], self._num_steps(trial, TSIT5, refinement))
+        tables["most_explicit"] = np.inf if self.meshed or trial.spreads is None else _MOST_EXPLICIT * usual
+        tables["max_steps"] = self.most_steps or _MAX_STEPS
         tables["measures_ranges"] = trial.spreads is None
         tables["spreads"] = np.full(len(trial.sizes), np.inf) if trial.spreads is None else trial.spreads
         tables["offsets"] = np.zeros(len(trial.sizes)) if trial.offsets is None else trial.offsets

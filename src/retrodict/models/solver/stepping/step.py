@@ -179,7 +179,8 @@ class Step:
 
     def _judge(self, length: Value, holds_reading: Value) -> Trial:
         code, tableau = self.code, self.tableau
-        worst, poison, rise, gap = (code.variable(0.0) for _ in range(4))
+        worst, poison = code.variable(0.0), code.variable(0.0)
+        rises, gaps = ([code.variable(0.0) for _ in range(2)] for _ in range(2))
         relative, share = code.argument("relative", REAL), code.argument("absolute", REAL)
         rough = holds_reading.choose(_INTERPOLATION_WEIGHT, 0.0)
         for component in code.range(self.num_components):
@@ -189,26 +190,30 @@ class Step:
             for index in _cells(code, component):
                 error, new = self._sum(tableau.error, index), self.system[index]
                 if tableau.is_explicit:
-                    # The last two stages are at the same time, so their rates differ only as their states do.
-                    apart = [last - other for last, other in zip(tableau.a[-1], [*tableau.a[-2], 0], strict=True)]
-                    gap.value = gap.value.at_least(abs(self._sum(apart, index)) * unit)
-                    rise.value = rise.value.at_least(abs(self.stages[-1][index] - self.stages[-2][index]) * unit)
                     error = abs(error) * length
                 else:
                     new, error = new + error, abs(error).at_least(abs(self._sum(tableau.dense[-1], index)) * rough)
                 self.new[index] = new
                 allowed = abs(new).at_least(abs(self.state[index])) * relative + absolute
                 about_offset = (abs(new - offset) + spread) * (relative * _OFFSET_SLACK) + abs(offset) * _ROUNDING
-                worst.value = worst.value.at_least(error / allowed.at_most(about_offset))
+                weight = 1.0 / allowed.at_most(about_offset)
+                worst.value = worst.value.at_least(error * weight)
+                if tableau.is_explicit:
+                    # The last two stages are at the same time, so their rates differ only as their states do.
+                    apart = [last - other for last, other in zip(tableau.a[-1], [*tableau.a[-2], 0], strict=True)]
+                    moved, changed = abs(self._sum(apart, index)), abs(self.stages[-1][index] - self.stages[-2][index])
+                    for rise, gap, scale in zip(rises, gaps, (unit, weight), strict=True):
+                        gap.value, rise.value = gap.value.at_least(moved * scale), rise.value.at_least(changed * scale)
                 poison.value = poison.value + (new + error) * 0.0
         if not tableau.is_explicit:
             return Trial(worst.value + poison.value, None)
         with code.when(code.argument("tied") > 1):
             worst.value = worst.value.at_least(self._error_of_differences(length))
         # At the edge of stability, noise grows until the estimate shows it, and the estimate shows but a little of it.
-        stability = rise.value / gap.value
+        stability, as_judged = (rise.value / gap.value for rise, gap in zip(rises, gaps, strict=True))
         weight = whole_power(code.cast(1.0, REALS).at_least(stability).at_most(2.0), 5)
-        return Trial(worst.value * weight + poison.value, stability)
+        # What limits the step may be a component that has decayed to nothing, which only the error's own norm sees.
+        return Trial(worst.value * weight + poison.value, stability.at_least(as_judged))
 
     def of_leader(self, value: Value) -> Value:
         leaders = self.code.array("leaders", WHOLES)[0]

@@ -382,6 +382,8 @@ class _Solve:
             self.num_stalls.value, self.mark.value = is_stalled.choose(self.num_stalls.value + 1.0, 0.0), now
             is_over = (self.num_stalls.value >= _STALLED_ROUNDS) | (self.num_steps.value > self._real("max_steps"))
             self._end(self._tied_mask(is_over), GAVE_UP)
+            if self.step.tableau.is_explicit:
+                self._end(self._tied_mask(self.num_steps.value > self._real("most_explicit")), STIFF)
 
     def _rescale(self) -> Value:
         """The lanes in which a component stayed far smaller than was guessed. Its guess is mended."""
