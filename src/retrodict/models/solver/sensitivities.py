@@ -139,7 +139,7 @@ class Directions:
         return (
             unknown.per in self.solver.request.columns
             and unknown.name not in moving_unknowns(probe for _, probe in self.solver.request.timed)
-            and all(use.args == (Name(unknown.per),) for use in uses)
+            and all(use.args == (Name(str(unknown.per)),) for use in uses)
         )
 
 
