@@ -4,7 +4,6 @@ They are good to a few units in the last place, and treat NaN, infinity and zero
 those of the C library or of SciPy, one lane at a time.
 """
 
-import ctypes
 import math
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from retrodict.compiled.code import ADDRESS, REAL, REALS, WHOLE, WHOLES, Value
 from retrodict.compiled.host import WIDTH
+from retrodict.runtime.native import address_of, signature_of
 
 _ROUNDER = 1.5 * 2.0**52  # Adding it rounds to a whole number, which then stands in the low bits.
 # Each constant in parts so short that their products with a whole number are exact, and what is left of it.
@@ -126,17 +126,13 @@ def from_scipy(name: str, *args: Value) -> Value:
     """Through `scipy.special.cython_special`, which exports each function for reals to compiled code."""
     from scipy.special import cython_special
 
-    signature = f"double ({'double, ' * len(args)}int __pyx_skip_dispatch)".encode()
-    is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_IsValid", ctypes.pythonapi)
-    )
-    address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    signature = f"double ({'double, ' * len(args)}int __pyx_skip_dispatch)"
     # Cython numbers the versions of a function that takes several types, as in __pyx_fuse_1_0jv.
     exported = cython_special.__pyx_capi__.items()
     versions = [each for key, each in exported if key.removeprefix("__pyx_fuse_").lstrip("0123456789_") == name]
-    capsule = next(each for each in versions if is_valid(each, signature))
+    capsule = next(each for each in versions if signature_of(each) == signature)
     code = args[0].code
-    address = code.cast(address_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature), WHOLE)
+    address = code.cast(address_of(capsule), WHOLE)
     return _lane_by_lane(address.convert("inttoptr", ADDRESS), args, [code.cast(0, "i32")])
 
 

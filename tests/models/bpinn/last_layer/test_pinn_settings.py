@@ -7,6 +7,7 @@ from pinn_kit import GRID, assert_matches, distance, normal_log_likelihoods, pro
 
 import retrodict as rd
 from retrodict.inference.setup import assemble
+from retrodict.models.bpinn.last_layer import output_layer
 from retrodict.models.kinds import build_model
 from retrodict.runtime.context import Context
 
@@ -103,3 +104,16 @@ def test_the_state_can_be_had_at_any_values_without_a_fit():
 def test_what_cannot_be_solved_is_refused(stated, words):
     with pytest.raises(rd.ProblemError, match=words):
         rd.fit(stated)
+
+
+def test_threads_change_no_number(monkeypatch):
+    monkeypatch.setattr(output_layer, "THREADED_ENTRIES", 0)
+    monkeypatch.setattr(output_layer, "BATCH_ENTRIES", 1)
+    rng = np.random.default_rng(0)
+    x, t = rng.random((2, 60))
+    equations = ["d(u, t) = 0.01*k*d(u, x, x) + u*(1 - u)", "u = exp(-200*(x - 0.5)^2) at t = 0", "u = 0 at boundary"]
+    model = {"domain": {"x": [0, 1], "t": [0, 1]}, "states": ["u"], "equations": equations, "method": "pinn"}
+    data = rd.Data({"x": x, "t": t, "y": np.exp(-30 * (x - 0.5) ** 2) / 2}, observe="y ~ normal(u, 0.1)")
+    stated = rd.Problem(parameters={"k": "lognormal(0, 0.3)"}, model=model, data=data)
+    alone, shared = (rd.fit(stated, workers=workers) for workers in (1, 3))
+    assert np.array_equal(alone["k"], shared["k"])

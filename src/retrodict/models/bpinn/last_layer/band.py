@@ -1,9 +1,9 @@
 """Symmetric banded matrices in batches. `bands[draw, j, k]` is the entry in row j + k of column j."""
 
 import numpy as np
-from scipy.linalg import lapack
 
 from retrodict.language.arrays import Floats
+from retrodict.runtime.native import lapack
 
 
 def full_bands(matrices: Floats) -> Floats:
@@ -23,7 +23,7 @@ class BandCholesky:
         first = 0
         while first < num_draws:
             self._factors[self._failed] = np.eye(1, width)
-            _, stopped = lapack.dpbtrf(self._factors[first:].reshape(-1, width).T, lower=1, overwrite_ab=1)
+            stopped = lapack("dpbtrf", b"L", (num_draws - first) * size, width - 1, self._factors[first:], width)
             if not stopped:
                 break
             first += (stopped - 1) // size
@@ -36,15 +36,16 @@ class BandCholesky:
 
     def solve(self, vectors: Floats) -> Floats:
         """One vector for each matrix, or any number for a batch of one."""
-        return self._substitute(self._substitute(vectors, "N"), "T")
+        return self._substitute(self._substitute(vectors, b"N"), b"T")
 
     def sample(self, normals: Floats) -> Floats:
         """Turn standard normals into draws whose precision is the matrix."""
-        return self._substitute(normals, "T")
+        return self._substitute(normals, b"T")
 
-    def _substitute(self, vectors: Floats, transpose: str) -> Floats:
-        joined = self._factors.reshape(-1, self._factors.shape[2])
+    def _substitute(self, vectors: Floats, transpose: bytes) -> Floats:
+        size, width = self._factors[:, :, 0].size, self._factors.shape[2]
         failed = self._failed | ~np.all(np.isfinite(vectors), axis=1)
-        columns = np.where(failed[:, None], 0, vectors).reshape(-1, len(joined)).T
-        solved, _ = lapack.dtbtrs(joined.T, columns, uplo="L", trans=transpose)
-        return np.where(failed[:, None], np.nan, solved.T.reshape(vectors.shape))
+        solved = np.ascontiguousarray(np.where(failed[:, None], 0.0, vectors))
+        count = len(solved.reshape(-1, size))
+        lapack("dtbtrs", b"L", transpose, b"N", size, width - 1, count, self._factors, width, solved, size)
+        return np.where(failed[:, None], np.nan, solved)

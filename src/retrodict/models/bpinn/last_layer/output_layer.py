@@ -8,6 +8,7 @@ both taken as Gaussian integrals about the mode of the first. That is exact wher
 Where the equations pin the state down, it tends to p(y | the a that solves them), which is much cheaper.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -26,6 +27,8 @@ from retrodict.priors.prior import Values
 
 MAX_STEPS = 40  # Of Gauss-Newton. A draw that needs more counts as failed.
 BATCH_ENTRIES = 2_000_000  # Trades memory against NumPy's cost per call.
+THREADED_ENTRIES, SPARE_ENTRIES = 300_000, 90_000_000
+"""Below the first, most of the time is Python's, which threads cannot share. The second bounds their memory."""
 SMALL_STEP = 3e-4  # Of the state's scale. The error left after a Gauss-Newton step is near the square of that step.
 SMALL_DECREMENT = 2e-3  # Newton decrement: the squared length of a step, in posterior sds of the weights.
 CHORD_STEP, CHORD_STEPS = 3e-4, 3
@@ -88,7 +91,13 @@ class OutputLayer:
         return max(1, BATCH_ENTRIES // self.num_entries)
 
     def solve(self, z: Floats, start: Floats) -> Solution:
-        return in_batches(self._solve, self.batch_size, z, start)
+        """Threads share the batches, which stay the same, so that their number changes no result."""
+        held = self.num_entries + 2 * self.network.size * self.network.band_width
+        num_threads = min(self.task.num_threads, -(-len(z) // self.batch_size), 1 + SPARE_ENTRIES // held)
+        if num_threads < 2 or self.num_entries < THREADED_ENTRIES:
+            return in_batches(self._solve, self.batch_size, z, start)
+        with ThreadPoolExecutor(num_threads) as pool:
+            return in_batches(np.errstate(all="ignore")(self._solve), self.batch_size, z, start, each=pool.map)
 
     def log_likelihood(self, z: Floats, solution: Solution) -> Floats:
         of_readings = self.readings.log_likelihood(self.task.prior.values(z), solution.weights)
@@ -147,7 +156,7 @@ class OutputLayer:
         gradient, hessian = self.physics(values, weights)
         misfits = self._misfits(values, weights)
         gradient = sum((misfit.gradient() for misfit in misfits), gradient)
-        factor = factor_with(hessian, misfits)
+        factor = BandCholesky(hessian, may_overwrite=True) if self.is_pinned else factor_with(hessian, misfits)
         steps = -factor.solve(gradient)
         lengths = self.collocation.length(steps)
         done = self._is_last(gradient, steps) | (self._is_linear & np.isfinite(lengths))

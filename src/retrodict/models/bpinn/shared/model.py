@@ -48,11 +48,11 @@ class NetworkModel(EquationModel):
         self.check(scope.likelihood.probes)
         self.formulation.refuse_nonlinear_rest()
         with np.errstate(all="ignore"):
-            return self.train(self.task(scope), scope, context)
+            return self.train(self.task(scope, context.workers), scope, context)
 
-    def task(self, scope: Scope) -> Task:
+    def task(self, scope: Scope, num_threads: int = 1) -> Task:
         experiments = distinct_points(scope.likelihood.probes, self.system.columns)[0]
-        return Task(self.formulation, scope.prior, scope.likelihood, experiments, self.signature)
+        return Task(self.formulation, scope.prior, scope.likelihood, experiments, self.signature, num_threads)
 
     def residuals(self) -> dict[str, Node]:
         return {equation.text: equation.residual for equation in self.system.equations}

@@ -56,6 +56,7 @@ class Task:
     table: Columns
     """The system's columns, with a row for each experiment. All share the hidden layers; each has its own outputs."""
     signature: Signature
+    num_threads: int = 1
 
     def without_readings(self) -> "Task":
         return replace(self, likelihood=Likelihood([], {}, self.signature, self.prior))
