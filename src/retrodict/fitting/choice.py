@@ -5,10 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from retrodict.errors import ProblemError, choices
 from retrodict.inference.costs import LONG_AS_LAST_RESORT, nuts_seconds, smc_seconds
 from retrodict.inference.engine import Engine
 from retrodict.inference.target import Target
+from retrodict.numerics.modes import Mode, log_standard_normal
 from retrodict.problem.settings import check_keys, check_type, from_mapping
 
 # Imported only when chosen, so that a grid fit never waits for JAX.
@@ -21,6 +24,7 @@ ENGINES = {
 ASKED = "it was asked for"
 MOST_FOR_SMC = 60
 """Unknowns. Beyond, nuts is the more likely to converge, whatever it costs."""
+_NUM_TRIED, _EVEN_WEIGHTS = 32, 1.5  # Draws, and the sd of their log weights at which a tenth of them count.
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,19 @@ def automatic(target: Target) -> Iterator[Choice]:
 
 
 def _suits_nuts(target: Target) -> bool:
+    if target.start and target.hidden:  # A network's gradients are dear, and its Laplace approximation is at hand.
+        return target.dimension > MOST_FOR_SMC and not _is_nearly_normal(target, target.start)
     if target.dimension > MOST_FOR_SMC:
         return True
     if any(u.spec and u.spec.name in ("gamma", "beta", "student_t", "mixture") for u in target.prior.unknowns.values()):
         return False  # JAX lacks their quantiles.
     return nuts_seconds(target) < smc_seconds(target)
+
+
+def _is_nearly_normal(target: Target, mode: Mode) -> bool:
+    """Whether importance weights about the mode are even. These runs are made again on resuming, so are not counted."""
+    normals = np.random.default_rng(0).standard_normal((_NUM_TRIED, target.dimension))
+    z = mode.z + normals @ mode.root.T
+    with np.errstate(all="ignore"):
+        log_weights = target.log_posterior(z, target.predictor.function(z)) - log_standard_normal(normals)
+        return bool(np.std(log_weights) < _EVEN_WEIGHTS)

@@ -99,7 +99,7 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
         record=draws.record | review.record,
         next_runs=review.next_runs,
     )
-    faults = [Finding("not_converged", fault) for fault in draws.faults]
+    faults = [Finding("not_converged", fault) for fault in draws.faults if not review.is_root_cause]
     result = with_findings(result, [*faults, *draws.findings, *_reviewed(review, setup), *failures, *setup.findings])
     if (
         result.summary["converged"]

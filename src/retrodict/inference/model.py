@@ -80,6 +80,8 @@ class Review:
     """What the model's own error adds to that of the engine's estimate."""
     wants_other_method: bool = False
     """Whether `Model.by_other_method` might mend the first finding. It is advised only if it takes the problem."""
+    is_root_cause: bool = False
+    """Whether its findings stand however well an engine does, so that the engine's own remedies would mislead."""
     num_reused_runs: int = 0
     next_runs: Columns | None = None
     """The runs that the user should make next."""

@@ -74,6 +74,8 @@ class Predictor:
     """Where differences between separate runs would be dearer, or would show a solver's changing steps."""
     why_no_gradient: str | None = None
     """A clause, where even differences between separate runs would be wrong."""
+    is_hopeless: Callable[[Floats], bool] | None = None
+    """From rough draws, whether the review will reject the fit, so that a slow model's budget need not be spent."""
     least_squares: LeastSquares | None = None
     gpu: Gpu = None
 

@@ -22,6 +22,7 @@ BATCH = 8
 """Fixed, so that the answer does not depend on the number of workers."""
 CONFIRMED = 1.5 * TOLERANCE
 """The error that fresh runs may show. They are then learnt too, which leaves far less."""
+EASY_RUNS = 48
 MAX_BARREN = 4
 """Batches to try over the prior before concluding that the model gives nothing."""
 
@@ -42,7 +43,8 @@ class ActiveLearning:
         runs = TrainingSet(**state["runs"])
         self.context.progress("Running the model", runs.num_made, self.context.max_runs)
         self.context.expect_runs(self.budget - runs.num_made, "up to")
-        count, spent = self._batch_size(runs), runs.num_made >= self.budget
+        state = self._with_outlook(state, runs)
+        count, spent = self._batch_size(runs), runs.num_made >= self.budget or state.get("is_hopeless", False)
         if not (spent or runs.num_made or len(runs.z) >= count):
             return self._run(state, initial_design(self.target, count, rng))[0]
         emulation = runs.emulation(self.target)
@@ -67,6 +69,13 @@ class ActiveLearning:
             return self._survey(state, planner, mirrors, count)
         state, z, predictions = self._run(state, planner.refine(population, count))
         return state | {"population": population, "confirmed": planner.confirmed_error(population, z, predictions)}
+
+    def _with_outlook(self, state: State, runs: TrainingSet) -> State:
+        """The model is asked once, when an easy fit would have ended."""
+        is_hopeless, population = self.target.predictor.is_hopeless, state["population"]
+        if not is_hopeless or "is_hopeless" in state or runs.num_made < EASY_RUNS or not len(population):
+            return state
+        return state | {"is_hopeless": is_hopeless(population)}
 
     def _need(self, state: State, planner: Planner, mirrors: Mirrors) -> str:
         """What stands in the way of a verdict, if anything."""

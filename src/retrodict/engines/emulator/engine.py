@@ -87,7 +87,8 @@ def _posterior(target: Target, state: State, runs: TrainingSet) -> Draws:
             "error_at_fresh_runs": state["confirmed"] if np.isfinite(state["confirmed"]) else None,
             "num_batches": int(runs.batch.max()) + 1,
             "num_reused_runs": len(runs.z) - runs.num_made,
-        },
+        }
+        | ({"stopped_early": True} if fault and state.get("is_hopeless") else {}),
     )
 
 

@@ -5,6 +5,7 @@ import pytest
 from pinn_kit import GRID, assert_matches, problem
 
 import retrodict as rd
+from retrodict.models.bpinn.last_layer import storage, verdict
 from retrodict.report.maps import equation_panels, state_panels
 
 Y = np.linspace(0.02, 0.98, 25)
@@ -40,6 +41,17 @@ def test_a_parameter_that_only_the_states_prior_would_settle_is_named():
     assert "do not settle k" in message and "solver" not in message
 
 
+def test_where_no_condition_is_missing_the_pull_of_the_states_prior_is_blamed_on_rounding():
+    """As in chaos, where the equations cannot be solved without the readings."""
+    model = {"domain": {"t": [0, 1]}, "equations": ["d(u, t) = -k*u", "u(0) = 1"]}
+    result = rd.fit(problem(model, {"t": Y, "seen": np.exp(-Y) + NOISE}, "seen ~ normal(u, 0.01)")).result
+    point = storage.load_point(result.state["anchor"], result.setup.model.task(result.setup))
+    unpinned = point.changed(rule="conditioned", residual_sd=1e-4)
+    assert not verdict.incurable(unpinned, np.zeros(1))
+    (message,) = verdict.incurable(unpinned, np.ones(1))
+    assert "chaos" in message and 'method = "solver"' in message and "missing" not in message
+
+
 def test_the_report_shows_every_state_and_every_equation():
     rng = np.random.default_rng(1)
     x, y = rng.random((2, 20))
@@ -66,4 +78,5 @@ def test_velocities_that_fit_every_viscosity_do_not_pass_for_a_measurement_of_it
     observe = ["along ~ normal(u, 0.01)", "across ~ normal(v, 0.01)"]
     posterior = rd.fit(problem(model, table, observe, parameters={"k": "lognormal(0, 1)"}))
     assert not posterior.converged
-    assert any("Measure p" in finding.message for finding in posterior.findings)
+    (message,) = [finding.message for finding in posterior.findings if finding.kind == "not_converged"]
+    assert "Measure p" in message and posterior.info["model_runs"] < 100

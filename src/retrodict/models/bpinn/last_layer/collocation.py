@@ -35,13 +35,13 @@ class Term:
         return self.evaluator.design
 
     def residuals(self, values: Values, weights: Floats, sd: float) -> Floats:
-        return self.evaluator(values, self.design.values(weights))[0] * self._divided(sd)
+        return self.evaluator(values, self.design.values(weights))[0] * self.scale(sd)
 
     def linearise(self, values: Values, weights: Floats, sd: float) -> tuple[Floats, Floats]:
         residuals, partials = self.evaluator.with_partials(values, weights)
-        return residuals * self._divided(sd), partials * self._divided(sd)
+        return residuals * self.scale(sd), partials * self.scale(sd)
 
-    def _divided(self, sd: float) -> Floats:
+    def scale(self, sd: float) -> Floats:
         return self.factors if self.is_stated else self.factors / sd
 
 

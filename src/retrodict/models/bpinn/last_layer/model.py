@@ -1,7 +1,9 @@
 """The default B-PINN: the marginal posterior of the parameters, with the network's output weights integrated out."""
 
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.random import Generator
@@ -9,7 +11,7 @@ from numpy.random import Generator
 from retrodict.errors import Finding
 from retrodict.inference.engine import Draws
 from retrodict.inference.model import Prepared, Review, Scope
-from retrodict.inference.parts import HiddenState, Predictor
+from retrodict.inference.parts import Gradient, HiddenState, Predictor
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.likelihood.signature import Forward, Probe
@@ -25,7 +27,7 @@ from retrodict.models.bpinn.last_layer.training import train
 from retrodict.models.bpinn.shared.model import NetworkModel, review_of
 from retrodict.models.bpinn.shared.task import Task
 from retrodict.numerics.modes import Mode
-from retrodict.numerics.rows import in_batches
+from retrodict.numerics.rows import in_batches, thinned
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -34,6 +36,7 @@ MAX_EMULATED_AXES = 8  # With more, an emulator needs too many runs to be worth 
 BATCH_SIZE = 512  # Draws whose weights are held at once.
 MAX_ROUNDS = 3  # Of refining after a review; each runs the engine again.
 FEW_DRAWS = 12  # For a check that costs a solve at each. A cheap network gets four times as many, a dear one half.
+_ADJOINT = "retrodict.models.bpinn.last_layer.adjoint:Adjoint"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,7 +52,7 @@ class LastLayer(NetworkModel):
 
     def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
         self.check(probes)
-        return bound(self.task(scope), probes, scope, state, context)
+        return bound(self.task(scope, context.workers), probes, scope, state, context)
 
 
 class LastLayerFit:
@@ -62,7 +65,7 @@ class LastLayerFit:
         self._is_pinned, self._is_costly = output.is_pinned, is_product or output.num_entries > COSTLY_ENTRIES
         self.model_axes = task.likelihood.model_axes if self._is_pinned else np.arange(task.prior.dimension)
 
-    def prepared(self) -> Prepared:
+    def prepared(self, may_give_up: bool = True) -> Prepared:
         point, likelihood = self.point, self._task.likelihood
         state = {key: self._trained[key] for key in ("anchor", "other", "can_grow")} | {"model_axes": self.model_axes}
         predictor = Predictor(
@@ -72,6 +75,7 @@ class LastLayerFit:
             is_slow=self._is_costly and 0 < len(self.model_axes) <= MAX_EMULATED_AXES,
             has_correction=not self._is_pinned,
             is_local=True,
+            is_hopeless=self._is_hopeless if may_give_up and not self._is_pinned else None,
         )
         forward = bound(self._task, likelihood.probes, self._scope, state, self._context)
         hidden = HiddenState(
@@ -79,9 +83,22 @@ class LastLayerFit:
             predict=lambda values: likelihood.run(forward, values),
         )
         start = None if self._trained["rivals"] else Mode(z=point.z, log_density=point.log_density, root=point.root)
-        target = Target(self._task.prior, likelihood, predictor, start=start, hidden=hidden)
+        target = Target(self._task.prior, likelihood, predictor, self._gradient(), start=start, hidden=hidden)
         # Unless pinned, the evidence would depend on the prior of the state, which the user did not choose.
         return Prepared(target, state, self._review, has_evidence=self._is_pinned)
+
+    def _gradient(self) -> Gradient | None:
+        """The penalty form's would need every entry of an inverse, and not only a few modes."""
+        if self._task.prior.discrete or self.point.output.rule == "penalty":
+            return None
+        # Imported at the first call, since most fits need no gradient and so no compiler.
+        adjoint = cache(lambda: pkgutil.resolve_name(_ADJOINT)(self.point))
+        return Gradient(lambda z: adjoint()(z))
+
+    @np.errstate(all="ignore")
+    def _is_hopeless(self, z: Floats) -> bool:
+        z = thinned(z, FEW_DRAWS)
+        return bool(verdict.incurable(self.point, sensitivity.prior_shifts(self.point, z, self.point.solve(z))))
 
     @np.errstate(all="ignore")
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
@@ -91,7 +108,9 @@ class LastLayerFit:
         own = point.solve(z)
         residuals = checks.unseen_residuals(point, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)
         prior_shifts = sensitivity.prior_shifts(point, z, own)
-        beyond_cure = verdict.lost_start(point) or verdict.prior_faults(point, prior_shifts)
+        beyond_cure = verdict.incurable(point, prior_shifts)
+        if not (is_root_cause := bool(beyond_cure)) and draws.details.get("stopped_early"):
+            return self.prepared(may_give_up=False)
         # Beside one of those faults, the network's own error does not matter.
         shift, bias = self._shift(z, own) if trained["other"] and not beyond_cure else (None, 0.0)
         faults = [] if beyond_cure else verdict.network_faults(point, residuals, shift)
@@ -109,7 +128,8 @@ class LastLayerFit:
         review = review_of(self._task, findings, details, self._task.prior.reported(point.values), trained["losses"])
         has_surrogate = self._is_costly and len(point.z)
         state = {"interpolant": surrogate_for_weights(point, self.model_axes, draws, z, own)} if has_surrogate else {}
-        return replace(review, state=state, log_evidence_error=2 * bias)  # The finer network has an error too.
+        # The finer network has an error too.
+        return replace(review, state=state, log_evidence_error=2 * bias, is_root_cause=is_root_cause)
 
     def _shift(self, z: Floats, own: Solution) -> tuple[float, float]:
         other = storage.load_point(self._trained["other"], self._task)

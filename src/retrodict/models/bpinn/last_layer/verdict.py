@@ -61,7 +61,19 @@ def network_faults(point: LinearisationPoint, residuals: checks.Residuals, shift
     return [" ".join([*faults, advice.for_network(point)])] if faults else []
 
 
-def prior_faults(point: LinearisationPoint, shifts: Floats) -> list[str]:
+def incurable(point: LinearisationPoint, prior_shifts: Floats) -> list[str]:
+    """The faults that neither a finer network nor a longer run of the engine would mend."""
+    faults = _prior_faults(point, prior_shifts)
+    if not _has_lost_start(point, bool(faults)):
+        return faults
+    return [
+        "The equations magnify a change in the initial state so much that it is lost in the network's rounding, as in "
+        "chaos or long growth. Shorten the domain, or write growth for the log of the state."
+        + point.task.formulation.solver_advice
+    ]
+
+
+def _prior_faults(point: LinearisationPoint, shifts: Floats) -> list[str]:
     """A network that `[pinn]` fixes has the user's own prior."""
     task = point.task
     is_moved = ~(shifts < sensitivity.allowed_shifts(point))
@@ -92,18 +104,17 @@ def missed_waves(point: LinearisationPoint) -> list[str]:
     ]
 
 
-def lost_start(point: LinearisationPoint) -> list[str]:
-    """Growth from a tiny start can hide in the residuals' rounding, and then no refinement shows it."""
+def _has_lost_start(point: LinearisationPoint, is_moved_by_prior: bool) -> bool:
+    """Growth from a tiny start can hide in the residuals' rounding, and then no refinement shows it.
+
+    In chaos the equations settle the state, yet cannot be solved alone, so the prior takes up what rounding leaves.
+    """
     formulation = point.task.formulation
     if formulation.settings.fixes_network or not (formulation.may_settle_state and formulation.evolving_states):
-        return []
+        return False
     freedom = tuning.freedom(point.output, point.z, point.weights, max(point.output.residual_sd, tuning.FINEST_SD))
-    if freedom[formulation.evolving_states].max() < tuning.MAX_FREEDOM:
-        return []
-    return [
-        "The equations magnify a change in the initial state so much that it is lost in the "
-        f"network's rounding. Write them for the log of the state, or shorten the domain.{formulation.solver_advice}"
-    ]
+    is_held = freedom < tuning.MAX_FREEDOM
+    return not is_held[formulation.evolving_states].all() or (is_moved_by_prior and bool(is_held.all()))
 
 
 def missed_modes(modes: Sequence[Mode], z: Floats) -> list[str]:
