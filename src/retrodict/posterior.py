@@ -52,11 +52,11 @@ def fit(
     """Find the posterior of a problem, or of the problem file at a path.
 
     With `out`, results, simulator runs and checkpoints go to that folder, and the same call again resumes.
-    Options: `seed` (0), `engine` ("auto", "grid", "smc", "nuts" or "emulator"), `ess` (2000, the effective size to
-    reach), `workers`, `executor` and `scheduler` (where simulator runs go), `audit` (compare solver and B-PINN),
-    `fresh` (reuse nothing in `out`), `progress` (called with a task, the amount done and the total; None hides
-    the bar of a notebook), and `time_left`
-    (called with None, or with `seconds` and their `bound`). A KeyboardInterrupt carries the estimate `best_so_far`.
+    Options: `seed` (0), `engine` ("auto", "grid", "smc", "nuts", "hmc", "laplace" or "emulator"), `ess` (2000, the
+    effective size to reach), `workers`, `executor` and `scheduler` (where simulator runs go), `audit` (compare solver
+    and B-PINN), `fresh` (reuse nothing in `out`), `progress` (called with a task, the amount done and the total; None
+    hides the bar of a notebook), and `time_left` (called with None, or with `seconds` and their `bound`). A
+    KeyboardInterrupt carries the estimate `best_so_far`.
 
     >>> import retrodict as rd
     >>> data = rd.Data({"y": [0.9, 1.1]}, observe="y ~ normal(level, 0.1)")

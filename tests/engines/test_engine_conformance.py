@@ -11,6 +11,7 @@ from retrodict.fitting.choice import ENGINES
 
 NUM_ERRORS = 4.5
 """About 400 comparisons are made, so a right engine then fails one in a few hundred runs."""
+CHAINS = ("nuts", "hmc")
 LEVELS = {"q025": 0.025, "q05": 0.05, "q50": 0.5, "q95": 0.95, "q975": 0.975}
 X = np.linspace(1, 3, 12)
 Y = 0.4 + 1.5 * X + 0.2 * np.random.default_rng(0).standard_normal(12)
@@ -99,7 +100,7 @@ def faults(posterior, known):
             for key, (truth, tolerance) in tolerances.items()
             if not abs(fitted[key] - truth) <= tolerance + bias * exact.std()
         ]
-    if info["engine"] != "nuts":  # Chains give no evidence.
+    if info["engine"] not in CHAINS:  # Chains give no evidence.
         error = info["log_evidence_error"]
         if error > 0.1 or abs(info["log_evidence"] - known.log_evidence) > NUM_ERRORS * error:
             found.append("evidence")
@@ -127,7 +128,7 @@ def test_a_fit_with_misstated_noise_is_caught(engine):
     twin = line(stated_sd=0.14)
     found = faults(rd.fit(twin.problem, engine=engine, seed=1), twin)
     assert {"b.sd", "b.q025", "b.q975"} <= set(found)
-    assert engine == "nuts" or "evidence" in found
+    assert engine in CHAINS or "evidence" in found
 
 
 @pytest.mark.parametrize("engine", [pytest.param(e, marks=[pytest.mark.slow] * (e == "nuts")) for e in ENGINES])
@@ -137,7 +138,7 @@ def test_two_modes_are_weighed_rightly_or_named_as_the_fault(engine):
     )
     posterior = rd.fit(problem, engine=engine, seed=1)
     named = [found["kind"] for found in posterior.info["findings"] if "2 separate modes" in found["message"]]
-    if engine == "nuts":  # Chains cannot cross a valley of a thousand nats.
+    if engine in CHAINS:  # Chains cannot cross a valley of a thousand nats.
         assert not posterior.converged
         assert "not_converged" in named
         return

@@ -181,7 +181,7 @@ def _workers(command: argparse.ArgumentParser) -> None:
 
 def _fit_options(command: argparse.ArgumentParser, writes: bool) -> None:
     _seed(command)
-    command.add_argument("--engine", metavar="NAME", help="auto, grid, smc, nuts or emulator")
+    command.add_argument("--engine", metavar="NAME", help="auto, grid, smc, nuts, hmc, laplace or emulator")
     command.add_argument("--ess", type=int, metavar="N", help="the effective size to reach (a fit's default: 2000)")
     _workers(command)
     if writes:

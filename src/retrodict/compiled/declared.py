@@ -13,7 +13,7 @@ from retrodict.compiled.functions import whole_power
 from retrodict.compiled.host import WIDTH
 from retrodict.language.functions import is_text
 from retrodict.language.indexing import Shape
-from retrodict.priors.field import FieldBasis
+from retrodict.priors.fields.basis import FieldBasis
 from retrodict.problem.series import Series
 
 
@@ -80,7 +80,9 @@ def write_element(shape: Shape, numbers: Memory, args: Sequence[Value], orders: 
 def write_element_gradient(shape: Shape, sums: Memory, args: Sequence[Value], weight: Value) -> None:
     place, _ = _flat_index(shape, args)
     for lane in range(WIDTH):
-        sums[place[lane]] += weight[lane]
+        before = sums[place[lane]]
+        is_shared = sums.kind != REALS
+        sums[place[lane]] = before + weight[lane] if is_shared else before.with_lane(lane, before[lane] + weight[lane])
 
 
 def _flat_index(shape: Shape, args: Sequence[Value]) -> tuple[Value, Value]:
@@ -105,11 +107,15 @@ def write_field(name: str, basis: FieldBasis, numbers: Memory, args: Sequence[Va
 def write_field_gradient(
     name: str, basis: FieldBasis, sums: Memory, args: Sequence[Value], orders: Sequence[int], weight: Value
 ) -> None:
-    """Add to `sums` the derivatives of `weight` times the field in its `numbers`, summed over the lanes."""
+    """Add to `sums` the derivatives of `weight` times the field in its `numbers`. They may be each lane's own."""
+
+    def add(place: Value | int, amount: Value) -> None:
+        sums[place] = sums[place] + (amount if sums.kind == REALS else amount.sum())
+
     if not any(orders):
-        sums[0] = sums[0] + weight.sum()
+        add(0, weight)
     for term, shape in _sines(name, basis, args, orders):
-        sums[term + 1] = sums[term + 1] + weight.equals(0.0).choose(0.0, weight * shape).sum()
+        add(term + 1, weight.equals(0.0).choose(0.0, weight * shape))
 
 
 def _sines(
@@ -119,8 +125,17 @@ def _sines(
     code = args[0].code
     frequencies = code.array(f"{name}:")
     offsets = [x - origin for x, origin in zip(args, basis.origin, strict=True)]
+    scale = float(np.sqrt(2 / basis.widths).prod())
+    if len(args) == 1:  # The frequencies are multiples of the first, so each wave is a rotation of the last.
+        angle, phase = offsets[0] * frequencies[0], orders[0] * np.pi / 2
+        turn = sine(angle + np.pi / 2), sine(angle)
+        cos, sin = code.variable(scale * np.cos(phase)), code.variable(scale * np.sin(phase))
+        for term in code.range(len(basis)):
+            cos.value, sin.value = cos.value * turn[0] - sin.value * turn[1], sin.value * turn[0] + cos.value * turn[1]
+            yield term, sin.value * whole_power(frequencies[term], orders[0]) if orders[0] else sin.value
+        return
     for term in code.range(len(basis)):
-        product = code.cast(float(np.sqrt(2 / basis.widths).prod()), REALS)
+        product = code.cast(scale, REALS)
         for axis, (offset, order) in enumerate(zip(offsets, orders, strict=True)):
             frequency = frequencies[term * len(args) + axis]
             product = product * sine(offset * frequency + order * np.pi / 2)

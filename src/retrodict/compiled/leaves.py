@@ -18,6 +18,31 @@ from retrodict.priors.prior import Prior, Unknown, Values
 from retrodict.problem.series import find_labels
 
 
+class Table:
+    """The numbers of the unknowns that some code reads, side by side."""
+
+    def __init__(self, prior: Prior) -> None:
+        self.prior, self.size = prior, 0
+        self.starts: dict[Unknown, int] = {}
+
+    def start_of(self, unknown: Unknown) -> int:
+        """It is added if it is new."""
+        if unknown not in self.starts:
+            self.starts[unknown], self.size = self.size, self.size + _size_in_table(unknown)
+        return self.starts[unknown]
+
+    def __call__(self, values: Values) -> Floats:
+        """(draw, number). A field has its mean, and then its coefficients scaled by their amplitudes."""
+        count, parts = size_of(values), []
+        for unknown in self.starts:
+            if not unknown.basis:
+                parts.append(values[unknown.name])
+                continue
+            mean, sd, length = self.prior.evaluate(unknown.program, values, {})
+            parts += [mean + np.zeros((count, 1)), values[unknown.name] * unknown.basis.amplitudes(sd, length, np)]
+        return np.column_stack(parts) if parts else np.empty((count, 0))
+
+
 class Leaves:
     """The `roots` rewritten in `unknowns`, `conditions`, the `given` nodes, inputs and fields.
 
@@ -36,8 +61,7 @@ class Leaves:
 
         An array whose indices the columns do not settle counts as a field, with its elements there.
         """
-        self.starts: dict[Unknown, int] = {}
-        """Where each begins in `table(values)`."""
+        self.table = Table(prior)
         self.index_columns: list[np.ndarray | int] = []
         self.condition_columns: list[Floats] = []
         is_given = set(given).__contains__
@@ -55,7 +79,7 @@ class Leaves:
                 swaps[node] = self._known(node) if node in known else self._rewritten(node, swaps)
         refuse_text(texts := [root for root in roots if root not in swaps], map(self._computed, texts))
         self.roots = [substitute(root, swaps) for root in roots]
-        self.size = sum(map(_size_in_table, self.starts))
+        self.size = self.table.size
         """The numbers of one draw."""
 
     @cached_property
@@ -65,17 +89,6 @@ class Leaves:
     @cached_property
     def condition_table(self) -> Floats:
         return _side_by_side(self.condition_columns, self._num_rows, float)
-
-    def table(self, values: Values) -> Floats:
-        """(draw, number). A field's coefficients are scaled by their amplitudes."""
-        count, parts = size_of(values), []
-        for unknown in self.starts:
-            if not unknown.basis:
-                parts.append(values[unknown.name])
-                continue
-            mean, sd, length = self._prior.evaluate(unknown.program, values, {})
-            parts += [mean + np.zeros((count, 1)), values[unknown.name] * unknown.basis.amplitudes(sd, length, np)]
-        return np.column_stack(parts) if parts else np.empty((count, 0))
 
     def _is_group(self, node: Node) -> bool:
         unknown = self._prior.unknowns.get(node.name) if isinstance(node, Apply) else None
@@ -93,7 +106,7 @@ class Leaves:
         return self.conditions[-1]
 
     def _unknown(self, unknown: Unknown, offset: np.ndarray | int) -> Node:
-        start = self.starts.setdefault(unknown, sum(map(_size_in_table, self.starts)))
+        start = self.table.start_of(unknown)
         self.unknowns.append(Name(f"unknown:{len(self.unknowns)}"))
         self.index_columns.append(start + offset)
         return self.unknowns[-1]

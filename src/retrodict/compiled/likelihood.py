@@ -10,7 +10,7 @@ from retrodict.compiled.kernel import Threads
 from retrodict.compiled.rows import RowKernel, summed_by_name
 from retrodict.language.arrays import Floats
 from retrodict.language.symbolic import SYMBOLIC, Symbol
-from retrodict.language.tree import ZERO, Name, Node, names_in, substitute
+from retrodict.language.tree import ZERO, Call, Name, Node, names_in, substitute
 from retrodict.likelihood.correlation import NoiseCorrelation
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.observation import Observation
@@ -19,6 +19,7 @@ from retrodict.priors.prior import Prior, Values
 
 # No name of a user's has a colon in it.
 _READING, _GAP, _LINKED, _BEFORE = Name("observed:"), Name("gap:"), Name("linked:"), "previous:"
+_WEIGHT = Name("weight:")
 
 
 class CompiledLikelihood:
@@ -43,9 +44,15 @@ class CompiledLikelihood:
     def gradient(self, values: Values, answers: Sequence[Floats], count: int) -> tuple[Floats, Values, list[Floats]]:
         """The log likelihood, its derivatives in the unknowns at fixed answers, and those in the answers."""
         found = [line.gradient(values, own, count) for line, own in self._with_answers(answers)]
-        cotangents = [cotangent for _, _, own in found for cotangent in own]
-        cotangents += map(np.zeros_like, answers[len(cotangents) :])
-        return _totals([each[0] for each in found], count)[0], summed_by_name([each[1] for each in found]), cotangents
+        return _totals([each[0] for each in found], count)[0], *_derivatives(found, answers)
+
+    def residual_gradient(
+        self, values: Values, answers: Sequence[Floats], weights: Floats
+    ) -> tuple[Values, list[Floats]]:
+        """As the derivatives of `gradient`, for the sum of the residuals times `weights` (draw, reading)."""
+        shares = iter(np.split(weights, np.cumsum([line.observation.size for line in self.lines])[:-1], axis=1))
+        found = [line.gradient(values, own, len(weights), next(shares)) for line, own in self._with_answers(answers)]
+        return _derivatives(found, answers)
 
     def _with_answers(self, answers: Sequence[Floats]) -> Iterator[tuple["Line", list[Floats]]]:
         each = iter(answers)
@@ -78,8 +85,12 @@ class Line:
         """(draw, 2): the log density, and how many rows predict NaN."""
         return self._density.sums(values, self._widened(answers), count)
 
-    def gradient(self, values: Values, answers: list[Floats], count: int) -> tuple[Floats, Values, list[Floats]]:
-        sums, derivatives, cotangents = self._density.gradient(values, self._widened(answers), count)
+    def gradient(
+        self, values: Values, answers: list[Floats], count: int, weights: Floats | None = None
+    ) -> tuple[Floats, Values, list[Floats]]:
+        """Of the log density or, with `weights`, of the weighted residuals."""
+        kernel, more = (self._density, []) if weights is None else (self._weighted_residual, [weights])
+        sums, derivatives, cotangents = kernel.gradient(values, [*self._widened(answers), *more], count)
         if correlation := self.observation.correlation:
             for own, as_previous in zip(cotangents, cotangents[len(answers) :], strict=False):
                 own[:, correlation.previous] += as_previous
@@ -92,6 +103,11 @@ class Line:
     @cached_property
     def _density(self) -> RowKernel:
         return self.kernel([self.log_density, _fails(self.observation)], self.observation.prior)
+
+    @cached_property
+    def _weighted_residual(self) -> RowKernel:
+        o, root = self.observation, Call("*", (_WEIGHT, self.residual))
+        return RowKernel([root], [*self._given, _WEIGHT], o.prior, self._columns, o.size, self._threads)
 
     def kernel(self, roots: Sequence[Node], prior: Prior) -> RowKernel:
         return RowKernel(roots, self._given, prior, self._columns, self.observation.size, self._threads)
@@ -110,6 +126,14 @@ class Line:
     def _widened(self, answers: list[Floats]) -> list[Floats]:
         correlation = self.observation.correlation
         return [*answers, *(answer[:, correlation.previous] for answer in answers)] if correlation else answers
+
+
+def _derivatives(
+    found: Sequence[tuple[Floats, Values, list[Floats]]], answers: Sequence[Floats]
+) -> tuple[Values, list[Floats]]:
+    cotangents = [cotangent for _, _, own in found for cotangent in own]
+    cotangents += map(np.zeros_like, answers[len(cotangents) :])
+    return summed_by_name([each[1] for each in found]), cotangents
 
 
 def _fails(o: Observation) -> Node:

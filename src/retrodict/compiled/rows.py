@@ -13,12 +13,12 @@ from retrodict.compiled.declared import write_element_gradient, write_field_grad
 from retrodict.compiled.expressions import Writer, declared_arguments
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Block, Kernel, Threads, each_block
-from retrodict.compiled.leaves import Leaves
+from retrodict.compiled.leaves import Leaves, Table
 from retrodict.language.algebra import adjoints
 from retrodict.language.arrays import Array, Floats
 from retrodict.language.tree import Call, Name, Node, Number, applications, largest_without, substitute, walk
 from retrodict.numerics.rows import Columns
-from retrodict.priors.prior import Prior, Values
+from retrodict.priors.prior import Prior, Unknown, Values
 
 _CHUNK = 4096  # Rows in a block. Their columns stay in the processor's cache while draw after draw passes over them.
 _SECONDS_PER_OPERATION, _OPERATIONS_PER_SINE = 1e-10, 20  # Guesses for one row, to judge what is worth a thread.
@@ -43,6 +43,7 @@ class RowKernel:
         self._given: list[Node] = [Name(f"given:{index}") for index in range(len(given))]
         roots = [substitute(root, dict(zip(given, self._given, strict=True))) for root in roots]
         self._leaves = leaves = Leaves(roots, self._given, prior, columns, num_rows)
+        self._pull_back = TableGradient(leaves.table)
         self._padded = -(-num_rows // WIDTH) * WIDTH
         conditions = dict(zip(leaves.conditions, map(np.ravel, leaves.condition_columns), strict=True))
         uniform: dict[Node, Node] = {
@@ -171,32 +172,38 @@ class RowKernel:
             loaded[node] = (code.array("given") + start).viewed_as(REALS)[0]
         return outer.within({node: partial(loaded.__getitem__, node) for node in loaded}), places
 
-    def _pull_back(self, values: Values, gradient: Floats) -> Values:
-        """From derivatives in the table of values to those in the unknowns."""
+
+class TableGradient:
+    """From derivatives in a table of values to those in the unknowns."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __call__(self, values: Values, gradient: Floats) -> Values:
         parts: list[Values] = []
-        for unknown, start in self._leaves.starts.items():
+        for unknown, start in self._table.starts.items():
             if not unknown.basis:
                 place = start if unknown.is_number else slice(start, start + len(values[unknown.name].T))
                 parts.append({unknown.name: gradient[:, place]})
                 continue
-            _, sd, length = self._prior.evaluate(unknown.program, values, {})
+            _, sd, length = self._table.prior.evaluate(unknown.program, values, {})
             scaled = gradient[:, start + 1 : start + 1 + len(unknown.basis)]
+            if not unknown.needs:
+                parts.append({unknown.name: scaled * unknown.basis.amplitudes(sd, length, np)})
+                continue
             in_terms, *in_scales = unknown.basis.pull_back(values[unknown.name], sd, length, scaled)
             weights = [gradient[:, start, None], *in_scales]
-            parts += [
-                {unknown.name: in_terms},
-                self._field_priors[unknown.name].gradient(values, weights, len(scaled))[1],
-            ]
+            parts += [{unknown.name: in_terms}, self._field_priors[unknown].gradient(values, weights, len(scaled))[1]]
         return summed_by_name(parts)
 
     @cached_property
-    def _field_priors(self) -> dict[str, "RowKernel"]:
+    def _field_priors(self) -> dict[Unknown, RowKernel]:
         """A weighted sum of each field's mean, sd and length."""
         weights, kernels = [Name(f"weight:{index}") for index in range(3)], {}
-        for name in set(self._fields) - set(self._prior.shapes):
-            pairs = zip(weights, self._prior.unknowns[name].program.roots, strict=True)
+        for unknown in filter(lambda unknown: unknown.basis, self._table.starts):
+            pairs = zip(weights, unknown.program.roots, strict=True)
             total = reduce(lambda a, b: Call("+", (a, b)), [Call("*", pair) for pair in pairs])
-            kernels[name] = RowKernel([total], weights, self._prior, {}, 1, self._threads)
+            kernels[unknown] = RowKernel([total], weights, self._table.prior, {}, 1, Threads())
         return kernels
 
 

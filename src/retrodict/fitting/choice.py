@@ -19,12 +19,15 @@ ENGINES = {
     "grid": "retrodict.engines.grid.engine:Grid",
     "smc": "retrodict.engines.importance.engine:Smc",
     "nuts": "retrodict.engines.nuts.engine:Nuts",
+    "hmc": "retrodict.engines.laplace.hmc:Hmc",
+    "laplace": "retrodict.engines.laplace.engine:Laplace",
     "emulator": "retrodict.engines.emulator.engine:Emulator",
 }
 ASKED = "it was asked for"
 MOST_FOR_SMC = 60
 """Unknowns. Beyond, nuts is the more likely to converge, whatever it costs."""
 _NUM_TRIED, _EVEN_WEIGHTS = 32, 1.5  # Draws, and the sd of their log weights at which a tenth of them count.
+_FEW_BESIDE_ADJOINT = 16
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ def automatic(target: Target) -> Iterator[Choice]:
     count = "1 unknown" if target.dimension == 1 else f"{target.dimension} unknowns"
     if target.latent:
         yield Choice("nuts", "the network's weights are unknowns too", {})
+    elif _suits_hmc(target):
+        yield Choice("hmc", f"the model has an adjoint and {count}", {})
+        yield Choice("smc", "hmc did not converge", {})
     elif target.predictor.is_slow:
         yield Choice("emulator", "model runs are costly", {})
         if not target.start and smc_seconds(target) < LONG_AS_LAST_RESORT:
@@ -78,6 +84,18 @@ def automatic(target: Target) -> Iterator[Choice]:
         yield Choice("smc", f"the model is cheap and has {count}", {})
         if target.gradient:
             yield Choice("nuts", "smc did not converge", {})
+        elif target.predictor.has_adjoint:
+            yield Choice("hmc", "smc did not converge", {})
+
+
+def _suits_hmc(target: Target) -> bool:
+    """A formula has an adjoint of its own, but goes to nuts unless a field has too many terms for that."""
+    prior = target.prior
+    if target.likelihood.probes:
+        is_large = target.predictor.has_adjoint and len(target.model_axes) > _FEW_BESIDE_ADJOINT
+    else:
+        is_large = any(u.basis and not u.basis.is_small for u in prior.unknowns.values())
+    return is_large and not Choice("hmc", "", {}).build().refuses(target)
 
 
 def _suits_nuts(target: Target) -> bool:

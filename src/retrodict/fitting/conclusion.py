@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from retrodict.engines.optimise.objective import affordable
 from retrodict.engines.optimise.point_estimates import best_fit, map_estimate
 from retrodict.engines.optimise.separation import modes_finding
 from retrodict.errors import Finding, ProblemError, listing
@@ -34,7 +35,7 @@ from retrodict.version import __version__
 
 _FITTED_DRAWS, _FITTED_NUMBERS, _SLOW_FITTED_DRAWS = 1000, 2_000_000, 16
 """How many predictions at the readings are stored for checks and plots: bounded in size, and few if each is a run."""
-_FITTED_SECONDS = 0.1
+_FITTED_SECONDS, _MOST_FITTED_SECONDS = 0.1, 3.0
 MOST_UNKNOWNS = 300
 """For the two point estimates, the mode and the best fit. Each step of their search takes a run for each unknown."""
 
@@ -55,7 +56,7 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
     )
     failures, failure_details = failure_findings(found, target, runs, context)
     lines = {}
-    for name, x in quantities.items():
+    for name, x in (draws.reported or quantities).items():
         ess = draws.ess.get(name) if isinstance(draws.ess, Mapping) else draws.ess
         peaks = {"mode": mode.get(name), "best_fit": best.get(name)}
         lines[name] = summarise(x, ess, draws.r_hat.get(name), peaks, unit_of(setup.problem, name))
@@ -153,12 +154,13 @@ def _num_fitted(target: Target, draws: Draws, setup: Setup, context: Context) ->
     count = np.clip(
         _FITTED_NUMBERS // max(target.likelihood.num_terms, 1), 4, max(size * bool(is_cheap), _FITTED_DRAWS)
     )
+    count = min(count, affordable(target, _MOST_FITTED_SECONDS, _SLOW_FITTED_DRAWS, count))
     return int(max(count - count % num_chains, min(count, num_chains)))
 
 
 def _with_repeats_together(draws: Draws) -> Draws:
     """Resampling repeats draws. Apart, they would pass for independent ones in any estimate of autocorrelation."""
-    if len(draws.z) > 1 or draws.values or not draws.z.size:
+    if len(draws.z) > 1 or draws.values or draws.reported or not draws.z.size:
         return draws
     flat = np.ascontiguousarray(draws.flat)
     distinct, inverse = np.unique(flat.view(f"V{flat[0].nbytes}").ravel(), return_inverse=True)

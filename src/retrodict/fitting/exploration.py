@@ -78,7 +78,9 @@ def _first_to_converge(target: Target, asked: Choice | None, context: Context) -
         raise ProblemError(reason)
     draws = _run(engine, target, context.within(first.name))
     failed = [first.name]
-    for choice in [] if draws.converged or context.max_runs or draws.has_unresolved_modes else others:
+    for choice in (
+        [] if draws.converged or context.max_runs or draws.has_unresolved_modes or draws.is_provisional else others
+    ):
         with suppress(ProblemError):  # It cannot serve this problem, which is no fault of the user's.
             engine = choice.build()
             failed.append(choice.name)

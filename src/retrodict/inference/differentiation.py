@@ -45,16 +45,27 @@ class Differentiable:
         with np.errstate(all="ignore"):
             return self._score(values, self.forward(values, np))
 
-    def gradient(self, values: Values) -> tuple[Floats, Values]:
+    def model_at(self, values: Values) -> Linearised | None:
+        return self.linearised(values) if self.linearised and self.likelihood.probes else None
+
+    def gradient(self, values: Values, model: Linearised | None = None) -> tuple[Floats, Values]:
         """The log likelihood, and its derivative in every unknown. They mean nothing where it is minus infinity."""
         with np.errstate(all="ignore"):
             if not self._compiled or (self.likelihood.probes and not self.linearised):
                 points = [self._by_differences(take(values, [draw])) for draw in range(size_of(values))]
                 return np.concatenate([total for total, _ in points]), joined(slopes for _, slopes in points)
-            model = self.linearised(values) if self.linearised and self.likelihood.probes else None
+            model = model or self.model_at(values)
             total, direct, cotangents = self._compiled.gradient(values, model.answers if model else [], size_of(values))
-            found = summed_by_name([direct, model.pull_back(cotangents)]) if model else direct
-        return total, {name: found[name] if name in found else np.zeros(x.shape) for name, x in values.items()}
+            return total, _chained(values, direct, model, cotangents)
+
+    def residual_gradients(self, point: Values, model: Linearised | None, weights: Floats) -> Values:
+        """Of each weighted sum (row, reading) of the residuals at one draw. Any model must have an adjoint."""
+        assert self._compiled
+        values = {name: np.broadcast_to(x, (len(weights), *x.shape[1:])) for name, x in point.items()}
+        answers = [np.repeat(answer, len(weights), axis=0) for answer in (model.answers if model else [])]
+        with np.errstate(all="ignore"):
+            direct, cotangents = self._compiled.residual_gradient(values, answers, weights)
+            return _chained(values, direct, model, cotangents)
 
     def _score(self, values: Values, answers: list[Floats]) -> Floats:
         if self._compiled:
@@ -86,3 +97,8 @@ class Differentiable:
             step = np.abs(own.from_normal(z + _FIRST_STEP) - own.from_normal(z))
             step = np.where((step > 0) & (np.abs(z) < 4), step, _FIRST_STEP * np.where(x, np.abs(x), 1e-3))
             yield step[0] * (np.nan if own.discrete else 1.0)
+
+
+def _chained(values: Values, direct: Values, model: Linearised | None, cotangents: list[Floats]) -> Values:
+    found = summed_by_name([direct, model.pull_back(cotangents)]) if model else direct
+    return {name: found[name] if name in found else np.zeros(x.shape) for name, x in values.items()}

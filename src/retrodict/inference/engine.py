@@ -13,6 +13,8 @@ from retrodict.priors.prior import Values
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
+_NUMBERS_KEPT, _LEAST_KEPT = 5_000_000, 208
+
 
 @dataclass(frozen=True, kw_only=True)
 class Draws:
@@ -35,6 +37,10 @@ class Draws:
     log_evidence_error: float | None = None
     values: Values | None = None
     """The completed values of `flat`, if the engine has already drawn them."""
+    reported: Mapping[str, Floats] | None = None
+    """(chain, draw) for each line of the summary, where `z` has only as many of the draws as `num_kept` allows."""
+    is_provisional: bool = False
+    """Whether the engine stopped early, having found the model too coarse. They serve only to refine it."""
     target: Target | None = None
     """The emulated target that the draws are from, if it is not the one that the engine was given."""
     findings: Sequence[Finding] = ()
@@ -64,6 +70,11 @@ class Engine(Protocol):
         """Why it cannot serve the target, with a remedy."""
 
     def run(self, target: Target, context: Context) -> Draws: ...
+
+
+def num_kept(dimension: int) -> int:
+    """How many draws of so many axes an engine should hold at most."""
+    return max(_LEAST_KEPT, _NUMBERS_KEPT // dimension)
 
 
 def only_nuts(engine: str) -> str:

@@ -41,6 +41,12 @@ class Discrepancy:
         of_parameters = float(weighted_sd(self.log_likelihood, weights))
         return float(np.sqrt(weights @ self.quantities**2).max(initial=of_parameters))
 
+    def shift_of(self, watched: Floats) -> float:
+        """As `shift`, but for the means of these (draw, quantity) alone: their covariance with the change."""
+        change, sds = self.log_likelihood - self.log_likelihood.mean(), watched.std(0)
+        shifts = np.abs(change @ watched[:, sds > 0] / sds[sds > 0]) / len(change)
+        return float(np.sqrt(np.mean(self.quantities**2, axis=0)).max(initial=shifts.max(initial=0)))
+
     def log_evidence_change(self, weights: Floats | None = None) -> float:
         return abs(float(np.average(self.log_likelihood, weights=weights)))
 

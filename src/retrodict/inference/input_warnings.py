@@ -26,7 +26,7 @@ def unused_parameters(problem: Problem, prior: Prior, used: set[str]) -> Iterato
 
 def unusable_definitions(problem: Problem, resolver: Resolver, datasets: Sequence[Dataset]) -> Iterator[Finding]:
     """A definition that something used would have been refused already, so these would only go unreported."""
-    known = {*resolver.parameters, "normal", *(name for names in resolver.functions.values() for name in names)}
+    known = {*resolver.parameters, "normal", "part", *(name for names in resolver.functions.values() for name in names)}
     known |= {name for dataset in datasets for name in (*dataset.columns, *dataset.unused)}
     for name in problem.reported:
         if unknown := [word for word in names_in(resolver.definitions[name]) if word not in known]:

@@ -72,6 +72,8 @@ class Predictor:
     """The model as bound to the likelihood's probes, for values that come from no `z`."""
     linearised: Callable[[Values], Linearised] | None = None
     """Where differences between separate runs would be dearer, or would show a solver's changing steps."""
+    has_adjoint: bool = False
+    """Whether its `pull_back` costs a solve however many the unknowns, and takes several cotangents for one draw."""
     why_no_gradient: str | None = None
     """A clause, where even differences between separate runs would be wrong."""
     is_hopeless: Callable[[Floats], bool] | None = None
@@ -181,6 +183,16 @@ class RunSource:
     """The sorted values of each parameter, if the runs fill a grid. There the predictor gives the runs themselves."""
     uncertainty: Callable[[Floats], Floats] | None = None
     """(draw, term): the stated uncertainty of the run nearest to each `z`."""
+
+
+@dataclass(frozen=True)
+class Refinable:
+    """A model whose review may ask for the fit again on a finer mesh, which a costly engine can see coming."""
+
+    is_too_coarse: Callable[[Floats], bool]
+    """At some draws from near the posterior."""
+    earlier: Floats | None = None
+    """Some draws of the fit on a coarser mesh."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from retrodict.inference.parts import Gradient, HiddenState, Latent, Predictor, RunSource, Widening
+from retrodict.inference.parts import Gradient, HiddenState, Latent, Predictor, Refinable, RunSource, Widening
 from retrodict.language.arrays import Array, Floats
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.numerics.modes import Mode, log_standard_normal
@@ -32,6 +32,7 @@ class Target:
     hidden: HiddenState | None = None
     runs: RunSource | None = None
     widening: Widening | None = None
+    refinable: Refinable | None = None
 
     @property
     def dimension(self) -> int:

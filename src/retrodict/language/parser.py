@@ -190,7 +190,20 @@ class _Parser:
                 self.position += 1
             elif keywords:
                 self.fail("another name=value or ')'")
-            args.append(self.expression())
+            args.append(self.ranges() if function == "field" and keywords[-1:] == ["range"] else self.expression())
             if self.word != ")" and not self.accept(","):
                 self.fail("an operator, ',' or ')'")
         return Call(function, tuple(args), tuple(keywords))
+
+    def ranges(self) -> Node:
+        """`[low, high]`, or several of them in another pair of brackets, as one list of ends."""
+        ends: list[Node] = []
+        is_nested = self.tokens[self.position + 1][1] == "[" and self.accept("[")
+        while not ends or (is_nested and self.accept(",")):
+            for mark in "[,":
+                self.accept(mark) or self.fail(f"'{mark}' of range=[low, high]")
+                ends.append(self.expression())
+            self.accept("]") or self.fail("']'")
+        if is_nested and not self.accept("]"):
+            self.fail("',' or ']'")
+        return Call("ranges", tuple(ends))

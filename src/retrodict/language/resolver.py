@@ -153,9 +153,15 @@ class Resolver:
                 f"{show(node)} does not match {node.function}({', '.join(names)}). Correct its arguments."
             )
         given = dict(zip(keys, node.args, strict=True))
-        args = tuple(as_real(given.get(name) or self.definitions.get(name) or Name(name), name) for name in names)
+        args = tuple(as_real(given.get(name) or self._default(name), name) for name in names)
         real, imaginary = (Apply(node.function + part, args, (0,) * len(names)) for part in ("", IMAGINARY))
         return pair(real, imaginary) if imaginary.name in self.functions else real
+
+    def _default(self, name: str) -> Node:
+        """For an argument that is left out. A function of a state is taken at that state."""
+        if name in self.functions and self.functions.keys().isdisjoint(self.functions[name]):
+            return self._applied(Call(name, ()))
+        return self.definitions.get(name) or Name(name)
 
     def _built_in(self, node: Call) -> Node:
         name = ALIASES.get(node.function, node.function)

@@ -78,7 +78,7 @@ class Likelihood:
         fields = {name: unknown.basis for name, unknown in self.prior.unknowns.items() if unknown.basis}
         for o in self.observations:
             for use in applications(o.spec.nodes, fields):
-                if symbols_in(*use.args).isdisjoint(self.prior.unknowns) and fields[use.name].is_cached_for(o.size):
+                if symbols_in(*use.args).isdisjoint(self.prior.unknowns) and fields[use.name].is_by_matrices(o.size):
                     return 0
         return 0 if self.has_dense_noise else sum(o.size * len(walk(*o.spec.nodes)) for o in self.observations)
 

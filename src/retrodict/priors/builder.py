@@ -13,18 +13,17 @@ from retrodict.language.indexing import check_indices, index_columns, index_name
 from retrodict.language.parser import parse
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver, in_order
-from retrodict.language.tree import ZERO, Call, Node, is_call, names_in, symbols_in
+from retrodict.language.tree import Node, is_call, names_in, symbols_in
 from retrodict.numerics.rows import Columns
 from retrodict.priors.copula import Copula, copulas, stated_pairs, used_by
-from retrodict.priors.distributions.spec import PRIOR_OPTIONS, DistributionSpec, bind_arguments
-from retrodict.priors.field import FieldBasis
-from retrodict.priors.prior import Prior, Unknown
+from retrodict.priors.distributions.spec import PRIOR_OPTIONS, DistributionSpec
+from retrodict.priors.fields.stated import StatedField
+from retrodict.priors.prior import Prior, Unknown, Values
 from retrodict.problem.dataset import Dataset, as_text, is_missing, label_of
 from retrodict.problem.problem import MAX_UNKNOWNS, Problem
 from retrodict.problem.series import Series
 
-_FIELD_ARGUMENTS = ("mean", "sd", "length")
-_LENGTH_QUANTILES = [0.002, 0.998]  # Of its prior, between which a field is accurate. Wider needs more terms.
+_MOST_TRIED = 40_000_000
 
 
 class StatedPriors:
@@ -33,13 +32,17 @@ class StatedPriors:
     def __init__(self, problem: Problem, resolver: Resolver, outputs: Sequence[str]) -> None:
         self.problem, self.resolver, self.outputs = problem, resolver, outputs
         self.specs: dict[str, DistributionSpec] = {}
+        self.fields: dict[str, StatedField] = {}
         self.nodes: dict[str, list[Node]] = {}
         self.pairs, implied = stated_pairs(problem.correlations, resolver)
         for name, parameter in problem.parameters.items():
             written, shape = problem.prior_of(name), resolver.shapes.get(name, ())
             with located(f"[parameters] {name}"):
                 if is_call(written, "field"):
-                    self.nodes[name] = self._field_arguments(name, written)
+                    if parameter.per:
+                        raise ProblemError("A field takes no `per`. Declare a field for each group.")
+                    self.fields[name] = StatedField.read(written, resolver.functions[name], resolver)
+                    self.nodes[name] = self.fields[name].nodes
                 else:
                     own = resolver.elementwise(shape)
                     self.specs[name] = implied.get(name) or DistributionSpec.read(written, own, PRIOR_OPTIONS)
@@ -72,7 +75,7 @@ class StatedPriors:
             with located(f"[parameters] {name}"):
                 unknown = self._unknown(name, needs[name], prior, datasets, domain)
                 prior = prior.extended(_tied(unknown, tied[name], prior) if name in tied else unknown)
-                if prior.dimension > MAX_UNKNOWNS:
+                if prior.dimension - prior.num_terms > MAX_UNKNOWNS:
                     raise ProblemError(
                         f"This makes more than the limit of {MAX_UNKNOWNS:,} unknowns. Use fewer groups."
                     )
@@ -89,16 +92,6 @@ class StatedPriors:
             raise ProblemError("No draw from the priors meets `require`. Loosen it, or move the priors to meet it.")
         return prior
 
-    def _field_arguments(self, name: str, written: Call) -> list[Node]:
-        num_plain = len(written.args) - len(written.keywords)
-        if not num_plain or len(self.resolver.functions[name]) < num_plain or self.problem.parameters[name].per:
-            raise ProblemError(
-                "Write a field as field(x, mean=0, sd=1, length=0.25), coordinates first, without `per`."
-            )
-        named = Call("field", written.args[num_plain:], written.keywords)
-        given = {"mean": ZERO} | bind_arguments(named, _FIELD_ARGUMENTS[1:], ["mean"], self.resolver)
-        return [given[key] for key in _FIELD_ARGUMENTS]
-
     def _check_symbols(self, nodes: Sequence[Node], allows_columns: bool, also: set[str] | None = None) -> None:
         if outputs := sorted(symbols_in(*nodes) & set(self.outputs)):
             raise ProblemError(f"{outputs[0]} comes from the model, so it cannot shape a prior. State it as [[data]].")
@@ -113,11 +106,10 @@ class StatedPriors:
         parameter, program = self.problem.parameters[name], Program(self.nodes[name])
         per, basis = parameter.per or None, None
         if name not in self.specs:
-            box = [domain.get(word) or _extent(datasets, word) for word in self.resolver.functions[name]]
-            _, sd, length = prior.evaluate(program, prior.values(_trial_draws(prior, 4000)), {})
+            _, sd, length = prior.evaluate(program, _trial_values(prior, 4000), {})
             if not (np.all(sd > 0) and np.all(length > 0)):
                 raise ProblemError("A field's sd and length must be positive. Give them priors that are.")
-            basis = FieldBasis(box, *np.quantile(length, _LENGTH_QUANTILES).tolist())
+            basis = self.fields[name].basis(length, datasets, domain)
         shape = self.resolver.shapes.get(name, ())
         columns = group_columns(datasets, per, self.columns_of(name)) if per else index_columns(shape)
         check_indices(self.nodes[name], self.resolver.shapes, columns)
@@ -138,7 +130,7 @@ class StatedPriors:
         if name not in self.specs:
             return
         parameter, unknown = self.problem.parameters[name], prior.unknowns[name]
-        values = prior.values(_trial_draws(prior, 200)) if unknown.needs else {}
+        values = _trial_values(prior, 200) if unknown.needs else {}
         with np.errstate(all="ignore"):
             distribution = prior.distribution(name, values)
             finite = np.all([np.isfinite(arg).all() for arg in distribution.args])
@@ -169,15 +161,10 @@ def _tied(unknown: Unknown, copula: Copula, prior: Prior) -> Unknown:
     return replace(unknown, copula=copula)
 
 
-def _trial_draws(prior: Prior, count: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((count, prior.dimension))
-
-
-def _extent(datasets: Sequence[Dataset], name: str) -> tuple[float, float]:
-    seen = np.concatenate([dataset.columns[name] for dataset in datasets if name in dataset.columns] or [np.zeros(0)])
-    if is_text(seen) or np.isnan(seen).all():
-        raise ProblemError(f"The field's coordinate {name!r} is in neither the domain nor the data. Use one that is.")
-    return float(np.nanmin(seen)), float(np.nanmax(seen))
+def _trial_values(prior: Prior, count: int) -> Values:
+    """Fewer beside a field of very many terms."""
+    count = min(count, _MOST_TRIED // (1 + prior.num_terms))
+    return prior.values(np.random.default_rng(0).standard_normal((count, prior.dimension)))
 
 
 def group_columns(datasets: Sequence[Dataset], per: str, others: Sequence[str]) -> Columns:

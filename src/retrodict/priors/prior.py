@@ -18,7 +18,7 @@ from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.conditional import Conditioned
 from retrodict.priors.distributions.continuous import Logarithmic, Normal
 from retrodict.priors.distributions.spec import DistributionSpec
-from retrodict.priors.field import FieldBasis
+from retrodict.priors.fields.basis import FieldBasis
 from retrodict.problem.dataset import label_of
 from retrodict.problem.series import Series, find_labels
 
@@ -89,6 +89,16 @@ class Prior:
     @cached_property
     def dimension(self) -> int:
         return max((unknown.axes.stop for unknown in self.unknowns.values()), default=0)
+
+    @cached_property
+    def num_terms(self) -> int:
+        """The axes that belong to fields."""
+        return sum(len(unknown.basis) for unknown in self.unknowns.values() if unknown.basis)
+
+    @cached_property
+    def axes_without_fields(self) -> np.ndarray:
+        every = np.arange(self.dimension)
+        return np.concatenate([every[:0], *(every[u.axes] for u in self.unknowns.values() if not u.basis)])
 
     def extended(self, unknown: Unknown) -> "Prior":
         """With one more unknown, on the next axes of `z`."""

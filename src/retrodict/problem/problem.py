@@ -65,6 +65,20 @@ class Correlation:
 
 
 @dataclass(frozen=True, eq=False)
+class StoredFile(os.PathLike[str]):
+    """In place of a path in a stored posterior's problem: what was read from it, since the file may be gone."""
+
+    name: str
+    contents: Any
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
 class TableSource:
     """A table, as a path, a pattern or list of paths, a DataFrame or a mapping of arrays, and how to read it."""
 

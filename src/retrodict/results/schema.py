@@ -10,7 +10,7 @@ from retrodict.inference.setup import assemble
 from retrodict.likelihood.signature import Probe, Signature
 from retrodict.models.kinds import PROGRAMS, build_model
 from retrodict.problem.dataset import Dataset
-from retrodict.problem.problem import Problem
+from retrodict.problem.problem import Problem, StoredFile
 from retrodict.results.result import Result
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import Schema, State
@@ -47,6 +47,8 @@ def dump(result: Result) -> State:
         "text_conditions": sorted(signature.text_conditions),
         "state": result.state,
     }
+    if "mesh" in result.setup.problem.model:
+        model["mesh"] = result.setup.model.identity()["mesh"]
     return {
         "problem": result.setup.problem.stated(),
         "datasets": list(map(_DATASET.dump, result.setup.datasets)),
@@ -63,6 +65,11 @@ def load(stored: State, version: int, model: Callable[..., Any] | Problem | None
         problem = problem.replace(model=model.model, folder=model.folder)
     elif model:
         problem = problem.replace(model={**problem.model, "function": model})
+    if "mesh" in saved and "mesh" in problem.model:
+        mesh = stated if isinstance(stated := problem.model["mesh"], dict) else {"file": stated}
+        problem = problem.replace(
+            model={**problem.model, "mesh": mesh | {"file": StoredFile(str(mesh["file"]), saved["mesh"])}}
+        )
     signature = Signature(
         outputs=tuple(saved["outputs"]),
         conditions=tuple(saved["conditions"]),

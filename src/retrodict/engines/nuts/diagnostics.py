@@ -89,7 +89,7 @@ def assess(
     """Of draws (chain, draw, axis). Once chains with latent axes have mixed, Gibbs steps make up the effective size."""
     flat = z.reshape(-1, target.dimension)
     values = completed(target, flat, rng)
-    watched = target.latent.watched(flat, values) if target.latent else _field_terms(target, flat)
+    watched = target.latent.watched(flat, values) if target.latent else field_terms(target, flat)
     mixings = _mixings(reported(target, flat, values), z)
     chains = Assessment(z, values, mixings, _mixings(watched | also_watched(flat), z), ess)
     if not target.latent or not chains.growth:
@@ -111,7 +111,7 @@ def _mixings(quantities: dict[str, Floats], z: Floats) -> dict[str, Mixing]:
     return {name: mixing(np.reshape(draws, z.shape[:2])) for name, draws in quantities.items()}
 
 
-def _field_terms(target: Target, z: Floats) -> dict[str, Floats]:
+def field_terms(target: Target, z: Floats) -> dict[str, Floats]:
     """The summary leaves fields out, so their smoothest terms stand for them."""
     return {
         f"term {term + 1} of {name}": draws

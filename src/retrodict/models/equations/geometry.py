@@ -11,8 +11,10 @@ from retrodict.language.arrays import Floats
 from retrodict.models.equations.shapes import Shape
 
 MAX_COORDINATES = 4
+PART = "part"
+"""The name that tests which region of a mesh a point is in."""
 _ROUNDING = 1e-9  # Of a coordinate's span.
-_NEAR_OUTLINE = 1e-3  # Of the box: sensors on a curved edge are written with few digits.
+NEAR_OUTLINE = 1e-3  # Of the box: sensors on a curved edge are written with few digits.
 _TRIAL_POINTS = 4096  # For the share of a face that lies in the region.
 
 
@@ -56,7 +58,7 @@ class Geometry:
         span, inside = self.high - self.low, self.is_inside(points)
         if self.region:
             for step in np.indices((3, 3)).reshape(2, -1).T - 1:
-                moved = points[:, self.plane] + _NEAR_OUTLINE * step * span[self.plane]
+                moved = points[:, self.plane] + NEAR_OUTLINE * step * span[self.plane]
                 inside |= self.region(moved) & self._in_box(points)
         return inside
 
@@ -142,10 +144,7 @@ class Geometry:
         normals = np.zeros_like(points)
         if face.shape:
             points[:, self.plane], normals[:, self.plane] = self.shapes[face.shape].outline(shares[:, 0])
-            ahead, behind = (self.is_inside(points + sign * 1e-7 * span.min() * normals) for sign in (1, -1))
-            # A shape that does not cut the region marks a line inside it.
-            kept = ahead != behind if self.region else ahead | behind
-            return points[kept], np.where(ahead & ~behind, -1.0, 1.0)[kept, None] * normals[kept]
+            return self._on_outline(points, normals)
         for name in [name for name in fixed if name != self.time] or fixed:
             low, high = self.domain[name]
             normals[:, self.coordinates.index(name)] = (fixed[name] == high) - (fixed[name] == low)
@@ -153,6 +152,14 @@ class Geometry:
         is_point = set(self.space) <= set(fixed)
         kept = self.contains(points) if is_point else self.is_inside(points - 1e-7 * span * normals)
         return points[kept], normals[kept]
+
+    def _on_outline(self, points: Floats, normals: Floats) -> tuple[Floats, Floats]:
+        """Those of a shape's points that count, with their normals turned outward."""
+        step = 1e-7 * (self.high - self.low).min() * normals
+        ahead, behind = self.is_inside(points + step), self.is_inside(points - step)
+        # A shape that does not cut the region marks a line inside it.
+        kept = ahead != behind if self.region else ahead | behind
+        return points[kept], np.where(ahead & ~behind, -1.0, 1.0)[kept, None] * normals[kept]
 
 
 def _lattice(count: int, dimension: int, rng: Generator | None) -> Floats:

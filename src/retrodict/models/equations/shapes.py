@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol
 
 import numpy as np
 
@@ -65,10 +65,16 @@ class Polygon:
         return points, along[:, ::-1] * [1, -1]
 
 
-Shape: TypeAlias = Disc | Polygon
+class Shape(Protocol):
+    """A disc, a polygon, or a named boundary of a mesh."""
+
+    @property
+    def perimeter(self) -> float: ...
+
+    def outline(self, share: Floats) -> tuple[Floats, Floats]: ...
 
 
-def read_shape(text: str, resolver: Resolver) -> Shape:
+def read_shape(text: str, resolver: Resolver) -> Disc | Polygon:
     written = parse(_BRACKETED_CORNER.sub(r"\1", text))
     if isinstance(written, Call) and not written.keywords:
         args = [resolver.resolve(arg) for arg in written.args]
@@ -88,7 +94,7 @@ def read_shape(text: str, resolver: Resolver) -> Shape:
     )
 
 
-def read_region(text: str, shapes: Mapping[str, Shape]) -> Callable[[Floats], np.ndarray]:
+def read_region(text: str, shapes: Mapping[str, Disc | Polygon]) -> Callable[[Floats], np.ndarray]:
     """Membership of `box` and shapes joined by + (either), - (cut out) and * (both). `box` holds every point."""
     nodes = walk(parse(text))
     for node in nodes:

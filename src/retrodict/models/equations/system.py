@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +19,7 @@ from retrodict.language.tree import ONE, Apply, Name, Node, Number, applications
 from retrodict.likelihood.signature import Probe, Signature, distinct_points
 from retrodict.models.equations.dosing import Dosing
 from retrodict.models.equations.dynamics import read_histories, read_jump, resting, resting_test
-from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
+from retrodict.models.equations.geometry import MAX_COORDINATES, PART, Geometry
 from retrodict.models.equations.shapes import read_region, read_shape
 from retrodict.models.equations.statements import (
     PAST,
@@ -34,14 +34,17 @@ from retrodict.models.equations.statements import (
 from retrodict.problem.dataset import compared_with_text, label_of
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, from_mapping
+from retrodict.runtime.serialisation import State
 
 MAX_STATES = 500
 
 
 @dataclass(frozen=True, kw_only=True)
 class _ModelKeys:
-    domain: Mapping[str, Sequence[float | str]]
     states: str | Sequence[str]
+    domain: Mapping[str, Sequence[float | str]] = field(default_factory=dict)
+    mesh: Any = None
+    elements: int | None = None
     equations: str | Sequence[str] = ()
     periodic: str | Sequence[str] = ()
     experiments: str | None = None
@@ -60,6 +63,12 @@ class System:
     def __init__(self, problem: Problem, change: Callable[[list[Line]], list[Line]] = list) -> None:
         """`change` is made to the lines once they are read."""
         keys = from_mapping(_ModelKeys, problem.model, "[model]")
+        self.mesh_file = None
+        if keys.mesh is not None:
+            from retrodict.models.equations.mesh_geometry import MeshFile  # Its libraries are slow to import.
+
+            self.mesh_file = MeshFile(problem)
+            keys = replace(keys, domain={**self.mesh_file.domain, **keys.domain})
         self.experiments = keys.experiments
         self.states: tuple[str, ...] = as_tuple(keys.states)
         self.coordinates = tuple(keys.domain)
@@ -92,7 +101,7 @@ class System:
         self.solve_columns = tuple(name for name in self.columns if name in used)
         """Those that make a difference to an initial-value problem."""
         self.parameters = frozenset(symbols_in(*self.nodes) & set(problem.parameters))
-        self.text_columns = frozenset(compared_with_text(*self.nodes))
+        self.text_columns = frozenset(compared_with_text(*self.nodes)) & set(self.columns)
         self.geometry = self._geometry(keys, lines)
         self._stepwise = {name: stated.interpolate == "step" for name, stated in problem.inputs.items()}
         statements = [self._statement(line) for line in lines if line.is_statement]
@@ -177,10 +186,11 @@ class System:
         self, problem: Problem, trees: Mapping[str, Sequence[Node]], placed: Collection[str]
     ) -> tuple[str, ...]:
         groups = {parameter.per for parameter in problem.parameters.values()}
+        given = (*self.coordinates, *problem.parameters, *[PART] * bool(self.mesh_file))
         columns = dict.fromkeys([self.experiments] if self.experiments else [])
         for label, nodes in trees.items():
             for name in names_in(*nodes):
-                if name in (*self.coordinates, *problem.parameters) or (name == "normal" and label in placed):
+                if name in given or (name == "normal" and label in placed):
                     continue
                 if not self.experiments and name not in groups:
                     known = [*self.states, *self.coordinates, *problem.parameters, *problem.define, *problem.inputs]
@@ -196,6 +206,8 @@ class System:
 
     def _geometry(self, keys: _ModelKeys, lines: Sequence[Line]) -> Geometry:
         domain = {name: self._range(name, ends) for name, ends in keys.domain.items()}
+        if self.mesh_file:
+            return self.mesh_file.geometry(domain, lines)
         periodic = as_tuple(keys.periodic)
         for name in set(periodic) - set(domain):
             raise ProblemError(f"[model] periodic: {name!r} is not a coordinate.{did_you_mean(name, domain)}")
@@ -281,6 +293,9 @@ class EquationModel(Model):
 
     system: System
 
+    def identity(self) -> State:
+        return {"mesh": self.system.mesh_file.contents} if self.system.mesh_file else {}
+
     def contains(self, points: Floats) -> np.ndarray:
         return self.system.geometry.contains(points)
 
@@ -295,6 +310,11 @@ class EquationModel(Model):
                 index = int(np.argmin(inside))
                 place = ", ".join(f"{name} = {x:g}" for name, x in zip(geometry.domain, points[index], strict=True))
                 ranges = ", ".join(f"{name} from {a:g} to {b:g}" for name, (a, b) in geometry.domain.items())
+                if self.system.mesh_file:
+                    raise ProblemError(
+                        f"{probe.locate(index)}: {place} is outside the mesh, which lies within {ranges}. Check the "
+                        "units of both, or leave the point out."
+                    )
                 raise ProblemError(
                     f"{probe.locate(index)}: {place} is outside the {'region' if geometry.region else 'domain'} "
                     f"({ranges}). Widen [model] domain, or leave the point out."

@@ -37,18 +37,19 @@ def estimate_error(backend: Backend, refinement: float, distance: Callable[[floa
     last = distance(refinement, other := reference(backend, refinement))
     if not backend.meshed:
         return 1.1 * last
-    fastest = 2 if backend.carries_fronts else 4
+    fastest = 2 if backend.carries_fronts else backend.fastest_fall
     ratio = distance(other, reference(backend, other)) / max(last, 1e-300)
     return last / (float(np.clip(np.nan_to_num(ratio, nan=2.0, posinf=2.0), 2, fastest)) - 1)
 
 
 def finer(backend: Backend, refinement: float, excess: float) -> float | None:
     """What should bring an error that is `excess` times too large within bounds; None at the solver's limits."""
-    factor = np.clip(1.3 * excess ** (1 / backend.order), 1.5, 8 if backend.meshed else 30)
+    factor = np.clip(1.3 * excess ** (1 / backend.order), 1.5, backend.largest_jump if backend.meshed else 30)
     # Halves keep the cells of the coarser meshes in exact proportion.
-    wanted = float(np.ceil(2 * refinement * factor) / 2)
+    wanted = backend.rounded(float(np.ceil(2 * refinement * factor) / 2))
     while wanted >= _LEAST_GAIN * refinement and not backend.can_refine_to(wanted):
-        wanted = float(np.floor(2 * wanted / 1.1) / 2)
+        lower = float(np.floor(2 * wanted / 1.1) / 2)
+        wanted = lower if backend.rounded(lower) < wanted else wanted / 2
     return wanted if wanted >= _LEAST_GAIN * refinement else None
 
 

@@ -13,7 +13,7 @@ from retrodict.models.solver.ode.boundary_value import BoundaryValue, point_cond
 from retrodict.models.solver.ode.initial_state import InitialState
 from retrodict.models.solver.ode.initial_value import InitialValue
 from retrodict.models.solver.shared.backend import Backend, Request
-from retrodict.models.solver.shared.form import Form, Unsolvable
+from retrodict.models.solver.shared.form import Form, Unsolvable, check_anchored
 
 BackendFactory: TypeAlias = Callable[[Request], Backend]
 
@@ -50,7 +50,7 @@ def _for_ode(system: System) -> BackendFactory:
         with suppress(Unsolvable):
             return _steady(system)
     conditions = point_conditions(form := Form(system, axis))
-    _check_anchored(system)
+    check_anchored(system)
     return partial(BoundaryValue, form, conditions)
 
 
@@ -71,12 +71,5 @@ def _steady(system: System) -> BackendFactory:
     for edges in scheme.edges:
         if lacking := [state for state in system.states if state not in edges.diffusing]:
             raise Unsolvable(f"a steady problem needs second derivatives, and {lacking[0]} has none in {edges.axis}")
-    _check_anchored(system)
+    check_anchored(system)
     return partial(Steady, scheme)
-
-
-def _check_anchored(system: System) -> None:
-    uses = system.uses(*(statement.residual for statement in (*system.equations, *system.conditions)))
-    for state in system.states:
-        if system.state(state) not in uses:
-            raise Unsolvable(f"only derivatives of {state} are stated, which leaves its level free")

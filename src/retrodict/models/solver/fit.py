@@ -65,6 +65,8 @@ class SolverFit:
     """The only mode, if a search at a coarser refinement has shown that."""
     is_capped: bool = False
     """Whether solves of very many steps are given up."""
+    earlier: Floats | None = None
+    """Some draws of the fit at a coarser refinement."""
 
     @cached_property
     def target(self) -> Target:
@@ -236,9 +238,10 @@ class SolverFit:
         backend = self.solver.backend
         shift, bias = self._errors(self._some(draws, context))
         details = backend.describe(self.refinement) | {"error_in_sds": shift if np.isfinite(shift) else None}
-        excess = max(shift / LARGEST_SHIFT, bias / LARGEST_EVIDENCE_ERROR)
+        excess = max(shift / LARGEST_SHIFT, bias / LARGEST_EVIDENCE_ERROR, 1.5 * draws.is_provisional)
         if excess > 1 and context.runs_left and (wanted := finer(backend, self.refinement, excess)):
-            return replace(self, refinement=wanted, start=self._only_mode(draws, wanted)).for_prior().prepared()
+            start, earlier = self._only_mode(draws, wanted), draws.some(1)
+            return replace(self, refinement=wanted, start=start, earlier=earlier).for_prior().prepared()
         if shift <= LARGEST_SHIFT:
             return Review(details=details, log_evidence_error=bias)
         limit = "at its finest" if context.runs_left else "within max_runs"
@@ -281,12 +284,15 @@ class SolverFit:
             discrepancy = Discrepancy.between(target, at, first, second, sds)
             changes = target.residuals(at, first) - target.residuals(at, second)
             worst_reading = np.sqrt(np.nanmean(changes**2, axis=0)).max() / 2
-            return float(np.fmax(discrepancy.shift(), worst_reading)), discrepancy.log_evidence_change()
+            return float(np.fmax(self._shift(discrepancy, at), worst_reading)), discrepancy.log_evidence_change()
 
         with np.errstate(all="ignore"):
             # The log likelihood is quadratic in the error, so its change is taken whole, with no order assumed.
             bias = compared(self.refinement, reference(backend, self.refinement))[1]
             return estimate_error(backend, self.refinement, lambda one, other: compared(one, other)[0]), bias
+
+    def _shift(self, discrepancy: Discrepancy, z: Floats) -> float:
+        return discrepancy.shift()
 
     def _review_values(self, draws: Draws, context: Context) -> Review | Prepared:
         """With nothing to infer, the states themselves must be accurate, all over the domain."""

@@ -79,6 +79,10 @@ class Backend(ABC):
     """A clause, if separate solves do not differ smoothly either."""
     carries_fronts = False
     """Whether steps or corners travel through the mesh, with nothing to smooth them."""
+    fastest_fall = 4
+    """The most that halving a mesh's cells is trusted to divide its error by."""
+    largest_jump = 8
+    """The most that a mesh is refined by at once."""
     lanes = 1
     """So many solves take no longer than one."""
     floor = 0.1
@@ -109,6 +113,10 @@ class Backend(ABC):
 
     def can_refine_to(self, refinement: float) -> bool:
         return refinement <= MAX_REFINEMENT
+
+    def rounded(self, refinement: float) -> float:
+        """The least that it offers, from this one up."""
+        return refinement
 
     def cancellation(self) -> float:
         """How many times the states exceed their variation, which magnifies rounding in differences."""

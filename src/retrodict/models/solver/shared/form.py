@@ -27,6 +27,13 @@ def miscounted(needed: int, given: int, where: str) -> str:
     return f"the equations need {needed} {noun} {where}, and have {given or 'none'}"
 
 
+def check_anchored(system: System) -> None:
+    uses = system.uses(*(statement.residual for statement in (*system.equations, *system.conditions)))
+    for state in system.states:
+        if system.state(state) not in uses:
+            raise Unsolvable(f"only derivatives of {state} are stated, which leaves its level free")
+
+
 class Form:
     """With `time`, each of `components` changes at its `rate`. Without, they are the states, and the rates vanish.
 

@@ -1,0 +1,147 @@
+"""The climb to a mode, by Gauss-Newton steps, in a number of solves that does not grow with the unknowns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.engines.laplace.derivatives import Derivatives, has_gradient
+from retrodict.engines.laplace.low_rank import LowRankNormal
+from retrodict.engines.optimise.objective import affordable
+from retrodict.engines.optimise.search import find_modes
+from retrodict.errors import ProblemError
+from retrodict.inference.target import Target
+from retrodict.language.arrays import Floats
+from retrodict.numerics.modes import NEGLIGIBLE_ESTIMATE, Mode
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+
+TOLERANCE = 1e-3  # In nats: what a full step may still promise.
+_MOST_HESSIANS, _STEPS_BETWEEN, _MOST_HALVINGS = 40, 12, 20
+_LONGEST_STEP = 3.0  # In prior sds along any one informed direction. Further, a linear model says little.
+_MOST_STARTS, _SEARCH_SECONDS = 8, 3.0
+_SAME_MODE = 1.0  # In sds of the approximation.
+_RUGGED = "The posterior has many separate modes, and some may have been missed. Narrow the priors, or give a `start`."
+
+
+@dataclass(frozen=True)
+class Peak:
+    normal: LowRankNormal
+    """The Laplace approximation."""
+    log_density: float
+    """The log likelihood, less half the squared length of `z`."""
+    is_reached: bool = True
+
+    @property
+    def log_mass(self) -> float:
+        return self.log_density + self.normal.log_determinant
+
+
+def find_peaks(
+    derivatives: Derivatives, context: Context, most_searched: int, held: Sequence[int] = ()
+) -> tuple[list[Peak], str | None]:
+    """Heaviest first, with the reason for any doubt that they are all.
+
+    Up to `most_searched` unknowns get the full search for modes. More get a climb from the start, and from as many
+    draws of the prior as are cheap, in which the `held` axes do not move.
+    """
+    target = derivatives.target
+    if target.dimension <= most_searched or target.start:
+        search = find_modes(target, context)
+        is_listed = not search.lines and len(search.every_mode) == len(search.modes) * len(search.group)
+        return list(map(_as_peak, search.every_mode)), search.doubt or (None if is_listed else _RUGGED)
+    earlier, fixed = target.refinable.earlier if target.refinable else None, np.array(held, int)
+    first = target.prior.start() if earlier is None else earlier[0]
+    runs = 10 * (min(target.likelihood.num_readings, target.dimension) + 8 * _STEPS_BETWEEN)
+    least, found, arrivals = affordable(target, _SEARCH_SECONDS / runs, 1, _MOST_STARTS), list[Peak](), list[int]()
+
+    def climbed(rng: Generator) -> State:
+        z = target.prior.sample(rng, 1)[0] if arrivals else first.copy()
+        z[fixed] = first[fixed]
+        peak = _climb(derivatives, _possible(target, z, rng), fixed, found, context, rng)
+        return {"known": peak} if isinstance(peak, int) else {**vars(peak), "normal": dict(vars(peak.normal))}
+
+    def is_in_doubt() -> bool:
+        """A best peak that only one climb came to may not be the best there is."""
+        return len(found) > 1 and arrivals.count(int(np.argmax([peak.log_mass for peak in found]))) < 2
+
+    while len(arrivals) < least or (is_in_doubt() and len(arrivals) < 4 * least):
+        state = context.once(f"climb {len(arrivals)}", climbed)
+        arrivals.append(state.get("known", len(found)))
+        if "known" not in state:
+            found.append(Peak(LowRankNormal(**state["normal"]), state["log_density"], state["is_reached"]))
+    doubt, heaviest = _RUGGED if is_in_doubt() else None, max(peak.log_mass for peak in found)
+    return sorted((p for p in found if p.log_mass > heaviest - NEGLIGIBLE_ESTIMATE), key=lambda p: -p.log_mass), doubt
+
+
+def _as_peak(mode: Mode) -> Peak:
+    axes, sds, _ = np.linalg.svd(mode.root)
+    return Peak(LowRankNormal(mode.z, axes.T, sds), mode.log_density + len(mode.z) * np.log(2 * np.pi) / 2)
+
+
+def _possible(target: Target, z: Floats, rng: Generator) -> Floats:
+    for _ in range(64):
+        if target.log_likelihood(z[None])[0] > -np.inf:
+            return z
+        z = target.prior.sample(rng, 1)[0]
+    raise ProblemError("The model fails at each of 64 draws from the priors. Give a `start` at which it works.")
+
+
+def _climb(
+    derivatives: Derivatives, z: Floats, held: np.ndarray, known: list[Peak], context: Context, rng: Generator
+) -> Peak | int:
+    """Or the index of a known peak. A Hessian costs many gradients, so each preconditions some L-BFGS steps."""
+    target, level = derivatives.target, float(derivatives.log_posterior(z[None])[0])
+    for count in range(_MOST_HESSIANS + 1):
+        context.progress("Climbing to the mode", count, None)
+        for index, peak in enumerate(known):
+            if np.linalg.norm(peak.normal.whitened(z)) < _SAME_MODE:
+                return index
+        gradient, root = derivatives.linearised(z, rng)
+        gradient -= z
+        gradient[held] = 0.0
+        whole = LowRankNormal.of(z, root) if len(held) else None
+        root[:, held] = 0.0
+        normal, pairs = LowRankNormal.of(z, root), list[tuple[Floats, Floats]]()
+        del root
+        is_reached = gradient @ normal.scaled(gradient, 2) < 2 * TOLERANCE
+        before = level
+        for _ in range(0 if is_reached or count == _MOST_HESSIANS else _STEPS_BETWEEN if has_gradient(target) else 1):
+            step = _lbfgs(normal, gradient, pairs)
+            if gradient @ step < TOLERANCE / 4 or not context.runs_left:
+                break
+            step /= max(1.0, np.abs(normal.directions @ step).max(initial=0) / _LONGEST_STEP)
+            for _ in range(_MOST_HALVINGS):
+                trial, slope = _level_and_gradient(derivatives, z + step)
+                if trial > level + 0.1 * gradient @ step:
+                    break
+                step /= 2
+            else:
+                break
+            slope[held] = 0.0
+            pairs += [(step, gradient - slope)] * bool(step @ (gradient - slope) > 0)
+            z, level, gradient = z + step, trial, slope
+            context.best.offer(z[None], np.array([level - len(z) * np.log(2 * np.pi) / 2]))
+        if level == before:
+            return Peak(whole or normal, level, bool(is_reached))
+    raise AssertionError("The last round takes no step.")
+
+
+def _level_and_gradient(derivatives: Derivatives, z: Floats) -> tuple[float, Floats]:
+    if not has_gradient(derivatives.target):
+        return float(derivatives.log_posterior(z[None])[0]), 0 * z
+    totals, gradients = derivatives.gradient(z[None])
+    return float(totals[0] - z @ z / 2), gradients[0] - z
+
+
+def _lbfgs(normal: LowRankNormal, gradient: Floats, pairs: list[tuple[Floats, Floats]]) -> Floats:
+    """The two-loop recursion (Nocedal 1980), from the Gauss-Newton covariance."""
+    shares = []
+    for step, change in reversed(pairs):
+        shares.append(step @ gradient / (step @ change))
+        gradient = gradient - shares[-1] * change
+    direction = normal.scaled(gradient, 2)
+    for (step, change), share in zip(pairs, reversed(shares), strict=True):
+        direction += (share - change @ direction / (step @ change)) * step
+    return direction

@@ -1,0 +1,1 @@
+"""Finite elements with adjoints, as a backend of the solver."""

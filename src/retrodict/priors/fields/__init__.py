@@ -1,0 +1,1 @@
+"""Unknown functions with Gaussian process priors."""
