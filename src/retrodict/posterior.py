@@ -15,6 +15,7 @@ from retrodict.fitting.run import Options, run_fit, set_up
 from retrodict.fitting.updating import with_more_data
 from retrodict.inference.setup import Setup
 from retrodict.models.simulator.cache.store import copy_database
+from retrodict.priors.earlier import folders_named
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, check_keys
 from retrodict.report.progress import with_notebook_bar
@@ -295,6 +296,11 @@ def fit_setup(
     if out is None:
         return Posterior(run_fit(setup, options, earlier, state), earlier)
     check_folder(folder := Path(out), with_report=report)
+    for named in [setup.problem.path(name).resolve() for name in folders_named(setup.problem)]:
+        if folder.resolve() == (named.parent if named.is_file() else named):
+            raise ProblemError(
+                f"{folder} holds the fit that serves as the prior, which would be lost. Choose another --out."
+            )
     with claimed(folder):
         if earlier.folder and (earlier.folder / RUNS_FILE).exists() and not (folder / RUNS_FILE).exists():
             copy_database(earlier.folder / RUNS_FILE, folder / RUNS_FILE)

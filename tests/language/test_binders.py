@@ -52,6 +52,21 @@ def test_values_and_gradients_match_closed_forms(text):
     assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-5, abs=1e-5)
 
 
+def random_function(rng, depth):
+    if not depth:
+        return f"({rng.uniform(-3, 3):.3f}*x + {rng.uniform(-1, 1):.3f}*a)"
+    form = rng.choice(["sin({})", "atan({})", "exp(-{}^2)", "abs({})", "max({}, {})", "({}*{})", "({} + r({}))"])
+    return form.format(random_function(rng, depth - 1), random_function(rng, 0))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_each_undoes_what_it_should_on_random_functions(seed):
+    define = {"f": random_function(np.random.default_rng(seed), 3), "g": "x^3 + x + atan(f)/1e6"}
+    tried = "integral(d(f, x), x, -a, t/4) + root(g - g(x=t/4), x, -9, 9) + sum(f(x=i) - f(x=i - 1), i, 1, 70)"
+    expected = "f(x=t/4) - f(x=-a) + t/4 + f(x=70) - f(x=0)"
+    np.testing.assert_allclose(predicted(tried, define=define), predicted(expected, define=define), 1e-6, 1e-6)
+
+
 def test_a_singularity_away_from_zero_is_resolved_as_far_as_rounding_allows():
     np.testing.assert_allclose(predicted("integral(1/sqrt(t^2 - x^2), x, -t, t)"), np.pi, rtol=1e-6)
 
@@ -102,6 +117,11 @@ def test_an_equation_may_hold_a_root_and_an_integral():
 def test_a_state_can_be_integrated_and_convolved():
     found = predicted("integral(u(s), s, 0, t) + convolve(u, exp(-t), t)", model=ode("-a*u"))
     np.testing.assert_allclose(found, -np.expm1(-1.5 * T) / 1.5 + 2 * (np.exp(-T) - np.exp(-1.5 * T)), atol=1e-4)
+
+
+def test_a_function_is_convolved_with_a_rough_response():
+    found = predicted("convolve(model, r, t)", model=lambda t, a: np.exp(-a * t))
+    np.testing.assert_allclose(found, predicted("convolve(exp(-a*t), r, t)"), rtol=1e-6, atol=1e-8)
 
 
 def test_a_sum_runs_over_an_array():

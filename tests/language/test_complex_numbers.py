@@ -35,6 +35,29 @@ def test_an_expression_gives_what_numpy_does(text):
     np.testing.assert_allclose(real + 1j * imaginary, EXPECTED[text], rtol=1e-10, atol=1e-12)
 
 
+def random_expression(rng, depth):
+    if not depth:
+        return [("z", Z), ("a", A), ("0.7j", 0.7j), ("1.3", 1.3)][rng.integers(4)]
+    (left, x), (right, y) = random_expression(rng, depth - 1), random_expression(rng, depth - 1)
+    if rng.random() < 0.5:
+        name = rng.choice(["sin", "tanh", "conj", "abs", "real", "imag"])
+        return f"{name}({left})", getattr(np, name)(x)
+    sign, combine = [("+", np.add), ("-", np.subtract), ("*", np.multiply)][rng.integers(3)]
+    return f"({left} {sign} {right})", combine(x, y)
+
+
+def test_random_expressions_agree_with_numpy():
+    rng, resolver = np.random.default_rng(1), Resolver({"z": parse("a + 1j*b")}, {}, ())
+    for _ in range(100):
+        with np.errstate(all="ignore"):
+            text, expected = random_expression(rng, 3)
+            real, imaginary = Program([resolver.resolve(parse(f"{part}({text})")) for part in ("real", "imag")])(
+                {"a": A, "b": B}
+            )
+            is_close = np.isclose(real + 1j * imaginary, expected, rtol=1e-8, atol=1e-9)
+        assert np.all(is_close | ~np.isfinite(expected)), text
+
+
 F = np.geomspace(0.1, 10, 12)
 
 

@@ -74,6 +74,16 @@ def test_a_whole_number_has_the_probabilities_that_enumeration_gives(engine, mod
     assert "n is " in str(posterior)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_no_value_is_missed_where_each_has_a_narrow_peak_of_its_own(seed):
+    data = rd.Data({"y": [30.0]}, observe="y ~ normal(a*n, 0.003)")
+    posterior = rd.fit(rd.Problem(parameters={"n": "integer(1, 24)", "a": "normal(0, 10)"}, data=data), seed=seed)
+    each = stats.norm(0, 10 * np.arange(1, 25)).pdf(30)
+    assert posterior.converged
+    found = np.bincount(posterior["n"].astype(int), minlength=25)[1:] / len(posterior["n"])
+    assert found == pytest.approx(each / each.sum(), abs=0.015)
+
+
 def test_nuts_refuses_a_whole_number():
     data = rd.Data({"x": X, "y": Y}, observe="y ~ normal(x^n, 0.05)")
     with pytest.raises(rd.ProblemError, match="whole"):

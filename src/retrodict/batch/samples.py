@@ -13,6 +13,8 @@ from retrodict.errors import ProblemError, encodable, listing, located
 from retrodict.inference.model import Model
 from retrodict.inference.setup import read_blocks, read_input
 from retrodict.language.resolver import Resolver
+from retrodict.likelihood.covariance import read_covariances
+from retrodict.priors.earlier import with_earlier_fits
 from retrodict.problem.dataset import Dataset, as_text, dataset_of, header_of, kept_rows, open_table, read_column
 from retrodict.problem.problem import Problem, TableSource
 from retrodict.tables import Table
@@ -45,14 +47,17 @@ def split(problem: Problem, model: Model, columns: Sequence[str], notes: list[st
         table = open_table(source, problem, resolver, [*names, *columns], skip if FILE in columns else None)
         return _shares(table, columns, notes, source, problem, resolver, names, kinds) | unread
 
-    own_tables = {place: table() for place, table in model.own_tables().items()}
-    for block, shares in enumerate(read_blocks(problem, model, read)):
+    shared = with_earlier_fits(problem, {place: table() for place, table in model.own_tables().items()})
+    resolver = problem.resolver(model.signature.outputs, model.signature.conditions)
+    for block, shares in enumerate(read_blocks(problem, model, shared, read)):
         for labels, share in shares.items():
-            sample = samples.setdefault(labels, Sample(labels, inputs=dict(own_tables)))
+            sample = samples.setdefault(labels, Sample(labels, inputs=dict(shared)))
             try:
-                share = share if isinstance(share, str) else model.readings_in(block, share, own_tables)
+                if not isinstance(share, str):
+                    share = model.readings_in(block, share, shared)
+                    sample.inputs |= read_covariances(problem, resolver, block, share)
             except ProblemError as error:
-                share = str(error)
+                share = str(error).removeprefix(f"[[data]] {block + 1}: ")
             if isinstance(share, str):
                 sample.error = sample.error or f"[[data]] {block + 1}: {share}"
             else:

@@ -30,7 +30,8 @@ def check(arguments: Namespace) -> int:
     if problem.title:
         print(printable(problem.title), end="\n\n")
     tables = {f"[[data]] {i + 1}": dataset for i, dataset in enumerate(setup.datasets)}
-    tables |= {f"[inputs.{name}]" if name in problem.inputs else name: x for name, x in setup.input_tables.items()}
+    tables |= {f"[inputs.{name}]": setup.input_tables[name] for name in problem.inputs}
+    tables |= {place: setup.input_tables[place] for place in setup.model.own_tables()}
     for place, dataset in tables.items():
         print(_table(place, dataset), end="\n\n")
     print(_priors(setup), end="\n\n", flush=True)

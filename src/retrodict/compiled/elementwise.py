@@ -18,6 +18,7 @@ from retrodict.language.tree import ONE, Call, Routine, placeholders
 from retrodict.priors.prior import Prior
 from retrodict.problem.series import Series
 
+_MOST_KEPT = 5000  # Rows.
 _SECONDS = 1e-5  # A guess at one block, so that long work can be interrupted.
 
 
@@ -25,6 +26,8 @@ def compute(routine: Routine, args: Sequence[Array], declared: Declared, xp: Nam
     if any(map(is_text, args)):
         raise TypeError("A routine takes no text.")
     inputs = tuple(declared[name].func for name in routine.inputs)  # type: ignore[attr-defined]
+    if xp is np and routine.weight and all(np.ndim(arg) <= 1 for arg in args) and max(map(np.size, args)) <= _MOST_KEPT:
+        return _at_known(routine, inputs, tuple(np.asarray(arg, float).tobytes() for arg in args))
     if xp is np:
         return _kernel(routine, len(args), inputs)(*args)
     import jax
@@ -43,6 +46,12 @@ def compute(routine: Routine, args: Sequence[Array], declared: Declared, xp: Nam
 
     function.defjvp(jvp, symbolic_zeros=True)
     return function(*xp.broadcast_arrays(*(xp.asarray(arg, float) for arg in args)))
+
+
+@lru_cache(maxsize=4096)
+def _at_known(routine: Routine, inputs: Sequence[Series], args: Sequence[bytes]) -> Floats:
+    """Batch after batch asks for the same weights of a fixed rule."""
+    return _kernel(routine, len(args), inputs)(*map(np.frombuffer, args))
 
 
 @lru_cache(maxsize=64)

@@ -20,9 +20,11 @@ from retrodict.inference.model import Review
 from retrodict.inference.setup import Setup, assemble
 from retrodict.inference.target import Target, completed, fitted, reported
 from retrodict.language.arrays import Floats
-from retrodict.language.tree import symbols_in
+from retrodict.language.binders import why_it_fails
+from retrodict.language.tree import symbols_in, walk
 from retrodict.models.kinds import build_model
 from retrodict.numerics.rows import take, thinned
+from retrodict.results.findings.earlier_fits import check_earlier_fits
 from retrodict.results.findings.parameters import check_fields, check_priors
 from retrodict.results.findings.residuals import check_residuals
 from retrodict.results.findings.tradeoffs import check_tradeoffs
@@ -108,7 +110,7 @@ def conclude(found: Exploration, setup: Setup, context: Context) -> Result:
         and {"modes", "symmetry"}.isdisjoint(f.kind for f in result.findings)
     ):
         result = with_findings(result, modes_finding(target, z[:, : target.prior.dimension]))
-    return with_findings(result, [*_diagnose(result), *_undefined(quantities)])
+    return with_findings(result, [*_diagnose(result), *_undefined(quantities, setup)])
 
 
 def _reviewed(review: Review, setup: Setup) -> list[Finding]:
@@ -168,9 +170,11 @@ def _with_repeats_together(draws: Draws) -> Draws:
     return draws if len(distinct) == len(flat) else replace(draws, z=draws.z[:, np.argsort(places[inverse])])
 
 
-def _undefined(reported: Mapping[str, Floats]) -> list[Finding]:
+def _undefined(reported: Mapping[str, Floats], setup: Setup) -> list[Finding]:
     names = [name for name, x in reported.items() if not np.isfinite(x).all()]
     message = f"{listing(names)} is not a finite number for some draws, so it has no summary. Correct its definition."
+    trees = [tree for name in names if (tree := setup.resolver.definitions.get(name.partition("[")[0]))]
+    message += f" Perhaps {reason}." if (reason := why_it_fails(walk(*trees))) else ""
     return [Finding("undefined", message)] if names else []
 
 
@@ -183,7 +187,7 @@ def _diagnose(result: Result) -> list[Finding]:
     one_mode = all(finding.kind != "modes" for finding in result.findings)
     tradeoffs, named = check_tradeoffs(prior.reported(values)) if one_mode else ([], set())
     priors = check_priors(result, np.clip(prior.to_z(values), -1e6, 1e6), named)
-    return [*check_fields(result), *check_residuals(result), *priors, *tradeoffs]
+    return [*check_fields(result), *check_earlier_fits(result), *check_residuals(result), *priors, *tradeoffs]
 
 
 def _mode(target: Target, z: Floats) -> dict[str, float]:

@@ -9,8 +9,6 @@ from retrodict.fitting.exploration import Exploration
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.language.binders import why_it_fails
-from retrodict.language.tree import walk
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -38,11 +36,10 @@ def failure_findings(
                 f"The solver gives up on draws that border the posterior, which may cut it short. {failures.remedy}"
             )
             return [Finding("not_converged", f"{counted} {advice}")], {}
-    nodes = walk(*(node for o in target.likelihood.observations for node in o.spec.nodes))
-    if (reason := next(filter(None, map(why_it_fails, nodes)), None)) and not stated.predictor.is_slow:
+    if target.likelihood.numerical_doubt and not stated.predictor.is_slow:
         probes = _probes(stated, found.draws, REACH_IF_UNSOLVED)
         if _fail(stated, probes).sum() > COMMON * len(probes):
-            message = f"{counted} They border the posterior and may cut it short. Perhaps {reason}."
+            message = f"{counted} They border the posterior and may cut it short.{target.likelihood.numerical_doubt}"
             return [Finding("not_converged", message)], {}
     probes = _probes(target, found.draws, REACH)
     if len(probes) > context.runs_left and not target.predictor.is_local:

@@ -74,7 +74,7 @@ def _culprit(o: Observation, setup: Setup, state: State, values: Values, index: 
         node = inner
     if node is None or applications([node], setup.signature.outputs)[-1:] == [node]:
         return "the equations cannot be solved"
-    if reason := why_it_fails(node):
+    if reason := why_it_fails([node]):
         return reason
     inputs = ", ".join(f"{results[arg]:.4g}" for arg in node.children) if isinstance(node, Call) else ""
     return f"{show(node)} is {results[node]}" + (f" (from {inputs})" if inputs else "")

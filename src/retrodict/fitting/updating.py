@@ -30,6 +30,10 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
         like = _which_block(setup, block)
         is_file = isinstance(more, str | os.PathLike)
         file = [more] if is_file and _had_many_files(setup, like) else more
+        if any(o.covariance for o in setup.likelihood.observations if o.block == like):
+            raise ProblemError(
+                "The covariance is of the old rows. Give the new ones as rd.Data, with a matrix of their own."
+            )
         more = replace(old[like], file=file, sheet=None, table=old[like].table if is_file or is_many(more) else None)
     if isinstance(more.file, str | os.PathLike):
         more = replace(more, file=Path(more.file).absolute())

@@ -3,6 +3,7 @@
 from retrodict.inference.target import Target
 
 _PER_DRAW, _PER_TERM, _IF_SLOW = 3e-6, 2e-8, 0.1  # For a draw of a large batch.
+_PER_ROUTINE = 5e-7
 _USUAL_CORES = 2  # Whatever the workers are, which must not change the answer.
 LONG_FOR_EQUATIONS, LONG_FOR_SIMULATOR = 5.0, 120.0
 """A direct fit is preferred up to this, as an emulator can miss a narrow mode. Least is known of a simulator."""
@@ -18,7 +19,7 @@ _EASY_IF_POOLED, _EASY_IF_NESTED, _EASY = 3, 14, 40
 
 def draw_seconds(target: Target) -> float:
     run = max(target.predictor.seconds, _IF_SLOW if target.predictor.is_slow else 0)
-    return _PER_DRAW + _PER_TERM * target.likelihood.num_terms + run
+    return _PER_DRAW + _PER_TERM * target.likelihood.num_terms + _PER_ROUTINE * target.likelihood.num_routines + run
 
 
 def smc_seconds(target: Target) -> float:

@@ -1,11 +1,13 @@
 """What is allowed in a problem, but is more often a slip than meant."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from retrodict.errors import Finding, did_you_mean
 from retrodict.language.functions import is_text
+from retrodict.language.parser import NAME
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import applications, names_in, symbols_in
@@ -14,6 +16,7 @@ from retrodict.likelihood.signature import Signature
 from retrodict.priors.prior import Prior
 from retrodict.problem.dataset import Dataset, absent_labels
 from retrodict.problem.problem import Problem
+from retrodict.runtime.serialisation import fingerprint
 
 
 def unused_parameters(problem: Problem, prior: Prior, used: set[str]) -> Iterator[Finding]:
@@ -25,10 +28,12 @@ def unused_parameters(problem: Problem, prior: Prior, used: set[str]) -> Iterato
 
 
 def unusable_definitions(problem: Problem, resolver: Resolver, datasets: Sequence[Dataset]) -> Iterator[Finding]:
-    """A definition that something used would have been refused already, so these would only go unreported."""
+    """Those that nothing uses, which would only go unreported. In any other, such a name is an integral's variable."""
+    texts = [*problem.define.values(), *(data.observe for data in problem.data), problem.model.get("equations")]
+    used = set(NAME.findall(str([*texts, *(parameter.prior for parameter in problem.parameters.values())])))
     known = {*resolver.parameters, "normal", "part", *(name for names in resolver.functions.values() for name in names)}
     known |= {name for dataset in datasets for name in (*dataset.columns, *dataset.unused)}
-    for name in problem.reported:
+    for name in [name for name in problem.reported if name not in used]:
         if unknown := [word for word in names_in(resolver.definitions[name]) if word not in known]:
             hint = did_you_mean(unknown[0], [*known, *resolver.written]) or " Declare it."
             yield Finding("unused", f"{name} is not reported, as it uses {unknown[0]!r}, which nothing declares.{hint}")
@@ -57,6 +62,13 @@ def cautions(tables: Sequence[Dataset], observations: Sequence[Observation]) -> 
 
 def cautions_about(place: str, cautions: Sequence[str]) -> list[Finding]:
     return [Finding("reading", f"{place}: {caution} Check that this is what you meant.") for caution in cautions]
+
+
+def readings_used_twice(earlier: Sequence[Dataset], observations: Sequence[Observation]) -> Iterator[Finding]:
+    for table, o in itertools.product(earlier, observations):
+        if fingerprint(o.observed) in table.notes:
+            message = f"The fit in {table.label} had these same readings, so they count twice."
+            yield Finding("reading", f"{o.row_set.place}: {message} Give only the new ones.")
 
 
 def inputs_overrun(prior: Prior, signature: Signature, observations: Sequence[Observation]) -> Iterator[Finding]:

@@ -34,7 +34,7 @@ class Scope:
     datasets: Sequence[Dataset]
     """One for each `[[data]]` block."""
     input_tables: Mapping[str, Dataset]
-    """Those of `[inputs]`, and the model's own."""
+    """Those of `[inputs]`, the model's own, and what was read of covariances and earlier fits."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,12 +13,14 @@ from retrodict.language.parser import parse_observation
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import Call, Name, names_in, symbols_in, walk
 from retrodict.likelihood.correlation import lags_in
+from retrodict.likelihood.covariance import covariance_name, read_covariances
 from retrodict.likelihood.likelihood import Likelihood, derived_quantities
 from retrodict.likelihood.observation import Observation
 from retrodict.likelihood.signature import RowSet, Signature
 from retrodict.numerics.rows import distinct_rows, take
 from retrodict.priors.builder import StatedPriors
-from retrodict.priors.distributions.spec import NOISE_OPTIONS, DistributionSpec
+from retrodict.priors.distributions.spec import KNOWN_VARIANCE, NOISE_OPTIONS, DistributionSpec
+from retrodict.priors.earlier import folders_named, table_name, with_earlier_fits
 from retrodict.priors.prior import Prior
 from retrodict.problem.dataset import Dataset, compared_with_text, is_missing, label_of, read_dataset
 from retrodict.problem.problem import Data, Problem
@@ -57,9 +59,10 @@ def assemble(
     """
     signature = model.signature
     resolver = problem.resolver(signature.outputs, signature.conditions)
-    priors = StatedPriors(problem, resolver, signature.outputs)
+    input_tables, inputs = with_earlier_fits(problem, input_tables or {}), {}
+    priors = StatedPriors(problem, resolver, signature.outputs, input_tables)
     specs = [_specs(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
-    read, input_tables, inputs = list(datasets), dict(input_tables or {}), {}
+    read = list(datasets)
     input_tables |= {place: table() for place, table in model.own_tables().items() if place not in input_tables}
     for block in range(len(datasets), len(specs)):
         dataset = _read(block, specs[block], priors, model, with_readings, read_dataset)
@@ -75,13 +78,15 @@ def assemble(
 
     observations, findings = [], []
     for block, dataset in enumerate(read):
+        input_tables |= read_covariances(problem, resolver, block, dataset, input_tables)
         for name, spec in specs[block]:
             place = f"[[data]] {block + 1} ({dataset.label}), {name}"
             row_set, dropped = _complete_rows(place, name, spec, dataset, with_readings)
             findings += dropped
             if not row_set.size:
                 continue
-            observations.append(Observation(name, spec, row_set, block, signature, prior))
+            matrix = input_tables[covariance_name(spec.covariance, dataset)] if spec.covariance else None
+            observations.append(Observation(name, spec, row_set, block, signature, prior, matrix))
             if with_readings:
                 with located(place):
                     observations[-1].check_readings(signature.outputs)
@@ -96,15 +101,20 @@ def assemble(
         *input_warnings.unusable_definitions(problem, resolver, read),
         *input_warnings.hidden_columns(problem, read),
         *input_warnings.cautions([*read, *input_tables.values()], observations),
+        *input_warnings.readings_used_twice(
+            [input_tables[table_name(at)] for at in folders_named(problem)], observations
+        ),
         *input_warnings.inputs_overrun(prior, signature, observations),
     ]
     return Setup(prior, likelihood, read, input_tables, problem, model, resolver, findings)
 
 
-def read_blocks(problem: Problem, model: Model, read: Callable[..., Read]) -> list[Read]:
+def read_blocks(
+    problem: Problem, model: Model, earlier: Mapping[str, Dataset], read: Callable[..., Read]
+) -> list[Read]:
     """Each `[[data]]` block, by a function with the arguments of `read_dataset`."""
     resolver = problem.resolver(model.signature.outputs, model.signature.conditions)
-    priors = StatedPriors(problem, resolver, model.signature.outputs)
+    priors = StatedPriors(problem, resolver, model.signature.outputs, earlier)
     specs = [_specs(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
     return [_read(block, lines, priors, model, True, read) for block, lines in enumerate(specs)]
 
@@ -137,7 +147,7 @@ def _read(
 ) -> Read:
     problem, signature = priors.problem, model.signature
     nodes = [node for _, spec in specs for node in spec.nodes]
-    names = [name for name in names_in(*nodes) if name not in problem.parameters]
+    names = [name for name in names_in(*nodes) if name not in (*problem.parameters, KNOWN_VARIANCE.name)]
     groups = priors.group_names() | {signature.experiments or ""}
     for name in sorted((symbols_in(*nodes) | signature.parameters) & set(problem.parameters)):
         names += priors.columns_of(name) if problem.parameters[name].per in names else []

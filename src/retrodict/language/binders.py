@@ -5,16 +5,17 @@ the terms are written out instead, since those must stay in sight of the rest of
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from retrodict.errors import ProblemError
 from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, plug_in, solved_for, sum_of
-from retrodict.language.arrays import Floats
 from retrodict.language.complex_numbers import as_real, complex_call, is_complex, pair, parts
+from retrodict.language.parser import parse
 from retrodict.language.printer import show
 from retrodict.language.tree import (
+    ONE,
     VARIABLE,
     ZERO,
     Apply,
@@ -27,7 +28,9 @@ from retrodict.language.tree import (
     is_call,
     largest_without,
     placeholders,
+    routine_of,
     substitute,
+    symbols_in,
     walk,
 )
 
@@ -40,11 +43,13 @@ USAGES = {
 MAX_TERMS = 1_000_000
 _FEW_TERMS, _MOST_WRITTEN = 64, 2047  # A sum of few terms is quicker written out.
 _USUAL_POINTS, _FIXED_TOLERANCE = 127, 1e-4
+_COSINE = "min(max(1 - 2*(x - low)/(high - low), -1), 1)"
+_CARDINAL = f"sin(n*acos({_COSINE}))/max(sqrt(1 - {_COSINE}*{_COSINE}), 1e-9)/({_COSINE} - node)"
 _FAILURES = {
     "integral": "does not converge there, or its integrand is not a number. Split it where the integrand is singular",
     "sum": f"needs whole limits, with at most {MAX_TERMS:,} terms that are all numbers. Correct its limits",
     "root": "has no zero between its limits there, or several. Move the limits to hold exactly one",
-    "checked": "changes too quickly there for its fixed rule. Split its range, or give it more, as with points=511",
+    "checked": "changes too quickly for its fixed rule. Split its range at any jump, or add points=511",
 }
 
 
@@ -53,11 +58,14 @@ def first_point(name: str, axis: int) -> str:
     return f"{name}:first{axis}"
 
 
-def why_it_fails(node: Node) -> str | None:
-    """For a part that gives NaN where it cannot reach its accuracy: a clause that says so, and the remedy."""
-    if isinstance(node, Call) and isinstance(node.function, Routine):
-        return f"{show(node, 80)} {_FAILURES[node.function.kind]}"
-    return f"an integral of a model's output or a field {_FAILURES['checked']}" if is_call(node, "checked") else None
+def why_it_fails(nodes: Iterable[Node]) -> str | None:
+    """For the last of these that gives NaN where it cannot be accurate: a clause that says so, and the remedy."""
+    for node in reversed(list(nodes)):
+        if routine := routine_of(node):
+            return f"{show(node, 80)} {_FAILURES[routine.kind]}"
+        if is_call(node, "checked"):
+            return f"an integral of a model's output or a field {_FAILURES['checked']}"
+    return None
 
 
 def bound(written: Call, inputs: Collection[str], parameters: Collection[str]) -> Node:
@@ -86,7 +94,12 @@ def bound(written: Call, inputs: Collection[str], parameters: Collection[str]) -
     if kind == "sum":
         found = [_sum(part, variable, limits, inputs) for part in parts(body)]
     else:
-        found = [_integral(part, variable, limits, inputs, int(points.value)) for part in parts(body)]
+        found = [
+            _by_fixed_rule(part, limits, int(points.value), inputs, parameters)
+            if _hidden(part, inputs)
+            else _integral(part, variable, limits)
+            for part in parts(body)
+        ]
     return pair(*found) if is_complex(body) else found[0]
 
 
@@ -154,11 +167,9 @@ def _sum(body: Node, variable: str, limits: Sequence[Node], inputs: Collection[s
     return ZERO if body is ZERO else _routine("sum", body, variable, limits)
 
 
-def _integral(body: Node, variable: str, limits: Sequence[Node], inputs: Collection[str], points: int) -> Node:
+def _integral(body: Node, variable: str, limits: Sequence[Node]) -> Node:
     if VARIABLE not in walk(body):
         return call("*", body, call("-", limits[1], limits[0]))
-    if _hidden(body, inputs):
-        return _by_fixed_rule(body, limits, points)
     for use in reversed(_uses(body)):
         # An input that is a factor becomes the rule's weight function, and its argument the variable.
         is_plain = use.orders == (0,) and is_affine(use.args[0], [VARIABLE]) and is_affine(body, [use])
@@ -167,24 +178,43 @@ def _integral(body: Node, variable: str, limits: Sequence[Node], inputs: Collect
             factor = plug_in(differentiate(body, use), {VARIABLE: call("/", call("-", VARIABLE, offset), slope)})
             ends = [plug_in(use.args[0], {VARIABLE: limit}) for limit in limits]
             weighted = call("/", _routine("integral", factor, variable, ends, use.name), slope)
-            return call("+", weighted, _integral(plug_in(body, {use: ZERO}), variable, limits, inputs, points))
+            return call("+", weighted, _integral(plug_in(body, {use: ZERO}), variable, limits))
     return _routine("integral", body, variable, limits)
 
 
-def _by_fixed_rule(body: Node, limits: Sequence[Node], points: int) -> Node:
-    """Fejér's second rule, checked against that on every other point."""
-    (nodes, weights), width = _fejer(points // 2 * 2 + 2), call("-", limits[1], limits[0])
-    terms = [plug_in(body, {VARIABLE: call("+", limits[0], call("*", Number(float(x)), width))}) for x in nodes]
+def _by_fixed_rule(
+    body: Node, limits: Sequence[Node], points: int, inputs: Collection[str], parameters: Collection[str]
+) -> Node:
+    """Fejér's second rule, checked against that on every other point.
 
-    def total(weights: Floats, terms: Sequence[Node]) -> Node:
-        return sum_of(call("*", Number(float(weight)), term) for weight, term in zip(weights, terms, strict=True))
+    An input that is a factor at known places goes into the weights, so that it need not be smooth.
+    """
+    factor: Node = ONE
+    count, width = points // 2 * 2 + 2, call("-", limits[1], limits[0])
+    for use in _uses(body):
+        is_known = use.name in inputs and symbols_in(use, *limits).isdisjoint(parameters) and not _hidden(use, inputs)
+        if is_known and is_affine(body, [use]) and plug_in(body, {use: ZERO}) is ZERO:
+            factor, body = call("*", factor, use), differentiate(body, use)
+    shares = (1 - np.cos(np.pi * np.arange(1, count) / count)) / 2
+    terms = [plug_in(body, {VARIABLE: call("+", limits[0], call("*", Number(x), width))}) for x in shares.tolist()]
+    fine, coarse = (
+        [call("*", weight, term) for weight, term in zip(_weights(n, factor, limits), some, strict=True)]
+        for n, some in ((count, terms), (count // 2, terms[1::2]))
+    )
+    allowed = call("*", Number(_FIXED_TOLERANCE), sum_of(call("abs", term) for term in fine))
+    margin = call("-", allowed, call("abs", call("-", sum_of(fine), sum_of(coarse))))
+    return call("*", width if factor is ONE else ONE, call("checked", sum_of(fine), margin))
 
-    fine, coarse = total(weights, terms), total(_fejer(points // 2 + 1)[1], terms[1::2])
-    allowed = total(_FIXED_TOLERANCE * weights, [call("abs", term) for term in terms])
-    return call("*", width, call("checked", fine, call("-", allowed, call("abs", call("-", fine, coarse)))))
 
-
-def _fejer(num_intervals: int) -> tuple[Floats, Floats]:
-    """The nodes and weights on (0, 1)."""
-    angles, odd = np.pi * np.arange(1, num_intervals) / num_intervals, np.arange(1, num_intervals, 2)
-    return (1 - np.cos(angles)) / 2, 2 * np.sin(angles) / num_intervals * (np.sin(np.outer(angles, odd)) / odd).sum(1)
+def _weights(count: int, factor: Node, limits: Sequence[Node]) -> list[Node]:
+    """The integral of the factor times each node's cardinal polynomial; with no factor, from 0 to 1."""
+    angles, odd = np.pi * np.arange(1, count) / count, np.arange(1, count, 2)
+    if factor is ONE:
+        return list(map(Number, (2 * np.sin(angles) / count * (np.sin(np.outer(angles, odd)) / odd).sum(1)).tolist()))
+    node, meant = Name("node:"), (VARIABLE, Number(float(count)), *limits)
+    known = dict[Node, Node](zip(map(Name, ("node", "x", "n", "low", "high")), (node, *meant), strict=True))
+    cardinal = substitute(parse(_CARDINAL), known)
+    each = _integral(call("*", cardinal, factor), "x", limits)
+    scales = (-1.0) ** np.arange(count - 1) * np.sin(angles) ** 2 / count
+    pairs = zip(scales.tolist(), np.cos(angles).tolist(), strict=True)
+    return [call("*", Number(scale), substitute(each, {node: Number(cosine)})) for scale, cosine in pairs]

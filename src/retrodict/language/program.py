@@ -38,6 +38,7 @@ class Program:
         if any(is_call(node, "lag") for node in steps):
             raise ProblemError("lag(column) can be used only in the correlation= of a noise. Remove it elsewhere.")
         self.calls_declared = any(isinstance(node, Apply) or routine_of(node) for node in steps)
+        self._in_routines = set(walk(*filter(routine_of, steps)))
         # Dropping each array after its last use keeps long tables in little memory.
         last_use = {child: node for node in steps for child in node.args if child not in self.roots}
         self._steps = [
@@ -62,11 +63,14 @@ class Program:
             slots[index] = scope[name]
         for index, node, inputs, spent in self._steps:
             args = [slots[i] for i in inputs]
+            # JAX would call back for a routine at every step, even one that the data alone decide.
+            is_known = node in self._in_routines and all(isinstance(arg, float | np.ndarray) for arg in args)
+            own = np if is_known else xp
             try:
                 if isinstance(node, Call) and isinstance(node.function, Routine):
-                    slots[index] = pkgutil.resolve_name(_ROUTINES)(node.function, args, declared, xp)
+                    slots[index] = pkgutil.resolve_name(_ROUTINES)(node.function, args, declared, own)
                 elif isinstance(node, Call):
-                    slots[index] = OPERATIONS[node.function].compute(xp, *args)
+                    slots[index] = OPERATIONS[node.function].compute(own, *args)
                 else:
                     slots[index] = (declared or {})[node.name](args, node.orders)
             except TypeError:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from retrodict.errors import ProblemError
 from retrodict.language import complex_numbers
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.arrays import Array, Namespace
+from retrodict.language.binders import why_it_fails
 from retrodict.language.functions import is_text
 from retrodict.language.indexing import element_labels, index_columns, shape_of
 from retrodict.language.program import Program, refuse_text
@@ -22,6 +24,7 @@ from retrodict.language.tree import (
     Text,
     applications,
     names_in,
+    routine_of,
     substitute,
     symbols_in,
     walk,
@@ -67,7 +70,7 @@ class Likelihood:
         self._num_scored = sum(o.size * len(o.terms) for o in observations)
         self.num_terms = self._num_scored + len(extra)
         self.num_readings = sum(o.size for o in observations)
-        correlations = [o.correlation for o in observations if o.correlation]
+        correlations = [each for o in observations if (each := o.correlation or o.covariance)]
         self.has_dense_noise = not all(correlation.is_markov for correlation in correlations)
         self.size = self.num_terms + sum(correlation.size for correlation in correlations)
         """How many numbers it takes to score one draw."""
@@ -81,6 +84,18 @@ class Likelihood:
                 if symbols_in(*use.args).isdisjoint(self.prior.unknowns) and fields[use.name].is_by_matrices(o.size):
                     return 0
         return 0 if self.has_dense_noise else sum(o.size * len(walk(*o.spec.nodes)) for o in self.observations)
+
+    @cached_property
+    def num_routines(self) -> int:
+        """The integrals, sums and roots that one draw computes, over all rows."""
+        each = [(o.size, node) for o in self.observations for node in walk(*o.spec.nodes) if routine_of(node)]
+        return sum(size for size, node in each if not symbols_in(node).isdisjoint(self.prior.unknowns))
+
+    @cached_property
+    def numerical_doubt(self) -> str:
+        """A sentence on how one of those may fail a run, if there are any."""
+        reason = why_it_fails(walk(*(node for o in self.observations for node in o.spec.nodes)))
+        return f" Perhaps {reason}." if reason else ""
 
     def run(self, forward: Forward, values: Values, xp: Namespace = np, count: int = 0) -> Array:
         """The predictions (draw, term), from a model that is bound to `probes`. With no unknowns, give a `count`."""

@@ -1,6 +1,7 @@
 """One `column ~ distribution(...)` line, with its readings."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,12 +11,14 @@ from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
 from retrodict.language.tree import Apply, Name, Node, names_in, symbols_in, walk
 from retrodict.likelihood.correlation import NoiseCorrelation
+from retrodict.likelihood.covariance import KnownCovariance
 from retrodict.likelihood.signature import RowSet, Signature, moving_unknowns
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.correlated import Correlated
-from retrodict.priors.distributions.spec import DistributionSpec
+from retrodict.priors.distributions.spec import KNOWN_VARIANCE, DistributionSpec
 from retrodict.priors.prior import Prior, Values
+from retrodict.problem.dataset import Dataset
 
 
 class Observation:
@@ -26,8 +29,22 @@ class Observation:
     """
 
     def __init__(
-        self, name: str, spec: DistributionSpec, row_set: RowSet, block: int, signature: Signature, prior: Prior
+        self,
+        name: str,
+        spec: DistributionSpec,
+        row_set: RowSet,
+        block: int,
+        signature: Signature,
+        prior: Prior,
+        matrix: Dataset | None = None,
     ) -> None:
+        """`matrix` is what was read for `spec.covariance`."""
+        self.covariance = None
+        if matrix:
+            with located(row_set.place):
+                has_sd = spec.nodes[1].children != (KNOWN_VARIANCE,)
+                self.covariance = KnownCovariance(matrix, np.asarray(row_set.rows), has_sd)
+            row_set = replace(row_set, columns={**row_set.columns, KNOWN_VARIANCE.name: self.covariance.variances})
         self.name, self.spec, self.row_set, self.prior = name, spec, row_set, prior
         self.block = block
         """Which `[[data]]` block it comes from."""
@@ -37,7 +54,7 @@ class Observation:
         with located(row_set.place):
             self._term_program = Program(self.terms, given=self.probes)
             self._argument_program = Program(list(spec.arguments.values()), given=self.terms)
-            node = spec.correlation
+            node = None if matrix else spec.correlation
             self.correlation = NoiseCorrelation(node, row_set, prior, signature.experiments) if node else None
 
     @property
@@ -60,6 +77,8 @@ class Observation:
         """The distribution of the readings, with arguments that broadcast to (..., reading)."""
         with np.errstate(all="ignore"):
             noise = self.spec.bind(self.arguments(values, terms, self.row_set.columns, xp), xp)
+            if self.covariance:
+                return Correlated(noise, self.covariance.factor(noise.scale, xp))
             return Correlated(noise, self.correlation.factor(values, xp)) if self.correlation else noise
 
     def check_readings(self, outputs: Collection[str]) -> None:

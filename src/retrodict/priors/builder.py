@@ -17,6 +17,7 @@ from retrodict.language.tree import Node, is_call, names_in, symbols_in
 from retrodict.numerics.rows import Columns
 from retrodict.priors.copula import Copula, copulas, stated_pairs, used_by
 from retrodict.priors.distributions.spec import PRIOR_OPTIONS, DistributionSpec
+from retrodict.priors.earlier import earlier_copula, folders_named, reference, table_name
 from retrodict.priors.fields.stated import StatedField
 from retrodict.priors.prior import Prior, Unknown, Values
 from retrodict.problem.dataset import Dataset, as_text, is_missing, label_of
@@ -29,12 +30,19 @@ _MOST_TRIED = 40_000_000
 class StatedPriors:
     """The priors as resolved expressions. They come before the data, which supply groups and extents."""
 
-    def __init__(self, problem: Problem, resolver: Resolver, outputs: Sequence[str]) -> None:
+    def __init__(
+        self, problem: Problem, resolver: Resolver, outputs: Sequence[str], tables: Mapping[str, Dataset]
+    ) -> None:
+        """`tables` hold what was read of each earlier fit."""
         self.problem, self.resolver, self.outputs = problem, resolver, outputs
+        self.earlier = {name: tables[table_name(at)] for at, names in folders_named(problem).items() for name in names}
         self.specs: dict[str, DistributionSpec] = {}
         self.fields: dict[str, StatedField] = {}
         self.nodes: dict[str, list[Node]] = {}
         self.pairs, implied = stated_pairs(problem.correlations, resolver)
+        implied |= {name: reference(table, name) for name, table in self.earlier.items()}
+        for name in [name for pair in self.pairs for name in pair if name in self.earlier]:
+            raise ProblemError(f"[[correlations]]: {name} has those of an earlier fit already. Leave it out.")
         for name, parameter in problem.parameters.items():
             written, shape = problem.prior_of(name), resolver.shapes.get(name, ())
             with located(f"[parameters] {name}"):
@@ -71,9 +79,14 @@ class StatedPriors:
         tied: dict[str, Copula] = {}
         for name, copula in copulas(self.pairs, _by_depth(needs)):
             tied[name], needs[name] = copula, sorted({*needs[name], *used_by(copula)} & set(parameters))
+        for index, (name, table) in enumerate(self.earlier.items()):
+            needs[name] = [other for other in list(self.earlier)[:index] if self.earlier[other] is table]
         for name in _by_depth(needs):
             with located(f"[parameters] {name}"):
                 unknown = self._unknown(name, needs[name], prior, datasets, domain)
+                if name in self.earlier:
+                    partners = {other: prior.unknowns[other].labels for other in needs[name]}
+                    unknown = replace(unknown, copula=earlier_copula(self.earlier[name], partners, unknown.labels))
                 prior = prior.extended(_tied(unknown, tied[name], prior) if name in tied else unknown)
                 if prior.dimension - prior.num_terms > MAX_UNKNOWNS:
                     raise ProblemError(

@@ -15,7 +15,7 @@ from retrodict.language.program import Declared, Program
 from retrodict.numerics.rows import Columns, size_of
 from retrodict.priors.copula import Copula
 from retrodict.priors.distributions.base import Distribution
-from retrodict.priors.distributions.conditional import Conditioned
+from retrodict.priors.distributions.conditional import FARTHEST, Conditioned
 from retrodict.priors.distributions.continuous import Logarithmic, Normal
 from retrodict.priors.distributions.spec import DistributionSpec
 from retrodict.priors.fields.basis import FieldBasis
@@ -30,7 +30,6 @@ A model may add arrays of its own, such as weights, under keys with a colon in t
 """
 _DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7  # The estimate of the mass that `require` leaves ends at the first reached.
 _BATCH = 200_000  # Bounds the memory of rejection sampling.
-_FARTHEST = 1e6  # The normal score of a value on the edge of its prior.
 _EDGE = 6.0  # The `z` of a `start` on the edge of its prior, which would be infinite.
 
 
@@ -146,11 +145,13 @@ class Prior:
         own = self.marginal(name, values, xp)
         if not (copula := self.unknowns[name].copula):
             return own
-        scores = []
-        for partner in copula.partners:
-            x = values[partner][..., None] if self.unknowns[partner].is_number else values[partner]
-            scores.append(xp.clip(self.marginal(partner, values, xp).to_normal(x), -_FARTHEST, _FARTHEST))
+        scores = [self.score(partner, values, xp) for partner in copula.partners]
         return Conditioned(own, copula.conditional(scores, lambda f, x: self.evaluate(f, values, {}, x, xp), xp))
+
+    def score(self, name: str, values: Values, xp: Namespace = np) -> Array:
+        """(..., axis): the normal score of its value under `marginal`."""
+        x = values[name][..., None] if self.unknowns[name].is_number else values[name]
+        return xp.clip(self.marginal(name, values, xp).to_normal(x), -FARTHEST, FARTHEST)
 
     def marginal(self, name: str, values: Values, xp: Namespace = np) -> Distribution:
         """As `distribution`, but without regard to any copula."""

@@ -14,6 +14,7 @@ from scipy.special import ndtr
 from retrodict.language.arrays import Floats
 from retrodict.numerics.rows import thinned
 from retrodict.priors.distributions.limits import Wrapper
+from retrodict.priors.earlier import EarlierCopula
 from retrodict.problem.settings import as_tuple, check_type
 from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, font_size_to_fit, plain, wants_log
 from retrodict.results.result import Result
@@ -102,7 +103,7 @@ def _prior_density(result: Result, name: str, marginal: Marginal) -> Floats | No
     """Where a prior uses other parameters, it is averaged over their priors."""
     prior = result.setup.prior
     unknown = prior.unknowns.get(name.partition("[")[0])
-    if unknown is None or unknown.spec is None:
+    if unknown is None or unknown.spec is None or (isinstance(unknown.copula, EarlierCopula) and not unknown.is_number):
         return None
     values = prior.values(np.random.default_rng(0).standard_normal((200 if unknown.needs else 1, prior.dimension)))
     at = marginal.edges[:, None, None]

@@ -8,6 +8,7 @@ from numpy.random import Generator
 from retrodict.errors import ProblemError, choices, listing, located
 from retrodict.numerics.rows import Columns, take
 from retrodict.priors.builder import group_columns
+from retrodict.priors.earlier import EarlierCopula
 from retrodict.priors.prior import Prior, Unknown
 from retrodict.problem.dataset import Dataset, as_text
 from retrodict.problem.series import find_labels
@@ -60,6 +61,8 @@ def _widened(unknown: Unknown, columns: Columns, allow_new: bool) -> Unknown:
     new = np.unique(asked[is_new]).tolist()
     if not new:
         return unknown
+    if allow_new and isinstance(unknown.copula, EarlierCopula):
+        raise ProblemError(f"The fit in {unknown.copula.folder} gives no prior for a new {per}. Use an old one.")
     if not allow_new:
         raise ProblemError(
             f"{unknown.name} has no value for {new[0]!r}.{choices(new[0], labels)} If this {per} is new, ask for "

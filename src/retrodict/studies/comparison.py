@@ -105,7 +105,7 @@ def _leave_one_out(result: Result) -> tuple[Floats, Floats]:
         predictions = likelihood.run(result.setup.model.bind([], result.setup, result.state, Context()), values)
     scores, pareto_ks = np.full((2, likelihood.num_readings), np.nan)
     # With correlated noise the densities are each given the earlier readings, not given all the others.
-    if len(predictions) >= _MIN_DRAWS and not any(o.correlation for o in likelihood.observations):
+    if len(predictions) >= _MIN_DRAWS and not any(o.spec.correlation for o in likelihood.observations):
         for i, log_density in enumerate(likelihood.each("log_density", values, predictions).T):
             log_weights, pareto_ks[i] = pareto_smooth(-log_density)
             scores[i] = log_sum_exp(log_weights + log_density) - log_sum_exp(log_weights)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from retrodict.language.arrays import Array, Floats, Namespace
+from retrodict.priors.earlier import EarlierCopula
 from retrodict.priors.prior import Prior, Unknown
 
 LEAST_INFORMATION = 0.05
@@ -28,7 +29,7 @@ class GaussianFactor(NamedTuple):
 class Centring:
     def __init__(self, prior: Prior) -> None:
         self.prior = prior
-        self.members = [unknown for unknown in prior.unknowns.values() if unknown.needs]
+        self.members = [u for u in prior.unknowns.values() if u.needs and not isinstance(u.copula, EarlierCopula)]
 
     def blank(self) -> GaussianFactor:
         return GaussianFactor(np.zeros(self.prior.dimension), np.zeros(self.prior.dimension))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.engines.optimise.counts import neighbours, with_widths
 from retrodict.engines.optimise.maxima import RARE, SAME_LEVEL, LocalMaxima, squared_distance
 from retrodict.engines.optimise.mirrors import find_symmetries, folded, mirror_starts
 from retrodict.engines.optimise.objective import Objective, affordable
@@ -101,6 +102,7 @@ class _Search:
         none = np.empty((0, self.objective.target.dimension))
         counts = {"tried": 0, "round": 0, "mirrorings": 0, "reserve": self.context.runs_left * 2 // 3}
         lists: State = {"symmetries": [], "rugged": [], "lines": [], "doubts": [], "parts": []}
+        lists |= {"counts": none[:, : self.objective.target.prior.dimension], "is_counted": False, "counts_left": 0}
         ends = searches_from(none) | {"weight": np.zeros(0), "is_independent": np.zeros(0, bool)}
         return counts | lists | {"ends": ends, "surveyed": none, "is_settled": False, "is_mirrored": False}
 
@@ -122,9 +124,11 @@ class _Search:
                     return self._surveyed(state, maxima, context, spare)
             if not state["is_settled"]:
                 return self._from_random(state, maxima, context, spare)
+            if self.objective.target.prior.discrete and maxima.hits.size and not state["is_counted"]:
+                return self._from_neighbours(state, maxima, context, spare)
             if state["parts"]:
                 return self._scanned_jointly(state, maxima, context, spare)
-        kept = {name: state[name] for name in ("tried", "symmetries", "doubts", "rugged")}
+        kept = {name: state[name] for name in ("tried", "symmetries", "doubts", "rugged", "counts_left")}
         lines = [line | {"about": maxima.along(line["axis"])} for line in _spread(state, maxima)]
         return {"done": True, "lines": lines} | kept | _describe(maxima, spare, lines)
 
@@ -169,6 +173,15 @@ class _Search:
             "tried": tried,
             "is_settled": enough or (_is_swept(_spread(state, maxima)) and tried >= self.thorough),
         }
+
+    def _from_neighbours(self, state: State, maxima: LocalMaxima, context: Context, spare: int) -> State:
+        starts, wholes = neighbours(maxima, state["counts"])
+        most = min(self.most - len(state["counts"]), spare // self.each)
+        state = state | {
+            "counts": np.vstack([state["counts"], wholes[:most]]),
+            "is_counted": not 0 < len(starts) <= most,
+        }
+        return self._climbed(state | {"counts_left": len(starts[most:])}, maxima, context, starts[:most], RARE + 1)
 
     def _mirrored(self, state: State, maxima: LocalMaxima, context: Context, spare: int) -> State:
         most = min(affordable(self.objective.target, 0.2, 8, 2000), spare // 4)
@@ -253,7 +266,7 @@ def _optimise(known: LocalMaxima, context: Context, starts: Searches, reserve: i
         return {"done": True, "ends": searches} if is_spent or not active else searches
 
     ends = context.iterate("climb", lambda rng: starts, step)["ends"] if len(starts["z"]) else starts
-    return take(ends, np.isfinite(ends["log_density"]))
+    return with_widths(known.objective, take(ends, np.isfinite(ends["log_density"])))
 
 
 def _doubt(found: State, target: Target, context: Context) -> str | None:
@@ -263,6 +276,11 @@ def _doubt(found: State, target: Target, context: Context) -> str | None:
         return (
             f"The model changes so fast with {names} that a scan of {doubt['count']:,} points could not cover the "
             f"prior, and a narrow peak may have been missed. Narrow the prior to the values that are plausible.{budget}"
+        )
+    if found["counts_left"] and len(found["modes"]) > 1:
+        return (
+            "The whole numbers have more combinations that fit than could be tried, and the other unknowns differ "
+            f"between them. Narrow their priors, or fit combinations that the data fix.{budget}"
         )
     if found["unseen"] > UNSEEN_LIMIT and not target.prior.discrete:
         return (
@@ -278,6 +296,7 @@ def _describe(maxima: LocalMaxima, spare: int, lines: list[State]) -> State:
         raise ProblemError(
             "The likelihood is zero or not a number at every draw tried from the prior. Check the model at "
             "plausible values with `retrodict check`, then narrow the priors or give each parameter a `start`."
+            + maxima.objective.target.likelihood.numerical_doubt
         )
     objective, signal = maxima.objective, maxima.objective.signal
     order = np.argsort(-maxima.log_mass, kind="stable")

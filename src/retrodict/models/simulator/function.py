@@ -142,7 +142,7 @@ def _headers(problem: Problem, required: list[str]) -> set[str]:
 
 
 def _complex_outputs(problem: Problem, outputs: Sequence[str], stored: Signature | None) -> list[str]:
-    """Those that are observed by their parts, or only by their size. Any other fails a run by being complex."""
+    """Those whose parts are taken, or whose size alone is observed. Any other fails a run by being complex."""
     if stored:
         return [name for name in outputs if name + IMAGINARY in stored.outputs]
     definitions, observed = problem.definitions(), []
@@ -158,9 +158,8 @@ def _complex_outputs(problem: Problem, outputs: Sequence[str], stored: Signature
                 pending += [definitions[word]] if word in definitions else []
         return found
 
-    used = reached(observed)
-    in_parts = set(reached([node for node in used if is_call(node, *PARTS)]).values())
-    in_size = set(used.values()) - set(reached(observed, "abs").values())
+    in_parts = set(reached([node for node in walk(*observed, *definitions.values()) if is_call(node, *PARTS)]).values())
+    in_size = set(reached(observed).values()) - set(reached(observed, "abs").values())
     return [name for name in outputs if name in in_parts | in_size]
 
 

@@ -9,6 +9,8 @@ from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.continuous import Beta, Normal
 from retrodict.priors.distributions.limits import Wrapper
 
+FARTHEST = 1e6
+"""The normal score of a value on the edge of its prior."""
 _KNOTS = np.linspace(-8, 8, 8001)  # Between them a straight line is within 1e-6 of the quantile, in atanh.
 
 
@@ -23,15 +25,18 @@ class Conditioned(Wrapper):
         valid = "its correlations must lie between -1 and 1, and together make a positive definite matrix"
         return [*super().rules(), (self.score.scale > 0, valid)]
 
+    def _own(self, x: Array) -> Array:
+        return self.xp.clip(self.inner.to_normal(x), -FARTHEST, FARTHEST)
+
     def _log_density(self, x: Array) -> Array:
-        own = self.xp.clip(self.inner.to_normal(x), -1e100, 1e100)
+        own = self._own(x)
         return self.inner._log_density(x) + self.score._log_density(own) - Normal(self.xp, 0.0, 1.0)._log_density(own)
 
     def log_cdf(self, x: Array) -> Array:
-        return self.score.log_cdf(self.inner.to_normal(x))
+        return self.score.log_cdf(self._own(x))
 
     def log_sf(self, x: Array) -> Array:
-        return self.score.log_sf(self.inner.to_normal(x))
+        return self.score.log_sf(self._own(x))
 
     def quantile(self, log_tail: Array, is_lower: Array) -> Array:
         return self.inner.from_normal(self.score.quantile(log_tail, is_lower))
@@ -40,7 +45,7 @@ class Conditioned(Wrapper):
         return self.inner.from_normal(self.score.from_normal(z))
 
     def to_normal(self, x: Array) -> Array:
-        return self.score.to_normal(self.inner.to_normal(x))
+        return self.score.to_normal(self._own(x))
 
 
 class VineEntry(Wrapper):

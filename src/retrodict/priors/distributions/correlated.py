@@ -6,7 +6,7 @@ Along the last axis, `whiten` solves L e = r and `colour` gives L e. With P the 
 
 import numpy as np
 
-from retrodict.language.arrays import Array, Namespace
+from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.numerics.linalg import cholesky, substitute
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.limits import Wrapper
@@ -51,6 +51,17 @@ class DenseFactor:
     def precision(self, e: Array) -> tuple[Array, Array]:
         inverse = np.linalg.inv(self.factor)
         return (e[..., None, :] @ inverse)[..., 0, :], (inverse**2).sum(-2)
+
+
+class FixedFactor(DenseFactor):
+    """Of a matrix that no unknown changes, so that whitening is one product."""
+
+    def __init__(self, matrix: Floats) -> None:
+        super().__init__(np, matrix)
+        self._inverse = np.linalg.inv(self.factor)
+
+    def whiten(self, r: Array) -> Array:
+        return r @ self._inverse.T
 
 
 class Correlated(Wrapper):

@@ -1,11 +1,12 @@
 """Finite mixtures, whose quantiles have no formula."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from retrodict.language.arrays import Array, Namespace, special
+from retrodict.language.arrays import Array, Floats, Namespace, special
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.continuous import Normal
 from retrodict.priors.distributions.counts import count_at
@@ -14,16 +15,19 @@ from retrodict.priors.distributions.limits import Wrapper
 _MAX_STEPS, _TOLERANCE = 200, 1e-11
 
 
-class Inverted(Distribution):
+class ByScore(Distribution):
+    """One that defines `from_normal` itself."""
+
+    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
+        return self.from_normal(self.xp.where(is_lower, 1.0, -1.0) * special(self.xp).ndtri_exp(log_tail))
+
+
+class Inverted(ByScore):
     """Its quantile is found by Newton's method on the normal score, kept within the quantiles of its components."""
 
     @abstractmethod
     def bracket(self, z: Array) -> tuple[Array, Array]:
         """The least and the greatest of the components' values at this normal score."""
-
-    def quantile(self, log_tail: Array, is_lower: Array) -> Array:
-        z = self.xp.where(is_lower, 1.0, -1.0) * special(self.xp).ndtri_exp(log_tail)
-        return self.from_normal(z)
 
     def from_normal(self, z: Array) -> Array:
         xp = self.xp
@@ -137,6 +141,8 @@ class CountMixture(Mixture):
 class NormalMixture(Inverted):
     """Any number of normal components, along the last axis of each argument."""
 
+    arguments = ("log_weights", "means", "sds")
+
     def __init__(self, xp: Namespace, log_weights: Array, means: Array, sds: Array) -> None:
         super().__init__(xp, log_weights, means, sds)
         self.parts = Normal(xp, means, sds)
@@ -157,6 +163,50 @@ class NormalMixture(Inverted):
     def bracket(self, z: Array) -> tuple[Array, Array]:
         ends = self.parts.from_normal(self.xp.asarray(z)[..., None])
         return ends.min(-1), ends.max(-1)
+
+
+class MixtureChain(ByScore):
+    """The last axes of a Gaussian mixture, given those that are `known`, along the last axis of what it is asked.
+
+    Each entry is taken given all before it (the Rosenblatt transform). `factors` are those of the covariances.
+    """
+
+    def __init__(self, xp: Namespace, weights: Floats, means: Floats, factors: Floats, known: Sequence[Array]) -> None:
+        super().__init__(xp)
+        self._factors, self._first, self.centre, self.scale = factors, len(known), 0.0, 1.0
+        self._state = np.log(weights), means
+        for axis, x in enumerate(known):
+            self._state = self._given(self._state, axis, x)
+
+    def _given(self, state: tuple[Array, Array], axis: int, x: Array) -> tuple[Array, Array]:
+        """The log weights (..., 1, component) and the means of the axes that remain, once one more is known."""
+        (log_weights, means), sds = state, self._factors[:, axis, axis]
+        innovation = (x[..., None] - means[..., 0]) / sds
+        log_weights = log_weights - innovation**2 / 2 - np.log(sds)
+        means = means[..., 1:] + innovation[..., None] * self._factors[:, axis + 1 :, axis]
+        return log_weights - log_total(self.xp, log_weights)[..., None], means
+
+    def _each(self, method: str, x: Array) -> Array:
+        xp, state, found = self.xp, self._state, []
+        x = x + np.zeros(self._factors.shape[-1] - self._first)
+        for index, axis in enumerate(range(self._first, self._factors.shape[-1])):
+            means, sds, own = state[1][..., 0], self._factors[:, axis, axis], x[..., index : index + 1]
+            one = NormalMixture(xp, state[0], means, sds) if len(sds) > 1 else Normal(xp, means[..., 0], sds[0])
+            found.append(getattr(one, method)(own))
+            state = self._given(state, axis, found[-1] if method == "from_normal" else own)
+        return xp.concatenate(xp.broadcast_arrays(*found), axis=-1)
+
+    def _log_density(self, x: Array) -> Array:
+        return self._each("_log_density", x)
+
+    def log_cdf(self, x: Array) -> Array:
+        return self._each("log_cdf", x)
+
+    def log_sf(self, x: Array) -> Array:
+        return self._each("log_sf", x)
+
+    def from_normal(self, z: Array) -> Array:
+        return self._each("from_normal", z)
 
 
 def log_total(xp: Namespace, logs: Array) -> Array:

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from retrodict.errors import ProblemError, did_you_mean, listing
-from retrodict.language.algebra import expand_derivatives
+from retrodict.language.algebra import call, expand_derivatives, sum_of
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.printer import show
 from retrodict.language.program import refuse_text
 from retrodict.language.resolver import Resolver
-from retrodict.language.tree import Call, Node, is_call, symbols_in
+from retrodict.language.tree import Call, Name, Node, Number, Text, is_call, symbols_in
 from retrodict.priors.distributions import continuous, counts
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.conditional import VineEntry
@@ -38,7 +38,9 @@ FAMILIES: dict[str, type[Distribution]] = {
 }
 PRIOR_OPTIONS = ("lower", "upper")
 _LIMITS = (*PRIOR_OPTIONS, "censored_below", "censored_above")
-NOISE_OPTIONS = (*_LIMITS, "correlation")
+NOISE_OPTIONS = (*_LIMITS, "correlation", "covariance")
+KNOWN_VARIANCE = Name("variance:")
+"""A column that the likelihood adds: the diagonal of a known covariance matrix."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class DistributionSpec:
     arguments: Mapping[str, Node]
     """The family's own arguments and any limits, resolved, with derivatives expanded."""
     correlation: Node | None = None
+    """An expression in lags, or the name of a file that holds a covariance matrix."""
     parts: tuple["DistributionSpec", ...] = ()
     """The two of a mixture. Their arguments are among its own, after `1:` and `2:`."""
 
@@ -59,6 +62,8 @@ class DistributionSpec:
             known = [*FAMILIES, "mixture"]
             hint = did_you_mean(word, known) or f" Use one of {listing(known, 20)}, as in normal(0, 1)."
             raise ProblemError(f"{show(written)} is not a distribution.{hint}")
+        if "covariance" in written.keywords and "covariance" in options:
+            return cls._with_covariance(written, resolver)
         arguments = bind_arguments(written, FAMILIES[written.function].arguments, options, resolver)
         correlation = arguments.pop("correlation", None)
         spec = cls(written.function, arguments, correlation)
@@ -67,6 +72,24 @@ class DistributionSpec:
                 "Only normal and lognormal noise without limits can be correlated. Drop one or the other."
             )
         return spec
+
+    @classmethod
+    def _with_covariance(cls, written: Call, resolver: Resolver) -> "DistributionSpec":
+        names = FAMILIES[written.function].arguments
+        if written.function not in ("normal", "lognormal") or not set(written.keywords) <= {*names, "covariance"}:
+            raise ProblemError(
+                "Only normal and lognormal noise takes a covariance, and with no other option. Drop one."
+            )
+        given = match_arguments(written, names[: max(len(written.args) - 1, 1)], ["covariance"])
+        if not isinstance(file := given.pop("covariance"), Text):
+            raise ProblemError("covariance is the name of a file. Write it in quotes, as in covariance='cov.csv'.")
+        mean, *sd = (expand_derivatives(resolver.resolve(given[name])) for name in names if name in given)
+        variance = sum_of([KNOWN_VARIANCE, *(call("^", node, Number(2.0)) for node in sd)])
+        return cls(written.function, dict(zip(names, [mean, call("sqrt", variance)], strict=True)), file)
+
+    @property
+    def covariance(self) -> str | None:
+        return self.correlation.value if isinstance(self.correlation, Text) else None
 
     @classmethod
     def _mixture(cls, written: Call, resolver: Resolver, options: Collection[str]) -> "DistributionSpec":

@@ -22,7 +22,7 @@ def check_priors(result: Result, z: Floats, excused: set[str]) -> list[Finding]:
     """`z` are the draws as standard normals. The `excused` parameters are wide for a reason already reported."""
     prior, findings, unmoved, pulled = result.setup.prior, [], [], []
     for name, unknown in prior.unknowns.items():
-        if unknown.spec is None or unknown.needs or unknown.spec.family.discrete:
+        if unknown.spec is None or unknown.needs or unknown.copula or unknown.is_count:
             continue
         for label, draws in zip(unknown.labels, z[:, unknown.axes].T, strict=True):
             stated = result.setup.problem.parameters[name].prior

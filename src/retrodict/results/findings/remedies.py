@@ -45,6 +45,8 @@ def for_scatter(o: Observation, is_too_wide: bool, every: Collection[Observation
     """`is_too_wide` is said of the readings, against the noise."""
     if o.spec.name == "poisson" and is_too_wide:
         return f"Use negative_binomial noise, or {_ADD_TERM}."
+    if o.covariance:
+        return f"Check that {o.spec.covariance} holds variances, not sds. An sd beside it adds independent noise."
     if not (spread := _spread(o)):
         return f"Choose noise with a spread of its own, or {_ADD_TERM}."
     levels = (symbols_in(spread) & set(unknowns)) - symbols_in(*o.spec.signal)

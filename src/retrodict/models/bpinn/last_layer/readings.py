@@ -61,7 +61,9 @@ def _same_points(probes: Sequence[Probe]) -> list[list[int]]:
 
 def ties_distant_points(task: Task) -> bool:
     """Whether some reading's residual depends on the state at several places, so that no matrix with it is banded."""
-    return any(o.correlation or len(_same_points(list(o.probes.values()))) > 1 for o in task.likelihood.observations)
+    return any(
+        o.spec.correlation or len(_same_points(list(o.probes.values()))) > 1 for o in task.likelihood.observations
+    )
 
 
 def _noise_of(observation: Observation, values: Values, answers: Sequence[Floats]) -> Distribution:
