@@ -73,6 +73,11 @@ def test_traced_quantiles_have_the_slope_that_the_density_implies(text):
     np.testing.assert_allclose(slope, stats.norm.pdf(z) / CONTINUOUS[text].pdf(np.asarray(x)), rtol=1e-4)
 
 
+@pytest.mark.parametrize("text", CONTINUOUS)
+def test_samples_follow_the_distribution(text):
+    assert stats.kstest(bound(text).sample(np.random.default_rng(0), (4000,)), CONTINUOUS[text].cdf).pvalue > 1e-4
+
+
 @pytest.mark.parametrize("text", COUNTS)
 def test_counts_match_scipy(text):
     ours, theirs, k = bound(text), COUNTS[text], np.arange(13.0)

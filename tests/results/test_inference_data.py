@@ -129,3 +129,9 @@ def test_a_long_table_gets_no_pointwise_groups_and_the_file_says_so(tmp_path):
     data = rd.Data({"y": np.random.default_rng(0).standard_normal(20_000)}, observe="y ~ normal(m, 1)")
     found = opened(rd.fit(rd.Problem(parameters={"m": "normal(0, 1)"}, data=data), ess=100), tmp_path)
     assert not hasattr(found, "log_likelihood") and "no log_likelihood" in found.observed_data.attrs["note"]
+
+
+def test_a_problem_with_no_readings_stores_its_prior_as_the_posterior(tmp_path):
+    model = {"domain": {"t": [0, 1]}, "states": ["u"], "equations": ["d(u, t) = -k*u", "u = 1 at t = 0"]}
+    found = opened(rd.fit(rd.Problem(parameters={"k": "uniform(1, 2)"}, model=model), ess=200), tmp_path)
+    assert float(found.posterior["k"].std()) == pytest.approx(12**-0.5, rel=0.1)

@@ -145,7 +145,7 @@ def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Flo
     (count, size), rng = arguments[0].shape, np.random.default_rng(0)
     noise = o.spec.bind([x[:, :1] if (x == x[:, :1]).all() else x for x in arguments], np)
     repeats = max(1, 1000 // count)
-    if noise.discrete:  # Their quantile functions are too slow.
+    if noise.discrete or o.spec.name == "mixture":  # Their quantile functions are too slow.
         readings = noise.sample(rng, (4 * repeats, count, size)).reshape(-1, size)
     else:
         scores = ndtri((rng.permutation(repeats * count) + 0.5) / (repeats * count)).reshape(repeats, count, 1)

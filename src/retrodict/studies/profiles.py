@@ -165,7 +165,10 @@ class _Profiler:
         result, setup = self.result, self.result.setup
         prepared = setup.model.prepare(setup, result.state, self.context)
         if not prepared.can_predict:
-            raise ProblemError("The table has too few runs to interpolate. Make those that `retrodict fit` asks for.")
+            raise ProblemError(
+                "The table of runs is not here, or has too few to interpolate. Name its problem: --problem FILE on the "
+                "command line, or rd.load(folder, model=...)."
+            )
         if not result.state.get("branch"):
             return prepared
         forward = setup.model.bind(

@@ -67,7 +67,7 @@ class Projection:
             moved[:, self.additive.axes] += self.additive.steps(raw + matvec(own.mT, steps))
         both = np.stack([raw, left], axis=1)
         clipped = np.where(is_failed[:, None, None], min(self.bound, 1e6), np.clip(both, -self.bound, self.bound))
-        sizes = np.where(is_failed, np.inf, [np.vecdot(left, left), np.vecdot(raw, raw), np.abs(raw).max(1)])
+        sizes = np.where(is_failed, np.inf, [np.vecdot(left, left), np.vecdot(raw, raw), np.abs(raw).max(1, initial=0)])
         return Projected(sizes[0], sizes[1], _sketch(clipped), sizes[2], moved)
 
 

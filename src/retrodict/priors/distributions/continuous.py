@@ -327,6 +327,9 @@ class Gamma(Distribution):
             far = far + (self._far_log_sf(far) - xp.minimum(log_tail, _LOG_UNDERFLOW)) / (rate - (shape - 1) / far)
         return xp.where(is_lower, lower, xp.where(log_tail < _LOG_UNDERFLOW, far, upper))
 
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        return rng.standard_gamma(np.where(self.args[0] > 0, self.args[0], np.nan), shape) / self.args[1]
+
     def _far_point(self) -> Array:
         return self.centre + 36 * self.scale - _LOG_UNDERFLOW / self.args[1]
 
