@@ -73,6 +73,10 @@ def test_headers_and_footers_of_instruments(read, form):
     assert_array_equal([table.numbers("t"), table.numbers("y")], [[0, 1], [1.5, -2.25]])
 
 
+def test_a_decimal_comma_after_a_time_is_no_separator(read):
+    assert read("2024-01-01 10:00 1,5\n2024-01-01 11:00 2,5\n", [1, 2]).numbers(2).tolist() == [1.5, 2.5]
+
+
 def test_a_position_settles_a_repeated_name(read):
     table = read("t,y,t,z\n0,1,5,2\n1,2,6,3\n", [3, "z"])
     assert_array_equal([table.numbers(3), table.numbers("z")], [[5, 6], [2, 3]])
@@ -81,7 +85,8 @@ def test_a_position_settles_a_repeated_name(read):
 @pytest.mark.parametrize(
     ("text", "wanted", "message"),
     [
-        ("9,81\n9,79\n", [1], "could be one number or two"),
+        ("9,81\n9,79\n", [1], "one number or two"),
+        ("A 9,81\nB 9,79\n", [1, 2], "one number or two"),
         ("0,1\n1,2\n", [3], "has 2 columns"),
         ("0,1\n1,2\n", [0], "counted from 1"),
         ("0,n.d.\n1,2\n2,3\n", [1, 2], "row 1, column 2: 'n.d.'"),

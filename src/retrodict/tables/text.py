@@ -32,7 +32,8 @@ _SPACED_CELL = {
     # A unit in brackets stays with its name, and a clock time with its date.
     " ": re.compile(r'"[^"]*"(?!\S)|\d+[-/.]\d+[-/.]\d+ \d\d?:[^ \t]+|[^ \t]+(?: [(\[][^()\[\]]*[)\]])?'),
 }
-_RUN_TOGETHER = re.compile(r"^[^:]*\d\s+[-+.\d][^:]*$|,.*[,.]|\..*,|,$")  # Several numbers, as in "5 2" and "1.5,2".
+# Several numbers in one cell, as in "5 2", "10:00 1" and "1.5,2".
+_RUN_TOGETHER = re.compile(r"^[^:]*\d\s+[-+.\d][^:]*$|:\S+\s+[-+]?\d[^:]*$|,.*[,.]|\..*,|,$")
 _TAIL = 5  # The last rows of a batch may end the file, and be totals, so they get a closer look.
 _MAX_HEADER_LINES = 20  # Quoted names may hold line breaks.
 _VOTING_LINES, _VOTING_CHARACTERS = 400, 400  # For the separator, where there are no names to go by.
@@ -168,10 +169,16 @@ def _usual_separator(query: ColumnQuery, lines: list[str]) -> str:
         cells = Splitter(separator, query.label).cells(line)
         votes[separator] += sum(map(is_value, cells)) ** 2 * (len(cells) > 1)
     separator = max(votes, key=votes.__getitem__) if any(votes.values()) else " "
-    rows = [line for line in voters if is_value(line)]
-    if separator == "," and query.places == [1] and rows and all(re.fullmatch(r"\s*-?\d+(,\d+)?\s*", x) for x in rows):
+    # A last comma may be a decimal mark, if the columns that are wanted are there without it.
+    label = r"(\S*[^\s\d,]\S*\s+)" if query.places != [1] else ""
+    rows = [line.strip() for line in voters if "," in line and is_data(line.split(","))]
+    if (
+        separator == ","
+        and rows
+        and all(re.fullmatch(rf"{label}-?\d+,\d+", row) and row.count(",") == 1 for row in rows)
+    ):
         raise ProblemError(
-            f"In {query.label}, {rows[0].strip()!r} could be one number or two. Give each column a name, and use it."
+            f"In {query.label}, {rows[0]!r} could end in one number or two. Give each column a name, and use it."
         )
     return separator
 
