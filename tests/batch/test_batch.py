@@ -136,6 +136,21 @@ def test_files_inputs_and_filters_are_divided_too():
         assert_exact(table.loc[f"r{gain}"], (2 * gain * X + NOISE)[:8], gain * X[:8])
 
 
+def test_rows_of_doses_are_no_readings():
+    rows = [
+        f"{i},0,{i},1,0\n" + "".join(f"{i},{t},,0,{3 * i + e}\n" for t, e in zip(X, NOISE, strict=True)) for i in (1, 2)
+    ]
+    Path("events.csv").write_text("ID,t,AMT,EVID,DV\n" + "".join(rows))
+    model = {"states": ["u"], "domain": {"t": [0, 12]}, "equations": ["d(u, t) = 0", "u = 0 at t = 0"]}
+    model |= {"experiments": "ID", "doses": {"file": "events.csv", "into": "u"}}
+    data = rd.Data("events.csv", observe="DV ~ normal(a*u, 0.1)")
+    table = rd.fit_each(
+        rd.Problem(parameters={"a": "normal(0, 100)"}, model=model, data=data), "ID", workers=1
+    ).summary()
+    assert table["num_readings"].tolist() == [12, 12]
+    assert_exact(table.loc["2"], 6 + NOISE, np.full(12, 2.0))
+
+
 def test_two_columns_and_a_function_that_fails_for_one_sample():
     def line(a, x, scale=1.0):
         if np.any(scale < 0):
