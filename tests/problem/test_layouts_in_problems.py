@@ -46,6 +46,16 @@ def test_a_layout_is_fitted_stored_and_simulated(tmp_path, layout):
         assert columns["x"].tolist() == [1, 2, 3, 4] and np.allclose(columns["y"], 50 * columns["x"], atol=0.5)
 
 
+@pytest.mark.parametrize("layout", ["wide", "matrix", "files"])
+def test_a_covariance_follows_the_rows_of_a_layout(tmp_path, layout):
+    x, y, covariance = np.arange(1, 5), np.array([2.1, 3.9, 6.0, 8.1]), 0.01 * (np.diag([1, 9, 2, 4]) + 0.5)
+    np.savetxt(tmp_path / "cov.txt", covariance)
+    posterior = rd.fit(problem_in(tmp_path, *LAYOUTS[layout], "y ~ normal(a*x, covariance='cov.txt')"))
+    weights = np.linalg.solve(covariance, x)
+    assert posterior["a"].mean() == pytest.approx(weights @ y / (weights @ x), abs=0.1 * (weights @ x) ** -0.5)
+    assert posterior["a"].std() == pytest.approx((weights @ x) ** -0.5, rel=0.07)
+
+
 def test_a_new_file_updates_a_fit_of_many_with_a_group_of_its_own(tmp_path):
     problem = problem_in(tmp_path, *LAYOUTS["files"]).replace(
         parameters={"a": {"prior": "normal(0, 9)", "per": "file"}}

@@ -62,7 +62,7 @@ class KnownCovariance:
 
     def __init__(self, table: Dataset, rows: np.ndarray, has_sd: bool) -> None:
         place = {row: index for index, row in enumerate(table.rows.tolist())}
-        if len(rows) > MAX_DENSE_READINGS or not set(rows.tolist()) <= set(place):
+        if len(rows) > MAX_DENSE_READINGS or len(place) < len(table.rows) or not set(rows.tolist()) <= set(place):
             raise ProblemError(
                 f"A covariance serves the rows that it was read for, up to {MAX_DENSE_READINGS:,}. Give further rows "
                 "a [[data]] block and a matrix of their own."

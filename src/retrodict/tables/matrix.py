@@ -15,10 +15,18 @@ from retrodict.tables.arrays import frame_number
 from retrodict.tables.cells import is_words
 from retrodict.tables.files import reading_as
 from retrodict.tables.headers import ColumnQuery
-from retrodict.tables.table import Table, check_rows
+from retrodict.tables.table import MOST_NAMED_ROWS, Table, check_rows
 
 IMAGE_STARTS = (b"\x89PNG", b"II*\0", b"MM\0*", b"II+\0", b"\xff\xd8\xff")
 _CHANNELS = ("red", "green", "blue")
+
+
+class _Cells(Table):
+    def row_names(self) -> NDArray[Any]:
+        if not 0 < len(self) <= MOST_NAMED_ROWS:
+            return self.rows
+        pairs = zip(self.rows.tolist(), self.numbers(2).tolist(), strict=True)
+        return np.array([f"{row} at {self.headers[1]} = {column:.0f}" for row, column in pairs])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,4 +104,4 @@ class Matrix:
         check_rows(grid.size, query.label)
         columns = [*np.indices(grid.shape, float).reshape(2, -1), grid.ravel()]
         notes = [*notes, f"The matrix has {len(grid):,} rows and {grid.shape[1]:,} columns."]
-        return Table(query, self.made, np.repeat(rows, grid.shape[1]), columns.__getitem__, notes, None, cautions)
+        return _Cells(query, self.made, np.repeat(rows, grid.shape[1]), columns.__getitem__, notes, None, cautions)

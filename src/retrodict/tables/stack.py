@@ -11,9 +11,7 @@ from retrodict.errors import ProblemError, listing
 from retrodict.tables.cells import TextColumn
 from retrodict.tables.headers import ColumnQuery
 from retrodict.tables.numbers import Numbers, NumberStyle, to_numbers
-from retrodict.tables.table import Column, Reason, Table, check_rows
-
-_MOST_NAMED_ROWS = 200_000  # A name takes ten times the memory of a number.
+from retrodict.tables.table import MOST_NAMED_ROWS, Column, Reason, Table, check_rows
 
 
 class Part(NamedTuple):
@@ -76,7 +74,7 @@ class Stack(Table):
         return stack
 
     def row_names(self) -> NDArray[Any]:
-        if not 0 < len(self) <= _MOST_NAMED_ROWS:
+        if not 0 < len(self) <= MOST_NAMED_ROWS:
             return self.rows
         kept, names = np.arange(len(self)) if isinstance(self._kept, slice) else self._kept, dict[int, Any]()
         for part in np.unique(owners := self._part_of(kept)).tolist():

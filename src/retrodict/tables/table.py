@@ -17,6 +17,7 @@ from retrodict.tables.numbers import Numbers, NumberStyle, fault, to_numbers
 from retrodict.tables.times import UnreadableTime, elapsed
 
 MAX_ROWS = 20_000_000
+MOST_NAMED_ROWS = 200_000  # A name takes ten times the memory of a number.
 _MAX_LABEL_CHARACTERS = 2.5e8  # 1 GB, as NumPy pads each label to the longest.
 
 Column = TextColumn | NDArray[np.float64]

@@ -39,7 +39,9 @@ class Groups:
         columns = [o.row_set.columns.get(str(grouped[0].per)) for o in likelihood.observations]
         if own.size <= MANY_GROUPS or own.shape[1] > _MOST_IN_GROUP or len(shared) > _MOST_SHARED or labels is None:
             return None
-        if np.isin(shared, target.model_axes).any() or any(o.correlation for o in likelihood.observations):
+        if np.isin(shared, target.model_axes).any() or any(
+            o.correlation or o.covariance for o in likelihood.observations
+        ):
             return None
         if not columns or any(column is None or not np.isin(column, labels).all() for column in columns):
             return None
