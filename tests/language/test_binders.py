@@ -31,6 +31,10 @@ CLOSED = {
     "integral(exp(-x) + 1e6*exp(-1e6*a*x), x, 0, t)": lambda a: 1 - np.exp(-T) + 1 / a,
     "integral(exp(-((x - a)/0.001)^2), x, 0, 100*t)*1000": lambda a: np.pi**0.5 + 0 * T,
     "integral(exp(-(log(x/a)/0.02)^2)/x, x, 0, 1000*t)*50": lambda a: np.pi**0.5 + 0 * T,
+    "integral(1/cosh((x - a)*1e4)^2, x, -100*t, 900)*1e4": lambda a: 2 + 0 * T,
+    "integral(exp(-1e6*(x - a)*(x - a)), x, -100*t, 900)*1e3": lambda a: np.pi**0.5 + 0 * T,
+    "integral(where(mod(x, 24) < 0.001, a, 0), x, t, 250)*100": lambda a: a + 0 * T,
+    "sum(sum(sum(a*i*j*k, k, 1, 60), j, 1, 60), i, 1, 60)/1830^3": lambda a: a + 0 * T,
     "integral(where(x < a, x, 0), x, 0, t)": lambda a: np.minimum(a, T) ** 2 / 2,
     "integral(sin(a*x)/x, x, -t, t)": lambda a: 2 * special.sici(a * T)[0],
     "integral(integral(x*z, z, 0, a*x), x, 0, t)": lambda a: a**2 * T**4 / 8,
@@ -65,6 +69,11 @@ def test_each_undoes_what_it_should_on_random_functions(seed):
     tried = "integral(d(f, x), x, -a, t/4) + root(g - g(x=t/4), x, -9, 9) + sum(f(x=i) - f(x=i - 1), i, 1, 70)"
     expected = "f(x=t/4) - f(x=-a) + t/4 + f(x=70) - f(x=0)"
     np.testing.assert_allclose(predicted(tried, define=define), predicted(expected, define=define), 1e-6, 1e-6)
+
+
+def test_cancellation_in_the_integrand_does_not_stall_it():
+    found = predicted("integral((1 - cos(x - a))/(x - a)^2, x, a - t, a + t)")
+    np.testing.assert_allclose(found, 2 * (special.sici(T)[0] - (1 - np.cos(T)) / T), rtol=1e-7)
 
 
 def test_a_singularity_away_from_zero_is_resolved_as_far_as_rounding_allows():

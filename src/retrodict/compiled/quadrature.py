@@ -8,7 +8,7 @@ A measured input that is a factor is integrated exactly against that polynomial 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial, reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from retrodict.compiled.declared import last_knot, write_series
 from retrodict.language.algebra import call, differentiate, is_affine, plug_in, solved_for
 from retrodict.language.arrays import Floats
 from retrodict.language.parser import COMPARISONS
-from retrodict.language.tree import ONE, VARIABLE, ZERO, Apply, Call, Node, Number, Routine, walk
+from retrodict.language.tree import ONE, VARIABLE, ZERO, Apply, Call, Node, Number, Routine, is_call, walk
 from retrodict.problem.series import Series
 
 Body: TypeAlias = Callable[[Node, Value], Value]
@@ -39,6 +39,7 @@ def write_integral(routine: Routine, low: Value, high: Value, body: Body, inputs
     span, weight = finish - start, inputs.get(routine.weight)
     marks = [body(mark, start) for mark in dict.fromkeys(_marks(routine.body))]
     lines = [(inputs[name], axis, body(a, start), body(b, start)) for name, axis, a, b in _lines(routine.body)]
+    periods = [(body(a, start), body(b, start)) for a, b in _periods(routine.body)]
     most = _MAX_STEPS + 4 * sum(len(knots) for series in inputs.values() for knots in series.knots)
     place, proposal = code.variable(start), code.variable(span if weight else span * 0.5)
     total, mass, scale, unresolved = (code.variable(0.0) for _ in range(4))
@@ -47,7 +48,8 @@ def write_integral(routine: Routine, low: Value, high: Value, body: Body, inputs
         go_on_if(running.value & (turn.value < most))
         x, stop = place.value, finish
         least = (abs(x) * 1e-12).at_least(span * 1e-40)
-        for mark in [*marks, *(_next_knot(*line, x + least) for line in lines)]:
+        ahead = [_next_knot(*line, x + least) for line in lines] + [_next_whole(*each, x + least) for each in periods]
+        for mark in [*marks, *ahead]:
             stop = ((mark > x + least) & (mark < stop)).choose(mark, stop)
         length = proposal.value.at_least(least)
         end = (x + length * 1.1 < stop).choose(x + length, stop)
@@ -165,24 +167,42 @@ def _next_knot(series: Series, axis: int, slope: Value, offset: Value, x: Value)
     ) / slope
 
 
+def _next_whole(slope: Value, offset: Value, x: Value) -> Value:
+    y = slope * x + offset
+    return ((slope > 0.0).choose(y.apply("floor") + 1.0, y.apply("ceil") - 1.0) - offset) / slope
+
+
 def _lines(tree: Node) -> Iterator[tuple[str, int, Node, Node]]:
     """Each argument of an input that is a straight line in the variable, with its slope and offset."""
     for use in walk(tree):
         for axis, arg in enumerate(use.args if isinstance(use, Apply) else ()):
-            if VARIABLE in walk(arg) and is_affine(arg, [VARIABLE]):
-                yield use.name, axis, differentiate(arg, VARIABLE), plug_in(arg, {VARIABLE: ZERO})  # type: ignore[attr-defined]
+            if line := _line(arg):
+                yield use.name, axis, *line  # type: ignore[attr-defined]
+
+
+def _line(tree: Node) -> tuple[Node, Node] | None:
+    if VARIABLE in walk(tree) and is_affine(tree, [VARIABLE]):
+        return differentiate(tree, VARIABLE), plug_in(tree, {VARIABLE: ZERO})
+    return None
 
 
 def _marks(tree: Node) -> Iterator[Node]:
-    """Where the tree may jump, bend or peak, as far as that can be solved for."""
+    """Where the tree may jump, bend or peak, as far as that can be solved for: where any difference in it vanishes."""
     for node in walk(tree):
         match node:
             case Call(function, (a, b)) if function in (*COMPARISONS, "min", "max"):
                 yield from _solved(call("-", a, b), ZERO)
-            case Call("abs" | "sign", (a,)) | Call("^", (a, Number(2))):
-                yield from _solved(a, ZERO)
-            case Call("*", (a, b)) if a is b:
-                yield from _solved(a, ZERO)
+            case Call("+" | "-" | "log" | "log10"):
+                yield from _solved(node, ZERO)
+            case Call("abs" | "sign" | "^" | "*" | "cosh" | "tanh", args) if VARIABLE in args:
+                yield ZERO
+
+
+def _periods(tree: Node) -> Iterator[tuple[Node, Node]]:
+    """The slope and offset of each straight line at whose whole values the tree jumps."""
+    for node in walk(tree):
+        if is_call(node, "floor", "ceil", "mod") and (line := _line(reduce(partial(call, "/"), node.args))):
+            yield line
 
 
 def _solved(tree: Node, value: Node) -> Iterator[Node]:

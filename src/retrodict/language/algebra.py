@@ -225,7 +225,13 @@ def _routine_partial(node: Call, routine: Routine, index: int) -> Node:
     jumps = [part for part in walk(routine.body) if is_call(part, *JUMPS) or isinstance(part, Apply)]
     if routine.kind == "integral" and any({argument, VARIABLE} <= set(walk(part)) for part in jumps):
         return _central_difference(node, index)  # The rule would miss what a moving jump adds.
-    return ZERO if slope is ZERO else Call(Routine(routine.kind, slope, routine.variable, routine.weight), node.args)
+    exact = Call(Routine(routine.kind, slope, routine.variable, routine.weight), node.args)
+    if slope is ZERO or routine.kind == "sum":
+        return ZERO if slope is ZERO else exact
+    # The derivative of an integrand may overflow where the integrand does not. A limit of NaN costs no work.
+    is_number = call("==", exact, exact)
+    spare = Call(routine, (call("where", is_number, Number(np.nan), node.args[0]), *node.args[1:]))
+    return call("where", is_number, exact, _central_difference(spare, index))
 
 
 def _central_difference(node: Call, index: int) -> Node:

@@ -10,7 +10,16 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from retrodict.errors import ProblemError
-from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, plug_in, solved_for, sum_of
+from retrodict.language.algebra import (
+    MAX_NODES,
+    call,
+    differentiate,
+    expand_derivatives,
+    is_affine,
+    plug_in,
+    solved_for,
+    sum_of,
+)
 from retrodict.language.complex_numbers import as_real, complex_call, is_complex, pair, parts
 from retrodict.language.parser import parse
 from retrodict.language.printer import show
@@ -41,7 +50,7 @@ USAGES = {
     "convolve": "convolve(f, response, t)",
 }
 MAX_TERMS = 1_000_000
-_FEW_TERMS, _MOST_WRITTEN = 64, 2047  # A sum of few terms is quicker written out.
+_FEW_PARTS, _MOST_WRITTEN = 1000, 2047  # A small sum is quicker written out.
 _USUAL_POINTS, _FIXED_TOLERANCE = 127, 1e-4
 _COSINE = "min(max(1 - 2*(x - low)/(high - low), -1), 1)"
 _CARDINAL = f"sin(n*acos({_COSINE}))/max(sqrt(1 - {_COSINE}*{_COSINE}), 1e-9)/({_COSINE} - node)"
@@ -157,7 +166,8 @@ def _sum(body: Node, variable: str, limits: Sequence[Node], inputs: Collection[s
     count = ends[1] - ends[0] + 1 if len(ends) == 2 else math.nan
     if any(end % 1 != 0 for end in ends) or count > MAX_TERMS:
         raise ProblemError(f"The sum over {variable} {_FAILURES['sum']}.")
-    if count <= (_MOST_WRITTEN if name else _FEW_TERMS):
+    if count <= _MOST_WRITTEN if name else count * len(walk(body)) <= _FEW_PARTS:
+        _check_room(body, count)
         return sum_of(plug_in(body, {VARIABLE: Number(ends[0] + step)}) for step in range(int(count)))
     if name:
         raise ProblemError(
@@ -165,6 +175,14 @@ def _sum(body: Node, variable: str, limits: Sequence[Node], inputs: Collection[s
             f"where({variable} <= last, ..., 0)."
         )
     return ZERO if body is ZERO else _routine("sum", body, variable, limits)
+
+
+def _check_room(body: Node, count: float) -> None:
+    if count * (len(walk(body)) - len(walk(*largest_without([body], [VARIABLE])))) > MAX_NODES:
+        raise ProblemError(
+            f"Written out, its {count:,.0f} terms would pass the limit of {MAX_NODES:,} parts. Take fewer, as with "
+            "points=31 in an integral."
+        )
 
 
 def _integral(body: Node, variable: str, limits: Sequence[Node]) -> Node:
@@ -189,6 +207,7 @@ def _by_fixed_rule(
 
     An input that is a factor at known places goes into the weights, so that it need not be smooth.
     """
+    _check_room(body, points)
     factor: Node = ONE
     count, width = points // 2 * 2 + 2, call("-", limits[1], limits[0])
     for use in _uses(body):

@@ -115,8 +115,8 @@ class Prior:
 
     @property
     def is_pooled(self) -> bool:
-        """Whether the prior of some groups, or of an array, has unknowns of its own."""
-        return any(unknown.group_columns and unknown.needs for unknown in self.unknowns.values())
+        """Whether the prior of some groups, or of an array, has unknowns of its own or ties them together."""
+        return any(unknown.group_columns and (unknown.needs or unknown.copula) for unknown in self.unknowns.values())
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
