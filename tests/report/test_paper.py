@@ -141,6 +141,8 @@ def test_each_layout_of_readings_gets_a_plot_that_suits_it():
     rng, flat = np.random.default_rng(0), "normal(0, 3)"
     x, y, noise = rng.normal(size=(3, 150))
     assert fitted({"n": noise}, "n ~ normal(a, 1)", a=flat).plot("fit").lines[0].get_ydata()[:-1].sum() == 150
+    repeats = fitted({"n": noise[:3]}, "n ~ normal(a, 1)", a=flat).plot("fit")
+    assert repeats.lines[0].get_ydata().tolist() == noise[:3].tolist()
     plane = fitted({"x": x, "y": y, "n": x + y + noise}, "n ~ normal(a*x + y, 1)", a=flat)
     (drawn,) = plane.plot("residuals").collections
     np.testing.assert_allclose(drawn.get_array()[np.argsort(drawn.get_offsets()[:, 0])], noise[np.argsort(x)], atol=0.5)

@@ -24,6 +24,7 @@ from retrodict.runtime.serialisation import replacing
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#767676"
 COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
 _USUAL, _SMALL, _MARGINS = (4.6, 3.3), (3.0, 2.45), (0.78, 0.53, 0.18, 0.42)  # In inches.
+_NARROW = 2.2  # In inches: an axis with room for few ticks and no legend.
 _LONGEST_LABEL, _MOST_TICKS = 48, 20
 LOG_RATIO = 30  # Of the high end of an axis to the low, past which it may be logarithmic.
 
@@ -62,21 +63,34 @@ def label_axes(ax: Axes, x: object, y: object) -> None:
             low, high = axis.get_view_interval()
             axis.set_major_locator(
                 LogLocator(
-                    subs=(1,) if high > (100 if inches > 2.2 else 20) * low else (1, 2, 5),
-                    numticks=6 if inches > 2.2 else 4,
+                    subs=(1,) if high > (100 if inches > _NARROW else 20) * low else (1, 2, 5),
+                    numticks=6 if inches > _NARROW else 4,
                 )
             )
             axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
             axis.set_minor_locator(NullLocator())
         elif not axis.units:
-            axis.set_major_locator(MaxNLocator(6 if inches > 2.2 else 4, steps=[1, 2, 2.5, 5, 10]))
+            axis.set_major_locator(MaxNLocator(6 if inches > _NARROW else 4, steps=[1, 2, 2.5, 5, 10]))
             axis.get_major_formatter().set_powerlimits((-3, 5))  # type: ignore[attr-defined]
+            low, high = axis.get_view_interval()
+            if not 1e-2 <= max(-low, high) < 1e5 and high - low > 1e-3 * max(-low, high):
+                # A common factor would stand where the label, the title or the legend does.
+                axis.set_major_formatter(FuncFormatter(lambda x, _, span=high - low: tick_label(x, span)))
 
 
 def wants_log(x: np.ndarray) -> bool:
     """Positive values that crowd the low end of a range of decades."""
     low, middle, high = np.quantile(x, [0.02, 0.5, 0.98]) if len(x) else (0, 0, 0)
     return bool(np.min(x, initial=1) > 0 and high > LOG_RATIO * low and middle < 0.15 * high)
+
+
+def tick_label(x: float, span: float) -> str:
+    """`span` is that of the axis, beside which rounding errors count as zero."""
+    if abs(x) < 1e-9 * span:
+        return "0"
+    if 1e-3 <= abs(x) < 1e5:
+        return f"{x:.12g}"
+    return np.format_float_scientific(float(f"{x:.11e}"), trim="-", exp_digits=1).replace("+", "")
 
 
 def font_size_to_fit(text: object, inches: float) -> float:
@@ -87,9 +101,12 @@ def font_size_to_fit(text: object, inches: float) -> float:
 
 def label_ticks(ax: Axes, labels: Sequence[str] | np.ndarray) -> None:
     """Name the places 0, 1, 2 along the horizontal axis, or as many as fit."""
+    prefix = labels[0].partition("_")[0] + "_"
+    if len(labels) > 1 and all(label.startswith(prefix) for label in labels):  # As observable_a and observable_b do.
+        labels = [label.removeprefix(prefix) for label in labels]
     longest = max(map(len, labels))
     places = range(0, len(labels), -(-len(labels) // (_MOST_TICKS if longest > 5 else 36 // (longest + 1))))
-    names = [plain(labels[i] if len(labels[i]) <= 14 else f"{labels[i][:5]}…{labels[i][-8:]}") for i in places]
+    names = [plain(labels[i] if len(labels[i]) <= 11 else f"{labels[i][:6]}…{labels[i][-4:]}") for i in places]
     slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": "x-small"}
     ax.set_xticks(places, names, **slant if (is_slanted := len(places) * (longest + 1) > 36) else {})
     ax.set_xlim(-0.7, len(labels) - 0.3)
@@ -103,22 +120,13 @@ def dots(count: int, colour: str) -> dict[str, Any]:
 
 def legend_above(ax: Axes, is_needed: bool = False) -> None:
     """Where a title or a small panel leaves no room, one that `is_needed` to tell curves apart lies inside."""
-    labels = ax.get_legend_handles_labels()[1]
-    options: Any = {
-        "frameon": False,
-        "fontsize": "small",
-        "borderaxespad": 0.1,
-        "columnspacing": 1,
-        "handlelength": 1.3,
-    }
-    if (
-        not ax.get_title(loc="left")
-        and 0 < sum(len(label) + 5 for label in labels) <= 36 * ax.bbox.width / ax.figure.dpi
-    ):
-        num_columns = max(1, min(len(labels), int(17 * ax.bbox.width / ax.figure.dpi / (max(map(len, labels)) + 5))))
-        ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=max(num_columns, -(-len(labels) // 2)), **options)
+    labels, inches = ax.get_legend_handles_labels()[1], ax.bbox.width / ax.figure.dpi
+    options: Any = {"frameon": False, "borderaxespad": 0.1, "columnspacing": 1, "handlelength": 1.3}
+    num_columns = min(len(labels), int(17 * inches / (max(map(len, labels), default=0) + 5)))
+    if labels and inches > _NARROW and 2 * num_columns >= len(labels) and not ax.get_title(loc="left"):
+        ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=num_columns, fontsize="small", **options)
     elif is_needed:
-        ax.legend(**options | {"fontsize": "x-small", "ncols": 1 + len(labels) // 7})
+        ax.legend(fontsize="x-small", ncols=1 + len(labels) // 7, **options)
 
 
 def draw(panels: Sequence[Panel], ax: Axes | Sequence[Axes] | None = None) -> Any:

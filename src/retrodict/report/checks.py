@@ -34,7 +34,7 @@ from retrodict.results.units import with_unit
 _MOST_PANELS, _MIN_DRAWS, _MIN_READINGS, _NUM_LEVELS = 6, 40, 5, 200
 _RESIDUALS = "Residuals, in noise sds. About 95% should lie in the band, with no pattern."
 _RESIDUAL_MAP = "Residuals, in noise sds. They should show no pattern."
-_FEWEST_MAPPED, _MOST_MAPPED = 100, 20_000
+_FEWEST_MAPPED, _MOST_MAPPED, _LONGEST_LEGEND = 100, 20_000, 100
 
 
 def residual_panels(result: Result, observed: str | Sequence[str] = (), most: int = _MOST_PANELS) -> list[Panel]:
@@ -112,7 +112,7 @@ def _draw_residuals(setup: Setup, found: Residuals, ax: Axes) -> None:
     along, series = facet.along, facet.series
     if at_rest:
         along, series = "", {"": thinned(np.arange(o.size), MOST_POINTS)}
-    if len(series) > len(COLOURS):
+    if len(series) > len(COLOURS) or (len(series) > 1 and sum(map(len, series)) > _LONGEST_LEGEND):
         series = {"": np.random.default_rng(0).permutation(o.size)[:MOST_POINTS]}
     numbers = o.row_set.rows
     x = facet.columns[along] if along else np.arange(o.size) if numbers is None or is_text(numbers) else numbers
@@ -133,7 +133,7 @@ def _draw_side_by_side(every: Sequence[Residuals], ax: Axes) -> None:
     for place, name in enumerate(names):
         scores = np.concatenate([found.scores for found in every if found.observation.name == name])
         scores = thinned(scores, max(50, 2 * MOST_POINTS // len(names)))
-        style = dots(len(scores) * len(names), COLOURS[place % 2])
+        style = dots(sum(len(found.scores) for found in every) // 2, COLOURS[place % 2])
         ax.plot(place + np.linspace(-0.4, 0.4, len(scores) + 2)[1:-1], scores, **style, label=f"_{plain(name)}")
     label_axes(ax, "observed column", "residual (sd)")
     label_ticks(ax, names)

@@ -16,7 +16,7 @@ from retrodict.numerics.rows import thinned
 from retrodict.priors.distributions.limits import Wrapper
 from retrodict.priors.earlier import EarlierCopula
 from retrodict.problem.settings import as_tuple, check_type
-from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, font_size_to_fit, plain, wants_log
+from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, font_size_to_fit, plain, tick_label, wants_log
 from retrodict.results.result import Result
 from retrodict.results.units import with_unit
 
@@ -145,18 +145,12 @@ def _axis(ax: Axes, side: str, marginal: Marginal, is_outer: bool, inches: float
     low, high = np.log10([low, high]) if marginal.in_logs else (low, high)
     inset = 0.06 * (high - low)  # Labels at the very edge would run into the next panel's.
     locator = MaxNLocator(4, integer=marginal.in_logs or not (marginal.draws % 1).any(), min_n_ticks=1)
-    ticks = [
-        x if abs(x) > 1e-9 * inset else 0 for x in locator.tick_values(low, high) if low + inset <= x <= high - inset
-    ]
+    ticks = [x for x in locator.tick_values(low, high) if low + inset <= x <= high - inset]
+    labels = [tick_label(10.0**x, 0) if marginal.in_logs else tick_label(x, inset) for x in ticks]
     ticks = [10.0**x for x in ticks] if marginal.in_logs else ticks
-    labels = [f"{x:.12g}" if 1e-3 <= abs(x) < 1e5 or not x else _scientific(x) for x in ticks]
     axis.set_ticks(ticks, labels, fontsize="small", rotation=40 * (side == "x"), ha="right", rotation_mode="anchor")
     offset = 0.072 * rcParams["font.size"] / inches
     axis.set_label_coords(*((0.5, -0.92 * offset) if side == "x" else (-offset, 0.5)))
-
-
-def _scientific(x: float) -> str:
-    return np.format_float_scientific(float(f"{x:.11e}"), trim="-", exp_digits=1).replace("+", "")
 
 
 def _histogram(ax: Axes, marginal: Marginal) -> None:

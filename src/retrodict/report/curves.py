@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,7 +48,7 @@ def curve_panels(
     result: Result, names: str | Sequence[str] = (), groups: Any = (), overlay: bool = False, most: int = MOST_PANELS
 ) -> list[Panel]:
     """Definitions that vary along a condition, but for those that the fit plot shows. `names` chooses any."""
-    setup, known = result.setup, _defined_curves(result, overlay)
+    setup, known = result.setup, _defined_curves(result, overlay, is_asked=bool(names))
     for name in [name for name in as_tuple(names) if name not in known]:
         hint = choices(str(name), known) if known else " Add one to [define]."
         raise ProblemError(f"The problem defines no curve {name!r} that can be drawn.{hint}")
@@ -67,13 +67,14 @@ def curve_panels(
     return panels
 
 
-def _defined_curves(result: Result, overlay: bool) -> dict[str, tuple[Node, list[Facet]]]:
+def _defined_curves(result: Result, overlay: bool, is_asked: bool) -> dict[str, tuple[Node, list[Facet]]]:
     """Each is drawn over the first table that has its conditions, or else over the domain."""
     setup, found = result.setup, {}
     outputs, unknowns = set(setup.signature.outputs), set(setup.prior.unknowns)
     tables = [o.row_set.columns for o in setup.likelihood.observations]
     tables += [{name: np.linspace(*ends, 2)} for name, ends in setup.signature.domain.items()]
-    for name, node in islice(real_definitions(setup.problem.reported, setup.resolver), _MOST_CURVES):
+    names = list(setup.problem.define) if is_asked else setup.problem.reported[:_MOST_CURVES]
+    for name, node in real_definitions(names, setup.resolver):
         with suppress(ProblemError):
             symbols, free = symbols_in(node), set(names_in(node)) - unknowns
             is_drawable = setup.model.traits.answers_anywhere or not symbols & outputs

@@ -71,7 +71,10 @@ def fit_panels(
             if facet.along:
                 caption = "Dots are readings. The dark band holds the model's curve, the pale band a new reading"
                 draw = partial(_draw_curves, setup, o, facet, lines, true_lines, fan)
-            elif o.size >= _FEWEST_BINNED and not set(names_in(*o.spec.nodes)) & set(o.row_set.columns):
+            elif o.size < _FEWEST_BINNED and _are_replicates(o):
+                caption = "Dots are repeated readings. The dark band holds the model, the pale band a new reading"
+                draw = partial(_draw_replicates, result, o)
+            elif _are_replicates(o):
                 caption = "The line counts readings. The band holds the count of simulated ones in a bin"
                 draw = partial(_draw_histogram, result, o)
             else:
@@ -179,6 +182,21 @@ def _draw_curves(
     for i, (line, (curve,)) in enumerate(true_lines()[facet] if true_lines else ()):
         ax.plot(line, np.ravel(curve), "--", color=RED, linewidth=1, label="_truth" if i else "truth")
     _finish_readings(setup, o, facet, ax)
+
+
+def _are_replicates(o: Observation) -> bool:
+    columns = [o.row_set.columns[name] for name in names_in(*o.spec.nodes) if name in o.row_set.columns]
+    return all((column == column[0]).all() for column in columns)
+
+
+def _draw_replicates(result: Result, o: Observation, ax: Axes) -> None:
+    _, curve, reading = _bands(o, _at_readings(result, o, np.zeros(2, int)))
+    draw_band(ax, ends := np.array([0.5, o.size + 0.5]), reading, BLUE, 0.16, "new reading")
+    draw_band(ax, ends, curve, BLUE, 0.5, "model")
+    ax.plot(np.arange(o.size) + 1, o.observed, **dots(o.size, "black"), label="measured")
+    label_axes(ax, "reading", with_unit(result.setup.problem, o.name))
+    ax.locator_params("x", integer=True, min_n_ticks=1)
+    legend_above(ax)
 
 
 def _draw_histogram(result: Result, o: Observation, ax: Axes) -> None:

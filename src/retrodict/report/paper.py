@@ -75,6 +75,8 @@ def _lay_out(figure: Figure, panels: Sequence[Panel], num_rows: int, num_columns
         return [draw_on(panels[0], figure.add_axes((0, 0, 1, 1)))]
     figure.set_layout_engine("constrained")
     drawn = [draw_on(panel, figure.add_subplot(num_rows, num_columns, i + 1)) for i, panel in enumerate(panels)]
+    for mesh in figure.findobj(QuadMesh):  # As vectors, a map's cells would show their seams.
+        mesh.set_rasterized(True)
     axes = figure.axes
     for i, ax in enumerate(axes if panels[0].is_small else ()):  # Like panels share the labels at the edges.
         if i % num_columns and ax.get_ylabel() == axes[i - 1].get_ylabel():
