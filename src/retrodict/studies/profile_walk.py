@@ -78,7 +78,8 @@ class Walk:
         self.held, self._scale = prior.dimension, _Scale.of(reported)
         if label in prior.labels:
             alone = draws * (np.arange(prior.dimension) == (axis := prior.labels.index(label)))
-            self.held = axis if np.allclose(prior.reported(prior.values(alone))[label], reported, atol=0) else self.held
+            if np.allclose(prior.reported(prior.values(alone))[label], reported, rtol=0, atol=1e-6 * np.ptp(reported)):
+                self.held = axis
         self._draws = draws if self.is_own_axis else np.column_stack([draws, self._scale.to_axis(reported)])
         self.use(target)
         along = self._draws[:, self.held]
