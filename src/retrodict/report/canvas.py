@@ -23,7 +23,7 @@ from retrodict.runtime.serialisation import replacing
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#767676"
 COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
-_USUAL, _SMALL, _MARGINS = (4.6, 3.3), (3.0, 2.45), (0.78, 0.53, 0.18, 0.42)  # In inches.
+_USUAL, _SMALL, _MARGINS = (4.6, 3.3), (3.0, 2.45), (0.84, 0.53, 0.14, 0.42)  # In inches.
 _NARROW = 2.2  # In inches: an axis with room for few ticks and no legend.
 _LONGEST_LABEL, _MOST_TICKS = 48, 20
 LOG_RATIO = 30  # Of the high end of an axis to the low, past which it may be logarithmic.
@@ -70,10 +70,11 @@ def label_axes(ax: Axes, x: object, y: object) -> None:
             axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
             axis.set_minor_locator(NullLocator())
         elif not axis.units:
-            axis.set_major_locator(MaxNLocator(6 if inches > _NARROW else 4, steps=[1, 2, 2.5, 5, 10]))
+            axis.set_major_locator(MaxNLocator(6 if inches > _NARROW else 4, steps=[1, 2, 5, 10]))
             axis.get_major_formatter().set_powerlimits((-3, 5))  # type: ignore[attr-defined]
             low, high = axis.get_view_interval()
-            if not 1e-2 <= max(-low, high) < 1e5 and high - low > 1e-3 * max(-low, high):
+            is_brief = high - low > (1e-3 if axis is ax.xaxis else 0.5) * max(-low, high)
+            if is_brief and not 1e-2 <= max(-low, high) < 1e5:
                 # A common factor would stand where the label, the title or the legend does.
                 axis.set_major_formatter(FuncFormatter(lambda x, _, span=high - low: tick_label(x, span)))
 
