@@ -91,7 +91,9 @@ def automatic(target: Target) -> Iterator[Choice]:
 def _suits_hmc(target: Target) -> bool:
     """A formula has an adjoint of its own, but goes to nuts unless a field has too many terms for that."""
     prior = target.prior
-    if target.likelihood.probes:
+    if target.hidden:
+        is_large = bool(target.gradient) and _suits_nuts(target)
+    elif target.likelihood.probes:
         is_large = target.predictor.has_adjoint and len(target.model_axes) > _FEW_BESIDE_ADJOINT
     else:
         is_large = any(u.basis and not u.basis.is_small for u in prior.unknowns.values())

@@ -21,6 +21,8 @@ _BATCH = 4_000_000  # Numbers in the points or the derivatives of one call.
 def has_gradient(target: Target) -> bool:
     """Whether its cost is within a few runs, or the solver's own sensitivities give it."""
     likelihood, predictor = target.likelihood, target.predictor
+    if target.hidden and target.gradient and not (target.latent or predictor.has_correction):
+        return True  # A network that the equations pin down, which brings its own.
     is_plain = not (target.prior.discrete or target.hidden or predictor.has_correction or likelihood.has_dense_noise)
     return is_plain and bool(predictor.linearised or not likelihood.probes)
 
@@ -39,6 +41,10 @@ class Derivatives:
     def gradient(self, z: Floats) -> tuple[Floats, Floats]:
         """The log likelihood (draw,) and its gradient (draw, axis). Where either fails, minus infinity and zero."""
         prior = self.target.prior
+        if self.target.hidden and self.target.gradient:
+            totals, gradients = map(np.array, zip(*map(self.target.gradient.function, z), strict=True))
+            self.target.predictor.count(~np.isfinite(totals) & self.target.allowed(z))
+            return totals, gradients
         values = prior.values(z)
         totals, in_values = self._function.gradient(values)
         gradients = self._chain.pull_back(z, values, in_values)

@@ -17,7 +17,7 @@ from retrodict.engines.nuts.diagnostics import WATCHED_ESS, Assessment, field_te
 from retrodict.engines.optimise.objective import affordable
 from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws, num_kept, only_nuts
-from retrodict.inference.target import Target, reported
+from retrodict.inference.target import Target, completed, reported
 from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import NEGLIGIBLE_DENSITY, valley_between
 from retrodict.numerics.rows import joined, thinned
@@ -54,8 +54,8 @@ class Hmc:
         if has_gradient(target):
             return None
         return (
-            "The hmc engine needs a formula or equations with gradients, no whole-number parameter, and noise whose "
-            'correlation, if any, is exponential. Leave the engine to "auto".'
+            "The hmc engine needs a formula or equations with gradients and every condition, no whole-number "
+            'parameter, and noise whose correlation, if any, is exponential. Leave the engine to "auto".'
         )
 
     def run(self, target: Target, context: Context) -> Draws:
@@ -156,7 +156,7 @@ class _Run:
                 made = chains.advance(state["step"], state["duration"], rng)
                 num_steps, num_divergences = num_steps + made.num_steps, num_divergences + int(made.diverged.sum())
                 kept += [chains.z] * (not turn % spacing)
-                traces.append(self._trace(chains, informed))
+                traces.append(self._trace(chains, informed, rng))
             counts = {"num_steps": num_steps * GROUP_SIZE, "num_divergences": num_divergences}
             return counts | {"kept": kept, "traces": joined(traces, lambda parts: np.stack(parts, 1))}
 
@@ -170,12 +170,15 @@ class _Run:
         self.context.best.offer_unscored(z[0])
         return state | counts | {"z": z, "length": first + count, "kept": kept, "spacing": spacing, "traces": traces}
 
-    def _trace(self, chains: Chains, informed: Floats) -> dict[str, Floats]:
+    def _trace(self, chains: Chains, informed: Floats, rng: Generator) -> dict[str, Floats]:
         """What is reported, and then what is only watched, under names with a space in them."""
-        z, prior = chains.z, self.target.prior
+        z = chains.z
         watched = {f"the informed direction {i + 1}": x for i, x in enumerate(informed @ z.T)}
         watched |= field_terms(self.target, z) | {"the log likelihood": chains.log_likelihood}
-        found = {**reported(self.target, z, prior.values(z)), **{f" {name}": x for name, x in watched.items()}}
+        found = {
+            **reported(self.target, z, completed(self.target, z, rng)),
+            **{f" {name}": x for name, x in watched.items()},
+        }
         return {name: np.array(x) for name, x in found.items()}
 
     def _traces(self, state: State) -> tuple[dict[str, Floats], dict[str, Floats]]:

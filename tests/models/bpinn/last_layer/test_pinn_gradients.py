@@ -106,6 +106,29 @@ def test_a_field_of_over_200_terms_has_its_gaussian_posterior(engine):
 
 
 def test_gradients_are_used_only_for_many_unknowns_whose_posterior_is_far_from_normal():
-    curved = problem({"f": "field(x, sd=0.5, length=0.025)"}, [DARCY, "u = 0 at boundary"], SINE)
-    firsts = [next(automatic(target_of(each))).name for each in (CASES["open and nonlinear"], curved)]
-    assert firsts == ["smc", "nuts"]
+    field = {"f": "field(x, sd=0.5, length=0.025)"}
+    curved = [problem(field, [DARCY, *ends], SINE) for ends in (["u = 0 at boundary"], ["u = 0 at x = 0"])]
+    firsts = [next(automatic(target_of(each))).name for each in (CASES["open and nonlinear"], *curved)]
+    assert firsts == ["smc", "hmc", "nuts"]
+
+
+@pytest.mark.slow
+def test_a_nonlinear_field_of_over_200_terms_agrees_with_a_plain_chain_on_greens_function():
+    field, asked = {"f": "field(x, mean=2, sd=0.4, length=0.008)"}, {"a": "f(0.2)", "b": "u(0.3)"}
+    posterior = rd.fit(problem(field, ["-d(u, x, x) = exp(f(x))", "u = 0 at boundary"], BUMP, define=asked), ess=400)
+    assert posterior.converged and posterior.info["engine"] == "hmc"
+    x, rng = (np.arange(500) + 0.5) / 500, np.random.default_rng(0)
+    places = np.append(X, 0.3)[:, None]
+    green = np.minimum(places, x) * (1 - np.maximum(places, x)) / len(x)
+    variances, vectors = np.linalg.eigh(np.exp(-(((x[:, None] - x) / 0.008) ** 2) / 2))
+    root = (0.4 * vectors * np.sqrt(np.abs(variances)))[:, -220:].T
+    # Preconditioned Crank-Nicolson chains, of which only the last states are kept.
+    fields, levels = rng.standard_normal((200, len(root))) @ root, np.full(200, -np.inf)
+    for _ in range(800):
+        trial = np.sqrt(1 - 0.25**2) * fields + 0.25 * rng.standard_normal((200, len(root))) @ root
+        level = -np.sum((np.exp(2 + trial) @ green[:-1].T - BUMP - NOISE) ** 2, axis=1) / (2 * 0.02**2)
+        moves = level > levels - rng.standard_exponential(200)
+        fields[moves], levels[moves] = trial[moves], level[moves]
+    for name, exact in {"a": 2 + fields[:, 100], "b": np.exp(2 + fields) @ green[-1]}.items():
+        assert abs(posterior[name].mean() - exact.mean()) < 4 * exact.std() * np.sqrt(1 / 200 + 1 / 400)
+        assert posterior[name].std() == pytest.approx(exact.std(), rel=4 * np.sqrt(1 / 400 + 1 / 800))

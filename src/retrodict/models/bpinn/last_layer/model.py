@@ -11,7 +11,7 @@ from numpy.random import Generator
 from retrodict.errors import Finding
 from retrodict.inference.engine import Draws
 from retrodict.inference.model import Prepared, Review, Scope
-from retrodict.inference.parts import Gradient, HiddenState, Predictor
+from retrodict.inference.parts import Gradient, HiddenState, Predictor, Refinable
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
 from retrodict.likelihood.signature import Forward, Probe
@@ -83,7 +83,8 @@ class LastLayerFit:
             predict=lambda values: likelihood.run(forward, values),
         )
         start = None if self._trained["rivals"] else Mode(z=point.z, log_density=point.log_density, root=point.root)
-        target = Target(self._task.prior, likelihood, predictor, self._gradient(), start=start, hidden=hidden)
+        parts = self._task.prior, likelihood, predictor, self._gradient()
+        target = Target(*parts, start=start, hidden=hidden, refinable=Refinable(self._is_too_coarse))
         # Unless pinned, the evidence would depend on the prior of the state, which the user did not choose.
         return Prepared(target, state, self._review, has_evidence=self._is_pinned)
 
@@ -100,13 +101,30 @@ class LastLayerFit:
         z = thinned(z, FEW_DRAWS)
         return bool(verdict.incurable(self.point, sensitivity.prior_shifts(self.point, z, self.point.solve(z))))
 
+    @property
+    def _may_refine(self) -> bool:
+        return self._trained["can_grow"] and self._number < MAX_ROUNDS
+
+    @np.errstate(all="ignore")
+    def _is_too_coarse(self, z: Floats) -> bool:
+        """A field's draws are rougher than the mode at which the network was trained."""
+        if not self._may_refine:
+            return False
+        own = self.point.solve(z := thinned(z, FEW_DRAWS))
+        return bool(verdict.network_faults(self.point, self._residuals(z, own), self._shift(z, own)[0]))
+
+    def _residuals(self, z: Floats, own: Solution) -> checks.Residuals:
+        return checks.unseen_residuals(self.point, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)
+
     @np.errstate(all="ignore")
     def _review(self, draws: Draws, context: Context) -> Review | Prepared:
         point, trained = self.point, self._trained
         context.progress("Checking the network", 0, None)
         z = self._checked(draws)
         own = point.solve(z)
-        residuals = checks.unseen_residuals(point, z[:FEW_DRAWS], own.weights[:FEW_DRAWS], 1000)
+        if draws.is_provisional:
+            return self._refined(z, own, context).prepared()
+        residuals = self._residuals(z, own)
         prior_shifts = sensitivity.prior_shifts(point, z, own)
         beyond_cure = verdict.incurable(point, prior_shifts)
         if not (is_root_cause := bool(beyond_cure)) and draws.details.get("stopped_early"):
@@ -115,7 +133,7 @@ class LastLayerFit:
         shift, bias = self._shift(z, own) if trained["other"] and not beyond_cure else (None, 0.0)
         faults = [] if beyond_cure else verdict.network_faults(point, residuals, shift)
         beyond_cure += verdict.missed_waves(point) if trained["has_waves"] else []
-        if faults and not beyond_cure and trained["can_grow"] and self._number < MAX_ROUNDS:
+        if faults and not beyond_cure and self._may_refine:
             return self._refined(z, own, context).prepared()
         modes = [point, *map(storage.load_mode, trained["rivals"])]
         missed = verdict.missed_modes(modes, draws.flat)
