@@ -186,6 +186,46 @@ def pumping(folder, rng):
     return {"k": 66, "Ss": 2.5e-5, "sigma": 0.05}
 
 
+def solitons(folder, rng):
+    """Korteweg-de Vries at the values of Raissi, Perdikaris and Karniadakis (2019), by a Fourier method."""
+    x, t = rng.uniform(-1, 1, 400), np.sort(rng.uniform(0, 1, 400))
+    k, start = np.pi * np.arange(129), np.fft.rfft(np.cos(np.pi * np.arange(256) / 128))
+
+    def rates(time, modes):
+        turn = np.exp(0.0025j * k**3 * time)  # The integrating factor, which takes up the stiff term.
+        return -0.5j * k * np.fft.rfft(np.fft.irfft(modes * turn) ** 2) / turn
+
+    modes = integrate.solve_ivp(rates, (0, 1), start, "DOP853", t, rtol=1e-9, atol=1e-9).y.T
+    waves = modes * np.exp(1j * (np.outer(x, k) + 0.0025 * np.outer(t, k**3)))
+    model = {
+        "domain": {"x": [-1, 1], "t": [0, 1]},
+        "periodic": ["x"],
+        "states": ["u"],
+        "equations": ["d(u, t) + l1*u*d(u, x) + l2*d(u, x, x, x) = 0", "u = cos(pi*x) at t = 0"],
+        "method": "pinn",
+    }
+    table = {"x": x, "t": t, "reading": rng.normal(waves.real.sum(axis=1) / 128, 0.01)}
+    priors = {"l1": "normal(1, 0.5)", "l2": "lognormal(log(0.003), 1)"}
+    write(folder, table, "reading ~ normal(u, 0.01)", parameters=priors, model=model)
+    return {"l1": 1, "l2": 0.0025}
+
+
+def vortex(folder, rng):
+    """Taylor and Green's decaying vortex, carried by a stream. Only velocities are read, and no condition is stated."""
+    x, y, t = rng.uniform(0, [[np.pi], [np.pi], [2]], (3, 1000))
+    u, v = np.exp(-0.02 * t) * [-np.cos(x - t) * np.sin(y), np.sin(x - t) * np.cos(y)]
+    momentum = "d({0}, t) + l1*(u*d({0}, x) + v*d({0}, y)) + d(p, {1}) = l2*(d({0}, x, x) + d({0}, y, y))"
+    model = {
+        "domain": {"x": [0, np.pi], "y": [0, np.pi], "t": [0, 2]},
+        "states": ["u", "v", "p"],
+        "equations": [momentum.format("u", "x"), momentum.format("v", "y"), "d(u, x) + d(v, y) = 0"],
+    }
+    table = {"x": x, "y": y, "t": t, "um": rng.normal(1 + u, 0.01), "vm": rng.normal(v, 0.01)}
+    priors = {"l1": "normal(1, 0.5)", "l2": "lognormal(log(0.02), 1)"}
+    write(folder, table, ["um ~ normal(u, 0.01)", "vm ~ normal(v, 0.01)"], parameters=priors, model=model)
+    return {"l1": 1, "l2": 0.01}
+
+
 def scratch(folder, rng):
     """Cells closing a scratch, with the layout and rates of Jin and others (2016)."""
     x, fine, times = np.linspace(25, 1875, 38), np.linspace(25, 1875, 297), [0, 12, 24, 36, 48]

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from likelihoods import compare_likelihoods
+from networks import NETWORKS, compare_networks
 from races import RACES, race
 from tour import STOPS, tour
 from workers import compare_workers
@@ -20,18 +21,21 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--data", type=Path, metavar="DIR", help="race on the tables in DIR/NAME/, such as real data")
     parser.add_argument("--boehm", type=Path, metavar="DIR", help="only race AMICI, on this PEtab problem's folder")
+    parser.add_argument("--deepxde", metavar="PYTHON", help=f"only race DeepXDE in this Python: {', '.join(NETWORKS)}")
     arguments = parser.parse_args()
     if arguments.boehm:
         compare_likelihoods(arguments.boehm, arguments.seed)
         return
-    names = set(arguments.names or PARTS)
-    if unknown := names - {*PARTS, *RACES, *STOPS}:
+    names = set(arguments.names or (NETWORKS if arguments.deepxde else PARTS))
+    if unknown := names - set(NETWORKS if arguments.deepxde else [*PARTS, *RACES, *STOPS]):
         parser.error(f"there is no benchmark {min(unknown)!r}")
     with tempfile.TemporaryDirectory() as scratch:
         if races := [name for name in RACES if names & {name, "races"}]:
             race(races, Path(scratch), arguments.seed, arguments.data)
         if stops := [name for name in STOPS if names & {name, "tour"}]:
             tour(stops, Path(scratch), arguments.seed)
+        if networks := [name for name in NETWORKS if name in names]:
+            compare_networks(networks, Path(scratch), arguments.seed, arguments.deepxde)
         if "workers" in names:
             compare_workers(Path(scratch), arguments.seed)
 
