@@ -14,6 +14,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation
 from PIL import Image
 
 from retrodict.errors import ProblemError, printable
@@ -117,6 +118,17 @@ def label_ticks(ax: Axes, labels: Sequence[str] | np.ndarray) -> None:
 def dots(count: int, colour: str) -> dict[str, Any]:
     size = (0.35 if count < 200 else 0.15) * rcParams["font.size"]
     return {"linestyle": "", "marker": "o", "markersize": size, "markeredgewidth": 0, "color": colour}
+
+
+def colour_bar(ax: Axes, image: Any, label: str) -> None:
+    """Above the axes, beside the label. It is placed in inches, so that a map's proportions do not change it."""
+    half = 0.48 * ax.get_position(original=True).width * ax.figure.bbox.width / ax.figure.dpi
+    corner = ax.figure.dpi_scale_trans + ScaledTranslation(0, 1, ax.transAxes)  # type: ignore[arg-type]
+    inset = ax.inset_axes((half, 0.07, half, 0.09), transform=corner)
+    bar = ax.figure.colorbar(image, cax=inset, location="top", ticks=MaxNLocator(3), format="%.3g")
+    bar.ax.tick_params(labelsize="small")
+    ax.text(0, 0.08, plain(label), transform=corner, fontsize=font_size_to_fit(label, half - 0.1))
+    image.set_label(f"_{plain(label)}")
 
 
 def legend_above(ax: Axes, is_needed: bool = False) -> None:

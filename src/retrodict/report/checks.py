@@ -17,6 +17,7 @@ from retrodict.report.canvas import (
     COLOURS,
     GREY,
     Panel,
+    colour_bar,
     dots,
     label_axes,
     label_ticks,
@@ -67,10 +68,7 @@ def _draw_over_plane(setup: Setup, found: Residuals, plane: Sequence[str], ax: A
     x, y = (found.observation.row_set.columns[name][rows] for name in plane)
     area = min(ax.bbox.width * ax.bbox.height * (72 / ax.figure.dpi) ** 2 / len(rows), 40)
     style: Any = {"cmap": "RdBu_r", "vmin": -3, "vmax": 3, "marker": "s", "linewidths": 0, "rasterized": True}
-    drawn = ax.scatter(x, y, area, found.scores[rows], **style, label="_residual")
-    bar = ax.figure.colorbar(drawn, cax=ax.inset_axes((0.55, 1.03, 0.4, 0.04)), location="top", ticks=[-3, 0, 3])
-    bar.ax.tick_params(labelsize="small")
-    ax.text(0, 1.04, plain(f"residual of {found.observation.name}"), transform=ax.transAxes, fontsize="small")
+    colour_bar(ax, ax.scatter(x, y, area, found.scores[rows], **style), f"residual of {found.observation.name}")
     label_axes(ax, *(with_unit(setup.problem, name) for name in plane))
 
 

@@ -49,6 +49,7 @@ def figure_files(
     num_columns = max(1, min(len(panels), int(width // (42 if panels[0].is_small else 80))))
     height = width / num_columns * (1 if panels[0].side else 0.85 if panels[0].is_small else 0.72)
     count, files, numbers = num_columns * max(1, int(_PAGE_HEIGHT // height)), {}, list[Columns]()
+    is_mixed = len({panel.caption for panel in panels}) > 1  # Then a caption may be all that tells two panels apart.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         for start in range(0, len(panels), count):
@@ -56,7 +57,9 @@ def figure_files(
             num_rows = math.ceil(len(some) / num_columns)
             figure = Figure((width / _PER_INCH, num_rows * height / _PER_INCH))
             for panel, drawn in zip(some, _lay_out(figure, some, num_rows, num_columns), strict=True):
-                numbers += [panel.numbers] if panel.numbers else _numbers(panel, drawn)
+                numbers += (
+                    [panel.numbers] if panel.numbers else _numbers(panel.title or panel.caption * is_mixed, drawn)
+                )
             for kind in as_tuple(formats):
                 figure.savefig(
                     file := io.BytesIO(), format=kind, dpi=600 if kind == "png" else 300, metadata=FORMATS[kind]
@@ -91,10 +94,10 @@ def _lay_out(figure: Figure, panels: Sequence[Panel], num_rows: int, num_columns
     return drawn
 
 
-def _numbers(panel: Panel, drawn: Any) -> Iterator[Columns]:
+def _numbers(panel: str, drawn: Any) -> Iterator[Columns]:
     """They are read back from the axes, so that they are those that the figure shows."""
     for ax in filter(None, np.ravel(np.array(drawn, object))):
-        names = {"panel": panel.title, "x_axis": _text(ax.get_xlabel()), "y_axis": _text(ax.get_ylabel())}
+        names = {"panel": panel, "x_axis": _text(ax.get_xlabel()), "y_axis": _text(ax.get_ylabel())}
         for artist in [*ax.collections, *ax.lines, *ax.patches]:
             if (found := _points(artist, ax)) and (size := size_of(found)):
                 label = _text(str(artist.get_label())).lstrip("_")
