@@ -145,6 +145,31 @@ def oral_doses(folder, rng, subjects):
     return {"ka_pop": 1.5, "CL_pop": 2.8, "V": 32, "ka_sd": 0.4, "CL_sd": 0.25, "sigma": 0.1}
 
 
+def phenobarbital(folder, rng):
+    """After Grasela and Donn (1985): 59 newborns get a loading dose and one every 12 hours, and have few readings."""
+    rows = []
+    for subject in range(1, 60):
+        weight, times = round(rng.lognormal(np.log(1.35), 0.4), 1), 12.0 * np.arange(rng.integers(3, 17))
+        effects = rng.multivariate_normal([0, 0], np.outer([0.24, 0.16], [0.24, 0.16]) * [[1, 0.6], [0.6, 1]])
+        clearance, volume = np.exp([-4.95, 0.4] + np.log(weight / 1.5) * np.array([1.1, 0.9]) + effects)
+        doses, common = weight * np.where(times, 2.5, 20), {"Subject": subject, "Wt": weight}
+        rows += [common | {"time": time, "dose": dose} for time, dose in zip(times, doses, strict=True)]
+        for time in [2, *rng.choice(times[1:], rng.integers(1, 3), replace=False) + 11]:
+            level = (doses * np.exp(-clearance / volume * (time - times)))[times < time].sum() / volume
+            rows.append(common | {"time": time, "conc": level * rng.lognormal(0, 0.12)})
+    priors = {"log_cl": "normal(-5, 1)", "log_v": "normal(0, 1)", "rho": "uniform(-0.95, 0.95)"}
+    priors |= dict.fromkeys(["power_cl", "power_v"], "normal(1, 0.5)")
+    priors |= dict.fromkeys(["omega_cl", "omega_v", "sigma"], "halfnormal(0.5)")
+    for name in ("cl", "v"):
+        priors[name] = {"prior": f"lognormal(log_{name} + power_{name}*log(Wt/1.5), omega_{name})", "per": "Subject"}
+    model = {"domain": {"time": [0, 400]}, "states": ["A"], "experiments": "Subject"}
+    model["equations"] = ["d(A, time) = -cl/v*A", "A = 0 at time = 0"]
+    model["doses"] = {"file": "data.csv", "columns": {"AMT": "dose"}, "into": "A"}
+    table, pair = pd.DataFrame(rows).sort_values(["Subject", "time"]), {"between": ["cl", "v"], "value": "rho"}
+    write(folder, table, "conc ~ lognormal(log(A/v), sigma)", parameters=priors, model=model, correlations=[pair])
+    return {"log_cl": -4.95, "log_v": 0.4, "omega_cl": 0.24, "omega_v": 0.16, "rho": 0.6, "sigma": 0.12}
+
+
 def heat(folder, rng, rows, method="solver", ends=True):
     x, t = rng.uniform(0, 1, (2, rows))
     y = np.sin(np.pi * x) * np.exp(-(0.1 * np.pi**2 + 0.5) * t) + 0.5 * np.sin(3 * np.pi * x) * np.exp(

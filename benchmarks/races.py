@@ -17,6 +17,7 @@ RACES = {
     "lynx-hare": (problems.predators, "lynx_hare_numpyro.py", None, []),
     "pumping": (problems.pumping, "theis_emcee.py", None, []),
     "scratch": (problems.scratch, "scratch_numpyro.py", None, []),
+    "phenobarbital": (problems.phenobarbital, "phenobarbital_numpyro.py", None, []),
     "yang": (problems.yang, "yang_numpyro.py", "k", []),
 }
 

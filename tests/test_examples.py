@@ -5,7 +5,7 @@ import pytest
 from retrodict.cli.examples import FOLDER
 from retrodict.cli.main import main
 
-QUICK = {"ball", "rod", "predator_prey", "simulator", "diode_table"}
+QUICK = {"ball", "rod", "predator_prey", "population_pk", "simulator", "diode_table"}
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/*.toml"))
 
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from retrodict.cli.main import CONVERGED
 from retrodict.cli.output import working
-from retrodict.engines.gibbs.groups import Groups
 from retrodict.errors import listing, printable
-from retrodict.fitting.choice import asked_engine, automatic, run_budget
+from retrodict.fitting.choice import asked_engine, automatic, run_budget, separate_groups
 from retrodict.fitting.run import Options, set_up
 from retrodict.fitting.trial import check_model_answers
 from retrodict.inference.setup import Setup
@@ -95,7 +94,7 @@ def _trials(setup: Setup, context: Context) -> str:
     header = ["prior draw", *(str(i + 1) for i in range(len(z)))]
     choice = asked or (next(automatic(prepared.target)) if prepared.target.dimension else None)
     engine = f" A fit will start with {choice.name}, as {choice.reason}." if choice else ""
-    if not asked and Groups.of(prepared.target):
-        engine = " A fit will try gibbs first, as the groups share at most their noise."
+    if not asked and (separate := separate_groups(prepared.target)):
+        engine = f" A fit will try gibbs first, as {separate[0].reason}."
     remarks = f"A run takes about {seconds:.2g} s.{engine} {printable(prepared.failures.example())}"
     return f"{aligned([header, *rows])}\n\n{remarks.rstrip()}"

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from retrodict.engines.gibbs.groups import Groups
 from retrodict.errors import ProblemError, choices
-from retrodict.inference.costs import LONG_AS_LAST_RESORT, nuts_seconds, smc_seconds
+from retrodict.inference.costs import LONG_AS_LAST_RESORT, MANY_GROUPS, nuts_seconds, smc_seconds
 from retrodict.inference.engine import Engine
 from retrodict.inference.target import Target
 from retrodict.numerics.modes import Mode, log_standard_normal
@@ -86,6 +87,16 @@ def automatic(target: Target) -> Iterator[Choice]:
             yield Choice("nuts", "smc did not converge", {})
         elif target.predictor.has_adjoint:
             yield Choice("hmc", "smc did not converge", {})
+
+
+def separate_groups(target: Target) -> tuple[Choice, Groups] | None:
+    """Whether to try gibbs before those engines. A small problem is left to smc, which also gives the evidence."""
+    if not (groups := Groups.of(target)):
+        return None
+    is_large = target.dimension > MOST_FOR_SMC or next(automatic(target)).name == "nuts"
+    if not (is_large if target.prior.is_pooled else groups.own.size > MANY_GROUPS):
+        return None
+    return Choice("gibbs", f"the {len(groups):,} groups are independent but for a few shared unknowns", {}), groups
 
 
 def _suits_hmc(target: Target) -> bool:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from retrodict.engines.gibbs.engine import sample_groups
-from retrodict.engines.gibbs.groups import Groups
 from retrodict.errors import Finding, ProblemError
-from retrodict.fitting.choice import Choice, automatic
+from retrodict.fitting.choice import Choice, automatic, separate_groups
 from retrodict.inference.engine import Draws, Engine
 from retrodict.inference.model import Prepared, Review
 from retrodict.inference.target import Target
@@ -70,9 +69,9 @@ def _from_prior(target: Target, context: Context) -> Draws:
 
 def _first_to_converge(target: Target, asked: Choice | None, context: Context) -> tuple[Choice, Draws]:
     """If none converges, the first is reported, as it suits the problem best."""
-    groups = None if asked or context.max_runs else Groups.of(target)
-    if groups and (draws := sample_groups(groups, context.within("gibbs"))):
-        return Choice("gibbs", f"the {len(groups.own):,} groups share at most their noise", {}), draws
+    separate = None if asked or context.max_runs else separate_groups(target)
+    if separate and (draws := sample_groups(separate[1], context.within("gibbs"))):
+        return separate[0], draws
     first, *others = [asked] if asked else automatic(target)
     if reason := (engine := first.build()).refuses(target):
         raise ProblemError(reason)

@@ -129,7 +129,7 @@ def test_hundreds_of_pooled_groups_match_quadrature():
     y = rng.normal(rng.normal(3, 1, count), 0.5)
     parameters = {"mu": "normal(0, 5)", "tau": "halfnormal(2)", "b": {"prior": "normal(mu, tau)", "per": "group"}}
     data = rd.Data({"group": np.arange(count), "y": y}, observe="y ~ normal(b, 0.5)")
-    posterior = rd.fit(rd.Problem(parameters=parameters, data=data), ess=500)
+    posterior = rd.fit(rd.Problem(parameters=parameters, data=data), engine="nuts", ess=500)
     mu, tau = np.linspace(2.5, 3.5, 301)[:, None], np.linspace(0.5, 1.5, 301)
     variance = tau**2 + 0.25
     log_density = -(count * np.log(variance) + count * (y.var() + (y.mean() - mu) ** 2) / variance) / 2

@@ -1,1 +1,1 @@
-"""Many groups that share nothing but their noise, sampled side by side."""
+"""Groups that are independent given a few shared unknowns, sampled side by side."""

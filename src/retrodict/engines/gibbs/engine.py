@@ -1,25 +1,32 @@
 """Metropolis within Gibbs (Tierney 1994): every group moves at once, and then what they share.
 
-Proposals are Student's t about each group's own posterior. That is quick where each is nearly normal, and the draws
-are given up, for another engine's, at any sign that one is not.
+A group is held as its deviation from its approximate posterior given what is shared, so a shared move carries the
+groups along (partial non-centring; Papaspiliopoulos, Roberts and Sköld 2007). That is quick where each is nearly
+normal, and the draws are given up, for another engine's, at any sign that one is not.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.engines.gibbs.conditionals import Normal, Sites, inverse_root
 from retrodict.engines.gibbs.groups import Groups
-from retrodict.engines.gibbs.search import find_mode
+from retrodict.engines.gibbs.proposals import CrankNicolson, Warped
+from retrodict.engines.gibbs.search import find_mode, linearised
+from retrodict.engines.nuts.diagnostics import assess
 from retrodict.inference.engine import Draws
 from retrodict.language.arrays import Floats
-from retrodict.numerics.linalg import cholesky, matvec
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-NUM_CHAINS, FREEDOM, LEAST_ACCEPTANCE = 16, 7, 0.45
-_WINDOWS, _STRIDE = (30, 40), 100
-_FIRST_DRAWS, _MOST_DRAWS = 3.2, 12  # As multiples of the effective size.
+NUM_CHAINS, NUM_JOINED = 32, 8
+"""Many chains fill a batch of runs. They are joined end to end into fewer, as R-hat needs long ones."""
+LEAST_ACCEPTANCE = 0.4
+_WINDOWS, _STRIDE = (10, 20, 50), 50
+_SHARED_ACCEPTANCE, _MOST_SHARED_MOVES = 0.35, 4
+_FIRST_DRAWS, _MOST_DRAWS = 3.2, 25  # As multiples of the effective size.
 _MAX_KEPT_ENTRIES = 50_000_000
 
 
@@ -28,75 +35,107 @@ def sample_groups(groups: Groups, context: Context) -> Draws | None:
     target, ess = groups.target, max(context.ess, 1000)  # Fewer would not show that every group has mixed.
     context.progress("Searching for modes", 0, None)
     with np.errstate(all="ignore"):
-        if not (mode := context.once("search", lambda rng: find_mode(groups, rng))):
+        if not (mode := context.once("search", partial(find_mode, groups))):
             return None
-        context.best.offer_unscored(mode["z"])
-        blocks = [axes for axes in (groups.own, groups.shared) if axes.size]
-        state: State = {"z": np.tile(mode["z"], (NUM_CHAINS, 1)), "means": [mode["z"][axes] for axes in blocks]}
-        state |= {"roots": mode["roots"]}
-        for window, length in enumerate(_WINDOWS):
+        context.best.offer_unscored(groups.z(mode["shared"][0], mode["own"][0]))
+        state = _first_state(groups, mode)
+        for window in range(len(_WINDOWS)):
             context.progress("Warming up", window, len(_WINDOWS))
-            state = context.once(f"window {window}", lambda rng: _refitted(groups, state, length, rng))  # noqa: B023
-            if not all(np.isfinite(root).all() for root in state["roots"]):
+            state = context.once(f"window {window}", partial(_adapted, groups, mode, state, window))
+            if not all(np.isfinite(part).all() for part in (*state["own_move"], *state["shared_move"])):
                 return None
         runs, goal = list[Floats](), math.ceil(_FIRST_DRAWS * ess / NUM_CHAINS)
         while goal * NUM_CHAINS <= min(_MOST_DRAWS * ess, _MAX_KEPT_ENTRIES / target.dimension):
             while (done := sum(run.shape[1] for run in runs)) < goal:
                 context.progress("Sampling", done, goal)
-                count = min(_STRIDE, goal - done)
-                made = context.once(f"draws {done}", lambda rng: _advance(groups, state, count, 10, rng))  # noqa: B023
-                if made["acceptance"] < LEAST_ACCEPTANCE:
+                count = int(np.clip(goal - done, _STRIDE // 2, _STRIDE))
+                made = context.once(f"draws {done}", partial(_sampled, groups, state, count))
+                if made["least_acceptance"] < LEAST_ACCEPTANCE:
                     return None
-                runs.append(made["draws"])
-                state = state | {"z": made["draws"][:, -1]}
-            from retrodict.engines.nuts.diagnostics import assess  # Slow to import.
-
-            found = assess(target, np.concatenate(runs, 1), context.ess, lambda z: {}, context.rng("assess", goal))
+                runs.append(made["z"])
+                state = state | made["last"]
+            z = np.concatenate(runs, 1).reshape(NUM_JOINED, -1, target.dimension)
+            found = assess(target, z, context.ess, lambda z: {}, context.rng("assess", goal))
             if not found.growth:
                 return Draws(
                     z=found.z,
                     values=found.values,
                     ess={name: each.ess for name, each in found.reported.items()},
                     r_hat={name: each.r_hat for name, each in found.reported.items()},
-                    details={"num_groups": len(groups.own), "least_acceptance": made["acceptance"]},
+                    details={"num_groups": len(groups)} | {k: made[k] for k in made if k.endswith("acceptance")},
                 )
-            goal = math.ceil(1.15 * found.growth * goal)
+            goal = math.ceil(min(1.15 * found.growth, 2.5) * done)
     return None
 
 
-def _refitted(groups: Groups, state: State, length: int, rng: Generator) -> State:
-    """The joint mode has too little noise, so the proposals are fitted to draws."""
-    draws = _advance(groups, state, length, 2, rng)["draws"]
-    seen = [np.concatenate(draws[:, length // 3 :])[:, axes] for axes in (groups.own, groups.shared) if axes.size]
-    offsets = [x - x.mean(0) for x in seen]
-    roots = [cholesky(np.einsum("dbi,dbj->bij", x, x) / len(x)) for x in offsets]
-    return {"z": draws[:, -1], "means": [x.mean(0) for x in seen], "roots": roots}
+def _first_state(groups: Groups, mode: State) -> State:
+    sites = Sites.of(groups, mode["shared"], mode["own"], linearised(groups, mode))
+    unit = np.eye(len(groups.own))[..., None] + np.zeros(len(groups))
+    return {
+        "shared": np.repeat(mode["shared"], NUM_CHAINS, 0),
+        "deviations": np.zeros((NUM_CHAINS, *groups.own.shape)),
+        "sites": list(sites),
+        "own_move": list(CrankNicolson.about(np.zeros(groups.own.shape), unit)),
+        "shared_move": list(Warped.about(mode["shared"][0], inverse_root(mode["hessian"][0, ..., None])[..., 0])),
+        "reach": 0.7,
+        "num_shared_moves": min(2 if groups.target.prior.is_pooled else 1, len(groups.shared)),
+    }
 
 
-def _advance(groups: Groups, state: State, count: int, walk_every: int, rng: Generator) -> State:
-    """The `draws` (chain, draw, axis), and the least `acceptance` of any block. Some turns are random walks."""
-    z, draws, accepted = state["z"].copy(), [], []
-    log_likelihoods = groups.log_likelihoods(z)
-    blocks = list(zip((groups.own, groups.shared), state["means"], state["roots"], strict=False))
-    inverses = [np.linalg.inv(root) for root in state["roots"]]
+def _adapted(groups: Groups, mode: State, state: State, window: int, rng: Generator) -> State:
+    """After the first window the sites are averaged over the chains; after others, proposals are fitted to draws."""
+    length = math.ceil(_WINDOWS[window] * max(len(groups.shared) / 8, 1))
+    shared, deviations, own, _, acceptance = _advance(groups, state, length, rng)
+    state = state | {"shared": shared[-1], "deviations": deviations[-1]}
+    if not window:
+        at = {name: np.repeat(x, NUM_CHAINS, 0) for name, x in mode.items()} | {"shared": shared[-1], "own": own[-1]}
+        sites = Sites.of(groups, shared[-1], own[-1], linearised(groups, at))
+        return state | {"sites": [part.mean(0, keepdims=True) for part in sites]}
+    reach = float(np.clip(state["reach"] * (acceptance / _SHARED_ACCEPTANCE) ** 0.7, 0.2, 1))
+    # A turn should move what is shared about as surely as it moves a group.
+    moves = np.clip(round(1 / max(acceptance * reach**2, 0.01)), 1, _MOST_SHARED_MOVES) * bool(groups.shared.size)
+    return state | {
+        "own_move": list(CrankNicolson.fitted(np.concatenate(deviations[length // 4 :]))),
+        "shared_move": list(Warped.fitted(np.concatenate(shared[length // 4 :]))),
+        "reach": reach,
+        "num_shared_moves": int(moves),
+    }
+
+
+def _sampled(groups: Groups, state: State, count: int, rng: Generator) -> State:
+    shared, deviations, own, least, acceptance = _advance(groups, state, count, rng)
+    last = {"shared": shared[-1], "deviations": deviations[-1]}
+    z = groups.z(shared, own).swapaxes(0, 1)
+    return {"z": z, "last": last, "least_acceptance": least, "shared_acceptance": acceptance}
+
+
+def _advance(groups: Groups, state: State, count: int, rng: Generator) -> tuple[Floats, Floats, Floats, float, float]:
+    """Draws (turn, chain, ...) of shared, deviations and own; the least acceptance of a group, and that of the rest."""
+    shared, deviations, sites = state["shared"], state["deviations"], Sites(*state["sites"])
+    own_move, shared_move = CrankNicolson(*state["own_move"]), Warped(*state["shared_move"])
+    normal = sites.conditional(groups, shared)
+    heights = groups.log_densities(shared, normal.at(deviations))
+    draws, own_moves, shared_moves = [], [], []
+
+    def taken(log_ratio: Floats) -> np.ndarray:
+        return log_ratio > -rng.exponential(size=log_ratio.shape)
+
     for turn in range(count):
-        is_walk, moves = turn % walk_every == walk_every - 1, []
-        for (axes, mean, root), inverse in zip(blocks, inverses, strict=True):
-            size, trial, old = axes.shape[1], z.copy(), matvec(inverse, z[:, axes] - mean)
-            noise = rng.standard_normal(old.shape)
-            if is_walk:
-                new, log_ratio = old + 2.38 / size**0.5 * noise, np.zeros(old.shape[:2])
-            else:
-                new = noise / np.sqrt(rng.chisquare(FREEDOM, (*old.shape[:2], 1)) / FREEDOM)
-                spreads = (FREEDOM + np.vecdot(new, new)) / (FREEDOM + np.vecdot(old, old))
-                log_ratio = (FREEDOM + size) / 2 * np.log(spreads)
-            trial[:, axes] = mean + matvec(root, new)
-            tried = groups.log_likelihoods(trial)
-            log_ratio += groups.log_densities(trial, axes, tried) - groups.log_densities(z, axes, log_likelihoods)
-            moves.append(is_taken := log_ratio > -rng.exponential(size=old.shape[:2]))
-            z[:, axes] = np.where(is_taken[..., None], trial[:, axes], z[:, axes])
-            log_likelihoods = np.where(is_taken, tried, log_likelihoods)
-        draws.append(z.copy())
-        accepted += [] if is_walk else [np.hstack(moves)]
-    # A few turns say too little of any one block.
-    return {"draws": np.stack(draws, 1), "acceptance": float(np.mean(accepted, (0, 1)).min()) if count > 9 else 1.0}
+        # Some steps are short, to reach where the fit has too little weight.
+        trial, log_ratio = own_move.propose(deviations, 0.5 if (is_short := turn % 8 == 7) else 1, rng)
+        tried = groups.log_densities(shared, normal.at(trial))
+        is_taken = taken(log_ratio + tried - heights)
+        deviations, heights = np.where(is_taken[:, None], trial, deviations), np.where(is_taken, tried, heights)
+        own_moves += [] if is_short else [is_taken]
+        for _ in range(state["num_shared_moves"]):
+            trial, log_ratio = shared_move.propose(shared, state["reach"] * (0.5 if is_short else 1), rng)
+            other = sites.conditional(groups, trial)
+            tried = groups.log_densities(trial, other.at(deviations))
+            log_ratio += (tried - heights + other.log_volumes - normal.log_volumes).sum(1, keepdims=True)
+            is_taken = taken(log_ratio - (trial**2 - shared**2).sum(1, keepdims=True) / 2)
+            shared, heights = np.where(is_taken, trial, shared), np.where(is_taken, tried, heights)
+            normal = Normal(*(np.where(is_taken.T, new.T, old.T).T for new, old in zip(other, normal, strict=True)))
+            shared_moves += [] if is_short else [is_taken]
+        draws.append((shared, deviations, normal.at(deviations)))
+    shared, deviations, own = map(np.array, zip(*draws, strict=True))
+    return shared, deviations, own, float(np.mean(own_moves, (0, 1)).min()), float(np.mean(shared_moves or 1))

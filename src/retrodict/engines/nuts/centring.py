@@ -94,11 +94,11 @@ class Centring:
         distribution = self.prior.distribution(member.name, values, xp)
         with np.errstate(all="ignore"):
             quantiles = [distribution.from_normal(np.array([sds])) for sds in (-1.0, 1.0)]
-            low, high = (_straightened(member.spec.name, quantile, xp) for quantile in quantiles)
+            low, high = (straightened(member.spec.name, quantile, xp) for quantile in quantiles)
             return (high + low) / 2, (high - low) / 2
 
 
-def _straightened(family: str, value: Array, xp: Namespace) -> Array:
+def straightened(family: str, value: Array, xp: Namespace) -> Array:
     if family == "beta":
         value = xp.clip(value, 1e-300, 1 - 1e-16)
         return xp.log(value) - xp.log1p(-value)

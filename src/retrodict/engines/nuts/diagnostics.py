@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
-from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy.special import ndtri
 
 from retrodict.engines.nuts.gibbs import metropolis_within_gibbs
@@ -39,11 +38,31 @@ def mixing(chains: Floats) -> Mixing:
     if not np.ptp(bulk):
         return Mixing(float(chains.size), 1.0)
     with np.errstate(all="ignore"):
-        sizes = [effective_sample_size(x) for x in (bulk, 1.0 * (halves <= low), 1.0 * (halves <= high)) if np.ptp(x)]
-        r_hats = [gelman_rubin(x) for x in (bulk, _normal_scores(np.abs(halves - middle))) if np.ptp(x)]
+        sizes = [_effective_size(x) for x in (bulk, 1.0 * (halves <= low), 1.0 * (halves <= high)) if np.ptp(x)]
+        r_hats = [_r_hat(x) for x in (bulk, _normal_scores(np.abs(halves - middle))) if np.ptp(x)]
     # Strongly antithetic chains can give a negative estimate of the autocorrelation time.
     most = halves.size * np.log10(halves.size)
     return Mixing(float(min(most, *(size if size > 0 else most for size in sizes))), float(max(r_hats)))
+
+
+def _variances(x: Floats) -> tuple[float, float]:
+    """Within chains, and over all of them."""
+    return x.var(1, ddof=1).mean(), x.var(1).mean() + x.mean(1).var(ddof=1)
+
+
+def _r_hat(x: Floats) -> float:
+    within, whole = _variances(x)
+    return np.sqrt(whole / within)
+
+
+def _effective_size(x: Floats) -> float:
+    """From autocorrelations, summed by Geyer's (1992) initial monotone sequence."""
+    (within, whole), count = _variances(x), x.shape[1]
+    power = np.abs(np.fft.rfft(x - x.mean(1, keepdims=True), 2 ** (2 * count - 1).bit_length())) ** 2
+    correlations = 1 - (within - np.fft.irfft(power.mean(0))[:count] / count) / whole
+    correlations[0] = 1
+    pairs = correlations[:-1:2] + correlations[1::2]
+    return x.size / (2 * (pairs[0] + np.minimum.accumulate(np.maximum(pairs[1:], 0)).sum()) - 1)
 
 
 def _normal_scores(x: Floats) -> Floats:
