@@ -106,9 +106,6 @@ class ScatteredDesign(Design):
     @cached_property
     def _gram(self) -> tuple[np.ndarray, Floats]:
         """J'J for partials of one, as plain readings with one sd have but for a factor: its places and entries."""
-        if self._activations.shape[2] < LARGE_BLOCK:
-            lower = sparse.tril(self._matrix.T @ self._matrix)
-            return lower.row + lower.col.astype(np.intp) * (self.network.band_width - 1), lower.data
         band = np.zeros((1, self.network.size, self.network.band_width))
         self._add_blocks(np.ones((1, 1, self.num_points)), band)
         places = np.flatnonzero(band)
