@@ -242,6 +242,17 @@ class Posterior:
         with replacing(Path(path)) as scratch:
             scratch.write_text(text, encoding="utf-8")
 
+    def export(self, path: Location, what: What = None, **conditions: Any) -> list[str]:
+        """Write the mean, sd and quantiles of states and fields over the domain: .nc for xarray, .vtu for ParaView.
+
+        `what` names any expressions instead, and `conditions` hold a time, a coordinate or a column at one value.
+        Returns remarks, such as which values were held.
+        """
+        from retrodict.results.export import export
+
+        with self.running() as context:
+            return export(self.result, Path(path), what, conditions, context)
+
     def save(self, folder: Location) -> None:
         """Write posterior.nc and summary.json."""
         check_folder(Path(folder))

@@ -87,6 +87,14 @@ def parser() -> argparse.ArgumentParser:
         figures.add_argument(f"--{name}", action="append", metavar="NAME", help=f"{purpose} to show; repeatable")
     _figure_options(figures, "FIT-figures")
 
+    export = command("export", "fitting", "write the mean, sd and quantiles of states and fields over the domain")
+    _posterior(export)
+    export.add_argument("--out", type=Path, metavar="FILE", required=True, help=".nc for xarray, or .vtu for ParaView")
+    export.add_argument(
+        "--what", action="append", metavar="EXPRESSION", help="default: every state and field; repeatable"
+    )
+    _set(export, "hold a time, a coordinate or a column at one value")
+
     _add_studies(command)
     return root
 

@@ -12,6 +12,7 @@ from retrodict.errors import listing, printable
 from retrodict.fitting.choice import asked_engine, automatic, run_budget, separate_groups
 from retrodict.fitting.run import Options, set_up
 from retrodict.fitting.trial import check_model_answers
+from retrodict.inference.engine import num_kept
 from retrodict.inference.setup import Setup
 from retrodict.language.functions import is_text
 from retrodict.problem.dataset import Dataset, is_missing, label_of
@@ -58,7 +59,11 @@ def _table(place: str, dataset: Dataset) -> str:
 
 def _priors(setup: Setup) -> str:
     prior = setup.prior
-    drawn = prior.values(prior.sample(np.random.default_rng(0), 2000)) if prior.dimension else {}
+    drawn = (
+        prior.values(prior.sample(np.random.default_rng(0), min(2000, num_kept(prior.dimension))))
+        if prior.dimension
+        else {}
+    )
     rows = [["parameter", "prior", "90% of it", "enters"]]
     for name, unknown in prior.unknowns.items():
         low, high = np.quantile(drawn[name], [0.05, 0.95])

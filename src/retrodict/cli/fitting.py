@@ -1,4 +1,4 @@
-"""fit, update, predict, report and figures."""
+"""fit, update, predict, report, export and figures."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 from retrodict import posterior as library
 from retrodict.cli.main import CONVERGED, NOT_CONVERGED
 from retrodict.cli.output import ask, beside_fit, refuse_to_overwrite, status_of, working, write_table
+from retrodict.errors import printable
 from retrodict.results.folder import NEXT_RUNS_FILE, REPORT_FILE, SUMMARY_FILE
 from retrodict.results.prediction import predict_table
 from retrodict.results.storage import POSTERIOR_FILE
@@ -59,6 +60,20 @@ def report(arguments: Namespace) -> int:
     posterior.report(out)
     print(f"Wrote {out}")
     return CONVERGED
+
+
+def export(arguments: Namespace) -> int:
+    held: dict[str, float | str] = {}
+    for name, _, text in (entry.partition("=") for entry in arguments.set):
+        try:
+            held[name.strip()] = float(text)
+        except ValueError:
+            held[name.strip()] = text.strip()
+    with working(arguments):
+        posterior = library.load(arguments.fit, arguments.problem)
+        remarks = posterior.export(arguments.out, arguments.what, **held)
+    print("\n".join([*map(printable, remarks), f"Wrote {arguments.out}"]))
+    return status_of(posterior)
 
 
 def figures(arguments: Namespace) -> int:

@@ -10,8 +10,9 @@ from pathlib import Path
 from retrodict.errors import ProblemError, located
 from retrodict.fitting.audit import audited, by_other_method
 from retrodict.fitting.choice import Choice, asked_engine, run_budget
-from retrodict.fitting.conclusion import conclude
+from retrodict.fitting.conclusion import conclude, with_findings
 from retrodict.fitting.exploration import explore
+from retrodict.fitting.fields import range_findings, terms_foreseen, terms_needed, too_few_terms, with_terms
 from retrodict.fitting.interruption import interruptible
 from retrodict.fitting.trial import check_model_answers
 from retrodict.inference.setup import Setup, assemble
@@ -104,7 +105,16 @@ def _fit(setup: Setup, state: State, asked: Choice | None, context: Context) -> 
     with context.workspace.in_use(), one_blas_thread(with_scipy=bool(setup.model.traits.method)):
         prepared = setup.model.prepare(setup, state, context)
         check_model_answers(setup, prepared, context)
-        return conclude(explore(prepared, asked, context), setup, context)
+        finer = with_terms(setup, terms_foreseen(setup, prepared.target, context))
+        if not finer:
+            found = explore(prepared, asked, context)
+            counts = (
+                terms_needed(setup, found.prepared.target, found.draws.flat, context) if found.draws.converged else {}
+            )
+            if not (finer := with_terms(setup, counts)):
+                result = conclude(found, setup, context)
+                return with_findings(result, [*too_few_terms(counts), *range_findings(result, context)])
+    return _fit(finer, state, asked, context.within(f"{finer.prior.num_terms} terms"))
 
 
 def _key(setup: Setup, options: Options) -> str:

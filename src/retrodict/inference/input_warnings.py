@@ -31,7 +31,7 @@ def unusable_definitions(problem: Problem, resolver: Resolver, datasets: Sequenc
     """Those that nothing uses, which would only go unreported. In any other, such a name is an integral's variable."""
     texts = [*problem.define.values(), *(data.observe for data in problem.data), problem.model.get("equations")]
     used = set(NAME.findall(str([*texts, *(parameter.prior for parameter in problem.parameters.values())])))
-    known = {*resolver.parameters, "normal", "part", *(name for names in resolver.functions.values() for name in names)}
+    known = {*resolver.parameters, "normal", *(name for names in resolver.functions.values() for name in names)}
     known |= {name for dataset in datasets for name in (*dataset.columns, *dataset.unused)}
     for name in [name for name in problem.reported if name not in used]:
         if unknown := [word for word in names_in(resolver.definitions[name]) if word not in known]:

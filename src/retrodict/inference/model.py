@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from retrodict.language.tree import Node
 from retrodict.likelihood.likelihood import Likelihood
 from retrodict.likelihood.signature import Forward, Probe, Signature
 from retrodict.numerics.rows import Columns
-from retrodict.priors.prior import Prior, Values
+from retrodict.priors.prior import Lookup, Prior, Values
 from retrodict.problem.dataset import Dataset
 from retrodict.problem.problem import Problem
 from retrodict.runtime.context import Context
@@ -151,6 +152,18 @@ class Model(ABC):
     def contains(self, points: Floats) -> np.ndarray:
         """Which points (point, coordinate) of the box `domain` belong to the model's region."""
         return np.ones(len(points), bool)
+
+    def terms(self) -> list[Node]:
+        """The trees that it evaluates all over its domain."""
+        return []
+
+    def lookups(self) -> Mapping[str, Lookup]:
+        """Known functions of the coordinates that it adds to the language, such as a mesh's `part`."""
+        return {}
+
+    def mesh(self, most_vertices: int) -> Any:
+        """A `Mesh` that fills its region, refined up to so many vertices. None for a box."""
+        return None
 
     def residuals(self) -> Mapping[str, Node]:
         """The equations that it meets only approximately: each one's text, and its left side less its right."""

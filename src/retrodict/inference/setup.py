@@ -1,7 +1,7 @@
 """A problem with its names resolved, its tables read and its input checked."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -58,7 +58,12 @@ def assemble(
     A `prior` that is given keeps its groups and extents, though the tables may now hold fewer rows.
     """
     signature = model.signature
-    resolver = problem.resolver(signature.outputs, signature.conditions)
+    lookups = {
+        name: each for name, each in model.lookups().items() if name not in (*problem.parameters, *problem.define)
+    }
+    resolver = problem.resolver(
+        signature.outputs, signature.conditions, {name: each.arguments for name, each in lookups.items()}
+    )
     input_tables, inputs = with_earlier_fits(problem, input_tables or {}), {}
     priors = StatedPriors(problem, resolver, signature.outputs, input_tables)
     specs = [_specs(data, resolver, f"[[data]] {i + 1}") for i, data in enumerate(problem.data)]
@@ -74,7 +79,7 @@ def assemble(
             if name not in input_tables:
                 input_tables[name] = read_input(name, problem, resolver, read_dataset)
             inputs[name] = Series(name, stated, input_tables[name])
-    prior = prior or priors.build(read, inputs, signature.domain)
+    prior = prior or replace(priors.build(read, inputs, signature.domain), lookups=lookups)
 
     observations, findings = [], []
     for block, dataset in enumerate(read):

@@ -29,6 +29,8 @@ from retrodict.language.tree import (
 )
 
 MAX_DERIVATIVE_ORDER = 8
+PART = "part"
+"""The name that tests which region of a mesh a point is in."""
 _NUM_ARGUMENTS = {name: len(each.partials) for name, each in FUNCTIONS.items()} | dict.fromkeys(PARTS, 1)
 _LOGIC = ("and", "or", "not")
 
@@ -172,7 +174,7 @@ class Resolver:
                 )
             known = [word for word in (*_NUM_ARGUMENTS, *USAGES, *ALIASES, *self.functions) if NAME.fullmatch(word)]
             raise ProblemError(f"There is no function {name!r}.{did_you_mean(name, known) or ' To multiply, write *.'}")
-        is_plain_comparison = name in ("==", "!=") and all(isinstance(arg, Text | Name) for arg in node.args)
+        is_plain_comparison = name in ("==", "!=") and all(map(_may_be_text, node.args))
         if any(isinstance(arg, Text) for arg in node.args) and not is_plain_comparison:
             raise ProblemError(
                 f"In {show(node)}, quoted text can only be compared with a column, by == or !=. Remove the quotes or, "
@@ -185,6 +187,10 @@ class Resolver:
             noun = "argument" if num_args == 1 else "arguments"
             raise ProblemError(f"{show(node)}: {node.function} takes {num_args} unnamed {noun}.")
         return complex_call(name, *node.args)
+
+
+def _may_be_text(node: Node) -> bool:
+    return isinstance(node, Text | Name) or (isinstance(node, Apply) and node.name == PART)
 
 
 def _derivative(node: Call) -> Node:

@@ -11,7 +11,7 @@ from retrodict.language.arrays import Array, Namespace
 from retrodict.language.indexing import check_indices, just_inside
 from retrodict.language.printer import show
 from retrodict.language.program import Program, refuse_text
-from retrodict.language.tree import Apply, Name, Node, applications, is_call, names_in, symbols_in, walk
+from retrodict.language.tree import Apply, Name, Node, applications, is_call, names_in, symbols_in, transform, walk
 from retrodict.numerics.rows import Columns, distinct_rows
 from retrodict.priors.prior import Prior, Values
 
@@ -31,6 +31,17 @@ class Signature:
     experiments: str | None = None
     time: str | None = None
     """A coordinate along which outputs may be asked for at unknown places, or at infinity."""
+
+    def with_every_condition(self, root: Node) -> Node:
+        """From a tree of the equations, in which a state is a function of the coordinates alone."""
+
+        def change(node: Node) -> Node:
+            if not isinstance(node, Apply) or node.name not in self.outputs:
+                return node
+            more = self.conditions[len(node.args) :]
+            return Apply(node.name, (*node.args, *map(Name, more)), (*node.orders, *[0] * len(more)))
+
+        return transform(root, change)
 
 
 @dataclass(frozen=True, eq=False)

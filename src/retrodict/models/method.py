@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from retrodict.errors import Finding, ProblemError, listing
 from retrodict.inference.model import Model
+from retrodict.language.resolver import PART
 from retrodict.language.tree import is_call, names_in
 from retrodict.likelihood.signature import Signature
 from retrodict.models.bpinn.shared.settings import PinnSettings
-from retrodict.models.equations.geometry import PART
 from retrodict.models.equations.system import System
 from retrodict.models.guided_solver import GuidedSolver
 from retrodict.models.solver.shared.form import Unsolvable

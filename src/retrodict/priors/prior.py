@@ -1,9 +1,9 @@
 """The whitened prior: a map from independent standard normals `z` to `values` in the user's units."""
 
-from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -31,6 +31,13 @@ A model may add arrays of its own, such as weights, under keys with a colon in t
 _DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7  # The estimate of the mass that `require` leaves ends at the first reached.
 _BATCH = 200_000  # Bounds the memory of rejection sampling.
 _EDGE = 6.0  # The `z` of a `start` on the edge of its prior, which would be infinite.
+
+
+class Lookup(NamedTuple):
+    """A known function that may give text."""
+
+    arguments: tuple[str, ...]
+    function: Callable[[Sequence[Array], tuple[int, ...]], Array]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,6 +91,7 @@ class Prior:
     """Each after those that its prior uses."""
     requirements: Sequence[tuple[Program, Columns]] = ()
     starts: Mapping[str, float] = field(default_factory=dict)
+    lookups: Mapping[str, Lookup] = field(default_factory=dict)
 
     @cached_property
     def dimension(self) -> int:
@@ -252,6 +260,7 @@ class Prior:
     def declared(self, values: Values, xp: Namespace = np) -> Declared:
         """The inputs, fields, arrays and per-group parameters as functions, for a `Program`."""
         functions: dict[str, Any] = {name: partial(series, xp=xp) for name, series in self.inputs.items()}
+        functions |= {name: lookup.function for name, lookup in self.lookups.items()}
         for name, series in self.inputs.items():
             functions |= {first_point(name, i): lambda *_, x=knots[0]: x for i, knots in enumerate(series.knots)}
         for name, unknown in self.unknowns.items():

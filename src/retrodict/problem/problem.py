@@ -269,10 +269,15 @@ class Problem:
                 )
         return found
 
-    def resolver(self, outputs: Sequence[str] = (), conditions: Sequence[str] = ()) -> Resolver:
+    def resolver(
+        self,
+        outputs: Sequence[str] = (),
+        conditions: Sequence[str] = (),
+        more: Mapping[str, tuple[str, ...]] | None = None,
+    ) -> Resolver:
         """The meaning of every name, given the model's outputs (or states) and what they are functions of."""
         self._check_names([name for name in outputs if not name.endswith(IMAGINARY)])
-        functions = self.functions() | dict.fromkeys(outputs, tuple(conditions))
+        functions = {**(more or {}), **self.functions(), **dict.fromkeys(outputs, tuple(conditions))}
         return Resolver(self.definitions(), functions, self.parameters, self.shapes(), self.inputs)
 
     def _implied_by(self, correlation: Correlation) -> dict[str, Parameter]:

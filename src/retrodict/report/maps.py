@@ -1,23 +1,32 @@
 """States, equation residuals and unknown fields over their whole domain."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import ScaledTranslation
 
+from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
-from retrodict.language.tree import Apply, Name, Node, names_in, transform
+from retrodict.language.tree import Name, Node, names_in, symbols_in
+from retrodict.numerics.rows import Columns, distinct_rows, thinned
 from retrodict.problem.dataset import label_of
-from retrodict.report.canvas import BLUE, Panel, label_axes, plain
+from retrodict.report.canvas import BLUE, Panel, font_size_to_fit, label_axes, plain
 from retrodict.report.curves import BAND, can_run, draws_to_plot
-from retrodict.results.grids import EvaluationGrid, box_grid, domain_grid
-from retrodict.results.quantities import Quantity
+from retrodict.results.grids import EvaluationGrid, coordinates_of, grid_over, other_conditions
+from retrodict.results.quantities import Quantity, distributed, quantities
 from retrodict.results.result import Result
+from retrodict.results.units import with_unit
 
 _MOST_STATES, _MOST_FIELDS = 12, 4  # The first is for equations too.
 _NUM_DRAWS, _NUM_SLOW_DRAWS = 100, 10  # The second is for costly models, and for residuals.
+_NUM_FIELD_DRAWS, _PRIOR_NUMBERS = 1000, 20_000_000
+_ON_A_LINE, _ON_A_STATE_MAP, _ON_A_FIELD_MAP = 201, 45, 81
+_MOST_SENSORS, _MOST_STRETCH = 1000, 12  # A longer and thinner region is not drawn in its true proportions.
 
 
 def state_panels(result: Result, hidden_only: bool = False) -> list[Panel]:
@@ -30,84 +39,117 @@ def state_panels(result: Result, hidden_only: bool = False) -> list[Panel]:
         seen = {use for o in setup.likelihood.observations if len(o.probes) == 1 for use in o.probes}
         states = {name: node for name, node in states.items() if node not in seen}
     shown = dict(list(states.items())[:_MOST_STATES])
-    count = _NUM_DRAWS if can_run(result) else _NUM_SLOW_DRAWS
-    return _panels(result, shown, domain_grid(setup.model, 2), count)
+    view = _View.of(setup, setup.signature.domain, list(shown.values()), _ON_A_STATE_MAP)
+    draws = view.draws(result, shown, _NUM_DRAWS if can_run(result) else _NUM_SLOW_DRAWS)
+    return [panel for name, x in draws.items() for panel in view.panels(name, x)]
 
 
 def field_panels(result: Result) -> list[Panel]:
+    """A map of the reduction from the prior shows where the readings have told something."""
     setup, panels = result.setup, []
-    for name, unknown in setup.prior.unknowns.items():
-        if unknown.basis:
-            grid = box_grid(dict(zip(setup.resolver.functions[name], unknown.basis.box, strict=True)), 2)
-            panels += _panels(result, {name: setup.resolver.resolve(Name(name))}, grid, 4 * _NUM_DRAWS)
-    return panels[:_MOST_FIELDS]
+    for quantity in quantities(setup, distributed(setup)[:_MOST_FIELDS]):
+        name, (node,) = quantity.name, quantity.nodes
+        view = _View.of(setup, coordinates_of(setup, quantity), [node], _ON_A_FIELD_MAP)
+        x = view.draws(result, {name: node}, _NUM_FIELD_DRAWS)[name]
+        if len(view.grid.axes) == 1 or symbols_in(node) & set(setup.signature.outputs):
+            panels += view.panels(name, x)
+            continue
+        count = min(_NUM_FIELD_DRAWS, _PRIOR_NUMBERS // setup.prior.dimension)
+        values = setup.prior.values(setup.prior.sample(np.random.default_rng(0), count))
+        from_prior = replace(result, values=values, summary=result.summary | {"num_draws": count})
+        before = view.draws(from_prior, {name: node}, count)[name]
+        is_field = name in setup.prior.unknowns
+        if not is_field and (before > 0).all() and (x > 0).all() and np.log(before).std() > 0.5:
+            name, x, before = f"log10({name})", np.log10(x), np.log10(before)
+        # A field's prior is the same everywhere, so all the points measure one sd.
+        share = 1 - x.std(0) / (before.std() if is_field else before.std(0))
+        caption = f"{name}: the share by which the readings have reduced the prior's sd.{view.note}"
+        reduction = partial(view.draw, "reduction in sd", share, cmap="Blues", vmin=0, vmax=1)
+        panels += [*view.panels(name, x), Panel(caption, reduction)]
+    return panels
 
 
 def equation_panels(result: Result) -> list[Panel]:
     """A solver meets its equations on its mesh by construction, so only a network has a residual to show."""
-    model = result.setup.model
-    if not model.residuals():
+    setup = result.setup
+    if not (shown := list(setup.model.residuals().items())[:_MOST_STATES]):
         return []
-
-    def with_every_condition(node: Node) -> Node:
-        if not isinstance(node, Apply) or node.name not in model.signature.outputs:
-            return node
-        more = model.signature.conditions[len(node.args) :]
-        return Apply(node.name, (*node.args, *map(Name, more)), (*node.orders, *[0] * len(more)))
-
-    shown = list(model.residuals().items())[:_MOST_STATES]
-    nodes = {text: transform(node, with_every_condition) for text, node in shown}
-    grid = domain_grid(model, 2)
-    draws, note = _draws(result, nodes, grid, _NUM_SLOW_DRAWS)
+    nodes = {text: setup.signature.with_every_condition(node) for text, node in shown}
+    view = _View.of(setup, setup.signature.domain, list(nodes.values()), _ON_A_STATE_MAP)
     caption = "How far the network misses {} (root mean square over draws).{}"
-    sizes = {text: np.sqrt(np.mean(x**2, axis=0)) for text, x in draws.items()}
-    return [Panel(caption.format(text, note), partial(_draw, grid, "residual", x)) for text, x in sizes.items()]
+    sizes = {text: np.sqrt(np.mean(x**2, axis=0)) for text, x in view.draws(result, nodes, _NUM_SLOW_DRAWS).items()}
+    return [Panel(caption.format(text, view.note), partial(view.draw, "residual", x)) for text, x in sizes.items()]
 
 
-def _draws(
-    result: Result, nodes: Mapping[str, Node], grid: EvaluationGrid, count: int
-) -> tuple[dict[str, Floats], str]:
-    """Conditions that the grid does not vary are those of the first reading."""
-    setup, points = result.setup, grid.inside
-    firsts = {name: c[0] for o in reversed(setup.likelihood.observations) for name, c in o.row_set.columns.items()}
-    held = {name: firsts[name] for name in names_in(*nodes.values()) if name in firsts and name not in points}
-    points |= {name: np.full(int(grid.mask.sum()), x) for name, x in held.items()}
-    held |= {name: axis[0] for name, axis in grid.axes.items() if len(axis) == 1}
-    wanted = [Quantity(name, [node], (), {}) for name, node in nodes.items()]
-    predicted = draws_to_plot(result, count, wanted, points)
-    note = f" At {', '.join(f'{name} = {label_of(x)}' for name, x in held.items())}." if held else ""
-    return {name: found.curve for name, found in predicted.items()}, note
+@dataclass(frozen=True)
+class _View:
+    """A line or a plane through the domain."""
 
+    setup: Setup
+    grid: EvaluationGrid
+    held: Mapping[str, Any]
+    """Further coordinates at their middle, and other conditions as at the first reading."""
 
-def _panels(result: Result, nodes: Mapping[str, Node], grid: EvaluationGrid, count: int) -> list[Panel]:
-    draws, note = _draws(result, nodes, grid, count)
-    panels = []
-    for name, x in draws.items():
-        if len(grid.axes) == 1:
-            band = partial(_draw, grid, name, np.quantile(x, BAND, axis=0))
-            panels.append(Panel(f"{name}: the median and the 95% credible band.{note}", band))
-        else:
-            mean = partial(_draw, grid, name, x.mean(0), colours="viridis")
-            sd = partial(_draw, grid, f"sd of {name}", x.std(0, ddof=1))
-            panels.append(Panel(f"{name}: the posterior mean.{note}", mean))
-            panels.append(Panel(f"{name}: the posterior sd, from {len(x)} draws.{note}", sd))
-    return panels
+    @classmethod
+    def of(cls, setup: Setup, box: Mapping[str, tuple[float, float]], nodes: Sequence[Node], count: int) -> "_View":
+        varied = dict(list(box.items())[:2])
+        held = other_conditions(setup, [name for name in names_in(*nodes) if name not in box])
+        held |= {name: np.mean(ends) for name, ends in box.items() if name not in varied}
+        return cls(setup, grid_over(setup.model, varied, count if len(varied) > 1 else _ON_A_LINE, held), held)
 
+    @property
+    def note(self) -> str:
+        return f" At {', '.join(f'{name} = {label_of(x)}' for name, x in self.held.items())}." if self.held else ""
 
-def _draw(grid: EvaluationGrid, label: str, values: Floats, ax: Axes, colours: str = "magma_r") -> None:
-    """`values` are at the grid's points. On a line they may be the three rows of a band."""
-    (across, x), *others = grid.axes.items()
-    if not others:
-        rows = np.atleast_2d(values)
-        ax.fill_between(x, rows[0], rows[-1], color=BLUE, alpha=0.4, linewidth=0)
-        ax.plot(x, rows[len(rows) // 2], color=BLUE, linewidth=1)
-        label_axes(ax, across, label)
-        return
-    up, y = others[0]
-    image = ax.pcolormesh(x, y, grid.image(values).T, cmap=colours, shading="nearest")
-    label_axes(ax, across, up)
-    ax.set(xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))
-    inset = ax.inset_axes((0.4, 1.03, 0.55, 0.04))
-    bar = ax.figure.colorbar(image, cax=inset, orientation="horizontal", ticks=MaxNLocator(3), format="%.3g")
-    bar.ax.tick_params(labelsize=8, top=True, labeltop=True, bottom=False, labelbottom=False)
-    ax.text(0, 1.04, plain(label), transform=ax.transAxes)
+    def draws(self, result: Result, nodes: Mapping[str, Node], count: int) -> dict[str, Floats]:
+        points = self.grid.inside | {name: np.full(int(self.grid.mask.sum()), x) for name, x in self.held.items()}
+        predicted = draws_to_plot(
+            result, count, [Quantity(name, [node], (), {}) for name, node in nodes.items()], points
+        )
+        return {name: found.curve for name, found in predicted.items()}
+
+    def panels(self, name: str, draws: Floats) -> list[Panel]:
+        label = with_unit(self.setup.problem, name)
+        if len(self.grid.axes) == 1:
+            band = partial(self.draw, label, np.quantile(draws, BAND, axis=0))
+            return [Panel(f"{name}: the median and the 95% credible band.{self.note}", band)]
+        mean = partial(self.draw, label, draws.mean(0), cmap="viridis")
+        sd = partial(self.draw, f"sd of {label}", draws.std(0, ddof=1))
+        marks = " Dots mark the readings." if self._sensors() else ""
+        return [
+            Panel(f"{name}: the posterior mean.{self.note}{marks}", mean),
+            Panel(f"{name}: the posterior sd, from {len(draws)} draws.{self.note}", sd),
+        ]
+
+    def draw(self, label: str, values: Floats, ax: Axes, cmap: str = "magma_r", **limits: Any) -> None:
+        """`values` are at the grid's points. On a line they may be the three rows of a band."""
+        problem, ((across, x), *others) = self.setup.problem, self.grid.axes.items()
+        if not others:
+            rows = np.atleast_2d(values)
+            ax.fill_between(x, rows[0], rows[-1], color=BLUE, alpha=0.4, linewidth=0)
+            ax.plot(x, rows[len(rows) // 2], color=BLUE, linewidth=1)
+            label_axes(ax, with_unit(problem, across), label)
+            return
+        up, y = others[0]
+        image = ax.pcolormesh(x, y, self.grid.image(values).T, cmap=cmap, shading="nearest", **limits)
+        if sensors := self._sensors():
+            size = 14 if len(sensors[up]) < 200 else 4
+            ax.scatter(sensors[across], sensors[up], size, "white", edgecolors="black", linewidths=0.5)
+        label_axes(ax, with_unit(problem, across), with_unit(problem, up))
+        ax.set(xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))
+        if {across, up} <= set("xyzr") and 1 / _MOST_STRETCH <= np.ptp(x) / np.ptp(y) <= _MOST_STRETCH:
+            ax.set_aspect("equal", anchor="W")
+        # In inches from the axes' corner, so that the bar is the same whatever the proportions.
+        corner = ax.figure.dpi_scale_trans + ScaledTranslation(0, 1, ax.transAxes)  # type: ignore[arg-type]
+        inset = ax.inset_axes((1.7, 0.07, 1.6, 0.09), transform=corner)
+        bar = ax.figure.colorbar(image, cax=inset, orientation="horizontal", ticks=MaxNLocator(3), format="%.3g")
+        bar.ax.tick_params(labelsize=8, top=True, labeltop=True, bottom=False, labelbottom=False)
+        ax.text(0, 0.08, plain(label), transform=corner, fontsize=font_size_to_fit(label, 1.6))
+
+    def _sensors(self) -> Columns:
+        """Where the readings lie in the plane."""
+        observations, names = self.setup.likelihood.observations, list(self.grid.axes)
+        tables = [probe.points for o in observations for probe in o.probes.values()]
+        tables += [o.row_set.columns for o in observations if not o.probes]
+        placed = [(table, len(table[names[0]])) for table in tables if set(names) <= set(table)]
+        return thinned(distinct_rows(placed, names)[0], _MOST_SENSORS) if placed else {}

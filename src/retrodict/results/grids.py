@@ -1,13 +1,16 @@
 """Evenly spaced points over a model's domain, for maps and norms."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from retrodict.inference.model import Model
+from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
-from retrodict.numerics.points import lattice
+from retrodict.language.tree import Name, applications
+from retrodict.results.quantities import Quantity
 
 _POINTS_ALONG = {1: 201, 2: 45, 3: 13, 4: 7}
 
@@ -30,16 +33,39 @@ class EvaluationGrid:
         return image.squeeze()
 
 
-def box_grid(box: Mapping[str, tuple[float, float]], most_varied: int = 4) -> EvaluationGrid:
-    """Coordinates past the first `most_varied` are held at their middle."""
-    count = _POINTS_ALONG[min(len(box), most_varied)]
-    axes = {
-        name: np.linspace(*ends, count) if i < most_varied else np.array([np.mean(ends)])
-        for i, (name, ends) in enumerate(box.items())
-    }
-    return EvaluationGrid(axes, np.ones([len(axis) for axis in axes.values()], bool))
+def domain_grid(model: Model) -> EvaluationGrid:
+    return grid_over(model, model.signature.domain, _POINTS_ALONG[len(model.signature.domain)])
 
 
-def domain_grid(model: Model, most_varied: int = 4) -> EvaluationGrid:
-    grid = box_grid(model.signature.domain, most_varied)
-    return replace(grid, mask=model.contains(lattice(list(grid.axes.values()))).reshape(grid.mask.shape))
+def coordinates_of(setup: Setup, quantity: Quantity) -> dict[str, tuple[float, float]]:
+    """The range of each condition that it needs and that has one: from the domain, or else from a field."""
+    known = dict(setup.signature.domain)
+    for use in applications(quantity.nodes, setup.prior.unknowns):
+        if basis := setup.prior.unknowns[use.name].basis:
+            known |= {
+                a.name: ends
+                for a, ends in zip(use.args, basis.box, strict=True)
+                if isinstance(a, Name) and a.name not in known
+            }
+    return {name: ends for name, ends in known.items() if name in quantity.needs}
+
+
+def grid_over(
+    model: Model, box: Mapping[str, tuple[float, float]], count: int, held: Mapping[str, Any] | None = None
+) -> EvaluationGrid:
+    """With `count` points along each coordinate. If it spans the model's space, what lies outside that is masked."""
+    axes, domain = {name: np.linspace(*ends, count) for name, ends in box.items()}, model.signature.domain
+    grid = EvaluationGrid(axes, np.ones([count] * len(axes), bool))
+    # The region is the same at all times.
+    known = {name: ends[0] for name, ends in domain.items() if name.lower() in ("t", "time")}
+    known |= {**(held or {}), **grid.inside}
+    if not (axes and domain and set(domain) <= set(known)):
+        return grid
+    points = np.column_stack([np.broadcast_to(known[name], grid.mask.size) for name in domain])
+    return EvaluationGrid(axes, model.contains(points).reshape(grid.mask.shape))
+
+
+def other_conditions(setup: Setup, names: Iterable[str]) -> dict[str, Any]:
+    """For conditions that a grid does not vary, their values at the first reading that has them."""
+    firsts = {name: c[0] for o in reversed(setup.likelihood.observations) for name, c in o.row_set.columns.items()}
+    return {name: firsts[name] for name in names if name in firsts}

@@ -10,7 +10,7 @@ from retrodict.errors import ProblemError, choices, listing, located
 from retrodict.inference.setup import Setup
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.parser import parse
-from retrodict.language.tree import Node, names_in
+from retrodict.language.tree import Name, Node, names_in, symbols_in, with_children
 from retrodict.likelihood.observation import Observation
 from retrodict.numerics.rows import Columns
 from retrodict.priors.distributions.spec import DistributionSpec
@@ -53,6 +53,18 @@ def quantities(setup: Setup, what: str | Sequence[str] | None = None) -> list[Qu
     return [_named(text, observed, setup) for text in ([what] if isinstance(what, str) else what)]
 
 
+def distributed(setup: Setup) -> list[str]:
+    """The unknown functions: the fields, and the definitions that spread an array of unknowns over the domain."""
+    prior, found = setup.prior, [name for name, unknown in setup.prior.unknowns.items() if unknown.basis]
+    for name in setup.resolver.written:
+        node = setup.resolver.definitions[name]
+        if symbols_in(node) & set(prior.shapes) and set() < set(_columns_in([node], setup)) <= set(
+            setup.signature.domain
+        ):
+            found.append(name)
+    return found
+
+
 def possible(wanted: Sequence[Quantity], columns: Columns, every: bool) -> list[Quantity]:
     """The quantities that the columns suffice for. It is an error if there is none, or if `every` one was asked for."""
     lacking = {q: [name for name in q.needs if name not in columns and name not in q.defaults] for q in wanted}
@@ -67,6 +79,8 @@ def _named(text: str, observed: Mapping[str, Quantity], setup: Setup) -> Quantit
         return observed[text]
     with located(f"what={text!r}"):
         node = expand_derivatives(setup.resolver.resolve(parse(text)))
+        if text in setup.prior.unknowns and setup.prior.unknowns[text].basis:  # Over a state, and not at it.
+            node = with_children(node, tuple(map(Name, setup.resolver.functions[text])))
         for name in _columns_in([node], setup):
             if name not in conditions_of(setup):
                 options = [*observed, *setup.resolver.functions, *setup.problem.define, *setup.problem.parameters]

@@ -11,8 +11,6 @@ from retrodict.language.arrays import Floats
 from retrodict.models.equations.shapes import Shape
 
 MAX_COORDINATES = 4
-PART = "part"
-"""The name that tests which region of a mesh a point is in."""
 _ROUNDING = 1e-9  # Of a coordinate's span.
 NEAR_OUTLINE = 1e-3  # Of the box: sensors on a curved edge are written with few digits.
 _TRIAL_POINTS = 4096  # For the share of a face that lies in the region.

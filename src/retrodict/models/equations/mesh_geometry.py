@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,13 +11,15 @@ import numpy as np
 
 from retrodict.errors import ProblemError, choices, located
 from retrodict.language.arrays import Floats
-from retrodict.language.tree import Name, Text, walk
-from retrodict.models.equations.geometry import NEAR_OUTLINE, PART, Face, Geometry
-from retrodict.models.equations.statements import Line
+from retrodict.language.resolver import PART
+from retrodict.models.equations.geometry import NEAR_OUTLINE, Face, Geometry
 from retrodict.models.meshes.mesh import Mesh
 from retrodict.models.meshes.reading import checked_mesh, read_mesh_file
 from retrodict.problem.problem import Problem, StoredFile
-from retrodict.problem.settings import from_mapping
+from retrodict.problem.settings import as_tuple, from_mapping
+
+_QUOTED = r"""['"‘“]([^'"’”]+)['"’”]"""
+_PART_TEST = re.compile(rf"\b{PART}\s*(?:[=!]=|≠)\s*{_QUOTED}|{_QUOTED}\s*(?:[=!]=|≠)\s*{PART}\b")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,18 +40,14 @@ class MeshFile:
         with located(f"[model] mesh ({file})"):
             self.contents = file.contents if isinstance(file, StoredFile) else read_mesh_file(problem.path(file))
             self.mesh = checked_mesh(self.contents)
+        self.mesh = self._with_parts_used(problem)
         self.domain = dict(zip("xyz", map(tuple, self.mesh.extent.T.tolist()), strict=False))
         self._time = next(iter(others := problem.model.get("domain", {})), None)
         if len(others) > 1 or self._time in ("x", "y", "z"):
             raise ProblemError("Beside a mesh, [model] domain gives only the time, as in domain = { t = [0, 10] }.")
 
-    def geometry(self, domain: Mapping[str, tuple[float, float]], lines: Sequence[Line]) -> "MeshGeometry":
-        """Its mesh keeps only the parts that the lines name, and those must not overlap."""
-        parts = {name: self.mesh.parts[name] for line in lines for name in self._parts_in(line)}
-        for first, second in itertools.combinations(parts, 2):
-            if len(np.intersect1d(parts[first], parts[second])):
-                raise ProblemError(f"[model] mesh: the parts {first!r} and {second!r} overlap. Use just one of them.")
-        mesh = replace(self.mesh, parts=parts)
+    def geometry(self, domain: Mapping[str, tuple[float, float]]) -> "MeshGeometry":
+        mesh = self.mesh
         named = {**mesh.boundaries, "boundary": mesh.outer_facets}
         return MeshGeometry(
             domain=domain,
@@ -58,16 +57,28 @@ class MeshFile:
             mesh=mesh,
         )
 
-    def _parts_in(self, line: Line) -> Iterator[str]:
-        for node in walk(*line.nodes):
-            if Name(PART) in node.children or (node is Name(PART) and node in line.nodes):
-                names = [child.value for child in node.children if isinstance(child, Text)]
-                if not names:
-                    raise ProblemError(f"{line.label}: compare `part` with a name in quotes, as in part == 'brick'.")
-                if names[0] not in self.mesh.parts:
-                    hint = choices(names[0], self.mesh.parts) if self.mesh.parts else " It names none."
-                    raise ProblemError(f"{line.label}: the mesh has no part {names[0]!r}.{hint}")
-                yield names[0]
+    def part_at(self, args: Sequence[Floats], orders: tuple[int, ...]) -> np.ndarray:
+        points = np.column_stack(np.broadcast_arrays(*map(np.atleast_1d, args)))
+        return self.mesh.labels[self.mesh.locate(points, NEAR_OUTLINE).cells]
+
+    def _with_parts_used(self, problem: Problem) -> Mesh:
+        """A point has one part, so those that the problem names must not overlap."""
+        texts = {f"[define] {name}": text for name, text in problem.define.items()}
+        texts |= {f"[[data]] {i}": str(list(as_tuple(data.observe))) for i, data in enumerate(problem.data, 1)}
+        texts |= {
+            f"[model] equations, line {i}": x for i, x in enumerate(as_tuple(problem.model.get("equations", ())), 1)
+        }
+        known, used = self.mesh.parts, {}
+        for place, text in texts.items():
+            for match in _PART_TEST.finditer(str(text)):
+                if (name := match[1] or match[2]) not in known:
+                    hint = choices(name, known) if known else " It names none."
+                    raise ProblemError(f"{place}: the mesh has no part {name!r}.{hint}")
+                used[name] = known[name]
+        for first, second in itertools.combinations(used, 2):
+            if len(np.intersect1d(used[first], used[second])):
+                raise ProblemError(f"[model] mesh: the parts {first!r} and {second!r} overlap. Use just one of them.")
+        return replace(self.mesh, parts={name: cells for name, cells in known.items() if name not in used} | used)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

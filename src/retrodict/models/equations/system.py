@@ -15,11 +15,12 @@ from retrodict.language.arrays import Floats
 from retrodict.language.indexing import check_indices, just_inside
 from retrodict.language.parser import NAME, parse, parse_equation
 from retrodict.language.printer import show
+from retrodict.language.resolver import PART
 from retrodict.language.tree import ONE, Apply, Name, Node, Number, applications, is_call, names_in, symbols_in, walk
 from retrodict.likelihood.signature import Probe, Signature, distinct_points
 from retrodict.models.equations.dosing import Dosing
 from retrodict.models.equations.dynamics import read_histories, read_jump, resting, resting_test
-from retrodict.models.equations.geometry import MAX_COORDINATES, PART, Geometry
+from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
 from retrodict.models.equations.shapes import read_region, read_shape
 from retrodict.models.equations.statements import (
     PAST,
@@ -31,6 +32,7 @@ from retrodict.models.equations.statements import (
     normal_name,
     read_line,
 )
+from retrodict.priors.prior import Lookup
 from retrodict.problem.dataset import compared_with_text, label_of
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, from_mapping
@@ -207,7 +209,7 @@ class System:
     def _geometry(self, keys: _ModelKeys, lines: Sequence[Line]) -> Geometry:
         domain = {name: self._range(name, ends) for name, ends in keys.domain.items()}
         if self.mesh_file:
-            return self.mesh_file.geometry(domain, lines)
+            return self.mesh_file.geometry(domain)
         periodic = as_tuple(keys.periodic)
         for name in set(periodic) - set(domain):
             raise ProblemError(f"[model] periodic: {name!r} is not a coordinate.{did_you_mean(name, domain)}")
@@ -292,6 +294,16 @@ class EquationModel(Model):
     """What the solver and the B-PINNs have in common as models."""
 
     system: System
+
+    def terms(self) -> list[Node]:
+        return [self.signature.with_every_condition(equation.residual) for equation in self.system.equations]
+
+    def lookups(self) -> Mapping[str, Lookup]:
+        file = self.system.mesh_file
+        return {PART: Lookup(self.system.geometry.space, file.part_at)} if file else {}
+
+    def mesh(self, most_vertices: int) -> Any:
+        return self.system.mesh_file and self.system.mesh_file.mesh.refined_to(most_vertices)
 
     def identity(self) -> State:
         return {"mesh": self.system.mesh_file.contents} if self.system.mesh_file else {}

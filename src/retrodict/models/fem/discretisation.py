@@ -10,8 +10,9 @@ from scipy import sparse
 
 from retrodict.language.algebra import differentiate
 from retrodict.language.program import Program
+from retrodict.language.resolver import PART
 from retrodict.language.tree import ZERO, Name, Node, Number, names_in
-from retrodict.models.equations.geometry import PART, Face
+from retrodict.models.equations.geometry import Face
 from retrodict.models.equations.statements import normal_name
 from retrodict.models.fem.space import Patch, Space
 from retrodict.models.fem.sparse_lu import Pattern
@@ -67,7 +68,7 @@ class Discretisation:
     def columns(self, cells: np.ndarray, points: np.ndarray) -> Columns:
         """The coordinates, and the name of the part, at points (piece, point, axis)."""
         found = dict(zip(self.form.space, points.reshape(-1, points.shape[-1]).T, strict=True))
-        return found | ({PART: np.repeat(self._mesh.labels[cells], points.shape[1])} if self._mesh.parts else {})
+        return found | ({PART: np.repeat(self._mesh.labels[cells], points.shape[1])} if self.form.uses_parts else {})
 
     def jacobian(self, integrands: Integrands) -> dict[tuple[int, int, int, int, int], Node]:
         """Their derivatives. Each key is an integrand's, then the same for a state, and then its order in time."""

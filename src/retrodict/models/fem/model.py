@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from retrodict.models.equations.system import System
 from retrodict.models.fem.adjoint import Adjoint
 from retrodict.models.fem.backend import MAX_UNKNOWNS, FiniteElements
 from retrodict.models.fem.hierarchy import Hierarchy
+from retrodict.models.fem.meshing import shaped_mesh
 from retrodict.models.fem.variation import Variation
 from retrodict.models.fem.weak_form import WeakForm
 from retrodict.models.solver.accuracy import LARGEST_SHIFT, finer
@@ -64,6 +66,13 @@ class ElementModel(Solver):
         hierarchy.at(1 if hierarchy.is_fixed else 0.125)  # Refuses conditions that do not cover the boundary.
         backend = partial(FiniteElements, form, degree)
         return cls(signature=system.signature(), traits=_TRAITS, system=system, make_backend=backend)
+
+    def mesh(self, most_vertices: int) -> Any:
+        geometry = self.system.geometry
+        if self.system.mesh_file or not geometry.region:
+            return super().mesh(most_vertices)
+        spans = (geometry.high - geometry.low)[geometry.plane]
+        return shaped_mesh(geometry, 8 * (spans.prod() / most_vertices) ** 0.5, 4)
 
     def prepare(self, scope: Scope, state: State, context: Context) -> Prepared:
         bind = partial(self.bound, scope=scope, context=context)

@@ -8,8 +8,8 @@ import numpy as np
 from retrodict.language.algebra import call
 from retrodict.language.arrays import Floats
 from retrodict.language.program import Program
+from retrodict.language.resolver import PART
 from retrodict.language.tree import Apply, Node, Number, is_call, symbols_in, walk
-from retrodict.models.equations.geometry import PART
 from retrodict.models.equations.system import System
 from retrodict.models.solver.shared.backend import Request
 from retrodict.numerics.rows import take

@@ -15,6 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import connected_components
 
 from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, plug_in, solved_for, sum_of
+from retrodict.language.resolver import PART
 from retrodict.language.tree import (
     ONE,
     ZERO,
@@ -30,7 +31,7 @@ from retrodict.language.tree import (
     transform,
     walk,
 )
-from retrodict.models.equations.geometry import PART, Face
+from retrodict.models.equations.geometry import Face
 from retrodict.models.equations.statements import Statement, normal_name
 from retrodict.models.equations.system import System
 from retrodict.models.solver.shared.form import Unsolvable, miscounted
@@ -59,6 +60,7 @@ class WeakForm:
     def __init__(self, system: System) -> None:
         self.system, self.space, self.time = system, system.geometry.space, system.geometry.time
         self._check_kind()
+        self.uses_parts = bool(system.mesh_file) and PART in names_in(*system.roots)
         equations = self._paired()
         split = [self._conservative(equation) for equation in equations]
         self.fluxes = [fluxes for fluxes, _ in split]
@@ -155,7 +157,9 @@ class WeakForm:
         return [system.equations[index] for index in chosen]
 
     def _steps_in_space(self, root: Node) -> bool:
-        return PART in names_in(root) or any(self.system.steps([root], name) for name in self.space)
+        return (self.uses_parts and PART in names_in(root)) or any(
+            self.system.steps([root], name) for name in self.space
+        )
 
     def _conservative(self, equation: Statement) -> tuple[list[Node], Node]:
         """The flux along each axis, and the rest."""

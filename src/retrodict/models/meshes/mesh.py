@@ -128,6 +128,10 @@ class Mesh:
         boundaries = {name: np.flatnonzero(np.isin(within, facets)) for name, facets in self.boundaries.items()}
         return Mesh(finer.topology, parts, boundaries, curved)
 
+    def refined_to(self, most_vertices: int) -> "Mesh":
+        is_fine = self.topology.p.shape[1] * 2**self.dimension > most_vertices
+        return self if is_fine else self.refined().refined_to(most_vertices)
+
     @cached_property
     def _boxes(self) -> tuple[Floats, Floats, list[tuple[np.ndarray, KDTree]]]:
         """The middles and half-widths of the cells' bounding boxes, and a tree for each octave of size."""

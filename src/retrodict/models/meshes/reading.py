@@ -9,7 +9,7 @@ from pathlib import Path
 import meshio
 import numpy as np
 import skfem
-from skfem.io.meshio import INV_HEX_MAPPING
+from skfem.io.meshio import HEX_MAPPING, INV_HEX_MAPPING
 
 from retrodict.errors import ProblemError, listing
 from retrodict.language.arrays import Floats
@@ -121,6 +121,14 @@ def checked_mesh(plain: State) -> Mesh:
     )
     check_cells(mesh)
     return mesh
+
+
+def as_meshio(mesh: Mesh) -> tuple[Floats, tuple[str, np.ndarray]]:
+    """The vertices in three coordinates, and the kind and the corners of the cells."""
+    kind = next(name for name, topology in _TOPOLOGIES.items() if isinstance(mesh.topology, topology))
+    points, cells = np.zeros((mesh.topology.p.shape[1], 3)), mesh.topology.t.T
+    points[cells, : mesh.dimension] = mesh.nodes[:, : cells.shape[1]]
+    return points, (kind, cells[:, HEX_MAPPING[:8]] if kind == "hexahedron" else cells)
 
 
 def _facets_of(named: np.ndarray, facets: np.ndarray, topology: skfem.Mesh) -> np.ndarray:
