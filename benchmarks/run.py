@@ -4,13 +4,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from fields import race_membrane, time_large_fields
 from likelihoods import compare_likelihoods
 from networks import NETWORKS, compare_networks
 from races import RACES, race
 from tour import STOPS, tour
 from workers import compare_workers
 
-PARTS = ["races", "tour", "workers"]
+PARTS = ["races", "tour", "workers", "large_fields", "membrane"]
 
 
 def main():
@@ -22,6 +23,7 @@ def main():
     parser.add_argument("--data", type=Path, metavar="DIR", help="race on the tables in DIR/NAME/, such as real data")
     parser.add_argument("--boehm", type=Path, metavar="DIR", help="only race AMICI, on this PEtab problem's folder")
     parser.add_argument("--deepxde", metavar="PYTHON", help=f"only race DeepXDE in this Python: {', '.join(NETWORKS)}")
+    parser.add_argument("--metropolis-seconds", type=float, default=900, metavar="S", help="for the membrane's peer")
     arguments = parser.parse_args()
     if arguments.boehm:
         compare_likelihoods(arguments.boehm, arguments.seed)
@@ -38,6 +40,10 @@ def main():
             compare_networks(networks, Path(scratch), arguments.seed, arguments.deepxde)
         if "workers" in names:
             compare_workers(Path(scratch), arguments.seed)
+        if "large_fields" in names:
+            time_large_fields(Path(scratch), arguments.seed)
+        if "membrane" in names:
+            race_membrane(Path(scratch), arguments.seed, arguments.metropolis_seconds)
 
 
 if __name__ == "__main__":

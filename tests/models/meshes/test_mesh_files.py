@@ -114,7 +114,11 @@ def test_a_stored_fit_needs_no_mesh_file_and_knows_its_parts(tmp_path):
 
 @pytest.mark.slow
 def test_the_audit_compares_a_mesh_with_the_network(tmp_path):
-    equations = [line.replace("k*", "") for line in EQUATIONS]
-    posterior = rd.fit(wall(layered_wall(tmp_path / "wall.msh"), equations, k="1"), audit=True)
-    assert posterior["q"].mean() == pytest.approx(6, abs=0.01)
-    assert posterior.info["audit"]["converged"] and posterior.info["audit"]["differences"]["q"]["largest"] < 0.3
+    """u = (4 - x²)/2k."""
+    equations = ["-k*(d(u, x, x) + d(u, y, y)) = 1", "d(u, normal) = 0 at hot", *EQUATIONS[2:]]
+    model = {"mesh": layered_wall(tmp_path / "wall.msh"), "states": "u", "equations": equations}
+    x, y = np.random.default_rng(0).uniform(0, [[2], [1]], (2, 20))
+    data = rd.Data({"x": x, "y": y, "seen": (4 - x**2) / 4}, observe="seen ~ normal(u, 0.02)")
+    posterior = rd.fit(rd.Problem(parameters={"k": "lognormal(0, 1)"}, model=model, data=data), audit=True)
+    assert posterior["k"].mean() == pytest.approx(2, abs=0.002)
+    assert posterior.info["audit"]["converged"] and posterior.info["audit"]["differences"]["k"]["largest"] < 0.3

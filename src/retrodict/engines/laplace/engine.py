@@ -58,7 +58,7 @@ class Laplace:
                 return corrected
             faults = [
                 "These are draws from a normal approximation, which sampling did not confirm: the log of its ratio to "
-                f"the posterior has an sd of {min(spread, 1e6):.2g}. The modes are right, and the intervals rough. "
+                f"the posterior has an sd of {min(spread, 1e6):.2g}. Take its intervals as rough. "
                 'For the posterior itself, leave the engine to "auto".'
             ]
         return mixture.draws(context, details, faults, (None, None))

@@ -13,14 +13,15 @@ from retrodict.engines.optimise.search import find_modes
 from retrodict.errors import ProblemError
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.modes import NEGLIGIBLE_ESTIMATE, Mode
+from retrodict.numerics.modes import NEGLIGIBLE_ESTIMATE, Mode, valley_between
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-TOLERANCE = 1e-3  # In nats: what a full step may still promise.
+TOLERANCE = 5e-3  # In nats: what a full step may still promise, which puts the mode within a tenth of an sd.
 _MOST_HESSIANS, _STEPS_BETWEEN, _MOST_HALVINGS = 40, 12, 20
 _LONGEST_STEP = 3.0  # In prior sds along any one informed direction. Further, a linear model says little.
 _MOST_STARTS, _SEARCH_SECONDS = 8, 3.0
+_IMPASSABLE = 30.0  # In nats. A straight line overstates the valley where a ridge bends.
 _SAME_MODE = 1.0  # In sds of the approximation.
 _RUGGED = "The posterior has many separate modes, and some may have been missed. Narrow the priors, or give a `start`."
 
@@ -54,7 +55,8 @@ def find_peaks(
     earlier, fixed = target.refinable.earlier if target.refinable else None, np.array(held, int)
     first = target.prior.start() if earlier is None else earlier[0]
     runs = 10 * (min(target.likelihood.num_readings, target.dimension) + 8 * _STEPS_BETWEEN)
-    least, found, arrivals = affordable(target, _SEARCH_SECONDS / runs, 1, _MOST_STARTS), list[Peak](), list[int]()
+    least, found = affordable(target, _SEARCH_SECONDS / runs, 1, _MOST_STARTS), list[Peak]()
+    basins, arrivals = list[int](), list[int]()  # The basin of each peak, and that which each climb came to.
 
     def climbed(rng: Generator) -> State:
         z = target.prior.sample(rng, 1)[0] if arrivals else first.copy()
@@ -64,15 +66,28 @@ def find_peaks(
 
     def is_in_doubt() -> bool:
         """A best peak that only one climb came to may not be the best there is."""
-        return len(found) > 1 and arrivals.count(int(np.argmax([peak.log_mass for peak in found]))) < 2
+        return len(set(basins)) > 1 and arrivals.count(basins[np.argmax([peak.log_mass for peak in found])]) < 2
 
     while len(arrivals) < least or (is_in_doubt() and len(arrivals) < 4 * least):
         state = context.once(f"climb {len(arrivals)}", climbed)
-        arrivals.append(state.get("known", len(found)))
-        if "known" not in state:
-            found.append(Peak(LowRankNormal(**state["normal"]), state["log_density"], state["is_reached"]))
+        if "known" in state:
+            arrivals.append(basins[state["known"]])
+            continue
+        found.append(Peak(LowRankNormal(**state["normal"]), state["log_density"], state["is_reached"]))
+        kin = (basin for basin, peak in zip(basins, found, strict=False) if not are_apart(derivatives, peak, found[-1]))
+        basins.append(next(kin, len(basins)))
+        arrivals.append(basins[-1])
     doubt, heaviest = _RUGGED if is_in_doubt() else None, max(peak.log_mass for peak in found)
     return sorted((p for p in found if p.log_mass > heaviest - NEGLIGIBLE_ESTIMATE), key=lambda p: -p.log_mass), doubt
+
+
+def are_apart(derivatives: Derivatives, one: Peak, other: Peak) -> bool:
+    """Whether the valley between them is too deep for a chain to cross."""
+    level, ends = (
+        min(one.log_density, other.log_density) - _IMPASSABLE,
+        (one.normal.mean[None], other.normal.mean[None]),
+    )
+    return bool(valley_between(derivatives.log_posterior, *ends, level, [0.25, 0.5, 0.75])[0])
 
 
 def _as_peak(mode: Mode) -> Peak:
@@ -112,7 +127,7 @@ def _climb(
             if gradient @ step < TOLERANCE / 4 or not context.runs_left:
                 break
             step /= max(1.0, np.abs(normal.directions @ step).max(initial=0) / _LONGEST_STEP)
-            for _ in range(_MOST_HALVINGS):
+            for halvings in range(_MOST_HALVINGS):  # noqa: B007
                 trial, slope = _level_and_gradient(derivatives, z + step)
                 if trial > level + 0.1 * gradient @ step:
                     break
@@ -123,6 +138,8 @@ def _climb(
             pairs += [(step, gradient - slope)] * bool(step @ (gradient - slope) > 0)
             z, level, gradient = z + step, trial, slope
             context.best.offer(z[None], np.array([level - len(z) * np.log(2 * np.pi) / 2]))
+            if halvings > 1:  # The Hessian no longer describes this place.
+                break
         if level == before:
             return Peak(whole or normal, level, bool(is_reached))
     raise AssertionError("The last round takes no step.")

@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from retrodict.engines.laplace.derivatives import Derivatives, has_gradient
 from retrodict.engines.laplace.dynamics import Chains
-from retrodict.engines.laplace.gauss_newton import find_peaks
+from retrodict.engines.laplace.gauss_newton import are_apart, find_peaks
 from retrodict.engines.laplace.low_rank import LowRankNormal
 from retrodict.engines.laplace.metric import fitted, mean_curvature
 from retrodict.engines.nuts.diagnostics import WATCHED_ESS, Assessment, field_terms, mixing
@@ -19,7 +19,7 @@ from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws, num_kept, only_nuts
 from retrodict.inference.target import Target, completed, reported
 from retrodict.language.arrays import Floats
-from retrodict.numerics.modes import NEGLIGIBLE_DENSITY, valley_between
+from retrodict.numerics.modes import NEGLIGIBLE_DENSITY
 from retrodict.numerics.rows import joined, thinned
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
@@ -34,7 +34,6 @@ _WINDOWS = (6, 10, 16, 30, 50, 12)
 """Transitions of the warm-up. The metric is fitted after each but the last, which only tunes the step."""
 _STRIDE, _NUM_WATCHED = 20, 10
 _HESSIAN_SECONDS, _MOST_SEARCHED = 2.0, 16
-_IMPASSABLE = 30.0  # In nats: the depth of a valley between modes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +79,7 @@ class _Run:
         normals = [peaks[chain * len(peaks) // NUM_CHAINS].normal for chain in range(NUM_CHAINS)]
         modes = np.array([normal.mean for normal in normals])
         offsets = np.array([normal.scaled(rng.standard_normal(prior.dimension)) for normal in normals])
-        level = self.derivatives.log_posterior(modes) - _IMPASSABLE
-        if len(peaks) > 1 and valley_between(self.derivatives.log_posterior, modes[:1], modes, level, [0.5]).any():
+        if any(are_apart(self.derivatives, peaks[0], peak) for peak in peaks[1:]):
             doubt = doubt or f"The posterior has {len(peaks)} separate modes, which chains cannot cross. Rule some out."
         if doubt:
             return {"done": True, "early": modes + offsets, "doubt": doubt}

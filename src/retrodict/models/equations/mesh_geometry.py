@@ -18,6 +18,7 @@ from retrodict.models.meshes.reading import checked_mesh, read_mesh_file
 from retrodict.problem.problem import Problem, StoredFile
 from retrodict.problem.settings import as_tuple, from_mapping
 
+_ROUNDING = 1e-7  # Of the mesh's extent.
 _QUOTED = r"""['"‘“]([^'"’”]+)['"’”]"""
 _PART_TEST = re.compile(rf"\b{PART}\s*(?:[=!]=|≠)\s*{_QUOTED}|{_QUOTED}\s*(?:[=!]=|≠)\s*{PART}\b")
 
@@ -56,6 +57,12 @@ class MeshFile:
             region=lambda points: mesh.locate(points).cells >= 0,
             mesh=mesh,
         )
+
+    def least_covered(self, faces: Sequence[Face]) -> int:
+        """The fewest of the faces that any outer facet lies on."""
+        mesh, space = self.mesh, list(self.domain)
+        on_side = [face for face in faces if self._time not in dict(face.fixed)]
+        return int(np.min(sum(np.isin(mesh.outer_facets, facets_on(face, mesh, space)) for face in on_side)))
 
     def part_at(self, args: Sequence[Floats], orders: tuple[int, ...]) -> np.ndarray:
         points = np.column_stack(np.broadcast_arrays(*map(np.atleast_1d, args)))
@@ -99,6 +106,20 @@ class MeshGeometry(Geometry):
 
     def _on_outline(self, points: Floats, normals: Floats) -> tuple[Floats, Floats]:
         return points, normals
+
+
+def is_at(face: Face, points: Floats, mesh: Mesh, space: Sequence[str]) -> np.ndarray:
+    """Which points (..., axis) have the coordinates that the face fixes."""
+    found, spans = np.ones(points.shape[:-1], bool), np.ptp(mesh.extent, axis=0)
+    for name, place in face.fixed:
+        found &= np.abs(points[..., space.index(name)] - place) <= _ROUNDING * spans[space.index(name)]
+    return found
+
+
+def facets_on(face: Face, mesh: Mesh, space: Sequence[str]) -> np.ndarray:
+    corners = mesh.topology.facets
+    facets = mesh.boundaries.get(face.shape, mesh.outer_facets) if face.shape else np.arange(corners.shape[1])
+    return facets[is_at(face, mesh.topology.p.T[corners[:, facets]], mesh, space).all(0)]
 
 
 @dataclass(frozen=True, eq=False)

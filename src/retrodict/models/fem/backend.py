@@ -19,6 +19,7 @@ from retrodict.models.equations.statements import STEPS
 from retrodict.models.fem.discretisation import Discretisation
 from retrodict.models.fem.hierarchy import Hierarchy
 from retrodict.models.fem.solution import NUM_STAGES, Experiment, Reading, Solution
+from retrodict.models.fem.sparse_lu import MOST_IN_LANES
 from retrodict.models.fem.timing import Zone, interpolation, zones
 from retrodict.models.fem.variation import Variation, variation
 from retrodict.models.fem.weak_form import WeakForm
@@ -33,6 +34,7 @@ MAX_UNKNOWNS = {1: 400_000, 2: 600_000, 3: 60_000}
 _REACH = 0.05  # Of the mesh's extent. Points are checked against the true region, which a coarse mesh only approaches.
 _FIRST_STEPS, _MOST_FIRST_STEPS, _LEAST_IN_ZONE = 8, 4096, 6
 _NEGLIGIBLE = 1e-4  # An error of the steps, as a share of the answers, that is not worth balancing against the mesh's.
+_IN_CACHE = 500_000  # Entries of the factors.
 _WORTH_THREADS = 2e-3  # Seconds for a block of draws.
 
 
@@ -112,7 +114,9 @@ class FiniteElements(Backend):
         num_stages = NUM_STAGES * refinement * (self._num_steps + _LEAST_IN_ZONE) if form.time else 1
         iterations = 1 if form.is_linear else 3 if form.time else 8
         num_factored = min(num_stages, 3) if form.is_linear else num_stages * iterations
-        return 6e-10 * (num_factored * factoring + num_stages * iterations * solving) / costs.USUAL_LANES
+        stored = size * count**2 * fill
+        slowing = 1 if stored < _IN_CACHE else 2.5 if stored < MOST_IN_LANES else 10
+        return 6e-10 * slowing * (num_factored * factoring + num_stages * iterations * solving) / costs.USUAL_LANES
 
     def can_refine_to(self, refinement: float) -> bool:
         hierarchy, form = self.hierarchy, self.weak_form

@@ -12,15 +12,13 @@ from retrodict.language.algebra import differentiate
 from retrodict.language.program import Program
 from retrodict.language.resolver import PART
 from retrodict.language.tree import ZERO, Name, Node, Number, names_in
-from retrodict.models.equations.geometry import Face
+from retrodict.models.equations.mesh_geometry import facets_on, is_at
 from retrodict.models.equations.statements import normal_name
 from retrodict.models.fem.space import Patch, Space
 from retrodict.models.fem.sparse_lu import Pattern
 from retrodict.models.fem.weak_form import Condition, Integrands, WeakForm
 from retrodict.models.solver.shared.form import Unsolvable
 from retrodict.numerics.rows import Columns, members, number_rows
-
-_ROUNDING = 1e-7  # Of the mesh's extent.
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,22 +104,13 @@ class Discretisation:
         rows[self._is_free], rows[~self._is_free] = self.pattern.places, np.arange(self.num_free, self.size)
         return rows
 
-    def _is_at(self, face: Face, points: np.ndarray) -> np.ndarray:
-        is_at, spans = np.ones(points.shape[:-1], bool), np.ptp(self._mesh.extent, axis=0)
-        for name, place in face.fixed:
-            axis = self.form.space.index(name)
-            is_at &= np.abs(points[..., axis] - place) <= _ROUNDING * spans[axis]
-        return is_at
-
     def _facets_of(self, condition: Condition) -> np.ndarray:
         mesh, found = self._mesh, []
         for face in condition.faces:
-            facets = np.arange(mesh.topology.facets.shape[1])
-            if face.shape:
-                # Of a shape that cuts the region, only the part that bounds it counts.
-                facets = mesh.boundaries.get(face.shape, mesh.outer_facets)
-                facets = facets if self.form.system.mesh_file else np.intersect1d(facets, mesh.outer_facets)
-            found.append(facets[self._is_at(face, mesh.topology.p.T[mesh.topology.facets[:, facets]]).all(0)])
+            facets = facets_on(face, mesh, self.form.space)
+            # Of a shape that cuts the region, only the part that bounds it counts.
+            is_cut = face.shape and not self.form.system.mesh_file
+            found.append(np.intersect1d(facets, mesh.outer_facets) if is_cut else facets)
         facets = np.unique(np.concatenate(found))
         if condition.state is None and not (len(facets) and np.isin(facets, mesh.outer_facets).all()):
             raise Unsolvable(f"{condition.line} gives a flux at a place that is not a side of the region")
@@ -133,7 +122,7 @@ class Discretisation:
         nodes = self.space.nodes_of(self._facets[condition])
         for face in [face for face in condition.faces if len(face.fixed) + bool(face.shape) > 1]:
             on_shape = self.space.nodes_of(self._mesh.boundaries.get(face.shape or "", self._mesh.outer_facets))
-            nodes |= self._is_at(face, self.space.node_points) & (on_shape | (not face.shape))
+            nodes |= is_at(face, self.space.node_points, self._mesh, self.form.space) & (on_shape | (not face.shape))
         if not nodes.any() and isinstance(condition.test, Number):
             raise Unsolvable(f"the mesh has no side or node at the place of {condition.line}")
         return nodes

@@ -18,7 +18,7 @@ from retrodict.compiled.kernel import Arguments, Kernel, Threads, each_block
 from retrodict.language.arrays import Floats
 
 _MOST_GROWTH = 1e6  # Of a pivot's terms over the largest entry of its row and column: the digits that may be lost.
-_MOST_IN_LANES = 4_000_000  # Entries of the factors, which take 64 bytes each.
+MOST_IN_LANES = 8_000_000  # Entries of the factors, which take 64 bytes each.
 _WORTH_SUPERNODES = 3e7  # Multiplications, past which SuperLU is the quicker for one matrix.
 
 
@@ -72,7 +72,7 @@ class Pattern:
         return PivotedFactors(self, entries, count)
 
     def in_lanes(self, count: int) -> bool:
-        return self.factor_size <= _MOST_IN_LANES and (count > 1 or self.num_operations < _WORTH_SUPERNODES)
+        return self.factor_size <= MOST_IN_LANES and (count > 1 or self.num_operations < _WORTH_SUPERNODES)
 
     def matrix(self, entries: Floats) -> sparse.csc_array:
         """Of one lane."""

@@ -12,6 +12,7 @@ from scipy import sparse
 from retrodict.language.arrays import Floats
 
 _OVERSAMPLING = 3  # Nodes to half the shortest wave. That wave is then wrong by 0.2%, and longer ones by far less.
+_WORTH_COMPARING = 20_000
 _SPLINES = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
 
 
@@ -55,7 +56,9 @@ class SineTransform:
 
 def _along_axes(tables: Sequence[Floats], lattice: Floats) -> Floats:
     """The Kronecker product of the tables, times a matrix."""
-    done, count = 1, lattice.shape[1]
-    for table in tables:
-        lattice, done = table @ lattice.reshape(done, table.shape[1], -1), done * len(table)
-    return lattice.reshape(done, count)
+    count = lattice.shape[1]
+    if count > 1 and len(lattice) > _WORTH_COMPARING and (lattice == lattice[:, :1]).all():  # One draw in every lane.
+        return np.repeat(_along_axes(tables, lattice[:, :1].copy()), count, axis=1)
+    for table in tables:  # Each product moves the first axis to the end.
+        lattice = lattice.reshape(table.shape[1], -1).T @ table.T
+    return np.ascontiguousarray(lattice.reshape(count, -1).T)

@@ -103,7 +103,13 @@ class Formulation:
             return False
         if len(orders) == 1:
             return bool(geometry.periodic) or len(faces) >= sum(orders.values())
-        needs = [([Face(shape=name)], -(-max(orders[x] for x in geometry.space) // 2)) for name in geometry.shapes]
+        on_outline = -(-max(orders[x] for x in geometry.space) // 2)
+        if system.mesh_file:  # Its named boundaries overlap one another, and the sides of its box.
+            at_start = len(system.conditions_on(str(geometry.time), -1))
+            return system.mesh_file.least_covered(faces) >= on_outline and at_start >= orders.get(
+                geometry.time or "", 0
+            )
+        needs = [([Face(shape=name)], on_outline) for name in geometry.shapes]
         for name in [name for name in orders if name not in geometry.periodic]:
             ends, order = [Face(((name, end),)) for end in geometry.domain[name]], orders[name]
             both_ends = [(ends, order), (ends[:1], order // 2), (ends[1:], order // 2)]
