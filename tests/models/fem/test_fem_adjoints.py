@@ -9,6 +9,7 @@ import retrodict as rd
 from retrodict.compiled.host import WIDTH
 from retrodict.engines.laplace.derivatives import Derivatives
 from retrodict.fitting.run import set_up
+from retrodict.models.fem import sparse_lu
 from retrodict.models.fem.sparse_lu import LaneFactors, Pattern, PivotedFactors, zeros
 from retrodict.runtime.context import Context
 
@@ -102,3 +103,13 @@ def test_factors_solve_each_lane_and_pivot_where_they_must(is_symmetric, diagona
         vectors[pattern.places] = ((matrices.swapaxes(1, 2) if transposed else matrices) @ wanted)[..., 0].T
         factors.solve(vectors, transposed)
         assert pytest.approx(wanted[..., 0], abs=1e-7) == vectors[pattern.places].T
+
+
+def test_a_large_matrix_gives_the_same_jacobian_by_superlu(monkeypatch):
+    target, rng = target_of("a field with an unknown prior"), np.random.default_rng(0)
+    z = rng.normal(0, 0.5, target.dimension)
+    in_lanes = Derivatives(target).linearised(z, rng)[1]
+    monkeypatch.setattr(sparse_lu, "_WORTH_SUPERNODES", 0)
+    monkeypatch.setattr(LaneFactors, "solve", lambda *args, solve=LaneFactors.solve: shared.append(1) or solve(*args))
+    shared = []
+    assert Derivatives(target).linearised(z, rng)[1] == pytest.approx(in_lanes, rel=1e-6, abs=1e-9) and shared

@@ -140,3 +140,24 @@ def test_a_wrong_source_has_no_order():
         SQUARE | {"states": "u", "equations": equations}, points := scattered("xy"), define={"w": SMOOTH[2]}
     )
     assert order(solver, smooth(**points)) < 1
+
+
+def test_a_re_entrant_corner_does_not_spoil_the_order():
+    outer = "u = (x^2 + y^2)^(1/3)*sin(2/3*mod(atan2(y, x), 2*pi)) at box"
+    model = {
+        "domain": {"x": [-1, 1], "y": [-1, 1]},
+        "shapes": {"notch": "rectangle(0, -1, 1, 0)"},
+        "region": "box - notch",
+    }
+    model |= {"states": "u", "equations": ["d(u, x, x) + d(u, y, y) = 0", "u = 0 at notch", outer]}
+    r, angle = np.random.default_rng(0).uniform([[0.1], [0]], [[1], [1.5 * np.pi]], (2, 200))
+    assert (
+        order(solver_for(model, {"x": r * np.cos(angle), "y": r * np.sin(angle)}), r ** (2 / 3) * np.sin(2 * angle / 3))
+        > 2.3
+    )
+
+
+def test_a_source_between_the_quadrature_points_is_noticed():
+    equations = ["d(u, x, x) + d(u, y, y) = exp(-((x - 0.375)^2 + (y - 0.5)^2)/0.004^2)", "u = 0 at boundary"]
+    backend = solver_for(SQUARE | {"states": "u", "equations": equations}, scattered("xy")).backend
+    assert [backend.hides_feature(refinement) for refinement in (1, 16)] == [True, False]

@@ -25,8 +25,9 @@ class LowRankNormal:
         eigenvalues, vectors = np.linalg.eigh(root @ root.T)
         kept = np.flatnonzero(eigenvalues > max(least, 1e-13 * eigenvalues.max(initial=0)))[::-1][:most]
         directions = (vectors[:, kept] / np.sqrt(eigenvalues[kept])).T @ root
-        # The Gram matrix squares the condition, which leaves the weak directions slightly skew.
-        directions = np.linalg.inv(np.linalg.cholesky(directions @ directions.T)) @ directions
+        # The Gram matrix squares the condition, which may leave the weak directions slightly skew.
+        if len(kept) and eigenvalues[kept[0]] > 1e10 * eigenvalues[kept[-1]]:
+            directions = np.linalg.inv(np.linalg.cholesky(directions @ directions.T)) @ directions
         return cls(mean, directions, (1 + eigenvalues[kept]) ** -0.5)
 
     @property

@@ -21,7 +21,7 @@ from retrodict.models.fem.hierarchy import Hierarchy
 from retrodict.models.fem.solution import NUM_STAGES, Experiment, Reading, Solution
 from retrodict.models.fem.sparse_lu import MOST_IN_LANES
 from retrodict.models.fem.timing import Zone, interpolation, zones
-from retrodict.models.fem.variation import Variation, variation
+from retrodict.models.fem.variation import Variation, hides_feature, variation
 from retrodict.models.fem.weak_form import WeakForm
 from retrodict.models.solver.shared import costs
 from retrodict.models.solver.shared.backend import MAX_REFINEMENT, Backend, Request
@@ -34,6 +34,7 @@ MAX_UNKNOWNS = {1: 400_000, 2: 600_000, 3: 60_000}
 _REACH = 0.05  # Of the mesh's extent. Points are checked against the true region, which a coarse mesh only approaches.
 _FIRST_STEPS, _MOST_FIRST_STEPS, _LEAST_IN_ZONE = 8, 4096, 6
 _NEGLIGIBLE = 1e-4  # An error of the steps, as a share of the answers, that is not worth balancing against the mesh's.
+_FOR_FILE = "Give a mesh that is coarser where little happens, and finer at corners, sources and sensors."
 _IN_CACHE = 500_000  # Entries of the factors.
 _WORTH_THREADS = 2e-3  # Seconds for a block of draws.
 
@@ -57,7 +58,9 @@ class FiniteElements(Backend):
     def __init__(self, form: WeakForm, degree: int, request: Request) -> None:
         self.weak_form, self.request, self.prior, system = form, request, request.scope.prior, form.system
         self.order = min(degree + 1, 4)
-        self.fastest_fall = min(2**self.order, 6 if form.time else 16)  # Stiff steps may lose some of their order.
+        # Stiff steps lose some of their order, and a corner that points into the region costs much of the mesh's.
+        self.fastest_fall = min(2**self.order, 3 if system.geometry.region else 6 if form.time else 16)
+        self.remedy = _FOR_FILE if system.mesh_file else ""
         self._degree, self._plans = degree, lru_cache(maxsize=4)(self._planned)
         self._experiments = lru_cache(maxsize=4)(self._compiled)
         for use in request.uses:
@@ -72,7 +75,7 @@ class FiniteElements(Backend):
             for node in walk(*system.roots)
         ):
             self.why_no_gradient = "an unknown or a state moves a step in the equations"
-            self.fastest_fall = 2
+            self.fastest_fall, self.remedy = 2, "Smooth the step that an unknown or a state moves, as with `logistic`."
 
     @cached_property
     def hierarchy(self) -> Hierarchy:
@@ -125,11 +128,17 @@ class FiniteElements(Backend):
         if refinement > MAX_REFINEMENT or self.rounded(refinement) != refinement:
             return False
         size = hierarchy.num_nodes(refinement) * len(form.system.states)
-        return size <= MAX_UNKNOWNS[len(form.space)] and self.seconds(refinement) <= costs.FINEST_MESH
+        longest = costs.FINEST_FRONT if self.why_no_gradient else costs.FINEST_MESH
+        return size <= MAX_UNKNOWNS[len(form.space)] and self.seconds(refinement) <= longest
 
     def rounded(self, refinement: float) -> float:
         """A mesh from a file can only be halved."""
         return 2.0 ** math.ceil(math.log2(refinement)) if self.hierarchy.file else refinement
+
+    def hides_feature(self, refinement: float) -> bool:
+        points = self.hierarchy.at(refinement).space.interior.points
+        with np.errstate(all="ignore"):
+            return hides_feature(self.weak_form.system, self.request, points.reshape(-1, points.shape[-1]))
 
     def describe(self, refinement: float) -> dict[str, Array]:
         grid = self.hierarchy.at(refinement)

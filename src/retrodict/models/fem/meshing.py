@@ -18,7 +18,7 @@ from retrodict.models.solver.shared.form import Unsolvable
 _BOXES = (skfem.MeshLine1, skfem.MeshQuad1, skfem.MeshHex1)
 _LEAST_ON_DISC = 12  # Sides, at the first refinement.
 _GRADING = 0.5  # How fast cells may grow with the distance from a small feature.
-_MOST_SPLITS = 12
+_MOST_SPLITS, _FEW_CORNERS = 12, 16  # A polygon with more corners stands for a curve.
 
 
 def box_mesh(edges: Sequence[Floats]) -> Mesh:
@@ -44,6 +44,14 @@ def shaped_mesh(geometry: Geometry, width: float, refinement: float) -> Mesh:
         _Arcs(shape, _corners(shape, shapes, tolerance), width, refinement).beside(is_inside, 100 * tolerance)
         for shape in shapes
     ]
+    # The state's gradient may be infinite at a corner, so the cells shrink towards each.
+    corners = [
+        shape.corners for shape in shapes[1:] if isinstance(shape, Polygon) and len(shape.corners) <= _FEW_CORNERS
+    ]
+    for each, _ in itertools.product(arcs, range(round(2 + 2 * np.log2(refinement)) * bool(corners))):
+        ends = each.ends()
+        distances = KDTree(np.concatenate(corners)).query(ends.mean(1))[0]
+        each.split(np.linalg.norm(ends[:, 1] - ends[:, 0], axis=1) > 2 * _GRADING / refinement * distances)
     for _ in range(_MOST_SPLITS):
         ends = np.concatenate([each.ends() for each in arcs])
         # A side with no other node in the circle about it is sure to be in the triangulation (Gabriel and Sokal 1969).

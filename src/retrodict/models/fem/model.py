@@ -99,6 +99,20 @@ class _ElementFit(SolverFit):
         file = self.solver.system.mesh_file
         return bool(file and not file.is_refined and not self.solver.system.geometry.time)
 
+    @cached_property
+    def _hides_feature(self) -> bool:
+        backend = self.solver.backend
+        return (
+            isinstance(backend, FiniteElements)
+            and not backend.hierarchy.is_fixed
+            and backend.hides_feature(self.refinement)
+        )
+
+    def for_noise(self) -> SolverFit:
+        if self._hides_feature and (wanted := finer(self.solver.backend, self.refinement, np.inf)):
+            return replace(self, refinement=wanted).for_noise()
+        return super().for_noise()
+
     def _is_too_coarse(self, z: Floats) -> bool:
         excess = self._errors(z)[0] / LARGEST_SHIFT
         return excess > 1.5 and finer(self.solver.backend, self.refinement, excess) is not None
@@ -115,6 +129,8 @@ class _ElementFit(SolverFit):
     def _errors(self, z: Floats) -> tuple[float, float]:
         if self._is_exact:
             return 0.0, 0.0
+        if self._hides_feature:
+            return np.inf, 0.0
         shift, bias = super()._errors(z)
         return shift, 0.0 if self.scope.prior.num_terms else bias
 

@@ -5,6 +5,7 @@ alone, SuperLU factors each lane with pivoting.
 """
 
 import math
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from retrodict.compiled.code import REALS, WHOLE, Code, Memory, Module, Value
+from retrodict.compiled.code import REAL, REALS, WHOLE, Code, Memory, Module, Value
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Arguments, Kernel, Threads, each_block
 from retrodict.language.arrays import Floats
@@ -53,8 +54,8 @@ class Pattern:
         self._fill = sparse.tril(trial.L, -1, format="csc").sorted_indices()
         self._halves = 1 if is_symmetric else 2
         self.num_entries = self._halves * self._lower.nnz + 1
-        self.factor_size = self._halves * self._fill.nnz
-        self.num_operations = self._halves * float(np.square(np.diff(self._fill.indptr), dtype=float).sum()) / 2
+        self._factor_size = self._halves * self._fill.nnz
+        self._num_operations = self._halves * float(np.square(np.diff(self._fill.indptr), dtype=float).sum()) / 2
         self._columns = np.repeat(np.arange(self.size), np.diff(self._lower.indptr))
 
     def slots(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -67,12 +68,8 @@ class Pattern:
 
     def factor(self, entries: Floats, count: int) -> "LaneFactors | PivotedFactors":
         """The lanes from `count` on repeat the one before them."""
-        if self.in_lanes(count) and (factors := LaneFactors(self, entries)).is_stable:
-            return factors
-        return PivotedFactors(self, entries, count)
-
-    def in_lanes(self, count: int) -> bool:
-        return self.factor_size <= MOST_IN_LANES and (count > 1 or self.num_operations < _WORTH_SUPERNODES)
+        in_lanes = self._factor_size <= MOST_IN_LANES and (count > 1 or self._num_operations < _WORTH_SUPERNODES)
+        return (in_lanes and LaneFactors.of(self, entries)) or PivotedFactors(self, entries, count)
 
     def matrix(self, entries: Floats) -> sparse.csc_array:
         """Of one lane."""
@@ -94,47 +91,64 @@ class Pattern:
         return {name: array.astype(np.int64) for name, array in indices.items()} | counts
 
     @cached_property
-    def arguments(self) -> tuple[Arguments, Arguments]:
-        return _factoring(self.is_symmetric).arguments.given(self.arrays), _solving().arguments.given(self.arrays)
+    def fill_arrays(self) -> dict[str, Any]:
+        return {name: self.arrays[name] for name in ("size", "fill starts", "fill rows")}
+
+    @cached_property
+    def factoring(self) -> Arguments:
+        return _factoring(self.is_symmetric).arguments.given(self.arrays)
 
 
+@dataclass(frozen=True, eq=False)
 class LaneFactors:
-    """A = L D U, with unit diagonals in L and U. U is stored as its transpose."""
+    """A = L D U, with unit diagonals in L and U. Each array has an axis of lanes, unless all lanes share one matrix."""
 
-    def __init__(self, pattern: Pattern, entries: Floats) -> None:
+    pattern: Pattern
+    halves: tuple[Floats, Floats]
+    """L and the transpose of U, below their diagonals."""
+    pivots: Floats
+
+    @classmethod
+    def of(cls, pattern: Pattern, entries: Floats) -> "LaneFactors | None":
+        """None if they are unstable."""
         halves = zeros(1 if pattern.is_symmetric else 2, len(pattern.arrays["fill rows"]))
-        self._pattern, self._halves, self._pivots, growth = (
-            pattern,
-            (halves[0], halves[-1]),
-            zeros(pattern.size),
-            zeros(1),
-        )
-        arrays = {
-            "entries": entries,
-            "half 0": halves[0],
-            "half 1": halves[-1],
-            "pivots": self._pivots,
-            "growth": growth,
-        }
-        run(_factoring(pattern.is_symmetric), pattern.arguments[0].given(arrays), 2 * pattern.size)
-        self.is_stable = not (growth > _MOST_GROWTH).any()
+        arrays = {"entries": entries, "half 0": halves[0], "half 1": halves[-1]}
+        arrays |= {"pivots": zeros(pattern.size), "growth": zeros(1)}
+        run(_factoring(pattern.is_symmetric), pattern.factoring.given(arrays), 2 * pattern.size)
+        is_unstable = (arrays["growth"] > _MOST_GROWTH).any()
+        return None if is_unstable else cls(pattern, (halves[0], halves[-1]), arrays["pivots"])
 
     def solve(self, vectors: Floats, transposed: bool = False) -> None:
         """In place, in the first rows."""
-        first, second = self._halves[:: -1 if transposed else 1]
-        arrays = {"first": first, "second": second, "pivots": self._pivots, "vectors": vectors}
-        run(_solving(), self._pattern.arguments[1].given(arrays))
+        (first, second), kind = self.halves[:: -1 if transposed else 1], REALS if self.pivots.ndim > 1 else REAL
+        arrays = {"first": first, "second": second, "pivots": self.pivots, "vectors": vectors}
+        run(_solving(kind), _solving(kind).arguments.given(arrays | self.pattern.fill_arrays))
 
 
 class PivotedFactors:
     def __init__(self, pattern: Pattern, entries: Floats, count: int) -> None:
-        self._size, self._factors = pattern.size, [_superlu(pattern.matrix(lane)) for lane in entries.T[:count]]
+        self._pattern, self._factors = pattern, [_superlu(pattern.matrix(lane)) for lane in entries.T[:count]]
 
     def solve(self, vectors: Floats, transposed: bool = False) -> None:
         for lane, factors in enumerate(self._factors):
-            own = vectors[: self._size, lane : None if lane + 1 == len(self._factors) else lane + 1]
+            own = vectors[: self._pattern.size, lane : None if lane + 1 == len(self._factors) else lane + 1]
             distinct = own[:, :1] if (own == own[:, :1]).all() else own
-            own[:] = factors.solve(distinct, "T" if transposed else "N") if factors else np.nan
+            if distinct.shape[1] == WIDTH and self._shared:
+                self._shared.solve(vectors, transposed)
+            else:
+                own[:] = factors.solve(distinct, "T" if transposed else "N") if factors else np.nan
+
+    @cached_property
+    def _shared(self) -> LaneFactors | None:
+        """SuperLU takes right-hand sides one by one. If it has not pivoted, the lanes can take its factors."""
+        factors, pattern = self._factors[0], self._pattern
+        if not factors or (np.array([factors.perm_r, factors.perm_c]) != np.arange(pattern.size)).any():
+            return None
+        pivots = factors.U.diagonal()
+        halves = [sparse.tril(half, -1, "csc").sorted_indices() for half in (factors.L, factors.U.T / pivots)]
+        if any(half.nnz != len(pattern.arrays["fill rows"]) for half in halves):
+            return None
+        return LaneFactors(pattern, (halves[0].data, halves[1].data), pivots)
 
 
 def _superlu(matrix: sparse.csc_array) -> Any:
@@ -195,12 +209,14 @@ def _factoring(is_symmetric: bool) -> Kernel:
 
 
 @cache
-def _solving() -> Kernel:
+def _solving(kind: str) -> Kernel:
+    """With factors of that kind."""
     module = Module()
     with each_block(module) as block:
         code, size = block.code, block.code.argument("size")
         starts, rows = code.array("fill starts", WHOLE), code.array("fill rows", WHOLE)
-        first, second, pivots, x = (code.array(name, REALS) for name in ("first", "second", "pivots", "vectors"))
+        first, second, pivots = (code.array(name, kind) for name in ("first", "second", "pivots"))
+        x = code.array("vectors", REALS)
         for column in code.range(size):
             known = x[column]
             for entry in _entries(code, starts, column):

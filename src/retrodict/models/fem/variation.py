@@ -10,11 +10,14 @@ from retrodict.language.arrays import Floats
 from retrodict.language.program import Program
 from retrodict.language.resolver import PART
 from retrodict.language.tree import Apply, Node, Number, is_call, symbols_in, walk
+from retrodict.models.equations.geometry import Geometry
+from retrodict.models.equations.statements import STEPS
 from retrodict.models.equations.system import System
 from retrodict.models.solver.shared.backend import Request
 from retrodict.numerics.rows import take
 
-_NUM_SAMPLES = 8192
+_NUM_SAMPLES, _NUM_DENSE, _MOST_EXPERIMENTS = 8192, 2**20, 8
+_BUMPS = ("exp", "tanh", "logistic", "erf")
 
 
 class Variation(NamedTuple):
@@ -50,11 +53,42 @@ def variation(system: System, request: Request, coordinate: str, solve: int) -> 
     is_smooth = np.diff(np.searchsorted(found, x + 1e-8 * (high - low))) == 0
     is_smooth &= np.diff(np.searchsorted(found, x - 1e-8 * (high - low))) == 0
     for node in walk(*system.roots):
-        if (is_call(node, "exp", "sin", "cos", "tanh", "logistic", "erf") or isinstance(node, Apply)) and is_own(node):
+        if (is_call(node, *_BUMPS, "sin", "cos") or isinstance(node, Apply)) and is_own(node):
             terms = np.nan_to_num(evaluate(node, x), posinf=0, neginf=0)
             if not system.steps([node], coordinate) and np.ptp(terms):
                 num_cells = max(num_cells, np.abs(np.diff(terms))[is_smooth].max(initial=0) / np.ptp(terms) * len(x))
     return Variation(found, num_cells)
+
+
+def hides_feature(system: System, request: Request, seen: Floats) -> bool:
+    """Whether a bump or an inclusion in the equations falls between the points (point, axis) that a mesh integrates at.
+
+    Coarser meshes would miss it too, and so agree with this one.
+    """
+    geometry, prior = system.geometry, request.scope.prior
+    features = [
+        node
+        for node in walk(*(equation.residual for equation in system.equations))
+        if is_call(node, *_BUMPS, *STEPS, "and", "max", "min")
+        and (names := symbols_in(node)) & set(geometry.space)
+        and names.isdisjoint([*system.states, PART, *(name for name, u in prior.unknowns.items() if not u.is_number)])
+    ]
+    if not features:
+        return False
+    dense = Geometry(domain=geometry.domain).interior(_NUM_DENSE)
+    own = dense[np.arange(len(seen)) * 7919 % len(dense)]
+    own[:, geometry.plane] = seen
+    for solve in range(min(request.num_solves, _MOST_EXPERIMENTS)):
+        cells = {name: column[solve] for name, column in request.columns.items()}
+        everywhere, at_mesh = (
+            prior.evaluate(Program(features), request.middle, cells | dict(zip(geometry.coordinates, x.T, strict=True)))
+            for x in (dense, own)
+        )
+        for values, met in zip(map(np.ravel, everywhere), at_mesh, strict=True):
+            beyond = np.abs(values - np.median(met)) > 3 * np.ptp(met) + 1e-300
+            if beyond.any() and geometry.contains(dense[beyond][:200]).any():
+                return True
+    return False
 
 
 def _steps(step: Node, x: Floats, evaluate: Callable[[Node, Floats], Floats]) -> Floats:

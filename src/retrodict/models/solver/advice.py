@@ -8,6 +8,8 @@ _SMOOTH = "Smooth the switch that depends on a state, as with `logistic`."
 
 
 def for_resolution(solver: BoundSolver) -> str:
+    if solver.backend.remedy:
+        return solver.backend.remedy
     if _switches_on_state(solver):
         return _SMOOTH
     if solver.backend.meshed:

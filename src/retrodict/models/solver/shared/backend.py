@@ -83,6 +83,8 @@ class Backend(ABC):
     """The most that halving a mesh's cells is trusted to divide its error by."""
     largest_jump = 8
     """The most that a mesh is refined by at once."""
+    remedy = ""
+    """For an error that it cannot refine away, if it knows of a better one than the usual."""
     lanes = 1
     """So many solves take no longer than one."""
     floor = 0.1
