@@ -57,7 +57,7 @@ def grid_over(
     axes, domain = {name: np.linspace(*ends, count) for name, ends in box.items()}, model.signature.domain
     grid = EvaluationGrid(axes, np.ones([count] * len(axes), bool))
     # The region is the same at all times.
-    known = {name: ends[0] for name, ends in domain.items() if name.lower() in ("t", "time")}
+    known: dict[str, Any] = {name: ends[0] for name, ends in domain.items() if name.lower() in ("t", "time")}
     known |= {**(held or {}), **grid.inside}
     if not (axes and domain and set(domain) <= set(known)):
         return grid
