@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import ScaledTranslation
 
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Name, Node, names_in, symbols_in
 from retrodict.numerics.rows import Columns, distinct_rows, thinned
 from retrodict.problem.dataset import label_of
-from retrodict.report.canvas import BLUE, Panel, font_size_to_fit, label_axes, plain
+from retrodict.report.canvas import BLUE, Panel, colour_bar, label_axes
 from retrodict.report.curves import BAND, can_run, draws_to_plot
 from retrodict.results.grids import EvaluationGrid, coordinates_of, grid_over, other_conditions
 from retrodict.results.quantities import Quantity, distributed, quantities
@@ -134,17 +132,14 @@ class _View:
         image = ax.pcolormesh(x, y, self.grid.image(values).T, cmap=cmap, shading="nearest", **limits)
         if sensors := self._sensors():
             size = 14 if len(sensors[up]) < 200 else 4
-            ax.scatter(sensors[across], sensors[up], size, "white", edgecolors="black", linewidths=0.5)
+            ax.scatter(
+                sensors[across], sensors[up], size, "white", edgecolors="black", linewidths=0.5, label="_readings"
+            )
         label_axes(ax, with_unit(problem, across), with_unit(problem, up))
         ax.set(xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))
         if {across, up} <= set("xyzr") and 1 / _MOST_STRETCH <= np.ptp(x) / np.ptp(y) <= _MOST_STRETCH:
             ax.set_aspect("equal", anchor="W")
-        # In inches from the axes' corner, so that the bar is the same whatever the proportions.
-        corner = ax.figure.dpi_scale_trans + ScaledTranslation(0, 1, ax.transAxes)  # type: ignore[arg-type]
-        inset = ax.inset_axes((1.7, 0.07, 1.6, 0.09), transform=corner)
-        bar = ax.figure.colorbar(image, cax=inset, orientation="horizontal", ticks=MaxNLocator(3), format="%.3g")
-        bar.ax.tick_params(labelsize=8, top=True, labeltop=True, bottom=False, labelbottom=False)
-        ax.text(0, 0.08, plain(label), transform=corner, fontsize=font_size_to_fit(label, 1.6))
+        colour_bar(ax, image, label)
 
     def _sensors(self) -> Columns:
         """Where the readings lie in the plane."""
