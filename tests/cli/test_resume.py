@@ -84,7 +84,7 @@ def timeless(summary):
     return json.dumps({key: value for key, value in summary.items() if key != "seconds"})
 
 
-@pytest.mark.parametrize("engine", ["grid", "smc", "nuts", "emulator"])
+@pytest.mark.parametrize("engine", ["grid", "smc", "nuts", pytest.param("hmc", marks=pytest.mark.slow), "emulator"])
 def test_a_killed_fit_resumes_to_the_same_result(decay, steps, engine):
     whole = rd.fit(decay, engine=engine, out=decay.parent / "whole", report=False)
     total = len(steps)

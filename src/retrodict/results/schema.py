@@ -79,6 +79,8 @@ def load(stored: State, version: int, model: Callable[..., Any] | Problem | None
     # The kind is judged from the problem, never from a flag in the file, which anyone could have written.
     is_program = model is None and not PROGRAMS.isdisjoint(problem.model)
     rebuilt = AbsentModel(signature=signature) if is_program else build_model(problem, signature)
+    if stored["result"]["summary"].get("method") == "pinn" != rebuilt.traits.method:  # Today's choice may differ.
+        rebuilt = build_model(problem := problem.replace(model={**problem.model, "method": "pinn"}), signature)
     given = rebuilt.signature
     if (set(given.conditions), given.parameters) != (set(signature.conditions), signature.parameters):
         raise ProblemError(

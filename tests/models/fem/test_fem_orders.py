@@ -40,7 +40,10 @@ def test_each_cell_of_a_file_shows_its_order(kind, degree, tmp_path):
     assert order(solver, smooth(**points)) == pytest.approx(degree + 1, abs=0.3)
 
 
-@pytest.mark.parametrize(("names", "degree"), [("x", 3), ("x", 4), ("xy", 2), ("xy", 3), ("xy", 4), ("xyz", 3)])
+@pytest.mark.parametrize(
+    ("names", "degree"),
+    [("x", 3), ("x", 4), ("xy", 2), ("xy", 3), ("xy", 4), pytest.param("xyz", 3, marks=pytest.mark.slow)],
+)
 def test_a_box_shows_its_order(names, degree):
     model = {"domain": dict.fromkeys(names, (0, 1)), "elements": degree, "states": "u", "equations": diffusion(names)}
     solver = solver_for(model, points := scattered(names), define={"w": SMOOTH[len(names)]})
@@ -101,7 +104,9 @@ def test_other_operators(operator):
 
 
 @pytest.mark.parametrize(("diffusivity", "least"), [(1e-5, 3.6), (0.2, 2.0)])
-@pytest.mark.parametrize("in_time", ["d(@, t)", "d(@, t, t) + d(@, t)", "(1 + t + @^2)*d(@, t)"])
+@pytest.mark.parametrize(
+    "in_time", ["d(@, t)", "d(@, t, t) + d(@, t)", pytest.param("(1 + t + @^2)*d(@, t)", marks=pytest.mark.slow)]
+)
 def test_steps_in_time_are_of_fourth_order_and_of_second_at_worst(in_time, diffusivity, least):
     """The elements hold this solution exactly. Where it is stiff, a boundary that changes lowers the steps' order."""
     operator = f"{in_time} - {diffusivity}*d(@, x, x)"

@@ -108,6 +108,8 @@ def test_a_stored_fit_needs_no_mesh_file_and_knows_its_parts(tmp_path):
     assert posterior.converged and posterior["q"].std() == pytest.approx(0.05, rel=0.06)
     table = posterior.predict(x=[0.5, 1.5], y=0.5, what=["u", "-k*d(u, x)"])
     assert table["curve_mean"].tolist() == pytest.approx([6.25, 3, 3, 3], abs=0.01)
+    between = posterior.predict(x=1, y=np.linspace(0, 1, 9), what="-k*d(u, x)")["curve_mean"]
+    assert between.tolist() == pytest.approx([3] * 9, abs=0.01)
     posterior.save(tmp_path / "again")
     assert rd.load(tmp_path / "again").update({"x": [1.5], "y": [0.1], "seen": [6.0]}).converged
 

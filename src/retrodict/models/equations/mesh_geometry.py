@@ -66,7 +66,7 @@ class MeshFile:
 
     def part_at(self, args: Sequence[Floats], orders: tuple[int, ...]) -> np.ndarray:
         points = np.column_stack(np.broadcast_arrays(*map(np.atleast_1d, args)))
-        return self.mesh.labels[self.mesh.locate(points, NEAR_OUTLINE).cells]
+        return self.mesh.labels[self.mesh.place(points, NEAR_OUTLINE).cells]
 
     def _with_parts_used(self, problem: Problem) -> Mesh:
         """A point has one part, so those that the problem names must not overlap."""

@@ -226,9 +226,7 @@ class FiniteElements(Backend):
         places, where = np.unique(
             self.request.points[:, self.weak_form.system.geometry.plane], axis=0, return_inverse=True
         )
-        cells, local = space.mesh.locate(places)
-        if (outside := cells < 0).any():
-            cells[outside], local[outside] = space.mesh.locate(places[outside], _REACH)
+        cells, local = space.mesh.place(places, _REACH)
         if (cells < 0).any():
             raise ProblemError(f"The mesh does not reach the point {places[cells.argmin()].tolist()}. Leave it out.")
         shapes = space.shapes(cells, local[:, None])[0][where, 0, indices]

@@ -61,28 +61,29 @@ def variation(system: System, request: Request, coordinate: str, solve: int) -> 
 
 
 def hides_feature(system: System, request: Request, seen: Floats) -> bool:
-    """Whether a bump or an inclusion in the equations falls between the points (point, axis) that a mesh integrates at.
+    """Whether a fixed bump or inclusion falls between the points (point, axis) at which a mesh integrates.
 
     Coarser meshes would miss it too, and so agree with this one.
     """
     geometry, prior = system.geometry, request.scope.prior
+    statements = [*system.equations, *system.conditions_on(str(geometry.time), -1)]
     features = [
         node
-        for node in walk(*(equation.residual for equation in system.equations))
+        for node in walk(*(statement.residual for statement in statements))
         if is_call(node, *_BUMPS, *STEPS, "and", "max", "min")
         and (names := symbols_in(node)) & set(geometry.space)
-        and names.isdisjoint([*system.states, PART, *(name for name, u in prior.unknowns.items() if not u.is_number)])
+        and names.isdisjoint(
+            [*system.states, PART, geometry.time, *(name for name, u in prior.unknowns.items() if not u.is_number)]
+        )
     ]
     if not features:
         return False
     dense = Geometry(domain=geometry.domain).interior(_NUM_DENSE)
-    own = dense[np.arange(len(seen)) * 7919 % len(dense)]
-    own[:, geometry.plane] = seen
     for solve in range(min(request.num_solves, _MOST_EXPERIMENTS)):
         cells = {name: column[solve] for name, column in request.columns.items()}
         everywhere, at_mesh = (
-            prior.evaluate(Program(features), request.middle, cells | dict(zip(geometry.coordinates, x.T, strict=True)))
-            for x in (dense, own)
+            prior.evaluate(Program(features), request.middle, cells | dict(zip(geometry.space, x.T, strict=True)))
+            for x in (dense[:, geometry.plane], seen)
         )
         for values, met in zip(map(np.ravel, everywhere), at_mesh, strict=True):
             beyond = np.abs(values - np.median(met)) > 3 * np.ptp(met) + 1e-300

@@ -16,6 +16,7 @@ from retrodict.numerics.rows import in_batches, members
 _NEWTON_STEPS = 6  # For the inverse of a cell's map. A valid cell is never far from affine.
 _BATCH = 20_000  # Points that are located at once.
 _ROUNDING = 1e-9
+_NUDGE = 1e-8 * np.array([1, 0.7549, 0.5698])  # Of the extent, and along no likely facet.
 
 
 class Located(NamedTuple):
@@ -110,6 +111,17 @@ class Mesh:
     def locate(self, points: Floats, reach: float = _ROUNDING) -> Located:
         """A point may lie outside its cell by `reach`, as a share of the mesh's extent."""
         return in_batches(lambda some: self._locate(some, reach), _BATCH, points)
+
+    def place(self, points: Floats, reach: float) -> Located:
+        """As `locate`, but a point on a facet goes to the same side of it in every refinement.
+
+        So a gradient, and the part that it is multiplied by, are from the same material.
+        """
+        nudged = points + _NUDGE[: self.dimension] * np.ptp(self.extent, axis=0)
+        cells = self.locate(nudged, 10 * _NUDGE[0]).cells
+        if (outside := cells < 0).any():
+            cells[outside] = self.locate(nudged[outside], reach).cells
+        return Located(cells, self._inverse(cells, points))
 
     def refined(self) -> "Mesh":
         """Every edge halved. Curved cells keep their shape."""
