@@ -1,0 +1,142 @@
+"""NONMEM tables, against sums of closed forms."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import retrodict as rd
+
+K = 0.2
+
+
+def problem(rows, lines=("d(A, t) = -k*A", "A(0) = 0"), more=None, **doses):
+    table = pd.read_csv(io.StringIO(rows.replace(" ", "\n")), na_values=".") if isinstance(rows, str) else rows
+    model = {
+        "domain": {"t": [0, 60]},
+        "states": ["A"],
+        "equations": list(lines),
+        "doses": {"file": table, "into": "A", **doses},
+    }
+    model |= {"experiments": "ID"} if "ID" in table else {}
+    parameters = {"k": {"prior": "uniform(0.01, 1)", "start": K}, **(more or {})}
+    return rd.Problem(parameters=parameters, model=model, data=rd.Data(table, observe="DV ~ normal(A, 1)"))
+
+
+def predicted(*arguments, **doses):
+    found = rd.evaluate(problem(*arguments, **doses))
+    assert not found.findings
+    return found.columns["predicted"]
+
+
+def bolus(since, k=K):
+    return np.where(since >= 0, np.exp(-k * np.maximum(since, 0)), 0)
+
+
+def infused(since, length, k=K):
+    """At a rate of 1."""
+    return -np.expm1(-k * np.clip(since, 0, length)) / k * np.exp(-k * np.maximum(since - length, 0))
+
+
+def test_rows_of_one_time_act_in_order_and_dose_rows_are_no_readings():
+    rows = "t,AMT,DV,MDV 0,0,0,0 0,10,0,1 0,0,0,0 5,0,0,0 5,10,0,1 5,0,0,0 5,7,0,1 5,0,0,0 6,0,0,1"
+    assert_allclose(predicted(rows), [0, 10, *(10 * np.exp(-1) + np.array([0, 10, 17]))], rtol=1e-6)
+
+
+def test_a_filter_on_the_doses_keeps_the_order():
+    rows = "t,AMT,EVID,DV 0,10,1,. 5,.,0,1 5,10,1,."
+    assert_allclose(predicted(rows, where="EVID == 1"), [10 * np.exp(-1)], rtol=1e-6)
+
+
+def test_a_reading_precedes_a_repeat_of_its_own_time():
+    found = predicted("t,AMT,ADDL,II,DV 0,10,2,0.1,. 0.2,.,.,.,1 0.3,.,.,.,1")
+    assert_allclose(found, [10 * bolus(np.array(x)).sum() for x in ([0.2, 0.1], [0.3, 0.2, 0.1])], rtol=1e-6)
+
+
+def test_a_reset_ends_what_was_to_come():
+    rows = "t,AMT,RATE,ADDL,II,EVID,DV 0,100,10,5,12,1,. 4,.,.,.,.,3,. 13,.,.,.,.,0,1 20,5,.,.,.,4,. 25,.,.,.,.,0,1"
+    assert_allclose(predicted(rows), [0, 5 * np.exp(-1)], atol=1e-6)
+
+
+def test_steady_states_reset_or_add_up():
+    rows = "t,AMT,II,SS,DV 0,99,.,.,. 2,10,24,1,. 3,.,.,.,1 14,20,24,2,. 15,.,.,.,1"
+    factor = 1 / -np.expm1(-24 * K)
+    assert_allclose(
+        predicted(rows), factor * np.array([10 * np.exp(-K), 10 * np.exp(-13 * K) + 20 * np.exp(-K)]), rtol=1e-5
+    )
+    assert_allclose(predicted("t,AMT,RATE,SS,DV 2,0,3,1,. 4,.,.,.,1"), [3 / K * np.exp(-2 * K)], rtol=1e-5)
+
+
+def test_a_steady_state_of_saturable_elimination_repeats_itself():
+    lines = ["d(A, t) = -10*k*A/(5 + A)", "A(0) = 0"]
+    before, after = predicted("t,AMT,II,SS,DV 0,10,8,1,. 0,.,.,.,1 8,.,.,.,1", lines)
+    assert before - after == pytest.approx(10, rel=1e-5)
+    assert 5 * np.log(before / after) + 10 == pytest.approx(2 * 8, rel=1e-5)
+    with pytest.raises(rd.ProblemError, match="never comes to rest"):
+        predicted("t,AMT,II,SS,DV 0,20,8,1,. 1,.,.,.,1", lines)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_regimens_are_sums_of_their_doses_with_their_gradient(seed):
+    rng, rows, given = np.random.default_rng(seed), [], []
+    for subject in range(3):
+        for time in np.sort(rng.uniform(0, 30, 3)):
+            is_steady = not any(row[0] == subject for row in rows) and rng.random() < 0.6
+            amount, rate, more, interval = (
+                rng.uniform(1, 9),
+                rng.choice([0, 0.4, 3]),
+                rng.integers(3),
+                rng.uniform(3, 9),
+            )
+            rows.append((subject, time, amount, rate, more, interval, int(is_steady), np.nan))
+            given += [(subject, time, time + n * interval, amount, rate) for n in range(-400 * is_steady, more + 1)]
+        first = min(row[1] for row in rows if row[0] == subject)
+        rows += [(subject, time, *[np.nan] * 5, 0.0) for time in rng.uniform(first, 60, 5)]
+    table = pd.DataFrame(rows, columns=["ID", "t", "AMT", "RATE", "ADDL", "II", "SS", "DV"]).sort_values(["ID", "t"])
+    seen = table[table["DV"] == 0]
+
+    def exact(k, late, share):
+        total = 0.0
+        for subject, _, time, amount, rate in given:
+            since = seen["t"].to_numpy() - time - late
+            level = rate * infused(since, share * amount / rate, k) if rate else share * amount * bolus(since, k)
+            total = total + (seen["ID"].to_numpy() == subject) * level
+        return -0.5 * np.sum(total**2 + np.log(2 * np.pi))
+
+    stated = problem(
+        table, more={"late": "uniform(0, 12)", "share": "uniform(0, 1)"}, lag="late", bioavailability="share"
+    )
+    point = {"k": K, "late": rng.uniform(0, 12), "share": 0.8}
+    total, slopes = rd.log_likelihood(stated).value_and_gradient(point)
+    assert total == pytest.approx(exact(**point), rel=2e-4)
+    for name, x in point.items():
+        ahead, behind = (exact(**point | {name: x + step}) for step in (1e-6, -1e-6))
+        assert slopes[name] == pytest.approx((ahead - behind) / 2e-6, rel=3e-3)
+
+
+def test_a_stored_fit_keeps_its_doses(tmp_path):
+    times = np.array([1.0, 3, 8])
+    table = pd.DataFrame({"ID": 1, "t": [0, *times], "AMT": [100, 0, 0, 0], "DV": [0, *100 * bolus(times)]})
+    rd.fit(problem(table), out=tmp_path, report=False)
+    stored = rd.load(tmp_path)
+    assert stored.predict(t=5, ID=1)["curve_mean"][0] == pytest.approx(100 * np.exp(-1), rel=0.005)
+    with pytest.raises(rd.ProblemError, match="neither the data nor the doses"):
+        stored.predict(t=5, ID=2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("t,AMT,RATE,DV 0,5,-2,. 1,.,.,1", "negative RATE"),
+        ("t,AMT,ADDL,DV 0,5,2,. 1,.,.,1", "no II"),
+        ("t,AMT,CMT,DV 0,5,1,. 0,5,2,. 1,.,.,1", "CMT"),
+        ("t,AMT,EVID,DV 0,5,0,. 1,.,0,1", "no dose"),
+        ("t,AMT,EVID,DV 0,5,1,. 9,.,0,1 0,5,4,. 1,.,0,1", "clock again"),
+        ("t,AMT,DV -1,5,. 1,.,1", "before the domain"),
+    ],
+)
+def test_a_faulty_row_is_named(rows, message):
+    with pytest.raises(rd.ProblemError, match=f"(?i)row.*{message}"):
+        predicted(rows)
