@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 
 from fields import race_membrane, time_large_fields
-from likelihoods import compare_likelihoods
 from networks import NETWORKS, compare_networks
 from races import RACES, race
 from tour import STOPS, tour
@@ -21,13 +20,9 @@ def main():
     )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--data", type=Path, metavar="DIR", help="race on the tables in DIR/NAME/, such as real data")
-    parser.add_argument("--boehm", type=Path, metavar="DIR", help="only race AMICI, on this PEtab problem's folder")
     parser.add_argument("--deepxde", metavar="PYTHON", help=f"only race DeepXDE in this Python: {', '.join(NETWORKS)}")
     parser.add_argument("--metropolis-seconds", type=float, default=900, metavar="S", help="for the membrane's peer")
     arguments = parser.parse_args()
-    if arguments.boehm:
-        compare_likelihoods(arguments.boehm, arguments.seed)
-        return
     names = set(arguments.names or (NETWORKS if arguments.deepxde else PARTS))
     if unknown := names - set(NETWORKS if arguments.deepxde else [*PARTS, *RACES, *STOPS]):
         parser.error(f"there is no benchmark {min(unknown)!r}")

@@ -6,7 +6,7 @@ from retrodict.cli.examples import FOLDER
 from retrodict.cli.main import main
 
 QUICK = {"ball", "rod", "predator_prey", "population_pk", "simulator", "diode_table"}
-NAMES = sorted(path.parent.name for path in FOLDER.glob("*/*.toml"))
+NAMES = sorted(path.name for path in FOLDER.iterdir() if path.name != "__pycache__")
 
 
 def test_the_list_names_every_example(capsys):

@@ -12,11 +12,11 @@ FOLDER = Path(__file__).parents[1] / "examples"
 
 
 def example(arguments: Namespace) -> int:
-    problems = {path.stem: path for path in sorted(FOLDER.glob("*/*.toml")) if path.stem == path.parent.name}
+    problems = {path.stem: path for path in sorted(FOLDER.glob("*/*.*ml")) if _is_problem(path)}
     name = arguments.name
     if name is None:
         for stem, path in problems.items():
-            print(f"{stem:{max(map(len, problems))}}  {tomllib.loads(path.read_text(encoding='utf-8'))['title']}")
+            print(f"{stem:{max(map(len, problems))}}  {_title(path)}")
         print("\nCopy one here with: retrodict example NAME")
         return CONVERGED
     if name not in problems:
@@ -27,6 +27,16 @@ def example(arguments: Namespace) -> int:
             raise ProblemError(f"A different {here} is already here. Move it, or copy the example in another folder.")
     for path in files:
         shutil.copyfile(path, path.name)
-    ending = "\n" if arguments.fit else f"Next: retrodict fit {name}.toml"
+    ending = "\n" if arguments.fit else f"Next: retrodict fit {problems[name].name}"
     print(f"Copied {', '.join(path.name for path in files)}. {ending}")
-    return main(["fit", f"{name}.toml"]) if arguments.fit else CONVERGED
+    return main(["fit", problems[name].name]) if arguments.fit else CONVERGED
+
+
+def _is_problem(path: Path) -> bool:
+    return path.stem == path.parent.name and path.suffix in (".toml", ".yaml")
+
+
+def _title(path: Path) -> str:
+    """PEtab has no key for one, so it is the first comment."""
+    text = path.read_text(encoding="utf-8")
+    return tomllib.loads(text)["title"] if path.suffix == ".toml" else text.splitlines()[0].removeprefix("# ")

@@ -27,6 +27,18 @@ def effective_size(log_weights: Floats) -> float:
     return float(1 / (normalised(log_weights) ** 2).sum()) if np.isfinite(log_weights).any() else 0.0
 
 
+def power_for(log_weights: Floats, wanted: float, most: float = 1.0, log_base: Floats | float = 0.0) -> float:
+    """The highest power, up to `most`, at which base times weights to that power has an effective size of `wanted`."""
+    if effective_size(log_base + most * log_weights) >= wanted:
+        return most
+    low, high = np.log(most) - 80, np.log(most)
+    for _ in range(12):
+        middle = (low + high) / 2
+        enough = effective_size(log_base + np.exp(middle) * log_weights) >= wanted
+        low, high = (middle, high) if enough else (low, middle)
+    return float(np.exp(low))
+
+
 def least_effective_size(points: Floats, weights: Floats) -> float:
     """The least of Kish's size and the sizes for the 5%, 50% and 95% quantiles of each column of `points`.
 

@@ -8,16 +8,12 @@ from scipy import special, stats
 from target_kit import ready
 
 import retrodict as rd
-from retrodict.engines.importance.chains import run_chains
 from retrodict.engines.importance.coverage import coverage_points, unreached_faults
 from retrodict.engines.importance.engine import Smc
 from retrodict.engines.importance.mixture import Mixture
-from retrodict.engines.importance.moves import first_moves
-from retrodict.engines.importance.tempering import temper
 from retrodict.engines.importance.transport import TransportMap, fit_map
 from retrodict.engines.optimise.search import find_modes
 from retrodict.engines.optimise.separation import modes_finding
-from retrodict.engines.optimise.symmetry import Group
 from retrodict.errors import ProblemError
 from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context
@@ -150,46 +146,16 @@ def test_many_unknowns_with_unknown_noise(size):
     assert_matches(posterior, "sd", sd, log_density)
 
 
-def test_tempering_and_chains_alone_give_the_posterior_and_the_evidence():
-    target = target_of(problem_of(TWO_NORMALS, "y ~ normal(b - a^2, 0.02)", y=[1.0]))
-    particles, mixture = temper(target, target.context, 2000, 10**6)
-    coverage = coverage_points(find_modes(target, target.context).modes)
-    draws = run_chains(target, target.context, particles, mixture, coverage, 10**6)
-    a = np.linspace(-4, 4, 20_000)
-    log_density = stats.norm.logpdf(a) + stats.norm(0, (1 + 0.02**2) ** 0.5).logpdf(a**2 + 1)
-    assert draws.converged
-    assert_follows(draws.flat[:, 0], draws.ess, a, log_density)
-    exact = special.logsumexp(log_density) + np.log(a[1] - a[0])
-    assert draws.log_evidence == pytest.approx(exact, abs=4.5 * draws.log_evidence_error)
-
-
-def test_chains_that_cannot_cross_between_modes_say_so():
-    target = target_of(two_modes())
-    modes = find_modes(target, target.context).modes
-    z = np.repeat([mode.z for mode in modes], 250, axis=0)
-    particles = {"z": z, "log_likelihood": target.log_likelihood(z), "moves": first_moves(), "spent": 0}
-    draws = run_chains(
-        target,
-        target.context,
-        particles,
-        Mixture.of_mode(modes[0]),
-        coverage_points(modes),
-        100_000,
-    )
-    assert "stuck" in draws.faults[0]
-
-
 def test_a_proposal_that_misses_a_known_mode_is_caught():
     target = target_of(two_modes())
     modes = find_modes(target, target.context).modes
     both = Mixture.of_parts([(mode.log_mass, Mixture.of_mode(mode)) for mode in modes])
-    assert (
-        "26.9%"
-        in unreached_faults(
-            coverage_points(modes), Mixture.of_mode(modes[0]), Group.of(len(modes[0].z)), modes[0].log_mass
-        )[0]
-    )
-    assert unreached_faults(coverage_points(modes), both, Group.of(len(modes[0].z)), modes[0].log_mass) == []
+
+    def faults(mixture):
+        return unreached_faults(coverage_points(modes), lambda z, own: own - mixture.log_density(z), modes[0].log_mass)
+
+    assert "26.9%" in faults(Mixture.of_mode(modes[0]))[0]
+    assert faults(both) == []
 
 
 @pytest.mark.parametrize("size", [2, 4, 12])

@@ -5,23 +5,11 @@ import numpy as np
 from retrodict.engines.importance.mixture import Component, Mixture
 from retrodict.engines.importance.transport import TransportMap, draws_needed, fit_map
 from retrodict.language.arrays import Floats
-from retrodict.numerics.weights import effective_size, log_sum_exp, normalised
+from retrodict.numerics.weights import log_sum_exp, normalised, power_for
 
 FITTED_SHARE = 0.15
 """Weights are tempered until this share of the draws is effective, before anything is fitted to them."""
 LEAST_MASS = 1e-6  # A component with less is dropped. Coverage points bring it back if that was a mistake.
-
-
-def power_for(log_weights: Floats, wanted: float, most: float = 1.0, log_base: Floats | float = 0.0) -> float:
-    """The highest power, up to `most`, at which base times weights to that power has an effective size of `wanted`."""
-    if effective_size(log_base + most * log_weights) >= wanted:
-        return most
-    low, high = np.log(most) - 80, np.log(most)
-    for _ in range(12):
-        middle = (low + high) / 2
-        enough = effective_size(log_base + np.exp(middle) * log_weights) >= wanted
-        low, high = (middle, high) if enough else (low, middle)
-    return float(np.exp(low))
 
 
 def refit(mixture: Mixture, z: Floats, log_weights: Floats, max_components: int) -> Mixture:

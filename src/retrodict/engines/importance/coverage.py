@@ -1,12 +1,12 @@
 """Coverage points: modes and ridges known to hold mass. Weights cannot show that a proposal misses them; these can."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.ridges import NOTABLE_SHARE, Profile
-from retrodict.engines.optimise.symmetry import Group
+from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import Mode
 from retrodict.runtime.serialisation import State
 
@@ -24,15 +24,20 @@ def coverage_points(modes: Sequence[Mode], profiles: Sequence[Profile] = ()) -> 
 
 
 def unreached_faults(
-    coverage: State, mixture: Mixture, group: Group, log_evidence: float, log_reach: float = 0.0
+    coverage: State,
+    weigh: Callable[[Floats, Floats], Floats],
+    log_evidence: float,
+    log_reach: float = -np.inf,
+    num_images: int = 1,
 ) -> list[str]:
-    """A clause that says so, if a notable part of the posterior lies where the mixture hardly ever draws.
+    """A clause that says so, if a notable part of the posterior lies where the proposal hardly ever draws.
 
-    Markov chains get further than their mixture, to places of weight up to `log_reach`.
+    `weigh` gives the log weights of points with a known log density. Markov chains get further than their proposal, to
+    places of weight up to `log_reach`.
     """
-    log_weights = coverage["log_density"] - mixture.log_mirrored(coverage["z"], group) - log_evidence
-    limit = max(np.log(UNREACHED_WEIGHT), log_reach + 2) + coverage["z"].shape[1] / 8
-    missed = coverage["log_mass"][log_weights > limit] + np.log(len(group))
+    log_weights = weigh(coverage["z"], coverage["log_density"])
+    limit = max(np.log(UNREACHED_WEIGHT) + log_evidence, log_reach + 2) + coverage["z"].shape[1] / 8
+    missed = coverage["log_mass"][log_weights > limit] + np.log(num_images)
     mass = np.exp(np.minimum(missed - log_evidence, 50)).sum()
     fault = f"the draws miss a peak or ridge that holds about {mass / (1 + mass):.1%} of the posterior"
     return [fault] if mass > NOTABLE_SHARE else []

@@ -5,9 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from retrodict.engines.importance.adaptation import refit
-from retrodict.engines.importance.chains import run_chains
-from retrodict.engines.importance.coverage import coverage_points
+from retrodict.engines.importance.coverage import coverage_points, unreached_faults
 from retrodict.engines.importance.degenerate import (
     fits_exactly,
     has_readings_to_spare,
@@ -18,25 +16,22 @@ from retrodict.engines.importance.folding import Folding
 from retrodict.engines.importance.mixture import Mixture
 from retrodict.engines.importance.sampler import ImportanceSampler
 from retrodict.engines.importance.sweep import Product, Sweep, fit_sweeps
-from retrodict.engines.importance.tempering import temper
-from retrodict.engines.importance.transport import draws_needed
 from retrodict.engines.optimise.objective import affordable
 from retrodict.engines.optimise.search import ModeSearch, find_modes
 from retrodict.engines.optimise.separation import MAX_SEPARATED, separate_modes
 from retrodict.engines.optimise.symmetry import Group
+from retrodict.engines.population.sampler import PopulationSampler
 from retrodict.errors import ProblemError, listing
 from retrodict.inference.engine import Draws, only_nuts
 from retrodict.inference.target import Target
-from retrodict.numerics.modes import Mode, log_standard_normal
-from retrodict.numerics.weights import kolmogorov_distance
+from retrodict.numerics.modes import Mode
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
 MAX_DIMENSION, MAX_BESIDE_SWEEPS, MAX_AVERAGED = 200, 6, 24
-AGREEMENT = 0.15  # The most that two populations' marginal distribution functions may differ by.
 MIN_PARTICLES, MAX_PARTICLES = 200, 200_000
-SURPLUS_SECONDS, IMPORTANCE_SECONDS, TEMPERING_SECONDS = 2.0, 30.0, 60.0
-"""As `affordable` reckons them: for draws beyond the size asked for, and for each way of sampling to give up."""
+SURPLUS_SECONDS, IMPORTANCE_SECONDS = 2.0, 30.0
+"""As `affordable` reckons them: for draws beyond the size asked for, and for importance sampling to give up."""
 _SPREAD = (
     "The posterior is spread over many peaks along several parameters at once, and two independent searches did not "
     "agree on them. Narrow the priors of periods and positions, or leave out a term that the data do not need."
@@ -88,7 +83,7 @@ class Smc:
             findings = separate + findings
         details = draws.details | {"starts": found.num_starts, "modes": modes, "unresolved_modes": bool(unresolved)}
         draws = replace(draws, faults=faults, findings=findings, details=details, margin=found.margin)
-        is_beyond_chains = unresolved or found.lines or len(found.group) > 1
+        is_beyond_chains = unresolved or found.lines or len(found.group) > 1 or (faults and len(found.modes) > 1)
         return replace(draws, has_unresolved_modes=True) if is_beyond_chains else replace(draws, alternatives=["nuts"])
 
     def _sample(self, target: Target, context: Context, found: ModeSearch) -> tuple[Draws, str | None]:
@@ -103,7 +98,7 @@ class Smc:
         coverage = coverage_points(modes)
         coverage["log_mass"] += log_copies  # A mode off the lines may have as many kin as they do.
         first = replace(folded if is_folded else whole, modes=() if found.lines else modes)
-        draws, mixture, coverage = first.run(mixture, coverage)
+        draws, coverage = first.run(mixture, coverage)
         doubt = found.doubt or (_SPREAD if found.lines and (is_folded or not is_covered) else None)
         is_blind = target.prior.discrete or found.flat_axes  # As the optimiser is, along counts and steps.
         if target.start or (found.doubt and not found.is_smooth) or (draws.converged and not (is_blind or doubt)):
@@ -111,35 +106,16 @@ class Smc:
         if not is_folded:
             gain = np.log(len(found.group))
             coverage = {name: folding.fold(x) if name == "z" else x + gain for name, x in coverage.items()}
-        tempered, agree = self._tempered(folded, folding, mixture, coverage)
-        return tempered or draws, None if agree and tempered else doubt
-
-    def _tempered(
-        self, sampler: ImportanceSampler, folding: Folding, earlier: Mixture, coverage: State
-    ) -> tuple[Draws | None, bool]:
-        """From two independent populations; and whether those agree."""
-        target, context = sampler.target, sampler.context
-        count = max(self.num_particles // 2, context.ess // 2, 2 * draws_needed(target.dimension))
-        most = count * affordable(target, TEMPERING_SECONDS / count, 200, 4000)
-        budget, runs = _allowance(context, "tempering", most) // 2, []
-        for name in ("first", "second"):
-            if not (run := temper(target, context.within(name), count, budget, folding.fold)):
-                return None, False
-            runs.append(run)
-        (one, _), (other, _) = runs
-        agree = kolmogorov_distance(one["z"], other["z"]) < AGREEMENT
-        particles = one | {name: np.concatenate([one[name], other[name]]) for name in ("z", "log_likelihood")}
-        fitted = refit(
-            Mixture.of_parts([(0.0, mixture) for _, mixture in runs]), particles["z"], np.zeros(2 * count), 0
+        sampler = PopulationSampler(
+            target=folding.target,
+            context=context.within("population"),
+            modes=folding.modes(found.modes),
+            count=max(self.num_particles // 2, context.ess // 2, 16 * target.dimension),
+            fold=folding.fold,
+            unreached=partial(unreached_faults, coverage),
         )
-        sampler = replace(sampler, context=context.within("tempered"), budget=sampler.budget // 2)
-        draws = sampler.run(Mixture.of_parts([(0.0, fitted), (-1.0, earlier)]), coverage)[0]
-        highest = (particles["log_likelihood"] + log_standard_normal(particles["z"])).max()
-        # If tempering never found the heaviest mode, its chains would not either.
-        if draws.converged or highest < coverage["log_density"][0] - 30 - 2 * target.dimension:
-            return draws, agree
-        chains = run_chains(target, context, particles, fitted, coverage, _allowance(context, "chains", most))
-        return chains or draws, agree or bool(chains and chains.converged)
+        chains = sampler.run()
+        return chains or draws, None if chains and chains.converged else doubt
 
 
 def _sampler(target: Target, context: Context, group: Group) -> ImportanceSampler:
@@ -147,11 +123,6 @@ def _sampler(target: Target, context: Context, group: Group) -> ImportanceSample
     goal = affordable(target, SURPLUS_SECONDS, int(1.25 * context.ess), int(2.3 * context.ess))
     budget = max(affordable(target, IMPORTANCE_SECONDS, 60_000, 250_000), 30 * goal)
     return ImportanceSampler(target=target, context=context, modes=(), group=group, goal=goal, budget=budget)
-
-
-def _allowance(context: Context, stage: str, most: int) -> int:
-    """Recorded, so that a resumed stage plans with the runs that were left when it began."""
-    return int(context.once(f"runs for {stage}", lambda rng: {"runs": min(most, context.runs_left)})["runs"])
 
 
 def _first_proposal(

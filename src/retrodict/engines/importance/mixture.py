@@ -102,19 +102,3 @@ class Mixture:
         for index, component in enumerate(self.components):
             z[owners == index] = component.from_standard(z[owners == index])
         return z
-
-    def crank_nicolson(self, z: Floats, log_parts: Floats, steps: Floats, rng: Generator) -> Floats:
-        """Preconditioned Crank-Nicolson (Cotter et al. 2013) within one component: reversible for this mixture.
-
-        The component, layer and normal scale are drawn given `z`. A step of 1 forgets `z` but for those.
-        """
-        owners, moved = (log_parts + rng.gumbel(size=log_parts.shape)).argmax(0), z.copy()
-        for index, component in enumerate(self.components):
-            own = owners == index
-            v, step = component.to_standard(z[own])[0], steps[own, None]
-            layers = (_log_layers(v) + rng.gumbel(size=(2, len(v)))).argmax(0)
-            degrees = _degrees(z.shape[1])[layers]
-            variances = (degrees * LAYER_SCALES[layers] ** 2 + (v**2).sum(1)) / rng.chisquare(degrees + z.shape[1])
-            noise = np.sqrt(variances)[:, None] * rng.standard_normal(v.shape)
-            moved[own] = component.from_standard(np.sqrt(1 - step**2) * v + step * noise)
-        return moved

@@ -79,13 +79,13 @@ class ImportanceSampler:
     budget: int
     """The most draws to weigh."""
 
-    def run(self, mixture: Mixture, coverage: State) -> tuple[Draws, Mixture, State]:
-        """The draws, with any fault as a clause; the last proposal; and the coverage points, with any ridge's added."""
+    def run(self, mixture: Mixture, coverage: State) -> tuple[Draws, State]:
+        """The draws, with any fault as a clause; and the coverage points, with any ridge's added."""
         start: State = self._afresh(mixture, 1.0) | {"spent": 0, "history": [], "coverage": coverage}
         start["original"] = start["mixture"]
         start["next"] = min(start["next"], 2 * self.goal, affordable(self.target, 2.0, self.goal, MAX_BATCH))
         state = self.context.iterate("importance", lambda rng: start, self._step)
-        return Draws(**state["draws"]), Mixture.from_plain(state["mixture"]), state["coverage"]
+        return Draws(**state["draws"]), state["coverage"]
 
     def _afresh(self, mixture: Mixture, cover: float) -> State:
         """Only the last proposal's draws count, since a proposal flatters the draws that it was fitted to."""
@@ -174,13 +174,17 @@ class ImportanceSampler:
         draws = _weigh(state["z"], _log_weights(state), self.context.ess, rng)
         draws.details.update(refits=len(state["history"]), proposal_parts=len(mixture.components))
         plain = vars(draws) | {"faults": _faults(state, mixture, self.group) or draws.faults}
-        return {"done": True, "mixture": state["mixture"], "coverage": state["coverage"], "draws": plain}
+        return {"done": True, "coverage": state["coverage"], "draws": plain}
 
 
 def _faults(state: State, mixture: Mixture, group: Group) -> list[str]:
     if (k := pareto_k(_log_weights(state))) >= PARETO_K_LIMIT:
         return [f"a few draws carry most of the weight (Pareto k is {k:.2f}, not under {PARETO_K_LIMIT})"]
-    return unreached_faults(state["coverage"], mixture, group, log_mean(_log_weights(state)))
+
+    def weigh(z: Floats, log_density: Floats) -> Floats:
+        return log_density - mixture.log_mirrored(z, group)
+
+    return unreached_faults(state["coverage"], weigh, log_mean(_log_weights(state)), num_images=len(group))
 
 
 def _log_weights(state: State) -> Floats:

@@ -1,6 +1,6 @@
 """AMICI's own time for one likelihood and one gradient of a PEtab problem, at its nominal values, on one core.
 
-Usage: stat5_amici.py PROBLEM.yaml. Prints the log likelihood, and both times in seconds. Compiling is not counted, nor
+Usage: petab_amici.py PROBLEM.yaml. Prints the log likelihood, and both times in seconds. Compiling is not counted, nor
 is the Python around each solve. The gradient is by forward or adjoint sensitivities, whichever is quicker.
 """
 
@@ -24,7 +24,7 @@ def main(path, folder):
     solver.set_absolute_tolerance(1e-9)
 
     def timed():
-        runs = [simulate_petab(problem, amici_model=model, solver=solver, log_level=logging.ERROR) for _ in range(21)]
+        runs = [simulate_petab(problem, amici_model=model, solver=solver, log_level=logging.ERROR) for _ in range(7)]
         return runs[0]["llh"], statistics.median(sum(r.cpu_time_total for r in run["rdatas"]) for run in runs) / 1000
 
     log_likelihood, plain = timed()

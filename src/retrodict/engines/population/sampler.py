@@ -1,0 +1,110 @@
+"""Two runs of tempering, one from the prior and one from the modes, and then chains from all their particles."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.random import Generator
+
+from retrodict.engines.population.chains import Chains, log_weights, own_log_weights
+from retrodict.engines.population.moves import Mover
+from retrodict.engines.population.tempering import temper
+from retrodict.inference.costs import draw_seconds
+from retrodict.inference.engine import Draws
+from retrodict.inference.target import Target
+from retrodict.language.arrays import Floats
+from retrodict.numerics.modes import Mode, log_standard_normal
+from retrodict.numerics.weights import normalised
+from retrodict.runtime.context import Context
+from retrodict.runtime.serialisation import State
+
+MOST_SECONDS, LEAST_MOVES, MOVES_PER_AXIS = 450.0, 200, 600
+"""The limits on the chains: in time on one core as `draw_seconds` reckons it, and in length."""
+TEMPERING_SHARE = 0.12  # Of those, for each run of tempering.
+WARM = 0.1  # The power from which the modes are cooled. Barriers of tens of nats are then crossed.
+MOST_SEEDED, SEEDED_SHARE = 8, 1 / 64
+"""So many modes each start this share of the chains, in case tempering has lost them."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PopulationSampler:
+    target: Target
+    context: Context
+    modes: Sequence[Mode]
+    """Heaviest first."""
+    count: int
+    """Of the particles in each run of tempering."""
+    fold: Callable[[Floats], Floats]
+    """Takes draws to where the target is not cut away."""
+    unreached: Callable[[Callable[[Floats, Floats], Floats], float, float], list[str]]
+    """Any fault, from a function that weighs points of known density, the log evidence and the heaviest particles."""
+
+    def run(self) -> Draws | None:
+        """None if the runs that are left do not suffice."""
+        target, context, count = self.target, self.context, self.count
+        moves = np.clip(
+            MOST_SECONDS / (2 * count * draw_seconds(target)), LEAST_MOVES, MOVES_PER_AXIS * max(target.dimension, 4)
+        )
+        most, mover = int(2 * count * moves), Mover(target, self.modes)
+        budget = self._allowance("tempering", max(int(2 * TEMPERING_SHARE * most), 800 * count)) // 2
+        rng = context.rng("populations")
+        starts = {"from the prior": (self.fold(target.prior.sample(rng, count)), 0.0)}
+        starts["from the modes"] = self._at_modes(self._spread_over_modes(count, rng), WARM**-0.5 / 3, rng), WARM
+        runs = [temper(Mover(target), context.within(name), z, power, budget) for name, (z, power) in starts.items()]
+        if not runs[1]:
+            return None
+        if not runs[0]:  # It has shown nothing, and a second from the modes can still disagree with the first.
+            runs[0] = temper(Mover(target), context.within("again"), *starts["from the modes"], budget) or runs[1]
+        start = context.once("start of the chains", lambda rng: self._joined(mover, runs, rng))  # type: ignore[arg-type]
+        chains = Chains(mover, context, start["origins"], self._allowance("chains", most))
+        if not (found := chains.run(start["population"])):
+            return None
+        draws, population = found
+        return replace(draws, faults=draws.faults or self._unreached(mover, population, float(draws.log_evidence or 0)))
+
+    def _allowance(self, stage: str, most: int) -> int:
+        """Recorded, so that a resumed stage plans with the runs that were left when it began."""
+        context = self.context
+        return int(context.once(f"runs for {stage}", lambda rng: {"runs": min(most, context.runs_left)})["runs"])
+
+    def _spread_over_modes(self, count: int, rng: Generator) -> np.ndarray:
+        """The light get more than their due, as the estimates may be far off."""
+        return rng.choice(len(self.modes), count, p=normalised(np.array([mode.log_mass for mode in self.modes]) / 4))
+
+    def _at_modes(self, index: np.ndarray, scale: float, rng: Generator) -> Floats:
+        """About those modes. A Laplace approximation can be far too wide, so the scales vary."""
+        centres, roots = (np.array([getattr(mode, name) for mode in self.modes])[index] for name in ("z", "root"))
+        noise = rng.standard_normal(centres.shape) * scale * 100 ** -rng.random((len(index), 1))
+        return self.fold(centres + np.einsum("nij,nj->ni", roots, noise))
+
+    def _joined(self, mover: Mover, runs: Sequence[State], rng: Generator) -> State:
+        """In random order, so that each half has chains of every origin."""
+        z, log_likelihood = (np.concatenate([run[name] for run in runs]) for name in ("z", "log_likelihood"))
+        origins, each = np.repeat(np.arange(len(runs)), self.count), int(SEEDED_SHARE * len(z))
+        index = np.repeat(np.arange(min(len(self.modes), MOST_SEEDED)), each)
+        found = self.target.log_likelihood(seeds := self._at_modes(index, 0.3, rng))
+        is_usable = np.isfinite(found)
+        places = rng.choice(len(z), int(is_usable.sum()), replace=False)
+        z[places], log_likelihood[places], origins[places] = (
+            seeds[is_usable],
+            found[is_usable],
+            len(runs) + index[is_usable],
+        )
+        order = rng.permutation(len(z))
+        population = mover.population(z[order], log_likelihood[order]) | {"steps": runs[0]["steps"]}
+        return {"population": population, "origins": origins[order]}
+
+    def _unreached(self, mover: Mover, population: State, log_evidence: float) -> list[str]:
+        """In the coordinates that reach the most."""
+        found = []
+        for index in range(len(mover.charts)):
+
+            def weigh(z: Floats, log_density: Floats, index: int = index) -> Floats:
+                return log_weights(mover, population, index, z, log_density - log_standard_normal(z)).min(0)
+
+            found.append(
+                self.unreached(
+                    weigh, log_evidence, float(np.quantile(own_log_weights(mover, population, index), 0.995))
+                )
+            )
+        return min(found, key=len)
