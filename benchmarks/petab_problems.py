@@ -30,10 +30,14 @@ def beside_amici(paths, python):
     ratios = []
     for path in paths:
         problem, rng = rd.Problem.load(path), np.random.default_rng(1)
-        nominal = {name: each.nominal if each.start is None else each.start for name, each in problem.parameters.items()}
+        nominal = {
+            name: each.nominal if each.start is None else each.start for name, each in problem.parameters.items()
+        }
         ours = rd.log_likelihood(problem, workers=1)
         draws = {name: value * rng.lognormal(0, SPREAD, NUM_DRAWS) for name, value in nominal.items()}
-        peer = subprocess.run([python, measure.HERE / "peers" / "petab_amici.py", path], capture_output=True, check=True)
+        peer = subprocess.run(
+            [python, measure.HERE / "peers" / "petab_amici.py", path], capture_output=True, check=True
+        )
         exact, *theirs = json.loads(peer.stdout.splitlines()[-1])
         gap, cells = abs(ours(nominal) - exact), []
         for call, seconds in zip([ours, ours.gradient], theirs, strict=True):
@@ -57,13 +61,23 @@ def fits(paths):
     for path in paths:
         with tempfile.TemporaryDirectory() as scratch:
             folders = [Path(scratch, str(seed)) for seed in (1, 2)]
-            runs = [measure.retrodict("fit", path, "--out", out, "--seed", out.name, "--json", "--no-report") for out in folders]
+            runs = [
+                measure.retrodict("fit", path, "--out", out, "--seed", out.name, "--json", "--no-report")
+                for out in folders
+            ]
             one, other = map(rd.load, folders)
         names, nominal = list(runs[0].json["parameters"]), rd.evaluate(path).log_likelihood
         gap = max(ks_2samp(one[name], other[name]).statistic for name in names)
         gain = min((run.json["best_log_likelihood"] or -np.inf) - nominal for run in runs)
         verdicts = ", ".join("yes" if run.json["converged"] else "no" for run in runs)
-        measure.row(path.stem, len(names), verdicts, ", ".join(f"{run.seconds:.3g}" for run in runs), f"{gap:.3f}", f"{gain:.2f}")
+        measure.row(
+            path.stem,
+            len(names),
+            verdicts,
+            ", ".join(f"{run.seconds:.3g}" for run in runs),
+            f"{gap:.3f}",
+            f"{gain:.2f}",
+        )
 
 
 if __name__ == "__main__":

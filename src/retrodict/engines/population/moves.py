@@ -88,7 +88,9 @@ class Mover:
         """`count` times, under prior × likelihood^power."""
         state = {name: population[name].copy() for name in ("z", "log_likelihood", "steps", "jumps")}
         z, log_likelihood, steps, jumps = state.values()
-        sds, proposals = z.std(0) + 1e-300, [self.proposals(population, index) for index in range(len(self.charts))]
+        # A few particles that are stuck far away would swamp an sd.
+        sds = np.ptp(np.quantile(z, [0.16, 0.84], axis=0), axis=0) / 2 + 1e-300
+        proposals = [self.proposals(population, index) for index in range(len(self.charts))]
         for _ in range(count):
             slowness = 1 / jumps.mean(0) ** 2
             merits = (jumps @ slowness) ** 2
@@ -97,7 +99,7 @@ class Mover:
             axes = _block(proposals[index][0], slowness, rng) if kind == BLOCK else None
             # Blocks about different axes need different steps.
             place, x = (number, 0 if axes is None else axes[0]), (chart := self.charts[index]).of(z)
-            sizes = _halves(steps[place] * rng.lognormal(0, 0.8, len(z)))
+            sizes = _halves(steps[place] * rng.lognormal(0, 1, len(z)))
             parts = zip(_halves(x), _halves(x)[::-1], sizes, proposals[index], strict=True)
             new, rise = map(np.concatenate, zip(*(_propose(kind, *part, axes, rng) for part in parts), strict=True))
             rise = rise + (log_prior := chart.log_prior(new)) - chart.log_prior(x)
@@ -107,7 +109,9 @@ class Mover:
             gain = (found := self.target.log_likelihood(new)) - log_likelihood[worth]
             is_taken = -rng.exponential(size=len(worth)) < power * gain + rise[worth]
             taken, new = worth[is_taken], new[is_taken]
-            jumps[number] = 0.7 * jumps[number] + 0.3 * (((new - z[taken]) / sds) ** 2).sum(0) / len(z) + 1e-12
+            jumps[number] = (
+                0.7 * jumps[number] + 0.3 * (np.minimum(np.abs(new - z[taken]) / sds, 2) ** 2).sum(0) / len(z) + 1e-12
+            )
             steps[place] = np.clip(steps[place] * np.clip(len(taken) / len(z) / ACCEPTANCE, 0.2, 2) ** 0.5, 1e-6, 2)
             z[taken], log_likelihood[taken] = new, found[is_taken]
         return population | state | {"spent": population["spent"] + count * len(z)}

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.engines.optimise.objective import Objective
 from retrodict.engines.population.chains import Chains, log_weights, own_log_weights
 from retrodict.engines.population.moves import Mover
+from retrodict.engines.population.scattering import scattered
 from retrodict.engines.population.tempering import temper
 from retrodict.inference.costs import draw_seconds
 from retrodict.inference.engine import Draws
@@ -21,7 +23,7 @@ from retrodict.runtime.serialisation import State
 MOST_SECONDS, LEAST_MOVES, MOVES_PER_AXIS = 450.0, 200, 600
 """The limits on the chains: in time on one core as `draw_seconds` reckons it, and in length."""
 TEMPERING_SHARE = 0.12  # Of those, for each run of tempering.
-WARM = 0.1  # The power from which the modes are cooled. Barriers of tens of nats are then crossed.
+WARM = 0.4  # The power from which points about the modes are cooled, so that those which fit poorly are dropped.
 MOST_SEEDED, SEEDED_SHARE = 8, 1 / 64
 """So many modes each start this share of the chains, in case tempering has lost them."""
 
@@ -46,21 +48,28 @@ class PopulationSampler:
             MOST_SECONDS / (2 * count * draw_seconds(target)), LEAST_MOVES, MOVES_PER_AXIS * max(target.dimension, 4)
         )
         most, mover = int(2 * count * moves), Mover(target, self.modes)
-        budget = self._allowance("tempering", max(int(2 * TEMPERING_SHARE * most), 800 * count)) // 2
-        rng = context.rng("populations")
-        starts = {"from the prior": (self.fold(target.prior.sample(rng, count)), 0.0)}
-        starts["from the modes"] = self._at_modes(self._spread_over_modes(count, rng), WARM**-0.5 / 3, rng), WARM
-        runs = [temper(Mover(target), context.within(name), z, power, budget) for name, (z, power) in starts.items()]
-        if not runs[1]:
+        budget = self._allowance("tempering", max(int(2 * TEMPERING_SHARE * most), 2000 * count)) // 2
+        from_prior = self.fold(target.prior.sample(context.rng("prior"), count))
+        # If the prior cannot be cooled in time, a second run from the modes can still disagree with the first.
+        runs = [
+            temper(Mover(target), context.within("from the prior"), from_prior, 0.0, budget)
+            or self._from_modes(context.within("in its place"), budget),
+            self._from_modes(context.within("from the modes"), budget),
+        ]
+        if not all(runs):
             return None
-        if not runs[0]:  # It has shown nothing, and a second from the modes can still disagree with the first.
-            runs[0] = temper(Mover(target), context.within("again"), *starts["from the modes"], budget) or runs[1]
         start = context.once("start of the chains", lambda rng: self._joined(mover, runs, rng))  # type: ignore[arg-type]
         chains = Chains(mover, context, start["origins"], self._allowance("chains", most))
         if not (found := chains.run(start["population"])):
             return None
         draws, population = found
         return replace(draws, faults=draws.faults or self._unreached(mover, population, float(draws.log_evidence or 0)))
+
+    def _from_modes(self, context: Context, budget: int) -> State | None:
+        rng = context.rng("starts")
+        z = self._at_modes(self._spread_over_modes(self.count // 2 + 1, rng), 0.01, rng)
+        z = self.fold(scattered(Objective(self.target), context, z, 3 * budget // 4))
+        return temper(Mover(self.target), context, np.repeat(z, 2, axis=0)[: self.count], WARM, budget // 4)
 
     def _allowance(self, stage: str, most: int) -> int:
         """Recorded, so that a resumed stage plans with the runs that were left when it began."""
