@@ -182,9 +182,8 @@ def test_formulas(petab, formula, value):
 )
 def test_priors_are_cut_at_the_bounds(petab, version, cells, exact):
     names = "objectivePriorType|objectivePriorParameters" if version == 1 else "priorDistribution|priorParameters"
-    tables = {
-        "parameter": f"parameterId|lowerBound|upperBound|nominalValue|estimate|parameterScale|{names}\nk|0.2|3|0.5|1|{cells}"
-    }
+    header = f"parameterId|lowerBound|upperBound|nominalValue|estimate|parameterScale|{names}"
+    tables = {"parameter": f"{header}\nk|0.2|3|0.5|1|{cells}"}
     if version == 1:
         tables |= {
             "condition": "conditionId|back\nc|0",

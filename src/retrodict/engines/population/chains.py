@@ -15,7 +15,7 @@ from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
 MOVES_PER_ROUND, NUM_KEPT = 12, 4
-"""Between refits of the proposals, at first; and the draws from each chain, spread over the later half of its length."""
+"""Between refits of the proposals, at first; and the draws kept from the later part of each chain."""
 MEMORY_LIMIT = 0.12
 """The most that a chain's first kept draw may be correlated with its start."""
 LEAST_DRIFT = 0.06  # In sds of an indicator. A lesser one would move a median by under 3% of the mass.
@@ -35,7 +35,7 @@ class Chains:
     """The most draws to spend."""
 
     def run(self, population: State) -> tuple[Draws, State] | None:
-        """The draws, with any fault as a clause, and the last population. None if the budget allows no useful length."""
+        """The draws, with any fault as a clause, and the last population. None if the budget is too small."""
         if self.budget < (_LEAST_ROUNDS * MOVES_PER_ROUND + _BRIDGE_DRAWS) * len(self.origins):
             return None
         start = {

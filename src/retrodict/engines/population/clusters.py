@@ -43,7 +43,7 @@ class Clusters:
 
     @cached_property
     def _whiten(self) -> Floats:
-        return np.linalg.inv(self.roots)
+        return np.asarray(np.linalg.inv(self.roots), float)
 
     @cached_property
     def _side_by_side(self) -> Floats:

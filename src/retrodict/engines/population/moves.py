@@ -30,7 +30,7 @@ HOPELESS = 40.0  # In nats: the margin by which the prior alone must rule a prop
 
 @dataclass(frozen=True, eq=False)
 class Mover:
-    """A population is plain data: `z`, `log_likelihood`, what its moves have learnt, and how many draws it has `spent`."""
+    """A population is plain data: `z`, `log_likelihood`, what its moves have learnt, and the draws `spent`."""
 
     target: Target
     modes: Sequence[Mode] = ()

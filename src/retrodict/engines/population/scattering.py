@@ -1,7 +1,7 @@
-"""Points all along the ridges that lead from the modes, by randomised maximum likelihood (Oliver, He and Reynolds 1996).
+"""Points all along the ridges through the modes, by randomised maximum likelihood (Oliver, He and Reynolds 1996).
 
-Each search fits the readings plus fresh noise, under a prior that is centred on a draw of its own. That drags it along a
-thin ridge far sooner than a chain would diffuse there. The points are not draws of the posterior, only starts for chains.
+Each search fits the readings plus fresh noise, under a prior that is centred on a draw of its own. That drags it along
+a thin ridge far sooner than a chain would diffuse there. The points are only starts for chains, and not draws.
 """
 
 from functools import partial
