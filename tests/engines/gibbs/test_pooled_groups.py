@@ -10,6 +10,7 @@ from retrodict.engines.gibbs.engine import sample_groups
 from retrodict.engines.gibbs.proposals import Warped
 from retrodict.fitting.choice import separate_groups
 from retrodict.fitting.run import set_up
+from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context
 
 LEVELS = np.array([0.05, 0.5, 0.95])
@@ -22,10 +23,10 @@ def problem_of(priors, x, y, observe, **more):
     return rd.Problem(parameters=parameters, data=rd.Data(table, observe=observe), **more)
 
 
-def sampled(problem):
+def sampled(problem, **settings):
     setup = set_up(problem)
     _, groups = separate_groups(setup.model.prepare(setup, {}, Context()).target)
-    return sample_groups(groups, Context(ess=1000))
+    return sample_groups(groups, Context(ess=1000, **settings))
 
 
 def error(draws, grid, density, ess):
@@ -69,6 +70,29 @@ def test_counts_with_skewed_groups_match_quadrature_unless_the_jacobian_is_wrong
         error(np.log(found.values["k_g"][:, 0]), log_k, first, found.ess["k_g[0]"]),
     ]
     assert (max(errors) > 4) == is_broken
+
+
+def test_groups_that_saturate_keep_their_long_tails():
+    rng, b, tau = np.random.default_rng(1), np.linspace(-8, 8, 6401), np.linspace(0.2, 3, 200)
+    y = np.tanh(2 * rng.normal(0, 1, (25, 1))) + rng.normal(0, 0.15, (25, 3))
+    priors = {"tau": "halfnormal(1)", "b_g": "normal(0, tau)"}
+    found = sampled(problem_of(priors, np.zeros(3), y, "y ~ normal(tanh(2*b_g), 0.15)"))
+    each, prior = stats.norm.pdf(y[..., None], np.tanh(2 * b), 0.15).prod(1), stats.norm.pdf(b, 0, tau[:, None])
+    density = special.softmax(np.log(prior @ each.T).sum(1) - tau**2 / 2)
+    for g, own in enumerate((density / (each @ prior.T)) @ prior * each):
+        assert error(found.values["b_g"][:, g], b, own, found.ess[f"b_g[{g}]"]) < 4
+
+
+@pytest.mark.parametrize("num_stages", [1, 3, 5])
+def test_a_resumed_fit_equals_an_uninterrupted_one(num_stages, tmp_path):
+    priors = {"mu": "normal(0, 3)", "tau": "halfnormal(2)", "b_g": "normal(mu, tau)"}
+    problem = problem_of(priors, np.zeros(1), np.random.default_rng(8).normal(0, 2, (20, 1)), "y ~ normal(b_g, 1)")
+    whole, left = Checkpoint(), Checkpoint(tmp_path / "left.npz")
+    expected = sampled(problem, checkpoint=whole)
+    for name, stage in list(whole.stages.items())[:num_stages]:
+        left.record(name, stage)
+    left.write()
+    assert np.array_equal(sampled(problem, checkpoint=Checkpoint(left.path)).z, expected.z)
 
 
 def oral_doses(**more):

@@ -15,6 +15,7 @@ from retrodict.numerics.rows import in_batches
 
 STEP = 0.02
 """Of a difference, in posterior sds. That is far above a solver's error."""
+_TANGENT = 0.01  # The step for the slopes of effects, in prior sds.
 _BATCH = 2**20  # Entries of Jacobians at once.
 
 
@@ -26,6 +27,9 @@ class Normal(NamedTuple):
 
     def at(self, deviations: Floats) -> Floats:
         return self.mean + times(self.root, deviations)
+
+    def deviations(self, own: Floats) -> Floats:
+        return substitute(self.root.swapaxes(-1, -3), (own - self.mean).mT, transposed=True).mT
 
     @property
     def log_volumes(self) -> Floats:
@@ -103,9 +107,12 @@ class Sites(NamedTuple):
     def conditional(self, groups: Groups, shared: Floats) -> Normal:
         """At `shared` (..., axis), whose leading axes broadcast with those of the sites."""
         unit, change = np.eye(len(groups.own))[..., None], (shared - self.shared)[..., None]
-        around = self.own[..., None, :, :] + np.concatenate([0 * unit[:1], unit / 2])
+        around = self.own[..., None, :, :] + np.concatenate([0 * unit[:1], _TANGENT * unit])
         effects = groups.effects(shared[..., None, :], around)
-        offset, slopes = effects[..., 0, :, :] - self.effects, 2 * (effects[..., 1:, :, :] - effects[..., :1, :, :])
+        offset, slopes = (
+            effects[..., 0, :, :] - self.effects,
+            (effects[..., 1:, :, :] - effects[..., :1, :, :]) / _TANGENT,
+        )
         weight = np.exp(np.clip((self.weighting * change[..., groups.noise, :]).sum(-2), -30, 30))
         pull = self.gradient - times(self.precision, offset) - times(self.coupling, change[..., groups.signal, :])
         weighted = weight[..., None, None, :] * slopes

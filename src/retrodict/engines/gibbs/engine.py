@@ -7,6 +7,7 @@ normal, and the draws are given up, for another engine's, at any sign that one i
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -24,9 +25,9 @@ from retrodict.runtime.serialisation import State
 NUM_CHAINS, NUM_JOINED = 32, 8
 """Many chains fill a batch of runs. They are joined end to end into fewer, as R-hat needs long ones."""
 LEAST_ACCEPTANCE = 0.4
-_WINDOWS, _STRIDE = (10, 20, 50), 50
+_WINDOWS, _STRIDE = (10, 20, 30), 50
 _SHARED_ACCEPTANCE, _MOST_SHARED_MOVES = 0.35, 4
-_FIRST_DRAWS, _MOST_DRAWS = 3.2, 25  # As multiples of the effective size.
+_FIRST_DRAWS, _MOST_DRAWS = 3.2, 40  # As multiples of the effective size.
 _MAX_KEPT_ENTRIES = 50_000_000
 
 
@@ -45,7 +46,8 @@ def sample_groups(groups: Groups, context: Context) -> Draws | None:
             if not all(np.isfinite(part).all() for part in (*state["own_move"], *state["shared_move"])):
                 return None
         runs, goal = list[Floats](), math.ceil(_FIRST_DRAWS * ess / NUM_CHAINS)
-        while goal * NUM_CHAINS <= min(_MOST_DRAWS * ess, _MAX_KEPT_ENTRIES / target.dimension):
+        most = int(min(_MOST_DRAWS * ess, _MAX_KEPT_ENTRIES / target.dimension)) // NUM_CHAINS
+        while goal <= most:
             while (done := sum(run.shape[1] for run in runs)) < goal:
                 context.progress("Sampling", done, goal)
                 count = int(np.clip(goal - done, _STRIDE // 2, _STRIDE))
@@ -53,7 +55,9 @@ def sample_groups(groups: Groups, context: Context) -> Draws | None:
                 if made["least_acceptance"] < LEAST_ACCEPTANCE:
                     return None
                 runs.append(made["z"])
-                state = state | made["last"]
+                # Adaptation that dies away (Roberts and Rosenthal 2007), and leaves out where the chains are now.
+                seen = np.concatenate([run[..., groups.shared] for run in runs], 1)[:, :-5]
+                state = state | made["last"] | {"shared_move": list(Warped.fitted(np.concatenate(seen)))}
             z = np.concatenate(runs, 1).reshape(NUM_JOINED, -1, target.dimension)
             found = assess(target, z, context.ess, lambda z: {}, context.rng("assess", goal))
             if not found.growth:
@@ -64,7 +68,9 @@ def sample_groups(groups: Groups, context: Context) -> Draws | None:
                     r_hat={name: each.r_hat for name, each in found.reported.items()},
                     details={"num_groups": len(groups)} | {k: made[k] for k in made if k.endswith("acceptance")},
                 )
-            goal = math.ceil(min(1.15 * found.growth, 2.5) * done)
+            if done * found.growth > 3 * most:
+                return None
+            goal = max(min(math.ceil(min(1.15 * found.growth, 2.5) * done), most), done + 1)
     return None
 
 
@@ -77,56 +83,80 @@ def _first_state(groups: Groups, mode: State) -> State:
         "sites": list(sites),
         "own_move": list(CrankNicolson.about(np.zeros(groups.own.shape), unit)),
         "shared_move": list(Warped.about(mode["shared"][0], inverse_root(mode["hessian"][0, ..., None])[..., 0])),
+        "prior_shares": np.full(len(groups), 0.25),
         "reach": 0.7,
         "num_shared_moves": min(2 if groups.target.prior.is_pooled else 1, len(groups.shared)),
     }
 
 
+class _Trace(NamedTuple):
+    """Draws (turn, chain, ...), and the acceptance of each kind of move."""
+
+    shared: Floats
+    deviations: Floats
+    own: Floats
+    own_acceptances: Floats
+    prior_acceptances: Floats
+    shared_acceptance: float
+
+    @property
+    def last(self) -> State:
+        return {"shared": self.shared[-1], "deviations": self.deviations[-1]}
+
+
 def _adapted(groups: Groups, mode: State, state: State, window: int, rng: Generator) -> State:
     """After the first window the sites are averaged over the chains; after others, proposals are fitted to draws."""
     length = math.ceil(_WINDOWS[window] * max(len(groups.shared) / 8, 1))
-    shared, deviations, own, _, acceptance = _advance(groups, state, length, rng)
-    state = state | {"shared": shared[-1], "deviations": deviations[-1]}
+    trace = _advance(groups, state, length, rng)
+    state, acceptance = state | trace.last, trace.shared_acceptance
     if not window:
-        at = {name: np.repeat(x, NUM_CHAINS, 0) for name, x in mode.items()} | {"shared": shared[-1], "own": own[-1]}
-        sites = Sites.of(groups, shared[-1], own[-1], linearised(groups, at))
+        shared, own = trace.shared[-1], trace.own[-1]
+        at = {name: np.repeat(x, NUM_CHAINS, 0) for name, x in mode.items()} | {"shared": shared, "own": own}
+        sites = Sites.of(groups, shared, own, linearised(groups, at))
         return state | {"sites": [part.mean(0, keepdims=True) for part in sites]}
     reach = float(np.clip(state["reach"] * (acceptance / _SHARED_ACCEPTANCE) ** 0.7, 0.2, 1))
     # A turn should move what is shared about as surely as it moves a group.
     moves = np.clip(round(1 / max(acceptance * reach**2, 0.01)), 1, _MOST_SHARED_MOVES) * bool(groups.shared.size)
     return state | {
-        "own_move": list(CrankNicolson.fitted(np.concatenate(deviations[length // 4 :]))),
-        "shared_move": list(Warped.fitted(np.concatenate(shared[length // 4 :]))),
+        "own_move": list(CrankNicolson.fitted(np.concatenate(trace.deviations[length // 4 :]))),
+        "shared_move": list(Warped.fitted(np.concatenate(trace.shared[length // 4 :]))),
+        "prior_shares": np.clip(trace.prior_acceptances, 0.03, 0.4),
         "reach": reach,
         "num_shared_moves": int(moves),
     }
 
 
 def _sampled(groups: Groups, state: State, count: int, rng: Generator) -> State:
-    shared, deviations, own, least, acceptance = _advance(groups, state, count, rng)
-    last = {"shared": shared[-1], "deviations": deviations[-1]}
-    z = groups.z(shared, own).swapaxes(0, 1)
-    return {"z": z, "last": last, "least_acceptance": least, "shared_acceptance": acceptance}
+    trace = _advance(groups, state, count, rng)
+    return {
+        "z": groups.z(trace.shared, trace.own).swapaxes(0, 1),
+        "last": trace.last,
+        "least_acceptance": float(trace.own_acceptances.min()),
+        "shared_acceptance": trace.shared_acceptance,
+    }
 
 
-def _advance(groups: Groups, state: State, count: int, rng: Generator) -> tuple[Floats, Floats, Floats, float, float]:
-    """Draws (turn, chain, ...) of shared, deviations and own; the least acceptance of a group, and that of the rest."""
+def _advance(groups: Groups, state: State, count: int, rng: Generator) -> _Trace:
     shared, deviations, sites = state["shared"], state["deviations"], Sites(*state["sites"])
     own_move, shared_move = CrankNicolson(*state["own_move"]), Warped(*state["shared_move"])
     normal = sites.conditional(groups, shared)
-    heights = groups.log_densities(shared, normal.at(deviations))
+    heights = groups.log_densities(shared, own := normal.at(deviations))
     draws, own_moves, shared_moves = [], [], []
 
     def taken(log_ratio: Floats) -> np.ndarray:
         return log_ratio > -rng.exponential(size=log_ratio.shape)
 
     for turn in range(count):
-        # Some steps are short, to reach where the fit has too little weight.
+        # Some steps are short, to cross where the fit has too little weight.
         trial, log_ratio = own_move.propose(deviations, 0.5 if (is_short := turn % 8 == 7) else 1, rng)
+        # Where a group's likelihood levels off, its posterior has a tail as wide as the prior.
+        is_wide, wide = rng.random(heights.shape) < state["prior_shares"], rng.standard_normal(own.shape)
+        trial = np.where(is_wide[:, None], normal.deviations(wide), trial)
+        log_ratio = np.where(is_wide, (wide**2 - own**2).sum(1) / 2, log_ratio)
         tried = groups.log_densities(shared, normal.at(trial))
         is_taken = taken(log_ratio + tried - heights)
         deviations, heights = np.where(is_taken[:, None], trial, deviations), np.where(is_taken, tried, heights)
-        own_moves += [] if is_short else [is_taken]
+        own_moves += [] if is_short else [(is_taken, is_wide)]
         for _ in range(state["num_shared_moves"]):
             trial, log_ratio = shared_move.propose(shared, state["reach"] * (0.5 if is_short else 1), rng)
             other = sites.conditional(groups, trial)
@@ -136,6 +166,8 @@ def _advance(groups: Groups, state: State, count: int, rng: Generator) -> tuple[
             shared, heights = np.where(is_taken, trial, shared), np.where(is_taken, tried, heights)
             normal = Normal(*(np.where(is_taken.T, new.T, old.T).T for new, old in zip(other, normal, strict=True)))
             shared_moves += [] if is_short else [is_taken]
-        draws.append((shared, deviations, normal.at(deviations)))
+        draws.append((shared, deviations, own := normal.at(deviations)))
+    is_taken, is_wide = np.concatenate(own_moves, 1)
+    fitted, prior = ((is_taken & kind).sum(0) / np.maximum(kind.sum(0), 1) for kind in (~is_wide, is_wide))
     shared, deviations, own = map(np.array, zip(*draws, strict=True))
-    return shared, deviations, own, float(np.mean(own_moves, (0, 1)).min()), float(np.mean(shared_moves or 1))
+    return _Trace(shared, deviations, own, fitted, prior, float(np.mean(shared_moves or 1)))

@@ -13,6 +13,7 @@ from retrodict.numerics.linalg import cholesky, inverse
 
 FREEDOM = 7
 _SCORES = np.array([-2.2, -1.2, 0, 1.2, 2.2])
+_STRETCH = 1.15  # Chains that have yet to explore a tail make it look short, and a short one holds them fast.
 
 
 class CrankNicolson(NamedTuple):
@@ -48,7 +49,7 @@ class Warped(NamedTuple):
     """The same for one block (chain, axis), in its normal scores. A spread or a correlation often has one long tail."""
 
     knots: Floats
-    """(knot, axis): the quantiles at `_SCORES`."""
+    """(knot, axis): about the quantiles at `_SCORES`."""
     mean: Floats
     root: Floats
     inverse: Floats
@@ -60,6 +61,7 @@ class Warped(NamedTuple):
     @classmethod
     def fitted(cls, draws: Floats) -> "Warped":
         knots = np.quantile(draws, ndtr(_SCORES), axis=0)
+        knots[[0, -1]] += (_STRETCH - 1) * (knots[[0, -1]] - knots[2])
         return cls(knots, *CrankNicolson.fitted(_piecewise(draws, knots, _SCORES[:, None])[0][..., None]))
 
     def propose(self, x: Floats, reach: float, rng: Generator) -> tuple[Floats, Floats]:
