@@ -63,7 +63,7 @@ def test_a_dozen_groups_run_without_divergences_however_strong_their_data(noise)
     y = 3 + rng.standard_normal(12) + noise * rng.standard_normal(12)
     parameters = {"mu": "normal(0, 5)", "tau": "halfnormal(2)", "b": {"prior": "normal(mu, tau)", "per": "g"}}
     data = rd.Data({"g": np.arange(12), "y": y, "sd": np.full(12, noise)}, observe="y ~ normal(b, sd)")
-    info = rd.fit(rd.Problem(parameters=parameters, data=data)).info
+    info = rd.fit(rd.Problem(parameters=parameters, data=data), engine="nuts").info
     assert (info["engine"], info["converged"], info["diagnostics"]["divergences"]) == ("nuts", True, 0)
     assert info["diagnostics"]["steps_per_draw"] < 16
     # Given tau the readings are jointly normal, so its posterior is a one-dimensional integral.
