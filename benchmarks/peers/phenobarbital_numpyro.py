@@ -45,7 +45,7 @@ def read(path):
 def main(path, seed):
     numpyro.enable_x64()
     numpyro.set_host_device_count(NUM_CHAINS)
-    kernel = NUTS(model, dense_mass=[POPULATION], init_strategy=init_to_median)
+    kernel = NUTS(model, init_strategy=init_to_median)
     sampler = MCMC(kernel, num_warmup=700, num_samples=5000, num_chains=NUM_CHAINS, progress_bar=False)
     sampler.run(jax.random.key(int(seed)), *read(path))
     draws = sampler.get_samples(group_by_chain=True)
