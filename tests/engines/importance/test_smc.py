@@ -283,3 +283,18 @@ def test_an_exact_fit_with_no_reading_to_spare_has_a_posterior():
     below = [np.mean(posterior["s"] < q) for q in np.interp([0.05, 0.5, 0.95], mass / mass[-1], s)]
     assert below == pytest.approx([0.05, 0.5, 0.95], abs=4 * 0.5 / 2000**0.5)
     assert posterior.log_evidence == pytest.approx(np.log(mass[-1]), abs=4.5 * posterior.info["log_evidence_error"])
+
+
+def test_each_of_many_groups_has_its_period_found():
+    rng = np.random.default_rng(0)
+    truth, t = rng.uniform(1, 20, 16), rng.uniform(0, 20, (16, 25))
+    y = np.sin(truth[:, None] * t) + 0.3 * rng.standard_normal(t.shape)
+    parameters = {"w": {"prior": "uniform(0.5, 21)", "per": "g"}}
+    posterior = rd.fit(
+        problem_of(parameters, "y ~ normal(sin(w*t), 0.3)", t=t.ravel(), y=y.ravel(), g=np.repeat(range(16), 25))
+    )
+    assert posterior.converged
+    grid = np.linspace(0.5, 21, 40_000)
+    for group in range(16):
+        log_density = stats.norm(np.sin(grid[:, None] * t[group]), 0.3).logpdf(y[group]).sum(1)
+        assert_follows(posterior[f"w[{group}]"], posterior.info["parameters"][f"w[{group}]"]["ess"], grid, log_density)

@@ -118,9 +118,12 @@ class _Search:
         if not state["tried"] or spare >= self.each:
             # A stand-in for the model is smooth by construction, and has no exact symmetry.
             if maxima.hits.size and not self.objective.target.predictor.is_local:
-                if not state["is_mirrored"] and state["mirrorings"] < MAX_MIRRORINGS + len(state["surveyed"]):
+                is_unsurveyed = len(state["surveyed"]) < MAX_SURVEYS and self._is_unsurveyed(state, maxima)
+                # Swaps of a poor fit's values lead to ever more poor fits, so a survey does not wait for them all.
+                most = len(state["surveyed"]) + (1 if is_unsurveyed else MAX_MIRRORINGS)
+                if not state["is_mirrored"] and state["mirrorings"] < most:
                     return self._mirrored(state, maxima, context, spare)
-                if len(state["surveyed"]) < MAX_SURVEYS and self._is_unsurveyed(state, maxima):
+                if is_unsurveyed:
                     return self._surveyed(state, maxima, context, spare)
             if not state["is_settled"]:
                 return self._from_random(state, maxima, context, spare)

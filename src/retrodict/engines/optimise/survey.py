@@ -63,8 +63,45 @@ class Survey:
                 {tuple(sorted(own)) for own in linked if len(own) > 1 and not any(own < more for more in linked)}
             )
         ]
-        starts = np.concatenate([np.empty((0, len(self.base))), *self.starts])
+        others = self._other_groups(rugged, companions)
+        rugged |= {axis: self._first(axis, own) for axis, own in others.items()}
+        starts = np.concatenate(
+            [np.empty((0, len(self.base))), *(self._together(rugged, companions | others) or self.starts)]
+        )
         return {"starts": starts, "rugged": list(rugged), "lines": self.lines, "doubts": self.doubts, "parts": parts}
+
+    def _other_groups(self, rugged: dict[int, Scan], companions: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """The axes that `_axes` left out of an unknown that has proved rugged, each with its group's companions."""
+        unknowns, found = self.objective.target.prior.unknowns.values(), {}
+        for unknown in unknowns:
+            own = np.r_[unknown.axes]
+            rest, known = np.setdiff1d(own, self._axes()), [axis for axis in own.tolist() if axis in rugged]
+            if not (len(rest) and known):
+                continue
+            alike = [
+                axis for u in unknowns if u.per == unknown.per and len(u.labels) == len(own) for axis in np.r_[u.axes]
+            ]
+            fellows, count = companions[known[0]], len(rugged[known[0]].z)
+            runs = len(rest) * count * (len(fellows) + 1)
+            if runs > min(affordable(self.objective.target, SCAN_SECONDS, 0, runs), self.runs_left // 2):
+                self.doubts.append({"axes": rest.tolist(), "count": count})
+            else:
+                found |= {axis: fellows + (axis - known[0]) * np.isin(fellows, alike) for axis in rest.tolist()}
+        return {axis: np.intersect1d(own, self.objective.signal) for axis, own in found.items()}
+
+    def _together(self, rugged: dict[int, Scan], companions: dict[int, np.ndarray]) -> list[Floats]:
+        """One start with the best of every scan, if several that do not act together have found better than the base.
+
+        Taken one at a time, each would cost a survey. The next survey then climbs the lesser peaks.
+        """
+        z, taken = self.base.copy(), set[int]()
+        count = 0
+        for axis, found in rugged.items():
+            own = [axis, *companions[axis].tolist()]
+            if found.base_squares - found.squares.min() > 1 and taken.isdisjoint(own):
+                z[own], taken, count = found.z[found.squares.argmin(), own], taken | set(own), count + 1
+        before, after = self.objective.log_density(np.array([self.base, z])) if count > 2 else (0, 0)
+        return [z[None]] if after > before + 1 else []
 
     def _part(self, scans: list[Scan], companions: np.ndarray) -> State:
         axes = [each.axis for each in scans]
