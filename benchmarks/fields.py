@@ -54,7 +54,7 @@ def square(folder, cells):
 
 def time_large_fields(scratch, seed, sizes=(10_000, 100_000)):
     """The mesh has as many nodes as the field has terms. The time is the whole command's, with its stored draws."""
-    measure.header("Field unknowns", "Nodes", "Readings", "Factorisations", "Rank", "Seconds", "GB")
+    measure.header("Field unknowns", "Nodes", "Readings", "Runs", "Rank", "Seconds", "GB")
     wells = scratch / "wells.csv"
     np.savetxt(wells, np.random.default_rng(seed).uniform(0.03, 0.97, (300, 2)), "%.4f", ",", header="x,y", comments="")
     for terms in sizes:
