@@ -41,6 +41,8 @@ def mean_shifts(point: LinearisationPoint, z: Floats, changes: Floats) -> Floats
     """What reweighting by exp(changes) does to each mean, to first order: their covariance, found by regression."""
     if not np.isfinite(changes).all():
         return np.full(len(point.z), np.nan)
+    if len(z) <= len(point.z):  # A regression would see only part of the slope. No mean moves by more than this.
+        return np.full(len(point.z), changes.std(ddof=1))
     whitened = np.linalg.solve(point.root, (z - z.mean(axis=0)).T).T
     slopes = np.linalg.lstsq(whitened, changes - changes.mean())[0]
     return np.abs(point.root @ slopes) / np.linalg.norm(point.root, axis=1)
