@@ -240,3 +240,14 @@ def test_each_experiment_s_own_parameters_share_a_direction(petab):
     slopes = function.gradient({f"k{i}": rate for i, rate in enumerate(rates)})
     assert_allclose(list(slopes.values()), 16 * np.exp(-2 * rates), rtol=1e-3)
     assert function._predictor.linearised.args[0].count == 1
+
+
+@pytest.mark.parametrize("name", ["pi", "normal"])
+def test_a_condition_may_set_a_name_that_has_a_meaning_here(petab, name):
+    path = petab(
+        1,
+        sbml(reactions=[("A", "B", "cell*k*A*back")]).replace("back", name),
+        condition=f"conditionId|{name}\nslow|1\nfast|2",
+        measurement="observableId|simulationConditionId|time|measurement\nseen|slow|2|1\nseen|fast|2|1",
+    )
+    assert_allclose(rd.evaluate(path).columns["predicted"], 4 * np.exp([-1, -2]), rtol=1e-5)

@@ -116,7 +116,7 @@ class Equations:
             return self._names[name]
         if name not in self._targets and name in study.estimated:
             return Name(name)
-        own = draft.fresh(name) if name in ("and", "or", "not", *study.estimated) else Name(name)
+        own = draft.fresh(name) if name in (*_LOGIC, "pi", "normal", *study.estimated) else Name(name)
         if name in self.model.rules:
             tree = self._guarded(name, lambda: self.now(self.model.rules[name]))
         else:
