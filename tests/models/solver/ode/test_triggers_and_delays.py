@@ -184,3 +184,14 @@ def test_what_cannot_be_meant_is_named(lines, observed, model, message):
         rd.evaluate(
             problem(lines, ["u"], f"m ~ normal({observed}, 1)", {"t": T, "m": T}, {"k": "uniform(1, 2)"}, **model)
         )
+
+
+@pytest.mark.parametrize("last", [3, 30])
+def test_readings_see_a_triggered_jump_of_their_own_time_and_so_does_the_last(last):
+    times = np.arange(1.0, last + 1)
+    lines = ["d(due, t) = 0", "due(0) = 1", "due += 1 when t >= due"]
+    stated = rd.Problem(
+        model={"domain": {"t": [0, last]}, "states": ["due"], "equations": lines},
+        data=rd.Data({"t": times, "y": times}, observe="y ~ normal(due, 1)"),
+    )
+    assert rd.evaluate(stated).columns["predicted"].tolist() == (times + 1).tolist()

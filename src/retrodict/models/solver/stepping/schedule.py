@@ -20,6 +20,7 @@ from retrodict.priors.prior import Values
 
 SAME_TIME = 1e-15
 """Times that differ by less than this share, a few units of rounding, are the same: 0.1 + 0.2 is 0.3."""
+_TO_SEE_A_TEST = 16  # Instants. A test is not watched in the last few before a stop.
 _NEVER = 1e15  # In lengths of the domain. A state that still moves by then never rests.
 _ROUNDING = 1e-9  # Of the domain's length, by which a reading may lie outside it.
 _MOST_ECHOES, _DEEPEST_ECHO = 24, 4
@@ -128,7 +129,7 @@ class Schedule:
             "first_times": np.r_[0, ends[:-1] + np.arange(1, request.num_solves)],
             "first_points": np.insert(firsts, ends, np.append(firsts, len(solves))[ends]),
             # Just past the last reading, which must see any jump at its own time.
-            "finishes": lasts + _instant(lasts),
+            "finishes": lasts + _instant(lasts) * (_TO_SEE_A_TEST if form.system.triggers else 1),
         }
 
     def _other_stops(self, batch: SolveBatch) -> Floats:

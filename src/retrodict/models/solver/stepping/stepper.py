@@ -39,6 +39,7 @@ _UNSTABLE, _STIFF_STEPS = 1.5, 6
 _STALLED_ROUNDS = 4  # A spike looks like a pole or like chatter, but only for a round or two.
 _SMALL_START = 1e-3  # A component that starts at zero is held to this share of its guessed size, until it grows.
 _MAX_RESCALINGS = 8
+_AT_CROSSING = 4e-15  # As a share of a step: a few times what a crossing is located to.
 _OVER_WINDOW = 100.0  # The error of a step over a window, which cuts it to about a third.
 
 
@@ -330,13 +331,14 @@ class _Solve:
 
     def _is_passed(self, arrives: Value, length: Value) -> Value:
         """Whether the next reading lies within the step. One at its very end is left for after any jump there."""
-        time = self.reading_time.value
-        is_before_stop = self._unless_in_cycle(time + abs(time) * SAME_TIME < self.stop.value)
+        time = self.reading_time.value + abs(self.reading_time.value) * SAME_TIME
+        is_before_stop = self._unless_in_cycle(time < self.stop.value)
         return is_before_stop & (arrives | (time - self.base.value < self.since.value + length))
 
     def _write_readings(self, accepted: Value, arrives: Value, length: Value, kept: Value) -> None:
-        """Those in the part of the step that is `kept`."""
+        """Those in the part of the step that is `kept`. One at a crossing is left for after any jump there."""
         code, step = self.code, self.step
+        kept = (kept < length).choose(kept - length * _AT_CROSSING, kept) if self.triggers else kept
         with code.repeat() as go_on_if:
             go_on_if(due := accepted & self._is_passed(arrives, kept))
             time = self.reading_time.value
