@@ -139,3 +139,9 @@ def test_the_command_writes_a_table_and_a_plot_and_replaces_only_its_own(tmp_pat
     assert table.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     table.write_text("my notes")
     assert main(["evaluate", "line.toml"]) == 2
+
+
+def test_a_root_that_fails_is_named():
+    data = rd.Data({"y": [1.0]}, observe="y ~ normal(root(s^2 + a, s, 0, 3), 1)")
+    with pytest.raises(rd.ProblemError, match="no zero between its limits"):
+        rd.evaluate(rd.Problem(parameters={"a": "uniform(1, 2)"}, data=data))

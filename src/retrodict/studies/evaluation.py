@@ -75,7 +75,9 @@ def evaluate(problem: Problem | Location, values: Mapping[str, Any] | None = Non
     with closing(context.workspace):
         predictions, error = setup.model.predict_precisely(setup, point, context)
     if np.isnan(predictions).any():
-        raise ProblemError(f"The model gives no number at {_shown(prior, point)}. Choose other values.")
+        raise ProblemError(
+            f"The model gives no number at {_shown(prior, point)}. Choose other values.{likelihood.numerical_doubt}"
+        )
     log_likelihood = float(likelihood.log_total(point, predictions)[0])
     log_prior = float(np.fmax(np.sum(prior.log_density(point)) - prior.log_allowed_mass, -np.inf))
     known = prior.reported(point) | likelihood.derived(point, predictions, 1)
