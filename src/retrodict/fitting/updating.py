@@ -5,14 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from retrodict.errors import ProblemError
 from retrodict.inference.input_warnings import cautions_about
 from retrodict.inference.model import Model
 from retrodict.inference.setup import Setup, assemble
 from retrodict.models.kinds import build_model
-from retrodict.problem.dataset import Dataset
+from retrodict.problem.dataset import Dataset, joined
 from retrodict.problem.problem import Data
 from retrodict.tables.many import FILE
 from retrodict.tables.read import is_many
@@ -40,7 +38,8 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
     elif is_many(more.file):
         more = replace(more, file=[Path(file).absolute() for file in more.file])
     problem, model = setup.problem.replace(data=(*old, more)), model_for_refit(setup)
-    joint = assemble(problem, model, setup.datasets, setup.input_tables)
+    tables = model.with_more(setup.input_tables, more)
+    joint = assemble(problem, model, setup.datasets, tables)
     added = joint.datasets[-1]
     if like is not None:
         joint = replace(joint, datasets=[*joint.datasets[:-1], replace(added, updates=[0])])
@@ -49,8 +48,8 @@ def with_more_data(setup: Setup, more: Any, block: int | None = None) -> Setup:
         cautions.append(f"The block's where = {more.where!r} leaves out {added.num_filtered:,} of the new rows.")
     if like is not None and any(o.correlation for o in setup.likelihood.observations if o.block == like):
         # Separate blocks are independent, so readings whose noise is correlated must share one.
-        datasets = [_joined(dataset, added) if i == like else dataset for i, dataset in enumerate(setup.datasets)]
-        joint = assemble(setup.problem, model, datasets, setup.input_tables)
+        datasets = [joined(dataset, added) if i == like else dataset for i, dataset in enumerate(setup.datasets)]
+        joint = assemble(setup.problem, model, datasets, tables)
     return replace(joint, findings=[*cautions_about(added.label, cautions), *joint.findings])
 
 
@@ -86,9 +85,3 @@ def _which_block(setup: Setup, block: int | None) -> int:
             f"The problem has {len(blocks)} [[data]] blocks. Say which the new table is like: `block`, counted from 1."
         )
     return block - 1
-
-
-def _joined(old: Dataset, new: Dataset) -> Dataset:
-    columns = {name: np.append(column, new.columns[name]) for name, column in old.columns.items() if name != old.clock}
-    label, rows, updates = f"{old.label} and {new.label}", np.append(old.rows, new.rows), [*old.updates, len(old.rows)]
-    return Dataset(label, columns, rows, old.notes + new.notes, unfiltered=old.unfiltered, updates=updates)

@@ -18,7 +18,7 @@ from retrodict.likelihood.signature import Forward, Probe, Signature
 from retrodict.numerics.rows import Columns
 from retrodict.priors.prior import Lookup, Prior, Values
 from retrodict.problem.dataset import Dataset
-from retrodict.problem.problem import Problem
+from retrodict.problem.problem import Problem, TableSource
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -144,6 +144,18 @@ class Model(ABC):
     def readings_in(self, block: int, dataset: Dataset, tables: Mapping[str, Dataset]) -> Dataset:
         """A `[[data]]` block's table, without the rows that are no readings but part of the model."""
         return dataset
+
+    def with_more(self, tables: Mapping[str, Dataset], more: TableSource) -> Mapping[str, Dataset]:
+        """The stored tables, with whatever the rows of an update add to its own."""
+        return tables
+
+    def shares_table(self, block: int) -> bool:
+        """Whether a `[[data]]` block reads its own table too."""
+        return False
+
+    def with_shared_table(self, problem: Problem, table: Mapping[str, np.ndarray]) -> Problem:
+        """The problem with this in place of the table that it shares."""
+        return problem
 
     def identity(self) -> State:
         """What changes the outputs but is not in the problem's text, such as a digest of the model's files."""

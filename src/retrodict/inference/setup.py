@@ -22,7 +22,7 @@ from retrodict.priors.builder import StatedPriors
 from retrodict.priors.distributions.spec import KNOWN_VARIANCE, NOISE_OPTIONS, DistributionSpec
 from retrodict.priors.earlier import folders_named, table_name, with_earlier_fits
 from retrodict.priors.prior import Prior
-from retrodict.problem.dataset import Dataset, compared_with_text, is_missing, label_of, read_dataset
+from retrodict.problem.dataset import Dataset, as_text, compared_with_text, is_missing, label_of, read_dataset
 from retrodict.problem.problem import Data, Problem
 from retrodict.problem.series import Series
 from retrodict.problem.settings import as_tuple
@@ -73,7 +73,7 @@ def assemble(
         dataset = _read(block, specs[block], priors, model, with_readings, read_dataset)
         read.append(model.readings_in(block, dataset, input_tables))
     if signature.experiments and len(read) > len(datasets):
-        check_constant(read, signature)
+        check_constant(read, model, input_tables)
     for name, stated in problem.inputs.items():
         with located(f"[inputs.{name}]"):
             if name not in input_tables:
@@ -181,13 +181,17 @@ def _read(
         )
 
 
-def check_constant(datasets: Sequence[Dataset], signature: Signature) -> None:
-    """The columns that equations use have one value in each experiment, on rows without a reading too."""
-    experiments = str(signature.experiments)
+def check_constant(datasets: Sequence[Dataset], model: Model, input_tables: Mapping[str, Dataset]) -> None:
+    """The columns that equations use have one value in each experiment, at doses and rows without a reading too."""
+    signature, experiments = model.signature, str(model.signature.experiments)
+    read = [label for x in datasets if experiments in x.columns for label in as_text(np.unique(x.columns[experiments]))]
+    datasets = [*datasets, *(input_tables[place] for place in model.own_tables())]
     for name in [name for name in signature.conditions if name not in (*signature.domain, experiments)]:
         tables = [dataset.columns for dataset in datasets if {experiments, name} <= set(dataset.columns)]
         found = distinct_rows([(table, len(table[name])) for table in tables], [experiments, name])[0]
-        present = ~is_missing(found[experiments]) & ~is_missing(found[name])
+        present = (
+            ~is_missing(found[experiments]) & ~is_missing(found[name]) & np.isin(as_text(found[experiments]), read)
+        )
         labels, counts = np.unique(found[experiments][present], return_counts=True)
         if (counts > 1).any():
             raise ProblemError(

@@ -54,6 +54,15 @@ def is_missing(column: np.ndarray) -> np.ndarray:
     return column == "" if is_text(column) else np.isnan(column)
 
 
+def joined(old: Dataset, new: Dataset) -> Dataset:
+    """With the rows that `update` adds, in the columns that both have."""
+    names = [name for name in old.columns if name != old.clock and name in new.columns]
+    pairs = {name: (old.columns[name], new.columns[name]) for name in names}
+    columns = {name: np.hstack([*map(as_text, x)] if any(map(is_text, x)) else x) for name, x in pairs.items()}
+    label, rows, updates = f"{old.label} and {new.label}", np.append(old.rows, new.rows), [*old.updates, len(old.rows)]
+    return Dataset(label, columns, rows, old.notes + new.notes, unfiltered=old.unfiltered, updates=updates)
+
+
 def compared_with_text(*roots: Node) -> set[str]:
     return {name for name, _ in _text_comparisons(roots)}
 

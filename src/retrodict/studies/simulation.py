@@ -22,7 +22,7 @@ from retrodict.numerics.rows import thinned
 from retrodict.posterior import Location, as_problem, frame
 from retrodict.priors.prior import Prior, Values
 from retrodict.problem.dataset import Dataset, header_of, kept_rows, open_table
-from retrodict.problem.problem import Problem
+from retrodict.problem.problem import Data, Problem
 from retrodict.problem.settings import as_tuple, check_type
 from retrodict.runtime.context import Context
 
@@ -54,10 +54,12 @@ def simulate(problem: Problem | Location, truth: Mapping[str, Any] | None = None
     problem = as_problem(problem)
     truth = by_element(problem, truth, "truth")
     made, datasets = make_data(design := design_of(problem), truth, Options(seed=seed).context())
-    blocks = [
-        replace(data, file=_as_in_file(design, block, datasets[block]), sheet=None, table=None)
-        for block, data in enumerate(problem.data)
-    ]
+    shared = {block: dataset for block, dataset in enumerate(datasets) if design.model.shares_table(block)}
+    tables = {block: _as_in_file(design, {block: x}) for block, x in enumerate(datasets) if block not in shared}
+    if shared:
+        tables |= dict.fromkeys(shared, table := _as_in_file(design, shared))
+        problem = design.model.with_shared_table(problem, table)
+    blocks = [replace(data, file=tables[block], sheet=None, table=None) for block, data in enumerate(problem.data)]
     return Simulation(made, problem.replace(data=blocks))
 
 
@@ -99,7 +101,8 @@ def make_data(design: Setup, truth: Mapping[str, float], context: Context) -> tu
                 break
         else:
             shown = listing(f"{name} = {x[0]:.4g}" for name, x in design.prior.reported(values).items())
-            raise ProblemError(f"The model gives no number at {shown}. Choose other values, or narrower priors.")
+            remedy = f"Choose other values, or narrower priors.{likelihood.numerical_doubt}"
+            raise ProblemError(f"The model gives no number at {shown}. {remedy}")
     columns = [dict(dataset.columns) for dataset in design.datasets]
     for o, readings in zip(likelihood.observations, made, strict=True):
         columns[o.block][o.name] = np.full(len(design.datasets[o.block].rows), np.nan)
@@ -172,18 +175,32 @@ def _predictions(design: Setup, values: Values, context: Context) -> Floats:
     return design.likelihood.predictions(values, answers, 1)
 
 
-def _as_in_file(design: Setup, block: int, dataset: Dataset) -> dict[str, np.ndarray]:
-    """The block's own table, cut to the rows in use, with the simulated readings filled in. A wide one becomes long."""
+def _observed(data: Data) -> list[str]:
+    return [parse_observation(text)[0] for text in as_tuple(data.observe)]
+
+
+def _as_in_file(design: Setup, datasets: Mapping[int, Dataset]) -> dict[str, np.ndarray]:
+    """The table that these blocks read, with the simulated readings filled in. A wide one becomes long.
+
+    It is cut to the rows in use, unless the model reads it too.
+    """
+    block, dataset = next(iter(datasets.items()))
     problem, data = design.problem, design.problem.data[block]
-    observed = {parse_observation(text)[0] for text in as_tuple(data.observe)}
+    observed = _observed(data)
     table = open_table(data, problem, design.resolver, [name for name in dataset.columns if name not in observed])
-    table = table.take(kept_rows(table, data, problem, design.resolver))
+    if not (is_shared := design.model.shares_table(block)):
+        table = table.take(kept_rows(table, data, problem, design.resolver))
     keys = {name: header_of(name, data) for name in (*dataset.columns, *data.columns)}
     texts = {table.position(keys[n]) for n, column in dataset.columns.items() if is_text(column) and n not in observed}
     # Columns that are given by position keep their places, and those before them too.
     placed = {key - 1: name for name, key in keys.items() if isinstance(key, int)}
     width, headers = max(placed, default=-1) + 1, table.all_headers
-    simulated = {keys[name]: dataset.columns[name] for name in dataset.columns if name in observed}
+    simulated: dict[str | int, Floats] = {}
+    for index, own in datasets.items():
+        rows = np.isin(table.row_names(), own.rows) if is_shared else slice(None)
+        for name in (name for name in own.columns if name in _observed(problem.data[index])):
+            column = simulated.setdefault(header_of(name, problem.data[index]), np.full(len(table), np.nan))
+            column[rows] = own.columns[name]
     replaced = {key.casefold() for key in simulated if isinstance(key, str) and key not in headers}
     columns = {}
     for i, header in enumerate(headers + [""] * (width - len(headers))):

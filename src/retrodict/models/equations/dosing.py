@@ -13,7 +13,7 @@ from retrodict.language.functions import is_text
 from retrodict.language.parser import parse
 from retrodict.language.tree import ONE, ZERO, Node, Number, symbols_in
 from retrodict.numerics.rows import take
-from retrodict.problem.dataset import Dataset, as_text, is_missing, read_dataset
+from retrodict.problem.dataset import Dataset, as_text, is_missing, joined, open_table, read_dataset
 from retrodict.problem.problem import Problem, TableSource
 from retrodict.problem.settings import as_tuple, from_mapping
 
@@ -21,7 +21,8 @@ DOSES = "[model] doses"
 READING, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)
 """The values of EVID."""
 MAX_DOSES = 100_000  # In one experiment.
-_OPTIONAL = ("RATE", "CMT", "ADDL", "II", "SS", "EVID", "MDV", "DUR")
+_OPTIONAL = ("RATE", "CMT", "ADDL", "II", "SS", "EVID", "MDV", "DUR", "TINF")
+_IGNORED = "C"  # As the first column's name and cell, it comments a row out.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -76,32 +77,65 @@ class Dosing:
             return len(paths) == 1 and (one.sheet, one.table) == (other.sheet, other.table)
         return one.file is other.file
 
-    def read(self) -> Dataset:
+    def read(self, conditions: Sequence[str]) -> Dataset:
         """Every column is there and has no gaps, with CMT as a position in `into`, counted from 1.
 
         If the readings are in the same table, their rows are kept too, as those tell which came first.
+        So are any of the equations' `conditions`, at the doses, to be checked against the readings'.
         """
         with located(DOSES):
-            table = self._read(self.source)
-            is_kept = np.ones(len(table.rows), bool)
-            if self.source.where and any(map(self.shares_file, range(len(self.problem.data)))):
-                rows, table = table.rows, self._read(replace(self.source, where=None))
-                is_kept = np.isin(table.rows, rows)
-            return self._completed(table, is_kept)
+            table = self._events(self.source, conditions, any(map(self.shares_file, range(len(self.problem.data)))))
+            if not np.isin(table.columns["EVID"], [DOSE, RESET_AND_DOSE]).any():
+                raise ProblemError(f"{table.label} holds no dose. Fill in AMT, or change `where`.")
+            return table
 
-    def _read(self, source: TableSource) -> Dataset:
+    def with_more(self, doses: Dataset, more: TableSource, conditions: Sequence[str]) -> Dataset:
+        """For `update`. Where one table holds readings and doses, a new one may hold doses too."""
+        columns, label = {**self.source.columns, **more.columns}, self.problem.model.get("experiments")
+        source = replace(self.source, file=more.file, sheet=more.sheet, table=more.table, columns=columns)
+        if not ((doses.columns["EVID"] == READING).any() and self._has_amounts(source)):
+            return replace(doses, updates=[len(doses.rows)])
+        with located(DOSES):
+            new = self._events(source, conditions, True)
+            keys = list(filter(None, [label, self.time, "AMT", "CMT"]))
+            before, after = (list(zip(*(as_text(x.columns[key]) for key in keys), strict=True)) for x in (doses, new))
+            known = {dose for dose, amount in zip(before, doses.columns["AMT"], strict=True) if amount}
+            for row in (row for row, dose in zip(new.rows, after, strict=True) if dose in known):
+                raise ProblemError(f"Row {row} of {new.label} is a dose that the fit holds. Give only the new rows.")
+        return joined(doses, new)
+
+    def _has_amounts(self, source: TableSource) -> bool:
+        try:
+            open_table(replace(source, where=None), self.problem, self.problem.reaching([]).resolver(), ["AMT"])
+        except ProblemError:  # Any other fault is met again when the readings are read.
+            return False
+        return True
+
+    def _events(self, source: TableSource, conditions: Sequence[str], has_readings: bool) -> Dataset:
+        table = self._read(source, conditions)
+        is_kept = np.ones(len(table.rows), bool)
+        if source.where and has_readings:
+            rows, table = table.rows, self._read(replace(source, where=None), conditions)
+            is_kept = np.isin(table.rows, rows)
+        return self._completed(table, is_kept, conditions)
+
+    def _read(self, source: TableSource, conditions: Sequence[str]) -> Dataset:
         resolver = self.problem.reaching([source.where or ""]).resolver()
         labels = list(filter(None, [self.problem.model.get("experiments")]))
         needed = [*labels, self.time, "AMT"]
-        headers = {
-            header.upper() for header in read_dataset(source, self.problem, resolver, needed, groups=labels).unused
-        }
+        stated = open_table(source, self.problem, resolver, needed).headers
+        headers = {header.upper() for header in stated if header not in source.columns.values()}
         present = [name for name in _OPTIONAL if name in headers or name in source.columns]
+        others = [
+            x for x in conditions if x not in (*needed, *_OPTIONAL) and (x.upper() in headers or x in source.columns)
+        ]
+        others += [_IGNORED] if stated[0] == _IGNORED and _IGNORED in headers else []
         if not labels and "ID" in headers:
             labels = present[:0] = ["ID"]
-        return read_dataset(source, self.problem, resolver, [*needed, *present], groups=labels, labels=["CMT"])
+        kinds = {"groups": labels, "labels": ["CMT", *others], "unbounded": [self.time]}
+        return read_dataset(source, self.problem, resolver, [*needed, *present, *others], **kinds)
 
-    def _completed(self, table: Dataset, is_kept: np.ndarray) -> Dataset:
+    def _completed(self, table: Dataset, is_kept: np.ndarray, conditions: Sequence[str]) -> Dataset:
         def refuse(faulty: np.ndarray, message: str) -> None:
             if faulty.any():
                 raise ProblemError(f"Row {table.rows[faulty][0]} of {table.label} {message}")
@@ -114,16 +148,26 @@ class Dosing:
         refuse(~np.isin(kind, range(5)), "has an EVID that is not 0 to 4. Correct it.")
         kind = np.where((kind == READING) & (x["MDV"] != 0), OTHER, kind)
         kind = np.where(is_kept | (kind == READING), kind, OTHER)
+        if _IGNORED in table.columns:
+            is_ignored = as_text(table.columns[_IGNORED]) == _IGNORED
+            kind, is_kept = np.where(is_ignored, OTHER, kind), is_kept & ~is_ignored
         acts, doses = ~np.isin(kind, [READING, OTHER]), np.isin(kind, [DOSE, RESET_AND_DOSE])
         refuse(is_kept & is_given & ~doses, "has an AMT or a RATE, but its EVID says that it is no dose. Correct one.")
         refuse(doses & np.isnan(given["AMT"]) & (x["RATE"] == 0), "is a dose with no AMT. Fill it in.")
         x = {name: np.where(doses, column, 0.0) for name, column in x.items()}
         for name in filter(None, [label, self.time]):
             refuse(acts & is_missing(table.columns[name]), f"has no {name}. Fill it in.")
+        x["DUR"] = np.where(x["DUR"] != 0, x["DUR"], x["TINF"])
+        x["RATE"] = np.where((x["RATE"] == -2) & (x["DUR"] > 0), 0.0, x["RATE"])
         refuse(x["RATE"] < 0, "has a negative RATE, for a rate that is modelled. Give the rate itself, or DUR.")
         for name in ("AMT", "ADDL", "II", "DUR"):
             refuse(x[name] < 0, f"has a negative {name}. Correct it.")
-        refuse((x["DUR"] > 0) & (x["RATE"] > 0), "has both a RATE and a DUR. Keep one.")
+        has_both = (x["DUR"] > 0) & (x["RATE"] > 0)
+        refuse(
+            has_both & ~np.isclose(x["RATE"] * x["DUR"], x["AMT"], 0.01),
+            "has a RATE and a DUR that disagree. Keep one.",
+        )
+        x["DUR"] = np.where(has_both, 0.0, x["DUR"])
         x["RATE"] = np.where(x["DUR"] > 0, x["AMT"] / np.where(x["DUR"] > 0, x["DUR"], 1), x["RATE"])
         refuse(~np.isin(x["SS"], range(3)), "has an SS that is not 0, 1 or 2. Correct it.")
         refuse((x["ADDL"] % 1 != 0) | (x["ADDL"] > MAX_DOSES), f"needs a whole ADDL, up to {MAX_DOSES:,}. Correct it.")
@@ -133,17 +177,14 @@ class Dosing:
         if not label and "ID" in table.columns and len(np.unique(table.columns["ID"][acts])) > 1:
             raise ProblemError(f'{table.label} doses several values of ID. Add experiments = "ID" to [model].')
         subjects = as_text(table.columns[label]) if label else np.full(size, "")
-        times, order = table.columns[self.time], np.argsort(subjects, kind="stable")
-        steps_back = np.zeros(size, bool)
-        steps_back[order[1:]] = (np.diff(times[order]) < 0) & (subjects[order[1:]] == subjects[order[:-1]])
         refuse(
-            steps_back & np.isin(kind, [RESET, RESET_AND_DOSE]),
+            _restarts(subjects, table.columns[self.time], kind),
             "starts the clock again. Let time run on, or give each occasion a label of its own.",
         )
-        if not doses.any():
-            raise ProblemError(f"{table.label} holds no dose. Fill in AMT, or change `where`.")
         columns = {name: table.columns[name] for name in filter(None, [label, self.time])}
-        columns |= {name: x[name] for name in ("AMT", "RATE", "ADDL", "II", "SS")}
+        columns |= {name: x[name] for name in ("AMT", "RATE", "DUR", "ADDL", "II", "SS")}
+        for name in sorted({*conditions} & {*table.columns} - {*columns, *_OPTIONAL}):
+            columns[name] = np.where(doses, table.columns[name], "" if is_text(table.columns[name]) else np.nan)
         places = self._places(given["CMT"], doses)
         refuse(
             doses & (places < 1), f"has a CMT that `into` does not cover. List a state for each: {listing(self.into)}."
@@ -162,10 +203,13 @@ class Dosing:
 
     def readings_in(self, block: int, dataset: Dataset, doses: Dataset) -> Dataset:
         """Rows of doses and other events are no readings, though they often hold a DV of 0."""
-        if (
-            not self.shares_file(block)
-            or not (dropped := np.isin(dataset.rows, doses.rows[doses.columns["EVID"] > 0])).any()
-        ):
+        if block >= len(self.problem.data):
+            own = slice(doses.updates[-1], None)
+        else:
+            own = slice(None if self.shares_file(block) else 0)
+        if not len(doses.rows[own]):
+            return self._with_undosed(dataset, doses)
+        if not (dropped := np.isin(dataset.rows, doses.rows[own][doses.columns["EVID"][own] > 0])).any():
             return dataset
         if dropped.all():
             raise ProblemError(
@@ -173,6 +217,31 @@ class Dosing:
             )
         notes = [*dataset.notes, f"{dropped.sum():,} rows are doses or other events, and no readings."]
         return replace(dataset, columns=take(dataset.columns, ~dropped), rows=dataset.rows[~dropped], notes=notes)
+
+    def _with_undosed(self, dataset: Dataset, doses: Dataset) -> Dataset:
+        """A subject that the doses do not list is as often a label written in two ways as a placebo."""
+        if (label := self.problem.model.get("experiments", "")) not in dataset.columns:
+            return dataset
+        if not (absent := sorted(set(as_text(dataset.columns[label])) - set(as_text(doses.columns[label])) - {""})):
+            return dataset
+        caution = f"{label} = {listing(absent, 6)} gets no dose, as {doses.label} does not list it."
+        return replace(dataset, notes=[*dataset.notes, caution], cautions=[*dataset.cautions, caution])
+
+
+def _restarts(subjects: np.ndarray, times: Floats, kind: Floats) -> np.ndarray:
+    """The rows at which a subject's time steps back, for a reset or for a second course of doses and readings."""
+    order, found = np.argsort(subjects, kind="stable"), np.zeros(len(times), bool)
+    subjects, times, kind = subjects[order], times[order], kind[order]
+    is_first = np.r_[True, subjects[1:] != subjects[:-1]]
+    steps_back = np.r_[False, times[1:] < times[:-1]] & ~is_first
+    starts = np.flatnonzero(is_first | steps_back)
+    has_dose, has_reading = (
+        np.logical_or.reduceat(np.isin(kind, x), starts) for x in ([DOSE, RESET_AND_DOSE], READING)
+    )
+    courses = starts[has_dose & has_reading]
+    found[order] = steps_back & np.isin(kind, [RESET, RESET_AND_DOSE])
+    found[order[courses[1:][subjects[courses[1:]] == subjects[courses[:-1]]]]] = True
+    return found
 
 
 def _by_state(given: Any, into: Sequence[str]) -> list[float | str | None]:

@@ -24,7 +24,7 @@ from retrodict.models.solver.surrogate import answer_many
 from retrodict.numerics.rows import take
 from retrodict.priors.prior import Values
 from retrodict.problem.dataset import Dataset
-from retrodict.problem.problem import Problem
+from retrodict.problem.problem import Problem, TableSource
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -56,10 +56,21 @@ class Solver(EquationModel):
         super().check(probes)
 
     def own_tables(self) -> Mapping[str, Callable[[], Dataset]]:
-        return {DOSES: self.system.dosing.read} if self.system.dosing else {}
+        return {DOSES: partial(self.system.dosing.read, self.signature.conditions)} if self.system.dosing else {}
 
     def readings_in(self, block: int, dataset: Dataset, tables: Mapping[str, Dataset]) -> Dataset:
         return self.system.dosing.readings_in(block, dataset, tables[DOSES]) if self.system.dosing else dataset
+
+    def with_more(self, tables: Mapping[str, Dataset], more: TableSource) -> Mapping[str, Dataset]:
+        dosing = self.system.dosing
+        return {**tables, DOSES: dosing.with_more(tables[DOSES], more, self.signature.conditions)} if dosing else tables
+
+    def shares_table(self, block: int) -> bool:
+        return bool(self.system.dosing and self.system.dosing.shares_file(block))
+
+    def with_shared_table(self, problem: Problem, table: Mapping[str, np.ndarray]) -> Problem:
+        doses = {key: x for key, x in problem.model["doses"].items() if key not in ("sheet", "table")}
+        return problem.replace(model={**problem.model, "doses": doses | {"file": table}})
 
     def bound(self, probes: Sequence[Probe], scope: Scope, context: Context) -> BoundSolver:
         self.check(probes)

@@ -1,6 +1,7 @@
 """NONMEM tables, against sums of closed forms."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -127,6 +128,59 @@ def test_a_stored_fit_keeps_its_doses(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("columns", "cells", "rate", "length"),
+    [("RATE", "20", 20, 2.5), ("DUR", "5", 10, 5), ("TINF", "5", 10, 5), ("RATE,DUR", "-2,5", 10, 5)],
+)
+def test_bioavailability_keeps_whichever_of_rate_and_duration_is_stated(columns, cells, rate, length):
+    found = predicted(f"t,DV,AMT,{columns} 0,.,100,{cells} 2,1 7,1", bioavailability=0.5)
+    assert_allclose(found, rate * infused(np.array([2, 7]), length), rtol=1e-5)
+
+
+def test_rows_that_are_commented_out_are_neither_doses_nor_readings():
+    assert_allclose(predicted("C,t,AMT,DV .,0,10,. C,2,10,. .,5,.,1 C,6,.,1"), [10 * np.exp(-1)], rtol=1e-5)
+
+
+def test_a_reading_at_rest_may_share_the_table():
+    assert_allclose(predicted("t,AMT,DV 0,10,. inf,.,1", ["d(A, t) = 1 - k*A", "A(0) = 0"]), [1 / K], rtol=1e-5)
+
+
+def test_a_column_that_differs_at_a_dose_is_refused():
+    with pytest.raises(rd.ProblemError, match="'FED', which varies within ID = 1"):
+        predicted("ID,t,AMT,FED,DV 1,0,10,1,. 1,5,.,0,1", bioavailability="1 - FED/2")
+
+
+def test_a_state_may_take_two_kinds_of_dose():
+    found = predicted("t,AMT,CMT,DV 0,10,1,. 0,10,2,. 5,.,.,1", into=["A", "A"], bioavailability=[1, 0.5])
+    assert_allclose(found, [15 * np.exp(-1)], rtol=1e-5)
+
+
+def test_a_subject_that_the_doses_do_not_list_is_reported():
+    doses = pd.DataFrame({"ID": ["S1"], "t": 0, "AMT": 10})
+    (finding,) = rd.evaluate(problem("ID,t,DV 1,5,1", file=doses)).findings
+    assert "ID = 1 gets no dose" in finding.message
+
+
+@pytest.mark.parametrize("where", [None, "AMT == 0"])
+def test_a_simulated_table_keeps_its_doses_and_troughs(where):
+    stated = problem("t,AMT,DV 0,100,0 5,0,0 5,100,0 10,0,0")
+    made = rd.simulate(stated.replace(data=replace(stated.data[0], where=where)), {"k": K})
+    exact, found = 100 * np.array([np.exp(-1), np.exp(-1) + np.exp(-2)]), rd.evaluate(made.problem)
+    assert_allclose(found.columns["predicted"], exact, rtol=1e-5)
+    assert_allclose(found.columns["measured"], exact, atol=4)
+
+
+def test_an_update_brings_its_own_doses(tmp_path):
+    table = pd.DataFrame({"ID": [1, 1, 2, 2, 1], "t": [0, 5, 0, 5, 10], "AMT": [100, 0, 900, 0, 0]})
+    table["DV"] = [0, 100 * np.exp(-1), 0, 900 * np.exp(-1), 100 * np.exp(-2)]
+    rd.fit(problem(table[:2]).replace(define={"late": "A(9)"}), out=tmp_path, report=False)
+    updated = rd.load(tmp_path).update(table[2:4]).update(table[4:].drop(columns="AMT"))
+    assert updated.info["num_readings"] == 3 and updated["k"].mean() == pytest.approx(K, abs=1e-4)
+    assert updated["k"].std() == pytest.approx(1 / np.linalg.norm(table["t"] * table["DV"]), rel=0.1)
+    with pytest.raises(rd.ProblemError, match="a dose that the fit holds"):
+        updated.update(table.iloc[[0, 3]])
+
+
+@pytest.mark.parametrize(
     ("rows", "message"),
     [
         ("t,AMT,RATE,DV 0,5,-2,. 1,.,.,1", "negative RATE"),
@@ -134,6 +188,8 @@ def test_a_stored_fit_keeps_its_doses(tmp_path):
         ("t,AMT,CMT,DV 0,5,1,. 0,5,2,. 1,.,.,1", "CMT"),
         ("t,AMT,EVID,DV 0,5,0,. 1,.,0,1", "no dose"),
         ("t,AMT,EVID,DV 0,5,1,. 9,.,0,1 0,5,4,. 1,.,0,1", "clock again"),
+        ("ID,t,AMT,DV 1,0,5,. 1,9,.,1 2,0,5,. 2,1,.,1 1,0,7,. 1,1,.,1", "clock again"),
+        ("t,AMT,RATE,DUR,DV 0,10,5,4,. 1,.,.,.,1", "disagree"),
         ("t,AMT,DV -1,5,. 1,.,1", "before the domain"),
     ],
 )

@@ -29,6 +29,7 @@ class _Doses(NamedTuple):
     time: Floats
     amount: Floats
     rate: Floats
+    duration: Floats
     target: Floats
     low: Floats
     high: Floats
@@ -55,6 +56,8 @@ class _Row:
     kind: float
     amount: float
     rate: float
+    duration: float
+    """If that is what was stated, and not the rate; otherwise 0."""
     target: float
     num_more: int
     interval: float
@@ -91,11 +94,8 @@ class DoseStops:
                 elif acts[i] and time <= form.end:
                     counts[time], x = rank + 1, {key: column[i] for key, column in columns.items()}
                     moved = self._moved(time, 2 * rank + 1)
-                    own.append(
-                        _Row(
-                            moved, time, x["EVID"], x["AMT"], x["RATE"], x["CMT"] - 1, int(x["ADDL"]), x["II"], x["SS"]
-                        )
-                    )
+                    dose = x["AMT"], x["RATE"], x["DUR"], x["CMT"] - 1
+                    own.append(_Row(moved, time, x["EVID"], *dose, int(x["ADDL"]), x["II"], x["SS"]))
             self._most_tied = max([self._most_tied, *counts.values()])
             self._rows.append(sorted(own, key=lambda row: row.time))
         places = zip(request.solve_at.tolist(), request.rows.tolist(), request.points[:, 0].tolist(), strict=True)
@@ -139,14 +139,17 @@ class DoseStops:
     def _stops(self, batch: SolveBatch) -> _Stops:
         numbers = np.nan_to_num(side_by_side([np.empty((len(batch), 0)), *batch.constants(self._program)]))
         lags, shares = np.hsplit(np.maximum(numbers, 0), 2)
-        longest = (lags.max() + shares.max() * (row.amount / row.rate if row.rate else 0) for row in self._steady)
+        longest = (
+            lags.max() + max(shares.max(), 1) * (row.amount / row.rate if row.rate else 0) for row in self._steady
+        )
         overlap = max((length / row.interval for length, row in zip(longest, self._steady, strict=True)), default=0)
         doses = _Doses(*(part[batch.solves] for part in self._doses(min(int(overlap) + 1, _MOST_OVERLAPPING))))
         lag, share = (np.take_along_axis(each, doses.target.astype(int), 1) for each in (lags, shares))
-        is_endless, is_infused = np.isinf(doses.amount), doses.rate > 0
+        rate = doses.rate * np.where(doses.duration > 0, share, 1)
+        is_endless, is_infused = np.isinf(doses.amount), rate > 0
         start = doses.time + np.where(is_endless, 0, lag)
         amount = np.where(is_endless, np.inf, doses.amount * share)
-        end = np.minimum(start + np.where(is_infused, amount / doses.rate, 0), doses.high)
+        end = np.minimum(start + np.where(is_infused, amount / rate, 0), doses.high)
         is_given = np.where(is_infused, np.maximum(start, doses.low) < end, (doses.low <= start) & (start < doses.high))
 
         def stops(time: Floats, is_made: np.ndarray, order: float, bolus: Floats, rate_change: Floats) -> _Stops:
@@ -156,11 +159,9 @@ class DoseStops:
             return _Stops(np.where(is_made, time, np.inf), key, orders, 0 * bolus, doses.target, bolus, rate_change)
 
         parts = [_Stops(*(part[batch.solves] for part in self._marks))]
-        parts.append(
-            stops(np.maximum(start, doses.low), is_given, _AFTER_ROW, np.where(is_infused, 0, amount), doses.rate)
-        )
+        parts.append(stops(np.maximum(start, doses.low), is_given, _AFTER_ROW, np.where(is_infused, 0, amount), rate))
         if self.has_infusions:
-            parts.append(stops(end, is_given & is_infused, _BEFORE_ROW, 0 * doses.rate, -doses.rate))
+            parts.append(stops(end, is_given & is_infused, _BEFORE_ROW, 0 * rate, -rate))
         return _Stops(*map(np.hstack, zip(*parts, strict=True)))
 
     def _marks_of(self, rows: list[_Row]) -> list[tuple[float, ...]]:
@@ -182,7 +183,8 @@ class DoseStops:
             own: list[tuple[float, ...]] = []
             resets = np.array([*(row.time for row in rows if row.kind != DOSE or row.steady == 1), np.inf])
             for row in (row for row in rows if row.kind != RESET):
-                high, what = resets[np.searchsorted(resets, row.time, "right")], (row.amount, row.rate, row.target)
+                high = resets[np.searchsorted(resets, row.time, "right")]
+                what = (row.amount, row.rate, row.duration, row.target)
                 count = min(row.num_more, int((self.form.end - row.stated_time) / (row.interval or 1)) + 1)
                 more = self._moved(row.stated_time + row.interval * np.arange(1, count + 1), 2 * self._most_tied + 1)
                 earlier = row.time - row.interval * np.arange(1 + num_earlier * bool(row.steady))
@@ -194,7 +196,7 @@ class DoseStops:
                 if len(own) > MAX_DOSES:
                     raise ProblemError(f"{DOSES}: one experiment has over {MAX_DOSES:,} doses. Use their mean rate.")
             found.append(own)
-        return _Doses(*_padded(found, (np.inf, 0, 0, 0, 0, 1, 0)))
+        return _Doses(*_padded(found, (np.inf, 0, 0, 0, 0, 0, 1, 0)))
 
 
 def _padded(lists: list[list[tuple[float, ...]]], blank: tuple[float, ...]) -> Floats:
