@@ -207,11 +207,14 @@ def test_a_failed_run_scores_minus_infinity(target):
 def test_a_gradient_matches_differences(kind, target):
     import jax
 
-    assert bool(target.gradient) == (kind in ("formula", "traced function", "ode", "finite volumes", "all weights"))
+    differentiable = ("formula", "traced function", "ode", "finite volumes", "last layer", "all weights")
+    assert bool(target.gradient) == (kind in differentiable)
     if target.gradient:
         z = near_the_mode(target)[0]
         with jax.enable_x64(True):
-            value, gradient = jax.jit(target.gradient.function)(z)
+            value, gradient = (
+                jax.jit(target.gradient.function) if target.gradient.is_traceable else target.gradient.function
+            )(z)
         here, ahead, behind = target.log_likelihood(z + 1e-4 * np.outer([0, 1, -1], np.arange(len(z)) == 0))
         assert float(value) == pytest.approx(here, abs=1e-2)
         assert float(gradient[0]) == pytest.approx((ahead - behind) / 2e-4, rel=1e-2)

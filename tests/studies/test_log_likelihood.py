@@ -86,6 +86,7 @@ def test_a_models_own_jacobian_is_used_in_place_of_runs(noise):
 
     function = rd.log_likelihood(problem_of(f"y ~ normal(a*u, sd{noise})", model=ODE))
     matrix, tolerance = CORRELATIONS[noise]
+    function._refined_at = None  # A refinement would put the solver back.
     function._function = replace(function._function, forward=None, linearised=lambda values: Decay(values["k"]))
     for name, slope in function.gradient(DRAWS).items():
         assert_allclose(slope, exact(**DRAWS, correlation=matrix)[1][name], rtol=tolerance)

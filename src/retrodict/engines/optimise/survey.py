@@ -63,16 +63,16 @@ class Survey:
                 {tuple(sorted(own)) for own in linked if len(own) > 1 and not any(own < more for more in linked)}
             )
         ]
-        others = self._other_groups(rugged, companions)
-        rugged |= {axis: self._first(axis, own) for axis, own in others.items()}
+        unscanned = self._other_groups(rugged, companions)
+        rugged |= {axis: self._first(axis, own) for axis, own in unscanned.items()}
         starts = np.concatenate(
-            [np.empty((0, len(self.base))), *(self._together(rugged, companions | others) or self.starts)]
+            [np.empty((0, len(self.base))), *(self._together(rugged, companions | unscanned) or self.starts)]
         )
         return {"starts": starts, "rugged": list(rugged), "lines": self.lines, "doubts": self.doubts, "parts": parts}
 
     def _other_groups(self, rugged: dict[int, Scan], companions: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         """The axes that `_axes` left out of an unknown that has proved rugged, each with its group's companions."""
-        unknowns, found = self.objective.target.prior.unknowns.values(), {}
+        unknowns, found = self.objective.target.prior.unknowns.values(), dict[int, np.ndarray]()
         for unknown in unknowns:
             own = np.r_[unknown.axes]
             rest, known = np.setdiff1d(own, self._axes()), [axis for axis in own.tolist() if axis in rugged]

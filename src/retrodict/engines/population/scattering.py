@@ -27,7 +27,7 @@ def scattered(objective: Objective, context: Context, z: Floats, budget: int) ->
     """From each of `z`, in at most `budget` runs."""
     axes = np.r_[objective.signal, objective.noise]
     max_steps = min(budget // (len(z) * (len(axes) + NUM_CORRECTIONS + 2)), MAX_STEPS)
-    if not (len(axes) and max_steps) or objective.target.likelihood.num_readings > MAX_READINGS:
+    if not (len(axes) and max_steps and 0 < objective.target.likelihood.num_readings <= MAX_READINGS):
         return z
     method = LevenbergMarquardt(max_steps=max_steps, min_gain=_LEAST_GAIN, patience=4, decrease=3, increase=4)
 
