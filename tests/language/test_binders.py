@@ -169,6 +169,7 @@ def test_a_bracket_that_cuts_the_posterior_is_not_converged():
         ("root(a/(x - 0.3), x, 0, 1)", "no zero"),
         ("root(a, x, 0, 1)", "does not use x"),
         ("sum(a*i, i, 0, 1e9)", "at most"),
+        ("root(lag(a*x), x, 0, 1)", "cannot depend on the variable"),
         ("sum(a*i, i, 0, t)", "whole limits"),
         ("convolve(a*t, r(t), t - 1)", "do not use"),
     ],

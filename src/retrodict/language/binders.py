@@ -96,6 +96,8 @@ def bound(written: Call, inputs: Collection[str], parameters: Collection[str]) -
             f"In {USAGES[kind]} the second argument must be a name of its own, but it is {show(args[1], 60)}. Choose "
             "one that is not declared."
         )
+    if any(is_call(node, "lag") and VARIABLE in walk(node) for node in walk(body)):
+        raise ProblemError(f"lag(...) cannot depend on the variable of {kind}. Take it of a column.")
     if Name("inf") in walk(*limits):
         raise ProblemError(f"{kind} needs finite limits. Give one beyond which the rest is negligible.")
     if kind == "root":
