@@ -112,7 +112,7 @@ class _View:
             band = partial(self.draw, label, np.quantile(draws, BAND, axis=0))
             return [Panel(f"{name}: the median and the 95% credible band.{self.note}", band)]
         mean = partial(self.draw, label, draws.mean(0), cmap="viridis")
-        sd = partial(self.draw, f"sd of {label}", draws.std(0, ddof=1))
+        sd = partial(self.draw, f"sd of {label}", draws.std(0, ddof=1), vmin=0)
         marks = " Dots mark the readings." if self._sensors() else ""
         return [
             Panel(f"{name}: the posterior mean.{self.note}{marks}", mean),

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 import retrodict as rd
 from retrodict.cli.main import main
-from retrodict.engines.laplace import derivatives
+from retrodict.engines.laplace import derivatives, gauss_newton
 from retrodict.priors.fields.basis import FieldBasis
 
 PLACES = np.array([[0.5, 0.5], [0.0, 1.0], [0.8, 0.25]])
@@ -125,7 +125,8 @@ def test_an_export_spares_other_files(source, tmp_path, name, message):
 
 
 def test_maps_are_true_to_scale_and_mark_the_sensors(source):
-    mean, _, reduction = source.posterior.plot("fields")
+    mean, sd, reduction = source.posterior.plot("fields")
+    assert sd.collections[0].get_clim()[0] == 0  # Or a nearly even sd gets ticks that all read the same.
     assert mean.get_aspect() == 1 and np.array_equal(mean.collections[1].get_offsets(), source.sensors)
     shares = reduction.collections[0].get_array()
     assert [shares[40, 40], shares[80, 0]] == pytest.approx(1 - source.exact[1][:2], abs=0.06)
@@ -173,6 +174,59 @@ def test_an_unknown_sd_length_and_noise_match_quadrature():
         sd = np.sqrt(marginal @ (logs - marginal @ logs) ** 2)
         assert np.log(posterior[name]).mean() == pytest.approx(marginal @ logs, abs=0.12 * sd)
         assert np.log(posterior[name]).std() == pytest.approx(sd, rel=0.08)
+
+
+@pytest.fixture
+def costly(monkeypatch):
+    monkeypatch.setattr(gauss_newton, "_SEARCH_SECONDS", 0.0)
+
+
+def driven_string(prior, seen):
+    """Without the field, u = 5 sin(πx) / (π² - k²). The readings put its amplitude at 1."""
+    x = np.linspace(0.1, 0.9, 9)
+    equations = ["d(u, x, x) + k^2*u = -5*sin(pi*x)*(1 + q)", "u = 0 at boundary"]
+    return rd.Problem(
+        parameters={"k": prior, "q": "field(x, sd=0.005, length=0.3, smoothness=1.5, terms=80)"},
+        model={"domain": {"x": [0, 1]}, "states": "u", "equations": equations, "elements": 2},
+        data=rd.Data({"x": x, "y": np.sin(np.pi * x)}, observe=f"y ~ normal({seen}, 0.01)"),
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_costly_model_has_a_mode_on_each_side_of_a_resonance(costly, seed):
+    below, above = np.sqrt(np.pi**2 + np.array([-5, 5]))
+    posterior = rd.fit(driven_string("normal(2.4, 0.7)", "abs(u)"), engine="laplace", seed=seed)
+    masses = stats.norm(2.4, 0.7).pdf([below, above]) / [below, above]  # A mode's width goes as 1/k.
+    assert (posterior["k"] > np.pi).mean() == pytest.approx(masses[1] / masses.sum(), abs=0.015)
+    assert any("2 separate modes" in finding.message for finding in posterior.findings)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_field_that_sets_a_resonance_has_a_mode_on_each_side(costly, seed):
+    """The field is nearly level, so the string's stiffness is π² ± 0.5."""
+    x, stiffnesses = np.linspace(0.1, 0.9, 9), np.pi**2 + np.array([-0.5, 0.5])
+    equations = ["d(u, x, x) + 9.37*exp(m)*u = -0.5*sin(pi*x)", "u = 0 at boundary"]
+    problem = rd.Problem(
+        parameters={"m": "field(x, sd=0.06, length=3, smoothness=2.5, terms=80)"},
+        define={"middle": "m(0.5)"},
+        model={"domain": {"x": [0, 1]}, "states": "u", "equations": equations, "elements": 2},
+        data=rd.Data({"x": x, "y": np.sin(np.pi * x)}, observe="y ~ normal(abs(u), 0.01)"),
+    )
+    masses = stats.lognorm(0.06, scale=9.37).pdf(stiffnesses)
+    posterior = rd.fit(problem, engine="laplace", seed=seed)
+    assert (posterior["middle"] > 0.05).mean() == pytest.approx(masses[1] / masses.sum(), abs=0.02)
+
+
+def test_a_costly_model_is_not_left_on_the_wrong_side_of_a_resonance(costly):
+    posterior = rd.fit(driven_string("uniform(2, 6)", "u"), engine="laplace")
+    assert posterior.converged and posterior["k"].mean() == pytest.approx(np.sqrt(np.pi**2 - 5), abs=0.002)
+
+
+def test_chains_on_a_costly_model_do_not_pass_off_one_sign_of_a_field_as_both(costly):
+    data = rd.Data({"x": np.linspace(0, 1, 15), "y": np.ones(15)}, observe="y ~ normal(f^2, 0.03)")
+    parameters = {"f": "field(x, mean=0.1, sd=1, length=0.5, smoothness=1.5, terms=80)"}
+    posterior = rd.fit(rd.Problem(parameters=parameters, data=data), engine="hmc")
+    assert not posterior.converged and "separate modes" in posterior.findings[0].message
 
 
 def test_a_curved_posterior_is_not_passed_off_as_normal():

@@ -8,6 +8,7 @@ from numpy.random import Generator
 
 from retrodict.engines.laplace.derivatives import Derivatives, has_gradient
 from retrodict.engines.laplace.low_rank import LowRankNormal
+from retrodict.engines.laplace.starts import hills, mirrored
 from retrodict.engines.optimise.objective import affordable
 from retrodict.engines.optimise.search import find_modes
 from retrodict.errors import ProblemError
@@ -20,7 +21,8 @@ from retrodict.runtime.serialisation import State
 TOLERANCE = 5e-3  # In nats: what a full step may still promise, which puts the mode within a tenth of an sd.
 _MOST_HESSIANS, _STEPS_BETWEEN, _MOST_HALVINGS = 40, 12, 20
 _LONGEST_STEP = 3.0  # In prior sds along any one informed direction. Further, a linear model says little.
-_MOST_STARTS, _SEARCH_SECONDS = 8, 3.0
+_LEAST_STARTS, _MOST_STARTS, _SEARCH_SECONDS = 3, 8, 3.0
+_MOST_MISSES, _MOST_CLIMBS = 3, 32  # For hills: climbs in a row that find nothing new, and climbs of any kind.
 _IMPASSABLE = 30.0  # In nats. A straight line overstates the valley where a ridge bends.
 _SAME_MODE = 1.0  # In sds of the approximation.
 _RUGGED = "The posterior has many separate modes, and some may have been missed. Narrow the priors, or give a `start`."
@@ -44,8 +46,8 @@ def find_peaks(
 ) -> tuple[list[Peak], str | None]:
     """Heaviest first, with the reason for any doubt that they are all.
 
-    Up to `most_searched` unknowns get the full search for modes. More get a climb from the start, and from as many
-    draws of the prior as are cheap, in which the `held` axes do not move.
+    Up to `most_searched` unknowns get the full search for modes. More get climbs, in which the `held` axes do not
+    move: from the start, from its peak's mirror image, from hills in sight of the best peak, and from the prior.
     """
     target = derivatives.target
     if target.dimension <= most_searched or target.start:
@@ -55,29 +57,58 @@ def find_peaks(
     earlier, fixed = target.refinable.earlier if target.refinable else None, np.array(held, int)
     first = target.prior.start() if earlier is None else earlier[0]
     runs = 10 * (min(target.likelihood.num_readings, target.dimension) + 8 * _STEPS_BETWEEN)
-    least, found = affordable(target, _SEARCH_SECONDS / runs, 1, _MOST_STARTS), list[Peak]()
+    least, found = affordable(target, _SEARCH_SECONDS / runs, _LEAST_STARTS, _MOST_STARTS), list[Peak]()
     basins, arrivals = list[int](), list[int]()  # The basin of each peak, and that which each climb came to.
 
-    def climbed(rng: Generator) -> State:
-        z = target.prior.sample(rng, 1)[0] if arrivals else first.copy()
-        z[fixed] = first[fixed]
-        peak = _climb(derivatives, _possible(target, z, rng), fixed, found, context, rng)
-        return {"known": peak} if isinstance(peak, int) else {**vars(peak), "normal": dict(vars(peak.normal))}
+    def best() -> int:
+        return int(np.argmax([peak.log_mass for peak in found]))
 
-    def is_in_doubt() -> bool:
-        """A best peak that only one climb came to may not be the best there is."""
-        return len(set(basins)) > 1 and arrivals.count(basins[np.argmax([peak.log_mass for peak in found])]) < 2
+    def climb_from(start: Floats | None) -> bool:
+        """Or from a draw of the prior. Returns whether it came to a new peak of any weight."""
 
-    while len(arrivals) < least or (is_in_doubt() and len(arrivals) < 4 * least):
+        def climbed(rng: Generator) -> State:
+            z = target.prior.sample(rng, 1)[0] if start is None else start.copy()
+            z[fixed] = first[fixed]
+            peak = _climb(derivatives, _possible(target, z, rng), fixed, found, context, rng)
+            return {"known": peak} if isinstance(peak, int) else {**vars(peak), "normal": dict(vars(peak.normal))}
+
         state = context.once(f"climb {len(arrivals)}", climbed)
         if "known" in state:
             arrivals.append(basins[state["known"]])
-            continue
+            return False
         found.append(Peak(LowRankNormal(**state["normal"]), state["log_density"], state["is_reached"]))
         kin = (basin for basin, peak in zip(basins, found, strict=False) if not are_apart(derivatives, peak, found[-1]))
         basins.append(next(kin, len(basins)))
         arrivals.append(basins[-1])
-    doubt, heaviest = _RUGGED if is_in_doubt() else None, max(peak.log_mass for peak in found)
+        return found[-1].log_mass > found[best()].log_mass - NEGLIGIBLE_ESTIMATE
+
+    def climb_hills(index: int) -> bool:
+        """Those in sight of a peak, highest first. Returns whether they ran out, or ceased to lead anywhere."""
+        peak, misses = found[index].normal, 0
+        scan = context.once(f"scan {index}", lambda _: {"hills": hills(derivatives, peak, fixed, context.runs_left)})
+        for hill in scan["hills"]:
+            if len(arrivals) >= _MOST_CLIMBS:
+                return False
+            if (misses := 0 if climb_from(hill) else misses + 1) == _MOST_MISSES:
+                break
+        return True
+
+    def is_in_doubt() -> bool:
+        """A best peak that only one climb came to may not be the best there is."""
+        return len(set(basins)) > 1 and arrivals.count(basins[best()]) < 2
+
+    climb_from(first)
+    climb_from(mirrored(target.prior, found[0].normal.mean))
+    scanned, num_starts = dict[int, bool](), 2
+    while True:
+        if (basin := basins[best()]) not in scanned:
+            scanned[basin] = climb_hills(best())
+        elif num_starts < least or (is_in_doubt() and num_starts < 4 * least):
+            climb_from(None)
+            num_starts += 1
+        else:
+            break
+    doubt, heaviest = _RUGGED if is_in_doubt() or not all(scanned.values()) else None, found[best()].log_mass
     return sorted((p for p in found if p.log_mass > heaviest - NEGLIGIBLE_ESTIMATE), key=lambda p: -p.log_mass), doubt
 
 

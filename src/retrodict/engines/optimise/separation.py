@@ -32,7 +32,9 @@ def modes_finding(target: Target, z: Floats) -> list[Finding]:
     z = z[:: 1 + len(z) // MAX_DRAWS, : target.prior.dimension]
     if not z.size or target.prior.discrete:
         return []
-    rng, scaled = np.random.default_rng(0), _most_divided((z - z.mean(0)) / (z.std(0) + 1e-300))
+    # A field's many terms would drown a split in the parameters that the finding names.
+    seen = z[:, axes] if len(axes := target.prior.axes_without_fields) else z
+    rng, scaled = np.random.default_rng(0), _most_divided((seen - seen.mean(0)) / (seen.std(0) + 1e-300))
     distances = [((scaled - scaled[0]) ** 2).sum(1)]
     while len(distances) < NUM_CLUSTERS and (nearest := np.min(distances, axis=0)).any():
         distances.append(((scaled - rng.choice(scaled, p=nearest / nearest.sum())) ** 2).sum(1))
