@@ -58,7 +58,12 @@ def folders_named(problem: Problem) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in problem.parameters:
         if is_call(written := problem.prior_of(name), "posterior"):
-            if written.keywords or len(written.args) != 1 or not isinstance(written.args[0], Text):
+            if (
+                written.keywords
+                or len(written.args) != 1
+                or not isinstance(written.args[0], Text)
+                or "\0" in written.args[0].value
+            ):
                 raise ProblemError(f"[parameters] {name}: write posterior('folder'). For limits, use `require`.")
             found.setdefault(_folder(written.args[0].value), []).append(name)
     return found

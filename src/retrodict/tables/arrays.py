@@ -160,6 +160,7 @@ def from_parquet(query: ColumnQuery, path: str | os.PathLike[str]) -> Table:
         # pandas restores zones, categories and periods. It gets a stream, since it would take some paths for URLs.
         with reading_as("Parquet", query.label), open(path, "rb") as stream:
             frame = pd.read_parquet(stream, columns=[name])
-            return frame.index.to_frame().iloc[:, indexes.index(name)] if name in indexes else frame.iloc[:, 0]
+            column = frame.index.to_frame().iloc[:, indexes.index(name)] if name in indexes else frame.iloc[:, 0]
+            return np.asanyarray(column)  # Text is decoded only now, and may be damaged.
 
     return from_arrays(query, names, num_rows, fetch, ["The format is Parquet."])
