@@ -13,10 +13,10 @@ from retrodict.engines.population.coordinates import Coordinates
 from retrodict.engines.population.sampler import PopulationSampler
 
 
-def sampled(parameters, observe, **columns):
+def sampled(parameters, observe, missed=(), **columns):
     target = ready(rd.Problem(parameters=parameters, data=rd.Data(columns, observe=observe)))
     modes = find_modes(target, target.context).modes
-    options = {"count": 1000, "fold": np.asarray, "unreached": lambda *_: []}
+    options = {"count": 1000, "fold": np.asarray, "unreached": lambda *_: (np.array(missed), np.ones(len(missed)))}
     draws = PopulationSampler(target=target, context=target.context, modes=modes, **options).run()
     return draws, target.prior.values(draws.flat)
 
@@ -31,8 +31,9 @@ def assert_matches(draws, x, grid, log_density):
     assert draws.log_evidence == pytest.approx(exact, abs=4.5 * draws.log_evidence_error)
 
 
-def test_a_bent_ridge():
-    draws, values = sampled({"a": "normal(0, 1)", "b": "normal(0, 1)"}, "y ~ normal(b - a^2, 0.02)", y=[1.0])
+@pytest.mark.parametrize("missed", [[], [[2.0, 5.0]]], ids=["alone", "with chains from far along it"])
+def test_a_bent_ridge(missed):
+    draws, values = sampled({"a": "normal(0, 1)", "b": "normal(0, 1)"}, "y ~ normal(b - a^2, 0.02)", missed, y=[1.0])
     a = np.linspace(-4, 4, 20_000)
     assert_matches(draws, values["a"], a, stats.norm.logpdf(a) + stats.norm(0, (1 + 0.02**2) ** 0.5).logpdf(a**2 + 1))
 

@@ -23,24 +23,31 @@ def coverage_points(modes: Sequence[Mode], profiles: Sequence[Profile] = ()) -> 
     }
 
 
-def unreached_faults(
+def unreached_points(
     coverage: State,
     weigh: Callable[[Floats, Floats], Floats],
     log_evidence: float,
     log_reach: float = -np.inf,
     num_images: int = 1,
-) -> list[str]:
-    """A clause that says so, if a notable part of the posterior lies where the proposal hardly ever draws.
+) -> tuple[Floats, Floats]:
+    """Those where the proposal hardly ever draws, with their masses over the evidence. None, unless these are notable.
 
     `weigh` gives the log weights of points with a known log density. Markov chains get further than their proposal, to
     places of weight up to `log_reach`.
     """
     log_weights = weigh(coverage["z"], coverage["log_density"])
     limit = max(np.log(UNREACHED_WEIGHT) + log_evidence, log_reach + 2) + coverage["z"].shape[1] / 8
-    missed = coverage["log_mass"][log_weights > limit] + np.log(num_images)
-    mass = np.exp(np.minimum(missed - log_evidence, 50)).sum()
-    fault = f"the draws miss a peak or ridge that holds about {mass / (1 + mass):.1%} of the posterior"
-    return [fault] if mass > NOTABLE_SHARE else []
+    masses = np.exp(np.minimum(coverage["log_mass"] + np.log(num_images) - log_evidence, 50))
+    is_missed = log_weights > limit
+    is_missed &= masses[is_missed].sum() > NOTABLE_SHARE
+    return coverage["z"][is_missed], masses[is_missed]
+
+
+def unreached_faults(
+    coverage: State, weigh: Callable[[Floats, Floats], Floats], log_evidence: float, num_images: int = 1
+) -> list[str]:
+    mass = unreached_points(coverage, weigh, log_evidence, num_images=num_images)[1].sum()
+    return [f"the draws miss a peak or ridge that holds about {mass / (1 + mass):.1%} of the posterior"] if mass else []
 
 
 def with_lost_restored(coverage: State, mixture: Mixture, original: Mixture, log_evidence: float) -> Mixture:

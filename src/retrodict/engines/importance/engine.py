@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from retrodict.engines.importance.coverage import coverage_points, unreached_faults
+from retrodict.engines.importance.coverage import coverage_points, unreached_points
 from retrodict.engines.importance.degenerate import (
     fits_exactly,
     has_readings_to_spare,
@@ -112,7 +112,7 @@ class Smc:
             modes=folding.modes(found.modes),
             count=max(self.num_particles // 2, context.ess // 2, 16 * target.dimension),
             fold=folding.fold,
-            unreached=partial(unreached_faults, coverage),
+            unreached=partial(unreached_points, coverage),
         )
         chains = sampler.run()
         return chains or draws, None if chains and chains.converged else doubt

@@ -26,6 +26,7 @@ TEMPERING_SHARE = 0.12  # Of those, for each run of tempering.
 WARM = 0.4  # The power from which points about the modes are cooled, so that those which fit poorly are dropped.
 MOST_SEEDED, SEEDED_SHARE = 8, 1 / 64
 """So many modes each start this share of the chains, in case tempering has lost them."""
+MISSED_SHARE = 1 / 16  # Of the chains, which start again at places that the proposals do not reach.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,8 +39,9 @@ class PopulationSampler:
     """Of the particles in each run of tempering."""
     fold: Callable[[Floats], Floats]
     """Takes draws to where the target is not cut away."""
-    unreached: Callable[[Callable[[Floats, Floats], Floats], float, float], list[str]]
-    """Any fault, from a function that weighs points of known density, the log evidence and the heaviest particles."""
+    unreached: Callable[[Callable[[Floats, Floats], Floats], float, float], tuple[Floats, Floats]]
+    """Known places that are out of reach, and their masses: from a function that weighs points of known density,
+    the log evidence and the heaviest particles."""
 
     def run(self) -> Draws | None:
         """None if the runs that are left do not suffice."""
@@ -59,11 +61,29 @@ class PopulationSampler:
         if not all(runs):
             return None
         start = context.once("start of the chains", lambda rng: self._joined(mover, runs, rng))  # type: ignore[arg-type]
-        chains = Chains(mover, context, start["origins"], self._allowance("chains", most))
-        if not (found := chains.run(start["population"])):
+        if not (
+            found := Chains(mover, context, start["origins"], self._allowance("chains", most)).run(start["population"])
+        ):
             return None
         draws, population = found
-        return replace(draws, faults=draws.faults or self._unreached(mover, population, float(draws.log_evidence or 0)))
+        places, masses = self._unreached(mover, population, float(draws.log_evidence or 0))
+        if draws.faults or not len(places):
+            return draws
+        # Chains are reversible: if those that start at such places forget them, the others come as often as is due.
+        again = context.within("with the places missed")
+        start = again.once("start", lambda rng: self._with_chains_from(mover, population, places, masses, rng))
+        found = Chains(mover, again, start["origins"], self._allowance("further chains", most)).run(start["population"])
+        return found[0] if found else replace(draws, faults=["the draws miss a peak or ridge"])
+
+    def _with_chains_from(
+        self, mover: Mover, population: State, places: Floats, masses: Floats, rng: Generator
+    ) -> State:
+        z, log_likelihood = population["z"].copy(), population["log_likelihood"].copy()
+        moved = rng.choice(len(z), int(MISSED_SHARE * len(z)), replace=False)
+        z[moved] = rng.choice(places, len(moved), p=masses / masses.sum())
+        log_likelihood[moved] = self.target.log_likelihood(z[moved])
+        origins = np.isin(np.arange(len(z)), moved).astype(int)
+        return {"population": population | {"z": z, "log_likelihood": log_likelihood}, "origins": origins}
 
     def _from_modes(self, context: Context, budget: int) -> State | None:
         rng = context.rng("starts")
@@ -103,7 +123,7 @@ class PopulationSampler:
         population = mover.population(z[order], log_likelihood[order]) | {"steps": runs[0]["steps"]}
         return {"population": population, "origins": origins[order]}
 
-    def _unreached(self, mover: Mover, population: State, log_evidence: float) -> list[str]:
+    def _unreached(self, mover: Mover, population: State, log_evidence: float) -> tuple[Floats, Floats]:
         """In the coordinates that reach the most."""
         found = []
         for index in range(len(mover.charts)):
@@ -116,4 +136,4 @@ class PopulationSampler:
                     weigh, log_evidence, float(np.quantile(own_log_weights(mover, population, index), 0.995))
                 )
             )
-        return min(found, key=len)
+        return min(found, key=lambda pair: pair[1].sum())
