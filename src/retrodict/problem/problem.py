@@ -222,7 +222,7 @@ class Problem:
         """Where a file that the problem names lies. A table in memory is returned as it is."""
         if not isinstance(file, str | os.PathLike):
             return file
-        return self.folder / Path(file.replace("\\", "/") if isinstance(file, str) else file).expanduser()
+        return self.folder / os.path.expanduser(file.replace("\\", "/") if isinstance(file, str) else file)
 
     @property
     def reported(self) -> list[str]:
