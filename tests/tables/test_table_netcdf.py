@@ -1,6 +1,7 @@
 """NetCDF-4 files, whose stored numbers are not their values."""
 
 import h5netcdf
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -83,3 +84,12 @@ def test_only_variables_along_the_same_dimension_are_columns(read):
     assert read(np.ones(2)).headers == ["y"]
     with pytest.raises(MissingColumn):
         read(np.ones(2), ["t", "y"])
+
+
+def test_an_attribute_of_the_type_that_damaged_text_has_is_refused(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["y"], units = [1.0], np.empty(1, h5py.vlen_dtype(np.uint8))
+        units[0] = np.uint8([115])
+        file["y"].attrs["units"] = units
+    with pytest.raises(ProblemError, match="units of /y is damaged"):
+        read_table(tmp_path / "data.h5", ["y"])

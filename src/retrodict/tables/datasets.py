@@ -45,6 +45,8 @@ def attribute(node: Any, name: str, default: Any = None) -> Any:
     stored = node.attrs.get_id(name)
     if stored.shape is None:
         return ""
+    if h5py.check_vlen_dtype(stored.dtype) == np.dtype(np.uint8):  # As damaged text appears. Reading it crashes HDF5.
+        raise ValueError(f"the attribute {name} of {node.name} is damaged")
     if stored.get_type().get_class() == h5py.h5t.BITFIELD:
         stored.read(value := np.zeros(stored.shape, stored.dtype), mtype=stored.get_type())
     else:
