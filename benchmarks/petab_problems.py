@@ -71,7 +71,7 @@ def fits(paths):
         gain = min((run.json["best_log_likelihood"] or -np.inf) - nominal for run in runs)
         verdicts = ", ".join("yes" if run.json["converged"] else "no" for run in runs)
         measure.row(
-            path.stem,
+            path.parent.name,
             len(names),
             verdicts,
             ", ".join(f"{run.seconds:.3g}" for run in runs),
