@@ -112,9 +112,3 @@ def _fit_pareto(x: Floats) -> tuple[float, float]:
     rate = normalised(log_profile) @ rates
     k = np.log1p(-rate * x).mean()
     return float((count * k + 5) / (count + 10)), float(-k / rate)
-
-
-def kolmogorov_distance(one: Floats, other: Floats) -> float:
-    """The largest gap between the distribution functions of two samples (draw, axis), along any axis."""
-    order = np.argsort(np.concatenate([one, other]), axis=0, kind="stable")
-    return float(np.abs(np.where(order < len(one), 1 / len(one), -1 / len(other)).cumsum(0)).max())

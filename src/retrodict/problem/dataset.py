@@ -105,7 +105,7 @@ def read_dataset(
     The `unfiltered` ones are also read at the rows of the same series that `where` leaves out.
     """
     table = open_table(source, problem, resolver, names)
-    return dataset_of(table, source, problem, resolver, names, labels, groups, texts, unfiltered, unbounded)
+    return dataset_of(table, source, problem, resolver, names, labels, groups, texts, unbounded, unfiltered)
 
 
 def open_table(
@@ -167,8 +167,8 @@ def dataset_of(
     labels: Collection[str] = (),
     groups: Collection[str] = (),
     texts: Collection[str] = (),
-    unfiltered: Collection[str] = (),
     unbounded: Collection[str] = (),
+    unfiltered: Collection[str] = (),
 ) -> Dataset:
     """As `read_dataset`, from some or all of the rows of an open table."""
     keep = _filter(source, problem, resolver)

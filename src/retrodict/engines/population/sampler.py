@@ -61,13 +61,14 @@ class PopulationSampler:
         if not all(runs):
             return None
         start = context.once("start of the chains", lambda rng: self._joined(mover, runs, rng))  # type: ignore[arg-type]
-        if not (
-            found := Chains(mover, context, start["origins"], self._allowance("chains", most)).run(start["population"])
-        ):
+        chains = Chains(mover, context, start["origins"], self._allowance("chains", most))
+        if not (found := chains.run(start["population"])):
             return None
         draws, population = found
+        if draws.faults:
+            return draws
         places, masses = self._unreached(mover, population, float(draws.log_evidence or 0))
-        if draws.faults or not len(places):
+        if not len(places):
             return draws
         # Chains are reversible: if those that start at such places forget them, the others come as often as is due.
         again = context.within("with the places missed")
