@@ -9,6 +9,7 @@ import numpy as np
 
 from retrodict.engines.gibbs.groups import Groups
 from retrodict.errors import ProblemError, choices
+from retrodict.extras import NUTS_LIBRARIES, is_installed, require
 from retrodict.inference.costs import LONG_AS_LAST_RESORT, MANY_GROUPS, nuts_seconds, smc_seconds
 from retrodict.inference.engine import Engine
 from retrodict.inference.target import Target
@@ -29,6 +30,7 @@ MOST_FOR_SMC = 60
 """Unknowns. Beyond, nuts is the more likely to converge, whatever it costs."""
 _NUM_TRIED, _EVEN_WEIGHTS = 32, 1.5  # Draws, and the sd of their log weights at which a tenth of them count.
 _FEW_BESIDE_ADJOINT = 16
+_AS_NUTS = {"full_search": True}  # Options of hmc, whose own search would miss a period.
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Choice:
     options: Mapping[str, Any]
 
     def build(self) -> Engine:
+        if self.name == "nuts":
+            require("The nuts engine", *NUTS_LIBRARIES)
         return from_mapping(pkgutil.resolve_name(ENGINES[self.name]), self.options, f"[engine] ({self.name})")
 
 
@@ -79,21 +83,36 @@ def automatic(target: Target) -> Iterator[Choice]:
             yield Choice("smc", "the emulator did not converge", {})
     elif target.gradient and _suits_nuts(target):
         pooled = ", pooled over groups" if target.prior.is_pooled else ""
-        yield Choice("nuts", f"the model has gradients and {count}{pooled}", {})
-        yield Choice("smc", "nuts did not converge", {})
+        if is_installed(*NUTS_LIBRARIES):
+            yield Choice("nuts", f"the model has gradients and {count}{pooled}", {})
+            yield Choice("smc", "nuts did not converge", {})
+        else:
+            yield from _without_nuts(target, f"the model has {count}{pooled}, and nuts is not installed")
     else:
         yield Choice("smc", f"the model is cheap and has {count}", {})
-        if target.gradient:
+        if target.gradient and is_installed(*NUTS_LIBRARIES):
             yield Choice("nuts", "smc did not converge", {})
+        elif target.gradient:
+            yield Choice("hmc", "smc did not converge", _AS_NUTS)
         elif target.predictor.has_adjoint:
             yield Choice("hmc", "smc did not converge", {})
+
+
+def _without_nuts(target: Target, reason: str) -> Iterator[Choice]:
+    hmc = Choice("hmc", reason, _AS_NUTS)
+    if target.dimension > MOST_FOR_SMC and not hmc.build().refuses(target):
+        yield hmc
+        yield Choice("smc", "hmc did not converge", {})
+    else:
+        yield Choice("smc", reason, {})
+        yield Choice("hmc", "smc did not converge", _AS_NUTS)
 
 
 def separate_groups(target: Target) -> tuple[Choice, Groups] | None:
     """Whether to try gibbs before those engines. A small problem is left to smc, which also gives the evidence."""
     if not (groups := Groups.of(target)):
         return None
-    is_large = target.dimension > MOST_FOR_SMC or next(automatic(target)).name == "nuts"
+    is_large = target.dimension > MOST_FOR_SMC or _is_for_nuts(target)
     if not (is_large if target.prior.is_pooled else groups.own.size > MANY_GROUPS):
         return None
     return Choice("gibbs", f"the {len(groups):,} groups are independent but for a few shared unknowns", {}), groups
@@ -109,6 +128,11 @@ def _suits_hmc(target: Target) -> bool:
     else:
         is_large = any(u.basis and not u.basis.is_small for u in prior.unknowns.values())
     return is_large and not Choice("hmc", "", {}).build().refuses(target)
+
+
+def _is_for_nuts(target: Target) -> bool:
+    """Whether it would go first, installed or not."""
+    return bool(target.gradient) and not target.predictor.is_slow and not _suits_hmc(target) and _suits_nuts(target)
 
 
 def _suits_nuts(target: Target) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from retrodict.engines.gibbs.engine import sample_groups
 from retrodict.errors import Finding, ProblemError
+from retrodict.extras import NUTS_LIBRARIES, is_installed, why_missing
 from retrodict.fitting.choice import Choice, automatic, separate_groups
 from retrodict.inference.engine import Draws, Engine
 from retrodict.inference.model import Prepared, Review
@@ -72,9 +73,10 @@ def _first_to_converge(target: Target, asked: Choice | None, context: Context) -
     separate = None if asked or context.max_runs else separate_groups(target)
     if separate and (draws := sample_groups(separate[1], context.within("gibbs"))):
         return separate[0], draws
-    first, *others = [asked] if asked else automatic(target)
+    others = iter([asked]) if asked else automatic(target)
+    first = next(others)
     if reason := (engine := first.build()).refuses(target):
-        raise ProblemError(reason)
+        raise ProblemError(reason if asked else reason + _missing_nuts(target))
     draws = _run(engine, target, context.within(first.name))
     failed = [first.name]
     for choice in (
@@ -89,11 +91,21 @@ def _first_to_converge(target: Target, asked: Choice | None, context: Context) -
 
 
 def _with_alternative(draws: Draws, target: Target, failed: list[str]) -> Draws:
-    for name in draws.alternatives if draws.faults else ():
-        if name not in failed and not Choice(name, "", {}).build().refuses(target):
-            *others, last = draws.faults
-            return replace(draws, faults=[*others, f'{last} Or set name = "{name}" in [engine].'])
-    return draws
+    if draws.converged or not draws.alternatives:
+        return draws
+    names = (
+        name for name in draws.alternatives if name not in failed and (name != "nuts" or is_installed(*NUTS_LIBRARIES))
+    )
+    name = next((name for name in names if not Choice(name, "", {}).build().refuses(target)), None)
+    *others, last = draws.faults
+    advice = f' Or set name = "{name}" in [engine].' if name else _missing_nuts(target)
+    return replace(draws, faults=[*others, last + advice])
+
+
+def _missing_nuts(target: Target) -> str:
+    """Sentences with a leading space, if that engine could be tried but is not installed."""
+    message = why_missing("The nuts engine might serve, but", *NUTS_LIBRARIES) if target.gradient else None
+    return f" {message}" if message else ""
 
 
 def _run(engine: Engine, target: Target, context: Context) -> Draws:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from retrodict.errors import ProblemError, did_you_mean, located
+from retrodict.extras import require
 from retrodict.importers.mathematics import from_formula, number
 from retrodict.importers.petab_priors import stated_prior
 from retrodict.importers.sbml import SbmlModel, read_sbml
@@ -241,10 +242,9 @@ class _Reader:
 
 
 def _yaml(path: Path) -> dict[str, Any]:
-    try:
-        import yaml
-    except ImportError:
-        raise ProblemError('PEtab needs an extra. Install it: pip install "retrodict[petab]".') from None
+    require("Reading PEtab", "yaml")
+    import yaml
+
     if len(text := read_text(path)) > MAX_FILE_BYTES:
         raise ProblemError(f"{path} is past the limit of 2 MB for a problem file. Is it the data, not the problem?")
     try:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from retrodict.errors import ProblemError, located
+from retrodict.extras import require
 from retrodict.importers.mathematics import from_mathml, number
 from retrodict.language.algebra import call
 from retrodict.language.resolver import in_order
@@ -42,10 +43,9 @@ class SbmlModel:
 
 
 def read_sbml(path: Path) -> SbmlModel:
-    try:
-        import libsbml
-    except ImportError:
-        raise ProblemError('SBML needs an extra. Install it: pip install "retrodict[petab]".') from None
+    require("Reading SBML", "libsbml")
+    import libsbml
+
     text = read_text(path)
     with located(str(path)):
         if "<!ENTITY" in text:

@@ -10,6 +10,7 @@ from xml.sax.saxutils import escape
 import numpy as np
 
 from retrodict.errors import ProblemError, choices, listing
+from retrodict.extras import require
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.numerics.rows import Columns, size_of
@@ -124,6 +125,7 @@ def _dimension(root: Any, setup: Setup, coordinate: str, axis: Floats) -> str:
 
 def _vtu(summaries: _Summaries, wanted: Sequence[Quantity], is_chosen: bool) -> Any:
     """At the vertices of the model's mesh, or of an even grid, and at one time."""
+    require("Writing a .vtu file", "meshio")
     import meshio
 
     from retrodict.models.fem.meshing import box_mesh

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from retrodict.errors import ProblemError
+from retrodict.extras import is_installed
 
 Gpu: TypeAlias = Any
 """A JAX device, or None for the CPU."""
@@ -31,7 +32,7 @@ def gpu_for(is_large: bool) -> Gpu:
 @cache
 def find_gpu() -> Gpu:
     # JAX reaches a GPU through a plug-in, and without one there is no need to wait for its import.
-    if "jax" not in sys.modules and importlib.util.find_spec("jax_plugins") is None:
+    if not (("jax" in sys.modules or importlib.util.find_spec("jax_plugins")) and is_installed("jax")):
         return None
     import jax
 

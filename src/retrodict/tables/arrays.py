@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from retrodict.errors import ProblemError
+from retrodict.extras import require
 from retrodict.tables.cells import LONG_INTEGER, TextColumn
-from retrodict.tables.files import import_extra, reading_as
+from retrodict.tables.files import reading_as
 from retrodict.tables.headers import ColumnQuery, tidy
 from retrodict.tables.table import Column, Table, check_rows
 
@@ -145,9 +146,10 @@ def _range_indexes(indexes: list[Any], fields: list[str], num_rows: int) -> dict
 
 
 def from_parquet(query: ColumnQuery, path: str | os.PathLike[str]) -> Table:
+    require(f"Reading {query.label}", "pyarrow")
     import pandas as pd
+    from pyarrow import parquet
 
-    parquet = import_extra("pyarrow.parquet", "parquet", query.label)
     with reading_as("Parquet", query.label), parquet.ParquetFile(path) as file:
         fields, num_rows = file.schema_arrow.names, file.metadata.num_rows
         indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])

@@ -11,10 +11,11 @@ from typing import Any
 from xml.etree import ElementTree
 
 from retrodict.errors import ProblemError, did_you_mean, listing
+from retrodict.extras import require
 from retrodict.tables.alignment import check_alignment
 from retrodict.tables.arrays import cell_text
 from retrodict.tables.cells import MERGED, RECALCULATE, UNCOMPUTED, is_value, is_words
-from retrodict.tables.files import MAX_TEXT_BYTES, import_extra, read_bytes, reading_as
+from retrodict.tables.files import MAX_TEXT_BYTES, read_bytes, reading_as
 from retrodict.tables.headers import ColumnQuery
 from retrodict.tables.layout import (
     HEADER_ROWS,
@@ -63,7 +64,9 @@ class Workbook:
     """Rows of text from a workbook, with each formula replaced by its stored result."""
 
     def __init__(self, path: str | os.PathLike[str], label: str) -> None:
-        openpyxl = import_extra("openpyxl", "excel", label)
+        require(f"Reading {label}", "openpyxl")
+        import openpyxl
+
         self.label, content = label, read_bytes(path)
         archive = zipfile.ZipFile(io.BytesIO(content))
         if sum(part.file_size for part in archive.infolist()) > MAX_TEXT_BYTES:

@@ -1,11 +1,9 @@
 """Opening users' files."""
 
-import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 
 from retrodict.errors import ProblemError, did_you_mean
 
@@ -41,16 +39,6 @@ def read_text(path: str | os.PathLike[str]) -> str:
     if match is None or "\0" in (text := str(match).rstrip("\0\x1a")):
         raise ProblemError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as text in UTF-8.")
     return text
-
-
-def import_extra(module: str, extra: str, label: str) -> ModuleType:
-    """A library that only some formats need."""
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ProblemError(
-            f'Reading {label} needs {module.partition(".")[0]}. Install it with: pip install "retrodict[{extra}]"'
-        ) from None
 
 
 @contextmanager

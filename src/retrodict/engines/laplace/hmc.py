@@ -42,6 +42,8 @@ class Hmc:
 
     max_draws: int | None = None
     """Over all chains. By default 50 times the effective size asked for."""
+    full_search: bool = False
+    """Whether to search for modes as smc does, however many the unknowns. By default only a few get that search."""
 
     def __post_init__(self) -> None:
         if self.max_draws is not None and self.max_draws < 10 * NUM_CHAINS:
@@ -67,6 +69,7 @@ class _Run:
     def __init__(self, options: Hmc, target: Target, context: Context, pool: Executor) -> None:
         self.target, self.context, self.pool, self.derivatives = target, context, pool, Derivatives(target)
         self.longest = (options.max_draws or 50 * max(context.ess, WATCHED_ESS)) // NUM_CHAINS
+        self.most_searched = target.dimension if options.full_search else _MOST_SEARCHED
         self.most_kept = math.ceil(num_kept(target.dimension) / NUM_CHAINS)
 
     def begin(self, rng: Generator) -> State:
@@ -74,7 +77,7 @@ class _Run:
         prior = self.target.prior
         needed = [name for unknown in prior.unknowns.values() for name in unknown.needs]
         held = np.union1d(self.derivatives.noise_axes, prior.axes(needed)).astype(int)
-        peaks, doubt = find_peaks(self.derivatives, self.context, _MOST_SEARCHED, held.tolist())
+        peaks, doubt = find_peaks(self.derivatives, self.context, self.most_searched, held.tolist())
         peaks = [peak for peak in peaks if peak.log_mass > peaks[0].log_mass - NEGLIGIBLE_DENSITY]
         normals = [peaks[chain * len(peaks) // NUM_CHAINS].normal for chain in range(NUM_CHAINS)]
         modes = np.array([normal.mean for normal in normals])

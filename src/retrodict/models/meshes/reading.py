@@ -5,18 +5,21 @@ import warnings
 from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import meshio
 import numpy as np
 import skfem
-from skfem.io.meshio import HEX_MAPPING, INV_HEX_MAPPING
 
 from retrodict.errors import ProblemError, listing
+from retrodict.extras import require
 from retrodict.language.arrays import Floats
 from retrodict.models.meshes.elements import lagrange
 from retrodict.models.meshes.mesh import Mesh
 from retrodict.numerics.rows import members, number_rows
 from retrodict.runtime.serialisation import State
+
+if TYPE_CHECKING:
+    import meshio
 
 MAX_FILE_BYTES = 100_000_000
 MAX_CELLS = {1: 100_000, 2: 500_000, 3: 150_000}
@@ -32,6 +35,9 @@ _AGAIN = "Generate the mesh again."
 
 def read_mesh_file(path: Path) -> State:
     """Its `points`, its `cells` of one `kind`, the cells of each of its `parts`, and its `boundaries` by vertices."""
+    require("Reading a mesh file", "meshio")
+    import meshio
+
     if not path.is_file():
         raise ProblemError("There is no such file. A path starts from the problem file's folder.")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -50,7 +56,7 @@ def read_mesh_file(path: Path) -> State:
         ) from None
 
 
-def _plain(file: meshio.Mesh) -> State:
+def _plain(file: "meshio.Mesh") -> State:
     dimension = max((block.dim for block in file.cells if len(block)), default=0)
     blocks = [i for i, block in enumerate(file.cells) if block.dim == dimension and len(block)]
     kinds = sorted({file.cells[i].type for i in blocks})
@@ -79,7 +85,7 @@ def _plain(file: meshio.Mesh) -> State:
     return {"points": np.asarray(file.points, float), "cells": cells, "kind": kinds[0]} | named
 
 
-def _named_cells(file: meshio.Mesh) -> Iterator[tuple[str, int, np.ndarray]]:
+def _named_cells(file: "meshio.Mesh") -> Iterator[tuple[str, int, np.ndarray]]:
     """Each name, a block of cells, and those of the block that have the name. A bare number n is called tag_n."""
     sets = {name: blocks for name, blocks in file.cell_sets.items() if not name.startswith("gmsh:")}
     for name, blocks in sets.items():
@@ -107,7 +113,7 @@ def checked_mesh(plain: State) -> Mesh:
     # Gmsh repeats a cell for each part that it is in.
     codes, first = number_rows(list(np.sort(cells[:, : refdom.nnodes], axis=1).T), len(cells))
     places, cells = np.argsort(np.argsort(first))[codes], cells[np.sort(first)]
-    cells = cells[:, INV_HEX_MAPPING[: cells.shape[1]]] if kind is skfem.MeshHex1 else cells
+    cells = cells[:, np.argsort(_hexahedron_order())[: cells.shape[1]]] if kind is skfem.MeshHex1 else cells
     used, corners = np.unique(cells[:, : refdom.nnodes], return_inverse=True)
     points, corners = points[:, : refdom.dim()], corners.reshape(len(cells), -1)
     topology = kind(np.ascontiguousarray(points[used].T), np.ascontiguousarray(corners.T), sort_t=False)
@@ -128,7 +134,15 @@ def as_meshio(mesh: Mesh) -> tuple[Floats, tuple[str, np.ndarray]]:
     kind = next(name for name, topology in _TOPOLOGIES.items() if isinstance(mesh.topology, topology))
     points, cells = np.zeros((mesh.topology.p.shape[1], 3)), mesh.topology.t.T
     points[cells, : mesh.dimension] = mesh.nodes[:, : cells.shape[1]]
-    return points, (kind, cells[:, HEX_MAPPING[:8]] if kind == "hexahedron" else cells)
+    return points, (kind, cells[:, _hexahedron_order()[:8]] if kind == "hexahedron" else cells)
+
+
+def _hexahedron_order() -> list[int]:
+    """scikit-fem's index of each of meshio's nodes."""
+    require("A mesh of hexahedra", "meshio")
+    from skfem.io.meshio import HEX_MAPPING
+
+    return HEX_MAPPING
 
 
 def _facets_of(named: np.ndarray, facets: np.ndarray, topology: skfem.Mesh) -> np.ndarray:

@@ -4,10 +4,12 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from retrodict.errors import ProblemError, did_you_mean
+from retrodict.extras import EXTRAS, require
 from retrodict.inference.model import Model
 from retrodict.language.complex_numbers import IMAGINARY, PARTS
 from retrodict.language.parser import NAME, parse_observation
@@ -43,12 +45,12 @@ def function_model(problem: Problem, stored: Signature | None) -> Model:
     importing: Callable[[], AbstractContextManager[None]] = nullcontext
     if isinstance(settings.function, str):
         source = _source(problem, settings.function, files)
-        uses_jax, importing = bool(source.packages & JAX_PACKAGES), source.importing
+        uses_jax, importing = _uses_jax(source.packages), source.importing
         function, identity = _load(source, uses_jax), [source.file, source.name, source.snapshot.digests]
     else:
         source = function = settings.function
         references = References(source)
-        uses_jax = bool(references.packages & JAX_PACKAGES)
+        uses_jax = _uses_jax(references.packages)
         identity = [FileSnapshot.take(files, problem.folder, "[model] files").digests, references.sources()]
     outputs = as_tuple(_default_output(function, problem) if settings.outputs is None else settings.outputs)
     settings.check(outputs)
@@ -71,6 +73,14 @@ def function_model(problem: Problem, stored: Signature | None) -> Model:
     )
 
 
+def _uses_jax(packages: Collection[str]) -> bool:
+    """Without JAX a function may have another way, or else its own import fails."""
+    if JAX_PACKAGES.isdisjoint(packages) or not find_spec("jax"):
+        return False
+    require("[model] function", "jax")
+    return True
+
+
 def _source(problem: Problem, stated: str, files: Sequence[Path]) -> SourceFile:
     file, _, name = stated.rpartition(":")
     if not file.endswith(".py") or not name:
@@ -83,6 +93,8 @@ def _load(source: SourceFile, uses_jax: bool) -> Callable[..., Any]:
         with jax_settings(uses_jax), source.importing():
             function = source.load(source.root)
     except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
+            require(f"[model] function: {source.file}", error.name)
         if isinstance(error, AttributeError) and error.name == source.name:
             hint = did_you_mean(source.name, dir(error.obj)) or " Check the name."
             raise ProblemError(f"[model] function: {source.file} defines no {source.name!r}.{hint}") from None

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.errors import Finding, ProblemError
+from retrodict.extras import NUTS_LIBRARIES, require
 from retrodict.inference.engine import Draws
 from retrodict.inference.model import Prepared, Review, Scope
 from retrodict.inference.parts import LARGE_DRAW, Gradient, HiddenState, Latent, Predictor
@@ -43,6 +44,7 @@ NUM_WATCHED_POINTS = 3  # For each state. Every one is another R-hat that must p
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AllWeights(NetworkModel):
     def train(self, task: Task, scope: Scope, context: Context) -> Prepared:
+        require('Sampling with weights = "all"', *NUTS_LIBRARIES)
         return AllWeightsFit.trained(task, context).prepared()
 
     def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:

@@ -6,16 +6,16 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from retrodict.errors import ProblemError
+from retrodict.extras import require
 from retrodict.models.simulator.workers.local import WorkerKilled
 
 CONNECT_SECONDS = 20
 
 
 def connect(address: str) -> Any:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise ProblemError('A scheduler needs Dask. Install it with: pip install "retrodict[dask]"') from None
+    require("A scheduler", "distributed")
+    from distributed import Client
+
     try:
         return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
