@@ -38,17 +38,6 @@ def race(names, scratch, seed, own_data):
         )
         ours = _middle(measure.fit(problem, seed + i, *options) for i in range(1 if name == "yang" else 3))
         _line(name, ours.seconds, _ess(ours.json, counted), ours.gigabytes, peer.seconds, peer.json)
-        if name == "rod":
-            measure.fit(problem, seed + 3, *options, cache=folder / "cache")
-            warm = _middle(measure.fit(problem, seed + 4 + i, *options, cache=folder / "cache") for i in range(3))
-            _line(
-                "rod, with a compile cache",
-                warm.seconds,
-                _ess(warm.json, counted),
-                warm.gigabytes,
-                peer.seconds,
-                peer.json,
-            )
         if name == "pumping":
             seconds, posterior = _once_imported(rd.fit, problem)
             _line(

@@ -61,7 +61,8 @@ def test_many_unknowns_and_a_period_among_them_are_fitted_without_nuts(no_nuts):
 
 def test_what_needs_nuts_is_refused_with_the_extra(no_nuts, straight):
     dense = means(201, "y ~ normal(a[i], 1, correlation=exp(-lag(i)^2))")
-    for problem, engine in [(straight.problem(), "nuts"), (FOLDER / "rod" / "rod.toml", None), (dense, None)]:
+    deep = rd.Problem.load(FOLDER / "rod" / "rod.toml").replace(pinn={"weights": "all", "layers": [8, 8]})
+    for problem, engine in [(straight.problem(), "nuts"), (deep, None), (dense, None)]:
         with pytest.raises(rd.ProblemError, match="needs numpyro 999 or later") as refusal:
             rd.fit(problem, engine=engine)
         assert str(refusal.value).endswith(ADVICE)

@@ -9,7 +9,7 @@ import numpy as np
 from retrodict.cli.main import CONVERGED
 from retrodict.cli.output import working
 from retrodict.errors import listing, printable
-from retrodict.fitting.choice import asked_engine, automatic, run_budget, separate_groups
+from retrodict.fitting.choice import asked_engine, automatic, latent_sweeps, run_budget, separate_groups
 from retrodict.fitting.run import Options, set_up
 from retrodict.fitting.trial import check_model_answers
 from retrodict.inference.engine import num_kept
@@ -99,7 +99,9 @@ def _trials(setup: Setup, context: Context) -> str:
     header = ["prior draw", *(str(i + 1) for i in range(len(z)))]
     choice = asked or (next(automatic(prepared.target)) if prepared.target.dimension else None)
     engine = f" A fit will start with {choice.name}, as {choice.reason}." if choice else ""
-    if not asked and (separate := separate_groups(prepared.target)):
-        engine = f" A fit will try gibbs first, as {separate[0].reason}."
+    separate = separate_groups(prepared.target)
+    gibbs = separate[0] if separate else latent_sweeps(prepared.target)
+    if gibbs and not asked:
+        engine = f" A fit will try gibbs first, as {gibbs.reason}."
     remarks = f"A run takes about {seconds:.2g} s.{engine} {printable(prepared.failures.example())}"
     return f"{aligned([header, *rows])}\n\n{remarks.rstrip()}"

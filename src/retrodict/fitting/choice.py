@@ -118,6 +118,12 @@ def separate_groups(target: Target) -> tuple[Choice, Groups] | None:
     return Choice("gibbs", f"the {len(groups):,} groups are independent but for a few shared unknowns", {}), groups
 
 
+def latent_sweeps(target: Target) -> Choice | None:
+    """Whether to try gibbs first on a model that can redraw its own axes, which is several times quicker than nuts."""
+    reason = "the network's weights are unknowns too, in one hidden layer"
+    return Choice("gibbs", reason, {}) if target.latent and target.latent.sweep else None
+
+
 def _suits_hmc(target: Target) -> bool:
     """A formula has an adjoint of its own, but goes to nuts unless a field has too many terms for that."""
     prior = target.prior

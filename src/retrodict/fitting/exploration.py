@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from retrodict.engines.gibbs.engine import sample_groups
+from retrodict.engines.gibbs.latent import sample_latent
 from retrodict.errors import Finding, ProblemError
 from retrodict.extras import NUTS_LIBRARIES, is_installed, why_missing
-from retrodict.fitting.choice import Choice, automatic, separate_groups
+from retrodict.fitting.choice import Choice, automatic, latent_sweeps, separate_groups
 from retrodict.inference.engine import Draws, Engine
 from retrodict.inference.model import Prepared, Review
 from retrodict.inference.target import Target
@@ -73,6 +74,9 @@ def _first_to_converge(target: Target, asked: Choice | None, context: Context) -
     separate = None if asked or context.max_runs else separate_groups(target)
     if separate and (draws := sample_groups(separate[1], context.within("gibbs"))):
         return separate[0], draws
+    sweeps = None if asked or context.max_runs else latent_sweeps(target)
+    if sweeps and (draws := sample_latent(target, context.within("gibbs"))):
+        return sweeps, draws
     others = iter([asked]) if asked else automatic(target)
     first = next(others)
     if reason := (engine := first.build()).refuses(target):

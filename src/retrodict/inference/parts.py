@@ -163,6 +163,8 @@ class Latent:
     """What the step size should first aim at."""
     gibbs_move: Callable[[Floats, Generator], Floats] | None
     """From one point to another, leaving the posterior as it is. It is made before each of the sampler's own."""
+    sweep: Callable[[Floats, Generator], Floats] | None
+    """Such a move for (chain, axis), if it renews every axis that is not whitened. Then no gradient is needed."""
     starts: Callable[[int, Generator], tuple[Floats, Floats]]
     """So many independent points near the posterior, and a rough covariance of the prior's axes."""
     watched: Callable[[Floats, Values], dict[str, Floats]]

@@ -32,8 +32,7 @@ _ENGINES = {
     "smc": "by adaptive importance sampling and sequential Monte Carlo from a multi-start search for modes, with "
     "weights checked by Pareto k (Vehtari et al. 2024)",
     "nuts": "with the No-U-Turn sampler (Hoffman and Gelman 2014)",
-    "gibbs": "by Metropolis-within-Gibbs sampling (Tierney 1994) with partially non-centred groups (Papaspiliopoulos, "
-    "Roberts and Sköld 2007), from a multi-start search for modes",
+    "gibbs": "by Metropolis-within-Gibbs sampling (Tierney 1994), in many chains at once",
     "hmc": "by Hamiltonian Monte Carlo with adjoint gradients, whitened by a Gauss-Newton Hessian of low rank",
     "laplace": "from a Laplace approximation at each mode, checked by importance sampling",
     "emulator": "through an emulator of the model's outputs, whose error was carried into the posterior",

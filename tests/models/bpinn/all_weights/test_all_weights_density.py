@@ -114,10 +114,10 @@ def test_redrawing_units_samples_the_hidden_weights_posterior():
     prior = np.hstack([np.full((40_000, 1), 0.5), rng.standard_normal((40_000, 4))])
     weights = np.exp(target.log_likelihood(prior))
     exact = np.average(np.sum(prior[:, 3:] ** 2, axis=1), weights=weights)
-    chain = [prior[0]]
-    for _ in range(600):
-        chain.append(redraw_units(target.fit.density, chain[-1], rng))
-    squares = np.sum(np.array(chain)[:, 3:] ** 2, axis=1)
+    chains = [prior[:20]]
+    for _ in range(35):
+        chains.append(redraw_units(target.fit.density, chains[-1], rng))
+    squares = np.sum(np.concatenate(chains[6:])[:, 3:] ** 2, axis=1)
     error = squares.std() / np.sqrt(400)
     assert abs(squares.mean() - exact) < 4 * error
     assert abs(exact - 2) > 4 * error  # The prior's own answer would fail.

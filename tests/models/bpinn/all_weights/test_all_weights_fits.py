@@ -3,6 +3,7 @@ import pytest
 from all_weights_kit import CASES, ROD, SMALL, X
 
 import retrodict as rd
+from retrodict.models.bpinn.all_weights.model import AllWeightsFit
 
 
 def assert_exact(case, info):
@@ -19,10 +20,24 @@ def rod():
     return rd.fit(CASES["noisy rod"].problem())
 
 
-def test_the_conditioned_rod_has_the_exact_posterior(rod):
+@pytest.fixture(scope="module")
+def rod_by_nuts():
+    return rd.fit(CASES["noisy rod"].problem(), engine="nuts")
+
+
+@pytest.mark.parametrize(("fixture", "engine"), [("rod", "gibbs"), ("rod_by_nuts", "nuts")])
+def test_the_conditioned_rod_has_the_exact_posterior(fixture, engine, request):
+    rod = request.getfixturevalue(fixture)
+    assert rod.info["engine"] == engine
     assert_exact(CASES["noisy rod"], rod.info)
     assert rod.info["model"]["output_layer"] == "integrated"
     assert all(each["r_hat"] < 1.01 for each in rod.info["diagnostics"]["watched"].values())
+
+
+def test_an_output_layer_that_cannot_be_integrated_out_is_sampled():
+    info = rd.fit(CASES["heavy tails"].problem()).info
+    assert (info["engine"], info["model"]["output_layer"]) == ("gibbs", "sampled")
+    assert_exact(CASES["heavy tails"], info)
 
 
 def test_the_deterministic_fit_is_reported(rod):
@@ -44,11 +59,15 @@ def test_each_kind_of_problem_has_its_exact_posterior(name):
 
 
 @pytest.mark.slow
+def test_nuts_with_sweeps_between_its_transitions_has_the_exact_posterior():
+    assert_exact(CASES["heavy tails"], rd.fit(CASES["heavy tails"].problem(), seed=1, engine="nuts").info)
+
+
+@pytest.mark.slow
 def test_a_deep_network_has_the_exact_posterior():
     assert_exact(CASES["automatic rod"], rd.fit(CASES["automatic rod"].problem(layers=[8, 16]), seed=1).info)
 
 
-@pytest.mark.slow
 def test_a_forward_problem_needs_no_parameters_and_no_data():
     model = {"domain": {"x": [0, 1]}, "states": ["u"], "equations": ROD}
     problem = rd.Problem(define={"k": 1, "middle": "u(0.5)"}, model=model, pinn={"weights": "all"} | SMALL)
@@ -65,8 +84,9 @@ def test_a_state_that_no_network_tried_can_represent_is_not_converged():
     assert any(f["kind"] == "not_converged" and "equations are missed" in f["message"] for f in findings)
 
 
-def test_an_interrupted_fit_resumes_to_the_same_numbers(rod, tmp_path):
-    tasks = []
+@pytest.mark.parametrize(("fixture", "engine"), [("rod", None), ("rod_by_nuts", "nuts")])
+def test_an_interrupted_fit_resumes_to_the_same_numbers(fixture, engine, request, tmp_path, monkeypatch):
+    whole, tasks = request.getfixturevalue(fixture), []
 
     def interrupt(task, done, total):
         tasks.append(task)
@@ -74,7 +94,7 @@ def test_an_interrupted_fit_resumes_to_the_same_numbers(rod, tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        rd.fit(CASES["noisy rod"].problem(), out=tmp_path, progress=interrupt)
-    resumed = rd.fit(CASES["noisy rod"].problem(), out=tmp_path, progress=interrupt)
-    assert tasks.count("Warming up") == 4
-    assert resumed.info["parameters"] == rod.info["parameters"]
+        rd.fit(CASES["noisy rod"].problem(), engine=engine, out=tmp_path, progress=interrupt)
+    monkeypatch.setattr(AllWeightsFit, "_starts", None)  # Beginning again would fail.
+    resumed = rd.fit(CASES["noisy rod"].problem(), engine=engine, out=tmp_path, report=False)
+    assert resumed.info["parameters"] == whole.info["parameters"]

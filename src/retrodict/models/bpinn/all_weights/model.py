@@ -21,7 +21,7 @@ from retrodict.models.bpinn.all_weights.assembly import Assembly
 from retrodict.models.bpinn.all_weights.blocks import probe_block
 from retrodict.models.bpinn.all_weights.density import MAX_STEPS, NUM_TRIED, JointDensity, density_of, is_rough
 from retrodict.models.bpinn.all_weights.network import Perceptron
-from retrodict.models.bpinn.all_weights.redraw import redraw_units
+from retrodict.models.bpinn.all_weights.redraw import FEW_PROPOSALS, redraw_units
 from retrodict.models.bpinn.all_weights.training import train
 from retrodict.models.bpinn.shared.model import NetworkModel, review_of
 from retrodict.models.bpinn.shared.task import Task
@@ -44,7 +44,8 @@ NUM_WATCHED_POINTS = 3  # For each state. Every one is another R-hat that must p
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AllWeights(NetworkModel):
     def train(self, task: Task, scope: Scope, context: Context) -> Prepared:
-        require('Sampling with weights = "all"', *NUTS_LIBRARIES)
+        if len(task.formulation.settings.layers or ()) > 1:  # Said before the training, which takes long.
+            require('Sampling a deep network with weights = "all"', *NUTS_LIBRARIES)
         return AllWeightsFit.trained(task, context).prepared()
 
     def bind(self, probes: Sequence[Probe], scope: Scope, state: State, context: Context) -> Forward:
@@ -132,7 +133,8 @@ class AllWeightsFit:
             longest_path=1024 if not has_move else 256 if is_deep else 64,
             never_turns=is_deep and has_move,
             acceptance=0.9875 if is_deep and has_move else 0.95,
-            gibbs_move=partial(redraw_units, density) if has_move else None,
+            gibbs_move=(lambda z, rng: redraw_units(density, z[None], rng)[0]) if has_move else None,
+            sweep=None if is_deep else partial(redraw_units, density, num_proposals=FEW_PROPOSALS),
             starts=self._starts,
             watched=self._watched,
             remedy='leave weights = "all" out of [pinn]',
