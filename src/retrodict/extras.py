@@ -23,7 +23,7 @@ OLDEST = {"jax": (0, 10, 2), "numpyro": (0, 22), "openpyxl": (3, 1, 3)}
 
 def is_installed(*libraries: str) -> bool:
     """None of them is imported, which can take longer than a fit."""
-    return all(importlib.util.find_spec(library) and _is_recent(library) for library in libraries)
+    return all(map(_is_usable, libraries))
 
 
 def require(purpose: str, *libraries: str) -> None:
@@ -40,9 +40,13 @@ def why_missing(purpose: str, *libraries: str) -> str | None:
     return None
 
 
-def _is_recent(library: str) -> bool:
+def _is_usable(library: str) -> bool:
+    spec = importlib.util.find_spec(library)
+    if not (spec and spec.origin):  # A mere folder of that name has no origin.
+        return False
     if library not in OLDEST:
         return True
-    from importlib.metadata import version  # Slow to import.
+    from importlib.metadata import distributions  # Slow to import.
 
-    return tuple(map(int, re.findall(r"\d+", version(library)))) >= OLDEST[library]
+    version = next((each.version for each in distributions(name=library)), "0")
+    return tuple(map(int, re.findall(r"\d+", version))) >= OLDEST[library]

@@ -72,7 +72,8 @@ class Job:
         problem = self.problem.replace(title=title, data=[self.problem.data[block] for block in sample.datasets])
         with LOADING:
             model = build_model(self.problem, self.signature)
-        check_constant(datasets := list(sample.datasets.values()), model, sample.inputs)
+        datasets = list(sample.datasets.values())
+        check_constant(datasets, model, sample.inputs)
         return assemble(problem, model, datasets, sample.inputs)
 
     def _is_same_model(self, setup: Setup, state: State) -> bool:

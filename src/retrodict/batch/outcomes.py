@@ -36,7 +36,9 @@ class Outcome:
 
     @property
     def status(self) -> str:
-        return STATUSES[0 if not self.summary else 1 if not self.summary["converged"] else 2 if self.findings else 3]
+        if not self.summary:
+            return "failed"
+        return "not converged" if not self.summary["converged"] else "check" if self.findings else "ok"
 
     def estimates(self, names: Sequence[str]) -> list[str]:
         lines = [quoted(self.lines[name]) if name in self.lines else None for name in names]

@@ -30,7 +30,8 @@ def fit_all(job: Job, samples: Sequence[Sample], folder: Path, settings: Options
     (folder / FITS_FOLDER).mkdir(exist_ok=True)
     shared, outcomes, pending = _shared_key(job, model), list[Outcome](), []
     for sample, name in zip(samples, folder_names(samples), strict=True):
-        outcomes.append(outcome := Outcome(sample.labels, len(outcomes), f"{FITS_FOLDER}/{name}", error=sample.error))
+        outcome = Outcome(sample.labels, len(outcomes), f"{FITS_FOLDER}/{name}", error=sample.error)
+        outcomes.append(outcome)
         if sample.error:
             continue
         key, place = _key(shared, sample), folder.absolute() / outcome.folder

@@ -3,9 +3,8 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from retrodict.inference.setup import read_blocks, read_input
 from retrodict.language.resolver import Resolver
 from retrodict.likelihood.covariance import read_covariances
 from retrodict.priors.earlier import with_earlier_fits
-from retrodict.problem.dataset import Dataset, as_text, dataset_of, header_of, kept_rows, open_table, read_column
+from retrodict.problem.dataset import ColumnKinds, Dataset, as_text, dataset_of, header_of, kept_rows, open_table
 from retrodict.problem.problem import Problem, TableSource
 from retrodict.tables import Table
 from retrodict.tables.many import FILE
@@ -38,7 +37,9 @@ def split(problem: Problem, model: Model, columns: Sequence[str], notes: list[st
     """In the order of the data. What the user should know about the division is added to `notes`."""
     samples: dict[Labels, Sample] = {}
 
-    def read(source: TableSource, problem: Problem, resolver: Resolver, names: Collection[str], **kinds: Any) -> Shares:
+    def read(
+        source: TableSource, problem: Problem, resolver: Resolver, names: Collection[str], kinds: ColumnKinds
+    ) -> Shares:
         unread: Shares = {}
 
         def skip(stem: str, error: ProblemError) -> None:
@@ -75,7 +76,9 @@ def _add_input(
     """An input that has the samples' labels is divided too, unless it is a function of them. Any other is shared."""
     own: list[str] = []
 
-    def read(source: TableSource, problem: Problem, resolver: Resolver, names: Collection[str], **kinds: Any) -> Shares:
+    def read(
+        source: TableSource, problem: Problem, resolver: Resolver, names: Collection[str], kinds: ColumnKinds
+    ) -> Shares:
         table = open_table(source, problem, resolver, names)
         own.extend(column for column in columns if column not in names and table.has(header_of(column, source)))
         return _shares(table, own, notes, source, problem, resolver, names, kinds)
@@ -99,10 +102,10 @@ def _shares(
     problem: Problem,
     resolver: Resolver,
     names: Collection[str],
-    kinds: Mapping[str, Any],
+    kinds: ColumnKinds,
 ) -> Shares:
     members: dict[Labels, list[int]] = defaultdict(list)
-    cells = [as_text(read_column(table, source, column, table.groups)).tolist() for column in columns]
+    cells = [as_text(ColumnKinds(groups=columns).read(table, source, column)).tolist() for column in columns]
     for index, labels in enumerate(zip(*cells, strict=True) if cells else [()] * len(table)):
         members[labels].append(index)
     if len(members) > MAX_SAMPLES:
@@ -116,8 +119,8 @@ def _shares(
     for labels, indices in members.items():
         part = table.take(np.array(indices))
         try:
-            if kept_rows(part, source, problem, resolver).any():
-                shares[labels] = dataset_of(part, source, problem, resolver, names, **kinds)
+            if kept_rows(part, source, problem, resolver, kinds).any():
+                shares[labels] = dataset_of(part, source, problem, resolver, names, kinds)
         except ProblemError as error:
             shares[labels] = str(error)
     return shares

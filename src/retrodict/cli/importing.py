@@ -15,7 +15,8 @@ def import_problem(arguments: Namespace) -> int:
         raise ProblemError(
             f"{arguments.problem} is neither PEtab nor SBML. Give a file that ends in one of {listing(IMPORTED)}."
         )
-    set_up(problem := Problem.load(arguments.problem))
+    problem = Problem.load(arguments.problem)
+    set_up(problem)  # Refuses what cannot be fitted, before anything is written.
     out = arguments.out or Path()
     paths = write_problem(problem, out if out.suffix == ".toml" else out / f"{arguments.problem.stem}.toml")
     advice = f"retrodict fit {paths[0]}"

@@ -81,7 +81,8 @@ def study_path(study: str, mark: str, arguments: Namespace) -> Path:
     out = arguments.out or Path(f"{arguments.problem.stem}-{study}")
     if out.exists() and not out.is_dir():
         raise ProblemError(f"--out {out} is a file, but {study} writes a folder. Choose another name.")
-    refuse_to_overwrite(table := out / f"{study}.csv", mark)
+    table = out / f"{study}.csv"
+    refuse_to_overwrite(table, mark)
     check_replaceable(table.with_suffix(".png"), rb"(?s)\x89PNG.{,100}Matplotlib" if table.exists() else None)
     return table
 
@@ -91,7 +92,8 @@ def save_study(table: Path, columns: Mapping[str, np.ndarray], panels: Sequence[
 
     write_table(columns, table)
     if panels:
-        save(panels, figure := table.with_suffix(".png"))
+        figure = table.with_suffix(".png")
+        save(panels, figure)
         print(f"Wrote {figure}", file=sys.stderr)
 
 

@@ -44,7 +44,7 @@ def compare(arguments: Namespace) -> int:
         rows.append([name, evidence, probability, loo, behind, unreliable])
     print(f"{aligned(rows)}\n\nHigher is better. A difference under twice its error settles nothing.")
     if np.isnan(columns["log_evidence"]).any():
-        print("Probabilities need the evidence of every fit. Where nuts ran, refit with --engine smc to get it.")
+        print("Probabilities need the evidence of every fit. Where chains ran, refit with --engine smc to get it.")
     if arguments.out:
         write_table(columns, arguments.out)
     return CONVERGED

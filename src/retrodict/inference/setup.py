@@ -22,7 +22,15 @@ from retrodict.priors.builder import StatedPriors
 from retrodict.priors.distributions.spec import KNOWN_VARIANCE, NOISE_OPTIONS, DistributionSpec
 from retrodict.priors.earlier import folders_named, table_name, with_earlier_fits
 from retrodict.priors.prior import Prior
-from retrodict.problem.dataset import Dataset, as_text, compared_with_text, is_missing, label_of, read_dataset
+from retrodict.problem.dataset import (
+    ColumnKinds,
+    Dataset,
+    as_text,
+    compared_with_text,
+    is_missing,
+    label_of,
+    read_dataset,
+)
 from retrodict.problem.problem import Data, Problem
 from retrodict.problem.series import Series
 from retrodict.problem.settings import as_tuple
@@ -126,7 +134,7 @@ def read_blocks(
 
 def read_input(name: str, problem: Problem, resolver: Resolver, read: Callable[..., Read]) -> Read:
     stated, over = problem.inputs[name], as_tuple(problem.inputs[name].over)
-    return read(stated, problem, resolver, [*over, stated.value], labels=over if len(over) > 1 else ())
+    return read(stated, problem, resolver, [*over, stated.value], ColumnKinds(labels=over if len(over) > 1 else ()))
 
 
 def _specs(data: Data, resolver: Resolver, place: str) -> list[tuple[str, DistributionSpec]]:
@@ -165,20 +173,14 @@ def _read(
         labels |= set(signature.conditions) - computed
     labels -= set(observed)
     with located(f"[[data]] {block + 1}"):
-        wanted = list(dict.fromkeys([*observed, *names]))
-        texts = compared_with_text(*nodes) | signature.text_conditions
-        texts -= set(observed)
-        return read(
-            problem.data[block],
-            problem,
-            priors.resolver,
-            wanted,
-            labels=labels,
+        kinds = ColumnKinds(
+            texts=(compared_with_text(*nodes) | signature.text_conditions) - set(observed),
             groups=groups - set(observed),
-            texts=texts,
+            labels=labels,
             unbounded=[signature.time] if signature.time else (),
             unfiltered=signature.conditions if model.traits.runs_user_code else (),
         )
+        return read(problem.data[block], problem, priors.resolver, list(dict.fromkeys([*observed, *names])), kinds)
 
 
 def check_constant(datasets: Sequence[Dataset], model: Model, input_tables: Mapping[str, Dataset]) -> None:

@@ -12,7 +12,7 @@ from retrodict.language.resolver import Resolver
 from retrodict.likelihood.correlation import MAX_DENSE_READINGS
 from retrodict.priors.distributions.correlated import DenseFactor, FixedFactor
 from retrodict.priors.distributions.spec import NOISE_OPTIONS, DistributionSpec
-from retrodict.problem.dataset import Dataset, read_dataset
+from retrodict.problem.dataset import ColumnKinds, Dataset, read_dataset
 from retrodict.problem.problem import Data, Problem
 from retrodict.problem.settings import as_tuple
 from retrodict.tables import Matrix, read_table
@@ -44,7 +44,8 @@ def _read(file: str, data: Data, dataset: Dataset, problem: Problem, resolver: R
     shape = tuple(int(cells.numbers(axis).max()) + 1 for axis in "ij")
     every = dataset.rows
     if shape[0] > len(every):
-        every = read_dataset(replace(data, where=None), problem, resolver, dataset.columns, labels=dataset.columns).rows
+        kinds = ColumnKinds(labels=dataset.columns)
+        every = read_dataset(replace(data, where=None), problem, resolver, dataset.columns, kinds).rows
     if shape != (len(every), len(every)):
         raise ProblemError(
             f"{file} has {shape[0]:,} rows and {shape[1]:,} columns, but {len(dataset.rows):,} rows of {dataset.label} "

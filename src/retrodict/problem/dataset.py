@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,17 +49,57 @@ class Dataset:
     """For a simulator, the first column, if nothing else uses it and it rises from row to row."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ColumnKinds:
+    """How to read each column. One that is not listed holds finite numbers."""
+
+    texts: Collection[str] = ()
+    groups: Collection[str] = ()
+    """Numbers or text, but text wherever numbers would merge labels."""
+    labels: Collection[str] = ()
+    """Numbers or text, whichever they hold."""
+    unbounded: Collection[str] = ()
+    """Numbers that may be infinite."""
+    unfiltered: Collection[str] = ()
+    """Also read at the rows of the same series that `where` leaves out."""
+
+    def read(self, table: Table, source: TableSource, name: str) -> np.ndarray:
+        header = header_of(name, source)
+        if isinstance(dates := source.columns.get(name), Mapping):
+            return table.times(header, **{key: value for key, value in dates.items() if key != "from"})
+        if name in self.texts:
+            return table.texts(header)
+        if name in self.groups:
+            return table.groups(header)
+        return table.labels(header) if name in self.labels else table.numbers(header, finite=name not in self.unbounded)
+
+
+NUMBERS = ColumnKinds()
+
+
 def is_missing(column: np.ndarray) -> np.ndarray:
     return column == "" if is_text(column) else np.isnan(column)
 
 
 def joined(old: Dataset, new: Dataset) -> Dataset:
     """With the rows that `update` adds, in the columns that both have."""
-    names = [name for name in old.columns if name != old.clock and name in new.columns]
-    pairs = {name: (old.columns[name], new.columns[name]) for name in names}
-    columns = {name: np.hstack([*map(as_text, x)] if any(map(is_text, x)) else x) for name, x in pairs.items()}
-    label, rows, updates = f"{old.label} and {new.label}", np.append(old.rows, new.rows), [*old.updates, len(old.rows)]
-    return Dataset(label, columns, rows, old.notes + new.notes, unfiltered=old.unfiltered, updates=updates)
+    columns = {name: end_to_end([x, new.columns[name]]) for name, x in old.columns.items() if name in new.columns}
+    columns.pop(old.clock, None)
+    return Dataset(
+        label=f"{old.label} and {new.label}",
+        columns=columns,
+        rows=np.append(old.rows, new.rows),
+        notes=old.notes + new.notes,
+        unused=old.unused,
+        cautions=list(dict.fromkeys(old.cautions + new.cautions)),
+        unfiltered=old.unfiltered,
+        updates=[*old.updates, len(old.rows)],
+    )
+
+
+def end_to_end(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """One column, of text if any part is."""
+    return np.concatenate(list(map(as_text, parts)) if any(map(is_text, parts)) else parts or [np.empty(0)])
 
 
 def compared_with_text(*roots: Node) -> set[str]:
@@ -88,24 +127,9 @@ def _text_comparisons(roots: Sequence[Node]) -> list[tuple[str, str]]:
 
 
 def read_dataset(
-    source: TableSource,
-    problem: Problem,
-    resolver: Resolver,
-    names: Collection[str],
-    *,
-    labels: Collection[str] = (),
-    groups: Collection[str] = (),
-    texts: Collection[str] = (),
-    unbounded: Collection[str] = (),
-    unfiltered: Collection[str] = (),
+    source: TableSource, problem: Problem, resolver: Resolver, names: Collection[str], kinds: ColumnKinds = NUMBERS
 ) -> Dataset:
-    """Read the named columns as numbers, but `texts` as text, and `labels` and `groups` as whichever they hold.
-
-    The `unbounded` ones may hold infinity.
-    The `unfiltered` ones are also read at the rows of the same series that `where` leaves out.
-    """
-    table = open_table(source, problem, resolver, names)
-    return dataset_of(table, source, problem, resolver, names, labels, groups, texts, unbounded, unfiltered)
+    return dataset_of(open_table(source, problem, resolver, names), source, problem, resolver, names, kinds)
 
 
 def open_table(
@@ -118,7 +142,7 @@ def open_table(
     """The whole table, found by the named columns and those of its filter. `skip` is that of `read_table`."""
     keep = _filter(source, problem, resolver)
     wanted = [header_of(name, source) for name in (*names, *(names_in(keep) if keep else []))]
-    declared = [*problem.parameters, *problem.define, *resolver.functions]
+    declared = _declared(problem, resolver)
     layout: dict[str, Any] = {"sheet": source.sheet, "table": source.table, "shape": _shape(source)}
     try:
         table = read_table(_location(source.file, problem), wanted, reserved=declared, skip=skip, **layout)
@@ -129,87 +153,93 @@ def open_table(
     if not len(table):
         raise ProblemError(f"{table.label} has a header but no rows. Add the readings below it.")
     if keep:
-        texts = {name: read_column(table, source, name, table.texts) for name in compared_with_text(keep)}
+        kinds = ColumnKinds(texts=compared_with_text(keep))
+        texts = {name: kinds.read(table, source, name) for name in kinds.texts}
         for caution in absent_labels([keep], texts):
             table.note(caution, True)
     return table
 
 
-def read_column(table: Table, source: TableSource, name: str, read: Callable[[Key], np.ndarray]) -> np.ndarray:
-    """By `read`, a method of the table, unless the source says that it holds dates."""
-    if isinstance(dates := source.columns.get(name), Mapping):
-        return table.times(header_of(name, source), **{key: value for key, value in dates.items() if key != "from"})
-    return read(header_of(name, source))
-
-
-def kept_rows(table: Table, source: TableSource, problem: Problem, resolver: Resolver) -> np.ndarray:
+def kept_rows(
+    table: Table, source: TableSource, problem: Problem, resolver: Resolver, kinds: ColumnKinds = NUMBERS
+) -> np.ndarray:
     """Which rows pass the filter."""
     keep = _filter(source, problem, resolver)
-    return _passing(keep, _deciding(keep, table, source), len(table)) if keep else np.ones(len(table), bool)
+    return (
+        _passing(keep, _filter_columns(keep, table, source, kinds), len(table)) if keep else np.ones(len(table), bool)
+    )
 
 
-def _deciding(keep: Node, table: Table, source: TableSource) -> dict[str, np.ndarray]:
-    texts = compared_with_text(keep)
-    return {n: read_column(table, source, n, table.texts if n in texts else table.numbers) for n in names_in(keep)}
+def _filter_columns(keep: Node, table: Table, source: TableSource, kinds: ColumnKinds) -> dict[str, np.ndarray]:
+    """They may hold infinity, which is refused only in the rows that are kept."""
+    kinds = replace(kinds, texts=compared_with_text(keep), unbounded=names_in(keep))
+    return {name: kinds.read(table, source, name) for name in names_in(keep)}
 
 
-def _passing(keep: Node, deciding: Mapping[str, np.ndarray], num_rows: int) -> np.ndarray:
+def _passing(keep: Node, columns: Mapping[str, np.ndarray], num_rows: int) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return np.broadcast_to(Program([keep])(deciding)[0] != 0, num_rows)
+        return np.broadcast_to(Program([keep])(columns)[0] != 0, num_rows)
 
 
 def dataset_of(
-    table: Table,
-    source: TableSource,
-    problem: Problem,
-    resolver: Resolver,
-    names: Collection[str],
-    labels: Collection[str] = (),
-    groups: Collection[str] = (),
-    texts: Collection[str] = (),
-    unbounded: Collection[str] = (),
-    unfiltered: Collection[str] = (),
+    table: Table, source: TableSource, problem: Problem, resolver: Resolver, names: Collection[str], kinds: ColumnKinds
 ) -> Dataset:
-    """As `read_dataset`, from some or all of the rows of an open table."""
-    keep = _filter(source, problem, resolver)
-    declared = [*problem.parameters, *problem.define, *resolver.functions]
-
-    def column(table: Table, name: str, texts: Collection[str]) -> np.ndarray:
-        kinds = [(texts, table.texts), (groups, table.groups), (labels, table.labels)]
-        kinds.append((unbounded, partial(table.numbers, finite=False)))
-        return read_column(table, source, name, next((read for names, read in kinds if name in names), table.numbers))
-
-    notes, num_rows, wide = [], len(table), None
+    """The named columns, at those rows of an open table that pass the filter."""
+    keep, num_rows = _filter(source, problem, resolver), len(table)
+    notes, unfiltered = [], None
     if keep:
-        deciding = {name: column(table, name, compared_with_text(keep)) for name in names_in(keep)}
-        kept = _passing(keep, deciding, len(table))
-        notes.append(f"where = {source.where!r} keeps {kept.sum():,} of {len(table):,} rows.")
+        tested = _filter_columns(keep, table, source, kinds)
+        kept = _passing(keep, tested, num_rows)
+        notes.append(f"where = {source.where!r} keeps {kept.sum():,} of {num_rows:,} rows.")
         if not kept.any():
-            seen = "; ".join(f"{n} holds {listing(map(label_of, np.unique(c)), 6)}" for n, c in deciding.items())
+            seen = "; ".join(f"{n} holds {listing(map(label_of, np.unique(c)), 6)}" for n, c in tested.items())
             raise ProblemError(f"where = {source.where!r} keeps no row of {table.label} ({seen}). Change the filter.")
-        if unfiltered and set(unfiltered) <= set(names) and not kept.all():
+        if kinds.unfiltered and set(kinds.unfiltered) <= set(names) and not kept.all():
             with suppress(ProblemError):  # Rows that cannot be read are no part of the series.
-                every = {name: column(table, name, texts) for name in unfiltered}
-                wide = _same_series(keep, kept, deciding, every)
+                every = {name: kinds.read(table, source, name) for name in kinds.unfiltered}
+                unfiltered = _same_series(keep, kept, tested, every)
         table = table.take(kept)
-    keys = [header_of(name, source) for name in (*names, *(names_in(keep) if keep else []), *source.columns)]
+    columns = {name: kinds.read(table, source, name) for name in names}
+    if unfiltered and any(is_text(x) != is_text(columns[name]) for name, x in unfiltered["columns"].items()):
+        unfiltered = None
+    unused = _unused(table, source, [*names, *(names_in(keep) if keep else [])])
+    clock = _clock(table, set(unused) - set(_declared(problem, resolver))) if kinds.unfiltered else ""
+    if clock:
+        columns[clock] = table.labels(clock)
+    return Dataset(
+        label=table.label,
+        columns=columns,
+        rows=table.row_names(),
+        notes=table.notes + notes,
+        unused=unused,
+        cautions=table.cautions,
+        num_filtered=num_rows - len(table),
+        unfiltered=unfiltered,
+        clock=clock,
+    )
+
+
+def _declared(problem: Problem, resolver: Resolver) -> list[str]:
+    return [*problem.parameters, *problem.define, *resolver.functions]
+
+
+def _unused(table: Table, source: TableSource, names: Collection[str]) -> list[str]:
+    keys = [header_of(name, source) for name in (*names, *source.columns)]
     taken = {key if isinstance(key, str) else "".join(table.all_headers[key - 1 : key]) for key in keys}
-    columns = {name: column(table, name, texts) for name in names}
-    unused = [header for header in table.headers if header not in taken]
+    return [header for header in table.headers if header not in taken]
+
+
+def _clock(table: Table, free: Collection[str]) -> str:
+    """The first header, if it is among the free ones and its column rises from row to row."""
     first = "".join(table.headers[:1])
-    clock = first if unfiltered and first in unused and NAME.fullmatch(first) else ""
-    places = table.labels(clock) if clock and clock not in declared else np.zeros(2)
-    clock = clock if not is_text(places) and (np.diff(places) > 0).all() and len(places) == len(table) else ""
-    columns |= {clock: places} if clock else {}
-    if wide and any(is_text(x) != is_text(columns[name]) for name, x in wide["columns"].items()):
-        wide = None
-    notes, cautions = table.notes + notes, table.cautions
-    rows = table.row_names()
-    return Dataset(table.label, columns, rows, notes, unused, cautions, num_rows - len(table), wide, clock=clock)
+    if first not in free or not NAME.fullmatch(first):
+        return ""
+    column = table.labels(first)
+    return first if not is_text(column) and (np.diff(column) > 0).all() else ""
 
 
 def _same_series(
-    keep: Node, kept: np.ndarray, deciding: Mapping[str, np.ndarray], columns: Mapping[str, np.ndarray]
+    keep: Node, kept: np.ndarray, tested: Mapping[str, np.ndarray], columns: Mapping[str, np.ndarray]
 ) -> dict[str, Any] | None:
     """A test such as `run == 'A'` picks one series among several, unless the whole table runs along one axis."""
     series = np.ones(len(kept), bool)
@@ -217,7 +247,7 @@ def _same_series(
     if not any((steps > 0).all() or (steps < 0).all() for steps in numbers):
         for test in walk(keep, stop=lambda node: not is_call(node, "and")):
             if _picks_labels(test):
-                series &= Program([test])(deciding)[0] != 0
+                series &= Program([test])(tested)[0] != 0
     if series.sum() == kept.sum():
         return None
     return {"columns": {name: x[series] for name, x in columns.items()}, "kept": np.flatnonzero(kept[series])}

@@ -170,8 +170,9 @@ class Problem:
         for number, correlation in enumerate(self.correlations, 1):
             with located(f"[[correlations]] {number}"):
                 vars(self)["parameters"] = {**self.parameters, **self._implied_by(correlation)}
-        for name in set(self.report or ()) - set(self.define):
-            raise ProblemError(f"report lists {name!r}, which is not under [define].{choices(name, self.define)}")
+        for name in self.report or ():
+            if name not in self.define:
+                raise ProblemError(f"report lists {name!r}, which is not under [define].{choices(name, self.define)}")
         self._check_names()
         self.definitions()
         self.functions()
@@ -282,14 +283,18 @@ class Problem:
 
     def _implied_by(self, correlation: Correlation) -> dict[str, Parameter]:
         names = correlation.between
-        for name in [name for name in names if name not in _declared(self.parameters)]:
-            raise ProblemError(f"{name!r} is not a parameter.{choices(name, _declared(self.parameters))}")
+        for name in names:
+            if name not in _declared(self.parameters):
+                raise ProblemError(f"{name!r} is not a parameter.{choices(name, _declared(self.parameters))}")
         if not 2 <= len(set(names)) == len(names) <= MAX_CORRELATED:
             raise ProblemError(f"`between` needs 2 to {MAX_CORRELATED} parameters. Name each once.")
-        if not (entries := list(correlation.entries().values())) and len(names) > 2:
+        entries = list(correlation.entries().values())
+        if not entries and len(names) > 2:
             raise ProblemError('One value serves two parameters. Write a block for each pair, or value = "lkj(2)".')
-        for name in [name for name in entries if name in self.parameters or entries.count(name) > 1]:
-            raise ProblemError(f"A correlation would be reported as {name}, but that is taken. Rename or remove one.")
+        if taken := [name for name in entries if name in self.parameters or entries.count(name) > 1]:
+            raise ProblemError(
+                f"A correlation would be reported as {taken[0]}, but that is taken. Rename or remove one."
+            )
         return dict.fromkeys(entries, _Implied(str(correlation.value)))
 
     def _check_names(self, outputs: Sequence[str] = ()) -> None:

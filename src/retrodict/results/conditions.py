@@ -10,7 +10,7 @@ from retrodict.inference.setup import Setup
 from retrodict.language.functions import is_text
 from retrodict.numerics.rows import Columns
 from retrodict.priors.builder import group_columns
-from retrodict.problem.dataset import Dataset, compared_with_text, header_of, is_missing, read_dataset
+from retrodict.problem.dataset import ColumnKinds, Dataset, compared_with_text, header_of, is_missing, read_dataset
 from retrodict.problem.problem import TableSource
 from retrodict.problem.series import find_labels
 from retrodict.results.quantities import Quantity, conditions_of
@@ -49,12 +49,12 @@ def _from_table(setup: Setup, table: Any, wanted: Sequence[Quantity], names: Seq
     texts |= {name for dataset in setup.datasets for name, column in dataset.columns.items() if is_text(column)}
     groups = {parameter.per or "" for parameter in setup.problem.parameters.values()}
     groups.add(setup.signature.experiments or "")
-    time = [setup.signature.time or ""]
+    kinds = ColumnKinds(texts=texts, groups=groups, unbounded=[setup.signature.time or ""])
 
     def read(columns: Mapping[str, Any]) -> Dataset:
         held = [name for name in names if name in columns or sought.positions(name, headers)]
         source, problem = TableSource(table, columns=columns), setup.problem.replace(folder=".")
-        return read_dataset(source, problem, setup.resolver, held, texts=texts, groups=groups, unbounded=time)
+        return read_dataset(source, problem, setup.resolver, held, kinds)
 
     try:
         found = read(renames)

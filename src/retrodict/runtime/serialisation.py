@@ -43,7 +43,8 @@ def _split(plain: Any) -> tuple[str, dict[str, np.ndarray]]:
             return dict(value)
         if not isinstance(value, np.ndarray) or value.dtype == object:
             raise TypeError(f"{type(value).__name__} is not plain data")
-        arrays[name := f"a{len(arrays)}"] = value
+        name = f"a{len(arrays)}"
+        arrays[name] = value
         return {_ARRAY: name}
 
     return json.dumps(plain, default=stand_in), arrays

@@ -79,11 +79,13 @@ def _groups(good: Floats, failed: Floats) -> list[list[int]]:
     """Sets of failed runs that one plane parts from all good runs."""
     groups: list[list[int]] = []
     for run in range(len(failed)):
-        for group in [*groups, []]:
+        for group in groups:
             if _plane(_sides(good, failed[[*group, run]])) is not None:
-                groups += [] if group else [group]
                 group.append(run)
                 break
+        else:
+            if _plane(_sides(good, failed[[run]])) is not None:
+                groups.append([run])
     return groups
 
 

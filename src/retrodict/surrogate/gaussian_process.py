@@ -170,6 +170,7 @@ def most_informative(process: GaussianProcess, x: Floats, count: int, num_fixed:
         covariance = np.clip(covariance, -limits, limits)  # Rounding errors would otherwise grow at each turn.
         gains = (covariance**2).sum(0) / variances
         gains[chosen] = -1
-        chosen.append(best := turn if turn < num_fixed else int(gains.argmax()))
+        best = turn if turn < num_fixed else int(gains.argmax())
+        chosen.append(best)
         covariance = covariance - np.outer(covariance[best], covariance[best] / variances[best])
     return chosen

@@ -80,9 +80,8 @@ def train_interpolant(transforms: Sequence[Floats], outputs: Floats, residuals: 
     actual = residuals(outputs)
     distances = lengths(actual - actual[0])
     num_near = min(len(outputs), max(8, 2 * transforms[0].shape[1] + 2, len(outputs) // 3))
-    signed = _keeps_sign(outputs).any()
     trials = []
-    for in_logs in (False, True)[: 1 + signed]:
+    for in_logs in (False, True) if _keeps_sign(outputs).any() else (False,):
         for transform, x in enumerate(transforms):
             rough = Interpolant(GaussianProcess(x, x[0], np.eye(x.shape[1]), distances), outputs, in_logs)
             y = in_noise_units(rough, residuals, distances)

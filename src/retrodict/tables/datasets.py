@@ -32,7 +32,8 @@ def read_part(dataset: Any, part: Any, label: str) -> Any:
     if dtype != np.uint8 or dataset.dtype.hasobject:
         return dataset[part]
     # Bytes may be PyTables' truth values: bit fields, which h5py reads only in their own type.
-    dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, whole := np.zeros(dataset.shape, dataset.dtype), dataset.id.get_type())
+    whole = np.zeros(dataset.shape, dataset.dtype)
+    dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, whole, dataset.id.get_type())
     return whole[part]
 
 
@@ -48,7 +49,8 @@ def attribute(node: Any, name: str, default: Any = None) -> Any:
     if h5py.check_vlen_dtype(stored.dtype) == np.dtype(np.uint8):  # As damaged text appears. Reading it crashes HDF5.
         raise ValueError(f"the attribute {name} of {node.name} is damaged")
     if stored.get_type().get_class() == h5py.h5t.BITFIELD:
-        stored.read(value := np.zeros(stored.shape, stored.dtype), mtype=stored.get_type())
+        value = np.zeros(stored.shape, stored.dtype)
+        stored.read(value, mtype=stored.get_type())
     else:
         value = np.asarray(node.attrs[name])
     return value.flat[0] if value.size == 1 else value

@@ -69,8 +69,8 @@ class Body:
         self.header_row, self.headers = header[0], headers_of(header[1])
         self.width = len(self.headers)
         self.wanted = sorted(query.locate(self.headers).values())
-        self.num_named = max((i + 1 for i, name in enumerate(self.headers) if name or i in self.wanted), default=0)
-        self.num_named = self.width if query.is_by_position else self.num_named
+        named = [i + 1 for i, name in enumerate(self.headers) if name or i in self.wanted]
+        self.num_named = self.width if query.is_by_position else max(named, default=0)
         self.columns = [TextColumn() for _ in range(self.num_named)]
         self.ended_at: int | None = None
         self.leaves_numbers = False  # Whether any lie below the end.

@@ -54,8 +54,8 @@ def from_files(
     read: Callable[[ColumnQuery, Path], Table],
     skip: Callable[[str, ProblemError], None] | None,
 ) -> Table:
-    own, tables = tuple(name for name in query.wanted if name != FILE), dict[str, Table]()
-    for stem, path in zip(names := stems(paths), paths, strict=True):
+    own, names, tables = tuple(name for name in query.wanted if name != FILE), stems(paths), dict[str, Table]()
+    for stem, path in zip(names, paths, strict=True):
         try:
             table = read(replace(query, wanted=own, label=str(path)), path)
             if not len(table):

@@ -86,8 +86,9 @@ class Matrix:
                 raise ProblemError(f"{query.label} has 16-bit colours, of which 8 would be lost. Save it in grey.")
             pixels = np.asarray(image.convert("RGBA") if is_colour else image)
         grid = self._one_channel(pixels, query.label) if is_colour else pixels.astype(float)
-        cautions = ["JPEG changes the values of pixels, so their noise is not the camera's."] * (kind == "JPEG")
-        if pixels.dtype.kind == "u" and (count := (grid == (most := np.iinfo(pixels.dtype).max)).sum()) > 1:
+        cautions = ["JPEG changes the values of pixels, so their noise is not the camera's."] if kind == "JPEG" else []
+        most = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else np.nan
+        if (count := (grid == most).sum()) > 1:
             cautions.append(f"{count:,} pixels are saturated. Give the noise censored_above={most}.")
         return self._of(query, grid, np.arange(1, len(grid) + 1), [f"The format is {kind}."], cautions)
 

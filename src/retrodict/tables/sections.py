@@ -42,7 +42,9 @@ def named_section(query: ColumnQuery, rows: Rows, first: int) -> Section:
     starts, has_data = [first], False
     for index in range(first + 1, len(rows)):
         if query.is_mentioned(" ".join(rows[index])) and query.is_held(headers_of(rows[index])):
-            starts[len(starts) - (not has_data) :] = [index]  # One with no data below it was a title.
+            if not has_data:  # The last one was a title.
+                starts.pop()
+            starts.append(index)
             has_data = False
         else:
             has_data = has_data or is_data(rows[index])
@@ -111,7 +113,8 @@ def _blocks(query: ColumnQuery, rows: Rows, anchored: bool) -> list[_Block]:
         if not "".join(cells).strip():
             num_blank += 1
         elif is_data(cells) or all(map(is_missing, cells)):
-            blanks |= {index: num_blank} if groups[-1] else {}
+            if groups[-1]:
+                blanks[index] = num_blank
             groups[-1].append(index)
             num_blank = 0
         elif not is_comment(cells):

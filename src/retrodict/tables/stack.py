@@ -37,7 +37,8 @@ def _load(parts: Sequence[Part], last: int, position: int) -> Column:
 def _convert(parts: Sequence[Part], last: int, style: NumberStyle, position: int) -> Numbers:
     """Each part keeps its own decimal mark."""
     if position == last:
-        (labels := TextColumn()).extend([part.label for part in parts])
+        labels = TextColumn()
+        labels.extend([part.label for part in parts])
         found, counts = to_numbers(labels, style), [len(part.table) for part in parts]
         return Numbers(np.repeat(found.values, counts), np.repeat(found.damaged, counts))
     each = [part.table.convert(part.columns[position]) for part in parts]
@@ -76,9 +77,9 @@ class Stack(Table):
     def row_names(self) -> NDArray[Any]:
         if not 0 < len(self) <= MOST_NAMED_ROWS:
             return self.rows
-        kept, names = np.arange(len(self)) if isinstance(self._kept, slice) else self._kept, dict[int, Any]()
-        for part in np.unique(owners := self._part_of(kept)).tolist():
-            names[part] = self.parts[part].table.row_names()
+        kept = np.arange(len(self)) if isinstance(self._kept, slice) else self._kept
+        owners = self._part_of(kept)
+        names = {part: self.parts[part].table.row_names() for part in np.unique(owners).tolist()}
         pairs = zip(owners.tolist(), (kept - self._starts[owners]).tolist(), strict=True)
         return np.array([f"{names[part][index]}{self.parts[part].place}" for part, index in pairs])
 
@@ -96,7 +97,7 @@ class Stack(Table):
 
     def _remarks(self, present: NDArray[np.intp]) -> tuple[list[str], list[str]]:
         """The notes and the cautions of some parts, each with the files that it is about, unless that is all."""
-        tables = list({id(table := self.parts[i].table): table for i in present}.values())
+        tables = list(dict.fromkeys(self.parts[i].table for i in present))
         about: dict[tuple[str, bool], list[str]] = {}
         for table in tables:
             for note in table.notes:

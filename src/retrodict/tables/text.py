@@ -159,10 +159,8 @@ def _separator_of(line: str) -> str:
 
 def _usual_separator(query: ColumnQuery, lines: list[str]) -> str:
     """Each line votes with its numbers."""
-    votes, numbered = (
-        Counter[str](),
-        [line for line in lines if re.search(r"\d", line) and not COMMENT_MARK.match(line)],
-    )
+    numbered = [line for line in lines if re.search(r"\d", line) and not COMMENT_MARK.match(line)]
+    votes = Counter[str]()
     voters = [line[:_VOTING_CHARACTERS] for line in numbered[:: len(numbered) // _VOTING_LINES + 1]]
     for line in voters:
         separator = _separator_of(line)

@@ -81,10 +81,11 @@ def _dates(cell_of: dict[str, str]) -> tuple[dict[str, dt.datetime], str]:
         if date := _iso(text):
             certain[text] = date
             continue
-        readings = {
-            order: dates for order, dates in readings.items() if (date := _strptime(text, order))
-            and dates.setdefault(text, date)
-        }  # fmt: skip
+        for order in list(readings):
+            if date := _strptime(text, order):
+                readings[order][text] = date
+            else:
+                del readings[order]
         if not readings and re.fullmatch(r"\d{1,5}([.,]\d+)?", cell):
             raise UnreadableTime(cell, "is a number, not a date. Use it as it is, or format the cells as dates")
         if not readings:

@@ -82,9 +82,8 @@ class ActiveLearning:
         if planner.searching:
             return "search"
         is_only_mode = self.target.start is not None
-        if (
-            not is_only_mode and planner.fits_poorly and planner.leaves_open
-        ):  # No use refining what may be a false mode.
+        # No use refining what may be a false mode.
+        if not is_only_mode and planner.fits_poorly and planner.leaves_open:
             return "open"
         if state["confirmed"] > CONFIRMED:
             return "emulator"
@@ -94,11 +93,8 @@ class ActiveLearning:
             return ""
         if state["surveyed"] and any(candidate.is_likely for candidate in planner.unresolved_modes):
             return "modes"
-        return (
-            "open"
-            if not state["surveyed"] or planner.leaves_gaps or planner.leaves_open or mirrors.are_in_doubt
-            else ""
-        )
+        is_open = not state["surveyed"] or planner.leaves_gaps or planner.leaves_open or mirrors.are_in_doubt
+        return "open" if is_open else ""
 
     def _survey(self, state: State, planner: Planner, mirrors: Mirrors, count: int) -> State:
         """Run mirror images of the best run and the regions that are open, and confirm any symmetry that shows."""

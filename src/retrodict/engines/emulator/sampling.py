@@ -81,9 +81,8 @@ def _within_bounds(target: Target, draws: Draws, count: int, rng: Generator) -> 
 
     def log_density(z: Floats) -> Floats:
         both = target.in_batches(scores, z)
-        return np.where(
-            np.isfinite(both).all(1), np.nan_to_num(both, neginf=0) @ [1 - power, power], -np.inf
-        ) + log_standard_normal(z)
+        tempered = np.nan_to_num(both, neginf=0) @ [1 - power, power]
+        return np.where(np.isfinite(both).all(1), tempered, -np.inf) + log_standard_normal(z)
 
     z, power, log_ratio, variance = draws.flat, 0.0, 0.0, 0.0
     for _ in range(MAX_STAGES):

@@ -13,7 +13,7 @@ from retrodict.language.functions import is_text
 from retrodict.language.parser import parse
 from retrodict.language.tree import ONE, ZERO, Node, Number, symbols_in
 from retrodict.numerics.rows import take
-from retrodict.problem.dataset import Dataset, as_text, is_missing, joined, open_table, read_dataset
+from retrodict.problem.dataset import ColumnKinds, Dataset, as_text, is_missing, joined, open_table, read_dataset
 from retrodict.problem.problem import Problem, TableSource
 from retrodict.problem.settings import as_tuple, from_mapping
 
@@ -132,8 +132,8 @@ class Dosing:
         others += [_IGNORED] if stated[0] == _IGNORED and _IGNORED in headers else []
         if not labels and "ID" in headers:
             labels = present[:0] = ["ID"]
-        kinds = {"groups": labels, "labels": ["CMT", *others], "unbounded": [self.time]}
-        return read_dataset(source, self.problem, resolver, [*needed, *present, *others], **kinds)
+        kinds = ColumnKinds(groups=labels, labels=["CMT", *others], unbounded=[self.time])
+        return read_dataset(source, self.problem, resolver, [*needed, *present, *others], kinds)
 
     def _completed(self, table: Dataset, is_kept: np.ndarray, conditions: Sequence[str]) -> Dataset:
         def refuse(faulty: np.ndarray, message: str) -> None:

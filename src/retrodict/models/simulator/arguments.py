@@ -44,12 +44,15 @@ class Arguments:
                 shape = resolver.shape_named(name)
                 node = expand_derivatives(resolver.elementwise(shape).resolve(Name(name)))
                 symbols, needed = symbols_in(node), set(names_in(node)) - unknowns - set(index_names(shape))
-                self.shapes |= {name: shape} if shape else {}
+                if shape:
+                    self.shapes[name] = shape
                 if symbols & set(outputs):
                     raise ProblemError("This is, or uses, an output of the model. Give the input another name.")
                 if not symbols & unknowns:
-                    self.columns |= {name: node} if needed and name in columns else {}
-                    self.constants |= {name: node} if not needed or name in single else {}
+                    if needed and name in columns:
+                        self.columns[name] = node
+                    if not needed or name in single:
+                        self.constants[name] = node
                 elif needed <= groups or name in single:
                     self.numbers[name] = node
                 else:

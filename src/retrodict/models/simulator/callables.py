@@ -61,7 +61,8 @@ class PythonFunction(Code):
             return partial(self._call, source)
         root = source.root
         if not source.snapshot.matches(root):  # Another machine, or the files were edited during the fit.
-            source.snapshot.write(root := scratch)
+            root = scratch
+            source.snapshot.write(root)
             (root / source.folder).mkdir(parents=True, exist_ok=True)
         os.chdir(root / source.folder)
         sys.path.insert(0, str((root / source.file).parent))

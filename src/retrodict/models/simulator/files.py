@@ -142,7 +142,8 @@ def imported_files(path: Path) -> tuple[list[Path], set[str]]:
             files = [f for stem in stems for f in (Path(f"{stem}.py"), stem / "__init__.py") if f.is_file()]
             files += [f for stem in stems for f in sorted(stem.parent.glob(f"{stem.name}.*so")) if stem.name != "*"]
             found += [file for file in dict.fromkeys(files) if file not in found]
-            packages |= set() if files else set(parts[:1])
+            if not files:
+                packages.update(parts[:1])
     return found, packages
 
 

@@ -99,7 +99,8 @@ class SimulatorFit:
             return plan.answers([xp.stack(list(map(function.one, rows))) for function, rows in traced if function], xp)
         if self._num_noted < MAX_OFFERED:
             with self.evaluator.lock:
-                self.evaluator.store.add_points(points := self._flat(values)[: MAX_OFFERED - self._num_noted])
+                points = self._flat(values)[: MAX_OFFERED - self._num_noted]
+                self.evaluator.store.add_points(points)
                 self._num_noted += len(points)
         return self.evaluator.run(values)
 
@@ -120,7 +121,8 @@ class SimulatorFit:
         known = np.concatenate([own[:0], *(x[evaluator.stored(self._named(x), self._snapshot_id)[0]] for x in parts)])
         if not (points := np.unique(np.concatenate([thinned(known, most), own]), axis=0)).size:
             return {}, np.empty((0, self.likelihood.num_terms))
-        found, probed = evaluator.stored(values := self._named(points), None)
+        values = self._named(points)
+        found, probed = evaluator.stored(values, None)
         return take(values, found), self.likelihood.predictions(values, probed, len(points))[found]
 
     def _is_slow(self, seconds: float) -> bool:

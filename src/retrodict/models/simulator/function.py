@@ -22,7 +22,7 @@ from retrodict.models.simulator.model import SimulatorModel, SimulatorSettings
 from retrodict.models.simulator.references import References
 from retrodict.models.simulator.workers.job import RunSpec, explain
 from retrodict.models.simulator.workers.pool import Vectorised
-from retrodict.problem.dataset import read_dataset
+from retrodict.problem.dataset import ColumnKinds, read_dataset
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, from_mapping
 from retrodict.runtime.serialisation import fingerprint
@@ -147,7 +147,7 @@ def _headers(problem: Problem, required: list[str]) -> set[str]:
         for wanted in (required or observed, []):
             with suppress(ProblemError):
                 resolver = problem.reaching([data.where]).resolver()
-                headers |= set(read_dataset(data, problem, resolver, wanted, labels=wanted).unused)
+                headers |= set(read_dataset(data, problem, resolver, wanted, ColumnKinds(labels=wanted)).unused)
                 break
         headers -= set(observed)
     return headers
@@ -167,7 +167,8 @@ def _complex_outputs(problem: Problem, outputs: Sequence[str], stored: Signature
         while pending:
             for node in set(walk(pending.pop(), stop=lambda node: is_call(node, *barriers))) - set(found):
                 found[node] = word = getattr(node, "name", getattr(node, "function", ""))
-                pending += [definitions[word]] if word in definitions else []
+                if word in definitions:
+                    pending.append(definitions[word])
         return found
 
     in_parts = set(reached([node for node in walk(*observed, *definitions.values()) if is_call(node, *PARTS)]).values())

@@ -51,9 +51,9 @@ def umbridge_model(problem: Problem, stored: Signature | None) -> Model:
     name, input_sizes, vector_sizes = _ask_server(settings, conditions)
     inputs = _default_inputs(problem) if settings.inputs is None else as_tuple(settings.inputs)
     known = [*problem.parameters, *problem.define, *conditions]
-    for word in [word for word in inputs if word not in known]:
+    if stray := [word for word in inputs if word not in known]:
         raise ProblemError(
-            f"[model] inputs: {word!r} is not a parameter, a definition or a condition.{choices(word, known)}"
+            f"[model] inputs: {stray[0]!r} is not a parameter, a definition or a condition.{choices(stray[0], known)}"
         )
     sizes = _output_sizes(outputs, vector_sizes)
     is_fixed = vector_sizes[0] is not None

@@ -136,10 +136,8 @@ def _why_empty(matched: MatchedRuns) -> str:
 def _notes(matched: MatchedRuns, rng: Generator) -> list[Finding]:
     """What the user should know even of a table that suffices."""
     assert matched.global_surrogate
-    contents, findings = (
-        matched.contents,
-        sentinel_findings(matched.scorer, matched.z, matched.global_surrogate.sentinels),
-    )
+    contents = matched.contents
+    findings = sentinel_findings(matched.scorer, matched.z, matched.global_surrogate.sentinels)
     if num_partial := contents.rows.num_runs - len(matched.complete_runs):
         message = f"{num_partial:,} runs are left out, as they lack rows for some conditions of the data. Add those."
         findings.append(Finding("missing", message))

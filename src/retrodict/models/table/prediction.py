@@ -61,7 +61,8 @@ def _predict_fitted(query: TableQuery, whole: GaussianProcess, x: Floats, is_che
         some = thinned(x, MAX_CHECKED)
         error = np.where(in_logs, _likely_error(both[1], near, some), _likely_error(both[0], near, some))
         allowed = MAX_ERROR * answers.std(0) + RELATIVE_SLACK * np.abs(answers).max(0)
-        for point in np.concatenate(query.positions)[error > allowed][:1]:
+        if (error > allowed).any():
+            point = np.concatenate(query.positions)[np.argmax(error > allowed)]
             raise ProblemError(
                 f"The table's runs lie too far apart to predict at {query.describe(point)}, though they suit "
                 "the data. Name that value under [define] and fit again, which asks for the runs that it needs."

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ import numpy as np
 
 from retrodict.errors import Finding, ProblemError, listing, located
 from retrodict.inference.input_warnings import cautions_about
-from retrodict.language.functions import is_text
 from retrodict.models.table.rows import LongTable, uncertainty_of
 from retrodict.numerics.rows import number_rows, take
-from retrodict.problem.dataset import as_text, is_missing
+from retrodict.problem.dataset import end_to_end, is_missing
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple
 from retrodict.tables import MAX_ROWS, Table, read_table
+from retrodict.tables.many import is_pattern, matching
 
 REPEAT_TOLERANCE = 1e-4
 """By which a repeated row may differ, as when it is written with fewer digits."""
@@ -53,7 +54,7 @@ class TableContents:
 def read_runs(problem: Problem, settings: TableSettings, needed: Collection[str]) -> TableContents:
     """The tables must have a column for each of the `needed` parameters, and may have one for others."""
     outputs, conditions = as_tuple(settings.outputs), as_tuple(settings.conditions)
-    sources = [problem.path(source) for source in as_tuple(settings.table)]
+    sources = [each for source in as_tuple(settings.table) for each in _matches(problem.path(source))]
     unwritten = [source for source in sources if isinstance(source, os.PathLike) and _is_unwritten(Path(source))]
     wanted = [settings.header(name) for name in (*needed, *conditions, *outputs)]
     with located("[model] table"):
@@ -76,6 +77,14 @@ def read_runs(problem: Problem, settings: TableSettings, needed: Collection[str]
     return TableContents(rows, headers, labels, [Path(path).name for path in unwritten], findings)
 
 
+def _matches(source: Any) -> list[Any]:
+    """The files of a pattern. One that has none yet counts as a file that is not written."""
+    if isinstance(source, Path) and is_pattern(source):
+        with suppress(ProblemError):
+            return matching(source)
+    return [source]
+
+
 def _is_unwritten(path: Path) -> bool:
     return not path.exists() or (path.is_file() and not path.stat().st_size)
 
@@ -90,18 +99,14 @@ def _sorted_into_runs(tables: list[Table], settings: TableSettings, parameters: 
     setting, first_of_setting = number_rows(list(conditions.values()), size)
     outputs = {}
     for name in names:
-        outputs[name] = _joined([table.numbers(settings.header(name), finite=False) for table in tables])
+        outputs[name] = end_to_end([table.numbers(settings.header(name), finite=False) for table in tables])
         for spelling in [uncertainty_of(name), "uncertainty"] if len(names) == 1 else [uncertainty_of(name)]:
             if tables and all(table.has(settings.header(spelling)) for table in tables):
                 stated = [table.numbers(settings.header(spelling), finite=False) for table in tables]
-                outputs.setdefault(uncertainty_of(name), _joined(stated))
+                outputs.setdefault(uncertainty_of(name), end_to_end(stated))
     rows = LongTable(take(values, first_of_run), take(conditions, first_of_setting), run, setting, outputs)
     _check_repeats(rows, tables, settings)
     return rows
-
-
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate(list(map(as_text, parts)) if any(map(is_text, parts)) else [np.empty(0), *parts])
 
 
 def _key_column(tables: list[Table], header: str, labels: bool) -> np.ndarray:
@@ -112,7 +117,7 @@ def _key_column(tables: list[Table], header: str, labels: bool) -> np.ndarray:
                 f"{table.label}, row {table.rows[gaps.argmax()]}: {header} is empty. Fill it in; only outputs may be "
                 "empty, for a failed run."
             )
-    return _joined(parts)
+    return end_to_end(parts)
 
 
 def _without_jitter(column: np.ndarray) -> np.ndarray:

@@ -125,7 +125,8 @@ class CachedEvaluator:
                 return
             self._await_control_run()
             self._fill(batches)
-            has_helped = _num_runs(batches := _failed(batches)) < num_failed
+            batches = _failed(batches)
+            has_helped = _num_runs(batches) < num_failed
             self._is_flaky |= has_helped
             self._repeatable |= causes
             num_idle = 0 if has_helped else num_idle + 1

@@ -33,7 +33,8 @@ class Partition:
         self.store, self.group, spec = store, group, group.spec
         self.model = fingerprint([digest, spec.names, sorted(spec.constants.items()), spec.outputs])
         self.key = fingerprint([self.model, spec.columns])
-        pack(spec.columns, columns := io.BytesIO())
+        columns = io.BytesIO()
+        pack(spec.columns, columns)
         store.execute("INSERT OR IGNORE INTO shelves VALUES (NULL, ?, ?, ?)", self.key, self.model, columns.getvalue())
         ((self.id,),) = store.execute("SELECT id FROM shelves WHERE key = ?", self.key)
         self._last_old = store.last_block()

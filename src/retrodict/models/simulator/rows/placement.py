@@ -80,8 +80,9 @@ class Placement:
         for source in _in_placing_order(sources):
             self.places[source] = self._place(source, range(num_fitted))
             num_fitted = num_fitted if source.is_asked else len(self.tables)
-        for source in sources if is_cautious else ():
-            self._check_filter(source)
+        if is_cautious:
+            for source in sources:
+                self._check_filter(source)
 
     def _place(self, source: RowSource, known: range) -> tuple[int, np.ndarray]:
         """`known` are the tables of the data so far."""

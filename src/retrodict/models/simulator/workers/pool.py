@@ -81,7 +81,8 @@ class WorkerPool:
 
         def submit(number: int, index: np.ndarray) -> None:
             spec, rows = batches[number]
-            pending[future := self._submit(spec, rows[index])] = (number, index)
+            future = self._submit(spec, rows[index])
+            pending[future] = (number, index)
             future.add_done_callback(finished.put)
 
         results: RunResults | None
@@ -113,9 +114,10 @@ class WorkerPool:
                 self._learn_from(results)
                 yield number, index[:count], results
         finally:
-            with suppress(OSError):
-                for future in pending if not cluster.is_lost(self._client) else ():
-                    future.cancel()
+            if not cluster.is_lost(self._client):
+                with suppress(OSError):
+                    for future in pending:
+                        future.cancel()
             if pending:
                 self.close()
 
@@ -208,8 +210,9 @@ class WorkerPool:
         wanted = self.policy.isolation is not Isolation.LOCK_FOLDER and local.can_fork()
         if wanted and self._threads and not self._has_prestarted and (self.seconds or 0) > START_SECONDS:
             self._has_prestarted = not wait(pending, 2 * SLOW_SECONDS).done
-            for _ in range(min(self.context.workers, MAX_PRESTARTED) - len(pending) if self._has_prestarted else 0):
-                self._submit(spec, np.empty((0, len(spec.names))))
+            if self._has_prestarted:
+                for _ in range(min(self.context.workers, MAX_PRESTARTED) - len(pending)):
+                    self._submit(spec, np.empty((0, len(spec.names))))
 
     @contextmanager
     def _explaining_losses(self) -> Iterator[None]:
