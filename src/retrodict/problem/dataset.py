@@ -307,8 +307,12 @@ def header_of(name: str, source: TableSource) -> Key:
 
 def _undeclared(error: MissingColumn, source: TableSource, declared: list[str]) -> ProblemError:
     """Any name that nothing declares is looked for among the columns, so a misspelt parameter ends up here."""
+    if not error.headers:
+        return ProblemError(
+            f"{error.label} has no row of names. It needs one that holds {error.name!r}, above the data."
+        )
     has_numbers = sum(map(is_value, error.headers))
-    if error.headers and has_numbers == len(error.headers) and not source.matrix:
+    if has_numbers == len(error.headers) and not source.matrix:
         return ProblemError(
             f"{error.label} has no row of names that holds {error.name!r}; its closest is {listing(error.headers, 6)}. "
             "Give its columns by position, as in columns = { x = 1, y = 2 }, or read a grid with `matrix`."
