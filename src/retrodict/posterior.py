@@ -315,7 +315,8 @@ def fit_setup(
     with claimed(folder):
         if earlier.folder and (earlier.folder / RUNS_FILE).exists() and not (folder / RUNS_FILE).exists():
             copy_database(earlier.folder / RUNS_FILE, folder / RUNS_FILE)
-        result = run_fit(setup, options, workspace := Workspace(folder), state, folder)
+        workspace = Workspace(folder)
+        result = run_fit(setup, options, workspace, state, folder)
         # The numbers are safe before the slower page is drawn.
         write_result(result, folder, brief)
         Checkpoint(folder / CHECKPOINT_FILE, fresh=True).remove()

@@ -1,4 +1,6 @@
 import re
+import shutil
+import subprocess
 
 import numpy as np
 import pandas as pd
@@ -8,6 +10,7 @@ from scipy import stats
 
 import retrodict as rd
 from retrodict.cli.main import main
+from retrodict.report.axes import TickLabels
 from retrodict.report.typesetting import typeset
 
 
@@ -117,7 +120,9 @@ def test_a_curve_defined_from_states_is_drawn_for_each_experiment():
         model=model | {"experiments": "run"},
         data=rd.Data(table, observe="y ~ normal(u, 0.001)"),
     )
-    for ax, title, start in zip(rd.fit(problem, ess=200).plot("curves"), ["cold", "hot"], [1, 2], strict=True):
+    posterior = rd.fit(problem, ess=200)
+    assert {x.get_label(): round(x.get_ydata()[0]) for x in posterior.plot("states").lines} == {"cold": 1, "hot": 2}
+    for ax, title, start in zip(posterior.plot("curves"), ["cold", "hot"], [1, 2], strict=True):
         t, loss = ax.lines[0].get_data()
         assert (ax.get_title("left"), ax.get_ylabel()) == (title, "loss")
         np.testing.assert_allclose(loss, 0.5 * start * np.exp(-0.5 * t), rtol=5e-3)
@@ -152,3 +157,73 @@ def test_each_layout_of_readings_gets_a_plot_that_suits_it():
     assert [ax.get_title("left") for ax in plate.plot("fit")] == ["A1", "A2", "A10", "B1"]
     doses = fitted({"well": wells, "x": [1, 2, 3, 4], "n": noise[:4]}, "n ~ normal(a*x, 1)", a=own)
     assert doses.plot("fit").lines[0].get_xdata().tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdfLaTeX on the PATH")
+def test_the_latex_table_compiles_with_any_usual_unit_and_at_any_length(line, tmp_path):
+    units = ["µm^2/s", "Ω·m", "°C", "℃", "Å", "m s⁻¹", "CO₂", "Hz^(-1/2)", "% w/w", "‰", "≥ ∞", r"$\input{x} #&~<>|_^"]
+    lines = {f"k_{i}[{unit}]": line.info["parameters"]["a"] | {"unit": unit} for i, unit in enumerate(units * 4)}
+    long, short = (typeset(line.info | {"parameters": dict([*lines.items()][:n])}, "latex") for n in (48, 12))
+    assert "longtable" in long and "LuaLaTeX" not in long and "longtable" not in short
+    assert all(part in short for part in (r"$\mu$m$^{2}$/s", "m s$^{-1}$", "CO$_{2}$", "Hz$^{-1/2}$"))
+    # The rules stand in for booktabs, which a bare TeX lacks.
+    rules = "".join(rf"\def\{name}rule{{\hline}}" for name in ("top", "mid", "bottom"))
+    start = rf"\documentclass{{article}}\usepackage{{longtable}}{rules}\begin{{document}}"
+    (tmp_path / "table.tex").write_text(f"{start}\n{short}\n{long}\\end{{document}}", "utf-8")
+    run = subprocess.run(["pdflatex", "-draftmode", "-halt-on-error", "table.tex"], cwd=tmp_path, capture_output=True)
+    assert run.returncode == 0, run.stdout[-1000:]
+
+
+@pytest.mark.parametrize(
+    ("ticks", "in_logs", "labels"),
+    [
+        ([-0.05, 1e-18, 0.05, 0.1], False, "−0.05 0.00 0.05 0.10"),
+        ([4.2295, 4.23], False, "4.2295 4.2300"),
+        ([0, 5e-7, 1e-6], False, "0 0.5×10⁻⁶ 1.0×10⁻⁶"),
+        ([1e5, 2e5], False, "1×10⁵ 2×10⁵"),
+        ([0.01, 1, 100], True, "0.01 1 100"),
+        ([1e-5, 2e-5, 1e-3], True, "10⁻⁵ 2×10⁻⁵ 10⁻³"),
+    ],
+)
+def test_the_ticks_of_an_axis_are_written_alike(ticks, in_logs, labels):
+    assert TickLabels(in_logs).format_ticks(ticks) == labels.split()
+
+
+def test_a_column_shares_the_unit_of_what_it_measures_and_powers_are_raised():
+    table = {"t": [1, 2, 3], "seen": [1.0, 2, 3], "other": [2.0, 4, 6]}
+    data = rd.Data(table, observe=["seen ~ lognormal(log(speed), 0.1)", "other ~ lognormal(speed, 9)"])
+    problem = rd.Problem(parameters={"a": "uniform(0, 2)"}, define={"speed": "a*t"}, data=data)
+    posterior = rd.fit(problem.replace(units={"speed": "m s^-1"}), ess=100)
+    assert [ax.get_ylabel() for ax in posterior.plot("fit")] == ["seen (m s⁻¹)", "other"]
+    with pytest.raises(rd.ProblemError, match="most is -1"):
+        posterior.plot("fit", most=-1)
+
+
+@pytest.mark.parametrize(("draw", "is_right"), [("standard_normal", True), ("standard_exponential", False)])
+def test_the_predictive_check_turns_to_residuals_where_the_signal_would_hide_the_noise(tmp_path, draw, is_right):
+    x = np.linspace(0, 1000, 400)
+    data = rd.Data({"x": x, "y": x + getattr(np.random.default_rng(0), draw)(400)}, observe="y ~ normal(m + x, sd)")
+    posterior = rd.fit(rd.Problem(parameters={"m": "normal(0, 2)", "sd": "halfnormal(2)"}, data=data), ess=200)
+    table = pd.read_csv(posterior.save_figures(tmp_path, "predictive")[-1])
+    measured, band = table[table.series == "measured"], table[table.series == "simulated"].groupby("x").last()
+    assert set(table.x_axis) == {"residual of y (sd)"}
+    np.testing.assert_allclose((band.low + band.high) / 2, stats.norm.cdf(band.index), atol=0.02)
+    is_inside = (measured.y.values >= band.low.values) & (measured.y.values <= band.high.values)
+    assert is_inside.mean() > 0.9 if is_right else is_inside.mean() < 0.5
+
+
+def test_the_predictive_check_keeps_a_known_covariance(tmp_path):
+    np.savetxt(tmp_path / "cov.csv", 0.99 + 0.01 * np.eye(50), delimiter=",")
+    y = 1.5 + 0.1 * np.random.default_rng(0).standard_normal(50)
+    data = rd.Data({"y": y}, observe="y ~ normal(m, covariance='cov.csv')")
+    posterior = rd.fit(rd.Problem(parameters={"m": "normal(0, 0.01)"}, data=data, folder=tmp_path), ess=200)
+    band = pd.read_csv(posterior.save_figures(tmp_path / "out", "predictive")[-1]).query("series == 'simulated'")
+    assert (band.high - band.low).max() == 1  # The readings err together, so all may lie on either side.
+
+
+@pytest.mark.parametrize(("period", "label"), [(300.0, "curve"), (1.37, "model")])
+def test_a_curve_too_quick_to_draw_is_shown_at_the_readings(period, label):
+    t = np.random.default_rng(0).uniform(0, 1000, 30)
+    data = rd.Data({"t": t, "y": np.sin(2 * np.pi * t / period)}, observe=f"y ~ normal(a*sin(2*pi*t/{period}), 0.1)")
+    ax = rd.fit(rd.Problem(parameters={"a": "normal(0, 2)"}, data=data), ess=200).plot("fit")
+    assert ax.get_legend_handles_labels()[1] == ["new reading", label, "measured"]

@@ -12,12 +12,14 @@ from matplotlib.axes import Axes
 from retrodict.batch.outcomes import Outcome, parameter_names
 from retrodict.batch.samples import described
 from retrodict.problem.problem import Problem
-from retrodict.report.canvas import BLUE, GREY, ORANGE, RED, Panel, label_axes, legend_above, plain, wants_log
+from retrodict.report.axes import BLUE, GREY, ORANGE, RED, label_axes, label_ticks, legend_above, wants_log
+from retrodict.report.canvas import Panel
 from retrodict.report.page import document, figure
-from retrodict.report.tables import boxed
+from retrodict.report.tables import boxed, bullet_list
+from retrodict.results.units import with_unit
 from retrodict.runtime.serialisation import State
 
-_MOST_DOUBTFUL, _MOST_ROWS, _MOST_PARAMETERS, _MOST_TICKS = 200, 2000, 12, 16
+_MOST_DOUBTFUL, _MOST_ROWS, _MOST_PARAMETERS = 200, 2000, 12
 _COLOURS = {"ok": BLUE, "check": ORANGE, "not converged": RED}
 _WIDTH, _HEIGHT = 240, 100
 
@@ -29,28 +31,28 @@ def page(
     box = boxed(f"<strong>{escape(verdict)}</strong>", outcomes[0].status in ("ok", "check"), bool(doubtful))
     in_order = sorted(outcomes, key=lambda outcome: outcome.position)
     panels = [
-        Panel(f"{name}: each sample's median and 95% interval.", partial(_across, name, columns, in_order))
+        Panel(
+            f"{name}: each sample's median and 95% interval.",
+            partial(_across, name, with_unit(problem, name), columns, in_order),
+        )
         for name in names
     ]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A label in a script that the font lacks is still in the table.
         plots = "".join(figure(panel.caption, [panel]) for panel in panels)
     cards = "".join(_card(outcome, columns) for outcome in doubtful[:_MOST_DOUBTFUL])
+    key = '<p class="small">Each sketch of the readings and the model is followed by one of the residuals.</p>'
     body = f"""{box}
-{_items(notes)}
-{f"<h2>Doubtful fits</h2>{cards}{_rest(len(doubtful) - _MOST_DOUBTFUL)}" if doubtful else ""}
+{bullet_list(notes)}
+{f"<h2>Doubtful fits</h2>{key}{cards}{_rest(len(doubtful) - _MOST_DOUBTFUL)}" if doubtful else ""}
 <h2>Across the samples</h2>
 <div class="plots">{plots}</div>
 <h2>Every fit</h2>
 <p class="small">Mean ± sd. For one sample's whole report, run <code>retrodict report</code> on its folder.</p>
-{_table(outcomes[:_MOST_ROWS], columns, names)}{_rest(len(outcomes) - _MOST_ROWS)}
+{_table(problem, outcomes[:_MOST_ROWS], columns, names)}{_rest(len(outcomes) - _MOST_ROWS)}
 <h2>The problem</h2>
 <pre>{escape(tomli_w.dumps(problem.stated()))}</pre>"""
     return document(problem.title or "retrodict fits", body)
-
-
-def _items(messages: Sequence[str]) -> str:
-    return f"<ul>{''.join(f'<li>{escape(message)}</li>' for message in messages)}</ul>" if messages else ""
 
 
 def _rest(count: int) -> str:
@@ -58,19 +60,25 @@ def _rest(count: int) -> str:
 
 
 def _card(outcome: Outcome, columns: Sequence[str]) -> str:
-    sketches = "".join(_sketch(sketch, 1.0) for sketch in outcome.sketches)
+    sketches = "".join(_sketch(each, 1.0) for sketch in outcome.sketches for each in (sketch, _residuals(sketch)))
     heading = f"{described(columns, outcome.labels)}: {outcome.status}"
-    return f"<section><h3>{escape(heading)}</h3>{sketches}{_items(outcome.messages)}</section>\n"
+    return f"<section><h3>{escape(heading)}</h3>{sketches}{bullet_list(outcome.messages)}</section>\n"
 
 
-def _table(outcomes: Sequence[Outcome], columns: Sequence[str], names: Sequence[str]) -> str:
+def _residuals(sketch: State) -> State:
+    y, curve = (np.array(sketch[key], float) for key in ("y", "curve"))
+    return {**sketch, "name": f"residual of {sketch['name']}", "y": y - curve, "curve": 0 * curve}
+
+
+def _table(problem: Problem, outcomes: Sequence[Outcome], columns: Sequence[str], names: Sequence[str]) -> str:
     rows = []
     for o in outcomes:
         cells = [o.status, *o.estimates(names)]
         sketch = "".join(_sketch(sketch, 0.45) for sketch in o.sketches[:1])
         figures = "".join(f"<td>{escape(cell)}</td>" for cell in cells)
         rows.append(f"<tr><th>{escape(' '.join(o.labels))}</th><td>{sketch}</td>{figures}</tr>\n")
-    head = "".join(f"<th>{escape(cell)}</th>" for cell in (" ".join(columns), "", "status", *names))
+    labels = [" ".join(columns), "", "status", *(with_unit(problem, name) for name in names)]
+    head = "".join(f"<th>{escape(label)}</th>" for label in labels)
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table></div>'
 
 
@@ -93,14 +101,13 @@ def _sketch(sketch: State, scale: float) -> str:
     )
 
 
-def _across(name: str, columns: Sequence[str], outcomes: Sequence[Outcome], ax: Axes) -> None:
+def _across(name: str, label: str, columns: Sequence[str], outcomes: Sequence[Outcome], ax: Axes) -> None:
     points = np.array([[o.lines.get(name, {}).get(key) for key in ("q025", "q50", "q975")] for o in outcomes], float)
     for status, colour in _COLOURS.items():
         if (index := np.flatnonzero([outcome.status == status for outcome in outcomes])).size:
             ax.vlines(index, points[index, 0], points[index, 2], colour, linewidth=0.8)
             ax.plot(index, points[index, 1], ".", color=colour, markersize=5 if len(points) < 200 else 2, label=status)
     ax.set_yscale("log" if wants_log(points[np.isfinite(points)]) else "linear")
-    label_axes(ax, " ".join(columns), name)
-    ticks = range(0, len(outcomes), -(-len(outcomes) // _MOST_TICKS))
-    ax.set_xticks(ticks, [plain(" ".join(outcomes[i].labels)[-8:]) for i in ticks], rotation=45, fontsize=7)
+    label_axes(ax, " ".join(columns), label)
+    label_ticks(ax, [" ".join(outcome.labels) for outcome in outcomes])
     legend_above(ax)

@@ -12,11 +12,10 @@ from retrodict.language.functions import is_text
 from retrodict.language.tree import names_in
 from retrodict.likelihood.observation import Observation
 from retrodict.numerics.rows import thinned
-from retrodict.report.canvas import (
+from retrodict.report.axes import (
     BLUE,
     COLOURS,
     GREY,
-    Panel,
     colour_bar,
     dots,
     label_axes,
@@ -25,6 +24,7 @@ from retrodict.report.canvas import (
     plain,
     wants_log,
 )
+from retrodict.report.canvas import Panel
 from retrodict.report.curves import BAND
 from retrodict.report.facets import MOST_POINTS, facets_of
 from retrodict.report.fit import is_logarithmic, observations_named, replicates
@@ -36,6 +36,7 @@ _MOST_PANELS, _MIN_DRAWS, _MIN_READINGS, _NUM_LEVELS = 6, 40, 5, 200
 _RESIDUALS = "Residuals, in noise sds. About 95% should lie in the band, with no pattern."
 _RESIDUAL_MAP = "Residuals, in noise sds. They should show no pattern."
 _FEWEST_MAPPED, _MOST_MAPPED, _LONGEST_LEGEND = 100, 20_000, 100
+_THINNEST_BAND = 0.04  # As a share of the axis.
 
 
 def residual_panels(result: Result, observed: str | Sequence[str] = (), most: int = _MOST_PANELS) -> list[Panel]:
@@ -77,27 +78,38 @@ def predictive_panels(result: Result, observed: str | Sequence[str] = (), most: 
     every = [o for o in observations_named(result.setup, observed) if o.size >= _MIN_READINGS]
     shown = sorted(every, key=lambda o: -o.size)[:most] if len(result.fitted) >= _MIN_DRAWS else []
     caption = (
-        "Predictive check: the share of readings at or below each value. The black line should keep mostly within the "
-        "band, which holds 95% of data sets simulated from the posterior."
+        "Predictive check: the share of readings at or below each value, or of their residuals where the noise is too "
+        "slight to see. The black line should keep mostly within the band, which holds 95% of data sets simulated from "
+        "the posterior."
     )
     caption += f" The {most} longest of {len(every)} observed columns are shown." if len(every) > most else ""
     return [Panel(caption, partial(_draw_predictive, result, o), is_small=len(shown) > 4) for o in every if o in shown]
 
 
 def _draw_predictive(result: Result, o: Observation, ax: Axes) -> None:
-    y, replicated = replicates(result, o)
+    y, replicated, noise = replicates(result, o)
+    in_logs, label = is_logarithmic(o), with_unit(result.setup.problem, o.name)
+    edges = (np.log if in_logs else np.positive)(_order_statistics(replicated))
+    if np.median(edges[1] - edges[0]) < _THINNEST_BAND * np.ptp(edges):
+        in_logs, label = False, f"residual of {o.name} (sd)"
+        y, replicated = np.broadcast_to(noise.residual(y), replicated.shape), noise.residual(replicated)
     # The band's edges step where those of the order statistics lie.
-    steps = np.vstack([np.sort(y), np.quantile(np.sort(replicated), BAND[::2], axis=0, method="nearest")])
+    steps = np.vstack([np.median(np.sort(np.atleast_2d(y)), axis=0), _order_statistics(replicated)])
     levels = np.unique(np.c_[thinned(steps.T, _NUM_LEVELS).T, steps[:, -1]])
     levels = levels[np.isfinite(levels)]
-    shares = np.array([np.searchsorted(np.sort(one), levels, "right") for one in (y, *replicated)]) / len(y)
-    low, _, high = np.quantile(shares[1:], BAND, axis=0)
+    own, *others = (np.searchsorted(x, levels, "right") / len(x) for x in (steps[0], *np.sort(replicated)))
+    low, _, high = np.quantile(others, BAND, axis=0)
     ax.fill_between(levels, low, high, step="post", color=BLUE, alpha=0.35, linewidth=0, label="simulated")
-    ax.step(levels, shares[0], where="post", color="black", linewidth=1, label="measured")
-    if is_logarithmic(o):
+    ax.step(levels, own, where="post", color="black", linewidth=1, label="measured")
+    if in_logs:
         ax.set_xscale("log")
-    label_axes(ax, with_unit(result.setup.problem, o.name), "share of readings")
+    label_axes(ax, label, "share of readings")
     legend_above(ax)
+
+
+def _order_statistics(replicated: np.ndarray) -> np.ndarray:
+    """(low or high, rank): the 95% interval of the least reading of a data set, of the next, and so on."""
+    return np.quantile(np.sort(replicated), BAND[::2], axis=0, method="nearest")
 
 
 def _draw_band(ax: Axes) -> None:

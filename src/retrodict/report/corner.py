@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from matplotlib import rcParams
@@ -16,11 +17,13 @@ from retrodict.numerics.rows import thinned
 from retrodict.priors.distributions.limits import Wrapper
 from retrodict.priors.earlier import EarlierCopula
 from retrodict.problem.settings import as_tuple, check_type
-from retrodict.report.canvas import BLUE, GREEN, GREY, RED, Panel, font_size_to_fit, plain, tick_label, wants_log
+from retrodict.report.axes import BLUE, GREEN, GREY, RED, TickLabels, axis_label, font_size_to_fit
+from retrodict.report.canvas import Panel
 from retrodict.results.result import Result
 from retrodict.results.units import with_unit
 
-_MOST_SHOWN, _NUM_BINS, _MOST_DOTS = 6, 36, 3000
+_MOST_SHOWN, _NUM_BINS, _MOST_DOTS = 8, 36, 3000
+Ticks: TypeAlias = tuple[list[float], list[str]]
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,16 @@ def corner_panels(result: Result, truth: Mapping[str, float] | None = None, name
     chosen = usable if names else _population_first(result, usable)
     if not chosen:
         return []
-    caption = "Posterior draws. On the diagonal, the grey line is the prior's density on the posterior's own scale."
-    if "point_estimate" in result.summary["model"]:
+    marginals = [_marginal(result, name, truth) for name in chosen]
+    caption = "Posterior draws."
+    if any(marginal.prior is not None for marginal in marginals):
+        caption += " On the diagonal, the grey line is the prior's density on the posterior's own scale."
+    if any(GREEN in marginal.marks for marginal in marginals):
         caption += " The green line is the deterministic fit."
     if len(chosen) < len(usable):
         first = "the population's, then " if result.setup.prior.is_pooled else ""
         caption += f" {len(chosen)} of {len(usable):,} parameters are shown: {first}those that trade off most."
-    marginals = [_marginal(result, name, truth) for name in chosen]
-    return [Panel(caption, partial(_draw, marginals), side=min(1.25 * len(chosen) + 2.2, 12))]
+    return [Panel(caption, partial(_draw, marginals), side=min(1.25 * len(chosen) + 2.2, 10))]
 
 
 def _unknowns(result: Result) -> list[str]:
@@ -63,11 +68,12 @@ def _unknowns(result: Result) -> list[str]:
 
 
 def _population_first(result: Result, names: Sequence[str]) -> list[str]:
-    """Those that other priors use, then other single numbers. Groups and elements have a plot of their own."""
+    """Those that other priors use, then the model's, then the noise's. Groups and elements have a plot of their own."""
     used = {name for unknown in result.setup.prior.unknowns.values() for name in unknown.needs}
-    singles = [name for name in names if "[" not in name]
-    chosen = most_correlated(result, [name for name in singles if name in used], _MOST_SHOWN)
-    chosen += most_correlated(result, [name for name in singles if name not in used], _MOST_SHOWN - len(chosen))
+    singles, chosen = [name for name in names if "[" not in name], list[str]()
+    for kind in (used, result.setup.likelihood.model_parameters, singles):
+        rest = [name for name in singles if name in kind and name not in chosen]
+        chosen += most_correlated(result, rest, _MOST_SHOWN - len(chosen))
     if len(names) > _MOST_SHOWN and len(chosen) > 1:
         return chosen
     return chosen + most_correlated(result, [name for name in names if "[" in name], _MOST_SHOWN - len(chosen))
@@ -85,7 +91,7 @@ def most_correlated(result: Result, names: Sequence[str], count: int) -> list[st
 
 def _marginal(result: Result, name: str, truth: Mapping[str, float]) -> Marginal:
     draws = result.reported[name].ravel()
-    in_logs = wants_log(draws) and bool((draws % 1).any() or np.ptp(draws) > 2 * _NUM_BINS)
+    in_logs = _is_plainer_in_logs(draws)
     known = {RED: truth.get(name), GREEN: result.summary["model"].get("point_estimate", {}).get(name)}
     marks = {colour: float(x) for colour, x in known.items() if x is not None and (x > 0 or not in_logs)}
     ends = (np.log10 if in_logs else np.positive)([*np.quantile(draws, [0.001, 0.999]), *marks.values()])
@@ -97,6 +103,16 @@ def _marginal(result: Result, name: str, truth: Mapping[str, float]) -> Marginal
         edges = np.arange(np.floor(min(ends)) - step - 0.5, max(ends) + 2 * step, step)
     marginal = Marginal(with_unit(result.setup.problem, name), in_logs, draws, edges, None, marks)
     return replace(marginal, prior=_prior_density(result, name, marginal))
+
+
+def _is_plainer_in_logs(draws: Floats) -> bool:
+    """Whether they span a decade, and are less skewed in logs. A few whole numbers get a bin each instead."""
+    low, high = np.quantile(draws, [0.02, 0.98])
+    if draws.min() <= 0 or high < 10 * low or (np.ptp(draws) <= 2 * _NUM_BINS and not (draws % 1).any()):
+        return False
+    bulk = np.clip(draws, low, high)
+    skew, log_skew = (np.mean(((x - x.mean()) / x.std()) ** 3) for x in (bulk, np.log(bulk)))
+    return bool(skew > abs(log_skew) + 0.3)
 
 
 def _prior_density(result: Result, name: str, marginal: Marginal) -> Floats | None:
@@ -117,40 +133,60 @@ def _prior_density(result: Result, name: str, marginal: Marginal) -> Floats | No
 def _draw(marginals: Sequence[Marginal], frame: Axes) -> np.ndarray:
     frame.set_axis_off()
     count, inches = len(marginals), frame.get_window_extent().width / frame.figure.dpi
-    scale = rcParams["font.size"] / 10
-    margin, step = 0.95 * scale / inches, (1 - 1.1 * scale / inches) / count
+    ticks, em = [_ticks(marginal) for marginal in marginals], rcParams["font.size"] / 72
+    x, y = (max((len(label) for _, labels in some for label in labels), default=0) for some in (ticks, ticks[1:]))
+    # In inches, the room that tick labels take: slanted under the last row, and level beside the first column.
+    room = {"x": em * (1.9 + 0.35 * x), "y": em * (1.4 + 0.55 * y)}
+    left, bottom = ((room[side] + 1.6 * em) / inches for side in "yx")
+    step = (1 - max(left, bottom) - em / inches) / count
+    size = min(font_size_to_fit(marginal.label, 0.88 * step * inches) for marginal in marginals)
     axes = np.full((count, count), None, object)
     for row, down in enumerate(marginals):
         for column, across in enumerate(marginals[: row + 1]):
-            box = (margin + column * step, margin + (count - 1 - row) * step, 0.94 * step, 0.94 * step)
+            box = (left + column * step, bottom + (count - 1 - row) * step, 0.94 * step, 0.94 * step)
             ax = axes[row, column] = frame.inset_axes(box)
-            _histogram(ax, across) if row == column else _pair(ax, across, down)
-            _axis(ax, "x", across, row == count - 1, 0.94 * step * inches)
-            if row != column:
-                _axis(ax, "y", down, column == 0, 0.94 * step * inches)
+            sides = [("x", column, row == count - 1)]
+            if row == column:
+                _histogram(ax, across)
+            else:
+                _pair(ax, across, down)
+                sides.append(("y", row, column == 0))
+            for side, index, is_outer in sides:
+                offset = room[side] / (box[2] * inches)
+                _axis(ax, side, marginals[index], ticks[index] if is_outer else None, offset, size)
     return axes
 
 
-def _axis(ax: Axes, side: str, marginal: Marginal, is_outer: bool, inches: float) -> None:
-    """Ticks are the slowest part of a plot, so only the outer axes have them."""
-    axis, (low, high) = getattr(ax, f"{side}axis"), marginal.edges[[0, -1]]
-    ax.update({f"{side}scale": "log"} if marginal.in_logs else {})
-    ax.update({f"{side}lim": (low, high)})
-    axis.set_label_text(plain(marginal.label), fontsize=font_size_to_fit(marginal.label, inches))
+def _ticks(marginal: Marginal) -> Ticks:
+    low, high = np.log10(marginal.edges[[0, -1]]) if marginal.in_logs else marginal.edges[[0, -1]]
+    inset = 0.06 * (high - low)  # Labels at the very edge would run into the next panel's.
+    is_whole = marginal.in_logs or not (marginal.draws % 1).any()
+    for num_bins in (4, 6):
+        locator = MaxNLocator(num_bins, steps=[1, 2, 5, 10], integer=is_whole, min_n_ticks=1)
+        places = [x for x in locator.tick_values(low, high) if low + inset <= x <= high - inset]
+        if len(places) > 1:
+            break
+    if marginal.in_logs:
+        if len(places) < 2:
+            places = [np.log10(digit) + power for power in range(int(low) - 1, int(high) + 1) for digit in (1, 3)]
+        places = [10.0**x for x in places if low + inset <= x <= high - inset]
+    return places, TickLabels(marginal.in_logs).format_ticks(places)
+
+
+def _axis(ax: Axes, side: str, marginal: Marginal, ticks: Ticks | None, offset: float, size: float) -> None:
+    """Ticks are the slowest part of a plot, so only the outer axes have them. `offset` and `size` are the label's."""
+    axis = getattr(ax, f"{side}axis")
+    if marginal.in_logs:
+        ax.update({f"{side}scale": "log"})
+    ax.update({f"{side}lim": marginal.edges[[0, -1]]})
+    axis.set_label_text(axis_label(marginal.label), fontsize=size)
     axis.set_minor_locator(NullLocator())
-    if not is_outer:
+    if ticks is None:
         axis.set_ticks([])
         axis.set_visible(False)
         return
-    low, high = np.log10([low, high]) if marginal.in_logs else (low, high)
-    inset = 0.06 * (high - low)  # Labels at the very edge would run into the next panel's.
-    locator = MaxNLocator(4, integer=marginal.in_logs or not (marginal.draws % 1).any(), min_n_ticks=1)
-    ticks = [x for x in locator.tick_values(low, high) if low + inset <= x <= high - inset]
-    labels = [tick_label(10.0**x, 0) if marginal.in_logs else tick_label(x, inset) for x in ticks]
-    ticks = [10.0**x for x in ticks] if marginal.in_logs else ticks
-    axis.set_ticks(ticks, labels, fontsize="small", rotation=40 * (side == "x"), ha="right", rotation_mode="anchor")
-    offset = 0.072 * rcParams["font.size"] / inches
-    axis.set_label_coords(*((0.5, -0.92 * offset) if side == "x" else (-offset, 0.5)))
+    axis.set_ticks(*ticks, fontsize="small", rotation=40 if side == "x" else 0, ha="right", rotation_mode="anchor")
+    axis.set_label_coords(*((0.5, -offset) if side == "x" else (-offset, 0.5)))
 
 
 def _histogram(ax: Axes, marginal: Marginal) -> None:
@@ -158,7 +194,7 @@ def _histogram(ax: Axes, marginal: Marginal) -> None:
     ax.add_artist(StepPatch(density, marginal.edges, facecolor=BLUE, alpha=0.6, linewidth=0, label="posterior"))
     if marginal.prior is not None:
         ax.plot(
-            (marginal.edges[1:] + marginal.edges[:-1]) / 2, marginal.prior, color=GREY, linewidth=1.8, label="prior"
+            (marginal.edges[1:] + marginal.edges[:-1]) / 2, marginal.prior, color=GREY, linewidth=1.3, label="prior"
         )
     for colour, x in marginal.marks.items():
         ax.axvline(x, color=colour, linewidth=1.2, linestyle="--")

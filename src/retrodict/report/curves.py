@@ -17,7 +17,8 @@ from retrodict.likelihood.correlation import lags_in
 from retrodict.likelihood.likelihood import real_definitions
 from retrodict.numerics.rows import Columns, take, thinned
 from retrodict.problem.settings import as_tuple
-from retrodict.report.canvas import COLOURS, Panel, label_axes, legend_above, plain, wants_log
+from retrodict.report.axes import COLOURS, label_axes, legend_above, plain, wants_log
+from retrodict.report.canvas import Panel
 from retrodict.report.facets import Facet, chosen, facets
 from retrodict.results.prediction import Predicted, predict_draws
 from retrodict.results.quantities import Quantity
@@ -26,7 +27,7 @@ from retrodict.results.units import with_unit
 from retrodict.runtime.context import Context
 
 MOST_PANELS, NUM_DRAWS = 24, 200
-_NUM_SLOW_DRAWS, _CURVE_POINTS, _MOST_CURVES = 20, 150, 200
+_NUM_QUICK_DRAWS, _NUM_SLOW_DRAWS, _CURVE_POINTS, _MOST_CURVES = 1000, 20, 150, 200
 BAND = [0.025, 0.5, 0.975]
 Lines: TypeAlias = dict[Facet, list[tuple[Floats, list[Floats]]]]
 """For each curve of each panel: points along the axis, and arrays (draw, point) at them."""
@@ -36,6 +37,14 @@ def can_run(result: Result) -> bool:
     """Whether a plot may run the model at points of its own choosing."""
     traits = result.setup.model.traits
     return traits.answers_anywhere and (traits.is_trained or not result.summary["slow_model"])
+
+
+def num_draws_to_plot(result: Result) -> int:
+    """The edge of a 95% band is off by about 0.2 sd with 200 draws, and by 0.08 sd with 1,000."""
+    is_quick = len(result.setup.signature.domain) <= 1 and not result.setup.model.traits.is_trained
+    return min(
+        result.num_draws, _NUM_SLOW_DRAWS if not can_run(result) else _NUM_QUICK_DRAWS if is_quick else NUM_DRAWS
+    )
 
 
 def draws_to_plot(result: Result, count: int, wanted: Sequence[Quantity], points: Columns) -> dict[str, Predicted]:
@@ -49,21 +58,26 @@ def curve_panels(
 ) -> list[Panel]:
     """Definitions that vary along a condition, but for those that the fit plot shows. `names` chooses any."""
     setup, known = result.setup, _defined_curves(result, overlay, is_asked=bool(names))
-    for name in [name for name in as_tuple(names) if name not in known]:
-        hint = choices(str(name), known) if known else " Add one to [define]."
-        raise ProblemError(f"The problem defines no curve {name!r} that can be drawn.{hint}")
+    for name in as_tuple(names):
+        if name not in known:
+            hint = choices(str(name), known) if known else " Add one to [define]."
+            raise ProblemError(f"The problem defines no curve {name!r} that can be drawn.{hint}")
     signals = {node for o in setup.likelihood.observations for node in o.spec.signal}
     signals |= {node.children[0] for node in signals if is_call(node, "log")}
     wanted = as_tuple(names) or [name for name, (node, _) in known.items() if node not in signals]
     shown, note = chosen({name: known[name][1] for name in wanted}, groups, most)
-    count, panels, is_small = NUM_DRAWS if can_run(result) else _NUM_SLOW_DRAWS, [], sum(map(len, shown.values())) > 4
-    caption = f"Defined curves: the median and the 95% credible band, from {min(count, result.num_draws)} draws.{note}"
+    count, panels, is_small = num_draws_to_plot(result), [], sum(map(len, shown.values())) > 4
+    caption = f"Defined curves: the median and the 95% credible band, from {count:,} draws.{note}"
     for name, some in shown.items():
-        with suppress(*() if names else (ProblemError,)):  # It may have no value between the readings.
+        try:
             lines = between_rows(result, some, Quantity(name, [known[name][0]], (), {}), count)
-            for facet in some:
-                draw = partial(_draw_defined, setup, name, facet, lines[facet])
-                panels.append(Panel(caption, draw, title=facet.title, is_small=is_small))
+        except ProblemError:  # It may have no value between the readings.
+            if names:
+                raise
+            continue
+        for facet in some:
+            draw = partial(_draw_defined, setup, name, facet, lines[facet])
+            panels.append(Panel(caption, draw, title=facet.title, is_small=is_small))
     return panels
 
 
@@ -79,11 +93,10 @@ def _defined_curves(result: Result, overlay: bool, is_asked: bool) -> dict[str, 
             symbols, free = symbols_in(node), set(names_in(node)) - unknowns
             is_drawable = setup.model.traits.answers_anywhere or not symbols & outputs
             if free and symbols & (unknowns | outputs) and is_drawable and not lags_in(node):
-                options = (facets(table, [node], setup, overlay) for table in tables if free <= set(table))
-                if some := next(
-                    filter(None, ([f for f in option if f.along and f.is_continuous] for option in options)), None
-                ):
-                    found[name] = node, some
+                for table in [table for table in tables if free <= set(table)]:
+                    if some := [f for f in facets(table, [node], setup, overlay) if f.along and f.is_continuous]:
+                        found[name] = node, some
+                        break
     return found
 
 
@@ -100,7 +113,10 @@ def line_along(setup: Setup, facet: Facet, rows: np.ndarray, num_lines: int) -> 
 
 
 def between_rows(result: Result, some: Sequence[Facet], quantity: Quantity, count: int) -> Lines:
-    """The noise's arguments, or else the curve, on fine lines. Other columns follow a nearby row."""
+    """The noise's arguments, or else the curve, on fine lines. Other columns follow a nearby row.
+
+    Where a line crosses a hole in the domain, its points along the axis are NaN, which leaves a gap.
+    """
     columns, along = some[0].columns, some[0].along
     every = [(facet, rows) for facet in some for rows in facet.series.values()]
     lines = [line_along(result.setup, facet, rows, len(every)) for facet, rows in every]
@@ -108,11 +124,15 @@ def between_rows(result: Result, some: Sequence[Facet], quantity: Quantity, coun
         rows[np.minimum(np.searchsorted(columns[along][rows], line), len(rows) - 1)]
         for (_, rows), line in zip(every, lines, strict=True)
     ]
-    points = take(columns, np.concatenate(nearest)) | {along: np.concatenate(lines)}
+    at_rows, x = take(columns, np.concatenate(nearest)), np.concatenate(lines)
+    points, domain = at_rows | {along: x}, result.setup.signature.domain
+    if len(domain) > 1 and set(domain) <= set(points):
+        inside = result.setup.model.contains(np.column_stack([points[name] for name in domain]))
+        points[along], x = np.where(inside, x, at_rows[along]), np.where(inside, x, np.nan)
     predicted = draws_to_plot(result, count, [quantity], points)[quantity.name]
     found: Lines = {facet: [] for facet in some}
-    for (facet, _), line, (a, b) in zip(every, lines, pairwise(accumulate(map(len, lines), initial=0)), strict=True):
-        found[facet].append((line, [x[:, a:b] for x in predicted.arguments or [predicted.curve]]))
+    for (facet, _), (a, b) in zip(every, pairwise(accumulate(map(len, lines), initial=0)), strict=True):
+        found[facet].append((x[a:b], [draws[:, a:b] for draws in predicted.arguments or [predicted.curve]]))
     return found
 
 
@@ -128,7 +148,8 @@ def series_label(series: str, part: str, several: bool) -> str:
 def _draw_defined(setup: Setup, name: str, facet: Facet, lines: list[tuple[Floats, list[Floats]]], ax: Axes) -> None:
     bands, several = [np.quantile(1.0 * draws, BAND, axis=0) for _, (draws,) in lines], len(lines) > 1
     for i, (series, (line, _), band) in enumerate(zip(facet.series, lines, bands, strict=True)):
-        draw_band(ax, line, band, colour := COLOURS[i % len(COLOURS)], 0.35, series_label(series, "95% band", several))
+        colour = COLOURS[i % len(COLOURS)]
+        draw_band(ax, line, band, colour, 0.35, series_label(series, "95% band", several))
         ax.plot(line, band[1], color=colour, linewidth=1, label=plain(series) if several else "median")
     # A curve that only decays towards zero would show little else on a log axis.
     every = np.hstack(bands)
@@ -137,7 +158,9 @@ def _draw_defined(setup: Setup, name: str, facet: Facet, lines: list[tuple[Float
 
 def finish(setup: Setup, facet: Facet, name: str, in_logs: bool, ax: Axes) -> None:
     x = thinned(facet.columns[facet.along], 50_000)
-    for axis in [axis for axis, is_log in (("x", wants_log(x[np.isfinite(x)])), ("y", in_logs)) if is_log]:
-        ax.update({f"{axis}scale": "log"})
+    if wants_log(x[np.isfinite(x)]):
+        ax.set_xscale("log")
+    if in_logs:
+        ax.set_yscale("log")
     label_axes(ax, with_unit(setup.problem, facet.along), with_unit(setup.problem, name))
     legend_above(ax, is_needed=len(facet.series) > 1)

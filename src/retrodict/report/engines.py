@@ -12,7 +12,8 @@ from matplotlib.collections import PolyCollection
 from retrodict.fitting import history
 from retrodict.fitting.run import Options
 from retrodict.numerics.rows import take, thinned
-from retrodict.report.canvas import BLUE, COLOURS, GREY, LOG_RATIO, ORANGE, Panel, label_axes, legend_above, wants_log
+from retrodict.report.axes import BLUE, COLOURS, GREY, LOG_RATIO, ORANGE, label_axes, legend_above, wants_log
+from retrodict.report.canvas import Panel
 from retrodict.report.corner import most_correlated
 from retrodict.results.result import Result
 from retrodict.results.units import with_unit
@@ -72,6 +73,7 @@ def loss_panels(result: Result) -> list[Panel]:
     estimate = list(result.summary["model"].get("point_estimate", {}).items())[:6]
     reached = ", ".join(f"{name} = {x:.4g}" for name, x in estimate if x is not None)
     caption = "Training loss of the deterministic fit" + (f", which gives {reached}." if reached else ".")
+    caption += " It steps up where the network is refined or the equations are held more tightly."
     return [Panel(caption, partial(_draw_loss, loss))]
 
 
@@ -134,6 +136,7 @@ def _draw_loss(loss: np.ndarray, ax: Axes) -> None:
     ax.plot(loss, color=BLUE, linewidth=1.2)
     ax.set_yscale(_scale_for(loss))
     label_axes(ax, "step", "loss")
+    ax.locator_params("x", integer=True)
 
 
 def _is_plausible(result: Result, name: str, values: np.ndarray) -> np.ndarray:
@@ -168,4 +171,6 @@ def _draw_runs(result: Result, runs: Mapping[str, Any], ax: Axes) -> None:
     )
     ax.set(xscale=_scale_for(points[0]), yscale=_scale_for(points[1]))
     label_axes(ax, *[*(with_unit(result.setup.problem, name) for name in names), "batch"][:2])
+    if len(names) == 1:
+        ax.locator_params("y", integer=True, min_n_ticks=1)
     legend_above(ax)

@@ -56,7 +56,8 @@ def facets(columns: Columns, nodes: Sequence[Node], setup: Setup, overlay: bool 
     counts = {name: (num_settings(*groups, name), num_settings(name)) for name in used if not is_text(used[name])}
     along = max(counts, key=counts.__getitem__, default="")
     scattered = [Facet(columns, "", {"": thinned(rows, MOST_POINTS)}, {}, "", size > MOST_POINTS)]
-    if not (is_continuous := bool(along) and counts[along][0] > num_settings(*groups)):
+    is_continuous = bool(along) and counts[along][0] > num_settings(*groups)
+    if not is_continuous:
         used, groups = {name: x for name, x in used.items() if name not in groups}, []
         along = max((name for name in counts if name in used), key=counts.__getitem__, default="")
     if not along or counts[along][1] < 2 or not np.isfinite(used[along]).any():
@@ -120,9 +121,10 @@ def chosen(every: Mapping[Item, list[Facet]], groups: object, most: int) -> tupl
     """Those of the groups named, if any are; up to `most` in all, taken in turn. And a sentence on any left out."""
     if wanted := [label_of(label) for label in as_tuple(groups)]:
         known = {label for some in every.values() for facet in some for label in facet.labels.values()}
-        for label in [label for label in wanted if label not in known]:
-            hint = choices(label, sorted(known)) if known else " This plot has no groups."
-            raise ProblemError(f"There is no group or experiment {label!r}.{hint}")
+        for label in wanted:
+            if label not in known:
+                hint = choices(label, sorted(known)) if known else " This plot has no groups."
+                raise ProblemError(f"There is no group or experiment {label!r}.{hint}")
         every = {key: [f for f in some if set(f.labels.values()) & set(wanted)] for key, some in every.items()}
     kept = set(islice(filter(None, chain.from_iterable(zip_longest(*every.values()))), most))
     total = sum(map(len, every.values()))

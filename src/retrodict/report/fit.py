@@ -17,8 +17,10 @@ from retrodict.language.arrays import Floats
 from retrodict.language.tree import names_in
 from retrodict.likelihood.observation import Observation
 from retrodict.numerics.rows import take, thinned
+from retrodict.priors.distributions.base import Distribution
 from retrodict.problem.settings import as_tuple, check_type
-from retrodict.report.canvas import BLUE, COLOURS, GREY, RED, Panel, dots, label_axes, legend_above, plain, wants_log
+from retrodict.report.axes import BLUE, COLOURS, GREY, RED, dots, label_axes, legend_above, plain, wants_log
+from retrodict.report.canvas import Panel
 from retrodict.report.curves import (
     BAND,
     MOST_PANELS,
@@ -29,6 +31,7 @@ from retrodict.report.curves import (
     draw_band,
     finish,
     line_along,
+    num_draws_to_plot,
     series_label,
 )
 from retrodict.report.facets import MOST_POINTS, Facet, chosen, facets_of
@@ -36,14 +39,15 @@ from retrodict.results.quantities import Quantity
 from retrodict.results.result import Result
 from retrodict.results.units import with_unit
 
-_FEWEST_BINNED = 30
+_FEWEST_BINNED, _FEWEST_CHECKED, _MOST_CHECKED = 30, 8, 100
 
 
 def observations_named(setup: Setup, names: str | Sequence[str]) -> list[Observation]:
     """All, if none is named."""
     every = setup.likelihood.observations
-    for name in [name for name in as_tuple(names) if all(o.name != name for o in every)]:
-        raise ProblemError(f"Nothing observed is called {name!r}.{choices(str(name), {o.name for o in every})}")
+    for name in as_tuple(names):
+        if all(o.name != name for o in every):
+            raise ProblemError(f"Nothing observed is called {name!r}.{choices(str(name), {o.name for o in every})}")
     return [o for o in every if not names or o.name in as_tuple(names)]
 
 
@@ -70,7 +74,7 @@ def fit_panels(
         for facet in some:
             if facet.along:
                 caption = "Dots are readings. The dark band holds the model's curve, the pale band a new reading"
-                draw = partial(_draw_curves, setup, o, facet, lines, true_lines, fan)
+                draw = partial(_draw_curves, result, o, facet, lines, true_lines, fan)
             elif o.size < _FEWEST_BINNED and _are_replicates(o):
                 caption = "Dots are repeated readings. The dark band holds the model, the pale band a new reading"
                 draw = partial(_draw_replicates, result, o)
@@ -118,8 +122,8 @@ def _reading(o: Observation) -> Quantity:
 
 def _model_lines(result: Result, o: Observation, some: Sequence[Facet]) -> Lines:
     if can_run(result) and some[0].is_continuous:
-        with suppress(ProblemError):  # The line may cross a hole in the domain.
-            return between_rows(result, some, _reading(o), NUM_DRAWS)
+        with suppress(ProblemError):  # The model may have no value between the readings.
+            return between_rows(result, some, _reading(o), num_draws_to_plot(result))
     return {f: [(f.columns[f.along][rows], _at_readings(result, o, rows)) for rows in f.series.values()] for f in some}
 
 
@@ -157,8 +161,22 @@ def _bands(o: Observation, arguments: list[Floats]) -> tuple[Floats, Floats, Flo
     return curves, np.quantile(curves, BAND, axis=0), np.quantile(readings, BAND, axis=0)
 
 
+def _is_aliased(result: Result, o: Observation, x: Floats, rows: np.ndarray, line: Floats, median: Floats) -> bool:
+    """Whether the line, as drawn, misses the model's own band at the readings, as it does over hundreds of periods."""
+    x, rows, known = thinned(x, _MOST_CHECKED), thinned(rows, _MOST_CHECKED), np.isfinite(line)
+    low, middle, high = np.quantile(o.spec.bind(_at_readings(result, o, rows), np).curve, BAND, axis=0)
+    miss = np.abs(np.interp(x, line[known], median[known]) - middle) if known.any() else np.inf
+    return bool(np.mean(miss > high - low + 0.1 * np.ptp(middle) + 1e-6 * np.abs(middle)) > 0.25)
+
+
+def _draw_bars(ax: Axes, x: Floats, curve: Floats, reading: Floats, colour: str, series: str | None = None) -> None:
+    labels = [series_label(series or "", part, series is not None) for part in ("new reading", "model")]
+    ax.vlines(x, reading[0], reading[2], color=colour, alpha=0.3, linewidth=0.8, label=labels[0])
+    ax.vlines(x, curve[0], curve[2], color=colour, linewidth=2.5, label=labels[1])
+
+
 def _draw_curves(
-    setup: Setup,
+    result: Result,
     o: Observation,
     facet: Facet,
     lines: Callable[[], Lines],
@@ -169,19 +187,24 @@ def _draw_curves(
     several, count = len(facet.series) > 1, sum(map(len, facet.series.values()))
     for i, ((name, rows), (line, arguments)) in enumerate(zip(facet.series.items(), lines()[facet], strict=True)):
         colour, (curves, curve, reading) = COLOURS[i % len(COLOURS)], _bands(o, arguments)
+        x = facet.columns[facet.along][rows]
         if fan:
             ax.plot(line, curves[:fan].T, color=colour, linewidth=0.5, alpha=0.4, label="_draw")
+        elif (
+            len(rows) >= _FEWEST_CHECKED
+            and not np.array_equal(line, x)
+            and _is_aliased(result, o, x, rows, line, curve[1])
+        ):
+            _draw_bars(ax, x, *_bands(o, _at_readings(result, o, rows))[1:], colour, name if several else None)
         else:
             draw_band(ax, line, reading, colour, 0.16, series_label(name, "new reading", several))
             draw_band(ax, line, curve, colour, 0.5, series_label(name, "curve", several))
             ax.plot(line, curve[1], color=colour, linewidth=1, label=f"_{series_label(name, 'median', several)}")
         style = dots(count, colour if several else "black")
-        ax.plot(
-            facet.columns[facet.along][rows], o.observed[rows], **style, label=plain(name) if several else "measured"
-        )
+        ax.plot(x, o.observed[rows], **style, label=plain(name) if several else "measured")
     for i, (line, (curve,)) in enumerate(true_lines()[facet] if true_lines else ()):
         ax.plot(line, np.ravel(curve), "--", color=RED, linewidth=1, label="_truth" if i else "truth")
-    _finish_readings(setup, o, facet, ax)
+    _finish_readings(result.setup, o, facet, ax)
 
 
 def _are_replicates(o: Observation) -> bool:
@@ -191,7 +214,8 @@ def _are_replicates(o: Observation) -> bool:
 
 def _draw_replicates(result: Result, o: Observation, ax: Axes) -> None:
     _, curve, reading = _bands(o, _at_readings(result, o, np.zeros(2, int)))
-    draw_band(ax, ends := np.array([0.5, o.size + 0.5]), reading, BLUE, 0.16, "new reading")
+    ends = np.array([0.5, o.size + 0.5])
+    draw_band(ax, ends, reading, BLUE, 0.16, "new reading")
     draw_band(ax, ends, curve, BLUE, 0.5, "model")
     ax.plot(np.arange(o.size) + 1, o.observed, **dots(o.size, "black"), label="measured")
     label_axes(ax, "reading", with_unit(result.setup.problem, o.name))
@@ -201,13 +225,13 @@ def _draw_replicates(result: Result, o: Observation, ax: Axes) -> None:
 
 def _draw_histogram(result: Result, o: Observation, ax: Axes) -> None:
     """Where nothing tells the readings apart, the model is their distribution."""
-    y, replicated = replicates(result, o)
+    y, replicated, _ = replicates(result, o)
     count, whole = min(int(1.5 * len(y) ** 0.5), 50), o.spec.family.discrete
     edges = (np.geomspace if is_logarithmic(o) else np.linspace)(y.min(), y.max() + (y.min() == y.max()), count + 1)
     if whole:
         step = np.ceil(edges[1] - edges[0])
         edges = np.arange(y.min() - 0.5, y.max() + step, step)
-    own, *others = (np.append(counts := np.histogram(x, edges)[0], counts[-1]) for x in (y, *replicated))
+    own, *others = (np.pad(np.histogram(x, edges)[0], (0, 1), "edge") for x in (y, *replicated))
     low, _, high = np.quantile(others, BAND, axis=0)
     ax.fill_between(edges, low, high, step="post", color=BLUE, alpha=0.35, linewidth=0, label="simulated")
     ax.step(edges, own, where="post", color="black", linewidth=1, label="measured")
@@ -216,23 +240,24 @@ def _draw_histogram(result: Result, o: Observation, ax: Axes) -> None:
     legend_above(ax)
 
 
-def replicates(result: Result, o: Observation) -> tuple[Floats, Floats]:
-    """The readings, or a random choice of many, and new ones (draw, reading) in their place."""
+def replicates(result: Result, o: Observation) -> tuple[Floats, Floats, Distribution]:
+    """The readings, or a random choice of many; new ones (draw, reading) in their place; and their distribution."""
     rng = np.random.default_rng(0)
-    if o.correlation:  # They are drawn together.
+    if o.correlation or o.covariance:  # They are drawn together.
         values, predictions = result.fitted_draws(NUM_DRAWS)
         noise = o.noise(values, [predictions[:, part] for part in result.setup.likelihood.term_slices[o]])
-        return o.observed, noise.sample(rng, (len(predictions), o.size))
-    arguments = _at_readings(result, o, rows := rng.permutation(o.size)[:MOST_POINTS])
-    return o.observed[rows], o.spec.bind(arguments, np).sample(rng, arguments[0].shape)
+        return o.observed, noise.sample(rng, (len(predictions), o.size)), noise
+    rows = rng.permutation(o.size)[:MOST_POINTS]
+    arguments = _at_readings(result, o, rows)
+    noise = o.spec.bind(arguments, np)
+    return o.observed[rows], noise.sample(rng, arguments[0].shape), noise
 
 
 def _draw_against_model(result: Result, o: Observation, facet: Facet, ax: Axes) -> None:
-    y = o.observed[rows := facet.series[""]]
+    rows = facet.series[""]
     _, curve, reading = _bands(o, _at_readings(result, o, rows))
-    ax.vlines(y, reading[0], reading[2], color=BLUE, alpha=0.3, linewidth=0.8, label="new reading")
-    ax.vlines(y, curve[0], curve[2], color=BLUE, linewidth=2.5, label="model")
-    _finish_against_model(result.setup, o, y, curve[1], ax)
+    _draw_bars(ax, o.observed[rows], curve, reading, BLUE)
+    _finish_against_model(result.setup, o, o.observed[rows], curve[1], ax)
 
 
 def _draw_point(setup: Setup, o: Observation, facet: Facet, predicted: Floats, ax: Axes) -> None:
@@ -258,10 +283,11 @@ def is_logarithmic(o: Observation) -> bool:
 
 def _finish_against_model(setup: Setup, o: Observation, y: Floats, predicted: Floats, ax: Axes) -> None:
     ax.plot(y, predicted, **dots(len(y), "black"), label="_median")
-    ax.plot(ends := [y.min(), y.max()], ends, color=GREY, linewidth=0.8, label="_equal")
+    ends = [y.min(), y.max()]
+    ax.plot(ends, ends, color=GREY, linewidth=0.8, label="_equal")
     if is_logarithmic(o):
         ax.set(xscale="log", yscale="log")
-    label_axes(ax, *(f"{side} {with_unit(setup.problem, o.name)}" for side in ("measured", "model's")))
+    label_axes(ax, *(f"{side} {with_unit(setup.problem, o.name)}" for side in ("observed", "predicted")))
     legend_above(ax)
 
 

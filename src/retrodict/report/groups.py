@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from retrodict.problem.settings import as_tuple
-from retrodict.report.canvas import BLUE, Panel, dots, label_axes, label_ticks
+from retrodict.report.axes import BLUE, dots, label_axes, label_ticks
+from retrodict.report.canvas import Panel
 from retrodict.report.facets import natural_order
 from retrodict.results.result import Result
 from retrodict.results.units import with_unit

@@ -11,35 +11,60 @@ from matplotlib.axes import Axes
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Name, Node, names_in, symbols_in
-from retrodict.numerics.rows import Columns, distinct_rows, thinned
+from retrodict.numerics.rows import Columns, distinct_rows
 from retrodict.problem.dataset import label_of
-from retrodict.report.canvas import BLUE, Panel, colour_bar, label_axes
-from retrodict.report.curves import BAND, can_run, draws_to_plot
+from retrodict.report.axes import BLUE, COLOURS, colour_bar, label_axes, legend_above, plain
+from retrodict.report.canvas import Panel
+from retrodict.report.curves import BAND, draws_to_plot, num_draws_to_plot, series_label
+from retrodict.report.facets import natural_order
 from retrodict.results.grids import EvaluationGrid, coordinates_of, grid_over, other_conditions
 from retrodict.results.quantities import Quantity, distributed, quantities
 from retrodict.results.result import Result
 from retrodict.results.units import with_unit
 
-_MOST_STATES, _MOST_FIELDS = 12, 4  # The first is for equations too.
-_NUM_DRAWS, _NUM_SLOW_DRAWS = 100, 10  # The second is for costly models, and for residuals.
+_MOST_STATES, _MOST_FIELDS, _MOST_EXPERIMENTS = 12, 4, 6  # The first is for equations too.
+_NUM_MAP_DRAWS, _NUM_RESIDUAL_DRAWS = 100, 10
 _NUM_FIELD_DRAWS, _PRIOR_NUMBERS = 1000, 20_000_000
-_ON_A_LINE, _ON_A_STATE_MAP, _ON_A_FIELD_MAP = 201, 45, 81
-_MOST_SENSORS, _MOST_STRETCH = 1000, 12  # A longer and thinner region is not drawn in its true proportions.
+_ON_A_LINE, _ON_A_FIELD_MAP = 301, 81
+_MOST_SENSORS = 300  # More would hide the map.
+_MOST_STRETCH = 12  # A longer and thinner region is not drawn in its true proportions.
 
 
 def state_panels(result: Result, hidden_only: bool = False) -> list[Panel]:
     """On a line, `hidden_only` leaves out the states that the fit plot shows."""
-    setup = result.setup
-    if not setup.signature.domain:
+    setup, domain, count = result.setup, result.setup.signature.domain, num_draws_to_plot(result)
+    if not domain:
         return []
     states = {name: setup.resolver.resolve(Name(name)) for name in setup.signature.outputs}
-    if hidden_only and len(setup.signature.domain) == 1:
+    if hidden_only and len(domain) == 1:
         seen = {use for o in setup.likelihood.observations if len(o.probes) == 1 for use in o.probes}
         states = {name: node for name, node in states.items() if node not in seen}
-    shown = dict(list(states.items())[:_MOST_STATES])
-    view = _View.of(setup, setup.signature.domain, list(shown.values()), _ON_A_STATE_MAP)
-    draws = view.draws(result, shown, _NUM_DRAWS if can_run(result) else _NUM_SLOW_DRAWS)
-    return [panel for name, x in draws.items() for panel in view.panels(name, x)]
+    if not (shown := dict(list(states.items())[:_MOST_STATES])):
+        return []
+    view = _View.of(setup, domain, list(shown.values()), _points_across(len(shown)))
+    if len(domain) > 1:
+        draws = view.draws(result, shown, min(count, _NUM_MAP_DRAWS))
+        return [panel for name, x in draws.items() for panel in view.panels(name, x)]
+    views = view.by_experiment()
+    bands = {
+        label: {name: np.quantile(x, BAND, axis=0) for name, x in each.draws(result, shown, count).items()}
+        for label, each in views.items()
+    }
+    caption = (
+        f"States: the median and the 95% credible band, from {count:,} draws.{'' if len(views) > 1 else view.note}"
+    )
+    return [
+        Panel(
+            caption,
+            partial(view.draw_bands, with_unit(setup.problem, name), {key: x[name] for key, x in bands.items()}),
+            is_small=len(shown) > 4,
+        )
+        for name in shown
+    ]
+
+
+def _points_across(num_maps: int) -> int:
+    return 161 if num_maps <= 3 else 101
 
 
 def field_panels(result: Result) -> list[Panel]:
@@ -73,9 +98,9 @@ def equation_panels(result: Result) -> list[Panel]:
     if not (shown := list(setup.model.residuals().items())[:_MOST_STATES]):
         return []
     nodes = {text: setup.signature.with_every_condition(node) for text, node in shown}
-    view = _View.of(setup, setup.signature.domain, list(nodes.values()), _ON_A_STATE_MAP)
+    view = _View.of(setup, setup.signature.domain, list(nodes.values()), _points_across(len(nodes)))
     caption = "How far the network misses {} (root mean square over draws).{}"
-    sizes = {text: np.sqrt(np.mean(x**2, axis=0)) for text, x in view.draws(result, nodes, _NUM_SLOW_DRAWS).items()}
+    sizes = {text: np.sqrt(np.mean(x**2, axis=0)) for text, x in view.draws(result, nodes, _NUM_RESIDUAL_DRAWS).items()}
     return [Panel(caption.format(text, view.note), partial(view.draw, "residual", x)) for text, x in sizes.items()]
 
 
@@ -99,6 +124,18 @@ class _View:
     def note(self) -> str:
         return f" At {', '.join(f'{name} = {label_of(x)}' for name, x in self.held.items())}." if self.held else ""
 
+    def by_experiment(self) -> dict[str, "_View"]:
+        """A view for each, as at its first reading. If there are many, this one alone."""
+        column, views = self.setup.signature.experiments or "", dict[str, _View]()
+        for columns in [o.row_set.columns for o in self.setup.likelihood.observations]:
+            if column in self.held and set(self.held) <= set(columns):
+                for row in np.unique(columns[column], return_index=True)[1]:
+                    held = {name: columns[name][row] for name in self.held}
+                    label = held[column] if isinstance(held[column], str) else f"{column} = {label_of(held[column])}"
+                    views.setdefault(str(label), replace(self, held=held))
+        is_few = 1 < len(views) <= _MOST_EXPERIMENTS
+        return {label: views[label] for label in sorted(views, key=natural_order)} if is_few else {"": self}
+
     def draws(self, result: Result, nodes: Mapping[str, Node], count: int) -> dict[str, Floats]:
         points = self.grid.inside | {name: np.full(int(self.grid.mask.sum()), x) for name, x in self.held.items()}
         predicted = draws_to_plot(
@@ -109,29 +146,37 @@ class _View:
     def panels(self, name: str, draws: Floats) -> list[Panel]:
         label = with_unit(self.setup.problem, name)
         if len(self.grid.axes) == 1:
-            band = partial(self.draw, label, np.quantile(draws, BAND, axis=0))
+            band = partial(self.draw_bands, label, {"": np.quantile(draws, BAND, axis=0)})
             return [Panel(f"{name}: the median and the 95% credible band.{self.note}", band)]
         mean = partial(self.draw, label, draws.mean(0), cmap="viridis")
         sd = partial(self.draw, f"sd of {label}", draws.std(0, ddof=1), vmin=0)
         marks = " Dots mark the readings." if self._sensors() else ""
         return [
             Panel(f"{name}: the posterior mean.{self.note}{marks}", mean),
-            Panel(f"{name}: the posterior sd, from {len(draws)} draws.{self.note}", sd),
+            Panel(f"{name}: the posterior sd, from {len(draws):,} draws.{self.note}", sd),
         ]
 
+    def draw_bands(self, label: str, bands: Mapping[str, Floats], ax: Axes) -> None:
+        ((across, x),), several = self.grid.axes.items(), len(bands) > 1
+        for colour, (series, band) in zip(COLOURS, bands.items(), strict=False):
+            low, median, high = map(self.grid.image, band)
+            part = f"_{series_label(series, '95% band', several)}"
+            ax.fill_between(x, low, high, color=colour, alpha=0.35, linewidth=0, label=part)
+            ax.plot(x, median, color=colour, linewidth=1, label=plain(series) if several else "_median")
+        label_axes(ax, with_unit(self.setup.problem, across), label)
+        legend_above(ax, is_needed=several)
+
     def draw(self, label: str, values: Floats, ax: Axes, cmap: str = "magma_r", **limits: Any) -> None:
-        """`values` are at the grid's points. On a line they may be the three rows of a band."""
+        """`values` are at the grid's points."""
         problem, ((across, x), *others) = self.setup.problem, self.grid.axes.items()
         if not others:
-            rows = np.atleast_2d(values)
-            ax.fill_between(x, rows[0], rows[-1], color=BLUE, alpha=0.4, linewidth=0)
-            ax.plot(x, rows[len(rows) // 2], color=BLUE, linewidth=1)
+            ax.plot(x, self.grid.image(values), color=BLUE, linewidth=1)
             label_axes(ax, with_unit(problem, across), label)
             return
         up, y = others[0]
-        image = ax.pcolormesh(x, y, self.grid.image(values).T, cmap=cmap, shading="nearest", **limits)
+        image = ax.pcolormesh(x, y, self.grid.image(values).T, cmap=cmap, shading="gouraud", **limits)
         if sensors := self._sensors():
-            size = 14 if len(sensors[up]) < 200 else 4
+            size = 12 if len(sensors[up]) < 60 else 5
             ax.scatter(
                 sensors[across], sensors[up], size, "white", edgecolors="black", linewidths=0.5, label="_readings"
             )
@@ -142,9 +187,10 @@ class _View:
         colour_bar(ax, image, label)
 
     def _sensors(self) -> Columns:
-        """Where the readings lie in the plane."""
+        """Where the readings lie in the plane, unless they are many."""
         observations, names = self.setup.likelihood.observations, list(self.grid.axes)
         tables = [probe.points for o in observations for probe in o.probes.values()]
         tables += [o.row_set.columns for o in observations if not o.probes]
         placed = [(table, len(table[names[0]])) for table in tables if set(names) <= set(table)]
-        return thinned(distinct_rows(placed, names)[0], _MOST_SENSORS) if placed else {}
+        places = distinct_rows(placed, names)[0] if placed else {}
+        return places if places and len(places[names[0]]) <= _MOST_SENSORS else {}

@@ -128,7 +128,7 @@ def _brief(value: Any) -> str:
 
 
 def _methods_paragraph(result: Result) -> str:
-    summary, problem = result.summary, result.setup.problem
+    summary, problem, engine = result.summary, result.setup.problem, result.summary["engine"]
     priors = listing((f"{name} ~ {parameter.prior}" for name, parameter in problem.parameters.items()), 20)
     if problem.require:
         priors += f", restricted to {listing(problem.require)}"
@@ -139,7 +139,7 @@ def _methods_paragraph(result: Result) -> str:
         f"The priors were {priors}." if priors else "",
         f"The readings were modelled as {observed}." if observed else "",
         result.setup.model.traits.description,
-        f"The posterior was computed {_ENGINES[summary['engine']]}." if summary["engine"] else "",
+        f"The posterior was computed {_ENGINES.get(engine, f'by {engine}')}." if engine else "",
         _checks(summary),
         "Intervals are central credible intervals.",
     ]

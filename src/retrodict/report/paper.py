@@ -34,8 +34,9 @@ _STYLE: Any = {
 def check_format(formats: str | Sequence[str], width: float | None) -> None:
     check_type(formats, str | Sequence[str], "The format")
     check_type(width, float | None, "The width")
-    for name in [name for name in as_tuple(formats) if name not in FORMATS]:
-        raise ProblemError(f"There is no format {name!r}.{choices(name, FORMATS)}")
+    for name in as_tuple(formats):
+        if name not in FORMATS:
+            raise ProblemError(f"There is no format {name!r}.{choices(name, FORMATS)}")
     if width is not None and not 40 <= width <= 1000:
         raise ProblemError(f"The width is {width:g}. Give it in millimetres, from 40 to 1,000.")
 
@@ -57,19 +58,19 @@ def figure_files(
             num_rows = math.ceil(len(some) / num_columns)
             figure = Figure((width / _PER_INCH, num_rows * height / _PER_INCH))
             for panel, drawn in zip(some, _lay_out(figure, some, num_rows, num_columns), strict=True):
-                numbers += (
-                    [panel.numbers] if panel.numbers else _numbers(panel.title or panel.caption * is_mixed, drawn)
-                )
+                title = panel.title or (panel.caption if is_mixed else "")
+                numbers += [panel.numbers] if panel.numbers else _numbers(title, drawn)
+            stem = f"{name}-{start // count + 1}" if start else name
             for kind in as_tuple(formats):
-                figure.savefig(
-                    file := io.BytesIO(), format=kind, dpi=600 if kind == "png" else 300, metadata=FORMATS[kind]
-                )
-                files[f"{name}{f'-{start // count + 1}' if start else ''}.{kind}"] = file.getvalue()
+                file = io.BytesIO()
+                figure.savefig(file, format=kind, dpi=600 if kind == "png" else 300, metadata=FORMATS[kind])
+                files[f"{stem}.{kind}"] = file.getvalue()
     return files | {f"{name}.csv": as_csv(_stacked(numbers))}
 
 
 def as_csv(columns: Columns) -> bytes:
-    write_csv(text := io.StringIO(), columns)
+    text = io.StringIO()
+    write_csv(text, columns)
     return text.getvalue().encode()
 
 
@@ -122,8 +123,7 @@ def _points(artist: Any, ax: Axes) -> dict[str, np.ndarray]:
         return {"x": ends[:, 0], "low": ends[:, 1], "high": ends[:, 3]}
     if isinstance(artist, QuadMesh):
         values: np.ndarray = np.ma.asarray(artist.get_array()).filled(np.nan)
-        corners = np.asarray(artist.get_coordinates())
-        points = corners if corners[..., 0].size == values.size else (corners[1:, 1:] + corners[:-1, :-1]) / 2
+        points = np.asarray(artist.get_coordinates())
         return {"x": points[..., 0].ravel(), "y": points[..., 1].ravel(), "value": values.ravel()}
     if isinstance(artist, StepPatch):
         heights, sides, _ = artist.get_data()

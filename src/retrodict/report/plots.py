@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from retrodict.errors import ProblemError, choices, encodable
-from retrodict.problem.settings import check_keys
+from retrodict.problem.settings import check_keys, check_type
 from retrodict.report import checks, corner, curves, engines, fit, groups, maps, paper
 from retrodict.report.canvas import Panel, draw
 from retrodict.report.typesetting import STYLES, typeset
@@ -33,8 +33,8 @@ _MOST_SAVED = 200
 
 
 def plot(result: Result, kind: str, ax: Any = None, **options: Any) -> Any:
-    check_keys(options, taken := _options_of(kind), f"The {kind} plot")
-    if "overlay" in taken and isinstance(ax, Axes):  # On one axes, no group is to be left out.
+    _check_options(options, [kind], f"The {kind} plot")
+    if "overlay" in _options_of(kind) and isinstance(ax, Axes):  # On one axes, no group is to be left out.
         options = {"overlay": True, **options}
     return draw(PLOTS[kind](result, **options), ax)
 
@@ -45,7 +45,7 @@ def files_for_paper(
     """By name: the figures of those kinds, or else every one that the page has, with captions and the estimates."""
     paper.check_format(formats, width)
     wanted = kinds or [kind for kind in PLOTS if kind != "history" or engines.history_is_cheap(result)]
-    check_keys(options, {key: None for kind in wanted for key in _options_of(kind)}, "The call")
+    _check_options(options, wanted, "The call")
     files, captions = dict[str, bytes](), []
     for kind in wanted:
         given = {key: x for key, x in {"most": _MOST_SAVED, **options}.items() if key in _options_of(kind)}
@@ -59,6 +59,15 @@ def files_for_paper(
     texts = {f"estimates.{suffix}": typeset(result.summary, style) for style, suffix in STYLES.items()}
     texts["captions.txt"] = "\n\n".join(captions) + "\n"
     return files | {name: encodable(text).encode() for name, text in texts.items()}
+
+
+def _check_options(options: Mapping[str, Any], kinds: Sequence[str], place: str) -> None:
+    check_keys(options, {key: None for kind in kinds for key in _options_of(kind)}, place)
+    for key, least in (("most", 1), ("fan", 0)):
+        count = options.get(key, least)
+        check_type(count, int, key)
+        if count < least:
+            raise ProblemError(f"{key} is {count}. Give {least} or more.")
 
 
 def _options_of(kind: str) -> list[str]:

@@ -10,7 +10,9 @@ from scipy.special import bdtrik
 
 from retrodict.language.arrays import Floats
 from retrodict.numerics.rows import Columns
-from retrodict.report.canvas import BLUE, GREY, LOG_RATIO, RED, Panel, label_axes, plain
+from retrodict.report.axes import BLUE, GREY, LOG_RATIO, RED, label_axes, plain
+from retrodict.report.canvas import Panel
+from retrodict.results.units import labelled
 
 _MOST_PANELS, _NUM_BINS, _LOWEST = 12, 10, -3.8
 
@@ -33,7 +35,8 @@ def sweep_panels(
     colours, panels = [BLUE if summary["converged"] else GREY for summary in summaries], []
     for name in shared[: _MOST_PANELS - 1]:
         bars = np.array([[s["parameters"][name][key] for s in summaries] for key in ("q05", "q50", "q95")], float)
-        draw = partial(_draw_sweep, setting, values, f"{name}, 90% interval", bars, colours, truth.get(name))
+        label = labelled(name, summaries[0]["parameters"][name]["unit"])
+        draw = partial(_draw_sweep, setting, values, f"{label}, 90% interval", bars, colours, truth.get(name))
         panels.append(Panel(f"{name} against {setting}. Grey fits did not converge.", draw))
     draw = partial(_draw_sweep, setting, values, "relative L2 error", np.array([errors]), colours, None)
     return [*panels, Panel("The error of the posterior mean against the reference.", draw)] if errors else panels
@@ -43,7 +46,7 @@ def profile_panels(
     points: Mapping[str, Columns], units: np.ndarray, top: float, roots: Mapping[int, float]
 ) -> list[Panel]:
     caption = "Profile likelihoods. An interval holds the values at which the curve lies above its level's line."
-    labels = [f"{name} ({unit})" if unit else name for name, unit in zip(points, units, strict=True)]
+    labels = [labelled(name, unit) for name, unit in zip(points, units, strict=True)]
     return [
         Panel(
             caption,
@@ -61,7 +64,8 @@ def _draw_profile(label: str, values: Floats, heights: Floats, roots: Mapping[in
         ax.text(*place, transform=ax.get_yaxis_transform(), ha="right", va="bottom", color=GREY, fontsize="small")
     inside = np.flatnonzero(heights > min(_LOWEST, heights.max() - 1))
     shown = slice(max(inside[0] - 1, 0), inside[-1] + 2)
-    ax.plot(values := values[shown], heights[shown], color=BLUE, linewidth=1.2, marker="o", markersize=2)
+    values = values[shown]
+    ax.plot(values, heights[shown], color=BLUE, linewidth=1.2, marker="o", markersize=2)
     ax.set(xscale="log" if values[-1] > LOG_RATIO * values[0] > 0 else "linear", ylim=(_LOWEST, 0.2))
     label_axes(ax, label, "log likelihood less the best")
 

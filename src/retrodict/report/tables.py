@@ -1,5 +1,6 @@
 """The verdict, estimates and findings as HTML, for the page and for notebooks."""
 
+import re
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
@@ -19,6 +20,7 @@ def boxed(html: str, converged: bool, has_findings: bool) -> str:
 def verdict_box(summary: Mapping[str, Any]) -> str:
     count = len(summary["findings"])
     advice = f" Read the {'findings' if count > 1 else 'finding'} below before you quote them." if count else ""
+    advice = advice if summary["converged"] else " Do not quote them. The first finding says what to do."
     said = verdict(summary, passed="Converged: these numbers are the posterior of the stated problem.")
     return boxed(f"<strong>{said}</strong>{advice}<br>{escape(how_fitted(summary))}", summary["converged"], count > 0)
 
@@ -44,8 +46,12 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def findings_list(summary: Mapping[str, Any]) -> str:
-    items = "".join(f"<li>{escape(finding['message'])}</li>" for finding in summary["findings"])
-    return f"<ul>{items}</ul>" if items else ""
+    return bullet_list([finding["message"] for finding in summary["findings"]])
+
+
+def bullet_list(messages: Sequence[str]) -> str:
+    items = [re.sub("`([^`]+)`", r"<code>\1</code>", escape(message)) for message in messages]
+    return f"<ul>{''.join(f'<li>{item}</li>' for item in items)}</ul>" if items else ""
 
 
 def notebook_html(summary: Mapping[str, Any]) -> str:

@@ -20,12 +20,25 @@ _SPELT = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     **{mark: rf"\{mark}" for mark in "#$%&_{}"},
-    # pdfLaTeX takes no Greek letter as text.
-    **{letter: rf"$\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεζηθικμνξπρστυφχψω"},
-    **{letter: rf"$\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
-    "λ": r"$\lambda$",
-    "Λ": r"$\Lambda$",
+    '"': "''",
+    "`": r"\textasciigrave{}",
+    "°": r"\textdegree{}",
+    "℃": r"\textdegree{}C",
+    "ℓ": r"$\ell$",
+    "‰": r"\textperthousand{}",
 }
+# pdfLaTeX takes no Greek letter or sign of mathematics as text.
+_IN_MATHEMATICS = {
+    **{letter: rf"\{unicodedata.name(letter).split()[-1].lower()}" for letter in "αβγδεζηθικμνξπρστυφχψω"},
+    **{letter: rf"\{unicodedata.name(letter).split()[-1].title()}" for letter in "ΓΔΘΞΠΣΦΨΩ"},
+    **dict(zip("λΛ∂·⋅×±", (r"\lambda", r"\Lambda", r"\partial", r"\cdot", r"\cdot", r"\times", r"\pm"), strict=True)),
+    **dict(zip("−≤≥≈∞√′", ("-", r"\le", r"\ge", r"\approx", r"\infty", r"\surd", "'"), strict=True)),
+}
+_PIECE = re.compile(
+    r"\^(?P<power>[-+]?\d+(?:\.\d+)?)|\^[({](?P<grouped>[-+]?\d+(?:[./]\d+)?)[)}]"
+    r"|(?P<raised>[⁺⁻⁰¹²³⁴-⁹]+)|(?P<lowered>[₀-₉]+)|(?P<dash>-(?=-))|."
+)
+_MOST_ROWS_ON_A_PAGE = 36
 
 
 def typeset(summary: Mapping[str, Any], style: str) -> str:
@@ -52,30 +65,41 @@ def _markdown(rows: list[list[str]], is_text: list[bool], notes: list[str]) -> s
 
 
 def _latex(rows: list[list[str]], is_text: list[bool], notes: list[str]) -> str:
+    """A table that would run off the page is a longtable, which repeats its header."""
     header, *body = rows
     cells = [[_text(x) if text else _figures(x) for x, text in zip(row, is_text, strict=True)] for row in body]
+    is_long = len(body) > _MOST_ROWS_ON_A_PAGE
+    kind, packages = ("longtable", "booktabs,longtable") if is_long else ("tabular", "booktabs")
     lines = [
-        r"% Needs \usepackage{booktabs}.",
-        rf"\begin{{tabular}}{{{''.join('l' if text else 'r' for text in is_text)}}}",
+        rf"\begin{{{kind}}}{{{''.join('l' if text else 'r' for text in is_text)}}}",
         r"\toprule",
         " & ".join(map(_text, header)) + r" \\",
-        r"\midrule",
+        r"\midrule\endhead" if is_long else r"\midrule",
         *(" & ".join(row) + r" \\" for row in cells),
         r"\bottomrule",
         *(rf"\multicolumn{{{len(header)}}}{{p{{11cm}}}}{{{_text(note)}}} \\" for note in notes),
-        r"\end{tabular}",
+        rf"\end{{{kind}}}",
     ]
-    return "\n".join(lines) + "\n"
+    table = "\n".join(lines) + "\n"
+    engine = ", and LuaLaTeX or XeLaTeX with a font that has every letter" if max(table) > "ž" else ""
+    return f"% Needs \\usepackage{{{packages}}}{engine}.\n{table}"
 
 
 def _text(text: str) -> str:
-    """A power, as in m/s^2, is raised."""
-    return re.sub(
-        r"\^(-?\d+(?:\.\d+)?)|.",
-        lambda found: f"$^{{{found[1]}}}$" if found[1] else _SPELT.get(found[0], found[0]),
-        text,
-    )
+    """Powers are raised, whether written as m^2, m^(1/2) or m²."""
+
+    def spelt(found: re.Match[str]) -> str:
+        if found.lastgroup == "dash":  # Two would make a longer one.
+            return "-{}"
+        plain = unicodedata.normalize("NFKC", found[found.lastgroup or 0])  # The micro sign becomes mu, and ² is 2.
+        if found.lastgroup:
+            return f"${'_' if found.lastgroup == 'lowered' else '^'}{{{plain.replace('−', '-')}}}$"
+        return f"${_IN_MATHEMATICS[plain]}$" if plain in _IN_MATHEMATICS else _SPELT.get(found[0], found[0])
+
+    return _PIECE.sub(spelt, unicodedata.normalize("NFC", text))
 
 
 def _figures(text: str) -> str:
+    if text == "-":
+        return "--"
     return _NUMBER.sub(lambda x: rf"${x[1]} \times 10^{{{int(x[2])}}}$" if x[2] else f"${x[1]}$", text)

@@ -77,8 +77,8 @@ def _check_nothing_is_ignored(table: Dataset, names: Sequence[str], setup: Setup
             raise ProblemError(
                 f"{table.label} has a column {header}, which the problem itself sets. Remove or rename it."
             )
-        for name in [name for name in names if name not in table.columns]:
-            if len(name) > 1 and (did_you_mean(header, [name]) or header.casefold().startswith(name.casefold())):
+        for name in [name for name in names if name not in table.columns and len(name) > 1]:
+            if did_you_mean(header, [name]) or header.casefold().startswith(name.casefold()):
                 raise ProblemError(f"{table.label} has a column {header!r}, but no {name!r}. Rename it, or add {name}.")
 
 
@@ -114,8 +114,9 @@ def _of_experiments(setup: Setup, columns: Columns) -> dict[str, np.ndarray]:
     """For experiments that are named, the conditions that they had in the data, unless others are given."""
     signature = setup.signature
     lacking = [name for name in signature.conditions if name not in (*signature.domain, *columns)]
-    if not lacking or signature.experiments not in columns:
+    column = signature.experiments
+    if not lacking or not column or column not in columns:
         return {}
-    known = group_columns(setup.datasets, name := str(signature.experiments), lacking)
-    index = find_labels(known[name], columns[name], f"The data, which would supply {listing(lacking)},")
+    known = group_columns(setup.datasets, column, lacking)
+    index = find_labels(known[column], columns[column], f"The data, which would supply {listing(lacking)},")
     return {name: known[name][index] for name in lacking}

@@ -43,16 +43,19 @@ def export(
     if not (what or wanted):
         raise ProblemError("This fit has no states or fields. For a formula's curve, use `retrodict predict`.")
     known = {name for quantity in wanted for name in quantity.needs}
-    for name in set(held) - known:
-        raise ProblemError(f"Nothing that is exported depends on {name!r}.{choices(name, known) if known else ''}")
-    for name in set(held) & set(setup.signature.domain):
-        check_type(held[name], float, f"The value of {name}")
+    for name, value in held.items():
+        if name not in known:
+            raise ProblemError(f"Nothing that is exported depends on {name!r}.{choices(name, known) if known else ''}")
+        if name in setup.signature.domain:
+            check_type(value, float, f"The value of {name}")
     summaries = _Summaries(result, held, context)
     content = _netcdf(summaries, wanted) if suffix == ".nc" else _vtu(summaries, wanted, is_chosen=bool(what))
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
-        scratch.write_bytes(content) if isinstance(content, bytes) else content.write(scratch, "vtu")
-        if suffix == ".vtu":
+        if isinstance(content, bytes):
+            scratch.write_bytes(content)
+        else:
+            content.write(scratch, "vtu")
             scratch.write_bytes(scratch.read_bytes().replace(b"<VTKFile", f"<!--{_MARK}-->\n<VTKFile".encode(), 1))
     return summaries.remarks
 
@@ -104,10 +107,8 @@ def _netcdf(summaries: _Summaries, wanted: Sequence[Quantity]) -> bytes:
             dimensions = [_dimension(root, setup, name, axis) for name, axis in grid.axes.items()]
             for name, x in summaries.at(own, grid.inside).items():
                 image = grid.image(x).reshape(grid.mask.shape)
-                variable = root.create_variable(name.replace("/", " per "), dimensions, float, data=image)
-                variable.attrs.update(
-                    {"unit": unit} if (unit := unit_of(setup.problem, name.rpartition("_")[0])) else {}
-                )
+                unit = unit_of(setup.problem, name.rpartition("_")[0])
+                _add_variable(root, name.replace("/", " per "), dimensions, image, unit)
         root.attrs.update({f"held_{name}": value for name, value in summaries.held.items()})
     return file.getvalue()
 
@@ -118,9 +119,14 @@ def _dimension(root: Any, setup: Setup, coordinate: str, axis: Floats) -> str:
         name += "_"
     if name not in root.dimensions:
         root.dimensions[name] = len(axis)
-        variable = root.create_variable(name, [name], float, data=axis)
-        variable.attrs.update({"unit": unit} if (unit := unit_of(setup.problem, coordinate)) else {})
+        _add_variable(root, name, [name], axis, unit_of(setup.problem, coordinate))
     return name
+
+
+def _add_variable(root: Any, name: str, dimensions: Sequence[str], values: Floats, unit: str) -> None:
+    variable = root.create_variable(name, dimensions, float, data=values)
+    if unit:
+        variable.attrs["unit"] = unit
 
 
 def _vtu(summaries: _Summaries, wanted: Sequence[Quantity], is_chosen: bool) -> Any:
@@ -151,7 +157,7 @@ def _vtu(summaries: _Summaries, wanted: Sequence[Quantity], is_chosen: bool) -> 
     inside = setup.model.contains(whole)
     arrays = {}
     for name, x in summaries.at(wanted, {name: x[inside] for name, x in columns.items()}).items():
-        # meshio writes names into its XML as they are.
-        arrays[key := escape(name, {'"': "&quot;"})] = np.full(len(points), np.nan)
+        key = escape(name, {'"': "&quot;"})  # meshio writes names into its XML as they are.
+        arrays[key] = np.full(len(points), np.nan)
         arrays[key][inside] = x
     return meshio.Mesh(points, [cells], arrays)

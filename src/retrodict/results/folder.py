@@ -54,7 +54,8 @@ def write_result(result: Result, folder: Path, brief: bool = False) -> None:
     """Every file is written in full before any earlier one is replaced, and none is left from an earlier result."""
     contents = {POSTERIOR_FILE: encode(result, brief)}
     if result.next_runs:
-        write_csv(table := io.StringIO(), result.next_runs)
+        table = io.StringIO()
+        write_csv(table, result.next_runs)
         contents[NEXT_RUNS_FILE] = table.getvalue().encode()
     contents[SUMMARY_FILE] = (json.dumps(result.summary, indent=1, allow_nan=False) + "\n").encode()
     check_folder(folder)

@@ -28,7 +28,8 @@ def with_groups(result: Result, columns: Columns, allow_new: bool, rng: Generato
     fitted = result.setup.prior
     prior, known = replace(fitted, unknowns={}), {}
     for name, unknown in fitted.unknowns.items():
-        prior = prior.extended(widened := _widened(unknown, columns, allow_new))
+        widened = _widened(unknown, columns, allow_new)
+        prior = prior.extended(widened)
         if widened is not unknown:
             known[name] = find_labels(np.asarray(widened.groups), unknown.groups, name)
     if not known:
@@ -54,7 +55,8 @@ def with_groups(result: Result, columns: Columns, allow_new: bool, rng: Generato
 
 
 def _widened(unknown: Unknown, columns: Columns, allow_new: bool) -> Unknown:
-    if unknown.groups is None or (per := str(unknown.per)) not in columns:
+    per = unknown.per
+    if not per or unknown.groups is None or per not in columns:
         return unknown
     labels, asked = as_text(unknown.groups).tolist(), as_text(columns[per])
     is_new = ~np.isin(asked, labels)

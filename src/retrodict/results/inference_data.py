@@ -65,7 +65,7 @@ def groups(result: Result, brief: bool = False) -> dict[str, Group]:
         "sample_stats": _sample_stats(result, shape),
     }
     found |= {} if brief else _readings(result, shape, found["sample_stats"], context.rng("predictive group"))
-    for group in [found[name] for name in found.keys() - {"sample_stats", "log_likelihood"}]:
+    for group in [group for name, group in found.items() if name not in ("sample_stats", "log_likelihood")]:
         stated = {name: unit_of(setup.problem, name) for name in (*group.variables, *group.coordinates)}
         group.units = {name: _UNSTORABLE.sub("_", unit) for name, unit in stated.items() if unit}
     found["posterior"].attributes |= {
@@ -190,7 +190,8 @@ def _readings(result: Result, shape: tuple[int, int], stats: Group, rng: Generat
     if not places:
         return {"observed_data": observed}
     index, predictions = _predictions(result, shape)
-    if not (size := index.shape[1]):
+    size = index.shape[1]
+    if not size:
         observed.attributes["note"] = (
             f"There is no log_likelihood or posterior_predictive, since fewer than {MIN_DRAWS} draws were predicted at "
             f"the readings, or so many would pass the limit of {MAX_NUMBERS:,} numbers."

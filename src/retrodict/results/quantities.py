@@ -58,9 +58,8 @@ def distributed(setup: Setup) -> list[str]:
     prior, found = setup.prior, [name for name, unknown in setup.prior.unknowns.items() if unknown.basis]
     for name in setup.resolver.written:
         node = setup.resolver.definitions[name]
-        if symbols_in(node) & set(prior.shapes) and set() < set(_columns_in([node], setup)) <= set(
-            setup.signature.domain
-        ):
+        columns = set(_columns_in([node], setup))
+        if symbols_in(node) & set(prior.shapes) and columns and columns <= set(setup.signature.domain):
             found.append(name)
     return found
 

@@ -66,10 +66,10 @@ def load(stored: State, version: int, model: Callable[..., Any] | Problem | None
     elif model:
         problem = problem.replace(model={**problem.model, "function": model})
     if "mesh" in saved and "mesh" in problem.model:
-        mesh = stated if isinstance(stated := problem.model["mesh"], dict) else {"file": stated}
-        problem = problem.replace(
-            model={**problem.model, "mesh": mesh | {"file": StoredFile(str(mesh["file"]), saved["mesh"])}}
-        )
+        stated = problem.model["mesh"]
+        mesh = dict(stated) if isinstance(stated, dict) else {"file": stated}
+        mesh["file"] = StoredFile(str(mesh["file"]), saved["mesh"])
+        problem = problem.replace(model={**problem.model, "mesh": mesh})
     signature = Signature(
         outputs=tuple(saved["outputs"]),
         conditions=tuple(saved["conditions"]),
@@ -79,8 +79,10 @@ def load(stored: State, version: int, model: Callable[..., Any] | Problem | None
     # The kind is judged from the problem, never from a flag in the file, which anyone could have written.
     is_program = model is None and not PROGRAMS.isdisjoint(problem.model)
     rebuilt = AbsentModel(signature=signature) if is_program else build_model(problem, signature)
-    if stored["result"]["summary"].get("method") == "pinn" != rebuilt.traits.method:  # Today's choice may differ.
-        rebuilt = build_model(problem := problem.replace(model={**problem.model, "method": "pinn"}), signature)
+    was_network = stored["result"]["summary"].get("method") == "pinn"
+    if was_network and rebuilt.traits.method != "pinn":  # Today's choice may differ.
+        problem = problem.replace(model={**problem.model, "method": "pinn"})
+        rebuilt = build_model(problem, signature)
     given = rebuilt.signature
     if (set(given.conditions), given.parameters) != (set(signature.conditions), signature.parameters):
         raise ProblemError(

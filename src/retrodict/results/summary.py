@@ -73,8 +73,8 @@ def as_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def rounded(value: float | None, uncertainty: float | None) -> str:
-    """The value, to the place of the uncertainty's second digit."""
+def rounded(value: float | None, uncertainty: float | None, beside: float | None = None) -> str:
+    """The value, to the place of the uncertainty's second digit. It is a plain decimal if that `beside` it is."""
     if value is None:
         return "-"
     if not uncertainty or uncertainty < abs(value) * 1e-14:
@@ -82,7 +82,7 @@ def rounded(value: float | None, uncertainty: float | None) -> str:
     place = math.floor(math.log10(float(f"{uncertainty:.1e}"))) - 1
     value = round(value, -place) + 0.0
     magnitude = math.floor(math.log10(max(abs(value), uncertainty)))
-    if -4 < magnitude < 6:
+    if -4 < magnitude < 6 or (beside and "e" not in rounded(beside, uncertainty)):
         return f"{value:.{max(0, -place)}f}"
     return f"{value / 10.0**magnitude:.{max(0, magnitude - place)}f}e{magnitude}"
 
@@ -94,7 +94,7 @@ def quoted(line: Mapping[str, Any]) -> dict[str, str]:
     if None in points:
         return dict.fromkeys(("mean", "sd", *keys), "-")
     usual = min(line["sd"] or math.inf, 2 * half_width(line)) or line["sd"]
-    shown = {"mean": rounded(line["mean"], line["sd"] or usual), "sd": rounded(line["sd"], line["sd"])}
+    shown = {"mean": rounded(line["mean"], line["sd"] or usual), "sd": rounded(line["sd"], line["sd"], line["mean"])}
     if "probabilities" in line:
         return shown | {key: f"{value:.0f}" for key, value in zip(keys, points, strict=True)}
     gaps = np.diff(points)

@@ -20,6 +20,7 @@ from retrodict.numerics.rows import thinned
 from retrodict.posterior import Location, as_options, as_problem, frame
 from retrodict.problem.dataset import Dataset
 from retrodict.problem.problem import Problem
+from retrodict.problem.settings import check_type
 from retrodict.report.progress import with_notebook_bar
 from retrodict.runtime.context import silent
 from retrodict.studies.parallel import LOADING, each
@@ -100,6 +101,7 @@ def calibrate(
 
     With `simulate_with`, the data come from another problem, which shows what a wrong assumption would cost.
     """
+    check_type(fits, int, "The number of fits")
     if not MIN_FITS <= fits <= MAX_FITS:
         raise ProblemError(f"The number of fits is {fits}. Ask for {MIN_FITS} to {MAX_FITS:,}.")
     problem, settings = as_problem(problem), as_options({"ess": _ESS, **options})

@@ -125,8 +125,9 @@ def _regression_basis(result: Result, on: Sequence[str], count: int) -> Floats |
     if set(names) >= set(result.setup.prior.labels):
         return None
     draws = np.array([thinned(result.reported[name].ravel(), count) for name in names])
-    for name in np.array(names)[~np.isfinite(draws).all(1)]:
-        raise ProblemError(f"{name} is not a finite number at every draw. Ask about another quantity.")
+    for name, x in zip(names, draws, strict=True):
+        if not np.isfinite(x).all():
+            raise ProblemError(f"{name} is not a finite number at every draw. Ask about another quantity.")
     draws = (draws - draws.mean(1, keepdims=True)) / (draws.std(1, keepdims=True) + 1e-300)
     degrees = [degree for degree in (2, 3) if _DRAWS_PER_TERM * math.comb(len(names) + degree, degree) <= count]
     return linalg.orth(monomials(draws.T, max(degrees, default=1)), rcond=1e-9)

@@ -104,8 +104,9 @@ def set_up_for_scoring(problem: Problem) -> Setup:
 
 def _point(prior: Prior, given: Mapping[str, float]) -> Values:
     check_settable(prior, given)
-    for name in [name for name, x in given.items() if not np.isfinite(x)]:
-        raise ProblemError(f"The value given for {name} is {given[name]}. Give a finite number.")
+    for name, x in given.items():
+        if not np.isfinite(x):
+            raise ProblemError(f"The value given for {name} is {x}. Give a finite number.")
     point = values_given(prior, {**prior.starts, **given}, np.zeros((1, prior.dimension)))
     if not np.all(prior.allowed(point)):
         raise ProblemError(f"The values {_shown(prior, point)} do not meet `require`. Set others, or loosen it.")

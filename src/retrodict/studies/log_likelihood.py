@@ -56,7 +56,8 @@ class LogLikelihood:
     def __call__(self, values: Mapping[str, ArrayLike]) -> Array:
         shape, flat = self._flattened(values)
         totals = np.full(size_of(flat), -np.inf)
-        for allowed, found in self._where_allowed(self._total_table, flat, self._function.batch_size()):
+        allowed, found = self._where_allowed(self._total_table, flat, self._function.batch_size())
+        if allowed.any():
             totals[allowed] = found[:, 0]
         return totals.reshape(shape)[()]
 
@@ -70,17 +71,16 @@ class LogLikelihood:
             raise ProblemError(f"There is no gradient, since {self._why_no_gradient}. Smooth it with logistic(...).")
         shape, flat = self._flattened(values)
         totals, table = np.full(size_of(flat), -np.inf), np.empty((size_of(flat), self._prior.dimension))
-        for allowed, found in self._where_allowed(
-            self._gradient_table, flat, self._function.batch_size(with_gradient=True)
-        ):
+        allowed, found = self._where_allowed(self._gradient_table, flat, self._function.batch_size(with_gradient=True))
+        if allowed.any():
             totals[allowed], table[allowed] = found[:, 0], found[:, 1:]
         table[totals == -np.inf] = np.nan
         table = table.reshape(*shape, self._prior.dimension)
-        slopes = {name: table[..., self._places[name]][()] for name in values}
-        slopes |= {
-            name: slopes[name].reshape(*shape, *own) for name, own in self._prior.shapes.items() if name in values
+        derivatives = {name: table[..., self._places[name]][()] for name in values}
+        derivatives |= {
+            name: derivatives[name].reshape(*shape, *own) for name, own in self._prior.shapes.items() if name in values
         }
-        return totals.reshape(shape)[()], slopes
+        return totals.reshape(shape)[()], derivatives
 
     def close(self) -> None:
         """End a simulator's workers, as dropping this object does too. A later call starts them again."""
@@ -95,22 +95,24 @@ class LogLikelihood:
 
     def _where_allowed(
         self, compute: Callable[[Values], Floats], values: Values, batch_size: int
-    ) -> list[tuple[Array, Floats]]:
-        """The draws that are finite and meet `require`, with their results; nothing if there are none."""
+    ) -> tuple[Array, Floats]:
+        """Which draws are finite and meet `require`, and the results for those."""
         allowed = np.isfinite(self._prior.as_table(values)).all(1) & self._prior.allowed(values)
         if not allowed.any():
-            return []
+            return allowed, np.empty(0)
         values = take(values, allowed)
         found = in_batches(compute, batch_size, values)
         while self._refines_at_best(values, found[:, 0]):
             found = in_batches(compute, batch_size, values)
-        return [(allowed, found)]
+        return allowed, found
 
     def _refines_at_best(self, values: Values, totals: Floats) -> bool:
         """Whether the function has changed, after a check of its error at the best of these draws if one is due."""
-        if not self._refined_at or not totals[best := totals.argmax()] > self._best_checked + _MUCH_BETTER:
+        best = totals.argmax()
+        if not self._refined_at or not totals[best] > self._best_checked + _MUCH_BETTER:
             return False
-        predictor, is_accurate = self._refined_at(point := take(values, [best]))
+        point = take(values, [best])
+        predictor, is_accurate = self._refined_at(point)
         if not is_accurate:
             message = "Even at its finest, the solver's error may move the posterior. `evaluate` gives its size."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
@@ -162,7 +164,8 @@ class LogLikelihood:
             if x.shape[-len(own) :] != own:
                 raise ProblemError(f"{name} has the shape {x.shape}, but that must end in {own}.")
             return x.reshape(*x.shape[: -len(own)], len(self.labels[name]))
-        if self._is_array(name) and x.ndim and x.shape[-1] != len(labels := self.labels[name]):
+        if self._is_array(name) and x.ndim and x.shape[-1] != len(self.labels[name]):
+            labels = self.labels[name]
             raise ProblemError(
                 f"{name} has the shape {x.shape}, but its last axis must hold {len(labels)}: {listing(labels)}."
             )

@@ -8,9 +8,9 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, as_completed, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 
@@ -27,19 +27,22 @@ LOADING = threading.Lock()
 
 
 def each(work: Callable[[Any], Outcome], items: Sequence[Any], context: Context, task: str) -> list[Outcome]:
-    """`work` on every item, in order, on the context's executor, cluster or local processes."""
-    outcomes: list[Outcome] = []
-    with _workers(context) as (client, stack):
-        for outcome in _outcomes(work, items, context, client, stack):
-            outcomes.append(outcome)
+    """`work` on every item, in order. A worker that is lost ends it all."""
+    outcomes: dict[int, Outcome] = {}
+    with closing(as_finished(work, items, context, goes_on=False)) as finished:
+        for index, outcome in finished:
+            outcomes[index] = cast(Outcome, outcome)
             context.progress(task, len(outcomes), len(items))
-    return outcomes
+    return [outcomes[index] for index in range(len(items))]
 
 
 def as_finished(
-    work: Callable[[Any], Outcome], items: Sequence[Any], context: Context
+    work: Callable[[Any], Outcome], items: Sequence[Any], context: Context, goes_on: bool = True
 ) -> Generator[tuple[int, Outcome | None], None, None]:
-    """As `each`, but with the index of each item as it ends, and None for one that kills the worker that takes it."""
+    """Each item's index and outcome as it ends, from the context's executor, cluster or local processes.
+
+    If the work `goes_on`, an item that kills the worker that takes it has the outcome None.
+    """
     with _workers(context) as (client, stack):
         if executor := context.executor or (client and client.get_executor(pure=False)):
             futures = {executor.submit(_Portable(work), item): index for index, item in enumerate(items)}
@@ -47,13 +50,16 @@ def as_finished(
                 stack.callback(_settle, futures)
             for future in as_completed(futures):
                 error = None if future.cancelled() else future.exception()
-                yield futures.pop(future), None if error and is_killed_worker(error) else future.result()
+                is_fatal = goes_on and error and is_killed_worker(error)
+                yield futures.pop(future), None if is_fatal else future.result()
         elif context.workers > 1 and len(items) > 1 and _can_be_sent(work):
             waiting = deque(range(len(items)))
             while waiting:
                 suspects = yield from _until_broken(work, items, waiting, min(context.workers, len(items)))
                 for suspect in suspects:  # One death ends the whole pool, so each is tried again by itself.
                     if (yield from _until_broken(work, items, deque([suspect]), 1)):
+                        if not goes_on:
+                            raise BrokenExecutor("a process died twice on the same fit")
                         yield suspect, None
         else:
             yield from enumerate(map(work, items))
@@ -81,7 +87,8 @@ def _workers(context: Context) -> Iterator[tuple[Any, ExitStack]]:
     """Any Dask client, and a stack for what must end with the work."""
     # Threads that each set the warnings filters aside and put them back can leave the wrong ones.
     with warnings.catch_warnings(), ExitStack() as stack:
-        if client := connect(context.scheduler) if context.scheduler and not context.executor else None:
+        client = connect(context.scheduler) if context.scheduler and not context.executor else None
+        if client:
             stack.callback(disconnect, client)
         try:
             yield client, stack
@@ -89,18 +96,6 @@ def _workers(context: Context) -> Iterator[tuple[Any, ExitStack]]:
             if is_killed_worker(error) or isinstance(error, BrokenExecutor | CancelledError) or is_lost(client):
                 raise workers_lost(error, context.scheduler, client, "then repeat the command") from None
             raise
-
-
-def _outcomes(work: Callable[[Any], Any], items: Sequence[Any], context: Context, client: Any, stack: ExitStack) -> Any:
-    if context.executor:
-        futures = [context.executor.submit(_Portable(work), item) for item in items]
-        stack.callback(_settle, futures)
-        return (future.result() for future in futures)
-    if client:
-        return (future.result() for future in client.map(_Portable(work), items, pure=False))
-    if context.workers > 1 and _can_be_sent(work):
-        return _local_pool(context.workers, stack).map(work, items)
-    return map(work, items)
 
 
 def _can_be_sent(work: Callable[[Any], Any]) -> bool:

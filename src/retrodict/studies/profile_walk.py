@@ -55,7 +55,7 @@ def likelihood_alone(target: Target, held: int | None = None) -> Objective:
     return objective
 
 
-def climb(objective: Objective, starts: Floats, floors: Floats | float = -np.inf) -> Searches:
+def maximise(objective: Objective, starts: Floats, floors: Floats | float = -np.inf) -> Searches:
     """A search is given up when it only creeps, or cannot hope to pass its floor."""
 
     def is_promising(searches: Searches) -> np.ndarray:
@@ -77,7 +77,8 @@ class Walk:
         self.label, self._plain, prior = label, target, target.prior
         self.held, self._scale = prior.dimension, _Scale.of(reported)
         if label in prior.labels:
-            alone = draws * (np.arange(prior.dimension) == (axis := prior.labels.index(label)))
+            axis = prior.labels.index(label)
+            alone = draws * (np.arange(prior.dimension) == axis)
             if np.allclose(prior.reported(prior.values(alone))[label], reported, rtol=0, atol=1e-6 * np.ptp(reported)):
                 self.held = axis
         self._draws = draws if self.is_own_axis else np.column_stack([draws, self._scale.to_axis(reported)])
@@ -109,9 +110,8 @@ class Walk:
         predictor = replace(
             plain, function=lambda z: plain.function(z[:, :-1]), log_likelihood=None, least_squares=None, is_local=True
         )
-        parts: dict[str, Any] = {field.name: getattr(target, field.name) for field in fields(target)} | {
-            "predictor": predictor
-        }
+        parts: dict[str, Any] = {field.name: getattr(target, field.name) for field in fields(target)}
+        parts["predictor"] = predictor
         self._objective = objective = likelihood_alone(_Penalised(**parts, quantity=self._quantity), self.held)
         # Tied to the others, the noise's axes can no longer be stepped by themselves.
         objective.signal, objective.noise = np.union1d(objective.signal, objective.noise), objective.noise[:0]
@@ -138,8 +138,8 @@ class Walk:
         places = side * ((side * along).max() + np.append(0, np.geomspace(1e-3, 1e12, 300)))
         with np.errstate(all="ignore"):
             x, known = self.values(places), self.values(along)
-            slopes = np.abs(np.append(np.inf, np.diff(x) / np.diff(places)))
-            is_new = slopes > 1e-7 * np.minimum(np.ptp(known), np.abs(x)) * self.is_own_axis
+            derivatives = np.abs(np.append(np.inf, np.diff(x) / np.diff(places)))
+            is_new = derivatives > 1e-7 * np.minimum(np.ptp(known), np.abs(x)) * self.is_own_axis
             is_near = np.abs(x - np.median(known)) < REACH * np.ptp(known)
             is_near &= ~((x > 0) & (x < known.min() / REACH)) & np.isfinite(x)
         return float(places[max(np.argmin(np.append(is_new & is_near, False)) - 1, 0)])
@@ -188,7 +188,7 @@ class Walk:
             (before, after), gap = roots[i : i + 2], along[i + 1] - along[i]
             if gap < (1e-7 if np.isfinite(before + after) else 1e-3) * self._spread:
                 continue
-            # Two points of like height may have a valley between them.
+            # Two points of like likelihood may have a valley between them.
             if abs(after - before) > _ROOT_STEP or min(along[i + 1], high) - max(along[i], low) > self._spread / 10:
                 places.append(along[i] + gap / 2)
                 continue
@@ -218,20 +218,20 @@ class Walk:
         """Climb from the starts, and keep the best point at each place."""
         known = dict(zip(self.z[:, self.held].tolist(), self.log_likelihood, strict=True))
         floors = np.array([known.get(place, -np.inf) for place in starts[:, self.held].tolist()])
-        ends = climb(self._objective, starts, floors)
-        z, heights = ends["z"], np.fmax(ends["log_density"], -np.inf)
-        is_stuck = (ends["predicted_gain"] > 10 * NOTABLE) & (heights > floors + NOTABLE)
+        ends = maximise(self._objective, starts, floors)
+        z, scores = ends["z"], np.fmax(ends["log_density"], -np.inf)
+        is_stuck = (ends["predicted_gain"] > 10 * NOTABLE) & (scores > floors + NOTABLE)
         for i in np.flatnonzero(is_stuck & (ends["num_stalls"] > 0)):  # At a wall or a kink.
             z[i] = cross_entropy(self._objective, z[i], self._draws)
-            heights[i] = self._objective.log_density(z[[i]])[0]
+            scores[i] = self._objective.log_density(z[[i]])[0]
         if isinstance(target := self._objective.target, _Penalised):
             with np.errstate(all="ignore"):  # A value that the priors do not allow is only approached.
-                heights[~(np.abs(target.pull(z, self._objective.predict(z))) < _MOST_PULL)] = -np.inf
-        is_fresh = np.append(self._is_fresh, heights > floors + NOTABLE)
-        z, heights = np.vstack([self.z, z]), np.append(self.log_likelihood, heights)
-        order = np.lexsort([-heights, z[:, self.held]])
+                scores[~(np.abs(target.pull(z, self._objective.predict(z))) < _MOST_PULL)] = -np.inf
+        is_fresh = np.append(self._is_fresh, scores > floors + NOTABLE)
+        z, scores = np.vstack([self.z, z]), np.append(self.log_likelihood, scores)
+        order = np.lexsort([-scores, z[:, self.held]])
         kept = order[np.unique(z[order, self.held], return_index=True)[1]]
-        self.z, self.log_likelihood, self._is_fresh = z[kept], heights[kept], is_fresh[kept]
+        self.z, self.log_likelihood, self._is_fresh = z[kept], scores[kept], is_fresh[kept]
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from retrodict.results.result import Result
 from retrodict.results.units import unit_of
 from retrodict.runtime.context import Context
 from retrodict.runtime.threads import one_blas_thread
-from retrodict.studies.profile_walk import NOTABLE, REACH, ROOTS, Walk, climb, likelihood_alone
+from retrodict.studies.profile_walk import NOTABLE, REACH, ROOTS, Walk, likelihood_alone, maximise
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -130,8 +130,9 @@ def _labels(result: Result, names: Sequence[str]) -> list[str]:
             return "it does not vary continuously over the posterior"
         return None
 
-    for label in [label for label in result.labels(names) if fault(label)]:
-        raise ProblemError(f"{label} has no profile, since {fault(label)}. Quote its posterior.")
+    for label in result.labels(names):
+        if reason := fault(label):
+            raise ProblemError(f"{label} has no profile, since {reason}. Quote its posterior.")
     usable = [label for label in prior.labels if not fault(label)]
     labels = (
         list(dict.fromkeys(result.labels(names))) or [x for x in usable if "[" not in x] or usable[:_MOST_BY_DEFAULT]
@@ -150,10 +151,11 @@ class _Profiler:
         draws = np.clip(self.prior.to_z(take(result.values, index)), -1e6, 1e6)
         self.least = self.prior.as_table(result.values).min(0)
         self._refine(draws[:1])
-        if not np.isfinite(scores := self.target.log_likelihood(draws)).any():
+        scores = self.target.log_likelihood(draws)
+        if not np.isfinite(scores).any():
             raise ProblemError("The model gives no number at the posterior's draws. Fit again.")
         self.best, self.top = draws[scores.argmax()], -np.inf
-        self._climb(draws[np.argsort(-scores)[:_NUM_STARTS]])
+        self._maximise(draws[np.argsort(-scores)[:_NUM_STARTS]])
         self.walks: list[Walk] = []
         for label in labels:
             context.progress("Starting the profiles", len(self.walks), len(labels))
@@ -181,18 +183,21 @@ class _Profiler:
 
     def _refine(self, points: Floats) -> bool:
         """Whether the solver had to be made finer at one of the points."""
+        if not self.prepared.refined_at:
+            return False
         before = self.target
-        for z in points if self.prepared.refined_at else ():
-            assert self.prepared.refined_at
+        for z in points:
             predictor, is_accurate = self.prepared.refined_at(self.prior.values(z[None]))
             self.is_accurate &= is_accurate
             if predictor.seconds > self.target.predictor.seconds:
                 self.target = replace(self.target, predictor=predictor)
         return self.target is not before
 
-    def _climb(self, starts: Floats) -> None:
-        ends = climb(objective := likelihood_alone(self.target), starts)
-        if ends["log_density"][best := np.fmax(ends["log_density"], -np.inf).argmax()] > self.top:
+    def _maximise(self, starts: Floats) -> None:
+        objective = likelihood_alone(self.target)
+        ends = maximise(objective, starts)
+        best = np.fmax(ends["log_density"], -np.inf).argmax()
+        if ends["log_density"][best] > self.top:
             self.best, self.top = ends["z"][best], ends["log_density"][best]
         values = self.prior.as_table(self.prior.values(self.best[None]))
         for axis in [axis for axis in objective.noise if 0 < values[0, axis] < self.least[axis] / REACH]:
@@ -209,7 +214,7 @@ class _Profiler:
             if not self._refine(np.array([self.best, *(z for walk in self.walks for z in self._outermost(walk))])):
                 break
             self.top = -np.inf
-            self._climb(self.best[None])
+            self._maximise(self.best[None])
             for walk in self.walks:
                 walk.use(self.target)
                 walk.start_again()
@@ -238,9 +243,10 @@ class _Profiler:
             num_moving = sum([walk.step(self.top) for walk in self.walks])
             self.context.progress("Profiling", len(self.walks) - num_moving, len(self.walks))
             highest = max(self.walks, key=lambda walk: walk.log_likelihood.max())
-            if (height := highest.log_likelihood.max()) > self.top + NOTABLE:
-                self.best, self.top = highest.z[highest.log_likelihood.argmax(), : self.prior.dimension], height
-                self._climb(self.best[None])
+            index = highest.log_likelihood.argmax()
+            if highest.log_likelihood[index] > self.top + NOTABLE:
+                self.best, self.top = highest.z[index, : self.prior.dimension], highest.log_likelihood[index]
+                self._maximise(self.best[None])
                 for walk in self.walks:
                     walk.include(self.best)
             elif not num_moving:
@@ -253,11 +259,11 @@ class _Profiler:
         return walk.z[np.flatnonzero(roots <= max(ROOTS[95] + 0.01, roots.min()))[[0, -1]], : self.prior.dimension]
 
     def _points(self, walk: Walk) -> Columns:
-        z, heights = (x[np.isfinite(walk.log_likelihood)] for x in (walk.z, walk.log_likelihood))
+        z, scores = (x[np.isfinite(walk.log_likelihood)] for x in (walk.z, walk.log_likelihood))
         parameters = {f"at_{name}": x for name, x in self.prior.reported(self.prior.values(z)).items()}
         return {
             "value": walk.values(z[:, walk.held]),
-            "log_likelihood": heights + self.prior.log_allowed_mass,
+            "log_likelihood": scores + self.prior.log_allowed_mass,
             **parameters,
         }
 

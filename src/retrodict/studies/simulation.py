@@ -53,11 +53,13 @@ def simulate(problem: Problem | Location, truth: Mapping[str, Any] | None = None
     """
     problem = as_problem(problem)
     truth = by_element(problem, truth, "truth")
-    made, datasets = make_data(design := design_of(problem), truth, Options(seed=seed).context())
+    design = design_of(problem)
+    made, datasets = make_data(design, truth, Options(seed=seed).context())
     shared = {block: dataset for block, dataset in enumerate(datasets) if design.model.shares_table(block)}
     tables = {block: _as_in_file(design, {block: x}) for block, x in enumerate(datasets) if block not in shared}
     if shared:
-        tables |= dict.fromkeys(shared, table := _as_in_file(design, shared))
+        table = _as_in_file(design, shared)
+        tables |= dict.fromkeys(shared, table)
         problem = design.model.with_shared_table(problem, table)
     blocks = [replace(data, file=tables[block], sheet=None, table=None) for block, data in enumerate(problem.data)]
     return Simulation(made, problem.replace(data=blocks))
@@ -118,7 +120,8 @@ def by_element(problem: Problem, given: Mapping[str, Any] | None, place: str) ->
     numbers = dict(given or {})
     for name, shape in problem.shapes().items():
         if isinstance(numbers.get(name), list | tuple | np.ndarray):
-            if (array := np.array(numbers.pop(name), object)).shape != shape:
+            array = np.array(numbers.pop(name), object)
+            if array.shape != shape:
                 raise ProblemError(f"{place}: {name} has the shape {list(array.shape)}. Give it {list(shape)}.")
             numbers = dict(zip(element_labels(name, shape), array.ravel(), strict=True)) | numbers
     check_type(numbers, Mapping[str, float], place)
@@ -127,15 +130,18 @@ def by_element(problem: Problem, given: Mapping[str, Any] | None, place: str) ->
 
 def check_settable(prior: Prior, given: Mapping[str, float]) -> None:
     settable = {*prior.labels, *(name for name, unknown in prior.unknowns.items() if unknown.spec)}
-    for name in set(given) - settable:
-        raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{choices(name, sorted(settable))}")
+    for name in given:
+        if name not in settable:
+            hint = choices(name, sorted(settable))
+            raise ProblemError(f"A value is given for {name!r}, which is not a parameter.{hint}")
 
 
 def _allowed_values(prior: Prior, truth: Mapping[str, float], rng: Generator) -> Values:
     """One draw of the unknowns that are not given, such that all together meet `require`."""
     check_settable(prior, truth)
     for _ in range(1 if set(truth) >= set(prior.labels) else _ATTEMPTS_TO_MEET_REQUIRE):
-        if np.all(prior.allowed(values := values_given(prior, truth, prior.sample(rng, 1)))):
+        values = values_given(prior, truth, prior.sample(rng, 1))
+        if np.all(prior.allowed(values)):
             return values
     raise ProblemError(f"The values given for {listing(truth)} do not meet `require`. Choose others, or loosen it.")
 
@@ -188,7 +194,8 @@ def _as_in_file(design: Setup, datasets: Mapping[int, Dataset]) -> dict[str, np.
     problem, data = design.problem, design.problem.data[block]
     observed = _observed(data)
     table = open_table(data, problem, design.resolver, [name for name in dataset.columns if name not in observed])
-    if not (is_shared := design.model.shares_table(block)):
+    is_shared = design.model.shares_table(block)
+    if not is_shared:
         table = table.take(kept_rows(table, data, problem, design.resolver))
     keys = {name: header_of(name, data) for name in (*dataset.columns, *data.columns)}
     texts = {table.position(keys[n]) for n, column in dataset.columns.items() if is_text(column) and n not in observed}

@@ -108,7 +108,8 @@ def sweep(
     for value, variant in zip(values, variants, strict=True):
         with located(f"At {setting} = {value}"):
             posteriors.append(fit(variant, **options))
-        errors += [_relative_error(posteriors[-1], *compared)] if compared else []
+        if compared:
+            errors.append(_relative_error(posteriors[-1], *compared))
     first = made[0].truth if made else {}
     shared = {name: x for name, x in first.items() if all(simulation.truth[name] == x for simulation in made)}
     return Sweep(setting, values, posteriors, errors, shared)

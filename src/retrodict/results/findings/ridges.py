@@ -101,9 +101,8 @@ def product_text(names: Sequence[str], powers: Sequence[float] | Floats) -> str:
 def sum_text(terms: Sequence[str], weights: Floats) -> str:
     """Scaled so that the first term has the weight 1."""
     pairs = zip(terms, weights / weights[0], strict=True)
-    return "".join(f" {'+' if w > 0 else '-'} {_unless_one('{}*', w)}{term}" for term, w in pairs)[3:].replace(
-        "*1/", "/"
-    )
+    text = "".join(f" {'+' if w > 0 else '-'} {_unless_one('{}*', w)}{term}" for term, w in pairs)
+    return text.removeprefix(" + ").replace("*1/", "/")
 
 
 def _unless_one(form: str, weight: float) -> str:

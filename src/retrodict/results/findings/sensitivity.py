@@ -47,15 +47,17 @@ def check_sensitivity(result: Result, excused: Collection[str]) -> list[Finding]
     unknowns = [unknown for unknown in scalable if unknown.name not in tied][:_MOST_PRIORS]
     names = sorted((name for name in result.reported if name not in excused), key=lambda name: "[" in name)
     draws = {name: result.reported[name].ravel()[index] for name in names[:_MOST_QUANTITIES] if unknowns}
-    if not (draws := {name: x for name, x in draws.items() if np.isfinite(x).all()}):
+    draws = {name: x for name, x in draws.items() if np.isfinite(x).all()}
+    if not draws:
         return []
     table = np.array(list(draws.values()))
     below = (table <= np.quantile(table, _LEVELS, axis=1)[..., None]).astype(float)
     values, ess = take(result.values, index), float(min(result.summary["ess_target"], len(index)))
-    shifts = [max(found) for u in unknowns if (found := list(_shifts(result, u, values, draws, below, ess)))]
-    shifts.sort(reverse=True)
-    more = f" {len(shifts) - _MOST_FINDINGS} other priors matter too." if len(shifts) > _MOST_FINDINGS else ""
-    return [Finding("prior_sensitive", x.message + more * (x is shifts[0])) for x in shifts[:_MOST_FINDINGS]]
+    options = [list(_shifts(result, unknown, values, draws, below, ess)) for unknown in unknowns]
+    messages = [shift.message for shift in sorted(map(max, filter(None, options)), reverse=True)]
+    if len(messages) > _MOST_FINDINGS:
+        messages[0] += f" {len(messages) - _MOST_FINDINGS} other priors matter too."
+    return [Finding("prior_sensitive", message) for message in messages[:_MOST_FINDINGS]]
 
 
 def _shifts(
