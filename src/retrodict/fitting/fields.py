@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.optimise.objective import Objective
+from retrodict.engines.optimise.objective import Objective, affordable
 from retrodict.errors import Finding
 from retrodict.inference.setup import Setup, assemble
 from retrodict.inference.target import Target, reported
@@ -23,7 +23,7 @@ from retrodict.runtime.context import Context
 
 MOST_OMITTED = 0.05
 """Of the variance of the noise, or of a reported quantity. More would widen an interval by over 2.5%."""
-_NUM_DRAWS, _MOST_EXPERIMENTS = 8, 32
+_NUM_DRAWS, _MOST_DRAWS, _MOST_EXPERIMENTS = 8, 128, 32
 _SLOWEST_FALL = 0.6  # Of the variance, from one octave of frequencies to the next.
 _SLIGHT, _FAR = 0.01, 0.4  # Beyond the range: as a share of it, and of the margin in which the sines fade out.
 
@@ -58,7 +58,9 @@ def terms_needed(
 
 def _effect(target: Target, z: Floats, axes: np.ndarray, rng: Generator) -> Floats:
     """The variance that those axes' prior gives to each observation's residuals, and then to what is reported."""
-    prior, some, sizes = target.prior, thinned(z, _NUM_DRAWS), [o.size for o in target.likelihood.observations]
+    # From a few draws, the ratio of two such effects can miss a shortfall, or ask for fifty times too many terms.
+    some = thinned(z, affordable(target, 0.5, _NUM_DRAWS, _MOST_DRAWS))
+    prior, sizes = target.prior, [o.size for o in target.likelihood.observations]
     moved = some.copy()
     moved[:, axes] += rng.standard_normal((len(some), len(axes)))
     with np.errstate(all="ignore"):
