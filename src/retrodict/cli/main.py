@@ -1,6 +1,7 @@
 """Runs one command, and turns each way of ending into a message and an exit status."""
 
 import errno
+import gc
 import importlib
 import io
 import os
@@ -29,7 +30,10 @@ def _run(argv: Sequence[str] | None) -> int:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     module, name = arguments.handler
     try:
-        return getattr(importlib.import_module(f"retrodict.cli.{module}"), name)(arguments)
+        handler = getattr(importlib.import_module(f"retrodict.cli.{module}"), name)
+        if argv is None:  # Collecting what the libraries hold, at exit above all, is a tenth of a quick fit.
+            gc.freeze()
+        return handler(arguments)
     except ProblemError as error:
         return _stop(str(error), BAD_INPUT)
     except KeyboardInterrupt as interrupt:

@@ -42,9 +42,12 @@ class Target:
     def model_axes(self) -> np.ndarray:
         return np.arange(self.prior.dimension) if self.predictor.has_correction else self.likelihood.model_axes
 
-    def predict(self, z: Floats) -> Floats:
-        """(draw, term). Each row counts as one model run."""
-        predictions = self.predictor.function(z)
+    def predict(self, z: Floats, values: Values | None = None) -> Floats:
+        """(draw, term). Each row counts as one model run. The `values` of `z`, if they are at hand, can save time."""
+        if values and self.predictor.forward and self.likelihood.probes:
+            predictions = self.likelihood.run(self.predictor.forward, values, count=len(z))
+        else:
+            predictions = self.predictor.function(z)
         self.predictor.count(np.asarray(np.isnan(predictions).any(-1)))
         return predictions
 

@@ -102,7 +102,8 @@ class Sites(NamedTuple):
         precision = product(both[:, :, :size], back.swapaxes(1, 2))
         coupling = both[:, :, size:] - product(precision, found.slopes[:, :, size:])
         parts = groups.effects(shared, own), times(back, found.gradient), precision, coupling, found.weighting
-        return cls(shared, own, *map(finite, parts))
+        # With the groups last in memory too, each product of small matrices is several times quicker.
+        return cls(shared, own, *(np.ascontiguousarray(finite(part)) for part in parts))
 
     def conditional(self, groups: Groups, shared: Floats) -> Normal:
         """At `shared` (..., axis), whose leading axes broadcast with those of the sites."""

@@ -16,7 +16,7 @@ from retrodict.engines.gibbs.conditionals import Normal, Sites, inverse_root
 from retrodict.engines.gibbs.groups import Groups
 from retrodict.engines.gibbs.proposals import CrankNicolson, Warped
 from retrodict.engines.gibbs.search import find_mode, linearised
-from retrodict.engines.nuts.diagnostics import assess
+from retrodict.engines.nuts.diagnostics import assess, mixing
 from retrodict.inference.engine import Draws
 from retrodict.language.arrays import Floats
 from retrodict.runtime.context import Context
@@ -59,6 +59,11 @@ def sample_groups(groups: Groups, context: Context) -> Draws | None:
                 seen = np.concatenate([run[..., groups.shared] for run in runs], 1)[:, :-5]
                 state = state | made["last"] | {"shared_move": list(Warped.fitted(np.concatenate(seen)))}
             z = np.concatenate(runs, 1).reshape(NUM_JOINED, -1, target.dimension)
+            # What is shared mixes slowest, and is far quicker to judge than every group.
+            least = min((mixing(z[..., axis]).ess for axis in groups.shared), default=np.inf)
+            if least < context.ess and done * context.ess / least < most:
+                goal = min(math.ceil(done * min(1.03 * context.ess / least, 2.5)), most)
+                continue
             found = assess(target, z, context.ess, lambda z: {}, context.rng("assess", goal))
             if not found.growth:
                 return Draws(
@@ -70,7 +75,7 @@ def sample_groups(groups: Groups, context: Context) -> Draws | None:
                 )
             if done * found.growth > 3 * most:
                 return None
-            goal = max(min(math.ceil(min(1.15 * found.growth, 2.5) * done), most), done + 1)
+            goal = max(min(math.ceil(min(1.08 * found.growth, 2.5) * done), most), done + 1)
     return None
 
 

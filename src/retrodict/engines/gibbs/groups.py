@@ -80,7 +80,7 @@ class Groups:
     def effects(self, shared: Floats, own: Floats) -> Floats:
         """Like `own`, but centred: pooled values on the scale on which their prior is closest to normal."""
         prior, z = self.target.prior, self.z(shared, own)
-        effects, values = z[..., self.own], prior.values(z) if prior.is_pooled else {}
+        effects, values = np.take(z, self.own, -1), prior.values(z) if prior.is_pooled else {}
         for index, unknown in enumerate(u for u in prior.unknowns.values() if u.groups is not None):
             if unknown.spec and (unknown.needs or unknown.copula):
                 effects[..., index, :] = straightened(unknown.spec.name, values[unknown.name], np)
@@ -102,10 +102,10 @@ class Groups:
         target, likelihood, z = self.target, self.target.likelihood, self.z(shared, own)
 
         def scored(z: Floats) -> list[Floats]:
-            predictions, allowed = np.full((len(z), likelihood.num_terms), np.nan), target.allowed(z)
+            values, allowed = target.prior.values(z), target.allowed(z)
+            predictions = np.full((len(z), likelihood.num_terms), np.nan)
             if allowed.any():
-                predictions[allowed] = target.predict(z[allowed])
-            values = target.prior.values(z)
+                predictions[allowed] = target.predict(z[allowed], values if allowed.all() else None)
             each = self.sums(likelihood.each("log_density", values, predictions))
             found = [np.where((each < np.inf) & allowed[:, None], each, -np.inf)]
             return [*found, likelihood.each("residual", values, predictions)] if with_residuals else found

@@ -76,7 +76,8 @@ def cross_entropy(objective: Objective, point: Floats, draws: Floats) -> Floats:
     rng, count = np.random.default_rng(0), max(64, 8 * len(point))
     movable = np.isin(np.arange(len(point)), [*objective.signal, *objective.noise])
     offsets, centre, highest = (draws - draws.mean(0)) * movable, point, objective.log_density(point[None])[0]
-    for _ in range(affordable(objective.target, 0.5 / count, 0, 60)):
+    num_rounds = affordable(objective.target, 0.5 / count, 0, 60)
+    for _ in range(num_rounds if 4 * num_rounds >= len(point) else 0):  # In fewer, the cloud would barely shrink.
         cloud = centre + rng.standard_normal((count, len(offsets))) @ offsets / len(offsets) ** 0.5
         scores = objective.log_density(cloud)
         best = np.argsort(-scores, kind="stable")[: count // 4]
