@@ -1,85 +1,38 @@
-"""Growth curves with `--each`, against lmfit. Usage: python benchmarks/batch.py [CURVES] [SEED]"""
+"""Growth curves with `--each`, against lmfit."""
 
-import csv
-import resource
-import sys
-import tempfile
-from pathlib import Path
-
+import measure
 import numpy as np
-from measure import HERE, header, python, retrodict, row
+import problems
 
-PEER_CURVES = 20
-PROBLEM = """
-[parameters]
-r = "loguniform(0.05, 3)"
-K = "uniform(0, 3)"
-h = "uniform(0, 24)"
-s = "loguniform(0.001, 0.1)"
-
-[[data]]
-file = "curves.csv"
-wide = { keep = ["t"], names = "well", values = "od" }
-observe = ["od ~ normal(K/(1 + exp(-r*(t - h))), s)"]
-"""
+COUNTS, PEER_CURVES = (100, 1000), 20
 
 
-def write_curves(folder, count, seed):
-    """Returns each well's true r, K and h. Fewer curves are the first of more."""
-    t = np.arange(0, 24.1, 0.5)
-    truths = np.random.default_rng(seed).uniform([0.3, 0.6, 8], [0.9, 1.5, 14], (count, 3))
-    r, K, h = truths.T[:, :, None]
-    od = K / (1 + np.exp(-r * (t - h))) + np.random.default_rng(seed + 1).normal(0, 0.01, (count, len(t)))
-    wells = [f"W{i + 1}" for i in range(count)]
-    folder.mkdir()
-    np.savetxt(
-        folder / "curves.csv", np.column_stack([t, od.T]), "%.4f", ",", header=",".join(["t", *wells]), comments=""
-    )
-    (folder / "growth.toml").write_text(PROBLEM)
-    return dict(zip(wells, truths, strict=True))
-
-
-def cpu_seconds():
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-
-def ours(folder, count, seed):
-    truths, before = write_curves(folder, count, seed), cpu_seconds()
-    run = retrodict("fit", folder / "growth.toml", "--each", "well", "--out", folder / "out", "--seed", seed)
-    with open(folder / "out" / "fits.csv", encoding="utf-8") as file:
-        fits = [fit for fit in csv.DictReader(file) if fit["converged"] == "True"]
-    ess = sum(min(float(fit[f"{name}_ess"]) for name in "rKhs") for fit in fits)
-    inside = [
-        float(fit[f"{name}_q05"]) < truth < float(fit[f"{name}_q95"])
-        for fit in fits
-        for name, truth in zip("rKh", truths[fit["well"]], strict=True)
-    ]
-    cpu = cpu_seconds() - before
-    row(
-        "retrodict",
-        count,
-        len(fits),
-        run.seconds,
-        cpu,
-        round(ess / run.seconds),
-        round(ess / cpu),
-        f"{np.mean(inside):.1%}",
-    )
-    return run.seconds, cpu, ess
-
-
-def main(count=1000, seed=1):
-    header("Tool", "Curves", "Converged", "Seconds", "CPU seconds", "ESS/s", "ESS/CPU s", "In the 90% interval")
-    with tempfile.TemporaryDirectory() as scratch:
-        few = ours(Path(scratch, "few"), count // 10, seed)
-        seconds, cpu, ess = ours(Path(scratch, "many"), count, seed)
-        write_curves(Path(scratch, "peer"), PEER_CURVES, seed)
-        peer = python(HERE / "peers" / "growth_lmfit.py", Path(scratch, "peer", "curves.csv"), seed).json
+def race_batches(scratch, seed):
+    """Ours includes start-up, every stored fit and the report."""
+    columns = ["Tool", "Curves", "Converged", "Seconds", "CPU seconds", "ESS/s", "ESS/CPU s", "In the 90% interval"]
+    measure.header(*columns)
+    (few, _), (many, ess) = (_ours(scratch / f"curves-{count}", count, seed) for count in COUNTS)
+    problems.growth_curves(scratch, np.random.default_rng(seed), PEER_CURVES)
+    peer = measure.python(measure.HERE / "peers" / "growth_lmfit.py", scratch / "data.csv", seed).json
     rates = [peer["ess"] / peer[key] for key in ("seconds", "cpu")]
-    row("lmfit", PEER_CURVES, "", peer["seconds"], peer["cpu"], *map(round, rates), "")
-    print(f"\nESS: {ess / seconds / rates[0]:.0f}x lmfit's a second, and {ess / cpu / rates[1]:.0f}x a CPU second.")
-    print(f"Ten times the curves: {seconds / few[0]:.1f}x the time, and {cpu / few[1]:.1f}x the CPU time.")
+    measure.row("lmfit", PEER_CURVES, "", peer["seconds"], peer["cpu"], *map(round, rates), "")
+    by_time, by_cpu = ess / many.seconds / rates[0], ess / many.cpu_seconds / rates[1]
+    print(f"\nESS: {by_time:.0f}x lmfit's a second, and {by_cpu:.0f}x a CPU second.")
+    print(f"Ten times the curves take {many.seconds / few.seconds:.1f}x the time.")
 
 
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+def _ours(folder, count, seed):
+    folder.mkdir()
+    truths = problems.growth_curves(folder, np.random.default_rng(seed), count)
+    options = ["--each", "well", "--out", folder / "out", "--seed", seed, "--json"]
+    run = measure.retrodict("fit", folder / "problem.toml", *options)
+    fits = {fit["labels"]["well"]: fit["parameters"] for fit in run.json["fits"] if fit.get("converged")}
+    ess = sum(min(line["ess"] for line in lines.values()) for lines in fits.values())
+    inside = [
+        lines[name]["q05"] < truth < lines[name]["q95"]
+        for well, lines in fits.items()
+        for name, truth in truths[well].items()
+    ]
+    times = run.seconds, run.cpu_seconds
+    measure.row("retrodict", count, len(fits), *times, *(round(ess / x) for x in times), f"{np.mean(inside):.1%}")
+    return run, ess

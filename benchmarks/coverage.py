@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import measure
 import numpy as np
 from scipy.integrate import solve_ivp
 
@@ -88,7 +89,7 @@ def report(name: str, methods: list[str], count: int) -> None:
         covered, seconds = np.mean((low <= truths) & (truths <= high)), (time.process_time() - start) / count
         ratio = "" if np.isnan(solver_width) else f"{width / solver_width:.3f}"
         cells = [name, method, f"{covered:.1%}", f"{width:.4f}", ratio, f"{converged.sum():.0f}", f"{seconds:.2f}"]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        measure.row(*cells)
 
 
 def main() -> None:
@@ -97,10 +98,8 @@ def main() -> None:
     parser.add_argument("--problems", nargs="+", choices=STUDIES, default=list(STUDIES))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     options = parser.parse_args()
-    print(
-        f"| Problem | Method | Covered | Median width | Of the solver's | Converged of {options.count} | CPU s a fit |"
-    )
-    print("|---" * 7 + "|")
+    columns = ["Problem", "Method", "Covered", "Median width", "Of the solver's", f"Converged of {options.count}"]
+    measure.header(*columns, "CPU s a fit")
     for name in options.problems:
         report(name, options.methods, options.count)
 

@@ -3,8 +3,8 @@
 import sys
 
 import measure
-import meshio
 import numpy as np
+from features import write_square
 
 sys.path.insert(0, str(measure.HERE / "peers"))
 from membrane_metropolis import NOISE, SENSORS, Membrane
@@ -45,29 +45,26 @@ observe = ["z ~ normal(u, {NOISE})"]
 
 def square(folder, cells):
     folder.mkdir()
-    line, number = np.linspace(0, 1, cells + 1), np.arange((cells + 1) ** 2).reshape(cells + 1, -1)
-    points = np.stack(np.meshgrid(line, line, [0.0], indexing="ij"), -1).reshape(-1, 3)
-    quads = np.stack([number[:-1, :-1], number[1:, :-1], number[1:, 1:], number[:-1, 1:]], -1).reshape(-1, 4)
-    meshio.write(folder / "square.vtu", meshio.Mesh(points, [("quad", quads)]))
+    write_square(folder, cells)
     return folder / "problem.toml"
 
 
 def time_large_fields(scratch, seed, sizes=(10_000, 100_000)):
     """The mesh has as many nodes as the field has terms. The time is the whole command's, with its stored draws."""
     measure.header("Field unknowns", "Nodes", "Readings", "Runs", "Rank", "Seconds", "GB")
-    wells = scratch / "wells.csv"
+    wells, heads = scratch / "wells.csv", scratch / "heads.csv"
     np.savetxt(wells, np.random.default_rng(seed).uniform(0.03, 0.97, (300, 2)), "%.4f", ",", header="x,y", comments="")
     for terms in sizes:
         problem = square(scratch / f"aquifer-{terms}", int(np.ceil(terms**0.5)) - 1)
-        if not (heads := scratch / "heads.csv").exists():
+        if not heads.exists():
             problem.write_text(AQUIFER.format(terms=terms, file=wells.as_posix()))
             measure.retrodict("simulate", problem, "--seed", seed, "--out", heads)
         problem.write_text(AQUIFER.format(terms=terms, file=heads.as_posix()))
         run = measure.fit(problem, seed, "--engine", "laplace")
         summary = run.json
         assert not any("stopped short" in finding["message"] for finding in summary["findings"])
-        sizes = f"{terms:,}", f"{summary['model']['nodes']:,}", summary["num_readings"]
-        measure.row(*sizes, summary["model_runs"], summary["diagnostics"]["rank"], run.seconds, run.gigabytes)
+        counts = f"{terms:,}", f"{summary['model']['nodes']:,}", summary["num_readings"]
+        measure.row(*counts, summary["model_runs"], summary["diagnostics"]["rank"], run.seconds, run.gigabytes)
 
 
 def race_membrane(scratch, seed, peer_seconds):

@@ -1,7 +1,6 @@
 """The B-PINN against DeepXDE: CPU seconds on one core, to the same error in the parameters."""
 
 import json
-import resource
 import subprocess
 
 import measure
@@ -17,11 +16,11 @@ def compare_networks(names, scratch, seed, peer_python):
     columns = ["Ours, CPU s", "Our error, sd", "Peer's CPU s in all", "Its last error, sd", "Its CPU s to our error"]
     measure.header("Problem", *columns, "Ratio")
     for name in names:
-        (folder := scratch / name).mkdir()
+        folder = scratch / name
+        folder.mkdir()
         truth = NETWORKS[name](folder, np.random.default_rng(seed))
-        before = _children_seconds()
-        summary = measure.fit(folder / "problem.toml", seed, "--workers", 1).json
-        ours = _children_seconds() - before
+        run = measure.fit(folder / "problem.toml", seed, "--workers", 1)
+        summary, ours = run.json, run.cpu_seconds
         if not summary["converged"]:
             raise RuntimeError(f"{name} did not converge: {summary['findings']}")
         means, sds = (np.array([summary["parameters"][each][key] for each in truth]) for key in ("mean", "sd"))
@@ -34,8 +33,3 @@ def compare_networks(names, scratch, seed, peer_python):
         seconds = history[stays.argmax() if stays.any() else -1, 0]
         outcome = (seconds, f"{seconds / ours:.1f}x") if stays.any() else ("never", f"over {seconds / ours:.1f}x")
         measure.row(name, ours, own, history[-1, 0], errors[-1], *outcome)
-
-
-def _children_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime

@@ -64,6 +64,18 @@ def groups(folder, rng, count):
     return {"mean": 0.5, "spread": 0.1, "sigma": 0.3}
 
 
+def growth_curves(folder, rng, count):
+    """A plate reader's wide table, with true values for each well. Fewer curves are the first of more."""
+    t, table, truths = np.arange(0, 24.1, 0.5), {}, {}
+    for well in (f"W{i + 1}" for i in range(count)):
+        r, K, h = rng.uniform([0.3, 0.6, 8], [0.9, 1.5, 14])
+        table[well], truths[well] = rng.normal(K / (1 + np.exp(-r * (t - h))), 0.01), {"r": r, "K": K, "h": h}
+    priors = {"r": "loguniform(0.05, 3)", "K": "uniform(0, 3)", "h": "uniform(0, 24)", "s": "loguniform(0.001, 0.1)"}
+    wide = {"wide": {"keep": ["t"], "names": "well", "values": "od"}}
+    write(folder, {"t": t, **table}, "od ~ normal(K/(1 + exp(-r*(t - h))), s)", block=wide, parameters=priors)
+    return truths
+
+
 def decay(folder, rng, rows, model=None):
     t = np.linspace(0, 4, rows).round(6)
     sections = {"model": model} if model else {"define": {"u": "a*exp(-k*t)"}}
@@ -145,10 +157,10 @@ def oral_doses(folder, rng, subjects):
     return {"ka_pop": 1.5, "CL_pop": 2.8, "V": 32, "ka_sd": 0.4, "CL_sd": 0.25, "sigma": 0.1}
 
 
-def phenobarbital(folder, rng):
-    """After Grasela and Donn (1985): 59 newborns get a loading dose and one every 12 hours, and have few readings."""
+def phenobarbital(folder, rng, subjects=59):
+    """After Grasela and Donn (1985): newborns get a loading dose and one every 12 hours, and have few readings."""
     rows = []
-    for subject in range(1, 60):
+    for subject in range(1, subjects + 1):
         weight, times = round(rng.lognormal(np.log(1.35), 0.4), 1), 12.0 * np.arange(rng.integers(3, 17))
         effects = rng.multivariate_normal([0, 0], np.outer([0.24, 0.16], [0.24, 0.16]) * [[1, 0.6], [0.6, 1]])
         clearance, volume = np.exp([-4.95, 0.4] + np.log(weight / 1.5) * np.array([1.1, 0.9]) + effects)

@@ -33,9 +33,8 @@ def race(names, scratch, seed, own_data):
             shutil.copytree(own_data / name, folder, dirs_exist_ok=True)
         problem, script, tables = folder / "problem.toml", measure.HERE / "peers" / script, sorted(folder.glob("*.csv"))
         # Short runs are repeated, and the middle one counts.
-        peer = _middle(
-            measure.python(script, *tables, *[seed] * (name != "pumping")) for _ in range(5 if name == "pumping" else 1)
-        )
+        words, repeats = (tables, 5) if name == "pumping" else ([*tables, seed], 1)
+        peer = _middle(measure.python(script, *words) for _ in range(repeats))
         ours = _middle(measure.fit(problem, seed + i, *options) for i in range(1 if name == "yang" else 3))
         _line(name, ours.seconds, _ess(ours.json, counted), ours.gigabytes, peer.seconds, peer.json)
         if name == "pumping":
