@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from retrodict.errors import Finding
-from retrodict.inference.costs import is_worth_emulating
+from retrodict.inference.costs import LONG_FOR_EQUATIONS, LONG_FOR_SIMULATOR, is_worth_emulating
 from retrodict.inference.engine import Draws
 from retrodict.inference.error import Discrepancy, derived
 from retrodict.inference.model import Failures, Prepared, Review, Scope
@@ -44,8 +44,9 @@ _LEAST_SOLVED = 0.9  # The share of draws that both refinements must solve, for 
 _LOOSE = 0.25  # The refinement for an ODE whose readings are rough. It nearly halves the steps.
 _MOST_MOVES = 3  # To other branches. Each costs a whole fit.
 _NUM_TRIED = 256  # Draws from the prior, for the causes of failures and for their steps.
-_CAP, _MOST_CAPPED, _LEAST_TO_CAP = 5000, 0.03, 6
-"""The steps of a solve at the first refinement; the share of the prior that may be lost so; and the least unknowns."""
+_CAP, _MOST_CAPPED = 5000, 0.03
+"""The steps of a solve at the first refinement, and the share of the prior that may be lost so."""
+_MANY_RATES = 6
 _NUM_POINTS = 256  # Over the domain, at which a forward problem is checked.
 
 
@@ -71,7 +72,8 @@ class SolverFit:
     @cached_property
     def target(self) -> Target:
         likelihood, gradient = self.scope.likelihood, None
-        is_slow = is_worth_emulating(self._seconds, len(likelihood.model_axes))
+        long = LONG_FOR_SIMULATOR if self._has_many_rates else LONG_FOR_EQUATIONS
+        is_slow = is_worth_emulating(self._seconds, len(likelihood.model_axes), long)
         predictor = Predictor.of(self._forward, likelihood, self.context, seconds=self._seconds, is_slow=is_slow)
         if self.solver.backend.has_derivatives:
             seconds = self._seconds * max(self._directions.num_lanes, costs.USUAL_LANES / self.solver.num_solves)
@@ -143,8 +145,7 @@ class SolverFit:
         Wide priors on many rates hold some that oscillate a million times. The review lifts the cap if there is doubt.
         """
         backend, prior = self.solver.backend, self.scope.prior
-        is_wide = len(self.scope.likelihood.model_axes) >= _LEAST_TO_CAP and self._is_varied and not backend.meshed
-        if not (is_wide and isinstance(backend, TimeIntegration) and self.scope.likelihood.num_readings):
+        if not (self._has_many_rates and isinstance(backend, TimeIntegration) and self.scope.likelihood.num_readings):
             return self
         count = int(np.clip(costs.STEP_COUNT / self._seconds, 16, _NUM_TRIED))
         values = prior.values(prior.sample(np.random.default_rng(0), count))
@@ -193,6 +194,12 @@ class SolverFit:
     def _is_varied(self) -> bool:
         """Whether the readings depend on unknowns through the equations."""
         return bool(self.solver.places and len(self.solver.request.points))
+
+    @property
+    def _has_many_rates(self) -> bool:
+        """Whether it is an ODE with so many unknowns that its prior holds many regimes, which defeat an emulator."""
+        is_ode = not self.solver.backend.meshed and isinstance(self.solver.backend, TimeIntegration)
+        return is_ode and self._is_varied and len(self.scope.likelihood.model_axes) >= _MANY_RATES
 
     def _forward(self, values: Values, xp: Namespace) -> list[Array]:
         if xp is np:

@@ -65,8 +65,9 @@ def test_standard_stiff_problems_match_scipy(name, monkeypatch):
         rtol=1e-11,
         atol=1e-16,
     ).y
-    for most_unrolled in (jacobian._MOST_UNROLLED, 0):  # The sparse LU, and then the banded one.
-        monkeypatch.setattr(jacobian, "_MOST_UNROLLED", most_unrolled)
+    for limit in (None, "_MOST_UNROLLED", "_MOST_ENTRIES"):  # The sparse LU written out, then looped; the banded one.
+        if limit:
+            monkeypatch.setattr(jacobian, limit, 0)
         ode = as_solved(rates, first, times[-1])
         for refinement, tolerance in [(1, 1e-3), (30, 2e-6)]:
             found = [ode(state, t=times, refinement=refinement)[0] for state in rates]

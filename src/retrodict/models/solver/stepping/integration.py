@@ -1,7 +1,7 @@
 """Adaptive time integration: which method takes each solve, and with what tolerances.
 
-Every solve begins with the explicit method. One that proves stiff, or fails, is solved again by the implicit method,
-and then with a tighter tolerance. Absolute tolerances follow each component's own size, whatever its units.
+Every solve begins with the explicit method. One that proves stiff, or fails, goes to the implicit method, and then
+to a tighter tolerance. Absolute tolerances follow each component's own size, whatever its units.
 """
 
 import copy
@@ -22,9 +22,9 @@ from retrodict.models.solver.shared.backend import Backend, Request
 from retrodict.models.solver.shared.batch import MAX_LANES, SolveBatch, side_by_side
 from retrodict.models.solver.shared.form import Form
 from retrodict.models.solver.shared.stages import SemiDiscrete, Wiring
+from retrodict.models.solver.stepping.handover import Handover
 from retrodict.models.solver.stepping.integrator import Attempt, Integrator
-from retrodict.models.solver.stepping.schedule import Schedule
-from retrodict.models.solver.stepping.stepper import (
+from retrodict.models.solver.stepping.records import (
     CHATTERS,
     GAVE_UP,
     NUM_STEPS,
@@ -34,6 +34,7 @@ from retrodict.models.solver.stepping.stepper import (
     STATUS,
     STIFF,
 )
+from retrodict.models.solver.stepping.schedule import Schedule
 from retrodict.models.solver.stepping.system_code import SystemCode
 from retrodict.models.solver.stepping.tableaux import RODAS5P, TSIT5, Tableau
 from retrodict.numerics.rows import size_of, take
@@ -52,6 +53,8 @@ _CAUSES = {
     RESTLESS: "The system never comes to rest: it grows without end, or keeps oscillating.",
 }
 _MOST_EXPLICIT = 50  # Times the usual steps. Stiffness can hide from its test, as when rounding holds the state still.
+_LEFT_TO_DO = 0.5  # Of the implicit method's steps, when it takes over from the explicit one.
+_EXPLODED = 1e9  # Times a component's typical size. Steps that get too short there have met a pole.
 _USUAL_STEPS = 60  # Of the implicit method, before a trial has shown how many are needed.
 _STEP_GROWTH = 0.4  # Steps grow as this power of the refinement, for a method of order 5.
 _MOST_GROWTH = 7  # At the first refinement, a step exceeds the last by at most so many times its length.
@@ -80,10 +83,15 @@ class _Trial:
 
     sizes: Floats
     num_steps: float
-    method: Tableau = RODAS5P
+    explicit_share: float = 0.0
+    """Of those steps."""
     spreads: Floats | None = None
     """The range of each component that varies little about an offset, and infinity for the others."""
     offsets: Floats | None = None
+
+    @property
+    def method(self) -> Tableau:
+        return TSIT5 if self.explicit_share == 1 else RODAS5P
 
 
 class TimeIntegration(Backend):
@@ -178,7 +186,9 @@ class TimeIntegration(Backend):
             self._num_steps(self._trial, each, refinement) * integrator.step_seconds[each]
             for each in integrator.methods
         ]
-        return (min(options) if self._trial.method is TSIT5 else options[-1]) / costs.USUAL_LANES
+        share = self._trial.explicit_share
+        seconds = share * min(options) + (1 - share) * options[-1]
+        return seconds * (costs.WITH_HANDOVER if integrator.needs.handover else 1) / costs.USUAL_LANES
 
     def can_refine_to(self, refinement: float) -> bool:
         if not super().can_refine_to(refinement):
@@ -262,28 +272,39 @@ class TimeIntegration(Backend):
 
     def _run(
         self, values: Values, refinement: float, trial: _Trial, threads: Threads, tied: int = 1
-    ) -> tuple[Floats, Floats, Tableau]:
-        """The answers, the record of each draw in each experiment, and the last method that was needed."""
+    ) -> tuple[Floats, Floats, np.ndarray]:
+        """The answers; the record of each draw in each experiment; and whether its last attempt was explicit."""
         numbers, num_solves = self._code.leaves.table(values), self.request.num_solves
         answers = np.empty((len(numbers), len(self.request.points)))
         records = np.zeros((len(numbers) * num_solves, PEAKS + 3 * len(trial.sizes)))
+        handovers = np.empty((len(records), 0 if self.meshed else Handover.row_size(len(trial.sizes))))
+        outputs = {"answers": answers, "records": records, "handovers": handovers}
         # Lanes of one experiment go together, as they share their readings and their stops.
         jobs = np.arange(len(records)).reshape(-1, num_solves).T.reshape(-1, tied)
         attempts = (
             self._attempts(values, refinement, trial, tied) if self._is_moving else self._fixed(refinement, trial, tied)
         )
+        is_explicit = np.zeros(len(records), bool)
         for make in attempts:
             before = records[jobs[:, 0], STATUS]
-            (attempt := make()).run(jobs, numbers, answers, records, threads)
+            (attempt := make()).run(jobs, numbers, outputs, threads)
+            is_explicit[jobs] = attempt.method.is_explicit
             if not records[:, STATUS].any():
                 break
-            after, steps = records[jobs[:, 0], STATUS], records[jobs[:, 0], NUM_STEPS]
-            # What both methods give up on, as at a pole, a tighter tolerance only takes longer to give up on.
-            is_lost = (before == GAVE_UP) & (after == GAVE_UP)
-            is_lost |= (steps > (self.most_steps or np.inf)) & (not attempt.method.is_explicit)
-            if not len(jobs := jobs[(after >= STIFF) & ~is_lost]):
+            after = records[jobs[:, 0]]
+            is_lost = self._is_lost(before, after, attempt.method, trial)
+            if not len(jobs := jobs[(after[:, STATUS] >= STIFF) & ~is_lost]):
                 break
-        return answers, records, attempt.method
+        return answers, records, is_explicit
+
+    def _is_lost(self, before: Floats, records: Floats, method: Tableau, trial: _Trial) -> np.ndarray:
+        """The solves that a further attempt would only take longer to give up on. `before` are their last statuses."""
+        is_capped = records[:, NUM_STEPS] > (self.most_steps or _MAX_STEPS)
+        if not method.is_explicit:
+            return is_capped | ((before == GAVE_UP) & (records[:, STATUS] == GAVE_UP))
+        has_exploded = (records[:, PEAKS : PEAKS + len(trial.sizes)] > _EXPLODED * trial.sizes).any(1)
+        is_measured = trial.spreads is not None
+        return (records[:, STATUS] == GAVE_UP) & has_exploded & ~is_capped & is_measured
 
     def _attempts(self, values: Values, refinement: float, trial: _Trial, tied: int) -> list[Callable[[], Attempt]]:
         """Each is made when it is first needed."""
@@ -295,8 +316,9 @@ class TimeIntegration(Backend):
         # Where stability limits an ODE's explicit steps, their number says nothing of the implicit method's.
         is_unknown = trial.method is TSIT5 and not self.meshed
         implicit = seconds.get(RODAS5P, np.inf) * (min(2 * _USUAL_STEPS / trial.num_steps, 1) if is_unknown else 1)
-        tables |= {"typical": trial.sizes, "patience": implicit / integrator.step_seconds[TSIT5]}
-        usual = max(tables["patience"], self._num_steps(trial, TSIT5, refinement))
+        worth = implicit / integrator.step_seconds[TSIT5]
+        tables |= {"typical": trial.sizes, "patience": worth * (_LEFT_TO_DO if integrator.needs.handover else 1)}
+        usual = max(worth, self._num_steps(trial, TSIT5, refinement))
         tables["most_explicit"] = np.inf if self.meshed or trial.spreads is None else _MOST_EXPLICIT * usual
         tables["max_steps"] = self.most_steps or _MAX_STEPS
         tables["measures_ranges"] = trial.spreads is None
@@ -324,7 +346,7 @@ class TimeIntegration(Backend):
     @cached_property
     def _trial(self) -> _Trial:
         for guess in (1.0, 1e-15):
-            solved, method = self._measured(self.request.middle, np.full(len(self.form.components), guess))
+            solved, is_explicit = self._measured(self.request.middle, np.full(len(self.form.components), guess))
             if (peaks := np.hsplit(solved[:, PEAKS:], 3)[0].max(0, initial=0)).any():
                 break
         sizes = np.where(peaks > 0, peaks, peaks[peaks > 0].min(initial=1.0))
@@ -336,14 +358,16 @@ class TimeIntegration(Backend):
         has_offset = (spreads > _STILL * np.abs(offsets)) & (spreads < _LITTLE * np.abs(offsets))
         ranges = np.where(has_offset, spreads, np.inf), np.where(has_offset, offsets, 0.0)
         if not len(solved):
-            return _Trial(sizes, _USUAL_STEPS, RODAS5P, *ranges)
-        return _Trial(sizes, solved[:, NUM_STEPS].mean(), method, *ranges)
+            return _Trial(sizes, _USUAL_STEPS, 0.0, *ranges)
+        steps = solved[:, NUM_STEPS]
+        return _Trial(sizes, steps.mean(), steps[is_explicit].sum() / steps.sum(), *ranges)
 
-    def _measured(self, values: Values, sizes: Floats) -> tuple[Floats, Tableau]:
-        """The records of the experiments that could be solved, with their ranges."""
+    def _measured(self, values: Values, sizes: Floats) -> tuple[Floats, np.ndarray]:
+        """The records of the experiments that could be solved, with their ranges; and which were explicit."""
         with np.errstate(all="ignore"):
-            _, records, method = self._run(values, _TRIAL_REFINEMENT, _Trial(sizes, _USUAL_STEPS), Threads())
-        return records[records[:, STATUS] == SOLVED], method
+            _, records, is_explicit = self._run(values, _TRIAL_REFINEMENT, _Trial(sizes, _USUAL_STEPS), Threads())
+        is_solved = records[:, STATUS] == SOLVED
+        return records[is_solved], is_explicit[is_solved]
 
 
 def _offsets(records: Floats) -> tuple[Floats, Floats]:

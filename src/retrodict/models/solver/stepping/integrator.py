@@ -17,6 +17,7 @@ from retrodict.models.solver.stepping.doses import Doses
 from retrodict.models.solver.stepping.events import Events
 from retrodict.models.solver.stepping.history import History
 from retrodict.models.solver.stepping.jacobian import BandLu, SparseLu
+from retrodict.models.solver.stepping.records import PAUSED, STATUS
 from retrodict.models.solver.stepping.step import NUM_PER_COMPONENT, NUM_VECTORS
 from retrodict.models.solver.stepping.stepper import Needs, stepper
 from retrodict.models.solver.stepping.system_code import SystemCode, stencil_width
@@ -25,6 +26,7 @@ from retrodict.models.solver.stepping.triggers import Triggers
 from retrodict.models.solver.stepping.windows import Windows
 
 _LARGEST_MATRIX = 6_000_000  # Entries, each as wide as the lanes. With eight it takes 0.4 GB in each thread.
+_LEAST_TO_PAUSE = 16  # Blocks. With fewer, another call costs more than their idle lanes do.
 
 
 class _Linked(NamedTuple):
@@ -43,14 +45,23 @@ class Attempt(NamedTuple):
     work_size: int
     seconds: float
     """For a block."""
+    can_pause: bool
 
-    def run(self, jobs: np.ndarray, numbers: Floats, answers: Floats, records: Floats, threads: Threads) -> None:
-        """`jobs` are (group, tied lane)."""
-        if num_spare := -len(jobs) % (WIDTH // jobs.shape[1]):
-            jobs = np.concatenate([jobs, jobs[[-1] * num_spare]])
+    def run(self, jobs: np.ndarray, numbers: Floats, outputs: Mapping[str, Floats], threads: Threads) -> None:
+        """`jobs` are (group, tied lane). `outputs` are the tables that the stepper writes."""
         system = self.system.given({"numbers": numbers, "num_numbers": numbers.shape[1]})
-        arguments = self.arguments.given({"system": system, "jobs": jobs, "answers": answers, "records": records})
-        self.kernel.run(arguments, jobs.size // WIDTH, self.work_size, self.seconds, threads)
+        arguments = self.arguments.given({"system": system, **outputs})
+        while len(jobs):
+            filled = jobs
+            if num_spare := -len(jobs) % (WIDTH // jobs.shape[1]):
+                filled = np.concatenate([jobs, jobs[[-1] * num_spare]])
+            num_blocks = filled.size // WIDTH
+            may_pause = self.can_pause and num_blocks >= _LEAST_TO_PAUSE
+            own = arguments.given({"jobs": filled, "may_pause": may_pause})
+            self.kernel.run(own, num_blocks, self.work_size, self.seconds, threads)
+            if not may_pause:
+                break
+            jobs = jobs[outputs["records"][jobs[:, 0], STATUS] == PAUSED]
 
 
 class Integrator:
@@ -70,11 +81,12 @@ class Integrator:
             self._shared["num_watched_points"] = num_points
             self._end += self._watcher.scratch_size(code.num_switches, num_points)
         count = {role: len(code.system.variables.get(role, ())) for role in ("were", "dosed", "delays")}
-        self._needs = Needs(self._watcher, count["were"] > 0, count["dosed"] > 0, count["delays"] > 0, rests)
+        self.needs = Needs(self._watcher, count["were"] > 0, count["dosed"] > 0, count["delays"] > 0, rests)
+        self.needs = self.needs._replace(handover=not (any(self.needs) or code.form.axes))
         scratches = {
-            "triggers": self._needs.triggers and Triggers.scratch_size(wiring.size, count["were"]),
-            "cycle": self._needs.doses and Doses.scratch_size(wiring.size),
-            "history": self._needs.history and History.scratch_size(count["delays"]),
+            "triggers": self.needs.triggers and Triggers.scratch_size(wiring.size, count["were"]),
+            "cycle": self.needs.doses and Doses.scratch_size(wiring.size),
+            "history": self.needs.history and History.scratch_size(count["delays"]),
             "anchor": rests and wiring.size,
         }
         for name, size in scratches.items():
@@ -92,7 +104,7 @@ class Integrator:
         if self._linear.num_entries > _LARGEST_MATRIX:
             return [TSIT5]
         # On the way to rest every system turns stiff, unless a delay keeps the steps short.
-        return [RODAS5P] if self._needs.rest and not self._needs.history else [TSIT5, RODAS5P]
+        return [RODAS5P] if self.needs.rest and not self.needs.history else [TSIT5, RODAS5P]
 
     @cached_property
     def step_seconds(self) -> dict[Tableau, float]:
@@ -111,9 +123,8 @@ class Integrator:
         """`tables` has further arguments for the system and the stepper."""
         linked = self._linked.get(method) or self._link(method)
         arguments = linked.arguments.given({**tables, "tied": tied, "leaders": np.arange(WIDTH) // tied * tied})
-        return Attempt(
-            method, linked.kernel, arguments, self._system_arguments.given(tables), linked.work_size, tables["seconds"]
-        )
+        system, can_pause = self._system_arguments.given(tables), self.needs.handover and not tables["measures_ranges"]
+        return Attempt(method, linked.kernel, arguments, system, linked.work_size, tables["seconds"], can_pause)
 
     @cached_property
     def _system(self) -> Kernel:
@@ -133,5 +144,5 @@ class Integrator:
             kernel, (own, end) = Kernel(self._linear.module(self.wiring)), self._linear.arguments(end)
             found |= {name: kernel.address(name) for name in ("factor", "solve")}
             found["linear"] = kernel.arguments.given(self._shared | own)
-        kernel = stepper(method, self._needs)  # type: ignore[arg-type]
+        kernel = stepper(method, self.needs)  # type: ignore[arg-type]
         return self._linked.setdefault(method, _Linked(kernel, kernel.arguments.given(found), system_at + end))

@@ -6,10 +6,10 @@ makes the matrix more nearly diagonal.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,8 +22,11 @@ from retrodict.models.solver.shared.stages import Stage, Wiring
 from retrodict.models.solver.stepping.system_code import HAS_JACOBIAN, SECOND_INPUT, SystemCode
 
 _MOST_UNROLLED = 8000  # Operations of a sparse LU that are written out. Compiling them takes about a second.
+_MOST_ENTRIES = 5000  # Of the factors of a sparse LU, whose substitutions are always written out.
 _NARROW = 12  # The loops across a band up to this wide are written out.
 _TIME_TANGENT = Name("tangent:time")
+_Entries: TypeAlias = Iterator[tuple[tuple[int, int], Value]]
+"""Of shift*I - J, by row and column. The code of each is written as it is asked for."""
 
 
 def _finite(value: Value) -> Value:
@@ -33,7 +36,10 @@ def _finite(value: Value) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class SparseLu:
-    """For an ODE: symbolic derivatives, and Gaussian elimination in Markowitz's order, each operation written out."""
+    """For an ODE: symbolic derivatives, and Gaussian elimination in Markowitz's order.
+
+    Each operation is written out or, where that would be too much code, looked up in a table.
+    """
 
     system: SystemCode
     held: Sequence[set[int]]
@@ -52,7 +58,7 @@ class SparseLu:
             for column in columns:
                 down[column].add(row)
         pivots, count = [], 0
-        while across and count <= _MOST_UNROLLED:
+        while across and count <= _MOST_ENTRIES:
             pivot = min(across, key=lambda k: len(across[k]) * len(down[k]))
             rows, columns = down[pivot], across.pop(pivot)
             for row in rows:
@@ -60,8 +66,8 @@ class SparseLu:
             for column in columns:
                 down[column] = (down[column] | rows) - {column, pivot}
             pivots.append((pivot, sorted(rows), sorted(columns)))
-            count += (len(rows) + 1) * (len(columns) + 1)
-        return cls(system, held, pivots) if count <= _MOST_UNROLLED else None
+            count += len(rows) + len(columns) + 1
+        return cls(system, held, pivots) if count <= _MOST_ENTRIES else None
 
     @cached_property
     def _slots(self) -> dict[tuple[int, int], int]:
@@ -80,10 +86,16 @@ class SparseLu:
     @property
     def operations(self) -> tuple[int, int]:
         """About how many a factorisation takes, and a solve."""
-        return 2 * sum((len(rows) + 1) * (len(columns) + 1) for _, rows, columns in self.pivots), len(self._slots)
+        return 2 * self._num_updates, len(self._slots)
+
+    @property
+    def _num_updates(self) -> int:
+        return sum((len(rows) + 1) * (len(columns) + 1) for _, rows, columns in self.pivots)
 
     def arguments(self, start: int) -> tuple[dict[str, Any], int]:
-        return {"matrix_at": start}, start + len(self._slots)
+        shapes = [(len(rows), len(columns)) for _, rows, columns in self.pivots]
+        targets = [self._slots[row, column] for _, rows, columns in self.pivots for row in rows for column in columns]
+        return {"matrix_at": start, "shapes": shapes, "targets": targets}, start + len(self._slots)
 
     def module(self, wiring: Wiring) -> Module:
         module = Module()
@@ -109,12 +121,25 @@ class SparseLu:
             tangents(rates, {**still, form.clock: ONE, **self.system.system.delayed}, or_differences=True)
         ):
             in_time[row] = _finite(writer(tree))
-        entries = defaultdict[tuple[int, int], Value](lambda: code.cast(0.0, REALS))
-        for row, (rate, held) in enumerate(zip(rates, self.held, strict=True)):
-            for column in sorted(held):
-                (partial_derivative,) = tangents([rate], {form.components[column]: ONE}, or_differences=True)
-                entries[row, column] = -_finite(writer(partial_derivative))
-            entries[row, row] = entries[row, row] + work[SECOND_INPUT]
+        entries = self._entries(writer, work[SECOND_INPUT])
+        if self._num_updates <= _MOST_UNROLLED:
+            self._write_elimination(matrix, entries)
+        else:
+            self._write_looped_elimination(matrix, entries)
+
+    def _entries(self, writer: Writer, shift: Value) -> _Entries:
+        components, rates = self.system.form.components, self.system.hoisted[self.system.system.rates[-1]].results
+        for column, component in enumerate(components):
+            rows = [row for row, held in enumerate(self.held) if column in held]
+            derivatives = tangents([rates[row] for row in rows], {component: ONE}, or_differences=True)
+            for row, derivative in zip(rows, derivatives, strict=True):
+                entry = -_finite(writer(derivative))
+                yield (row, column), entry + shift if row == column else entry
+            if column not in rows:
+                yield (column, column), shift
+
+    def _write_elimination(self, matrix: Memory, given: _Entries) -> None:
+        entries = defaultdict(lambda: matrix.code.cast(0.0, REALS), given)
         for pivot, rows, columns in self.pivots:
             matrix[self._slots[pivot, pivot]] = inverse = 1.0 / entries[pivot, pivot]
             for column in columns:
@@ -123,6 +148,28 @@ class SparseLu:
                 matrix[self._slots[row, pivot]] = multiple = entries[row, pivot] * inverse
                 for column in columns:
                     entries[row, column] = entries[row, column] - multiple * entries[pivot, column]
+
+    def _write_looped_elimination(self, matrix: Memory, given: _Entries) -> None:
+        """In the slots, each pivot is followed by the rest of its column and then of its row."""
+        code, empty = matrix.code, dict(self._slots)
+        for entry, value in given:
+            matrix[empty.pop(entry)] = value
+        for slot in empty.values():
+            matrix[slot] = 0.0
+        shapes, targets = code.array("shapes", WHOLE), code.array("targets", WHOLE)
+        first, done = code.variable(0, WHOLE), code.variable(0, WHOLE)
+        for number in code.range(len(self.pivots)):
+            pivot, num_rows, num_columns = matrix + first.value, shapes[number * 2], shapes[number * 2 + 1]
+            pivot[0] = inverse = 1.0 / pivot[0]
+            below, beside = pivot + 1, pivot + (num_rows + 1)
+            for row in code.range(num_rows):
+                below[row] = multiple = below[row] * inverse
+                own = targets + done.value
+                for column in code.range(num_columns):
+                    target = matrix + own[column]
+                    target[0] = target[0] - multiple * beside[column]
+                done.value = done.value + num_columns
+            first.value = first.value + num_rows + num_columns + 1
 
 
 class BandLu:

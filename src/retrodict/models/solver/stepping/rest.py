@@ -22,6 +22,6 @@ class Rest:
         step.copy(step.new, self.anchor, moves)
         self.anchored_at.update(moves, time)
         self.num_moves.update(moves & is_free, self.num_moves.value + 1.0)
-        most = (code.argument("round") * _MOST_MOVES).convert("sitofp", REAL)
+        most = step.real("round") * _MOST_MOVES
         is_still = time - self.anchored_at.value >= code.argument("still_for", REAL)
         return accepted & is_still, self.num_moves.value > most

@@ -77,6 +77,10 @@ class Step:
     def call(self, name: str, array: Memory) -> None:
         _call(self.code, self.system, name, array)
 
+    def real(self, name: str) -> Value:
+        """An argument, in every lane."""
+        return self.code.cast(self.code.argument(name, REAL), REALS)
+
     @property
     def switches(self) -> Memory:
         return _switches(self.system)
@@ -218,6 +222,19 @@ class Step:
     def of_leader(self, value: Value) -> Value:
         leaders = self.code.array("leaders", WHOLES)[0]
         return self.code.lanes([value[leaders[lane]] for lane in range(WIDTH)])
+
+    def tied(self, value: Value) -> Value:
+        """As `of_leader`, at no cost where no lanes are tied."""
+        found = self.code.variable(value)
+        with self.code.when(self.code.argument("tied") > 1):
+            found.value = self.of_leader(value)
+        return found.value
+
+    def tied_mask(self, mask: Value) -> Value:
+        return self.tied(mask.choose(1.0, 0.0)) > 0.0
+
+    def any_tied(self, mask: Value) -> Value:
+        return self.largest_of_tied(mask.choose(1.0, 0.0)) > 0.0
 
     def _error_of_differences(self, length: Value) -> Value:
         """The worst among tied lanes. Noise that the state can bear would swamp its derivatives."""
