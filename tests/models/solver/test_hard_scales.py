@@ -8,7 +8,6 @@ from solver_kit import Solved
 import retrodict as rd
 from retrodict.models.solver.shared import costs, switches
 from retrodict.models.solver.stepping.integration import NUM_STEPS
-from retrodict.models.solver.stepping.tableaux import TSIT5
 
 X, T = np.tile([0.1, 0.3, 0.45, 0.55, 0.7, 0.9], 2), np.repeat([0.05, 0.4], 6)
 BOX, MODES = {"x": [0, 1], "t": [0, 0.5]}, np.pi * np.arange(1, 400)[:, None]
@@ -105,9 +104,9 @@ def test_the_cost_of_a_plucked_string_is_foreseen():
     string = Solved(BOX, ["u"], [*lines, "u = 0 at boundary"])
     string("u", x=X, t=T, refinement=1)
     backend = string.solver.backend
-    _, records, method = backend._run(backend.request.middle, 8, backend._trial, string.solver.threads)
+    _, records, is_explicit = backend._run(backend.request.middle, 8, backend._trial, string.solver.threads)
     guesses = [backend._num_steps(backend._trial, each, 8) for each in backend._integrators.popitem()[1].methods]
-    assert method is TSIT5 and 0.5 < min(guesses) / records[0, NUM_STEPS] < 2
+    assert is_explicit.all() and 0.5 < min(guesses) / records[0, NUM_STEPS] < 2
     assert not backend.can_refine_to(100)
 
 
