@@ -227,3 +227,18 @@ def test_a_curve_too_quick_to_draw_is_shown_at_the_readings(period, label):
     data = rd.Data({"t": t, "y": np.sin(2 * np.pi * t / period)}, observe=f"y ~ normal(a*sin(2*pi*t/{period}), 0.1)")
     ax = rd.fit(rd.Problem(parameters={"a": "normal(0, 2)"}, data=data), ess=200).plot("fit")
     assert ax.get_legend_handles_labels()[1] == ["new reading", label, "measured"]
+
+
+def test_a_curve_leaves_a_gap_at_a_hole_and_the_map_follows_its_edge():
+    model = {"domain": {"x": [0, 2], "y": [0, 1]}, "shapes": {"hole": "disc(1, 0.5, 0.2)"}, "region": "box - hole"}
+    model |= {"states": ["u"], "equations": ["d(u, x, x) + d(u, y, y) = 0", "u = a*x at boundary", "u = a*x at hole"]}
+    x = np.array([0.2, 0.5, 1.5, 1.8])
+    data = rd.Data({"x": x, "y": 0.5 + 0 * x, "seen": x}, observe="seen ~ normal(u, 0.01)")
+    posterior = rd.fit(rd.Problem(parameters={"a": "normal(0, 2)"}, model=model, data=data), ess=100)
+    along, median = posterior.plot("fit").lines[0].get_data()
+    is_drawn = np.isfinite(along)
+    assert np.abs(along[is_drawn] - 1).min() == pytest.approx(0.2, abs=0.02)
+    np.testing.assert_allclose(median[is_drawn], along[is_drawn], atol=0.01)
+    values = posterior.plot("states")[0].collections[0].get_array()
+    cell_area = 2 / (len(values) - 1) ** 2
+    assert values.mask.sum() * cell_area == pytest.approx(np.pi * 0.2**2, rel=0.03)

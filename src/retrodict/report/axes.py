@@ -45,6 +45,8 @@ def label_axes(ax: Axes, x: object, y: object) -> None:
             has_powers = not 1e-3 <= max(-low, high) < 1e5
             is_roomy = inches > _NARROW and not (has_powers and axis is ax.xaxis)
             axis.set_major_locator(MaxNLocator(6 if is_roomy else 4, steps=[1, 2, 5, 10]))
+            if has_powers:
+                axis.set_tick_params(labelsize="small")
             if high - low > 1e-3 * max(-low, high):  # Else Matplotlib sets a common offset apart.
                 axis.set_major_formatter(TickLabels())
 

@@ -19,7 +19,7 @@ from retrodict.numerics.rows import Columns
 from retrodict.report.axes import font_size_to_fit, plain
 from retrodict.runtime.serialisation import replacing
 
-_USUAL, _SMALL, _MARGINS = (4.6, 3.3), (3.0, 2.45), (0.84, 0.53, 0.22, 0.42)  # In inches.
+_USUAL, _SMALL, _MARGINS = (4.6, 3.3), (3.0, 2.45), (0.92, 0.53, 0.2, 0.42)  # In inches.
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from retrodict.errors import ProblemError, choices
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
+from retrodict.language.functions import is_text
 from retrodict.language.tree import Node, is_call, names_in, symbols_in
 from retrodict.likelihood.correlation import lags_in
 from retrodict.likelihood.likelihood import real_definitions
@@ -126,6 +127,9 @@ def between_rows(result: Result, some: Sequence[Facet], quantity: Quantity, coun
     ]
     at_rows, x = take(columns, np.concatenate(nearest)), np.concatenate(lines)
     points, domain = at_rows | {along: x}, result.setup.signature.domain
+    for name in set(_noise_columns(result.setup, quantity, columns)) - {along}:
+        pairs = zip(every, lines, strict=True)
+        points[name] = np.concatenate([np.interp(line, columns[along][r], columns[name][r]) for (_, r), line in pairs])
     if len(domain) > 1 and set(domain) <= set(points):
         inside = result.setup.model.contains(np.column_stack([points[name] for name in domain]))
         points[along], x = np.where(inside, x, at_rows[along]), np.where(inside, x, np.nan)
@@ -134,6 +138,15 @@ def between_rows(result: Result, some: Sequence[Facet], quantity: Quantity, coun
     for (facet, _), (a, b) in zip(every, pairwise(accumulate(map(len, lines), initial=0)), strict=True):
         found[facet].append((x[a:b], [draws[:, a:b] for draws in predicted.arguments or [predicted.curve]]))
     return found
+
+
+def _noise_columns(setup: Setup, quantity: Quantity, columns: Columns) -> list[str]:
+    """Those that only the noise uses, such as each row's sd, but for labels. Interpolated, they give a smooth band."""
+    if not quantity.spec or quantity.spec.family.discrete:
+        return []
+    fixed = {*names_in(*quantity.spec.signal), *(parameter.per for parameter in setup.problem.parameters.values())}
+    used = [name for name in names_in(*quantity.nodes) if name in columns and name not in fixed]
+    return [name for name in used if not is_text(columns[name]) and (columns[name] % 1).any()]
 
 
 def draw_band(ax: Axes, x: Floats, band: Floats, colour: str, alpha: float, label: str) -> None:

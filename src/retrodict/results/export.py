@@ -1,6 +1,5 @@
 """States and fields over their whole domain, summarised at the points of a grid or a mesh, for other programs."""
 
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,10 +16,12 @@ from retrodict.numerics.rows import Columns, size_of
 from retrodict.problem.settings import check_type
 from retrodict.results.folder import check_replaceable
 from retrodict.results.grids import coordinates_of, grid_over, other_conditions
+from retrodict.results.inference_data import Group
 from retrodict.results.prediction import predict_draws
 from retrodict.results.quantities import Quantity, distributed, quantities
 from retrodict.results.result import Result
-from retrodict.results.summary import describe
+from retrodict.results.storage import as_netcdf
+from retrodict.results.summary import as_json, describe
 from retrodict.results.units import unit_of
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import replacing
@@ -94,39 +95,29 @@ class _Summaries:
 
 def _netcdf(summaries: _Summaries, wanted: Sequence[Quantity]) -> bytes:
     """On an even grid, with NaN outside the region. Quantities that share their coordinates share the solves."""
-    import h5netcdf
-
-    setup, file, groups = summaries.setup, io.BytesIO(), dict[tuple[Any, ...], list[Quantity]]()
+    setup, by_ranges = summaries.setup, dict[tuple[Any, ...], list[Quantity]]()
     for quantity in wanted:
         box = coordinates_of(setup, quantity)
-        groups.setdefault(tuple(item for item in box.items() if item[0] not in summaries.held), []).append(quantity)
-    with h5netcdf.File(file, "w") as root:
-        root.attrs.update({_MARK: 1, "converged": int(summaries.result.summary["converged"])})
-        for ranges, own in groups.items():
-            grid = grid_over(setup.model, dict(ranges), _POINTS_ALONG.get(len(ranges), 1), summaries.held)
-            dimensions = [_dimension(root, setup, name, axis) for name, axis in grid.axes.items()]
-            for name, x in summaries.at(own, grid.inside).items():
-                image = grid.image(x).reshape(grid.mask.shape)
-                unit = unit_of(setup.problem, name.rpartition("_")[0])
-                _add_variable(root, name.replace("/", " per "), dimensions, image, unit)
-        root.attrs.update({f"held_{name}": value for name, value in summaries.held.items()})
-    return file.getvalue()
+        by_ranges.setdefault(tuple(item for item in box.items() if item[0] not in summaries.held), []).append(quantity)
+    root = Group(attributes={_MARK: 1, "converged": int(summaries.result.summary["converged"])})
+    for ranges, own in by_ranges.items():
+        grid = grid_over(setup.model, dict(ranges), _POINTS_ALONG.get(len(ranges), 1), summaries.held)
+        dimensions = [_dimension(root, setup, name, axis) for name, axis in grid.axes.items()]
+        for name, x in summaries.at(own, grid.inside).items():
+            key = name.replace("/", " per ")
+            root.variables[key] = dimensions, grid.image(x).reshape(grid.mask.shape)
+            root.units[key] = unit_of(setup.problem, name.rpartition("_")[0])
+    root.attributes |= {f"held_{name}": as_json(value) for name, value in summaries.held.items()}
+    return as_netcdf(root, {})
 
 
-def _dimension(root: Any, setup: Setup, coordinate: str, axis: Floats) -> str:
+def _dimension(root: Group, setup: Setup, coordinate: str, axis: Floats) -> str:
+    """A coordinate that has another range for another quantity gains a `_`."""
     name = coordinate
-    while name in root.dimensions and not np.array_equal(root[name][:], axis):
+    while not np.array_equal(root.coordinates.setdefault(name, axis), axis):
         name += "_"
-    if name not in root.dimensions:
-        root.dimensions[name] = len(axis)
-        _add_variable(root, name, [name], axis, unit_of(setup.problem, coordinate))
+    root.units[name] = unit_of(setup.problem, coordinate)
     return name
-
-
-def _add_variable(root: Any, name: str, dimensions: Sequence[str], values: Floats, unit: str) -> None:
-    variable = root.create_variable(name, dimensions, float, data=values)
-    if unit:
-        variable.attrs["unit"] = unit
 
 
 def _vtu(summaries: _Summaries, wanted: Sequence[Quantity], is_chosen: bool) -> Any:

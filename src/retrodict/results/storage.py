@@ -1,7 +1,7 @@
 """posterior.nc: groups that ArviZ reads, beside one archive from which retrodict rebuilds the whole result."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,23 @@ _NO_COORDINATE = "This is a netCDF dimension but not a netCDF variable."
 
 
 def encode(result: Result, brief: bool = False) -> bytes:
-    """The file's bytes. They are built in memory because HDF5 does not survive a full disk."""
-    import h5py
-
-    archive, file = io.BytesIO(), io.BytesIO()
+    archive = io.BytesIO()
     pack(dump(result), archive)
     whole = np.frombuffer(archive.getbuffer(), np.uint8)
-    with h5py.File(file, "w", track_order=True) as root:
-        _write(root, Group({_ARCHIVE: (["byte"], whole)}, attributes={"retrodict_format_version": FORMAT_VERSION}))
-        for name, group in groups(result, brief).items():
-            _write(root.create_group(name, track_order=True), group)
-    return file.getvalue()
+    root = Group({_ARCHIVE: (["byte"], whole)}, attributes={"retrodict_format_version": FORMAT_VERSION})
+    return as_netcdf(root, groups(result, brief))
+
+
+def as_netcdf(root: Group, children: Mapping[str, Group]) -> bytes:
+    """A file's bytes. They are built in memory because HDF5 does not survive a full disk."""
+    import h5py
+
+    content = io.BytesIO()
+    with h5py.File(content, "w", track_order=True) as file:
+        _write(file, root)
+        for name, group in children.items():
+            _write(file.create_group(name, track_order=True), group)
+    return content.getvalue()
 
 
 def read_result(path: Path, model: Callable[..., Any] | Problem | None = None) -> Result:
@@ -38,7 +44,6 @@ def read_result(path: Path, model: Callable[..., Any] | Problem | None = None) -
     import h5py
 
     path = path / POSTERIOR_FILE if path.is_dir() else path
-
     if not path.is_file():
         raise ProblemError(f"There is no posterior at {path}. Give the folder that `retrodict fit` wrote.")
     try:

@@ -74,7 +74,7 @@ def as_json(value: Any) -> Any:
 
 
 def rounded(value: float | None, uncertainty: float | None, beside: float | None = None) -> str:
-    """The value, to the place of the uncertainty's second digit. It is a plain decimal if that `beside` it is."""
+    """The value, to the place of the uncertainty's second digit. It has an exponent if that `beside` it has."""
     if value is None:
         return "-"
     if not uncertainty or uncertainty < abs(value) * 1e-14:
@@ -82,7 +82,8 @@ def rounded(value: float | None, uncertainty: float | None, beside: float | None
     place = math.floor(math.log10(float(f"{uncertainty:.1e}"))) - 1
     value = round(value, -place) + 0.0
     magnitude = math.floor(math.log10(max(abs(value), uncertainty)))
-    if -4 < magnitude < 6 or (beside and "e" not in rounded(beside, uncertainty)):
+    is_plain = "e" not in rounded(beside, uncertainty) if beside else -4 < magnitude < 6
+    if is_plain:
         return f"{value:.{max(0, -place)}f}"
     return f"{value / 10.0**magnitude:.{max(0, magnitude - place)}f}e{magnitude}"
 
