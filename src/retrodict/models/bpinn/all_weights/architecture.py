@@ -54,7 +54,8 @@ def choose(task: Task, context: Context, num_skipped: int) -> Architecture:
         context.best.offer_unscored(estimate.z)
         more_points = _misfit(replace(estimate, assembly=found.unseen)) > MAX_UNSEEN / 2 and not settings.points
         larger = (not found.is_tight or _misfit(estimate) > 1 or _misses_readings(estimate)) and len(layers) > 1
-        count, layers = 2 * count if more_points else count, layers[1:] if larger else layers
+        count = 2 * count if more_points else count
+        layers = layers[1:] if larger else layers
         if not (more_points or larger) or chooser.past_limits(layers[0], count):
             break
     larger_ones = [] if settings.layers else LAYERS[LAYERS.index(estimate.assembly.network.widths) + 1 :]

@@ -57,7 +57,8 @@ class Assembly:
             seen: dict[bytes, slice] = {}
             for use in block.uses:
                 if use.points.tobytes() not in seen:
-                    seen[use.points.tobytes()] = slice(end, end := end + len(use.points))
+                    seen[use.points.tobytes()] = slice(end, end + len(use.points))
+                    end += len(use.points)
             places.append([(use, seen[use.points.tobytes()]) for use in block.uses])
         return places
 

@@ -56,7 +56,8 @@ class AllWeights(NetworkModel):
             )
         task = replace(self.task(scope), table=state["solves"])
         for probe in probes:
-            if (is_new := task.experiments_of(probe) >= task.num_experiments).any():
+            is_new = task.experiments_of(probe) >= task.num_experiments
+            if is_new.any():
                 asked = ", ".join(f"{name} = {label_of(probe.points[name][is_new.argmax()])}" for name in task.table)
                 raise ProblemError(
                     f"{probe.place}: the network was not trained for {asked}. Ask for a fitted experiment."

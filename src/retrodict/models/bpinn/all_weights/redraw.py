@@ -2,7 +2,7 @@
 
 With the output layer integrated out, a unit is a few columns of a linear model, and the others can often make up for
 it. So each unit is chosen among its present weights and fresh draws from their prior, in proportion to the integral.
-One sweep renews most of the layer, which takes NUTS thousands of steps.
+One sweep renews most of the layer, which takes NUTS thousands of steps. Many chains are swept at once.
 """
 
 import numpy as np

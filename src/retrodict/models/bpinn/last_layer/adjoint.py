@@ -162,9 +162,11 @@ class Adjoint:
         point, rank = self._point, FIRST_RANK
         misfits = point.output.readings.linearise(point.values, point.weights[None], 1.0)
         alone = BandCholesky(point.output.physics(point.values, point.weights[None])[1])
-        while (count := int(np.sum(_free_modes(alone, misfits, rank).eigenvalues > NEGLIGIBLE_MODE))) == rank:
+        while True:
+            count = np.count_nonzero(_free_modes(alone, misfits, rank).eigenvalues > NEGLIGIBLE_MODE)
+            if count < rank:
+                return int(count) + FIRST_RANK
             rank *= 2
-        return count + FIRST_RANK
 
 
 class _Line:

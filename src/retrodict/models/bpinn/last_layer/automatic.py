@@ -21,14 +21,13 @@ LOOSE_UNKNOWNS, LOOSE_ENTRIES = 12, 3_000_000
 
 def train_automatic(trainer: Trainer) -> Trained:
     first = first_point(trainer)
+    survey = Survey(trainer, first)
     # Along one coordinate a survey costs little. Along more, it waits for a sign that something was missed.
-    if len(first.network.splines.axes) == 1 and (survey := Survey(trainer, first)).has_waves:
+    if len(first.network.splines.axes) == 1 and survey.has_waves:
         return _from_survey(survey) or _refined_at_best(trainer, first)
     trained = _refined_at_best(trainer, first)
-    if (
-        not (survey := Survey(trainer, trained.point)).has_waves
-        or not checks.goodness_of_fit(trained.point).is_doubtful
-    ):
+    survey = Survey(trainer, trained.point)
+    if not (survey.has_waves and checks.goodness_of_fit(trained.point).is_doubtful):
         return trained
     return _from_survey(survey, trained.point) or replace(trained, has_waves=True)
 

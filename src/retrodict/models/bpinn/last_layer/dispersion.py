@@ -35,9 +35,8 @@ def _of_forcing(point: LinearisationPoint, z: Floats) -> Floats:
             channels = list(task.typical(point.network.scales, formulas.channels))
             residuals = task.prior.evaluate(formulas.program, values, columns, channels)[0]
             steps = np.diff(np.broadcast_to(residuals, (len(z), LINE_POINTS)))
-            turns = np.sum(
-                steps[:, 1:] * steps[:, :-1] < -((LEAST_STEP * np.nanmedian(np.abs(residuals))) ** 2), axis=1
-            )
+            rounding = LEAST_STEP * np.nanmedian(np.abs(residuals))
+            turns = np.sum(steps[:, 1:] * steps[:, :-1] < -(rounding**2), axis=1)
             changes[axis] = max(changes[axis], np.pi * turns.max() * (np.ptp(turns) > 2))
     return changes
 
@@ -56,7 +55,8 @@ def _of_free_waves(point: LinearisationPoint, z: Floats) -> Floats:
     partials = [each.with_partials(task.prior.values(z), point.weights[None])[1] for each in evaluators]
     size, wavenumber = len(system.states), 1j * np.pi * bool(geometry.time)
     for axis, name in enumerate(geometry.coordinates):
-        if geometry.time not in (None, name) or not (order := task.formulation.highest_orders[:, axis].max()):
+        order = task.formulation.highest_orders[:, axis].max()
+        if geometry.time not in (None, name) or not order:
             continue
         symbol = np.zeros((order + 1, len(z), sites.size, size, size), complex)
         for row, (evaluator, own) in enumerate(zip(evaluators, partials, strict=True)):

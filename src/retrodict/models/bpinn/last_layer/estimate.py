@@ -24,7 +24,8 @@ def oscillating_estimate(system: System, scope: Scope, context: Context) -> Stat
             return {}
         trainer = Trainer(task, scope.prior.start(), progress=context.progress)
         survey = Survey(trainer, first_point(trainer))
-        if not (modes := survey.has_waves and survey.modes()):
+        modes = survey.modes() if survey.has_waves else []
+        if not modes:
             return {}
         point = settled(trainer, modes[0], is_patient=True)
     except ProblemError:

@@ -46,19 +46,32 @@ def refine(trainer: Trainer, point: LinearisationPoint) -> Trained:
             return Trained(point, finer)
         excess = checks.posterior_shift(point, finer, *draws)[0] / checks.tolerance(point) if draws else np.inf
         if draws and excess < 1:
-            if not (changed := _pinned(point, point.network) or _wider(point, draws)):
-                if trainer.is_fixed or not len(point.z):
-                    return Trained(finer, point)  # With nothing to sample, the better of the two costs no more.
+            if changed := _pinned(point, point.network) or _wider(point, draws):
+                point = changed
+            elif trainer.is_fixed or not len(point.z):
+                return Trained(finer, point)  # With nothing to sample, the better of the two costs no more.
+            else:
                 return Trained(point, finer, find_other_modes(cheap, point))
-            point = changed
         elif tighter := _tighter(point, draws):
-            point, has_shrunk = tighter if has_shrunk else _shrunk(tighter), True
+            point = tighter if has_shrunk else _shrunk(tighter)
+            has_shrunk = True
         elif draws and _is_tightest(point) and not excess < least_excess:
             break  # More cells only add to the rounding.
         else:
             least_excess = min(excess, least_excess)
-            levels = np.log(2 * excess) / np.log(LEVEL_GAIN)  # So many should leave half the tolerance.
-            point = (levels < 1 and checks.is_dear(finer) and _finer(point, max(levels, 0.5))) or finer
+            point = _next_level(point, finer, excess)
+    return _at_limit(trainer, point, cheap)
+
+
+def _next_level(point: LinearisationPoint, finer: LinearisationPoint, excess: float) -> LinearisationPoint:
+    """`finer`, or only part of the way to it if it is dear and less would do."""
+    levels = np.log(2 * excess) / np.log(LEVEL_GAIN)  # So many should leave half the tolerance.
+    if levels < 1 and checks.is_dear(finer):
+        return _finer(point, max(levels, 0.5)) or finer
+    return finer
+
+
+def _at_limit(trainer: Trainer, point: LinearisationPoint, cheap: LinearisationPoint | None) -> Trained:
     if point.output.inverse_temperature < 1:
         point = point.changed(inverse_temperature=1.0) or point
     point = trainer.maximised(point)
@@ -148,7 +161,8 @@ def _is_decided_by_prior(point: LinearisationPoint, draws: checks.LaplaceDraws) 
     """By such a margin that no refinement would make the fit converge."""
     if point.output.is_pinned or point.output.residual_sd > FIRST_SD or len(draws.z) <= len(point.z):
         return False
-    if not (is_vague := sensitivity.is_vague(point)).any():
+    is_vague = sensitivity.is_vague(point)
+    if not is_vague.any():
         return False
     return bool(sensitivity.prior_shifts(point, draws.z, draws.own)[is_vague].max() > 3 * sensitivity.MAX_VAGUE_SHIFT)
 

@@ -45,11 +45,8 @@ class _Axis:
     """The splines along one coordinate, at its levels. With `is_halved`, only the pairs of a lower triangle."""
 
     def __init__(self, basis: SplineBasis, levels: Floats, orders: set[int], is_halved: bool) -> None:
-        self._units, self._num_units, self._is_halved = (
-            basis.units_of(basis.cell_of(levels)),
-            basis.num_units,
-            is_halved,
-        )
+        self._units = basis.units_of(basis.cell_of(levels))
+        self._num_units, self._is_halved = basis.num_units, is_halved
         self.activations = {order: basis.activations(levels, order) for order in orders}
         matrices = {order: basis.matrix(levels, own) for order, own in self.activations.items()}
         self.to_levels = {order: _BlockRows(matrix) for order, matrix in matrices.items()}
@@ -142,11 +139,10 @@ class LatticeDesign(Design):
 
     def _entries(self, partials: Floats, of_row: list[int], of_column: list[int]) -> Floats:
         """Between the units of two states: (draw and experiment, the slowest axis' pair, the other axes' pairs)."""
-        sums = {
-            tuple((self.channels[i].orders[k], self.channels[j].orders[k]) for k in self._order): partials[i]
-            * partials[j]
-            for i, j in itertools.product(of_row, of_column)
-        }
+        sums = {}
+        for i, j in itertools.product(of_row, of_column):
+            orders = tuple((self.channels[i].orders[k], self.channels[j].orders[k]) for k in self._order)
+            sums[orders] = partials[i] * partials[j]
         for index in self._order:
             # Terms that differ only along this axis are added as it is summed over.
             groups: dict[tuple[OrderPair, ...], dict[OrderPair, Floats]] = {}
@@ -173,7 +169,8 @@ class LatticeDesign(Design):
 def levels_of(points: Floats, experiments: np.ndarray, num_experiments: int) -> list[Floats] | None:
     """Along each coordinate, if the points are the same lattice in one experiment after another."""
     levels = [np.unique(x) for x in points.T]
-    if not 0 < (size := math.prod(map(len, levels))) * num_experiments == len(points):
+    size = math.prod(map(len, levels))
+    if not size or size * num_experiments != len(points):
         return None
     is_in_order = np.array_equal(experiments, np.repeat(np.arange(num_experiments), size))
     return levels if is_in_order and np.array_equal(points, np.tile(lattice(levels), (num_experiments, 1))) else None

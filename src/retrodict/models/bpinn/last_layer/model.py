@@ -110,7 +110,8 @@ class LastLayerFit:
         """A field's draws are rougher than the mode at which the network was trained."""
         if not self._may_refine:
             return False
-        own = self.point.solve(z := thinned(z, FEW_DRAWS))
+        z = thinned(z, FEW_DRAWS)
+        own = self.point.solve(z)
         return bool(verdict.network_faults(self.point, self._residuals(z, own), self._shift(z, own)[0]))
 
     def _residuals(self, z: Floats, own: Solution) -> checks.Residuals:
@@ -127,7 +128,8 @@ class LastLayerFit:
         residuals = self._residuals(z, own)
         prior_shifts = sensitivity.prior_shifts(point, z, own)
         beyond_cure = verdict.incurable(point, prior_shifts)
-        if not (is_root_cause := bool(beyond_cure)) and draws.details.get("stopped_early"):
+        is_root_cause = bool(beyond_cure)
+        if not is_root_cause and draws.details.get("stopped_early"):
             return self.prepared(may_give_up=False)
         # Beside one of those faults, the network's own error does not matter.
         shift, bias = self._shift(z, own) if trained["other"] and not beyond_cure else (None, 0.0)
@@ -169,7 +171,7 @@ class LastLayerFit:
     def _refined(self, z: Floats, own: Solution, context: Context) -> "LastLayerFit":
         """Train on from the finer network, at the best of the draws in case the engine found a better mode."""
 
-        def train(_: Generator) -> State:
+        def trained(_: Generator) -> State:
             finer = storage.load_point(self._trained["other"], self._task)
             log_densities = self.point.output.log_posterior(z, own)
             if log_densities.max() > self.point.log_density + 1:
@@ -183,4 +185,4 @@ class LastLayerFit:
                 refined = replace(refined, other_modes=beside(refined.point, modes, rise))
             return storage.dump(refined, trainer.losses)
 
-        return LastLayerFit(self._task, self._scope, self._context, context.once("network", train), self._number + 1)
+        return LastLayerFit(self._task, self._scope, self._context, context.once("network", trained), self._number + 1)

@@ -54,7 +54,8 @@ def _beyond_valleys(known: LinearisationPoint) -> Floats:
     z[:, axes] = task.prior.sample(np.random.default_rng(0), count)[:, axes]
     # A twin often differs by a sign.
     z = np.concatenate([known.z * (1 - 2 * np.eye(len(known.z))[axes[:NUM_FLIPS]]), z])
-    if not len(z := z[~known.is_near(z)]):
+    z = z[~known.is_near(z)]
+    if not len(z):
         return z
     levels = known.log_densities(z)
     best = np.argsort(-levels, kind="stable")[: count if count > CHEAP_COUNT else NUM_TRACED]

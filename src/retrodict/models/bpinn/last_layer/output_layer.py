@@ -160,7 +160,8 @@ class OutputLayer:
         steps = -factor.solve(gradient)
         lengths = self.collocation.length(steps)
         done = self._is_last(gradient, steps) | (self._is_linear & np.isfinite(lengths))
-        if (is_close := ~done & (lengths < (np.inf if self._is_quadratic else CHORD_STEP))).any():
+        is_close = ~done & (lengths < (np.inf if self._is_quadratic else CHORD_STEP))
+        if is_close.any():
             moves, has_ended = self._chord(values, weights + steps, factor, is_close)
             steps, done = steps + np.where(has_ended[:, None], moves, 0), done | has_ended
         if self.is_pinned:

@@ -135,7 +135,7 @@ def bound(task: Task, probes: Sequence[Probe], scope: Scope, state: State, conte
 
 
 def _batches(count: int, most: int) -> list[np.ndarray]:
-    return np.array_split(np.arange(count), -(-count // most))
+    return np.array_split(np.arange(count), -(-count // most)) if count else []
 
 
 def _to_z(prior: Prior, values: Values, count: int) -> Floats:

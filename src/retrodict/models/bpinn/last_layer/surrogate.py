@@ -21,7 +21,8 @@ def surrogate_for_weights(
     weights, lengths = own.weights, point.output.collocation.lengths_by_state
     free = np.mean(lengths(checks.free_part(point)) ** 2, axis=0)
     for degree in range(1, MAX_DEGREE + 1):
-        if (count := num_terms(len(axes), degree)) > MAX_TERMS:
+        count = num_terms(len(axes), degree)
+        if count > MAX_TERMS:
             break
         if len(z) < 2 * count:
             more = draws.flat[np.random.default_rng(degree).integers(len(draws.flat), size=2 * count + 2 - len(z))]

@@ -55,10 +55,8 @@ class Survey:
         count = int(max(min(wanted, SURVEY_ENTRIES / (steps * output.num_entries)), FEWEST_DRAWS))
         found = self._climbed(np.concatenate([[self.point.z, self.trainer.z], self._draws(count, rng)]), [])
         for _ in range(MAX_ROUNDS if found and len(self._axes) > 1 else 0):
-            best, is_drawn = (
-                found[0],
-                self._axes[np.arange(count) % len(self._axes), None] == np.arange(len(found[0].z)),
-            )
+            best = found[0]
+            is_drawn = np.resize(self._axes, count)[:, None] == np.arange(len(best.z))
             found = self._climbed(np.where(is_drawn, self._draws(count, rng), best.z), found)
             if found[0].log_mass < best.log_mass + 1:
                 break

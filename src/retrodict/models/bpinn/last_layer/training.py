@@ -30,7 +30,8 @@ def _train_stated(trainer: Trainer) -> Trained:
     formulation = trainer.task.formulation
     weight_sd = formulation.settings.weight_sd
     found = [_with_steepness(trainer, steepness) for steepness in ([weight_sd] if weight_sd else STEEPNESSES)]
-    if not (points := [point for point in found if point]):
+    points = [point for point in found if point]
+    if not points:
         raise unsolvable()
     # The evidence cannot judge the physics, since conditioning divides its misfit out.
     worst = [np.max([line["relative"] for line in checks.residuals_at_mode(p).values()], initial=0) for p in points]

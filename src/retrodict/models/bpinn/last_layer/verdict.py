@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import softmax
 
 from retrodict.errors import Finding, listing
 from retrodict.language.arrays import Floats
@@ -11,6 +10,7 @@ from retrodict.models.bpinn.last_layer import advice, checks, sensitivity, tunin
 from retrodict.models.bpinn.last_layer.network import DenseLayer
 from retrodict.models.bpinn.last_layer.search import LinearisationPoint
 from retrodict.numerics.modes import LEAST_SHARE, Mode
+from retrodict.numerics.weights import normalised
 from retrodict.runtime.serialisation import State
 
 MAX_SHARE_ERROR = 0.05  # Of the whole posterior, in any one mode.
@@ -128,7 +128,7 @@ def misweighed_modes(modes: Sequence[Mode], z: Floats) -> list[str]:
     """The prior of a free state favours slow waves, so it can choose among aliases that the survey found alike."""
     distances = [np.linalg.norm(np.linalg.solve(mode.root, (z - mode.z).T), axis=0) for mode in modes]
     shares = np.bincount(np.argmin(distances, axis=0), minlength=len(modes)) / len(z)
-    if np.abs(shares - softmax([mode.log_mass for mode in modes])).max() < MAX_SHARE_ERROR:
+    if np.abs(shares - normalised(np.array([mode.log_mass for mode in modes]))).max() < MAX_SHARE_ERROR:
         return []
     return [
         "Several frequencies fit the readings, and their weights depend on the automatic prior of the state. State "

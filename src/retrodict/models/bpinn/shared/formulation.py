@@ -105,10 +105,9 @@ class Formulation:
             return bool(geometry.periodic) or len(faces) >= sum(orders.values())
         on_outline = -(-max(orders[x] for x in geometry.space) // 2)
         if system.mesh_file:  # Its named boundaries overlap one another, and the sides of its box.
-            at_start = len(system.conditions_on(str(geometry.time), -1))
-            return system.mesh_file.least_covered(faces) >= on_outline and at_start >= orders.get(
-                geometry.time or "", 0
-            )
+            time = geometry.time or ""
+            has_start = len(system.conditions_on(time, -1)) >= orders.get(time, 0)
+            return has_start and system.mesh_file.least_covered(faces) >= on_outline
         needs = [([Face(shape=name)], on_outline) for name in geometry.shapes]
         for name in [name for name in orders if name not in geometry.periodic]:
             ends, order = [Face(((name, end),)) for end in geometry.domain[name]], orders[name]
@@ -135,7 +134,7 @@ class Formulation:
         if not time or all(self.residuals[equation].is_affine for equation in system.equations):
             return
         axis = system.coordinates.index(time)
-        for condition in [c for c in system.conditions if (time, -1) in map(self.geometry.side, c.faces)]:
+        for condition in system.conditions_on(time, -1):
             for use in system.uses(condition.residual):
                 if use.orders[axis] >= self.highest_orders[system.states.index(use.name), axis] > 0:
                     raise ProblemError(

@@ -61,7 +61,7 @@ class PinnSettings:
         known = system.resolver
         resolver = Resolver(known.written, {**known.functions, "net": system.coordinates}, known.parameters)
         net = Apply("net", tuple(map(Name, system.coordinates)), (0,) * len(system.coordinates))
-        trees = {}
+        trees, allowed = {}, [*system.coordinates, *system.columns, *known.parameters]
         for state, text in self.ansatz.items():
             with located(f"[pinn] ansatz {state}"):
                 tree = expand_derivatives(resolver.resolve(parse(text)))
@@ -69,6 +69,6 @@ class PinnSettings:
                 if system.uses(tree) or trees[state] is tree or "net" in symbols_in(trees[state]):
                     raise ProblemError('It must use plain `net` and no state, as in "x*(1 - x)*net".')
                 for name in names_in(tree):
-                    if name not in (allowed := [*system.coordinates, *system.columns, *known.parameters]):
+                    if name not in allowed:
                         raise ProblemError(f"{name!r} is not declared.{did_you_mean(name, allowed) or ' Declare it.'}")
         return trees
