@@ -251,3 +251,10 @@ def test_a_condition_may_set_a_name_that_has_a_meaning_here(petab, name):
         measurement="observableId|simulationConditionId|time|measurement\nseen|slow|2|1\nseen|fast|2|1",
     )
     assert_allclose(rd.evaluate(path).columns["predicted"], 4 * np.exp([-1, -2]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["pi", "normal", "exp", "d", "sum"])
+def test_an_estimated_parameter_may_have_a_name_that_has_a_meaning_here(petab, name):
+    model = sbml(reactions=[("A", "B", "cell*k*A*back")]).replace("back", name)
+    path = petab(model=model, parameter=TABLES["parameter"] + f"\n{name}|lin|1|3|2|1")
+    assert_allclose(predicted(path), 4 * np.exp([-1, -3]), rtol=1e-5)

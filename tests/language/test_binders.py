@@ -80,6 +80,21 @@ def test_a_singularity_away_from_zero_is_resolved_as_far_as_rounding_allows():
     np.testing.assert_allclose(predicted("integral(1/sqrt(t^2 - x^2), x, -t, t)"), np.pi, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("text", "exact"),
+    [
+        ("integral(1/sqrt(abs(x - a)), x, 0, t + 2)", lambda a: 2 * (a**0.5 + (T + 2 - a) ** 0.5)),
+        ("integral(abs(a*x - 1)^-0.4, x, 0, t + 2)", lambda a: (1 + (a * (T + 2) - 1) ** 0.6) / (0.6 * a)),
+        ("integral(1/sqrt(abs(x^2 - a)), x, 0, t + 2)", lambda a: np.pi / 2 + np.arccosh((T + 2) / a**0.5)),
+    ],
+)
+def test_the_gradient_follows_a_singularity_that_an_unknown_moves(text, exact):
+    function = rd.log_likelihood(problem_of(text))
+    for a in (1.37, 1.9):
+        ahead, behind = (-((exact(a + step) - 1) ** 2).sum() / 2 for step in (1e-6, -1e-6))
+        assert function.gradient({"a": a})["a"] == pytest.approx((ahead - behind) / 2e-6, rel=5e-4)
+
+
 @pytest.mark.parametrize("interpolate", ["linear", "step"])
 @pytest.mark.parametrize(
     ("text", "rate", "shift"),

@@ -60,9 +60,8 @@ def write_integral(routine: Routine, low: Value, high: Value, body: Body, inputs
         is_good = miss <= scale.value * TOLERANCE
         is_taken = running.value & (is_good | (end - x <= least * 1.2))
         root = (scale.value * TOLERANCE / miss).apply("sqrt").apply("sqrt").apply("sqrt")
-        longer = ((end - x) * (root < 20.0).choose(root.apply("sqrt") * 0.9, 4.0)).at_least(
-            (end < x + length).choose(length, 0.0)
-        )
+        longer = (end - x) * (root < 20.0).choose(root.apply("sqrt") * 0.9, 4.0)
+        longer = longer.at_least((end < x + length).choose(length, 0.0))
         proposal.value = is_good.choose(longer, (end - x) * (root > 0.25).choose(root * 0.8, 0.2))
         total.update(is_taken, total.value + part)
         mass.update(is_taken, mass.value + size)
@@ -162,9 +161,8 @@ def _next_knot(series: Series, axis: int, slope: Value, offset: Value, x: Value)
     """Where past x the argument `slope*x + offset` next meets a knot. After the last, behind x or at infinity."""
     known, y = series.knots[axis], slope * x + offset
     knots = x.code.array(f"{series.name}:{axis}")
-    return (
-        (slope > 0.0).choose(_knot_after(series, axis, y), knots[last_knot(known, knots, y, len(known) - 1)]) - offset
-    ) / slope
+    knot = (slope > 0.0).choose(_knot_after(series, axis, y), knots[last_knot(known, knots, y, len(known) - 1)])
+    return (knot - offset) / slope
 
 
 def _next_whole(slope: Value, offset: Value, x: Value) -> Value:

@@ -12,9 +12,8 @@ from retrodict.problem.series import Series
 
 _SCANNED = np.array([0, 1e-9, *np.arange(1, 16) / 16, 1 - 1e-9, 1])  # An end may be a root, or have no value.
 _MAX_ITERATIONS = 300
-_LEAST_FALL = (
-    1e-6  # At a root the function is at most this share of its size at the scan. At a jump or a pole it is not.
-)
+_LEAST_FALL = 1e-6
+"""At a root the function is at most this share of its size at the scan. At a jump or a pole it is not."""
 
 
 def write_routine(routine: Routine, low: Value, high: Value, body: Body, inputs: Mapping[str, Series]) -> Value:

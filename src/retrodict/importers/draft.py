@@ -51,10 +51,13 @@ class Draft:
             text = show(transform(root, shortened), 2 * MAX_LENGTH)
         return text
 
+    def entry(self, tree: Node) -> str | float:
+        return tree.value if isinstance(tree, Number) else self.text(tree)
+
     def definitions(self) -> dict[str, str | float]:
         found: dict[str, str | float] = {}
         while missing := [name for name in self.define if name not in found]:
-            found |= {name: x.value if isinstance(x := self.define[name], Number) else self.text(x) for name in missing}
+            found |= {name: self.entry(self.define[name]) for name in missing}
         return found
 
 

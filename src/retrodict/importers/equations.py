@@ -13,12 +13,12 @@ from retrodict.importers.mathematics import TIME, number
 from retrodict.importers.petab import Changes, Experiment, Study
 from retrodict.importers.sbml import Event
 from retrodict.language.algebra import call, plug_in
+from retrodict.language.binders import USAGES
 from retrodict.language.functions import ALIASES, FUNCTIONS
-from retrodict.language.parser import COMPARISONS
+from retrodict.language.parser import COMPARISONS, LOGIC
 from retrodict.language.tree import ZERO, Call, Name, Node, Number, is_call, names_in
 
-_RESERVED = {*FUNCTIONS, *ALIASES, "d", "lag", "normal", "integral", "sum", "root", "convolve"}
-_LOGIC = ("and", "or", "not")
+_RESERVED = {*FUNCTIONS, *ALIASES, *USAGES, "d", "lag", "normal"}
 
 
 class Equations:
@@ -66,35 +66,38 @@ class Equations:
             "equations": lines,
         }
         model |= {"experiments": label} if len(self.experiments) > 1 else {}
-        if any(rests := [experiment.rest is not None for experiment in self.experiments]):
-            self.replaced |= {self.start.name: Number(self.domain[0])} if isinstance(self.start, Name) else {}
-            used = self._reached([self._equation(name)[1] for name in self.states])
-            replaced = {name: tree for name, tree in self.replaced.items() if name in used}
-            model["equilibrate"] = {name: x.value if isinstance(x, Number) else text(x) for name, x in replaced.items()}
-            if not all(rests):
-                model["equilibrate_where"] = (
-                    f"{self.draft.column('rests', list(map(float, rests)), self.columns).name} == 1"
-                )
-        return model
+        return model | self._equilibration()
+
+    def _equilibration(self) -> dict[str, Any]:
+        rests = [experiment.rest is not None for experiment in self.experiments]
+        if not any(rests):
+            return {}
+        if isinstance(self.start, Name):
+            self.replaced[self.start.name] = Number(self.domain[0])
+        used = self._reached([self._equation(name)[1] for name in self.states])
+        replaced = {name: self.draft.entry(tree) for name, tree in self.replaced.items() if name in used}
+        if all(rests):
+            return {"equilibrate": replaced}
+        column = self.draft.column("rests", list(map(float, rests)), self.columns)
+        return {"equilibrate": replaced, "equilibrate_where": f"{column.name} == 1"}
 
     def _reached(self, roots: Iterable[Node]) -> set[str]:
         return _closure(names_in(*roots), self.draft.define)
 
     def _states(self) -> list[str]:
         model, table = self.model, {*self.study.estimated, *self.study.fixed}
-        found = {*model.rates, *model.fluxes, *(name for event in model.events for name in event.assignments)}
+        assigned = {name for event in model.events for name in event.assignments}
+        found = {*model.rates, *model.fluxes, *assigned}
         watched = _closure(names_in(*(n for e in model.events for n in (e.test, *e.assignments.values()))), model.rules)
         watched |= _closure(model.compartments.values(), model.rules) - set(model.compartments.values())
         for experiment in self.experiments:
             found.update(name for _, changes in experiment.periods[1:] for name in changes)
             for name, value in experiment.periods[0][1].items() if experiment.rest is not None else ():
-                found |= {name} if name in watched or (value and not set(names_in(value)) <= table) else set()
+                if name in watched or (value and not set(names_in(value)) <= table):
+                    found.add(name)
         # Where a compartment swells, the amount stays and the concentration falls.
-        resized = {*model.rates, TIME.name, *(name for event in model.events for name in event.assignments)}
+        resized = {*model.rates, *model.fluxes, TIME.name, *assigned}
         found.update(name for name, size in model.compartments.items() if _closure([size], model.rules) & resized)
-        found.update(
-            name for name, size in model.compartments.items() if _closure([size], model.rules) & set(model.fluxes)
-        )
         return [name for name in dict.fromkeys([*model.initial, *sorted(found)]) if name in found - set(model.rules)]
 
     def _for_each(self, name: str, cells: Sequence[Node], own: Name | None = None) -> Node:
@@ -116,14 +119,15 @@ class Equations:
             return self._names[name]
         if name not in self._targets and name in study.estimated:
             return Name(name)
-        own = draft.fresh(name) if name in (*_LOGIC, "pi", "normal", *study.estimated) else Name(name)
+        own = draft.fresh(name) if name in (*LOGIC, "pi", "normal", *study.estimated) else Name(name)
         if name in self.model.rules:
             tree = self._guarded(name, lambda: self.now(self.model.rules[name]))
         else:
             firsts = [self._cell(name, _every(experiment)[:1]) for experiment in self.experiments]
             cells = [self._cell(name, _every(e)[: 1 + (e.rest is not None)]) for e in self.experiments]
             tree = self._for_each(name, cells, own)
-            self.replaced |= {own.name: self._first(name)} if cells != firsts else {}
+            if cells != firsts:
+                self.replaced[own.name] = self._first(name)
         if tree is not own:
             draft.define[own.name] = tree
         return own
@@ -133,7 +137,8 @@ class Equations:
         study, value = self.study, next((changes[name] for changes in reversed(periods) if name in changes), None)
         if not value and name in study.estimated:
             return Name(name)
-        if not (value := value or (number(study.fixed[name]) if name in study.fixed else self.model.initial.get(name))):
+        value = value or (number(study.fixed[name]) if name in study.fixed else self.model.initial.get(name))
+        if not value:
             raise undefined(name)
         return self._guarded(name, lambda: _translated(value, self._first))
 
@@ -221,10 +226,8 @@ class Equations:
 
     def _event(self, event: Event) -> tuple[Node, dict[str, Node]]:
         assignments = {name: self.now(value) for name, value in self._assignments(event).items()}
-        test, moving = (
-            self._as_test(self.now(event.test)),
-            {self.time.name, *(name.name for name in self._names.values())},
-        )
+        test = self._as_test(self.now(event.test))
+        moving = {self.time.name, *(name.name for name in self._names.values())}
         match test:
             case Call("<" | "<=" as sign, (when, time)) if time is self.time:
                 test = Call(sign.replace("<", ">"), (time, when))
@@ -243,7 +246,7 @@ class Equations:
     def _as_test(self, root: Node) -> Node:
         if isinstance(root, Name) and root.name in self.draft.define:
             return self._as_test(self.draft.define[root.name])
-        if is_call(root, *_LOGIC):
+        if is_call(root, *LOGIC):
             return Call(root.function, tuple(map(self._as_test, root.args)))
         return root if is_call(root, *COMPARISONS) else Call(">", (call("abs", root), ZERO))
 

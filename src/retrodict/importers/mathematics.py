@@ -98,9 +98,9 @@ def from_mathml(root: Any, functions: Mapping[str, tuple[Sequence[str], Node]], 
         if kind == libsbml.AST_FUNCTION:
             if name not in functions or len(functions[name][0]) != len(args):
                 raise ProblemError(f"No function {name} of {len(args)} arguments is defined. Define it.")
-            check_size(
-                body := substitute(functions[name][1], dict(zip(map(Name, functions[name][0]), args, strict=True)))
-            )
+            arguments, body = functions[name]
+            body = substitute(body, dict(zip(map(Name, arguments), args, strict=True)))
+            check_size(body)
             return body
         if kind == libsbml.AST_FUNCTION_DELAY:
             raise ProblemError(
@@ -131,9 +131,9 @@ def from_formula(text: str) -> Node:
     def convert(node: Node) -> Node:
         if isinstance(node, Name):
             word = node.name.lower()
-            return (
-                TIME if node.name == "time" else Number(_CONSTANTS[word]) if word in ("true", "false", "inf") else node
-            )
+            if word in ("true", "false", "inf"):
+                return Number(_CONSTANTS[word])
+            return TIME if node.name == "time" else node
         if isinstance(node, Call) and not node.keywords:
             return _applied(node.function.lower(), node.args)
         if not isinstance(node, Number):

@@ -86,7 +86,8 @@ class _Reader:
         with located(str(path)):
             if version not in ("1", "2"):
                 raise ProblemError("This is no PEtab problem of version 1 or 2. Give it a format_version.")
-            for name in stated.get("extensions") or ():
+            extensions = stated.get("extensions") or {}
+            for name in extensions if isinstance(extensions, dict) else as_tuple(extensions):
                 raise ProblemError(f"The PEtab extension {name!r} is not supported. Remove it.")
             problems = stated.get("problems", [{}])
             if not (isinstance(problems, list) and len(problems) == 1 and isinstance(problems[0], dict)):
@@ -133,9 +134,8 @@ class _Reader:
         for file in as_tuple(self.files.get(key) or ()):
             table = read_table(self.path.parent / str(file), needed)
             headers = list(dict.fromkeys([*needed, *filter(None, table.headers)]))
-            for row, cells in zip(
-                table.rows, zip(*(table.texts(h).tolist() for h in headers), strict=True), strict=True
-            ):
+            columns = [table.texts(header).tolist() for header in headers]
+            for row, *cells in zip(table.rows, *columns, strict=True):
                 yield f"{table.label}, row {row}", _Row(zip(headers, cells, strict=True))
 
     def _name(self, identifier: str) -> str:
@@ -149,10 +149,10 @@ class _Reader:
             study.fixed[name] = row.number("nominalValue")
         elif estimate in ("1", "1.0", "true"):
             bounds = row.number("lowerBound", -math.inf), row.number("upperBound", math.inf)
-            keys = ("objectivePriorType", "objectivePriorParameters")
-            kind, arguments = (
-                row[key] for key in (keys if self.is_first_version else ("priorDistribution", "priorParameters"))
-            )
+            if self.is_first_version:
+                kind, arguments = row["objectivePriorType"], row["objectivePriorParameters"]
+            else:
+                kind, arguments = row["priorDistribution"], row["priorParameters"]
             scale = row["parameterScale"] if self.is_first_version else ""
             prior, (low, high) = stated_prior(kind, arguments, scale or "lin", *bounds)
             nominal = row.number("nominalValue") if row["nominalValue"] else None
@@ -167,16 +167,18 @@ class _Reader:
         transformation = transformation or (self.is_first_version and row["observableTransformation"]) or "lin"
         if distribution not in ("normal", "laplace") or transformation not in ("lin", "log", "log10"):
             raise ProblemError(f"{distribution} noise on the {transformation} scale is not supported. Correct it.")
-        found = [_listed(row[f"{kind}Placeholders"]) for kind in ("observable", "noise")]
-        for kind, own in zip(("observable", "noise"), found, strict=True) if self.is_first_version else ():
-            pattern = re.compile(rf"{kind}Parameter(\d{{1,3}})_{re.escape(row['observableId'])}")
-            count = max(
-                (int(match[1]) for name in names_in(formula, noise) if (match := pattern.fullmatch(name))), default=0
-            )
-            own[:] = [f"{kind}Parameter{index + 1}_{row['observableId']}" for index in range(count)]
-        return Observable(
-            formula, substitute(noise, {Name(row["observableId"]): formula}), distribution, transformation, *found
-        )
+        used = names_in(formula, noise)
+        placeholders = [self._placeholders(row, kind, used) for kind in ("observable", "noise")]
+        noise = substitute(noise, {Name(row["observableId"]): formula})
+        return Observable(formula, noise, distribution, transformation, *placeholders)
+
+    def _placeholders(self, row: _Row, kind: str, used: Sequence[str]) -> list[str]:
+        """Version 1 does not list them, but numbers them in the formulas."""
+        if not self.is_first_version:
+            return _listed(row[f"{kind}Placeholders"])
+        pattern = re.compile(rf"{kind}Parameter(\d{{1,3}})_{re.escape(row['observableId'])}")
+        count = max((int(match[1]) for match in map(pattern.fullmatch, used) if match), default=0)
+        return [f"{kind}Parameter{index + 1}_{row['observableId']}" for index in range(count)]
 
     def _conditions(self, model: SbmlModel) -> dict[str, dict[str, Node | None]]:
         found: dict[str, dict[str, Node | None]] = {}

@@ -82,11 +82,11 @@ class _Reader:
             if rule.isAlgebraic():
                 raise ProblemError("Algebraic rules are not supported. Rewrite each as an assignment rule.")
             with located(f"The rule for {rule.getVariable()}"):
-                (self.found.rates if rule.isRate() else self.found.rules)[self._known(rule.getVariable())] = self._math(
-                    rule
-                )
+                table = self.found.rates if rule.isRate() else self.found.rules
+                table[self._known(rule.getVariable())] = self._math(rule)
         for index, event in enumerate(model.getListOfEvents(), 1):
-            with located(f"Event {(name := event.getId() or str(index))}"):
+            name = event.getId() or str(index)
+            with located(f"Event {name}"):
                 self._read_event(name, event)
 
     def _known(self, name: str) -> str:
@@ -111,18 +111,15 @@ class _Reader:
         model, found = self.model, self.found
         for each in model.getListOfCompartments():
             # Before Level 3 a size that is left out is taken as 1.
-            found.initial[each.getId()] = _given(each.getSize(), each.isSetSize()) or (
-                ONE if model.getLevel() < 3 else None
-            )
+            default = ONE if model.getLevel() < 3 else None
+            found.initial[each.getId()] = _given(each.getSize(), each.isSetSize()) or default
         found.initial.update((p.getId(), _given(p.getValue(), p.isSetValue())) for p in model.getListOfParameters())
         for each in model.getListOfSpecies():
             name, size = each.getId(), Name(self._known(each.getCompartment()))
-            is_amount = (
-                each.getHasOnlySubstanceUnits() or not model.getCompartment(size.name).getSpatialDimensionsAsDouble()
-            )
+            has_extent = model.getCompartment(size.name).getSpatialDimensionsAsDouble()
             amount = _given(each.getInitialAmount(), each.isSetInitialAmount())
             concentration = _given(each.getInitialConcentration(), each.isSetInitialConcentration())
-            if is_amount:
+            if each.getHasOnlySubstanceUnits() or not has_extent:
                 found.initial[name] = amount or (concentration and call("*", concentration, size))
             else:
                 found.initial[name] = concentration or (amount and call("/", amount, size))
@@ -138,10 +135,8 @@ class _Reader:
             own = f"{name}_{parameter.getId()}"
             while self.model.getElementBySId(own) or own in found.initial:
                 own += "_"
-            found.initial[own], local[parameter.getId()] = (
-                _given(parameter.getValue(), parameter.isSetValue()),
-                Name(own),
-            )
+            found.initial[own] = _given(parameter.getValue(), parameter.isSetValue())
+            local[parameter.getId()] = Name(own)
         found.initial[name], found.rules[name] = None, self._math(law, local)
         for sign, references in (("-", reaction.getListOfReactants()), ("+", reaction.getListOfProducts())):
             for reference in references:
@@ -184,6 +179,7 @@ def _called(body: Any) -> set[str]:
     found, pending = set(), [body]
     while pending:
         node = pending.pop()
-        found |= {node.getName()} if node.isUserFunction() else set()
+        if node.isUserFunction():
+            found.add(node.getName())
         pending += map(node.getChild, range(node.getNumChildren()))
     return found

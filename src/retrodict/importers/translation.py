@@ -42,9 +42,8 @@ class _Translation:
         self.equations = Equations(study, draft, max(times, default=-np.inf if self.rows else _END_OF_MODEL_ALONE))
         self.table: dict[str, list[Any]] = {}
         self.observable = draft.column("observable", [row.observable for row in self.rows], self.table).name
-        self.experiment = draft.column(
-            "experiment", [row.experiment or "default" for row in self.rows], self.table
-        ).name
+        labels = [row.experiment or "default" for row in self.rows]
+        self.experiment = draft.column("experiment", labels, self.table).name
         self.table[self.equations.time.name] = [row.time for row in self.rows]
         self.measurement = draft.column("measurement", [row.value for row in self.rows], self.table).name
         self._shared: dict[str, Name] = {}
@@ -79,11 +78,8 @@ class _Translation:
             choices[";".join(show(cell) for cell in cells if not isinstance(cell, Number)) or "none"].append(index)
         test, parts = f"{self.observable} == {name!r}", {"": list(rows)}
         if len(choices) > 1 and len(choices) * len(rows) > _MOST_CHOICES:
-            labels = self._column(
-                "parameters",
-                [i for own in choices.values() for i in own],
-                [k for k, own in choices.items() for _ in own],
-            )
+            label_at = {index: label for label, own in choices.items() for index in own}
+            labels = self._column("parameters", list(label_at), list(label_at.values()))
             parts = {f" and {labels.name} == {label!r}": own for label, own in choices.items()}
         for also, own in parts.items():
             noise = self._noise(observable, own)

@@ -1,7 +1,8 @@
 """Computer algebra on trees: simplification, symbolic differentiation, and solving linear equations."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial, reduce
+from typing import cast
 
 import numpy as np
 
@@ -27,7 +28,9 @@ from retrodict.language.tree import (
 
 MAX_NODES = 50_000
 JUMPS = (*COMPARISONS, "sign", "floor", "ceil", "mod")
+"""The functions whose value jumps."""
 _CENTRAL_STEP = 1e-5  # Relative. It leaves errors of truncation and of rounding that are both near 1e-10.
+_STEP_IF_SINGULAR = 2e-3  # Rounding leaves such an integral an error of 1e-6.
 
 
 def call(function: str, *args: Node) -> Node:
@@ -225,18 +228,59 @@ def _routine_partial(node: Call, routine: Routine, index: int) -> Node:
     jumps = [part for part in walk(routine.body) if is_call(part, *JUMPS) or isinstance(part, Apply)]
     if routine.kind == "integral" and any({argument, VARIABLE} <= set(walk(part)) for part in jumps):
         return _central_difference(node, index)  # The rule would miss what a moving jump adds.
-    exact = Call(Routine(routine.kind, slope, routine.variable, routine.weight), node.args)
-    if slope is ZERO or routine.kind == "sum":
-        return ZERO if slope is ZERO else exact
-    # The derivative of an integrand may overflow where the integrand does not. A limit of NaN costs no work.
-    is_number = call("==", exact, exact)
-    spare = Call(routine, (call("where", is_number, Number(np.nan), node.args[0]), *node.args[1:]))
-    return call("where", is_number, exact, _central_difference(spare, index))
+    if slope is ZERO:
+        return ZERO
+    found = _with_body(node, slope)
+    if routine.kind == "sum":
+        return found
+    # The derivative of an integrand may overflow, or be too singular to integrate, where the integrand is not.
+    if not (distance := _singular_distance(routine, argument)):
+        return _or_else(found, node, lambda spare: _central_difference(spare, index))
+    found = _or_else(found, node, lambda spare: _following(spare, routine, argument, distance))
+    return _or_else(found, node, lambda spare: _central_difference(spare, index, _STEP_IF_SINGULAR))
 
 
-def _central_difference(node: Call, index: int) -> Node:
+def _with_body(node: Call, body: Node) -> Node:
+    routine = cast(Routine, node.function)
+    return Call(Routine(routine.kind, body, routine.variable, routine.weight), node.args)
+
+
+def _or_else(first: Node, integral: Call, other: Callable[[Call], Node]) -> Node:
+    """Where `first` is NaN, what `other` makes of the integral. Elsewhere a limit of NaN spares it the work."""
+    is_number, (low, *rest) = call("==", first, first), integral.args
+    spare = Call(integral.function, (call("where", is_number, Number(np.nan), low), *rest))
+    return call("where", is_number, first, other(spare))
+
+
+def _singular_distance(routine: Routine, argument: Node) -> Node | None:
+    """A part such as `x - a` in `log(abs(x - a))`, which vanishes at a singularity that the argument moves."""
+    for node in walk(routine.body) if not routine.weight else ():
+        match node:
+            case Call("^", (_, Number(power))) if power % 1 == 0:
+                pass
+            case Call("^" | "sqrt" | "cbrt" | "log" | "log2" | "log10", (inner, *_)):
+                is_even = is_call(inner, "abs") or (is_call(inner, "^") and inner.args[1] is Number(2.0))
+                if (is_even or node.function == "cbrt") and {argument, VARIABLE} <= set(walk(inner)):
+                    return inner.children[0] if is_even else inner
+    return None
+
+
+def _following(node: Call, routine: Routine, argument: Node, distance: Node) -> Node:
+    """Reynolds's transport theorem, for points that move at the speed v which keeps the distance as it is.
+
+    d/da of the integral of f is the integral of (Df/Da + f dv/dx), less f v between the limits.
+    """
+    in_argument, along = (tangents([distance], {seed: ONE}, or_differences=True)[0] for seed in (argument, VARIABLE))
+    speed, body = call("neg", call("/", in_argument, along)), routine.body
+    (carried,) = tangents([body], {argument: ONE, VARIABLE: speed, distance: ZERO}, or_differences=True)
+    (stretch,) = tangents([speed], {VARIABLE: ONE}, or_differences=True)
+    low, high = (routine.opened(call("*", body, speed), limit, node.args) for limit in node.args[:2])
+    return call("+", _with_body(node, call("+", carried, call("*", body, stretch))), call("-", low, high))
+
+
+def _central_difference(node: Call, index: int, share: float = _CENTRAL_STEP) -> Node:
     x = node.args[index]
-    step = call("*", Number(_CENTRAL_STEP), call("where", x, call("abs", x), ONE))
+    step = call("*", Number(share), call("where", x, call("abs", x), ONE))
     ahead, behind = (Call(node.function, (*node.args[:index], call(s, x, step), *node.args[index + 1 :])) for s in "+-")
     return call("/", call("-", ahead, behind), call("*", Number(2.0), step))
 

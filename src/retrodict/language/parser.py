@@ -24,6 +24,7 @@ _TYPESET = str.maketrans(
 PAIR = "+j"
 """The operator that joins a real and an imaginary part."""
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+LOGIC = ("and", "or", "not")
 _NOT, _COMPARE, SIGN = 3, 4, 7
 BINDING = {"or": 1, "and": 2, **dict.fromkeys(COMPARISONS, _COMPARE), "+": 5, "-": 5, "*": 6, "/": 6, "^": 8}
 _HINTS = {

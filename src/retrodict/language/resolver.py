@@ -11,7 +11,7 @@ from retrodict.language.binders import USAGES, bound
 from retrodict.language.complex_numbers import IMAGINARY, PARTS, as_real, complex_call, is_complex, pair
 from retrodict.language.functions import ALIASES, CONSTANTS, FUNCTIONS
 from retrodict.language.indexing import Shape, check_indices, index_names, shape_of
-from retrodict.language.parser import COMPARISONS, NAME, PAIR
+from retrodict.language.parser import COMPARISONS, LOGIC, NAME, PAIR
 from retrodict.language.printer import show
 from retrodict.language.tree import (
     Apply,
@@ -32,7 +32,6 @@ MAX_DERIVATIVE_ORDER = 8
 PART = "part"
 """The name that tests which region of a mesh a point is in."""
 _NUM_ARGUMENTS = {name: len(each.partials) for name, each in FUNCTIONS.items()} | dict.fromkeys(PARTS, 1)
-_LOGIC = ("and", "or", "not")
 
 
 class Resolver:
@@ -90,9 +89,9 @@ class Resolver:
 
     def resolve_test(self, root: Node) -> Node:
         """As `resolve`, for a true-or-false test. Any number would pass as true, so `run == 1 or 2` is refused."""
-        for part in walk(root, stop=lambda node: not is_call(node, *_LOGIC)):
+        for part in walk(root, stop=lambda node: not is_call(node, *LOGIC)):
             meant = self.definitions.get(part.name, part) if isinstance(part, Name) else part
-            if not is_call(meant, *COMPARISONS, *_LOGIC):
+            if not is_call(meant, *COMPARISONS, *LOGIC):
                 raise ProblemError(f"{show(part)} is not a comparison. Write each in full, as in run == 1 or run == 2.")
         return self.resolve(root)
 

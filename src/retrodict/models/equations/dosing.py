@@ -208,7 +208,8 @@ class Dosing:
         else:
             own = slice(None if self.shares_file(block) else 0)
         if not len(doses.rows[own]):
-            return self._with_undosed(dataset, doses)
+            self._check_listed(dataset, doses)
+            return dataset
         if not (dropped := np.isin(dataset.rows, doses.rows[own][doses.columns["EVID"][own] > 0])).any():
             return dataset
         if dropped.all():
@@ -218,14 +219,17 @@ class Dosing:
         notes = [*dataset.notes, f"{dropped.sum():,} rows are doses or other events, and no readings."]
         return replace(dataset, columns=take(dataset.columns, ~dropped), rows=dataset.rows[~dropped], notes=notes)
 
-    def _with_undosed(self, dataset: Dataset, doses: Dataset) -> Dataset:
+    def _check_listed(self, dataset: Dataset, doses: Dataset) -> None:
         """A subject that the doses do not list is as often a label written in two ways as a placebo."""
         if (label := self.problem.model.get("experiments", "")) not in dataset.columns:
-            return dataset
-        if not (absent := sorted(set(as_text(dataset.columns[label])) - set(as_text(doses.columns[label])) - {""})):
-            return dataset
-        caution = f"{label} = {listing(absent, 6)} gets no dose, as {doses.label} does not list it."
-        return replace(dataset, notes=[*dataset.notes, caution], cautions=[*dataset.cautions, caution])
+            return
+        listed, read = (set(as_text(table.columns[label])) - {""} for table in (doses, dataset))
+        if absent := sorted(read - listed):
+            raise ProblemError(
+                f"{DOSES}: {label} = {listing(absent, 6)} has readings in {dataset.label}, but no row among the doses "
+                f"of {doses.label}, which lists {listing(sorted(listed), 6)}. Write each label the same way in both. "
+                "For a subject who got no dose, as on placebo, add a row with an AMT of 0."
+            )
 
 
 def _restarts(subjects: np.ndarray, times: Floats, kind: Floats) -> np.ndarray:

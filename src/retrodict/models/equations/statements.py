@@ -6,7 +6,7 @@ from functools import cached_property
 
 from retrodict.errors import ProblemError, choices, did_you_mean
 from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, plug_in, sum_of
-from retrodict.language.parser import COMPARISONS, Equation
+from retrodict.language.parser import Equation
 from retrodict.language.printer import show
 from retrodict.language.resolver import Resolver
 from retrodict.language.tree import (
@@ -26,10 +26,6 @@ from retrodict.language.tree import (
     walk,
 )
 from retrodict.models.equations.geometry import Face
-
-STEPS = (*COMPARISONS, "sign", "floor", "ceil", "mod")
-"""The functions whose value jumps."""
-
 
 PAST = "past:"
 """Before a state's name, in `Apply(name, (t - delay,), orders)`: that state at an earlier time."""

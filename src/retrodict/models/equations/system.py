@@ -9,22 +9,19 @@ from typing import Any, Literal
 import numpy as np
 
 from retrodict.errors import ProblemError, did_you_mean, located
-from retrodict.inference.model import Model
-from retrodict.language.algebra import call, differentiate, expand_derivatives, solved_for
+from retrodict.language.algebra import JUMPS, call, differentiate, expand_derivatives, solved_for
 from retrodict.language.arrays import Floats
-from retrodict.language.indexing import check_indices, just_inside
 from retrodict.language.parser import NAME, parse, parse_equation
 from retrodict.language.printer import show
 from retrodict.language.resolver import PART
 from retrodict.language.tree import ONE, Apply, Name, Node, Number, applications, is_call, names_in, symbols_in, walk
-from retrodict.likelihood.signature import Probe, Signature, distinct_points
+from retrodict.likelihood.signature import Probe, Signature
 from retrodict.models.equations.dosing import Dosing
 from retrodict.models.equations.dynamics import read_histories, read_jump, resting, resting_test
 from retrodict.models.equations.geometry import MAX_COORDINATES, Geometry
 from retrodict.models.equations.shapes import read_region, read_shape
 from retrodict.models.equations.statements import (
     PAST,
-    STEPS,
     Line,
     Statement,
     TimedJump,
@@ -32,11 +29,9 @@ from retrodict.models.equations.statements import (
     normal_name,
     read_line,
 )
-from retrodict.priors.prior import Lookup
-from retrodict.problem.dataset import compared_with_text, label_of
+from retrodict.problem.dataset import compared_with_text
 from retrodict.problem.problem import Problem
 from retrodict.problem.settings import as_tuple, from_mapping
-from retrodict.runtime.serialisation import State
 
 MAX_STATES = 500
 
@@ -157,7 +152,7 @@ class System:
         def jumps(node: Node) -> bool:
             if isinstance(node, Apply):
                 return node.name in self._stepwise and (self._stepwise[node.name] or any(node.orders))
-            return is_call(node, *STEPS)
+            return is_call(node, *JUMPS)
 
         return [node for node in walk(*roots) if jumps(node) and coordinate in names_in(node)]
 
@@ -260,7 +255,7 @@ class System:
             statement = Statement(line=line.label, stated=stated, faces=faces, hides_step=self.hides_step(stated))
             if not self.uses(statement.residual):
                 raise ProblemError("It says nothing about any state. Move it to [define], or use a state in it.")
-            if "normal" in names_in(stated):
+            if "normal" in names_in(stated) and "normal" not in self.parameters:
                 raise ProblemError("`normal` is only a direction to differentiate in. Write d(u, normal).")
             if set(names_in(stated)) & set(map(normal_name, self.coordinates)):
                 normals = geometry.on(faces, 16)[1][:, [name != geometry.time for name in self.coordinates]]
@@ -287,68 +282,3 @@ def _number(node: Node) -> float:
     if not isinstance(node, Number):
         raise ProblemError(f"{show(node)} must be a number or a constant. Rescale the coordinate to make it one.")
     return node.value
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class EquationModel(Model):
-    """What the solver and the B-PINNs have in common as models."""
-
-    system: System
-
-    def terms(self) -> list[Node]:
-        return [self.signature.with_every_condition(equation.residual) for equation in self.system.equations]
-
-    def lookups(self) -> Mapping[str, Lookup]:
-        file = self.system.mesh_file
-        return {PART: Lookup(self.system.geometry.space, file.part_at)} if file else {}
-
-    def mesh(self, most_vertices: int) -> Any:
-        return self.system.mesh_file and self.system.mesh_file.mesh.refined_to(most_vertices)
-
-    def identity(self) -> State:
-        return {"mesh": self.system.mesh_file.contents} if self.system.mesh_file else {}
-
-    def contains(self, points: Floats) -> np.ndarray:
-        return self.system.geometry.contains(points)
-
-    def check(self, probes: Sequence[Probe]) -> None:
-        """Refuse points outside the domain."""
-        geometry = self.system.geometry
-        self._check_indices(probes)
-        for probe in probes:
-            if any(probe.orders[len(geometry.domain) :]):
-                raise ProblemError(f"{probe.place}: {probe.output} can be differentiated only in its coordinates.")
-            if not (inside := geometry.contains(points := self.system.points(probe))).all():
-                index = int(np.argmin(inside))
-                place = ", ".join(f"{name} = {x:g}" for name, x in zip(geometry.domain, points[index], strict=True))
-                ranges = ", ".join(f"{name} from {a:g} to {b:g}" for name, (a, b) in geometry.domain.items())
-                if self.system.mesh_file:
-                    raise ProblemError(
-                        f"{probe.locate(index)}: {place} is outside the mesh, which lies within {ranges}. Check the "
-                        "units of both, or leave the point out."
-                    )
-                raise ProblemError(
-                    f"{probe.locate(index)}: {place} is outside the {'region' if geometry.region else 'domain'} "
-                    f"({ranges}). Widen [model] domain, or leave the point out."
-                )
-
-    def _check_indices(self, probes: Sequence[Probe]) -> None:
-        """Those of arrays in the equations, in each experiment and at a grid of points just inside the domain."""
-        system, shapes = self.system, self.system.resolver.shapes
-        if not (uses := applications(system.roots, shapes)):
-            return
-        axes = [just_inside(np.linspace(*ends, 9), *ends) for ends in system.geometry.domain.values()]
-        points = np.array(list(itertools.product(*axes)))
-        points = points[self.contains(points)]
-        solves = distinct_points(probes, system.columns)[0] if probes else {}
-        columns = {name: np.repeat(x, len(points)) for name, x in solves.items()}
-        count = max(map(len, solves.values()), default=1)
-        columns |= dict(zip(system.coordinates, np.tile(points.T, count), strict=True))
-        used = [name for name in names_in(*uses) if name in columns]
-        with located("[model] equations"):
-            check_indices(
-                uses,
-                shapes,
-                columns,
-                lambda row: " at " + ", ".join(f"{n} = {label_of(columns[n][row])}" for n in used),
-            )

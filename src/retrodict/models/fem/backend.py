@@ -12,10 +12,10 @@ from scipy import sparse
 from retrodict.compiled.host import WIDTH
 from retrodict.compiled.kernel import Threads
 from retrodict.errors import ProblemError
+from retrodict.language.algebra import JUMPS
 from retrodict.language.arrays import Array, Floats
 from retrodict.language.printer import show
 from retrodict.language.tree import Name, applications, is_call, symbols_in, walk
-from retrodict.models.equations.statements import STEPS
 from retrodict.models.fem.discretisation import Discretisation
 from retrodict.models.fem.hierarchy import Hierarchy
 from retrodict.models.fem.solution import NUM_STAGES, Experiment, Reading, Solution
@@ -71,7 +71,7 @@ class FiniteElements(Backend):
                 )
         moving = {*self.prior.unknowns, *system.states}
         if any(
-            is_call(node, *STEPS) and symbols_in(node) & moving and symbols_in(node) - set(self.prior.unknowns)
+            is_call(node, *JUMPS) and symbols_in(node) & moving and symbols_in(node) - set(self.prior.unknowns)
             for node in walk(*system.roots)
         ):
             self.why_no_gradient = "an unknown or a state moves a step in the equations"

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retrodict.language.algebra import call
+from retrodict.language.algebra import JUMPS, call
 from retrodict.language.arrays import Floats
 from retrodict.language.program import Program
 from retrodict.language.resolver import PART
 from retrodict.language.tree import Apply, Node, Number, is_call, symbols_in, walk
 from retrodict.models.equations.geometry import Geometry
-from retrodict.models.equations.statements import STEPS
 from retrodict.models.equations.system import System
 from retrodict.models.solver.shared.backend import Request
 from retrodict.numerics.rows import take
@@ -70,7 +69,7 @@ def hides_feature(system: System, request: Request, seen: Floats) -> bool:
     features = [
         node
         for node in walk(*(statement.residual for statement in statements))
-        if is_call(node, *_BUMPS, *STEPS, "and", "max", "min")
+        if is_call(node, *_BUMPS, *JUMPS, "and", "max", "min")
         and (names := symbols_in(node)) & set(geometry.space)
         and names.isdisjoint(
             [*system.states, PART, geometry.time, *(name for name, u in prior.unknowns.items() if not u.is_number)]

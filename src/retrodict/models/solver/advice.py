@@ -1,7 +1,7 @@
 """What to change in equations that the solver cannot cope with, given what they hold."""
 
+from retrodict.language.algebra import JUMPS
 from retrodict.language.tree import is_call, walk
-from retrodict.models.equations.statements import STEPS
 from retrodict.models.solver.bound import BoundSolver
 
 _SMOOTH = "Smooth the switch that depends on a state, as with `logistic`."
@@ -29,4 +29,4 @@ def for_giving_up(solver: BoundSolver) -> str:
 
 
 def _switches_on_state(solver: BoundSolver) -> bool:
-    return any(is_call(node, *STEPS) and solver.system.uses(node) for node in walk(*solver.system.roots))
+    return any(is_call(node, *JUMPS) and solver.system.uses(node) for node in walk(*solver.system.roots))

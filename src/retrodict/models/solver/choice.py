@@ -37,10 +37,8 @@ def _for_ode(system: System) -> BackendFactory:
     (axis,) = system.coordinates
     sides = {system.geometry.side(face) for condition in system.conditions for face in condition.faces}
     if sides <= {(axis, -1)} and not system.geometry.periodic:
-        initial, at_rest = (
-            InitialState(Form(system, axis)),
-            InitialState(Form(system.rest, axis)) if system.rest else None,
-        )
+        initial = InitialState(Form(system, axis))
+        at_rest = InitialState(Form(system.rest, axis)) if system.rest else None
         if at_rest and at_rest.form.components != initial.form.components:
             raise Unsolvable("the equations are of another order once equilibrate has replaced its names")
         return partial(InitialValue, initial, at_rest)

@@ -12,8 +12,9 @@ from retrodict.inference.model import Prepared, Scope, Traits
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Forward, Probe
 from retrodict.models.equations.dosing import DOSES
+from retrodict.models.equations.model import EquationModel
 from retrodict.models.equations.prediction_error import range_probes
-from retrodict.models.equations.system import EquationModel, System
+from retrodict.models.equations.system import System
 from retrodict.models.solver.accuracy import refine_for_prediction, refine_for_values
 from retrodict.models.solver.bound import BoundSolver
 from retrodict.models.solver.choice import BackendFactory, choose_backend, is_stepped

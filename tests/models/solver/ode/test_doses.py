@@ -154,10 +154,15 @@ def test_a_state_may_take_two_kinds_of_dose():
     assert_allclose(found, [15 * np.exp(-1)], rtol=1e-5)
 
 
-def test_a_subject_that_the_doses_do_not_list_is_reported():
+def test_a_subject_that_the_doses_do_not_list_is_refused():
     doses = pd.DataFrame({"ID": ["S1"], "t": 0, "AMT": 10})
-    (finding,) = rd.evaluate(problem("ID,t,DV 1,5,1", file=doses)).findings
-    assert "ID = 1 gets no dose" in finding.message
+    with pytest.raises(rd.ProblemError, match=r"ID = 1 has readings.* lists S1.* AMT of 0"):
+        rd.evaluate(problem("ID,t,DV 1,5,1", file=doses))
+
+
+def test_a_placebo_is_listed_with_no_amount():
+    doses = pd.DataFrame({"ID": [1, 2], "t": 0, "AMT": [10, 0]})
+    assert_allclose(predicted("ID,t,DV 1,5,1 2,5,1", file=doses), [10 * np.exp(-1), 0], rtol=1e-5)
 
 
 @pytest.mark.parametrize("where", [None, "AMT == 0"])

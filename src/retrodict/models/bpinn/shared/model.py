@@ -15,7 +15,8 @@ from retrodict.likelihood.signature import distinct_points
 from retrodict.models.bpinn.shared.formulation import Formulation
 from retrodict.models.bpinn.shared.settings import PinnSettings
 from retrodict.models.bpinn.shared.task import Task
-from retrodict.models.equations.system import EquationModel, System
+from retrodict.models.equations.model import EquationModel
+from retrodict.models.equations.system import System
 from retrodict.problem.problem import Problem
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State

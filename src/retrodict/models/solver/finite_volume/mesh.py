@@ -108,9 +108,8 @@ class Mesh:
 
     def _nodes_along(self, index: int, state: str) -> Sparse:
         axis, terms = self.axes[index], self._edge_terms(index, state)
-        cells = self._along(index, axis.padded(0 if terms else axis.order + 1)) @ self._component(
-            self.form.system.state(state)
-        )
+        padded = self._along(index, axis.padded(0 if terms else axis.order + 1))
+        cells = padded @ self._component(self.form.system.state(state))
         return sum((self._along(index, put) @ values for put, values in terms), cells)
 
     def _padded(self, tree: Node) -> Sparse:
@@ -148,9 +147,8 @@ class Mesh:
         for index, (axis, fluxes) in enumerate(zip(self.axes, self.form.fluxes.values(), strict=True)):
             for number, name in enumerate(fluxes):
                 if name in stage.gathered:
-                    found[name] = self._along(index, axis.divergence()) @ self._result(
-                        self.scheme.fluxes[index], number
-                    )
+                    flux = self._result(self.scheme.fluxes[index], number)
+                    found[name] = self._along(index, axis.divergence()) @ flux
         return found
 
     def _onto_faces(self, index: int) -> dict[Node, Sparse]:
@@ -159,9 +157,8 @@ class Mesh:
             use = self.scheme.on_faces[name]
             order, upwind = self.form.order(use, self.form.axes[index]), self.scheme.edges[index].upwind.get(use.name)
             if across := sum(use.orders) - order:
-                cells = self._along(1 - index, self.axes[1 - index].to_centres(across)) @ self._on_nodes(
-                    1 - index, use.name
-                )
+                other = 1 - index
+                cells = self._along(other, self.axes[other].to_centres(across)) @ self._on_nodes(other, use.name)
                 nodes = self._along(index, axis.padded(axis.order)) @ cells
             else:
                 nodes = self._on_nodes(index, use.name)

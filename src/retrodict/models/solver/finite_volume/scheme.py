@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from retrodict.language.algebra import call, plug_in
+from retrodict.language.algebra import JUMPS, call, plug_in
 from retrodict.language.printer import show
 from retrodict.language.tree import ZERO, Apply, Name, Node, Number, is_call, symbols_in, walk
-from retrodict.models.equations.statements import STEPS
 from retrodict.models.solver.finite_volume.edges import Edges, advected
 from retrodict.models.solver.finite_volume.smoothing import cell_averaged
 from retrodict.models.solver.shared.form import Form, Unsolvable
@@ -60,7 +59,7 @@ def _is_rough(form: Form, inputs: Sequence[str]) -> bool:
     return any(
         symbols_in(*node.children) & varying
         for node in walk(*form.system.roots)
-        if is_call(node, *STEPS, "abs", "min", "max") or (isinstance(node, Apply) and node.name in inputs)
+        if is_call(node, *JUMPS, "abs", "min", "max") or (isinstance(node, Apply) and node.name in inputs)
     )
 
 

@@ -161,7 +161,6 @@ class Form:
 
     def _conservative(self, equation: Statement) -> Node:
         """The outermost derivatives in space are not expanded, so that a flux stays whole across a step."""
-
         outermost = [node for node in walk(equation.stated, stop=lambda node: is_call(node, "d")) if is_call(node, "d")]
         tree = substitute(equation.stated, {node: self._whole(node, equation.line) for node in outermost})
         divergences: dict[Node, Node] = {}

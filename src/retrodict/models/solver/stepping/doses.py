@@ -56,14 +56,14 @@ class Doses:
             self.first_stop.update(begins, stop_index)
             self.num_turns.update(begins, 0.0)
 
-    def turn(self, ends: Value, tied: Callable[[Value], Value]) -> tuple[Value, Value]:
+    def turn(self, ends: Value) -> tuple[Value, Value]:
         """At the end of a cycle: the lanes that run it again, and those for which it never settles.
 
         A state that settles slowly changes little in each turn, so the change is weighed by the number of turns.
         """
         step = self.step
         self.num_turns.update(ends, self.num_turns.value + 1.0)
-        is_settled = ends & tied(step.change(self.before, step.state) * self.num_turns.value <= 1.0)
+        is_settled = ends & step.tied_mask(step.change(self.before, step.state) * self.num_turns.value <= 1.0)
         step.copy(step.state, self.before, ends)
         for index in self.code.range(step.size):
             step.state[index] = step.state[index] + is_settled.choose(self.kept[index], 0.0)

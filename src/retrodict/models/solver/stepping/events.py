@@ -7,7 +7,7 @@ grid while each meets its own.
 
 import numpy as np
 
-from retrodict.compiled.code import MASK, WHOLE, Memory, Operand, Value
+from retrodict.compiled.code import MASK, REAL, WHOLE, Memory, Operand, Value
 from retrodict.models.solver.stepping.step import Step
 
 _BEND = 0.2  # Three samples resolve a function if they bend by less than this share of its rise, or of its least size.
@@ -123,7 +123,7 @@ class Events:
             with code.when(chatters):
                 step.refresh(time)
                 self._release(chatters & (step.distance(step.slope, step.new) * length <= 1.0))
-        longest = code.argument("num_switches").convert("sitofp", "double") * 2.0 + _LONG_RUN
+        longest = code.argument("num_switches").convert("sitofp", REAL) * 2.0 + _LONG_RUN
         return crossed & (self.run_length.value > longest)
 
     def _release(self, lanes: Value) -> None:

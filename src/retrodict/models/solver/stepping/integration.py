@@ -37,6 +37,7 @@ from retrodict.models.solver.stepping.records import (
 from retrodict.models.solver.stepping.schedule import Schedule
 from retrodict.models.solver.stepping.system_code import SystemCode
 from retrodict.models.solver.stepping.tableaux import RODAS5P, TSIT5, Tableau
+from retrodict.models.solver.stepping.trial import USUAL_STEPS, Trial
 from retrodict.numerics.rows import size_of, take
 from retrodict.priors.prior import Values
 
@@ -55,12 +56,10 @@ _CAUSES = {
 _MOST_EXPLICIT = 50  # Times the usual steps. Stiffness can hide from its test, as when rounding holds the state still.
 _LEFT_TO_DO = 0.5  # Of the implicit method's steps, when it takes over from the explicit one.
 _EXPLODED = 1e9  # Times a component's typical size. Steps that get too short there have met a pole.
-_USUAL_STEPS = 60  # Of the implicit method, before a trial has shown how many are needed.
 _STEP_GROWTH = 0.4  # Steps grow as this power of the refinement, for a method of order 5.
 _MOST_GROWTH = 7  # At the first refinement, a step exceeds the last by at most so many times its length.
 _FRONT_STEP_GROWTH = 1.1
 _TRIAL_REFINEMENT = 0.5
-_STILL, _LITTLE = 1e-13, 0.03  # A component has an offset if its range lies between these shares of its size.
 _MOST_CANCELLED = 1e3, 1e6  # Differences allow for no larger ratio of size to range; the second if it is read.
 
 
@@ -75,23 +74,6 @@ class Layout:
     index: np.ndarray
     weight: Floats
     """(draw or 1, point, entry): each of the request's points as a weighted sum over the buffer."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Trial:
-    """What a solve at the middle of the prior showed."""
-
-    sizes: Floats
-    num_steps: float
-    explicit_share: float = 0.0
-    """Of those steps."""
-    spreads: Floats | None = None
-    """The range of each component that varies little about an offset, and infinity for the others."""
-    offsets: Floats | None = None
-
-    @property
-    def method(self) -> Tableau:
-        return TSIT5 if self.explicit_share == 1 else RODAS5P
 
 
 class TimeIntegration(Backend):
@@ -271,7 +253,7 @@ class TimeIntegration(Backend):
         return self._integrator(layout), tables
 
     def _run(
-        self, values: Values, refinement: float, trial: _Trial, threads: Threads, tied: int = 1
+        self, values: Values, refinement: float, trial: Trial, threads: Threads, tied: int = 1
     ) -> tuple[Floats, Floats, np.ndarray]:
         """The answers; the record of each draw in each experiment; and whether its last attempt was explicit."""
         numbers, num_solves = self._code.leaves.table(values), self.request.num_solves
@@ -297,7 +279,7 @@ class TimeIntegration(Backend):
                 break
         return answers, records, is_explicit
 
-    def _is_lost(self, before: Floats, records: Floats, method: Tableau, trial: _Trial) -> np.ndarray:
+    def _is_lost(self, before: Floats, records: Floats, method: Tableau, trial: Trial) -> np.ndarray:
         """The solves that a further attempt would only take longer to give up on. `before` are their last statuses."""
         is_capped = records[:, NUM_STEPS] > (self.most_steps or _MAX_STEPS)
         if not method.is_explicit:
@@ -306,7 +288,7 @@ class TimeIntegration(Backend):
         is_measured = trial.spreads is not None
         return (records[:, STATUS] == GAVE_UP) & has_exploded & ~is_capped & is_measured
 
-    def _attempts(self, values: Values, refinement: float, trial: _Trial, tied: int) -> list[Callable[[], Attempt]]:
+    def _attempts(self, values: Values, refinement: float, trial: Trial, tied: int) -> list[Callable[[], Attempt]]:
         """Each is made when it is first needed."""
         (integrator, tables), (relative, absolute) = self._tables(values, refinement), self.tolerances(refinement)
         seconds = {
@@ -315,7 +297,7 @@ class TimeIntegration(Backend):
         }
         # Where stability limits an ODE's explicit steps, their number says nothing of the implicit method's.
         is_unknown = trial.method is TSIT5 and not self.meshed
-        implicit = seconds.get(RODAS5P, np.inf) * (min(2 * _USUAL_STEPS / trial.num_steps, 1) if is_unknown else 1)
+        implicit = seconds.get(RODAS5P, np.inf) * (min(2 * USUAL_STEPS / trial.num_steps, 1) if is_unknown else 1)
         worth = implicit / integrator.step_seconds[TSIT5]
         tables |= {"typical": trial.sizes, "patience": worth * (_LEFT_TO_DO if integrator.needs.handover else 1)}
         usual = max(worth, self._num_steps(trial, TSIT5, refinement))
@@ -333,7 +315,7 @@ class TimeIntegration(Backend):
                 found.append(cache(partial(integrator.bound, method, tied, tables | own)))
         return found
 
-    def _num_steps(self, trial: _Trial, method: Tableau, refinement: float) -> float:
+    def _num_steps(self, trial: Trial, method: Tableau, refinement: float) -> float:
         """Explicit steps go as the cells' width for waves, and as its square for diffusion.
 
         Implicit ones follow the tolerance alone, unless they must follow a front from cell to cell.
@@ -344,33 +326,13 @@ class TimeIntegration(Backend):
         return trial.num_steps * (refinement / _TRIAL_REFINEMENT) ** power
 
     @cached_property
-    def _trial(self) -> _Trial:
-        for guess in (1.0, 1e-15):
-            solved, is_explicit = self._measured(self.request.middle, np.full(len(self.form.components), guess))
-            if (peaks := np.hsplit(solved[:, PEAKS:], 3)[0].max(0, initial=0)).any():
-                break
-        sizes = np.where(peaks > 0, peaks, peaks[peaks > 0].min(initial=1.0))
-        offsets, spreads = _offsets(solved)
-        if (spreads < _STILL * np.abs(offsets)).any() and self.prior.dimension:
-            # What moves it may be an amplitude that is zero at the middle of the prior.
-            aside = self.prior.values(self.prior.start()[None] + 0.5)
-            spreads = np.maximum(spreads, _offsets(self._measured(aside, sizes)[0])[1])
-        has_offset = (spreads > _STILL * np.abs(offsets)) & (spreads < _LITTLE * np.abs(offsets))
-        ranges = np.where(has_offset, spreads, np.inf), np.where(has_offset, offsets, 0.0)
-        if not len(solved):
-            return _Trial(sizes, _USUAL_STEPS, 0.0, *ranges)
-        steps = solved[:, NUM_STEPS]
-        return _Trial(sizes, steps.mean(), steps[is_explicit].sum() / steps.sum(), *ranges)
+    def _trial(self) -> Trial:
+        prior = self.prior
+        aside = prior.values(prior.start()[None] + 0.5) if prior.dimension else None
+        return Trial.of(self._measured, self.request.middle, aside, len(self.form.components))
 
     def _measured(self, values: Values, sizes: Floats) -> tuple[Floats, np.ndarray]:
-        """The records of the experiments that could be solved, with their ranges; and which were explicit."""
         with np.errstate(all="ignore"):
-            _, records, is_explicit = self._run(values, _TRIAL_REFINEMENT, _Trial(sizes, _USUAL_STEPS), Threads())
+            _, records, is_explicit = self._run(values, _TRIAL_REFINEMENT, Trial(sizes, USUAL_STEPS), Threads())
         is_solved = records[:, STATUS] == SOLVED
         return records[is_solved], is_explicit[is_solved]
-
-
-def _offsets(records: Floats) -> tuple[Floats, Floats]:
-    """The middle of each component's values, and their widest range in any experiment."""
-    _, lows, highs = np.hsplit(records[:, PEAKS:], 3)
-    return ((lows + highs) / 2).sum(0) / max(len(records), 1), (highs - lows).max(0, initial=0)

@@ -38,7 +38,7 @@ _OFFSET_SLACK, _ROUNDING = 3, 1e-15
 
 
 @dataclass(frozen=True)
-class Trial:
+class Estimate:
     error: Value
     """The worst component's, over what is allowed. NaN if any is not finite."""
     stability: Value | None
@@ -121,7 +121,7 @@ class Step:
         self.copy(self.state, self.system)
         self._evaluate(time, self.slope)
 
-    def take(self, base: Value, since: Value, length: Value, holds_reading: Value) -> Trial:
+    def take(self, base: Value, since: Value, length: Value, holds_reading: Value) -> Estimate:
         """From the state and its `slope` to `new`."""
         code, tableau, stages = self.code, self.tableau, self.stages
         if not tableau.is_explicit:
@@ -181,7 +181,7 @@ class Step:
             self.spare[0] = self.may_mend.value.choose(1.0, 0.0)
             code.call("mend", [code.table, *(each.address for each in (self.system, out, self.spare, self.peaks))])
 
-    def _judge(self, length: Value, holds_reading: Value) -> Trial:
+    def _judge(self, length: Value, holds_reading: Value) -> Estimate:
         code, tableau = self.code, self.tableau
         worst, poison = code.variable(0.0), code.variable(0.0)
         rises, gaps = ([code.variable(0.0) for _ in range(2)] for _ in range(2))
@@ -210,14 +210,14 @@ class Step:
                         gap.value, rise.value = gap.value.at_least(moved * scale), rise.value.at_least(changed * scale)
                 poison.value = poison.value + (new + error) * 0.0
         if not tableau.is_explicit:
-            return Trial(worst.value + poison.value, None)
+            return Estimate(worst.value + poison.value, None)
         with code.when(code.argument("tied") > 1):
             worst.value = worst.value.at_least(self._error_of_differences(length))
         # At the edge of stability, noise grows until the estimate shows it, and the estimate shows but a little of it.
         stability, as_judged = (rise.value / gap.value for rise, gap in zip(rises, gaps, strict=True))
         weight = whole_power(code.cast(1.0, REALS).at_least(stability).at_most(2.0), 5)
         # What limits the step may be a component that has decayed to nothing, which only the error's own norm sees.
-        return Trial(worst.value * weight + poison.value, stability.at_least(as_judged))
+        return Estimate(worst.value * weight + poison.value, stability.at_least(as_judged))
 
     def of_leader(self, value: Value) -> Value:
         leaders = self.code.array("leaders", WHOLES)[0]

@@ -301,7 +301,7 @@ class _Solve:
         kind = doses.give(lanes, self.stop_index.value)
         doses.reset(kind, self.base.value, self.stop_index.value, lambda: self._first_state(self.step.new))
         with self.code.when(ends := kind.equals(float(ENDS_CYCLE))):
-            again, is_restless = doses.turn(ends, self.step.tied_mask)
+            again, is_restless = doses.turn(ends)
             self._end(is_restless, RESTLESS)
             self.stop_index.update(again, doses.first_stop.value)
             self.base.update(ends, doses.cycle_time.value)

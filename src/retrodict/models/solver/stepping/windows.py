@@ -49,9 +49,8 @@ class Windows:
                     slope = middle * 4.0 - first * 3.0 - last
                     place = slope / (middle * 8.0 - (first + last) * 4.0)
                     vertex = first + slope * place * 0.5
-                    dips = (
-                        ((first > 0.0) ^ (vertex > 0.0)) & (abs(vertex) > noise * shallowest) & (abs(place - 0.5) < 0.5)
-                    )
+                    crosses, is_inside = (first > 0.0) ^ (vertex > 0.0), abs(place - 0.5) < 0.5
+                    dips = crosses & is_inside & (abs(vertex) > noise * shallowest)
                     found.value = found.value | (dips & ~flips)
                 found.value = found.value | (latest.value - earliest.value > _SAME_SHARE)
         return lanes & found.value
