@@ -125,9 +125,10 @@ def range_findings(result: Result, context: Context) -> Iterator[Finding]:
 
 
 def _uses(setup: Setup) -> Iterator[tuple[list[Node], Columns]]:
-    """Trees, and the rows at which they count: the readings, and the domain up to the last of them."""
+    """Trees, and the rows at which they count: the readings, what is derived, and the domain up to the last reading."""
     observations, signature = setup.likelihood.observations, setup.signature
     yield from ((o.spec.nodes, o.row_set.columns) for o in observations if not setup.model.traits.runs_user_code)
+    yield setup.likelihood.derived_nodes, {}
     probes = setup.likelihood.probes
     if not (probes and (terms := setup.model.terms())):
         return

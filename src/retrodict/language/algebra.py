@@ -59,6 +59,11 @@ def sum_of(terms: Iterable[Node]) -> Node:
     return reduce(partial(call, "+"), [ZERO, *terms])
 
 
+def dot(first: Iterable[Node], second: Iterable[Node]) -> Node:
+    """As far as the shorter goes."""
+    return sum_of(call("*", a, b) for a, b in zip(first, second, strict=False))
+
+
 def simplify(root: Node) -> Node:
     return transform(root, lambda node: call(node.function, *node.args) if isinstance(node, Call) else node)
 

@@ -50,7 +50,7 @@ class Likelihood:
         self, observations: Sequence[Observation], derived: Mapping[str, Node], signature: Signature, prior: Prior
     ) -> None:
         self.observations, self.prior = observations, prior
-        self.derived_names = list(derived)
+        self.derived_names, self.derived_nodes = list(derived), list(derived.values())
         """The `[define]` entries that are one number per draw."""
         extra: dict[Apply, Probe] = {}
         for name, node in derived.items():

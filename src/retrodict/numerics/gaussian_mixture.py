@@ -50,10 +50,8 @@ def fit_mixture(draws: Floats, ess: float) -> tuple[GaussianMixture, GaussianMix
     while len(latest[1].weights) < min(len(best[1].weights) + _PATIENCE, MAX_COMPONENTS):
         trials = []
         for shares in _splits(x, latest[1]):
-            try:
+            with suppress(np.linalg.LinAlgError):
                 trials.append(_improved(x, weights, shares, _TRIAL_STEPS))
-            except np.linalg.LinAlgError:
-                continue
         if not trials:
             break
         latest = max(trials, key=lambda trial: trial[0])
@@ -66,7 +64,8 @@ def fit_mixture(draws: Floats, ess: float) -> tuple[GaussianMixture, GaussianMix
 
 def _shares(mixture: GaussianMixture, x: Floats) -> tuple[Floats, Floats]:
     parts = mixture.log_parts(x)
-    return (total := log_sum_exp(parts, 0)), np.exp(parts - total)
+    total = log_sum_exp(parts, 0)
+    return total, np.exp(parts - total)
 
 
 def _improved(x: Floats, weights: Floats, shares: Floats, num_steps: int) -> tuple[float, GaussianMixture]:
@@ -75,7 +74,8 @@ def _improved(x: Floats, weights: Floats, shares: Floats, num_steps: int) -> tup
     for _ in range(num_steps):
         if shares.sum(1).min() < 2 * x.shape[1] + 5:  # It would collapse on to a few points.
             raise np.linalg.LinAlgError
-        totals = (masses := shares * weights).sum(1)
+        masses = shares * weights
+        totals = masses.sum(1)
         means = masses @ x / totals[:, None]
         offsets = x.T - means[..., None]
         mixture = GaussianMixture(totals, means, (offsets * masses[:, None]) @ offsets.mT / totals[:, None, None])

@@ -25,7 +25,8 @@ def take(table: Any, index: Any) -> Any:
 
 def thinned(table: Rows, count: int) -> Rows:
     """Up to `count` rows, evenly spaced. A stored fit's predictions belong to the draws that this picks."""
-    count = min(count, size := size_of(table))
+    size = size_of(table)
+    count = min(count, size)
     return take(table, np.arange(count) * size // max(count, 1))
 
 

@@ -3,17 +3,17 @@
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.language.arrays import Floats
+from retrodict.language.arrays import Array, Floats, Namespace
 
 PARETO_K_LIMIT = 0.7  # Above this, averages cannot be trusted (Vehtari et al. 2024).
 LEVELS = np.array([0.05, 0.5, 0.95])  # The quantiles on which convergence is judged.
 
 
-def log_sum_exp(x: Floats, axis: int = -1) -> Floats:
-    top = np.max(x, axis, keepdims=True, initial=-np.inf)
-    top = np.where(np.isfinite(top), top, 0.0)
+def log_sum_exp(x: Array, axis: int = -1, xp: Namespace = np) -> Array:
+    top = xp.max(x, axis, keepdims=True, initial=-np.inf)
+    top = xp.where(xp.isfinite(top), top, 0.0)
     with np.errstate(divide="ignore"):
-        return np.log(np.exp(x - top).sum(axis)) + top.squeeze(axis)
+        return xp.log(xp.exp(x - top).sum(axis)) + top.squeeze(axis)
 
 
 def normalised(log_weights: Floats) -> Floats:

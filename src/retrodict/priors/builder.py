@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from retrodict.errors import ProblemError, did_you_mean, located
+from retrodict.errors import ProblemError, did_you_mean, listing, located
 from retrodict.language.algebra import expand_derivatives
 from retrodict.language.functions import is_text
 from retrodict.language.indexing import check_indices, index_columns, index_names
@@ -14,7 +14,7 @@ from retrodict.language.parser import parse
 from retrodict.language.program import Program
 from retrodict.language.resolver import Resolver, in_order
 from retrodict.language.tree import Node, is_call, names_in, symbols_in
-from retrodict.numerics.rows import Columns
+from retrodict.numerics.rows import Columns, distinct_rows, size_of, take
 from retrodict.priors.copula import Copula, copulas, stated_pairs, used_by
 from retrodict.priors.distributions.spec import PRIOR_OPTIONS, DistributionSpec
 from retrodict.priors.earlier import earlier_copula, folders_named, reference, table_name
@@ -41,8 +41,8 @@ class StatedPriors:
         self.nodes: dict[str, list[Node]] = {}
         self.pairs, implied = stated_pairs(problem.correlations, resolver)
         implied |= {name: reference(table, name) for name, table in self.earlier.items()}
-        for name in [name for pair in self.pairs for name in pair if name in self.earlier]:
-            raise ProblemError(f"[[correlations]]: {name} has those of an earlier fit already. Leave it out.")
+        if carried := [name for pair in self.pairs for name in pair if name in self.earlier]:
+            raise ProblemError(f"[[correlations]]: {carried[0]} has those of an earlier fit already. Leave it out.")
         for name, parameter in problem.parameters.items():
             written, shape = problem.prior_of(name), resolver.shapes.get(name, ())
             with located(f"[parameters] {name}"):
@@ -93,17 +93,23 @@ class StatedPriors:
                         f"This makes more than the limit of {MAX_UNKNOWNS:,} unknowns. Use fewer groups."
                     )
                 self._check_possible(name, prior)
-        requirements = [
-            (Program([node]), group_columns(datasets, min(groups), []) if groups else {})
-            for node in self.requirements
-            for groups in [set(names_in(node)) - set(parameters)]
-        ]
+        requirements = [(Program([node]), self._groups_of(node, datasets)) for node in self.requirements]
         hints = {name: parameters[name].start for name in prior.unknowns if name in self.specs}
         starts = {name: start for name, start in hints.items() if start is not None}
         prior = replace(prior, requirements=requirements, starts=starts)
         if prior.log_allowed_mass == -np.inf:
             raise ProblemError("No draw from the priors meets `require`. Loosen it, or move the priors to meet it.")
         return prior
+
+    def _groups_of(self, requirement: Node, datasets: Sequence[Dataset]) -> Columns:
+        """Those in which it must hold. With several columns, they are the combinations that the data have."""
+        names = sorted(set(names_in(requirement)) - set(self.problem.parameters))
+        if len(names) < 2:
+            return group_columns(datasets, names[0], []) if names else {}
+        if not any(set(names) <= set(dataset.columns) for dataset in datasets):
+            raise ProblemError(f"`require` compares groups of {listing(names)}, but no [[data]] has all. Require less.")
+        columns = _complete_rows(datasets, names)
+        return distinct_rows([(columns, size_of(columns))], names)[0]
 
     def _check_symbols(self, nodes: Sequence[Node], allows_columns: bool, also: set[str] | None = None) -> None:
         if outputs := sorted(symbols_in(*nodes) & set(self.outputs)):
@@ -180,24 +186,26 @@ def _trial_values(prior: Prior, count: int) -> Values:
     return prior.values(np.random.default_rng(0).standard_normal((count, prior.dimension)))
 
 
-def group_columns(datasets: Sequence[Dataset], per: str, others: Sequence[str]) -> Columns:
-    """The distinct groups, and for each the one value of the other columns."""
-    names = list(dict.fromkeys([per, *others]))
+def _complete_rows(datasets: Sequence[Dataset], names: Sequence[str]) -> Columns:
     holders = [dataset for dataset in datasets if set(names) <= set(dataset.columns)]
     if not holders:
-        raise ProblemError(f"No [[data]] uses it, so there are no groups of {per!r}. Use it, or remove it.")
+        raise ProblemError(f"No [[data]] uses it, so there are no groups of {names[0]!r}. Use it, or remove it.")
     columns = {}
     for name in names:
         parts = [dataset.columns[name] for dataset in holders]
         columns[name] = np.concatenate([as_text(part) for part in parts] if any(map(is_text, parts)) else parts)
-    complete = ~np.any([is_missing(column) for column in columns.values()], axis=0)
-    groups, first, index = np.unique(columns[per][complete], return_index=True, return_inverse=True)
-    for name in names:
-        column = columns[name][complete]
-        if (varies := column != column[first][index]).any():
+    return take(columns, ~np.any([is_missing(column) for column in columns.values()], axis=0))
+
+
+def group_columns(datasets: Sequence[Dataset], per: str, others: Sequence[str]) -> Columns:
+    """The distinct groups, and for each the one value of the other columns."""
+    columns = _complete_rows(datasets, list(dict.fromkeys([per, *others])))
+    groups, first, index = np.unique(columns[per], return_index=True, return_inverse=True)
+    for name, column in columns.items():
+        varies = column != column[first][index]
+        if varies.any():
             group = label_of(groups[index[varies][0]])
             raise ProblemError(
                 f"Its prior uses {name!r}, which varies within {per} = {group}. Give each group one value."
             )
-        columns[name] = column[first]
-    return columns
+    return take(columns, first)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from retrodict.errors import ProblemError, located
-from retrodict.language.algebra import call, expand_derivatives, sum_of
+from retrodict.language.algebra import call, dot, expand_derivatives
 from retrodict.language.arrays import Array, Namespace
 from retrodict.language.parser import parse
 from retrodict.language.program import Program
@@ -53,8 +53,8 @@ def stated_pairs(correlations: Sequence[Correlation], resolver: Resolver) -> tup
                 specs |= _vine(stated.between, own, bind_arguments(written, ["eta"], [], resolver)["eta"])
             else:
                 own = {frozenset(stated.between): expand_derivatives(resolver.resolve(written))}
-            for pair in own.keys() & pairs.keys():
-                raise ProblemError(f"The correlation of {' and '.join(sorted(pair))} is stated twice. Keep one.")
+            if repeated := [pair for pair in own if pair in pairs]:
+                raise ProblemError(f"The correlation of {' and '.join(sorted(repeated[0]))} is stated twice. Keep one.")
             pairs |= own
     return pairs, specs
 
@@ -70,7 +70,7 @@ def copulas(pairs: Pairs, order: Sequence[str]) -> Iterator[tuple[str, GaussianC
             raise ProblemError(f"[[correlations]] ties more than the limit of {MAX_CORRELATED} together. Tie fewer.")
         scores, innovations = [Name(f"score:{name}") for name in members], list[Node]()
         for index, row in enumerate(_cholesky(members, pairs)):
-            mean = _dot(row, innovations)
+            mean = dot(row, innovations)
             innovations.append(call("/", call("-", scores[index], mean), row[-1]))
             if index:
                 yield members[index], GaussianCopula(members[:index], Program([mean, row[-1]], given=scores[:index]))
@@ -88,7 +88,7 @@ def _vine(names: Sequence[str], pairs: Pairs, eta: Node) -> dict[str, Distributi
         for j in range(i):
             arguments = {
                 "shape": Number(eta.value + (len(names) - 2 - j) / 2),
-                "middle": _dot(row[:j], rows[j]),
+                "middle": dot(row[:j], rows[j]),
                 "reach": call("*", rows[j][j], _rest(row[:j])),
             }
             (name,) = symbols_in(pairs[frozenset((names[i], names[j]))])
@@ -102,14 +102,10 @@ def _cholesky(names: Sequence[str], pairs: Pairs) -> list[list[Node]]:
     for name in names:
         row: list[Node] = []
         for other, above in zip(names, rows, strict=False):
-            row.append(call("/", call("-", pairs.get(frozenset((name, other)), ZERO), _dot(row, above)), above[-1]))
+            row.append(call("/", call("-", pairs.get(frozenset((name, other)), ZERO), dot(row, above)), above[-1]))
         rows.append([*row, _rest(row)])
     return rows
 
 
-def _dot(first: Sequence[Node], second: Sequence[Node]) -> Node:
-    return sum_of(call("*", a, b) for a, b in zip(first, second, strict=False))
-
-
 def _rest(row: Sequence[Node]) -> Node:
-    return call("sqrt", call("-", ONE, _dot(row, row)))
+    return call("sqrt", call("-", ONE, dot(row, row)))

@@ -100,8 +100,10 @@ def _read(problem: Problem, folder: str, names: Sequence[str]) -> Dataset:
                 known = dict.fromkeys(label.partition("[")[0] for label in result.reported)
                 raise ProblemError(f"The fit in {folder} has no {name}.{choices(name, known)}")
             draws = thinned(np.column_stack([result.reported[label].ravel() for label in own]), _MOST_DRAWS)
-            columns[f"prior of {name}"] = np.array([text := _reference(result, name, draws)])
-            labels, scores = labels + own, [*scores, _bound(text).to_normal(draws).clip(-40, 40)]
+            text = _reference(result, name, draws)
+            columns[f"prior of {name}"] = np.array([text])
+            labels += own
+            scores.append(_bound(text).to_normal(draws).clip(-40, 40))
     if len(labels) > MAX_NUMBERS:
         raise ProblemError(f"More than the limit of {MAX_NUMBERS} numbers come from {folder}. Fit all data together.")
     ess = min(result.summary["parameters"][label]["ess"] or np.inf for label in labels)
@@ -122,8 +124,9 @@ def reference(table: Dataset, name: str) -> DistributionSpec:
 def earlier_copula(table: Dataset, partners: Mapping[str, Sequence[str]], labels: Sequence[str]) -> EarlierCopula:
     """`partners` come with their labels."""
     known, wanted = table.rows.tolist(), [*(label for some in partners.values() for label in some), *labels]
-    for label in [label for label in wanted if label not in known]:
-        raise ProblemError(f"The fit in {table.label} has no {label}.{choices(label, known)}")
+    for label in wanted:
+        if label not in known:
+            raise ProblemError(f"The fit in {table.label} has no {label}.{choices(label, known)}")
     axes = np.array([known.index(label) for label in wanted])
     both = [GaussianMixture(*(table.columns[f"{key} {i}"] for key in GaussianMixture._fields)) for i in range(2)]
     return EarlierCopula(list(partners), table.label, *(mixture.marginal(axes) for mixture in both))
@@ -134,8 +137,9 @@ def _spec(text: str) -> DistributionSpec:
 
 
 def _bound(text: str) -> Distribution:
+    spec = _spec(text)
     with np.errstate(all="ignore"):
-        return (spec := _spec(text)).bind([np.float64(node.value) for node in spec.nodes], np)  # type: ignore[attr-defined]
+        return spec.bind([np.float64(node.value) for node in spec.nodes], np)  # type: ignore[attr-defined]
 
 
 def _reference(result: Any, name: str, draws: Floats) -> str:
@@ -148,13 +152,12 @@ def _reference(result: Any, name: str, draws: Floats) -> str:
         low, high, prefers_logs = np.min(ends[0]), np.max(ends[1]), issubclass(unknown.spec.family, Logarithmic)
     if not np.isfinite(draws).all() or not draws.std() > 0:
         raise ProblemError("In the earlier fit it is constant, or not a number. State it under [define].")
-    options = {}
-    for family, scale in (("normal", np.positive), ("lognormal", np.log))[: 1 + bool(draws.min() > 0)]:
+    options, scales = {}, {"normal": np.positive} | ({"lognormal": np.log} if draws.min() > 0 else {})
+    for family, scale in scales.items():
         with np.errstate(all="ignore"):
             mean, sd = scale(draws).mean(), scale(draws).std()
             near = {key: x for key, x in (("lower", low), ("upper", high)) if abs(scale(x) - mean) < _FAR_BOUND * sd}
             text = f"{family}({mean:.17g}, {sd:.17g}{''.join(f', {key}={x:.17g}' for key, x in near.items())})"
-            options[text] = _bound(text).log_density(draws).sum() + _CLEARLY_BETTER * (
-                prefers_logs == (scale is np.log)
-            )
+            is_preferred = prefers_logs == (family == "lognormal")
+            options[text] = _bound(text).log_density(draws).sum() + _CLEARLY_BETTER * is_preferred
     return max(options, key=options.__getitem__)

@@ -30,6 +30,7 @@ A model may add arrays of its own, such as weights, under keys with a colon in t
 """
 _DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7  # The estimate of the mass that `require` leaves ends at the first reached.
 _BATCH = 200_000  # Bounds the memory of rejection sampling.
+_LEAST_TRIED = 1000
 _EDGE = 6.0  # The `z` of a `start` on the edge of its prior, which would be infinite.
 
 
@@ -239,21 +240,31 @@ class Prior:
         if not self.requirements:
             return 0.0
         rng, kept, tried = np.random.default_rng(0), 0, 0
-        while kept < _DRAWS_KEPT and tried * self.dimension < _NUMBERS_TRIED:
-            z = rng.standard_normal((max(1000, _BATCH // self.dimension), self.dimension))
+        size = min(max(_LEAST_TRIED, _BATCH // self.dimension), self._largest_batch)
+        while kept < _DRAWS_KEPT and tried < self._most_tried:
+            z = rng.standard_normal((size, self.dimension))
             kept, tried = kept + int(np.broadcast_to(self.allowed(self.values(z)), len(z)).sum()), tried + len(z)
         return float(np.log(kept / tried)) if kept else -np.inf
 
     @property
     def log_allowed_mass_error(self) -> float:
         share = np.exp(self.log_allowed_mass)
-        return float(np.sqrt((1 - share) / min(_DRAWS_KEPT, share * _NUMBERS_TRIED / max(self.dimension, 1))))
+        return float(np.sqrt((1 - share) / min(_DRAWS_KEPT, share * self._most_tried)))
+
+    @property
+    def _most_tried(self) -> float:
+        return max(_NUMBERS_TRIED / max(self.dimension, 1), _LEAST_TRIED)
+
+    @property
+    def _largest_batch(self) -> int:
+        return min(_BATCH, int(_NUMBERS_TRIED / max(self.dimension, 1)))
 
     def sample(self, rng: np.random.Generator, count: int) -> Floats:
         """Rejection sampling: draws of `z` that meet `require`."""
         z = np.empty((0, self.dimension))
         while len(z) < count:
-            batch = rng.standard_normal((min(int(count / np.exp(self.log_allowed_mass)), _BATCH), self.dimension))
+            size = min(int(count / np.exp(self.log_allowed_mass)), self._largest_batch)
+            batch = rng.standard_normal((size, self.dimension))
             z = np.concatenate([z, batch[np.broadcast_to(self.allowed(self.values(batch)), len(batch))]])
         return z[:count]
 

@@ -166,3 +166,15 @@ def test_a_source_between_the_quadrature_points_is_noticed():
     equations = ["d(u, x, x) + d(u, y, y) = exp(-((x - 0.375)^2 + (y - 0.5)^2)/0.004^2)", "u = 0 at boundary"]
     backend = solver_for(SQUARE | {"states": "u", "equations": equations}, scattered("xy")).backend
     assert [backend.hides_feature(refinement) for refinement in (1, 16)] == [True, False]
+
+
+def test_a_state_and_its_rate_are_given_at_the_start_alone():
+    equations = ["d(u, t) = d(u, x, x)", "u = 0 at boundary", "u = sin(pi*x) at t = 0"]
+    problem = rd.Problem(
+        parameters={"a": "normal(0, 1)"},
+        model={"domain": {"x": [0, 1], "t": [0, 1]}, "states": "u", "elements": 4, "equations": equations},
+        data=rd.Data({"x": [0.5], "t": [0.0], "y": [1.0]}, observe="y ~ normal(u + a, 0.1)"),
+    )
+    posterior = rd.fit(problem, ess=200)
+    assert posterior.predict(x=0.5, t=0, what="u")["curve_mean"][0] == pytest.approx(1, abs=1e-6)
+    assert posterior.predict(x=0.5, t=0, what="d(u, t)")["curve_mean"][0] == pytest.approx(-(np.pi**2), rel=1e-3)

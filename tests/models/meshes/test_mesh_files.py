@@ -124,3 +124,13 @@ def test_the_audit_compares_a_mesh_with_the_network(tmp_path):
     posterior = rd.fit(rd.Problem(parameters={"k": "lognormal(0, 1)"}, model=model, data=data), audit=True)
     assert posterior["k"].mean() == pytest.approx(2, abs=0.002)
     assert posterior.info["audit"]["converged"] and posterior.info["audit"]["differences"]["k"]["largest"] < 0.3
+
+
+def test_the_numbers_of_cells_are_not_taken_for_parts(tmp_path):
+    lines, materials = np.column_stack([np.arange(100), np.arange(1, 101)]), np.arange(100) // 50
+    cell_data = {"ids": [np.arange(100)], "material": [materials]}
+    meshio.write(
+        tmp_path / "rod.vtu", meshio.Mesh(np.arange(101.0)[:, None] * [1, 0, 0], [("line", lines)], cell_data=cell_data)
+    )
+    parts = reading.read_mesh_file(tmp_path / "rod.vtu")["parts"]
+    assert {name: len(cells) for name, cells in parts.items()} == {"tag_0": 50, "tag_1": 50}

@@ -49,7 +49,8 @@ class GridDensity:
                 scores = self.log_total(x[moving, None], trials, predictions[moving, None])
                 noise[moving, axis] += LADDER[scores.argmax(1)]
                 gain += scores.max(1) - scores[:, 0]
-            if not len(moving := moving[gain > 10 * CLOSE_ENOUGH]):
+            moving = moving[gain > 10 * CLOSE_ENOUGH]
+            if not len(moving):
                 break
         return noise
 

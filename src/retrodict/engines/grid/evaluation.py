@@ -33,7 +33,8 @@ class CellEvaluator:
 
     def evaluate(self, boxes: Boxes) -> Cells:
         def evaluate_some(index: np.ndarray) -> Cells:
-            predictions, valid, rows = self.nodes(some := take(boxes, index))
+            some = take(boxes, index)
+            predictions, valid, rows = self.nodes(some)
             with np.errstate(all="ignore"):
                 return self._judge(some._replace(rows=rows), predictions, valid)
 
@@ -74,7 +75,8 @@ class CellEvaluator:
         left_out = np.maximum(np.linalg.norm(shifts[:, highest].sum(1), axis=-1), swings[:, highest].sum(1))
         gentle = (shift < 1) & np.isfinite(log_peak) & ~blind
         top = log_peak + swing
-        if (wild := ~gentle & ~empty).any():
+        wild = ~gentle & ~empty
+        if wild.any():
             runs = np.where(valid[wild, :, None], predictions[wild], np.nan)
             top[wild] = upper_bound(self.density, take(linear, wild), bends[wild], runs, peak[wild], shift[wild])
         # What still bends in the narrowest of cells is a jump, and no value between its sides is ever predicted.

@@ -98,7 +98,8 @@ class FixedGrid:
             return self._log_mass(np.empty((1, 0)), np.empty(0), errors), np.empty((1, 0)), np.empty(0)
         low, high = np.full(size, -2 * REACH), np.full(size, 2 * REACH)
         for _ in range(20):
-            noise, (half, *_rest) = divide(low, high, np.full(size, NOISE_DIVISIONS[size]))
+            noise, halves = divide(low, high, np.full(size, NOISE_DIVISIONS[size]))
+            half = halves[0]
             log_mass = self._log_mass(noise, half, errors)
             marginal = log_sum_exp(log_mass, axis=0)
             held = noise[marginal > marginal.max() - 12]

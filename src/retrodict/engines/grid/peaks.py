@@ -8,6 +8,7 @@ from retrodict.engines.grid.density import CLOSE_ENOUGH, GridDensity
 from retrodict.language.arrays import Floats
 from retrodict.numerics.differences import central_jacobian, gradient_and_hessian, stencil
 from retrodict.numerics.least_squares import LevenbergMarquardt, Searches, new_searches
+from retrodict.numerics.linalg import matvec
 from retrodict.numerics.rows import take
 
 DIFFERENCE = 1e-3  # In half-widths of a cell, and in prior sds of the noise.
@@ -104,14 +105,14 @@ def best_step(gradient: Floats, hessian: Floats, low: Floats, high: Floats) -> F
     step, cell = np.zeros_like(gradient), np.arange(count)
     held = ((low >= 0) & (gradient < 0)) | ((high <= 0) & (gradient > 0))
     for _ in range(3 * size):
-        remaining = gradient - (hessian @ step[..., None])[..., 0]
+        remaining = gradient - matvec(hessian, step)
         system = np.where(held[:, :, None] | held[:, None, :], np.eye(size), hessian)
         move = np.linalg.solve(system, np.where(held, 0.0, remaining)[..., None])[..., 0]
         room = np.where(move == 0, np.inf, np.maximum((np.where(move > 0, high, low) - step) / move, 0))
         first = room.argmin(1)
         blocked = room[cell, first] < 1
         step = step + np.minimum(room[cell, first], 1)[:, None] * move
-        remaining = gradient - (hessian @ step[..., None])[..., 0]
+        remaining = gradient - matvec(hessian, step)
         multipliers = np.where(held, np.where(high - step < step - low, -remaining, remaining), 0.0)
         freed = ~blocked & (multipliers.max(1) > 0)
         if not (blocked | freed).any():

@@ -97,11 +97,13 @@ class CellSampler:
             needed = 1.1 * tried * (wanted / max(reached, 1) - 1) if tried else 1.5 * wanted
         else:  # The weights have a bound, which a small sample may not show.
             needed = tried if pareto_k(earlier.log_weight) > PARETO_K_LIMIT else 0
-        if not (count := int(min(needed, 8 * max(tried, wanted), MOST_TRIES * self.context.ess - tried))):
+        count = int(min(needed, 8 * max(tried, wanted), MOST_TRIES * self.context.ess - tried))
+        if not count:
             return state | {"done": True}
         cell = np.sort(resample(self.shares, count, rng))
         interpolated = state["interpolate"][cell]
-        self.context.expect_runs(num_runs := int((~interpolated).sum()), "about" if tried else "at least")
+        num_runs = int((~interpolated).sum())
+        self.context.expect_runs(num_runs, "about" if tried else "at least")
         if num_runs > self.context.runs_left:
             return state | {"done": True, "short_of_runs": reached < self.context.ess}
         return state | {"draws": joined([earlier, self._draw(cell, interpolated, rng)])._asdict()}

@@ -27,13 +27,13 @@ from retrodict.language.tree import (
 )
 from retrodict.models.equations.statements import normal_name
 from retrodict.models.fem.discretisation import Discretisation, Integral
+from retrodict.models.fem.quadrature_point import MOST_UNROLLED, QuadraturePoint
 from retrodict.models.fem.sparse_lu import run, zeros
 from retrodict.numerics.rows import Columns
 from retrodict.priors.prior import Prior, Values
 
 _RATE = Name("rate:")
 """How fast each time derivative of a state changes with the one below it, in an implicit step."""
-_MOST_UNROLLED = 16  # Sums that are kept in registers.
 
 
 class Assembler:
@@ -108,12 +108,8 @@ class Assembler:
         if not sums:
             sums |= {f"in {name}": zeros(len(array)) for name, array in loaded.items()}
         kernel, arguments = self._adjoint if in_inputs is None else self._whole_adjoint
-        run(
-            kernel,
-            arguments.given(
-                {**loaded, **sums, "inputs": inputs, "time": time, "adjoint": adjoint, "in inputs": in_inputs}
-            ),
-        )
+        given = {**loaded, **sums, "inputs": inputs, "time": time, "adjoint": adjoint, "in inputs": in_inputs}
+        run(kernel, arguments.given(given))
 
     def in_values(self, values: Values, sums: Mapping[str, Floats]) -> Values:
         """From the `sums` to the derivatives in the unknowns."""
@@ -178,10 +174,10 @@ class Assembler:
     def _varying(self) -> list[Node]:
         return [*self._uses.values(), *self._given, *self._by_point, *self._weights.values()]
 
-    def _points(self, outer: Writer, piece: Value | int) -> Iterator["_Point"]:
+    def _points(self, outer: Writer, piece: Value | int) -> Iterator[QuadraturePoint]:
         code, form = outer.code, self._discretisation.form
         for number in code.range(self._patch.weights.shape[1]):
-            point = _Point(code, self._patch.shapes.shape, self._rows.shape[1], piece, number)
+            point = QuadraturePoint(code, self._patch.shapes.shape, self._rows.shape[1], piece, number)
             loads: dict[Node, Callable[[], Value]] = {}
             for use, name in self._uses.items():
                 in_time, index = form.orders(use)
@@ -211,11 +207,11 @@ class Assembler:
         trials = {
             key: block.work + i * num_points * count for i, key in enumerate(sorted({k[:3] for k in self._slopes}))
         }
-        chunk = max(size for size in range(1, _MOST_UNROLLED + 1) if not count % size)
+        chunk = max(size for size in range(1, MOST_UNROLLED + 1) if not count % size)
         for piece in code.range(code.argument("count")):
             for point in self._points(outer, piece):
                 slopes = {key: point.write(node) * point.weight for key, node in self._slopes.items()}
-                for node in code.range(count, unrolled=_MOST_UNROLLED):
+                for node in code.range(count, unrolled=MOST_UNROLLED):
                     for key, stored in trials.items():
                         own = {k[3]: slope for k, slope in slopes.items() if k[:3] == key}
                         stored[point.number * count + node] = dot([point.shape(i, node) for i in own], [*own.values()])
@@ -224,7 +220,7 @@ class Assembler:
                     test, first = start * chunk // count, start * chunk % count
                     sums = [code.variable(0.0) for _ in range(chunk)]
                     for number in code.range(num_points):
-                        point = _Point(code, self._patch.shapes.shape, self._rows.shape[1], piece, number)
+                        point = QuadraturePoint(code, self._patch.shapes.shape, self._rows.shape[1], piece, number)
                         for key in [key for key in trials if key[::2] == (equation, state)]:
                             shape, stored = point.shape(key[1], test), trials[key] + (number * count + first)
                             for offset, total in enumerate(sums):
@@ -271,50 +267,6 @@ class Assembler:
             write_field_gradient(node.name, unknown.basis, own, args, node.orders, slope)
         elif not any(node.orders):
             write_element_gradient(unknown.shape, own, args, slope)
-
-
-class _Point:
-    """The code of one quadrature point. `sizes` are those of the patch's shape functions."""
-
-    write: Writer
-
-    def __init__(
-        self, code: Code, sizes: Sequence[int], num_states: int, piece: Value | int, number: Value | int
-    ) -> None:
-        _, num_points, num_shapes, self._count = sizes
-        self._code, self.number, self.row = code, number, piece * num_points + number
-        self._shapes = code.array("shapes") + self.row * (num_shapes * self._count)
-        self._rows = code.array("rows", WHOLE) + piece * (num_states * self._count)
-
-    @cached_property
-    def weight(self) -> Value:
-        return self.read("weights", REAL)
-
-    def read(self, name: str, kind: str) -> Value:
-        return self._code.array(name, kind)[self.row]
-
-    def unknown(self, column: int) -> Value:
-        return self._code.array("table", REALS)[self.read(f"column {column}", WHOLE)]
-
-    def shape(self, index: int, node: Value | int) -> Value:
-        return self._shapes[index * self._count + node]
-
-    def interpolated(self, name: str, in_time: int, state: int, index: int) -> Value:
-        code, total = self._code, self._code.variable(0.0)
-        vector = code.array(name, REALS) + in_time * code.argument("size")
-        for node in code.range(self._count, unrolled=_MOST_UNROLLED):
-            total.value = total.value + vector[self._rows[state * self._count + node]] * self.shape(index, node)
-        return total.value
-
-    def scatter(self, name: str, amounts: Mapping[tuple[int, int, int], Value]) -> None:
-        """The transpose of `interpolated`, for an amount under each of its sets of arguments."""
-        code = self._code
-        for in_time, state in sorted({key[:2] for key in amounts}):
-            vector = code.array(name, REALS) + in_time * code.argument("size")
-            own = {key[2]: amount for key, amount in amounts.items() if key[:2] == (in_time, state)}
-            for node in code.range(self._count, unrolled=_MOST_UNROLLED):
-                row = self._rows[state * self._count + node]
-                vector[row] = dot([self.shape(index, node) for index in own], [*own.values()], vector[row])
 
 
 class _FixedField:

@@ -64,7 +64,8 @@ class FiniteElements(Backend):
         self._degree, self._plans = degree, lru_cache(maxsize=4)(self._planned)
         self._experiments = lru_cache(maxsize=4)(self._compiled)
         for use in request.uses:
-            if sum(use.orders) - (in_time := form.orders(use)[0]) > 1 or in_time > 2:
+            in_time = form.orders(use)[0]
+            if sum(use.orders) - in_time > 1 or in_time > 2:
                 raise ProblemError(
                     f"Finite elements cannot give {show(use)}: only first derivatives in space, and second in time. "
                     "Write it in other terms, by way of the equation."

@@ -34,10 +34,9 @@ class Discretisation:
         self.form, self.space, self._mesh = form, space, space.mesh
         self._facets = {condition: self._facets_of(condition) for condition in form.conditions}
         self._on_boundary = list(self._boundary_integrals())
-        held = {c: self._nodes_of(c) for c in form.conditions if c.state is not None}
-        self._held = held
+        self._held = {c: self._nodes_of(c) for c in form.conditions if c.state is not None}
         self._is_free = np.ones((len(form.system.states), space.size), bool)
-        for condition, nodes in held.items():
+        for condition, nodes in self._held.items():
             self._is_free[condition.state, space.nodes[nodes]] = False
         self.size, self.num_free = self._is_free.size, int(self._is_free.sum())
 

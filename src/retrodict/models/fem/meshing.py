@@ -48,7 +48,8 @@ def shaped_mesh(geometry: Geometry, width: float, refinement: float) -> Mesh:
     corners = [
         shape.corners for shape in shapes[1:] if isinstance(shape, Polygon) and len(shape.corners) <= _FEW_CORNERS
     ]
-    for each, _ in itertools.product(arcs, range(round(2 + 2 * np.log2(refinement)) * bool(corners))):
+    num_gradings = round(2 + 2 * np.log2(refinement)) if corners else 0
+    for each, _ in itertools.product(arcs, range(num_gradings)):
         ends = each.ends()
         distances = KDTree(np.concatenate(corners)).query(ends.mean(1))[0]
         each.split(np.linalg.norm(ends[:, 1] - ends[:, 0], axis=1) > 2 * _GRADING / refinement * distances)

@@ -84,7 +84,10 @@ class Solution:
         self._stages: list[_Stage] = []
         self._sums: dict[Assembler, dict[str, Floats]] = {}
         self.answers = np.zeros((num_points, WIDTH))
-        (self._evolve if zones else self._settle)()
+        if zones:
+            self._evolve()
+        else:
+            self._settle()
 
     def pull_back(self, cotangents: Floats) -> Values:
         """From derivatives in the answers (point, lane) to those in the unknowns. One draw may take several."""
@@ -108,20 +111,23 @@ class Solution:
         return summed_by_name([part.in_values(self._values, sums) for part, sums in self._sums.items()])
 
     def _read(self, index: int, state: Floats) -> None:
-        if len((reading := self._readings[index]).points):
+        reading = self._readings[index]
+        if len(reading.points):
             self.answers[reading.points] += reading.matrix @ state
 
     def _settle(self) -> None:
         grid, state = self._grid, zeros(self._grid.size)
         if not grid.form.is_linear:
-            self._fix(state, 0.0)
+            self._set_boundary_values(state, 0.0)
             for rows in grid.rows:
                 fixed = rows[rows >= grid.num_free]
                 state[rows] = state[fixed].mean(0) if len(fixed) else 0.0
-        stage = self._stage(state, state[None][:0], 0.0, 0.0)
+        no_base = zeros(0, grid.size)
+        stage = self._stage(state, no_base, 0.0, 0.0)
         for guess in () if grid.form.is_linear else _GUESSES:
-            if (failed := np.isnan(stage.inputs[0, 0])).any():
-                stage = self._stage(np.where(failed, guess, stage.inputs[0]), state[None][:0], 0.0, 0.0)
+            failed = np.isnan(stage.inputs[0, 0])
+            if failed.any():
+                stage = self._stage(np.where(failed, guess, stage.inputs[0]), no_base, 0.0, 0.0)
         self._stages = [stage]
         self._read(0, stage.inputs[0])
 
@@ -129,7 +135,8 @@ class Solution:
         known, done = zeros(len(self._experiment.initial), self._grid.size), 0
         for part, vector in zip(self._experiment.initial, known, strict=True):
             part.add_vector(self._loaded[part], known, self._zones[0].start, vector)
-        self._read(0, state := known[0])
+        state = known[0]
+        self._read(0, state)
         for zone in self._zones:
             length = zone.length
             if not self._keeps_stages:
@@ -143,11 +150,12 @@ class Solution:
                     stage = self._stage(state, base, time, 1 / (_DIAGONAL * length))
                     state = stage.inputs[0]
                     slopes.append(stage.inputs[1:])
-                    self._stages += [stage] * self._keeps_stages
+                    if self._keeps_stages:
+                        self._stages.append(stage)
                 known, done = stage.inputs[:-1], done + 1
                 self._read(done, state)
 
-    def _fix(self, state: Floats, time: float) -> None:
+    def _set_boundary_values(self, state: Floats, time: float) -> None:
         state[self._grid.num_free :] = 0.0
         for part in self._experiment.boundary:
             part.add_vector(self._loaded[part], state, time, state)
@@ -157,7 +165,7 @@ class Solution:
         free, stage = self._grid.num_free, _Stage(zeros(1 + len(base), self._grid.size), time, rate)
         state = stage.inputs[0]
         state[:] = guess
-        self._fix(state, time)
+        self._set_boundary_values(state, time)
 
         def with_derivatives() -> _Stage:
             for order, own in enumerate(base):
@@ -171,19 +179,23 @@ class Solution:
             return with_derivatives()
         residual, is_done = self._residual(with_derivatives()), np.zeros(WIDTH, bool)
         for _ in range(_MOST_ITERATIONS):
-            (factors := self._factored(stage)).solve(residual)
+            factors = self._factored(stage)
+            factors.solve(residual)
             step, before, shares = residual[:free], state[:free].copy(), np.ones(WIDTH)
             scales = self._scales(state, residual)
             size = np.abs(step / scales).max(0)
-            if (is_done := ~(size > _TOLERANCE)).all():
+            is_done = ~(size > _TOLERANCE)
+            if is_done.all():
                 state[:free] -= step
                 break
             for _ in range(_MOST_HALVINGS):
                 # Deuflhard's natural monotonicity test, which no scaling of the equations affects.
                 state[:free] = before - shares * step
                 residual = self._residual(with_derivatives())
-                factors.solve(following := residual.copy())
-                if not (is_worse := ~(np.abs(following[:free] / scales).max(0) < size) & ~is_done).any():
+                following = residual.copy()
+                factors.solve(following)
+                is_worse = ~(np.abs(following[:free] / scales).max(0) < size) & ~is_done
+                if not is_worse.any():
                     break
                 shares[is_worse] /= 2
         state[:, ~is_done | ~np.isfinite(state).all(0)] = np.nan

@@ -49,7 +49,8 @@ class Space:
     @cached_property
     def interior(self) -> Patch:
         local, weights = get_quadrature(self.mesh.refdom, 2 * self.degree)
-        shapes, points, volumes = self.shapes(cells := np.arange(self.mesh.num_cells), local.T)
+        cells = np.arange(self.mesh.num_cells)
+        shapes, points, volumes = self.shapes(cells, local.T)
         return Patch(cells, self.nodes, shapes, volumes * weights, points)
 
     def on_facets(self, facets: np.ndarray) -> Patch:

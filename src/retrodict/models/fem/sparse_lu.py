@@ -62,9 +62,8 @@ class Pattern:
         """Where entries lie. Rows and columns past `size` are ignored."""
         low, high = np.minimum(rows, columns), np.maximum(rows, columns)
         found = np.searchsorted(self._columns * self.size + self._lower.indices, low * self.size + high)
-        return np.where(high < self.size, found + (rows < columns) * self._lower.nnz, self.num_entries).clip(
-            max=self.num_entries - 1
-        )
+        ignored = self.num_entries - 1
+        return np.where(high < self.size, np.minimum(found + (rows < columns) * self._lower.nnz, ignored), ignored)
 
     def factor(self, entries: Floats, count: int) -> "LaneFactors | PivotedFactors":
         """The lanes from `count` on repeat the one before them."""
@@ -174,10 +173,8 @@ def _factoring(is_symmetric: bool) -> Kernel:
             for name in ("starts", "rows", "fill starts", "fill rows", "row starts", "row columns", "row entries")
         )
         entries = [code.array("entries", REALS) + side * code.argument("half") for side in sides]
-        halves, dense = (
-            [code.array(f"half {side}", REALS) for side in sides],
-            [block.work + side * size for side in sides],
-        )
+        halves = [code.array(f"half {side}", REALS) for side in sides]
+        dense = [block.work + side * size for side in sides]
         pivots, growth = code.array("pivots", REALS), code.variable(0.0)
         for row in code.range(2 * size):
             block.work[row] = 0.0

@@ -32,14 +32,14 @@ def zones(breaks: Floats, times: Floats, num_steps: int, refinement: float, leas
     A start or a switch sets off fast transients, so zones shrink towards it as far as the next reading needs.
     """
     found, span = [], breaks[-1] - breaks[0]
+    if times.max() <= breaks[0] + _ROUNDING * span:  # A derivative at the start needs some steps too.
+        times = np.array([min(breaks[0] + span / num_steps, breaks[1])])
     for start, end in itertools.pairwise(breaks):
         later = times[times > start + _ROUNDING * span]
         if not len(later):
             break
         end = min(end, later.max())
-        grades = np.clip(
-            np.ceil(np.log((end - start) / (later.min() - start)) / np.log(_GRADING) - 0.5), 0, _MOST_GRADES
-        )
+        grades = np.ceil(np.log((end - start) / (later.min() - start)) / np.log(_GRADING) - 0.5).clip(0, _MOST_GRADES)
         edges = [start, *(start + (end - start) / _GRADING ** np.arange(grades, -1, -1))]
         for a, b in itertools.pairwise(edges):
             found.append(Zone(a, b, int(np.ceil(refinement * max(least, num_steps * (b - a) / span)))))
@@ -66,10 +66,9 @@ def interpolation(steps: list[Zone], times: Floats, orders: np.ndarray, is_given
             factors[is_taken] *= powers[is_taken] / zone.length
             powers[is_taken] = np.maximum(powers[is_taken] - 1, 0)
         weights = (
-            factors * (position - first)[:, None] ** powers @ np.linalg.inv(np.vander(np.arange(size), increasing=True))
+            factors * (position - first)[:, None] ** powers @ np.linalg.inv(np.vander(range(size), increasing=True))
         )
-        entries.append(
-            (weights.ravel(), np.repeat(own, size), (firsts[index] + first[:, None] + np.arange(size)).ravel())
-        )
+        ends = firsts[index] + first[:, None] + np.arange(size)
+        entries.append((weights.ravel(), np.repeat(own, size), ends.ravel()))
     weights, rows, columns = map(np.concatenate, zip(*entries, strict=True))
     return sparse.csc_array((weights, (rows, columns)), (len(times), firsts[-1] + 1))

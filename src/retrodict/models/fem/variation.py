@@ -103,8 +103,10 @@ def _steps(step: Node, x: Floats, evaluate: Callable[[Node, Floats], Floats]) ->
 
 def bisected(function: Callable[[Floats], np.ndarray], low: Floats, high: Floats) -> Floats:
     """Where a piecewise constant function leaves the value that it has at each `low`."""
+    if not len(low):
+        return high
     first = function(low)
-    for _ in range(45 * bool(len(low))):
+    for _ in range(45):
         middle = (low + high) / 2
         is_same = function(middle) == first
         low, high = np.where(is_same, middle, low), np.where(is_same, high, middle)

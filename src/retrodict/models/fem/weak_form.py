@@ -7,14 +7,21 @@ the boundary, in which the conditions there settle the normal derivatives.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import connected_components
 
-from retrodict.language.algebra import call, differentiate, expand_derivatives, is_affine, plug_in, solved_for, sum_of
+from retrodict.language.algebra import (
+    call,
+    differentiate,
+    dot,
+    expand_derivatives,
+    is_affine,
+    plug_in,
+    solved_for,
+)
 from retrodict.language.resolver import PART
 from retrodict.language.tree import (
     ONE,
@@ -114,11 +121,11 @@ class WeakForm:
                     call("-", Number(float(u is use)), call("*", own, n))
                     for u, n in zip(gradient, components, strict=True)
                 ]
-                swaps[use] = call("+", sum_of(map(call, "***", shares, gradient)), call("*", own, slope))
+                swaps[use] = call("+", dot(shares, gradient), call("*", own, slope))
         solved = _solved([plug_in(residual, swaps) for residual in natural], list(slopes.values()))
         if solved is None:
             raise Unsolvable(f"the conditions {where} must be linear in the normal derivatives, and settle each")
-        outflows = {state: sum_of(map(call, "***", components, self.fluxes[state])) for state in free}
+        outflows = {state: dot(components, self.fluxes[state]) for state in free}
         if any(self.orders(use)[0] and self._has_gradient(use) for use in self.system.uses(*outflows.values())):
             raise Unsolvable(f"a flux that holds a derivative in {self.time} needs the state's value {where}")
         found = {(state, 0): plug_in(plug_in(outflow, swaps), solved) for state, outflow in outflows.items()}
@@ -180,16 +187,15 @@ class WeakForm:
         marked = expand_derivatives(marked)
         if is_buried or not is_affine(marked, marks.values()):
             raise Unsolvable(f"{equation.line} is not linear in its second derivatives")
-        factors, rest = (
-            [differentiate(marked, mark) for mark in marks.values()],
-            plug_in(marked, dict.fromkeys(marks.values(), ZERO)),
-        )
+        factors = [differentiate(marked, mark) for mark in marks.values()]
+        rest = plug_in(marked, dict.fromkeys(marks.values(), ZERO))
         varying = {*self.space, PART, *self.system.states}
         powers = [_factorised(factor, varying) for factor in factors]
         # A shared factor, such as 1/r, is divided out. That keeps the matrix symmetric, and lets the factor step.
         if powers and all(own == powers[0][1] for _, own in powers) and not self.system.uses(*powers[0][1]):
             factors = [constant for constant, _ in powers]
-            rest = reduce(lambda a, b: call("/", a, call("^", b[0], Number(float(b[1])))), powers[0][1].items(), rest)
+            for shared, power in powers[0][1].items():
+                rest = call("/", rest, call("^", shared, Number(float(power))))
         fluxes: dict[str, Node] = dict.fromkeys(self.space, ZERO)
         for factor, (flux, axis) in zip(factors, found.values(), strict=True):
             if self._has_gradient(factor) or self._steps_in_space(factor):
@@ -208,11 +214,8 @@ class WeakForm:
         system, found = self.system, [dict[int, Node]() for _ in range(max(self.time_orders))]
         for condition in conditions:
             use, *others = system.uses(condition.residual)
-            state, order, value = (
-                system.states.index(use.name),
-                self.orders(use)[0],
-                solved_for(condition.residual, use),
-            )
+            state, order = system.states.index(use.name), self.orders(use)[0]
+            value = solved_for(condition.residual, use)
             is_at_start = [*map(system.geometry.side, condition.faces)] == [(self.time, -1)]
             if others or not value or not is_at_start or self._has_gradient(use) or order >= self.time_orders[state]:
                 raise Unsolvable(f"{condition.line} does not give an initial value that the equations need")
@@ -231,9 +234,10 @@ class WeakForm:
         if self._has_gradient(residual):
             return [Condition(stated.line, stated.faces, test, residual, None, ZERO)]
         uses = system.uses(residual)
-        if len(uses) != 1 or any((use := uses[0]).orders) or not (value := solved_for(residual, use)):
+        value = solved_for(residual, uses[0]) if len(uses) == 1 and not any(uses[0].orders) else None
+        if not value:
             raise Unsolvable(f"{stated.line} gives neither the value of one state nor a flux")
-        return [Condition(stated.line, stated.faces, test, residual, system.states.index(use.name), value)]
+        return [Condition(stated.line, stated.faces, test, residual, system.states.index(uses[0].name), value)]
 
 
 def _factorised(root: Node, varying: set[str]) -> tuple[Node, dict[Node, int]]:
@@ -261,7 +265,8 @@ def _solved(residuals: Sequence[Node], unknowns: Sequence[Node]) -> dict[Node, N
         columns = np.flatnonzero(labels == label)
         rows = np.flatnonzero(linked[:, columns].any(1))
         block = [[matrix[i][j] for i in rows] for j in columns]
-        if len(rows) != len(columns) or len(rows) > _MOST_COUPLED or (whole := _determinant(block)) is ZERO:
+        whole = _determinant(block) if len(columns) == len(rows) <= _MOST_COUPLED else ZERO
+        if whole is ZERO:
             return None
         for place, j in enumerate(columns.tolist()):
             swapped = [*block[:place], [known[i] for i in rows], *block[place + 1 :]]

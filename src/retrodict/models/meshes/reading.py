@@ -30,6 +30,7 @@ _TOPOLOGIES = {
     **dict.fromkeys(("tetra", "tetra10"), skfem.MeshTet1),
     **dict.fromkeys(("hexahedron", "hexahedron27"), skfem.MeshHex1),
 }
+_FEW_CELLS = 64  # Each of so few may be a part of its own.
 _AGAIN = "Generate the mesh again."
 
 
@@ -92,12 +93,21 @@ def _named_cells(file: "meshio.Mesh") -> Iterator[tuple[str, int, np.ndarray]]:
         for index, chosen in enumerate(blocks):
             if chosen is not None and len(chosen):
                 yield str(name), index, np.asarray(chosen, np.int64)
-    whole = [tags for tags in file.cell_data.values() if all(t.dtype.kind in "iu" and t.ndim == 1 for t in tags)]
     names = {tuple(np.ravel(numbers)[:2].tolist()): name for name, numbers in file.field_data.items()}
-    for index, tags in enumerate(file.cell_data.get("gmsh:physical") or next(iter(whole), [])):
+    for index, tags in enumerate(
+        file.cell_data.get("gmsh:physical") or next(filter(_are_tags, file.cell_data.values()), [])
+    ):
         for tag, chosen in members(np.asarray(tags, np.int64)).items():
             if (name := names.get((tag, file.cells[index].dim), f"tag_{tag}")) not in sets:
                 yield name, index, chosen
+
+
+def _are_tags(blocks: list[np.ndarray]) -> bool:
+    """Whole numbers that cells share, unlike the number that ParaView gives to each."""
+    if not blocks or not all(block.dtype.kind in "iu" and block.ndim == 1 for block in blocks):
+        return False
+    numbers = np.concatenate(blocks)
+    return len(numbers) <= _FEW_CELLS or len(np.unique(numbers)) < len(numbers)
 
 
 def checked_mesh(plain: State) -> Mesh:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from retrodict.language.arrays import Array, Floats, Namespace, special
+from retrodict.numerics.weights import log_sum_exp
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.continuous import Normal
 from retrodict.priors.distributions.counts import count_at
@@ -42,15 +43,15 @@ class Inverted(ByScore):
 
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
             x, low, high, _, turn = state
-            miss, rate = _held(xp, newton(x))
+            miss, rate = _stop_gradient(xp, newton(x))
             low, high = xp.where(miss < 0, x, low), xp.where(miss > 0, x, high)
             new, is_open = x - miss * rate, (xp.abs(miss) > _TOLERANCE) & (high - low > 4e-16 * xp.abs(x))
             # Every fourth step halves the bracket, so that Newton's method cannot cycle.
             new = xp.where((new > low) & (new < high) & ((turn < 6) | (turn % 4 > 0)), new, (low + high) / 2)
             return xp.where(is_open, new, x), low, high, is_open.any(), turn + 1
 
-        low, high = _held(xp, self.bracket(z))
-        zero = 0 * _held(xp, self.log_density(low) < 0)  # The weights may have more axes.
+        low, high = _stop_gradient(xp, self.bracket(z))
+        zero = 0 * _stop_gradient(xp, self.log_density(low) < 0)  # The weights may have more axes.
         state = ((low + high) / 2 + zero, low + zero, high + zero, xp.asarray(True), xp.asarray(0))
         if xp is np:
             while state[3] and state[4] < _MAX_STEPS:
@@ -60,10 +61,12 @@ class Inverted(ByScore):
 
         x = lax.while_loop(lambda state: state[3] & (state[4] < _MAX_STEPS), step, state)[0]
         miss, rate = newton(x)
-        return x - (miss - _held(xp, miss)) * _held(xp, rate)  # The derivative of an implicit function.
+        return x - (miss - _stop_gradient(xp, miss)) * _stop_gradient(
+            xp, rate
+        )  # The derivative of an implicit function.
 
 
-def _held(xp: Namespace, arrays: Any) -> Any:
+def _stop_gradient(xp: Namespace, arrays: Any) -> Any:
     if xp is np:
         return arrays
     from jax import lax
@@ -75,7 +78,8 @@ class Mixture(Inverted):
     """`first` with probability `weight`, else `second`. Its curve is that of the `main` one."""
 
     def __init__(self, weight: Array, first: Distribution, second: Distribution, main: Distribution) -> None:
-        super().__init__(xp := first.xp, weight, *first.args, *second.args)
+        xp = first.xp
+        super().__init__(xp, weight, *first.args, *second.args)
         self.parts, self.main = (Wrapper(first), Wrapper(second)), main
         self.centre, self.scale = main.centre, main.scale
         (low, high), (other_low, other_high) = first.support, second.support
@@ -149,7 +153,7 @@ class NormalMixture(Inverted):
         self.centre, self.scale = (xp.exp(log_weights) * means).sum(-1), sds.max(-1)
 
     def _mixed(self, logs: Array) -> Array:
-        return log_total(self.xp, self.args[0] + logs)
+        return log_sum_exp(self.args[0] + logs, xp=self.xp)
 
     def _log_density(self, x: Array) -> Array:
         return self._mixed(self.parts._log_density(self.xp.asarray(x)[..., None]))
@@ -184,7 +188,7 @@ class MixtureChain(ByScore):
         innovation = (x[..., None] - means[..., 0]) / sds
         log_weights = log_weights - innovation**2 / 2 - np.log(sds)
         means = means[..., 1:] + innovation[..., None] * self._factors[:, axis + 1 :, axis]
-        return log_weights - log_total(self.xp, log_weights)[..., None], means
+        return log_weights - log_sum_exp(log_weights, xp=self.xp)[..., None], means
 
     def _each(self, method: str, x: Array) -> Array:
         xp, state, found = self.xp, self._state, []
@@ -207,9 +211,3 @@ class MixtureChain(ByScore):
 
     def from_normal(self, z: Array) -> Array:
         return self._each("from_normal", z)
-
-
-def log_total(xp: Namespace, logs: Array) -> Array:
-    """The log of the sum over the last axis, in NumPy or JAX."""
-    top = xp.maximum(logs.max(-1), -1e300)
-    return top + xp.log(xp.exp(logs - top[..., None]).sum(-1))
