@@ -52,7 +52,7 @@ def main(path, seed, seconds):
                 logs, level = logs + move, proposed
         kept.append(logs)
 
-    from retrodict.engines.nuts.diagnostics import mixing  # So that both samplers are judged alike.
+    from retrodict.engines.mcmc.diagnostics import mixing  # So that both samplers are judged alike.
 
     least = min(mixing(chain[None]).ess for chain in np.array(kept[len(kept) // 10 :]).T)
     print(json.dumps({"ess": least, "seconds": seconds, "runs": 100 * len(kept)}))

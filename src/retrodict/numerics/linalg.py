@@ -1,4 +1,4 @@
-"""Cholesky factors of many matrices at once, in NumPy or JAX."""
+"""Linear algebra on many small matrices at once. Cholesky factors and substitution also run in JAX."""
 
 import numpy as np
 
@@ -36,6 +36,11 @@ def substitute(lower: Array, vectors: Array, xp: Namespace = np, transposed: boo
 
 def matvec(matrices: Floats, vectors: Floats) -> Floats:
     return (matrices @ vectors[..., None])[..., 0]
+
+
+def times(matrices: Floats, vectors: Floats) -> Floats:
+    """As `matvec`, for many small matrices that lie along the last axis."""
+    return np.einsum("...ijg,...jg->...ig", matrices, vectors)
 
 
 def finite(x: Floats) -> Floats:

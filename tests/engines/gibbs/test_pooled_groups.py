@@ -7,7 +7,7 @@ from scipy import special, stats
 import retrodict as rd
 from retrodict.engines.gibbs.conditionals import Normal, inverse_root
 from retrodict.engines.gibbs.engine import sample_groups
-from retrodict.engines.gibbs.proposals import Warped
+from retrodict.engines.mcmc.proposals import Warped
 from retrodict.fitting.choice import separate_groups
 from retrodict.fitting.run import set_up
 from retrodict.runtime.checkpoint import Checkpoint

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 import retrodict as rd
 from retrodict.cli.main import main
-from retrodict.engines.laplace import derivatives, gauss_newton
+from retrodict.engines.laplace import derivatives, search
 from retrodict.priors.fields.basis import FieldBasis
 
 PLACES = np.array([[0.5, 0.5], [0.0, 1.0], [0.8, 0.25]])
@@ -178,7 +178,7 @@ def test_an_unknown_sd_length_and_noise_match_quadrature():
 
 @pytest.fixture
 def costly(monkeypatch):
-    monkeypatch.setattr(gauss_newton, "_SEARCH_SECONDS", 0.0)
+    monkeypatch.setattr(search, "_SEARCH_SECONDS", 0.0)
 
 
 def driven_string(prior, seen):
@@ -229,6 +229,54 @@ def test_chains_on_a_costly_model_do_not_pass_off_one_sign_of_a_field_as_both(co
     assert not posterior.converged and "separate modes" in posterior.findings[0].message
 
 
+def patches(seen, observe="f^2"):
+    """A reading at each of some places that are too far apart for the field to link them."""
+    x = np.arange(len(seen), dtype=float)
+    return rd.Problem(
+        parameters={"f": "field(x, mean=1, sd=0.7, length=0.1)"},
+        define={f"f{i}": f"f({i})" for i in range(len(seen))},
+        data=rd.Data({"x": x, "y": seen}, observe=f"y ~ normal({observe}, 0.002)"),
+    )
+
+
+@pytest.mark.parametrize(("observe", "power"), [("f^2", 2), ("abs(f)", 1)])
+@pytest.mark.parametrize("seed", range(2))
+def test_each_patch_of_a_field_has_its_own_share_of_either_sign(costly, observe, power, seed):
+    sizes = np.array([2.4, 0.5, 2.6, 2.5, 0.4, 2.7, 2.3])
+    posterior = rd.fit(patches(sizes**power, observe), engine="laplace", seed=seed)
+    shares = [(posterior[f"f{i}"] < 0).mean() for i in range(len(sizes))]
+    assert posterior.converged and shares == pytest.approx(special.expit(-2 * sizes / 0.7**2), abs=0.015)
+
+
+def test_too_many_patches_with_either_sign_are_not_converged(costly):
+    posterior = rd.fit(patches(np.full(12, 0.16)), engine="laplace")
+    assert not posterior.converged and "many separate modes" in posterior.findings[0].message
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_one_stretch_of_a_field_may_change_sign_beyond_a_gap(costly, seed):
+    """With next to no noise, each choice of signs weighs as the prior density of the readings' roots."""
+    x = np.r_[np.linspace(0, 1, 12), np.linspace(1.5, 1.7, 5), np.linspace(2.2, 3, 12)]
+    is_middle = (x > 1.2) & (x < 2)
+    size = np.where(is_middle, 0.3, 2.0)
+    problem = rd.Problem(
+        parameters={"f": "field(x, mean=1.2, sd=0.7, length=0.25, smoothness=1.5, terms=600)"},
+        define={"middle": "f(1.6)"},
+        data=rd.Data({"x": x, "y": size**2}, observe="y ~ normal(f^2, 0.01)"),
+    )
+    covariance = 0.49 * matern(x[:, None], x[:, None], 0.25) + np.diag((0.01 / 2 / size) ** 2)
+    logs = stats.multivariate_normal(np.full(len(x), 1.2), covariance).logpdf([size, np.where(is_middle, -size, size)])
+    posterior = rd.fit(problem, engine="laplace", seed=seed)
+    assert (posterior["middle"] < 0).mean() == pytest.approx(special.softmax(logs)[1], abs=0.015)
+
+
+def test_draws_keep_within_a_corner_that_require_leaves():
+    data = rd.Data({"y": [0.0]}, observe="y ~ normal(a + b, 10)")
+    problem = rd.Problem(parameters=dict.fromkeys("ab", "normal(0, 1)"), require=["abs(a) < 0.1*b"], data=data)
+    posterior = rd.fit(problem, engine="laplace")
+    assert not posterior.converged and (abs(posterior["a"]) < 0.1 * posterior["b"]).all()
+
+
 def test_a_curved_posterior_is_not_passed_off_as_normal():
     data = rd.Data({"y": [1.0]}, observe="y ~ normal(a - b^2*0.4 + b, 0.01)")
     posterior = rd.fit(rd.Problem(parameters={"a": "normal(0, 1)", "b": "normal(0, 1)"}, data=data), engine="laplace")
@@ -245,3 +293,11 @@ def test_a_state_that_leaves_its_range_is_reported(high, kinds):
     posterior = rd.fit(problem, ess=200)
     assert [finding.kind for finding in posterior.findings if "outside its range" in finding.message] == kinds
     assert abs(posterior.predict(u=[high / 2], what="g")["curve_mean"][0]) < 0.1
+
+
+@pytest.mark.parametrize(("place", "kinds"), [(1.0, []), (1.1, ["field_range"]), (1.9, ["not_converged"])])
+def test_a_definition_that_leaves_the_range_is_reported(place, kinds):
+    data = rd.Data({"x": [0, 0.5, 1], "y": [1, 1, 1]}, observe="y ~ normal(f, 0.1)")
+    problem = rd.Problem(parameters={"f": "field(x, sd=1, length=0.2)"}, define={"a": f"f({place})"}, data=data)
+    findings = rd.fit(problem, engine="laplace").findings
+    assert [finding.kind for finding in findings if "outside its range" in finding.message] == kinds

@@ -5,8 +5,8 @@ import pytest
 from scipy import signal
 
 import retrodict as rd
+from retrodict.engines.mcmc.diagnostics import mixing
 from retrodict.engines.nuts.centring import Centring, GaussianFactor
-from retrodict.engines.nuts.diagnostics import mixing
 from retrodict.engines.nuts.kernel import RUN_LENGTH, Kernel, Tuning, by_fixed_path, by_tree
 from retrodict.engines.nuts.metric import Metric
 from retrodict.fitting.run import set_up

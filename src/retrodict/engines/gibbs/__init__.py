@@ -1,1 +1,1 @@
-"""Groups that are independent given a few shared unknowns, sampled side by side."""
+"""Metropolis within Gibbs: for groups that share a few unknowns, and for a network that can redraw its weights."""

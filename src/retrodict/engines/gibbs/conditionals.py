@@ -10,7 +10,7 @@ import numpy as np
 
 from retrodict.engines.gibbs.groups import Groups
 from retrodict.language.arrays import Floats
-from retrodict.numerics.linalg import finite, substitute
+from retrodict.numerics.linalg import finite, substitute, times
 from retrodict.numerics.rows import in_batches
 
 STEP = 0.02
@@ -110,19 +110,13 @@ class Sites(NamedTuple):
         unit, change = np.eye(len(groups.own))[..., None], (shared - self.shared)[..., None]
         around = self.own[..., None, :, :] + np.concatenate([0 * unit[:1], _TANGENT * unit])
         effects = groups.effects(shared[..., None, :], around)
-        offset, slopes = (
-            effects[..., 0, :, :] - self.effects,
-            (effects[..., 1:, :, :] - effects[..., :1, :, :]) / _TANGENT,
-        )
+        offset = effects[..., 0, :, :] - self.effects
+        slopes = (effects[..., 1:, :, :] - effects[..., :1, :, :]) / _TANGENT
         weight = np.exp(np.clip((self.weighting * change[..., groups.noise, :]).sum(-2), -30, 30))
         pull = self.gradient - times(self.precision, offset) - times(self.coupling, change[..., groups.signal, :])
         weighted = weight[..., None, None, :] * slopes
         root = inverse_root(unit + finite(product(product(weighted, self.precision), slopes.swapaxes(-2, -3))))
         return Normal(self.own + finite(newton_step(root, times(weighted, pull) - self.own)), root)
-
-
-def times(matrices: Floats, vectors: Floats) -> Floats:
-    return np.einsum("...ijg,...jg->...ig", matrices, vectors)
 
 
 def product(first: Floats, second: Floats) -> Floats:

@@ -14,9 +14,9 @@ from numpy.random import Generator
 
 from retrodict.engines.gibbs.conditionals import Normal, Sites, inverse_root
 from retrodict.engines.gibbs.groups import Groups
-from retrodict.engines.gibbs.proposals import CrankNicolson, Warped
 from retrodict.engines.gibbs.search import find_mode, linearised
-from retrodict.engines.nuts.diagnostics import assess, mixing
+from retrodict.engines.mcmc.diagnostics import MAX_KEPT_ENTRIES, assess, mixing
+from retrodict.engines.mcmc.proposals import CrankNicolson, Warped
 from retrodict.inference.engine import Draws
 from retrodict.language.arrays import Floats
 from retrodict.runtime.context import Context
@@ -28,15 +28,14 @@ LEAST_ACCEPTANCE = 0.4
 _WINDOWS, _STRIDE = (10, 20, 30), 50
 _SHARED_ACCEPTANCE, _MOST_SHARED_MOVES = 0.35, 4
 _FIRST_DRAWS, _MOST_DRAWS = 3.2, 40  # As multiples of the effective size.
-_MAX_KEPT_ENTRIES = 50_000_000
 
 
 def sample_groups(groups: Groups, context: Context) -> Draws | None:
     """Converged draws, or None."""
-    target, ess = groups.target, max(context.ess, 1000)  # Fewer would not show that every group has mixed.
     context.progress("Searching for modes", 0, None)
     with np.errstate(all="ignore"):
-        if not (mode := context.once("search", partial(find_mode, groups))):
+        mode = context.once("search", partial(find_mode, groups))
+        if not mode:
             return None
         context.best.offer_unscored(groups.z(mode["shared"][0], mode["own"][0]))
         state = _first_state(groups, mode)
@@ -45,37 +44,38 @@ def sample_groups(groups: Groups, context: Context) -> Draws | None:
             state = context.once(f"window {window}", partial(_adapted, groups, mode, state, window))
             if not all(np.isfinite(part).all() for part in (*state["own_move"], *state["shared_move"])):
                 return None
-        runs, goal = list[Floats](), math.ceil(_FIRST_DRAWS * ess / NUM_CHAINS)
-        most = int(min(_MOST_DRAWS * ess, _MAX_KEPT_ENTRIES / target.dimension)) // NUM_CHAINS
-        while goal <= most:
-            while (done := sum(run.shape[1] for run in runs)) < goal:
-                context.progress("Sampling", done, goal)
-                count = int(np.clip(goal - done, _STRIDE // 2, _STRIDE))
-                made = context.once(f"draws {done}", partial(_sampled, groups, state, count))
-                if made["least_acceptance"] < LEAST_ACCEPTANCE:
-                    return None
-                runs.append(made["z"])
-                # Adaptation that dies away (Roberts and Rosenthal 2007), and leaves out where the chains are now.
-                seen = np.concatenate([run[..., groups.shared] for run in runs], 1)[:, :-5]
-                state = state | made["last"] | {"shared_move": list(Warped.fitted(np.concatenate(seen)))}
-            z = np.concatenate(runs, 1).reshape(NUM_JOINED, -1, target.dimension)
-            # What is shared mixes slowest, and is far quicker to judge than every group.
-            least = min((mixing(z[..., axis]).ess for axis in groups.shared), default=np.inf)
-            if least < context.ess and done * context.ess / least < most:
-                goal = min(math.ceil(done * min(1.03 * context.ess / least, 2.5)), most)
-                continue
-            found = assess(target, z, context.ess, lambda z: {}, context.rng("assess", goal))
-            if not found.growth:
-                return Draws(
-                    z=found.z,
-                    values=found.values,
-                    ess={name: each.ess for name, each in found.reported.items()},
-                    r_hat={name: each.r_hat for name, each in found.reported.items()},
-                    details={"num_groups": len(groups)} | {k: made[k] for k in made if k.endswith("acceptance")},
-                )
-            if done * found.growth > 3 * most:
+        return _until_mixed(groups, state, context)
+
+
+def _until_mixed(groups: Groups, state: State, context: Context) -> Draws | None:
+    target, ess = groups.target, max(context.ess, 1000)  # Fewer would not show that every group has mixed.
+    runs, done, goal = list[Floats](), 0, math.ceil(_FIRST_DRAWS * ess / NUM_CHAINS)
+    most = int(min(_MOST_DRAWS * ess, MAX_KEPT_ENTRIES / target.dimension)) // NUM_CHAINS
+    while goal <= most:
+        while done < goal:
+            context.progress("Sampling", done, goal)
+            count = int(np.clip(goal - done, _STRIDE // 2, _STRIDE))
+            made = context.once(f"draws {done}", partial(_sampled, groups, state, count))
+            if made["least_acceptance"] < LEAST_ACCEPTANCE:
                 return None
-            goal = max(min(math.ceil(min(1.08 * found.growth, 2.5) * done), most), done + 1)
+            runs.append(made["z"])
+            done += count
+            # Adaptation that dies away (Roberts and Rosenthal 2007), and leaves out where the chains are now.
+            seen = np.concatenate([run[..., groups.shared] for run in runs], 1)[:, :-5]
+            state = state | made["last"] | {"shared_move": list(Warped.fitted(np.concatenate(seen)))}
+        z = np.concatenate(runs, 1).reshape(NUM_JOINED, -1, target.dimension)
+        # What is shared mixes slowest, and is far quicker to judge than every group.
+        least = min((mixing(z[..., axis]).ess for axis in groups.shared), default=np.inf)
+        if least < context.ess and done * context.ess / least < most:
+            goal = min(math.ceil(done * min(1.03 * context.ess / least, 2.5)), most)
+            continue
+        found = assess(target, z, context.ess, lambda z: {}, context.rng("assess", goal))
+        if not found.growth:
+            acceptances = {key: made[key] for key in ("least_acceptance", "shared_acceptance")}
+            return found.draws({"num_groups": len(groups)} | acceptances)
+        if done * found.growth > 3 * most:
+            break
+        goal = max(min(math.ceil(min(1.08 * found.growth, 2.5) * done), most), done + 1)
     return None
 
 
@@ -145,15 +145,16 @@ def _advance(groups: Groups, state: State, count: int, rng: Generator) -> _Trace
     shared, deviations, sites = state["shared"], state["deviations"], Sites(*state["sites"])
     own_move, shared_move = CrankNicolson(*state["own_move"]), Warped(*state["shared_move"])
     normal = sites.conditional(groups, shared)
-    heights = groups.log_densities(shared, own := normal.at(deviations))
+    own = normal.at(deviations)
+    heights = groups.log_densities(shared, own)
     draws, own_moves, shared_moves = [], [], []
 
     def taken(log_ratio: Floats) -> np.ndarray:
         return log_ratio > -rng.exponential(size=log_ratio.shape)
 
     for turn in range(count):
-        # Some steps are short, to cross where the fit has too little weight.
-        trial, log_ratio = own_move.propose(deviations, 0.5 if (is_short := turn % 8 == 7) else 1, rng)
+        is_short = turn % 8 == 7  # Short steps cross where the fit has too little weight. They are not counted.
+        trial, log_ratio = own_move.propose(deviations, 0.5 if is_short else 1, rng)
         # Where a group's likelihood levels off, its posterior has a tail as wide as the prior.
         is_wide, wide = rng.random(heights.shape) < state["prior_shares"], rng.standard_normal(own.shape)
         trial = np.where(is_wide[:, None], normal.deviations(wide), trial)
@@ -161,7 +162,8 @@ def _advance(groups: Groups, state: State, count: int, rng: Generator) -> _Trace
         tried = groups.log_densities(shared, normal.at(trial))
         is_taken = taken(log_ratio + tried - heights)
         deviations, heights = np.where(is_taken[:, None], trial, deviations), np.where(is_taken, tried, heights)
-        own_moves += [] if is_short else [(is_taken, is_wide)]
+        if not is_short:
+            own_moves.append((is_taken, is_wide))
         for _ in range(state["num_shared_moves"]):
             trial, log_ratio = shared_move.propose(shared, state["reach"] * (0.5 if is_short else 1), rng)
             other = sites.conditional(groups, trial)
@@ -170,8 +172,10 @@ def _advance(groups: Groups, state: State, count: int, rng: Generator) -> _Trace
             is_taken = taken(log_ratio - (trial**2 - shared**2).sum(1, keepdims=True) / 2)
             shared, heights = np.where(is_taken, trial, shared), np.where(is_taken, tried, heights)
             normal = Normal(*(np.where(is_taken.T, new.T, old.T).T for new, old in zip(other, normal, strict=True)))
-            shared_moves += [] if is_short else [is_taken]
-        draws.append((shared, deviations, own := normal.at(deviations)))
+            if not is_short:
+                shared_moves.append(is_taken)
+        own = normal.at(deviations)
+        draws.append((shared, deviations, own))
     is_taken, is_wide = np.concatenate(own_moves, 1)
     fitted, prior = ((is_taken & kind).sum(0) / np.maximum(kind.sum(0), 1) for kind in (~is_wide, is_wide))
     shared, deviations, own = map(np.array, zip(*draws, strict=True))

@@ -87,13 +87,13 @@ class Groups:
         return effects
 
     @cached_property
-    def _runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _sorted_members(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         order = np.argsort(self.members, kind="stable")
         return order, *np.unique(self.members[order], return_index=True)
 
     def sums(self, x: Floats) -> Floats:
         """From (..., reading) to (..., group)."""
-        (order, present, starts), total = self._runs, np.zeros((*x.shape[:-1], len(self)))
+        (order, present, starts), total = self._sorted_members, np.zeros((*x.shape[:-1], len(self)))
         total[..., present] = np.add.reduceat(np.take(x, order, -1), starts, axis=-1)
         return total
 
@@ -117,7 +117,7 @@ class Groups:
         """(..., group), each given what is shared."""
         return self.run(shared, own)[0] - (own**2).sum(-2) / 2
 
-    def are_apart(self, shared: Floats, own: Floats, rng: Generator) -> bool:
+    def are_independent(self, shared: Floats, own: Floats, rng: Generator) -> bool:
         """Whether no group's readings use another's unknowns. Each pair of groups is split both ways by some bit."""
         bits = np.arange(len(self)) >> np.arange(len(self).bit_length())[:, None] & 1
         is_moved = np.concatenate([bits, 1 - bits]).astype(bool)

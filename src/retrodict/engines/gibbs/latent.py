@@ -10,8 +10,9 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.gibbs.proposals import Warped
-from retrodict.engines.nuts.diagnostics import WATCHED_ESS, assess
+from retrodict.engines.mcmc.diagnostics import WATCHED_ESS, assess
+from retrodict.engines.mcmc.metropolis import parameter_step
+from retrodict.engines.mcmc.proposals import Warped
 from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
@@ -67,14 +68,7 @@ def _sampled(target: Target, context: Context, state: State) -> Draws | None:
         found = assess(target, z, context.ess, lambda z: {}, context.rng("assess", done))
         if not found.growth:
             details = {"num_chains": NUM_CHAINS, "num_transitions": done * NUM_CHAINS}
-            details |= {key: state[key] for key in ("acceptance", "renewal")}
-            return Draws(
-                z=found.z,
-                values=found.values,
-                ess={name: each.ess for name, each in found.reported.items()},
-                r_hat={name: each.r_hat for name, each in found.reported.items()},
-                details=details | {"watched": {name: each._asdict() for name, each in found.watched.items()}},
-            )
+            return found.draws(details | {key: state[key] for key in ("acceptance", "renewal")})
         if done * found.growth > 2 * most:
             break
         goal = min(math.ceil(done * min(1.15 * found.growth, 2.5)), most)
@@ -84,24 +78,17 @@ def _sampled(target: Target, context: Context, state: State) -> Draws | None:
 def _advance(target: Target, context: Context, state: State, count: int, rng: Generator) -> State:
     """`z` is (chain, turn, axis). `renewal` is the share of the swept axes that a sweep changes."""
     assert target.latent and target.latent.sweep
-    size, proposal, z = target.prior.dimension, Warped(*state["proposal"]), state["last"]
-    whitened = slice(size, size + target.latent.num_whitened)
+    proposal, z = Warped(*state["proposal"]), state["last"]
+    swept = slice(target.prior.dimension + target.latent.num_whitened, None)
     draws, renewed, taken = [], [], []
     for _ in range(count):
         before, z = z, target.latent.sweep(z, rng)
-        renewed.append((z != before)[:, whitened.stop :])
+        renewed.append((z != before)[:, swept])
         log_likelihood = target.log_likelihood(z)
         for reach in _REACHES:
-            trial = z.copy()
-            trial[:, :size], log_ratio = proposal.propose(z[:, :size], reach, rng)
-            # A Crank-Nicolson step, which leaves the prior of these axes as it is.
-            noise = rng.standard_normal(z[:, whitened].shape)
-            trial[:, whitened] = math.sqrt(1 - reach**2) * z[:, whitened] + reach * noise
-            tried = target.log_likelihood(trial)
-            log_ratio = log_ratio[:, 0] + tried - log_likelihood - np.sum((trial**2 - z**2)[:, :size], axis=1) / 2
-            is_taken = log_ratio > -rng.standard_exponential(len(z))
-            z, log_likelihood = np.where(is_taken[:, None], trial, z), np.where(is_taken, tried, log_likelihood)
-            taken += [is_taken] if reach == 1 else []
+            z, log_likelihood, is_taken = parameter_step(target, z, log_likelihood, proposal, reach, rng)
+            if reach == 1:
+                taken.append(is_taken)
         draws.append(z)
     context.tally["runs"] += count * len(z) * (1 + len(_REACHES))
     rates = {"acceptance": float(np.mean(taken)), "renewal": float(np.mean(renewed))}

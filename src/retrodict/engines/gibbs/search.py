@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.gibbs.conditionals import STEP, Linearisation, Normal, Sites, inverse_root, newton_step, times
+from retrodict.engines.gibbs.conditionals import STEP, Linearisation, Normal, Sites, inverse_root, newton_step
 from retrodict.engines.gibbs.groups import Groups
 from retrodict.inference.costs import MANY_GROUPS
 from retrodict.language.arrays import Floats
@@ -51,7 +51,7 @@ def find_mode(groups: Groups, rng: Generator) -> State:
             best[name] = np.take_along_axis(tried[name], heights.argmax(0)[None, None], 0)
         best = _climb(groups, best)
     is_sure = _are_only_modes(groups, tried, heights) and not _is_rough(groups, best, rng)
-    return best if is_sure and groups.are_apart(best["shared"][0], best["own"][0], rng) else {}
+    return best if is_sure and groups.are_independent(best["shared"][0], best["own"][0], rng) else {}
 
 
 def linearised(groups: Groups, at: Searches) -> Linearisation:
@@ -80,12 +80,14 @@ def _climb_groups(groups: Groups, at: Searches, count: int) -> Floats:
         curvature, gradient = np.einsum("niig->nig", found.precision), found.gradient - own
         root = inverse_root(found.precision + unit * (damping * curvature.sum(1, keepdims=True))[:, None])
         trial = own + limited(linalg.finite(newton_step(root, gradient)).mT, own.mT).mT
-        is_better = (tried := groups.log_densities(shared, trial)) > heights[active]
+        tried = groups.log_densities(shared, trial)
+        is_better = tried > heights[active]
         at["own"][active], heights[active] = np.where(is_better[:, None], trial, own), np.fmax(tried, heights[active])
         at["damping"][active] = np.clip(damping * np.where(is_better, 0.1, 8)[:, None], 1e-12, 1e3)
         at["steps"][active] = _steps(curvature)
         gain = np.sum(gradient * newton_step(inverse_root(found.precision), gradient), 1) / 2
-        if not (active := active[(gain > _TOLERANCE).any(1)]).size:
+        active = active[(gain > _TOLERANCE).any(1)]
+        if not active.size:
             break
     return heights
 
@@ -108,7 +110,8 @@ def _climb(groups: Groups, at: Searches) -> Searches:
         best = take(at, [at["height"].argmax()])
         is_beside = (_squares(at, best) < 4) & (at["height"] < best["height"])
         may_matter = (at["height"] + 50 * gains > best["height"] - NEGLIGIBLE_ESTIMATE) | (turn < 8)
-        if not (active := np.flatnonzero((gains > _TOLERANCE) & ~is_beside & may_matter)).size:
+        active = np.flatnonzero((gains > _TOLERANCE) & ~is_beside & may_matter)
+        if not active.size:
             break
     return at
 
@@ -168,7 +171,7 @@ def _are_only_modes(groups: Groups, ends: Searches, heights: Floats) -> bool:
     penalty = len(groups) / 2 * np.log1p(np.maximum(np.sqrt(norms) - 2, 0) ** 2 / len(groups))
     most = heights + norms / 2 - penalty * groups.target.prior.is_pooled
     is_heavy = most > heights.max(0) + Normal(best["own"], inverse_root(precision)).log_volumes - NEGLIGIBLE
-    return _is_alone((offsets * times(precision, offsets)).sum(1), heights.max(0) - heights, is_heavy)
+    return _is_alone((offsets * linalg.times(precision, offsets)).sum(1), heights.max(0) - heights, is_heavy)
 
 
 def _is_rough(groups: Groups, best: Searches, rng: Generator) -> bool:

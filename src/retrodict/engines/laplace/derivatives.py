@@ -58,6 +58,10 @@ class Derivatives:
         """(draw,), up to a constant."""
         return self.target.log_likelihood(z) - np.einsum("ij,ij->i", z, z) / 2
 
+    def residuals(self, z: Floats) -> Floats:
+        """(draw, reading). NaN where the model fails, or `require` forbids it."""
+        return self.target.residuals(z, self._objective.predict(z))
+
     def linearised(self, z: Floats, rng: Generator) -> tuple[Floats, Floats]:
         """At one point, the log likelihood's gradient, and a root R (row, axis) of its Gauss-Newton Hessian RᵀR.
 
@@ -71,11 +75,11 @@ class Derivatives:
             gradient, sketch, predictions = self._adjoints(z, rng.standard_normal((MAX_RANK, count)))
             sketch[:, self.noise_axes] = 0.0
             directions = np.linalg.qr(sketch.T)[0].T
-            root = np.linalg.qr(self._differences(z, directions)[1].T, "r") @ directions
+            root = np.linalg.qr(self.differences(z, directions)[1].T, "r") @ directions
         else:
             directions = np.zeros((len(signal), len(z)))
             directions[np.arange(len(signal)), signal] = 1.0
-            slopes, jacobian, predictions = self._differences(z, directions)
+            slopes, jacobian, predictions = self.differences(z, directions)
             gradient, root = slopes @ directions, np.linalg.qr(jacobian.T, "r") @ directions
         # Residuals miss the part of the noise's own curvature that comes from its normalising constant.
         root[:, self.noise_axes] = 0.0
@@ -100,7 +104,7 @@ class Derivatives:
         predictions = target.likelihood.predictions(values, model.answers if model else [], 1)
         return gradient, in_batches(rows, 8 * max(1, _BATCH // (8 * len(z))), weights), predictions
 
-    def _differences(self, z: Floats, directions: Floats) -> tuple[Floats, Floats, Floats]:
+    def differences(self, z: Floats, directions: Floats) -> tuple[Floats, Floats, Floats]:
         """Along each direction, the slopes of the log likelihood and of the residuals; and the predictions."""
         target, centre = self.target, self._objective.predict(z[None])
 

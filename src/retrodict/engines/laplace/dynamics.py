@@ -41,17 +41,14 @@ class Chains:
         steps = min(step, duration) * rng.uniform(_SHORTEST, _LONGEST, (len(self.z), 1))
         cos, sin = np.cos(steps), np.sin(steps)
         white, momentum, force = self._white, rng.standard_normal(self._white.shape), self._force
-        before = _kinetic(white, momentum) - self._rest
+        before = _normal_energy(white, momentum) - self._rest
         diverged = np.zeros(len(white), bool)
         for _ in range(count):
             momentum = momentum + steps / 2 * force
-            white, momentum = (
-                cos * white + sin * momentum,
-                cos * momentum - sin * white,
-            )
+            white, momentum = cos * white + sin * momentum, cos * momentum - sin * white
             z, log_likelihood, rest, force = self._at(white)
             momentum += steps / 2 * force
-            error = _kinetic(white, momentum) - rest - before
+            error = _normal_energy(white, momentum) - rest - before
             diverged |= np.isfinite(rest) & (error > _DIVERGENCE)
             if diverged.all():
                 break
@@ -59,9 +56,9 @@ class Chains:
                 white[diverged], momentum[diverged], force[diverged] = self._white[diverged], 0.0, 0.0
         chances = np.where(diverged, 0.0, np.exp(-np.maximum(np.nan_to_num(error, nan=np.inf), 0)))
         moves = rng.random(len(chances)) < chances
-        self._white, self.z, self._force = (
-            np.where(moves[:, None], *pair) for pair in [(white, self._white), (z, self.z), (force, self._force)]
-        )
+        self._white = np.where(moves[:, None], white, self._white)
+        self._force = np.where(moves[:, None], force, self._force)
+        self.z = np.where(moves[:, None], z, self.z)
         self.log_likelihood = np.where(moves, log_likelihood, self.log_likelihood)
         self._rest = np.where(moves, rest, self._rest)
         return Transition(chances, diverged, count)
@@ -76,5 +73,5 @@ class Chains:
         return z, log_likelihood, rest, self._normal.scaled(gradient - z) + white
 
 
-def _kinetic(white: Floats, momentum: Floats) -> Floats:
+def _normal_energy(white: Floats, momentum: Floats) -> Floats:
     return (np.einsum("ij,ij->i", white, white) + np.einsum("ij,ij->i", momentum, momentum)) / 2

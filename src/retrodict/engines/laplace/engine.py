@@ -8,7 +8,8 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.laplace.derivatives import Derivatives
-from retrodict.engines.laplace.gauss_newton import Peak, find_peaks
+from retrodict.engines.laplace.gauss_newton import Peak
+from retrodict.engines.laplace.search import find_peaks
 from retrodict.engines.optimise.objective import affordable
 from retrodict.inference.engine import Draws, num_kept, only_nuts
 from retrodict.inference.target import Target, completed, reported
@@ -22,7 +23,7 @@ MOST_SEARCHED = 60
 """Unknowns, up to which the full search for modes is made. Beyond, a few Gauss-Newton climbs stand in."""
 _DEGREES, _WIDENING = 4, 1.5  # Of the Student's t whose draws look for mass that the normal misses.
 _SAME = 0.04  # The sd of the log weights, which bounds the shift of any mean in sds, below which none are needed.
-_LEAST_EFFICIENCY, _MOST_ROUNDS = 0.15, 12
+_LEAST_EFFICIENCY, _MOST_ROUNDS, _MOST_REJECTIONS = 0.15, 12, 200
 _FIRST_SECONDS, _SECONDS, _LEAST_TRIED = 2.0, 30.0, 16
 _BATCH = 4_000_000  # Numbers in the draws of one call.
 
@@ -50,7 +51,8 @@ class Laplace:
         if count >= _LEAST_TRIED and not doubt:
             context.progress("Testing the approximation", 0, None)
             first = context.once("trial", lambda rng: mixture.weighed(count, rng))
-            details["log_weight_sd"] = spread = float(np.nan_to_num(np.std(np.fmax(first["ratios"], -1e9))))
+            spread = float(np.nan_to_num(np.std(np.fmax(first["ratios"], -1e9))))
+            details["log_weight_sd"] = spread
             if spread < _SAME:
                 evidence = weights.log_mean(first["ratios"]), spread / math.sqrt(count) + spread**2 + 1e-6
                 return mixture.draws(context, details, [], evidence)
@@ -102,9 +104,8 @@ class _Mixture:
     def draws(self, context: Context, details: State, faults: list[str], evidence: tuple[float | None, ...]) -> Draws:
         """From the normals themselves. Of very many axes only some draws are kept, but all are summarised."""
         target, rng, count = self.target, context.rng("draws"), 2 * context.ess
-        kept = [self._allowed(min(count, num_kept(target.dimension)), rng)]
-        figures = None
-        if len(kept[0]) < count and target.dimension > MOST_SEARCHED and not target.likelihood.derived_needs_model:
+        z, figures = self._allowed(min(count, num_kept(target.dimension)), rng), None
+        if len(z) < count and target.dimension > MOST_SEARCHED and not target.likelihood.derived_needs_model:
 
             def summarised(some: np.ndarray) -> dict[str, Floats]:
                 z = self._allowed(len(some), rng)
@@ -113,7 +114,6 @@ class _Mixture:
             is_wanted = bool(target.likelihood.derived_names or len(target.prior.axes_without_fields))
             found = in_batches(summarised, _BATCH // target.dimension, np.arange(count)) if is_wanted else {}
             figures = {name: x[None] for name, x in found.items()}
-        z = np.concatenate(kept)
         return Draws(
             z=z[None],
             reported=figures,
@@ -125,10 +125,15 @@ class _Mixture:
         )
 
     def _allowed(self, count: int, rng: Generator) -> Floats:
+        """By rejection. Where `require` leaves next to none of the normals, a mode stands in."""
         z = self.sample(count, rng)
-        for _ in range(20):
-            if (is_cut := ~self.target.allowed(z)).any():
-                z[is_cut] = self.sample(int(is_cut.sum()), rng)
+        cut = np.flatnonzero(~self.target.allowed(z))
+        for _ in range(_MOST_REJECTIONS):
+            if not len(cut):
+                break
+            z[cut] = self.sample(len(cut), rng)
+            cut = cut[~self.target.allowed(z[cut])]
+        z[cut] = self._normals[0].mean
         return z
 
 
@@ -146,7 +151,8 @@ def _corrected(mixture: _Mixture, first: State, context: Context, details: State
         shares, rng = weights.normalised(log_weights), context.rng("resampling", number)
         chosen = weights.resample(shares, max(len(z) // 2, 2 * context.ess), rng)
         if (size := weights.resampled_size(watched, chosen)) >= context.ess:
-            if not (k := weights.pareto_k(log_weights)) < 0.5:
+            k = weights.pareto_k(log_weights)
+            if not k < 0.5:
                 return None
             return Draws(
                 z=z[chosen][None],

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.laplace.derivatives import Derivatives, has_gradient
 from retrodict.engines.laplace.dynamics import Chains
-from retrodict.engines.laplace.gauss_newton import are_apart, find_peaks
 from retrodict.engines.laplace.low_rank import LowRankNormal
 from retrodict.engines.laplace.metric import fitted, mean_curvature
-from retrodict.engines.nuts.diagnostics import WATCHED_ESS, Assessment, field_terms, mixing
+from retrodict.engines.laplace.search import are_apart, find_peaks
+from retrodict.engines.mcmc.diagnostics import WATCHED_ESS, Assessment, field_terms, mixing
 from retrodict.engines.optimise.objective import affordable
 from retrodict.errors import ProblemError
 from retrodict.inference.engine import Draws, num_kept, only_nuts
@@ -89,10 +89,10 @@ class _Run:
         # Where the model bends, the approximation's draws miss the readings by far. They are drawn in until they fit.
         floor = self.target.log_likelihood(modes) - 4 * len(peaks[0].normal.sds) - 20
         for _ in range(30):
-            if (is_poor := ~(self.target.log_likelihood(modes + offsets) > floor)).any():
-                offsets[is_poor] *= 0.7
-            else:
+            is_poor = ~(self.target.log_likelihood(modes + offsets) > floor)
+            if not is_poor.any():
                 break
+            offsets[is_poor] *= 0.7
         tuning = {"normal": dict(vars(peaks[0].normal)), "step": 0.2, "duration": math.pi / 2}
         return self._attempt(0) | tuning | {"z": modes + offsets, "window": 0}
 
@@ -127,7 +127,8 @@ class _Run:
                 chances = chains.advance(math.exp(logs[-1]), state["duration"], rng).chances
                 change = (chances.mean() - ACCEPTANCE) * (1.5 if chances.mean() < 0.3 else 2 / math.sqrt(turn + 4))
                 logs.append(min(logs[-1] + change, 0.5))
-                seen += [chains.z] * (turn >= count // 4 and not (count - 1 - turn) % spacing)
+                if turn >= count // 4 and (count - 1 - turn) % spacing == 0:
+                    seen.append(chains.z)
             return {"log_step": np.mean(logs[count // 2 :]), "seen": np.concatenate(seen)}
 
         groups = self._each_group(state, rng, tuned)
@@ -138,10 +139,8 @@ class _Run:
         if window == 2 and (refinable := self.target.refinable) and refinable.is_too_coarse(seen):
             return found | {"done": True, "early": seen}
         runs = min(self.target.likelihood.num_readings, self.target.dimension)
-        points = thinned(
-            seen[::-1],
-            affordable(self.target, _HESSIAN_SECONDS * (1 + window) / runs, 2, NUM_CHAINS * (1 + window // 2)),
-        )
+        seconds, most = _HESSIAN_SECONDS * (1 + window), NUM_CHAINS * (1 + window // 2)
+        points = thinned(seen[::-1], affordable(self.target, seconds / runs, 2, most))
         curvature = mean_curvature(self.derivatives, points, rng, self.pool.map)
         normal, widest = fitted(curvature, seen, self.target.prior.axes_without_fields)
         return found | {"normal": dict(vars(normal)), "duration": math.pi / 2 * widest}
@@ -156,7 +155,8 @@ class _Run:
             for turn in range(first, first + count):
                 made = chains.advance(state["step"], state["duration"], rng)
                 num_steps, num_divergences = num_steps + made.num_steps, num_divergences + int(made.diverged.sum())
-                kept += [chains.z] * (not turn % spacing)
+                if turn % spacing == 0:
+                    kept.append(chains.z)
                 traces.append(self._trace(chains, informed, rng))
             counts = {"num_steps": num_steps * GROUP_SIZE, "num_divergences": num_divergences}
             return counts | {"kept": kept, "traces": joined(traces, lambda parts: np.stack(parts, 1))}
@@ -189,7 +189,7 @@ class _Run:
 
     def _assessment(self, state: State) -> Assessment:
         own, watched = ({name: mixing(x) for name, x in traces.items()} for traces in self._traces(state))
-        return Assessment(state["z"], {}, own, watched, self.context.ess)
+        return Assessment(state["z"], None, own, watched, self.context.ess)
 
     def _diverges(self, state: State, length: int) -> bool:
         return bool(state["num_divergences"] > MAX_DIVERGENT * length * NUM_CHAINS)
@@ -213,9 +213,8 @@ class _Run:
             faults, z = [state.get("doubt", "The mesh is too coarse.")], state["early"][None]
             return Draws(z=z, ess=1, faults=faults, alternatives=["smc"], is_provisional="doubt" not in state)
         found, length = self._assessment(state), state["length"] * NUM_CHAINS
-        z = np.stack([state["kept"][i] for i in thinned(np.arange(len(state["kept"])), self.most_kept)], 1).reshape(
-            NUM_JOINED, -1, self.target.dimension
-        )
+        kept = [state["kept"][i] for i in thinned(np.arange(len(state["kept"])), self.most_kept)]
+        z = np.stack(kept, 1).reshape(NUM_JOINED, -1, self.target.dimension)
         faults = []
         if self._diverges(state, 2 * state["length"]):
             faults.append(
@@ -227,11 +226,8 @@ class _Run:
             faults.append(
                 f"The chains have not mixed: {found.worst()}. Narrow the priors, or raise {longer} in [engine]."
             )
-        return Draws(
-            z=z,
+        return replace(found, z=z).draws(
             reported=self._traces(state)[0],
-            ess={name: each.ess for name, each in found.reported.items()},
-            r_hat={name: each.r_hat for name, each in found.reported.items()},
             faults=faults,
             alternatives=["smc"],
             details={
@@ -241,6 +237,5 @@ class _Run:
                 "steps_per_draw": state["num_steps"] / length,
                 "rank": len(state["normal"]["sds"]),
                 "attempts": state["attempt"] + 1,
-                "watched": {name: each._asdict() for name, each in found.watched.items()},
             },
         )

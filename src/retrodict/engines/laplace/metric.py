@@ -32,11 +32,10 @@ def mean_curvature(
 def fitted(curvature: LowRankNormal, draws: Floats, plain: np.ndarray) -> tuple[LowRankNormal, float]:
     """With the geometric mean of the inverse curvature and the draws' covariance; and the draws' widest sd in it.
 
-    The mean is as in the metric of nuts. `plain` are the axes that
-    belong to no field.
+    The mean is as in the metric of nuts. `plain` are the axes that belong to no field.
     """
-    units = np.zeros((len(plain) * (len(plain) <= _MOST_PLAIN), draws.shape[1]))
-    units[np.arange(len(units)), plain[: len(units)]] = 1.0
+    plain = plain if len(plain) <= _MOST_PLAIN else plain[:0]
+    units = 1.0 * (plain[:, None] == np.arange(draws.shape[1]))
     others = LowRankNormal.of(curvature.mean, units - units @ curvature.directions.T @ curvature.directions, 1e-6)
     directions = np.vstack([curvature.directions, others.directions])
     sds = np.concatenate([curvature.sds, np.ones(len(others.sds))])

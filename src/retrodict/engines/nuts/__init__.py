@@ -1,1 +1,1 @@
-"""The No-U-Turn sampler, for any model that JAX can differentiate."""
+"""The No-U-Turn sampler, for any model with gradients."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.engines.mcmc.diagnostics import MAX_KEPT_ENTRIES, WATCHED_ESS, Assessment, assess
 from retrodict.engines.nuts.centring import GaussianFactor
 from retrodict.engines.nuts.chains import Chains
-from retrodict.engines.nuts.diagnostics import WATCHED_ESS, Assessment, assess
 from retrodict.engines.nuts.kernel import MAX_DEPTH
 from retrodict.engines.nuts.metric import Metric
 from retrodict.engines.nuts.starts import ChainStarts, find_start
@@ -24,7 +24,6 @@ from retrodict.runtime.threads import interruptible_pool, one_blas_thread
 MAX_CHAINS = 64
 MAX_DIVERGENT, MAX_DIVERGENT_LATENT = 0.001, 0.004
 """The share of transitions that may diverge in a converged fit. Among weights each takes far more steps."""
-MAX_KEPT_ENTRIES = 50_000_000
 NUM_ATTEMPTS = 3  # After divergences, each aims at a quarter of the last one's rejections.
 ACCEPTANCE = 0.85  # A little more cautious than Stan's 0.8, for fewer divergences.
 _STRIDE = 100
@@ -164,12 +163,8 @@ class _NutsRun:
         num_transitions = state["length"] * len(state["positions"])
         stats = joined(state["stats"], np.hstack) | {"step_size": np.full((1, 1), math.exp(state["log_step"]))}
         shape, num_gibbs = (len(found.z), state["length"]), found.z.shape[1] // state["length"]
-        return Draws(
+        return found.draws(
             record={"sample_stats": {k: np.broadcast_to(x, shape).repeat(num_gibbs, 1) for k, x in stats.items()}},
-            z=found.z,
-            values=found.values,
-            ess={name: each.ess for name, each in found.reported.items()},
-            r_hat={name: each.r_hat for name, each in found.reported.items()},
             alternatives=["smc"],
             faults=self._faults(state, found),
             gradient=self.target.gradient,
@@ -180,7 +175,6 @@ class _NutsRun:
                 "step_size": math.exp(state["log_step"]),
                 "steps_per_draw": state["num_leapfrogs"] / num_transitions,
                 "attempts": state["attempt"] + 1,
-                "watched": {name: each._asdict() for name, each in found.watched.items()},
             },
         )
 

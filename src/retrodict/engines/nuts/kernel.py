@@ -73,10 +73,8 @@ def by_tree(leapfrog: Leapfrog, start: IntegratorState, step: Array, depth: Arra
 def by_fixed_path(leapfrog: Leapfrog, start: IntegratorState, step: Array, depth: Array, key: Array) -> Transition:
     """HMC with a jittered length (Neal 2011). A full tree's draw lies on average half of its length from the start."""
     jitter, threshold = jax.random.uniform(key, (2,))
-    length, energy = (
-        jnp.floor(2.0**depth * (0.25 + jitter / 2)).clip(1),
-        start.potential_energy + _kinetic(None, start.r),
-    )
+    length = jnp.floor(2.0**depth * (0.25 + jitter / 2)).clip(1)
+    energy = start.potential_energy + _kinetic(None, start.r)
 
     def advance(carried: tuple[Array, ...]) -> tuple[Array, ...]:
         state, _, total, count = carried

@@ -79,7 +79,6 @@ def find_start(target: Target, count: int, context: Context) -> ChainStarts:
     search = find_modes(target, context)
     modes = search.every_mode
     heavy = [mode for mode, share in zip(modes, _shares(modes), strict=True) if share >= LEAST_SHARE] or modes[:1]
-
     doubt = search.doubt or (_SPREAD if search.lines else None)
 
     def scatter(rng: Generator) -> State:

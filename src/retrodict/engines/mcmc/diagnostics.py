@@ -2,22 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 from scipy.special import ndtri
 
-from retrodict.engines.nuts.gibbs import metropolis_within_gibbs
+from retrodict.engines.mcmc.metropolis import with_extra_draws
+from retrodict.inference.engine import Draws
 from retrodict.inference.target import Target, completed, reported
 from retrodict.language.arrays import Floats
 from retrodict.numerics.weights import LEVELS
 from retrodict.priors.prior import Values
+from retrodict.runtime.serialisation import State
 
 MAX_R_HAT = 1.01
 WATCHED_ESS = 400
 """What is not reported needs only enough draws for its R-hat to mean something."""
 MAX_GIBBS_STEPS, MAX_GIBBS_ENTRIES = 16, 40_000_000  # Limits on time and memory.
+MAX_KEPT_ENTRIES = 50_000_000  # Draws times axes.
 _FIELD_TERMS_WATCHED = 10
 
 
@@ -74,7 +77,7 @@ def _normal_scores(x: Floats) -> Floats:
 @dataclass(frozen=True)
 class Assessment:
     z: Floats
-    values: Values
+    values: Values | None
     reported: dict[str, Mixing]
     watched: dict[str, Mixing]
     ess: int
@@ -93,6 +96,16 @@ class Assessment:
     def growth(self) -> float:
         """Zero once everything has mixed."""
         return max(self.shortfalls().values(), default=0.0)
+
+    def draws(self, details: State, **others: Any) -> Draws:
+        return Draws(
+            z=self.z,
+            values=self.values,
+            ess={name: each.ess for name, each in self.reported.items()},
+            r_hat={name: each.r_hat for name, each in self.reported.items()},
+            details=details | {"watched": {name: each._asdict() for name, each in self.watched.items()}},
+            **others,
+        )
 
     def worst(self) -> str:
         shortfalls = self.shortfalls()
@@ -113,14 +126,15 @@ def assess(
     chains = Assessment(z, values, mixings, _mixings(watched | also_watched(flat), z), ess)
     if not target.latent or not chains.growth:
         return chains
-    if (early := replace(chains, ess=min(ess, WATCHED_ESS))).growth:
+    early = replace(chains, ess=min(ess, WATCHED_ESS))
+    if early.growth:
         return early
     # About two Gibbs draws in three are new, and the tails need a little more than the bulk.
     least = min(ess for ess, _ in mixings.values())
     count = min(2 + int(1.6 * (ess - least) / len(flat)), MAX_GIBBS_STEPS, MAX_GIBBS_ENTRIES // z.size)
     if count < 2:
         return chains
-    z = metropolis_within_gibbs(target, z, target.latent.num_whitened, count, rng)
+    z = with_extra_draws(target, z, count, rng)
     flat = z.reshape(-1, target.dimension)
     values = completed(target, flat, rng)
     return replace(chains, z=z, values=values, reported=_mixings(reported(target, flat, values), z))

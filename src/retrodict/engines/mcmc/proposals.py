@@ -7,9 +7,8 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import ndtr
 
-from retrodict.engines.gibbs.conditionals import Normal, times
 from retrodict.language.arrays import Floats
-from retrodict.numerics.linalg import cholesky, inverse
+from retrodict.numerics.linalg import cholesky, inverse, times
 
 FREEDOM = 7
 _SCORES = np.array([-2.2, -1.2, 0, 1.2, 2.2])
@@ -32,7 +31,8 @@ class CrankNicolson(NamedTuple):
 
     @classmethod
     def fitted(cls, draws: Floats) -> "CrankNicolson":
-        offsets = draws - (mean := draws.mean(0))
+        mean = draws.mean(0)
+        offsets = draws - mean
         covariances = np.einsum("nig,njg->gij", offsets, offsets) / len(offsets)
         return cls.about(mean, np.moveaxis(cholesky(covariances), 0, -1))
 
@@ -42,7 +42,7 @@ class CrankNicolson(NamedTuple):
         spread = FREEDOM + (old**2).sum(1)
         scale = np.sqrt(spread / rng.chisquare(freedom, spread.shape))
         new = math.sqrt(1 - reach**2) * old + reach * scale[:, None] * rng.standard_normal(old.shape)
-        return Normal(self.mean, self.root).at(new), freedom / 2 * np.log((FREEDOM + (new**2).sum(1)) / spread)
+        return self.mean + times(self.root, new), freedom / 2 * np.log((FREEDOM + (new**2).sum(1)) / spread)
 
 
 class Warped(NamedTuple):

@@ -1,0 +1,1 @@
+"""What the engines with Markov chains share: their diagnostics, and Metropolis steps."""
