@@ -189,7 +189,7 @@ class RunSource:
 
 @dataclass(frozen=True)
 class Refinable:
-    """A model whose review may ask for the fit again on a finer mesh, which a costly engine can see coming."""
+    """A model whose review may ask for the fit again with finer steps or cells, as a costly engine can foresee."""
 
     is_too_coarse: Callable[[Floats], bool]
     """At some draws from near the posterior."""

@@ -68,3 +68,23 @@ def inverse_root(precision: Floats) -> Floats:
 
 def inverse(matrix: Floats) -> Floats:
     return np.asarray(np.linalg.inv(matrix), np.float64)
+
+
+def covariance_root(points: Floats) -> Floats:
+    """The Cholesky factor of their covariance, with a little added so that repeated points leave it some width."""
+    centre = points.mean(0)
+    offsets = points - centre
+    covariance = offsets.T @ offsets / max(len(points) - 1, 1)
+    return np.linalg.cholesky(covariance + np.diag(1e-9 * np.diag(covariance) + (1e-12 * centre) ** 2 + 1e-200))
+
+
+def widest_first(root: Floats) -> np.ndarray:
+    """The axes in turn, each the widest given those before it, where `root`ᵀ `root` is the covariance."""
+    rest = root.copy()
+    order: list[int] = []
+    for _ in range(len(root)):
+        widths = (rest**2).sum(0)
+        widths[order] = -1
+        order.append(axis := int(widths.argmax()))
+        rest -= np.outer(rest[:, axis], rest[:, axis] @ rest) / max(widths[axis], 1e-300)
+    return np.array(order)

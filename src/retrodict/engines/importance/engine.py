@@ -111,6 +111,7 @@ class Smc:
             context=context.within("population"),
             modes=folding.modes(found.modes),
             count=max(self.num_particles // 2, context.ess // 2, 16 * target.dimension),
+            needs_prior=bool(doubt) and not found.is_smooth,
             fold=folding.fold,
             unreached=partial(unreached_points, coverage),
         )

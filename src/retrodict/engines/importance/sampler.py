@@ -40,6 +40,7 @@ MAX_RIDGE_DIMENSION = 16
 POOR_COVER, GOOD_COVER, FULL_COVER = 0.02, 0.36, 0.6
 """Cover is the share of draws that is effective for the flattened posterior. Poor cover suggests a thin ridge. With
 good cover a proposal is kept if the goal is then cheap to reach, and with full cover even if that takes more draws."""
+HOPELESS_COVER = 5e-4  # Doubled at each refit. With less, a batch holds too few effective draws to fit anything to.
 HIGH_EFFICIENCY = 0.45  # With this share of effective draws, a refit could save little more than half of the rest.
 LEAST_EFFICIENCY = 0.02
 """Below this share of effective draws, the weights are too wild to judge their own error."""
@@ -122,7 +123,8 @@ class ImportanceSampler:
             return self._finish(state, mixture, rng)
         if is_kept or (room < 2 * self.goal and efficiency > room / (4 * self.goal)):
             return state | {"next": int(np.clip(lacking, len(z) / 8, max(3 * len(z), 3 * self.goal)))}
-        if is_spent or (is_stalled and max(recent) < FITTED_SHARE):
+        is_hopeless = len(history) >= 3 and max(*history, cover) < min(HOPELESS_COVER * 2 ** len(history), POOR_COVER)
+        if is_spent or is_hopeless or (is_stalled and max(recent) < FITTED_SHARE):
             return self._finish(state, mixture, rng)
         state = state | {"history": [*history, cover]}
         if not history and self.modes and (changes := self._along_ridges(cover, rng)):

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from retrodict.language.arrays import Floats
-from retrodict.numerics.linalg import inverse
+from retrodict.numerics.linalg import inverse, widest_first
 
 NUM_LEADING = 8
 """Only so many axes bend and stretch those after them."""
@@ -103,7 +103,7 @@ def fit_map(z: Floats, weights: Floats, before: TransportMap, first: int | None 
     count, size = 1 / (weights**2).sum(), z.shape[1]
     centre = weights @ z
     root = _root(z - centre, weights, count, before.whiten)
-    orders = [_widest_first(root)]
+    orders = [widest_first(root)]
     if first is not None and first != orders[0][0]:
         orders.append(np.array([first, *orders[0][orders[0] != first]]))
     if size > NUM_LEADING + 1:
@@ -119,18 +119,6 @@ def _root(offsets: Floats, weights: Floats, count: float, whiten: Floats) -> Flo
     logs = np.log(np.maximum(values, 1e-12 * max(values[-1], 1e-6)))
     shrinkage = max(1 - size * (size + 1) / count / max(logs @ logs, 1e-12), 0.0)
     return (vectors * np.exp(shrinkage * logs / 2)).T @ inverse(whiten)
-
-
-def _widest_first(root: Floats) -> np.ndarray:
-    """The axes in turn, each the widest given those before it, so that a ridge is a graph over the first."""
-    rest = root.copy()
-    order: list[int] = []
-    for _ in range(len(root)):
-        widths = (rest**2).sum(0)
-        widths[order] = -1
-        order.append(axis := int(widths.argmax()))
-        rest -= np.outer(rest[:, axis], rest[:, axis] @ rest) / max(widths[axis], 1e-300)
-    return np.array(order)
 
 
 def _necks_first(offsets: Floats, weights: Floats, root: Floats) -> np.ndarray:

@@ -29,7 +29,10 @@ def find_symmetries(maxima: LocalMaxima, rng: Generator, most: int) -> list[Symm
 
 
 def mirror_starts(maxima: LocalMaxima, group: Group, most: int) -> Floats:
-    """New places that fit about as well as a known mode, with its values swapped or negated, whatever the priors."""
+    """New places that fit about as well as a known mode, with its values swapped or negated, whatever the priors.
+
+    The highest come first.
+    """
     objective, prior, best = maxima.objective, maxima.objective.target.prior, maxima.z[:1]
     tried = candidates(prior, any_priors=True)[:most]
     with np.errstate(all="ignore"):
@@ -47,7 +50,8 @@ def mirror_starts(maxima: LocalMaxima, group: Group, most: int) -> Floats:
     for known, root in zip(maxima.z[:_NUM_MIRRORED], maxima.roots, strict=False):
         z = z[squared_distance(z - known, root) > _APART**2]
     z = np.unique(z, axis=0)
-    return z[objective.log_density(z) > maxima.log_density[0] - 40]
+    order = np.argsort(-(heights := objective.log_density(z)), kind="stable")
+    return z[order[heights[order] > maxima.log_density[0] - 40]]
 
 
 def folded(ends: Searches, group: Group) -> Searches:

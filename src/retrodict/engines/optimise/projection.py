@@ -18,6 +18,8 @@ from retrodict.numerics.rows import joined
 
 SKETCH = 32  # Numbers that stand for a vector of residuals. Distances between them are right to about an eighth.
 _DIFFERENCE = 1e-5
+_FAINTEST, _SOLVER_NOISE = 1e-3, 0.1
+"""The least bend that counts, in units of the noise; and the same for a solver, whose steps jolt its answers."""
 _RIDGE = 1e-6  # Relative to each column. The prior is left out, since it would hold a faint amplitude where it is.
 
 
@@ -104,7 +106,7 @@ def _sketch(r: Floats) -> Floats:
     return np.pad(r * signs, [(0, 0), (0, 0), (0, -len(signs) % SKETCH)]).reshape(len(r), 2, -1, SKETCH).sum(2)
 
 
-def is_bent(sketches: tuple[Floats, Floats, Floats], share: Floats | float) -> np.ndarray:
+def is_bent(objective: Objective, sketches: tuple[Floats, Floats, Floats], share: Floats | float) -> np.ndarray:
     """Whether the middle of three points, `share` of the way along, lies well off the line between the others.
 
     Unrelated points bend by 0.43 of their path. A wave passes once they are under 0.8 radians apart. It must bend both
@@ -113,4 +115,5 @@ def is_bent(sketches: tuple[Floats, Floats, Floats], share: Floats | float) -> n
     first, middle, last = sketches
     bend = np.linalg.norm(middle - first - np.reshape(share, (-1, 1, 1)) * (last - first), axis=-1)
     path = np.linalg.norm(middle - first, axis=-1) + np.linalg.norm(last - middle, axis=-1)
-    return np.asarray((bend > np.maximum(0.2 * path, [1e-3, 0.3])).all(1))
+    faintest = _SOLVER_NOISE if objective.target.predictor.linearised else _FAINTEST
+    return np.asarray((bend > np.maximum(0.2 * path, [faintest, 0.3])).all(1))

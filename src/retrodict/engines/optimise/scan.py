@@ -84,7 +84,9 @@ def rough_axes(objective: Objective, base: Floats, axes: np.ndarray, count: int,
     triples[np.arange(len(axes)), :, :, axes] = places
     found = Projection(objective, axes[:0])(triples.reshape(-1, len(base)))
     sketches, is_run = found.sketches.reshape(-1, 3, 2, SKETCH), np.isfinite(found.squares).reshape(-1, 3)
-    bent = is_bent((sketches[:, 0], sketches[:, 1], sketches[:, 2]), np.tile(shares, len(axes))) & is_run.all(1)
+    bent = is_bent(
+        objective, (sketches[:, 0], sketches[:, 1], sketches[:, 2]), np.tile(shares, len(axes))
+    ) & is_run.all(1)
     return axes[bent.reshape(len(axes), count).any(1)]
 
 
@@ -133,7 +135,9 @@ def scan(projection: Projection, base: Floats, axis: int, most: int, rng: Genera
         is_passed = _has_slight_steps(sketches, reach, least - min(points.squares.min(), 1e300))
         # Far beyond the readings a solver's noise and failures never end, and hide nothing.
         is_passed |= np.min([points.largest[split], new.largest, points.largest[split + 1]], axis=0) > projection.bound
-        open_[split] = is_bent(sketches, shares) & (middles - along[split] > _NARROWEST) & ~is_passed
+        open_[split] = (
+            is_bent(projection.objective, sketches, shares) & (middles - along[split] > _NARROWEST) & ~is_passed
+        )
         order = np.insert(np.arange(len(along)), split + 1, len(along) + np.arange(len(split)))
         along, open_ = np.append(along, middles)[order], np.insert(open_, split + 1, open_[split])
         points = Projected(*(np.concatenate(pair)[order] for pair in zip(points, new, strict=True)))

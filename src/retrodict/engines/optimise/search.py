@@ -38,6 +38,7 @@ MAX_FULL_HESSIAN, MAX_IF_GROUPED = 200, 30
 grows with the axes too."""
 SEARCH_SECONDS, THOROUGH_SECONDS, MISFIT_SECONDS = 8.0, 1.0, 2.0
 """By `affordable`: the most effort, the least unless all searches agree, and the least if the best fit is poor."""
+MIRROR_SECONDS = 0.5  # For one round of climbs from mirror images, of which a plateau has no end.
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class _Search:
         self.objective, self.context, target = objective, context, objective.target
         self.each = TYPICAL_STEPS * runs_per_step(objective)
         self.most = affordable(target, SEARCH_SECONDS / self.each, 8, MAX_STARTS)
+        self.mirrored = affordable(target, MIRROR_SECONDS / self.each, 16, MAX_STARTS)
         self.first = min(32 if target.dimension <= 4 else 48, self.most)
         self.thorough, self.if_poor = (
             min(affordable(target, seconds / self.each, self.first + self.first // 2, count), self.most)
@@ -192,7 +194,7 @@ class _Search:
         def find(rng: Generator) -> State:
             found = [*self.group(state).generators, *find_symmetries(maxima, rng, most)]
             group = Group.of(self.objective.target.dimension, found)
-            starts = mirror_starts(maxima, group, most)[: max(spare // self.each, 0)]
+            starts = mirror_starts(maxima, group, most)[: max(min(self.mirrored, spare // self.each), 0)]
             return {"symmetries": [[list(s.order), list(s.signs)] for s in group.generators], "z": starts}
 
         found = context.once("mirrors", find)

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.population.moves import HOPELESS, Mover
+from retrodict.engines.population.evidence import bridged
+from retrodict.engines.population.learning import GUIDING_CHAINS, MOVES_PER_STEP, Learner
+from retrodict.engines.population.moves import Mover
+from retrodict.inference.costs import draw_seconds
 from retrodict.inference.engine import Draws
 from retrodict.language.arrays import Floats
-from retrodict.numerics.modes import log_standard_normal
-from retrodict.numerics.weights import LEVELS, log_sum_exp
+from retrodict.numerics.weights import LEVELS
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
@@ -20,9 +22,10 @@ MEMORY_LIMIT = 0.12
 """The most that a chain's first kept draw may be correlated with its start."""
 LEAST_DRIFT = 0.06  # In sds of an indicator. A lesser one would move a median by under 3% of the mass.
 NUM_ERRORS = 4.5  # By which two means may differ.
-_LEAST_ROUNDS, _MOST_STATES, _NUM_FITTED = 12, 32, 8
-_AFTER_DRIFT, _AFTER_OTHERS = 1.5, 1.12  # By which the chains lengthen before they are judged again.
+_LEAST_ROUNDS, _MOST_STATES, _NUM_FITTED = 12, 48, 8
+_AFTER_DRIFT, _AFTER_OTHERS = 1.3, 1.12  # By which the chains lengthen before they are judged again.
 _BRIDGE_DRAWS = 12  # For each chain.
+SECONDS_BEFORE_FLOW = 1.0  # As `draw_seconds` reckons them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +54,14 @@ class Chains:
     def _round(self, state: State, rng: Generator) -> State:
         """The path holds the start and then evenly spaced states. Rounds lengthen with it, as less is left to learn."""
         context, count, spacing, rounds = self.context, len(self.origins), state["spacing"], state["rounds"] + 1
-        length = MOVES_PER_ROUND * max(spacing // 4, 1)
+        length = MOVES_PER_ROUND * max(spacing // 2, 1)
         context.expect_runs(count * length * max(_LEAST_ROUNDS - rounds, 2), "at least")
-        turns = len(self.mover.charts) * (2 if rounds <= _NUM_FITTED else 1)
-        population = self.mover.refitted(state["population"], 1.0, _NUM_FITTED, rng, turns)
-        population = self.mover.moved(population, 1.0, length, rng)
+        population = self._moved(state["population"], length, rounds, rng)
         state = state | {"population": population, "rounds": rounds}
         is_spent = population["spent"] + count * (length + _BRIDGE_DRAWS) > self.budget
+        if "flow" not in population and population["spent"] >= self._before_flow and not is_spent:
+            starts = {"z": state["path"][0][:, :-1], "log_likelihood": state["path"][0][:, -1]}
+            state |= {"population": self._learner.started(population, starts, rng)}
         if population["spent"] < len(state["path"]) * spacing * MOVES_PER_ROUND * count and not is_spent:
             return state
         path = [*state["path"], _tracked(population)]
@@ -73,11 +77,28 @@ class Chains:
             state |= {"next_look": spent * (_AFTER_DRIFT if verdict.drifts else _AFTER_OTHERS)}
         return state | ({"path": path[::2], "spacing": 2 * spacing} if len(path) > _MOST_STATES else {"path": path})
 
+    def _moved(self, population: State, length: int, rounds: int, rng: Generator) -> State:
+        """Once there is a flow it makes most of the moves. The others can still go where it does not."""
+        turns = len(self.mover.charts) * (2 if rounds <= _NUM_FITTED else 1)
+        if "flow" in population:
+            num_steps = 3 * length // 4 // MOVES_PER_STEP
+            for _ in range(num_steps):
+                population = self._learner.stepped(population, rng)
+            length, turns = length - num_steps * MOVES_PER_STEP, 1
+        return self.mover.moved(self.mover.refitted(population, 1.0, _NUM_FITTED, rng, turns), 1.0, length, rng)
+
+    @property
+    def _before_flow(self) -> float:
+        """The draws after which a flow is worth its training."""
+        return SECONDS_BEFORE_FLOW / draw_seconds(self.mover.target)
+
+    @property
+    def _learner(self) -> Learner:
+        return Learner(self.mover.target, self.mover.charts[self.mover.flat], self.context.workers)
+
     def _draws(self, population: State, verdict: "_Verdict", rng: Generator) -> Draws:
         z = np.concatenate(rng.permutation(verdict.kept.swapaxes(0, 1)))[:, :-1]
-        log_evidence, error = min(
-            (_bridge(self.mover, population, i, rng) for i in range(len(self.mover.charts))), key=lambda pair: pair[1]
-        )
+        log_evidence, error = bridged(self.mover, population, _BRIDGE_DRAWS, rng)
         details = {"sampler": "chains", "moves": population["spent"] // len(self.origins)}
         return Draws(
             z=z[None],
@@ -120,60 +141,15 @@ def _judge(path: list[Floats], origins: np.ndarray, wanted: int) -> _Verdict:
     memory = float(((start * mean_over(chosen[:1])).mean(0) / np.maximum(start.std(0), 1)).max(initial=0))
     if memory > MEMORY_LIMIT + 4 / count**0.5:
         return _Verdict(kept, ess, memory, ["some particles are stuck where tempering left them"])
-    for origin in np.unique(origins):
-        own, others = means[origins == origin], means[origins != origin]
+    for is_own in [*(origins == origin for origin in np.unique(origins)), np.arange(count) < GUIDING_CHAINS * count]:
+        own, others = means[is_own], means[~is_own]
         # A few chains see a tail too seldom for their own spread to tell their error.
         errors = np.sqrt(np.maximum(own.var(0), others.var(0)) / len(own) + others.var(0) / len(others))
         if (np.abs(own.mean(0) - others.mean(0)) > NUM_ERRORS * errors + 1e-9).any():
             return _Verdict(kept, ess, memory, ["chains that started in different ways still disagree"])
     # Chains that mix well within what is known may still be spreading along a ridge, all together.
-    change = mean_over(slice(3 * last // 4 + 1, None)) - mean_over(slice(last // 4, last // 2 + 1))
+    change = mean_over(slice(3 * last // 4 + 1, None)) - mean_over(slice(last // 3, 7 * last // 12 + 1))
     if (np.abs(change.mean(0)) > np.maximum(NUM_ERRORS * change.std(0) / count**0.5, LEAST_DRIFT)).any():
         return _Verdict(kept, ess, memory, ["the particles are still drifting"], drifts=True)
     faults = [] if ess >= wanted else [f"the particles' paths are worth only {ess:,.0f} independent draws"]
     return _Verdict(kept, ess, memory, faults)
-
-
-def log_weights(mover: Mover, population: State, index: int, z: Floats, log_likelihood: Floats) -> Floats:
-    """(half, draw): the log posterior over each half's proposal, in one of the mover's charts."""
-    chart = mover.charts[index]
-    x = chart.of(z)
-    return np.array(
-        [log_likelihood + chart.log_prior(x) - each.log_density(x) for each in mover.proposals(population, index)]
-    )
-
-
-def own_log_weights(mover: Mover, population: State, index: int) -> Floats:
-    """Of each particle, under the proposal that was not fitted to it."""
-    both, half = (
-        log_weights(mover, population, index, population["z"], population["log_likelihood"]),
-        len(population["z"]) // 2,
-    )
-    return np.r_[both[0, :half], both[1, half:]]
-
-
-def _bridge(mover: Mover, population: State, index: int, rng: Generator) -> tuple[float, float]:
-    """Bridge sampling (Meng and Wong 1996): the log evidence, and its error (Frühwirth-Schnatter 2004)."""
-    chart, proposals = mover.charts[index], mover.proposals(population, index)
-    of_posterior, ratio = own_log_weights(mover, population, index), _BRIDGE_DRAWS // len(mover.charts)
-    fresh = [each.sample(rng, ratio * len(of_posterior) // 2) for each in proposals]
-    x, log_density = (
-        np.concatenate(fresh),
-        np.concatenate([each.log_density(own) for each, own in zip(proposals, fresh, strict=True)]),
-    )
-    of_fresh = chart.log_prior(x) - log_density
-    z = chart.to_z(x)
-    worth = np.isfinite(of_fresh) & (log_standard_normal(z) > 2 * log_standard_normal(population["z"]).min() - HOPELESS)
-    of_fresh[~worth] = -np.inf
-    of_fresh[worth] += mover.target.log_likelihood(z[worth])
-
-    def log_overlaps(log_evidence: float) -> tuple[Floats, Floats]:
-        shift = log_evidence + np.log(ratio)
-        return -np.logaddexp(0, shift - of_fresh), -np.logaddexp(0, of_posterior - shift)
-
-    log_evidence = float(np.median(of_posterior))
-    for _ in range(100):
-        first, second = log_overlaps(log_evidence)
-        log_evidence += float(np.clip(log_sum_exp(first) - log_sum_exp(second), -5, 5))
-    overlaps = [np.exp(each) + 1e-300 for each in log_overlaps(log_evidence)]
-    return log_evidence, float(np.sqrt(sum((each / each.mean()).var() / len(each) for each in overlaps)))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.language.arrays import Floats
+from retrodict.numerics.linalg import covariance_root
 from retrodict.numerics.rows import members
 from retrodict.numerics.weights import log_sum_exp
 from retrodict.runtime.serialisation import State
@@ -15,7 +16,6 @@ from retrodict.runtime.serialisation import State
 POINTS_PER_AXIS = 16  # For each cluster. They are far from independent.
 _LEAST_PER_AXIS = 3  # With fewer, a cluster is given up.
 _MOST_CLUSTERS, _MOST_BIRTHS = 40, 3
-_RIDGE = 1e-9  # Of each variance, so that repeated points leave a cluster some width.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,7 @@ class Clusters:
 
     @classmethod
     def of_points(cls, x: Floats) -> "Clusters":
-        centre, root = _moments(x)
-        return cls(np.ones(1), centre[None], root[None])
+        return cls(np.ones(1), x.mean(0)[None], covariance_root(x)[None])
 
     def plain(self) -> State:
         return {"shares": self.shares, "centres": self.centres, "roots": self.roots}
@@ -128,17 +127,8 @@ class Clusters:
                 gaps = (((x[own] - x[point]) @ self._whiten[parent].T) ** 2).sum(1)
                 owners[own[np.argsort(gaps)[: max(len(own) // 3, 2 * least)]]] = born
         groups = [own for own in members(owners).values() if len(own) >= least] or [np.arange(len(x))]
-        if room <= 0 and len(groups) > 3:  # The smallest makes room for a birth.
-            groups.pop(int(np.argmin(list(map(len, groups))))) if rng.random() < 0.2 else None
-        counts, (centres, roots) = (
-            np.array(list(map(len, groups))),
-            zip(*(_moments(x[own]) for own in groups), strict=True),
-        )
+        if room <= 0 and len(groups) > 3 and rng.random() < 0.2:  # The smallest makes room for a birth.
+            groups.pop(int(np.argmin([len(own) for own in groups])))
+        counts = np.array([len(own) for own in groups])
+        centres, roots = [x[own].mean(0) for own in groups], [covariance_root(x[own]) for own in groups]
         return Clusters(counts / counts.sum(), np.array(centres), np.array(roots))
-
-
-def _moments(x: Floats) -> tuple[Floats, Floats]:
-    offsets = x - (centre := x.mean(0))
-    covariance = offsets.T @ offsets / max(len(x) - 1, 1)
-    floor = _RIDGE * np.diag(covariance) + (1e-12 * centre) ** 2 + 1e-200
-    return centre, np.linalg.cholesky(covariance + np.diag(floor))

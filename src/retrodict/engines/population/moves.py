@@ -40,12 +40,16 @@ class Mover:
     def charts(self) -> list[Coordinates]:
         return Coordinates.for_prior(self.target.prior)
 
+    @property
+    def flat(self) -> int:
+        """Which of the charts makes uniform and loguniform priors flat."""
+        return min(len(self.charts) - 1, 1)
+
     @cached_property
     def _kinds(self) -> list[tuple[int, int]]:
         """Each with its coordinates."""
-        flat = min(len(self.charts) - 1, 1)
         by_clusters = [(kind, index) for index in range(len(self.charts)) for kind in (FRESH, WITHIN, BLOCK)]
-        return [*by_clusters, (DIFFERENCE, flat), (SPARSE, flat)]
+        return [*by_clusters, (DIFFERENCE, self.flat), (SPARSE, self.flat)]
 
     def population(self, z: Floats, log_likelihood: Floats) -> State:
         clusters = [[Clusters.of_points(chart.of(half)).plain() for half in _halves(z)] for chart in self.charts]
@@ -115,6 +119,14 @@ class Mover:
             steps[place] = np.clip(steps[place] * np.clip(len(taken) / len(z) / ACCEPTANCE, 0.2, 2) ** 0.5, 1e-6, 2)
             z[taken], log_likelihood[taken] = new, found[is_taken]
         return population | state | {"spent": population["spent"] + count * len(z)}
+
+
+def log_likelihood_if_plausible(target: Target, z: Floats, particles: Floats) -> Floats:
+    """Far out in the tails a model is slow or fails. Draws that the prior alone rules out are not run."""
+    found = np.full(len(z), -np.inf)
+    is_plausible = log_standard_normal(z) > 2 * log_standard_normal(particles).min() - HOPELESS
+    found[is_plausible] = target.log_likelihood(z[is_plausible])
+    return found
 
 
 def _halves(x: Floats) -> list[Floats]:

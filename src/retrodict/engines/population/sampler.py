@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.optimise.objective import Objective
-from retrodict.engines.population.chains import Chains, log_weights, own_log_weights
+from retrodict.engines.optimise.objective import Objective, affordable
+from retrodict.engines.population.chains import Chains
+from retrodict.engines.population.evidence import Proposal, bridged
 from retrodict.engines.population.moves import Mover
 from retrodict.engines.population.scattering import scattered
 from retrodict.engines.population.tempering import temper
@@ -20,9 +21,13 @@ from retrodict.numerics.weights import normalised
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-MOST_SECONDS, LEAST_MOVES, MOVES_PER_AXIS = 450.0, 200, 600
+MOST_SECONDS, LEAST_MOVES, MOVES_PER_AXIS = 700.0, 200, 1200
 """The limits on the chains: in time on one core as `draw_seconds` reckons it, and in length."""
-TEMPERING_SHARE = 0.12  # Of those, for each run of tempering.
+_BESIDE_MODEL, _PER_AXIS, _FAR_DRAWS = 4e-6, 4e-7, 1.6  # A flow's own seconds, and how much slower its draws run.
+OUTWEIGHED = 7.0  # In nats of evidence, which a run of tempering gives only roughly.
+_NUM_CHECKED = 100  # Particles, for the model's own error.
+_WEIGHING_DRAWS = 12  # For each particle.
+TEMPERING_SECONDS = 15.0  # For each run.
 WARM = 0.4  # The power from which points about the modes are cooled, so that those which fit poorly are dropped.
 MOST_SEEDED, SEEDED_SHARE = 8, 1 / 64
 """So many modes each start this share of the chains, in case tempering has lost them."""
@@ -37,6 +42,8 @@ class PopulationSampler:
     """Heaviest first."""
     count: int
     """Of the particles in each run of tempering."""
+    needs_prior: bool
+    """Whether the modes are so doubtful that only tempering from the prior can vouch for them."""
     fold: Callable[[Floats], Floats]
     """Takes draws to where the target is not cut away."""
     unreached: Callable[[Callable[[Floats, Floats], Floats], float, float], tuple[Floats, Floats]]
@@ -44,23 +51,28 @@ class PopulationSampler:
     the log evidence and the heaviest particles."""
 
     def run(self) -> Draws | None:
-        """None if the runs that are left do not suffice."""
+        """None if the runs that are left do not suffice, or the prior is needed and cannot be cooled."""
         target, context, count = self.target, self.context, self.count
-        moves = np.clip(
-            MOST_SECONDS / (2 * count * draw_seconds(target)), LEAST_MOVES, MOVES_PER_AXIS * max(target.dimension, 4)
-        )
+        seconds = _BESIDE_MODEL + _PER_AXIS * target.dimension + _FAR_DRAWS * draw_seconds(target)
+        moves = np.clip(MOST_SECONDS / (2 * count * seconds), LEAST_MOVES, MOVES_PER_AXIS * max(target.dimension, 4))
         most, mover = int(2 * count * moves), Mover(target, self.modes)
-        budget = self._allowance("tempering", max(int(2 * TEMPERING_SHARE * most), 2000 * count)) // 2
+        budget = self._allowance("tempering", 2 * affordable(target, TEMPERING_SECONDS, 500 * count, 1500 * count)) // 2
         from_prior = self.fold(target.prior.sample(context.rng("prior"), count))
-        # If the prior cannot be cooled in time, a second run from the modes can still disagree with the first.
-        runs = [
-            temper(Mover(target), context.within("from the prior"), from_prior, 0.0, budget)
-            or self._from_modes(context.within("in its place"), budget),
-            self._from_modes(context.within("from the modes"), budget),
-        ]
-        if not all(runs):
+        first = temper(Mover(target), context.within("from the prior"), from_prior, 0.0, budget)
+        if not (second := self._from_modes(context.within("from the modes"), budget)):
             return None
-        start = context.once("start of the chains", lambda rng: self._joined(mover, runs, rng))  # type: ignore[arg-type]
+        # If the prior is not cooled in time, or to a place of no weight, another run from the modes can still disagree.
+        if not first or context.once("weighing", lambda rng: self._weighed(first, second, rng))["gap"] > OUTWEIGHED:
+            first = None if self.needs_prior else self._from_modes(context.within("in its place"), budget)
+        if not first:
+            return None
+        runs = [first, second]
+        start = context.once("start of the chains", lambda rng: self._joined(mover, runs, rng))
+        z = start["population"]["z"]
+        if (refinable := target.refinable) and context.once(
+            "accuracy", lambda rng: {"is_poor": refinable.is_too_coarse(z[:_NUM_CHECKED])}
+        )["is_poor"]:
+            return Draws(z=z[None], ess=1, faults=["the model is solved too coarsely"], is_provisional=True)
         chains = Chains(mover, context, start["origins"], self._allowance("chains", most))
         if not (found := chains.run(start["population"])):
             return None
@@ -73,8 +85,13 @@ class PopulationSampler:
         # Chains are reversible: if those that start at such places forget them, the others come as often as is due.
         again = context.within("with the places missed")
         start = again.once("start", lambda rng: self._with_chains_from(mover, population, places, masses, rng))
-        found = Chains(mover, again, start["origins"], self._allowance("further chains", most)).run(start["population"])
+        left = max(most - population["spent"], min(most, 2 * count * LEAST_MOVES))
+        found = Chains(mover, again, start["origins"], self._allowance("further chains", left)).run(start["population"])
         return found[0] if found else replace(draws, faults=["the draws miss a peak or ridge"])
+
+    def _weighed(self, first: State, second: State, rng: Generator) -> State:
+        evidences = [bridged(Mover(self.target), run, _WEIGHING_DRAWS, rng)[0] for run in (first, second)]
+        return {"gap": evidences[1] - evidences[0]}
 
     def _with_chains_from(
         self, mover: Mover, population: State, places: Floats, masses: Floats, rng: Generator
@@ -125,16 +142,12 @@ class PopulationSampler:
         return {"population": population, "origins": origins[order]}
 
     def _unreached(self, mover: Mover, population: State, log_evidence: float) -> tuple[Floats, Floats]:
-        """In the coordinates that reach the most."""
-        found = []
-        for index in range(len(mover.charts)):
+        """By the proposal that reaches the most."""
 
-            def weigh(z: Floats, log_density: Floats, index: int = index) -> Floats:
-                return log_weights(mover, population, index, z, log_density - log_standard_normal(z)).min(0)
+        def missed_by(proposal: Proposal) -> tuple[Floats, Floats]:
+            def weigh(z: Floats, log_density: Floats) -> Floats:
+                return proposal.log_weights(z, log_density - log_standard_normal(z)).min(0)
 
-            found.append(
-                self.unreached(
-                    weigh, log_evidence, float(np.quantile(own_log_weights(mover, population, index), 0.995))
-                )
-            )
-        return min(found, key=lambda pair: pair[1].sum())
+            return self.unreached(weigh, log_evidence, float(np.quantile(proposal.own_log_weights(population), 0.995)))
+
+        return min(map(missed_by, Proposal.all_of(mover, population)), key=lambda pair: pair[1].sum())

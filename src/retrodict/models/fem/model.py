@@ -21,7 +21,7 @@ from retrodict.models.fem.hierarchy import Hierarchy
 from retrodict.models.fem.meshing import shaped_mesh
 from retrodict.models.fem.variation import Variation
 from retrodict.models.fem.weak_form import WeakForm
-from retrodict.models.solver.accuracy import LARGEST_SHIFT, finer
+from retrodict.models.solver.accuracy import finer
 from retrodict.models.solver.fit import SolverFit
 from retrodict.models.solver.model import Solver
 from retrodict.models.solver.shared.form import Unsolvable, check_anchored
@@ -112,10 +112,6 @@ class _ElementFit(SolverFit):
         if self._hides_feature and (wanted := finer(self.solver.backend, self.refinement, np.inf)):
             return replace(self, refinement=wanted).for_noise()
         return super().for_noise()
-
-    def _is_too_coarse(self, z: Floats) -> bool:
-        excess = self._errors(z)[0] / LARGEST_SHIFT
-        return excess > 1.5 and finer(self.solver.backend, self.refinement, excess) is not None
 
     def _gaps(self) -> Floats:
         return np.zeros(1) if self._is_exact else super()._gaps()

@@ -12,7 +12,7 @@ from retrodict.inference.costs import LONG_FOR_EQUATIONS, LONG_FOR_SIMULATOR, is
 from retrodict.inference.engine import Draws
 from retrodict.inference.error import Discrepancy, derived
 from retrodict.inference.model import Failures, Prepared, Review, Scope
-from retrodict.inference.parts import Gradient, Predictor
+from retrodict.inference.parts import Gradient, Predictor, Refinable
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats, Namespace
 from retrodict.likelihood.signature import Probe
@@ -82,7 +82,8 @@ class SolverFit:
                 predictor = replace(predictor, linearised=partial(Sensitivities.of, self._directions, self.refinement))
         elif self._is_varied:
             predictor = replace(predictor, why_no_gradient=self.solver.backend.why_no_gradient)
-        return Target(self.scope.prior, likelihood, predictor, gradient, self.start)
+        refinable = Refinable(self._is_too_coarse) if self._has_many_rates else None
+        return Target(self.scope.prior, likelihood, predictor, gradient, self.start, refinable=refinable)
 
     def prepared(self) -> Prepared:
         failures = Failures(
@@ -240,6 +241,10 @@ class SolverFit:
             return self._on_branch(found.rival if is_beaten else found.own).prepared()
         findings = branch_findings(self.solver, found, is_lost=is_lost, has_runs_left=bool(context.runs_left))
         return replace(self, branch_findings=findings)._review(draws, context)
+
+    def _is_too_coarse(self, z: Floats) -> bool:
+        excess = self._errors(z)[0] / LARGEST_SHIFT
+        return excess > 1.5 and finer(self.solver.backend, self.refinement, excess) is not None
 
     def _review_error(self, draws: Draws, context: Context) -> Review | Prepared:
         backend = self.solver.backend
