@@ -9,6 +9,7 @@ from retrodict.inference.model import Prepared, Review
 from retrodict.inference.setup import Setup, assemble
 from retrodict.inference.target import Target
 from retrodict.models.kinds import build_model
+from retrodict.runtime.checkpoint import Checkpoint
 from retrodict.runtime.context import Context
 
 
@@ -38,3 +39,15 @@ def ready(problem, context=None):
     setup, context = assemble(problem, build_model(problem)), context or Context()
     prepared = setup.model.prepare(setup, {}, context)
     return Ready(**vars(prepared.target), setup=setup, prepared=prepared, context=context)
+
+
+class Remembering(Checkpoint):
+    """Keeps what a killed fit would have left behind at each moment."""
+
+    def __init__(self):
+        super().__init__()
+        self.moments = []
+
+    def record(self, name, stage):
+        super().record(name, stage)
+        self.moments.append(dict(self.stages))

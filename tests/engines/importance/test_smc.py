@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 from scipy import special, stats
-from target_kit import ready
+from target_kit import Remembering, ready
 
 import retrodict as rd
 from retrodict.engines.importance.coverage import coverage_points, unreached_faults
@@ -228,18 +228,6 @@ def test_a_budget_of_runs_is_kept(budget):
     assert target.context.tally["runs"] <= budget
     assert not draws.converged
     assert "max_runs" in draws.faults[0]
-
-
-class Remembering(Checkpoint):
-    """Keeps what a killed fit would have left behind at each moment."""
-
-    def __init__(self):
-        super().__init__()
-        self.moments = []
-
-    def record(self, name, stage):
-        super().record(name, stage)
-        self.moments.append(dict(self.stages))
 
 
 def test_a_resumed_fit_equals_an_uninterrupted_one(tmp_path):

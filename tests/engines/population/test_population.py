@@ -1,24 +1,37 @@
 """Tempering and chains alone, against quadrature."""
 
+import copy
+
 import numpy as np
 import pytest
 from scipy import special, stats
-from target_kit import ready
+from target_kit import Remembering, ready
+from threadpoolctl import threadpool_limits
 
 import retrodict as rd
 from retrodict.engines.optimise.search import find_modes
+from retrodict.engines.population import chains
 from retrodict.engines.population.chains import _judge
 from retrodict.engines.population.clusters import Clusters
 from retrodict.engines.population.coordinates import Coordinates
 from retrodict.engines.population.sampler import PopulationSampler
+from retrodict.runtime.checkpoint import Checkpoint
+from retrodict.runtime.context import Context
 
 
-def sampled(parameters, observe, missed=(), **columns):
-    target = ready(rd.Problem(parameters=parameters, data=rd.Data(columns, observe=observe)))
+@pytest.fixture(params=[np.inf, 0], ids=["clusters", "flow"])
+def either_proposal(request, monkeypatch):
+    monkeypatch.setattr(chains, "SECONDS_BEFORE_FLOW", request.param)
+
+
+def sampled(parameters, observe, missed=(), context=None, needs_prior=False, **columns):
+    target = ready(rd.Problem(parameters=parameters, data=rd.Data(columns, observe=observe)), context)
     modes = find_modes(target, target.context).modes
     options = {"count": 1000, "fold": np.asarray, "unreached": lambda *_: (np.array(missed), np.ones(len(missed)))}
-    draws = PopulationSampler(target=target, context=target.context, modes=modes, **options).run()
-    return draws, target.prior.values(draws.flat)
+    sampler = PopulationSampler(target=target, context=target.context, modes=modes, needs_prior=needs_prior, **options)
+    with threadpool_limits(1):  # As in a fit.
+        draws = sampler.run()
+    return draws, draws and target.prior.values(draws.flat)
 
 
 def assert_matches(draws, x, grid, log_density):
@@ -32,13 +45,13 @@ def assert_matches(draws, x, grid, log_density):
 
 
 @pytest.mark.parametrize("missed", [[], [[2.0, 5.0]]], ids=["alone", "with chains from far along it"])
-def test_a_bent_ridge(missed):
+def test_a_bent_ridge(missed, either_proposal):
     draws, values = sampled({"a": "normal(0, 1)", "b": "normal(0, 1)"}, "y ~ normal(b - a^2, 0.02)", missed, y=[1.0])
     a = np.linspace(-4, 4, 20_000)
     assert_matches(draws, values["a"], a, stats.norm.logpdf(a) + stats.norm(0, (1 + 0.02**2) ** 0.5).logpdf(a**2 + 1))
 
 
-def test_a_sum_and_a_product_of_rates_that_span_decades():
+def test_a_sum_and_a_product_of_rates_that_span_decades(either_proposal):
     """Given a, b and c, the readings fix d and e, whose priors then weigh the rest."""
     parameters = dict.fromkeys("abcde", "loguniform(1e-4, 1e2)")
     draws, values = sampled(parameters, ["y ~ normal(a*b + d, 1e-3)", "w ~ normal(log(c*e/a), 1e-3)"], y=[1.0], w=[0.0])
@@ -51,6 +64,29 @@ def test_a_sum_and_a_product_of_rates_that_span_decades():
     first = np.diff(np.interp(log_a[:, None] + edges[[0, -1]], log_product, below))[:, 0] / span
     second = (span - np.abs(log_a - edges[0] - edges[-1])) / span**2
     assert_matches(draws, np.log(values["a"]), log_a, np.log(first * second / span))
+
+
+def test_a_flow_gives_the_same_draws_when_resumed_with_other_workers(monkeypatch, tmp_path):
+    def ring(**options):
+        parameters = {"a": "uniform(-2, 2)", "b": "normal(0, 1)"}
+        return sampled(parameters, "y ~ normal(a^2 + b^2, 0.05)", context=Context(**options), y=[1.0])[0]
+
+    monkeypatch.setattr(chains, "SECONDS_BEFORE_FLOW", 0)
+    expected = ring(checkpoint=(whole := Remembering()), workers=1)
+    left = Checkpoint(tmp_path / "left.npz")
+    for name, stage in copy.deepcopy(whole.moments[-5]).items():
+        left.record(name, stage)
+    left.write()
+    assert "flow" in str(whole.moments[-5])
+    assert np.array_equal(ring(checkpoint=Checkpoint(left.path), workers=2).z, expected.z)
+
+
+def test_doubtful_modes_are_not_vouched_for_by_tempering_that_missed_them():
+    """From the prior, the particles all settle on the plateau. The search finds the far heavier needle."""
+    problem = {"a": {"prior": "uniform(0, 1)", "start": 0.3}}, "y ~ normal(exp(-(1e7*(a - 0.3))^2), 0.1)"
+    assert sampled(*problem, needs_prior=True, y=[1.0])[0] is None
+    draws, values = sampled(*problem, y=[1.0])
+    assert draws.converged and np.abs(values["a"] - 0.3).max() < 2e-7
 
 
 def test_each_set_of_coordinates_has_the_prior_as_its_density():

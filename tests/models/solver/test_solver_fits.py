@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.special import erfc
 from solver_kit import Solved
 from target_kit import ready
@@ -121,3 +122,13 @@ def test_a_finer_mesh_searches_again_only_if_there_is_a_rival(rate, has_twin):
     assert posterior.converged and posterior.info["model"]["cells"]["x"] > 64
     assert bool(posterior.info["diagnostics"]["starts"]) == has_twin
     assert np.mean(posterior["k"] > 0.6) == pytest.approx(0.5 * has_twin, abs=0.03)
+
+
+def test_a_solution_that_blows_up_cuts_the_posterior_exactly_there():
+    """u = 1/(1 - a t) ends before the reading if a > 1, though only v = a t is read."""
+    equations = ["d(u, t) = a*u^2", "u(0) = 1", "d(v, t) = a", "v(0) = 0"]
+    model = {"domain": {"t": [0, 1]}, "states": ["u", "v"], "equations": equations}
+    data = rd.Data({"t": [1.0], "y": [0.95]}, observe="y ~ normal(v, 0.1)")
+    posterior = rd.fit(rd.Problem(parameters={"a": "uniform(0, 1.6)"}, model=model, data=data), seed=1)
+    assert posterior.converged and "border the posterior" in str(posterior.findings)
+    assert stats.kstest(posterior["a"], stats.truncnorm(-9.5, 0.5, 0.95, 0.1).cdf).statistic < 0.04

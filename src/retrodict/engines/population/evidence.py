@@ -57,7 +57,7 @@ def bridged(mover: Mover, population: State, draws_each: int, rng: Generator) ->
 
 
 def _bridge(of_posterior: Floats, of_fresh: Floats) -> tuple[float, float]:
-    """Bridge sampling (Meng and Wong 1996) from both samples' log weights. The error is Frühwirth-Schnatter's (2004)."""
+    """Bridge sampling (Meng and Wong 1996) from both samples' log weights. Its error: Frühwirth-Schnatter (2004)."""
 
     def log_overlaps(log_evidence: float) -> tuple[Floats, Floats]:
         shift = log_evidence + np.log(len(of_fresh) / len(of_posterior))

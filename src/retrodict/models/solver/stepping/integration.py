@@ -188,6 +188,8 @@ class TimeIntegration(Backend):
         answers, records, _ = self._run(values, refinement, self._trial, threads, tied)
         statuses = records[:, STATUS].reshape(count, -1)
         failed, gave_up = statuses.any(1), ((statuses == GAVE_UP) | (statuses == CHATTERS)).any(1)
+        if gave_up.any():
+            gave_up &= ~self._blew_up(records).reshape(count, -1).any(1)
         if self.schedule.has_moving_readings:
             gave_up |= self.schedule.is_outside(values).any(1)
         if self.form.system.only_solver:
@@ -281,12 +283,22 @@ class TimeIntegration(Backend):
 
     def _is_lost(self, before: Floats, records: Floats, method: Tableau, trial: Trial) -> np.ndarray:
         """The solves that a further attempt would only take longer to give up on. `before` are their last statuses."""
-        is_capped = records[:, NUM_STEPS] > (self.most_steps or _MAX_STEPS)
         if not method.is_explicit:
-            return is_capped | ((before == GAVE_UP) & (records[:, STATUS] == GAVE_UP))
-        has_exploded = (records[:, PEAKS : PEAKS + len(trial.sizes)] > _EXPLODED * trial.sizes).any(1)
-        is_measured = trial.spreads is not None
-        return (records[:, STATUS] == GAVE_UP) & has_exploded & ~is_capped & is_measured
+            return self._is_capped(records) | ((before == GAVE_UP) & (records[:, STATUS] == GAVE_UP))
+        return self._met_pole(records, trial.sizes) & (trial.spreads is not None)
+
+    def _blew_up(self, records: Floats) -> np.ndarray:
+        """The solves that have no solution. Draws far from the prior's middle may all be larger than the trial's."""
+        sizes = self._trial.sizes
+        solved = records[records[:, STATUS] == SOLVED, PEAKS : PEAKS + len(sizes)]
+        return self._met_pole(records, np.maximum(sizes, solved.max(0, initial=0))) & bool(len(solved))
+
+    def _met_pole(self, records: Floats, sizes: Floats) -> np.ndarray:
+        has_exploded = (records[:, PEAKS : PEAKS + len(sizes)] > _EXPLODED * sizes).any(1)
+        return (records[:, STATUS] == GAVE_UP) & has_exploded & ~self._is_capped(records)
+
+    def _is_capped(self, records: Floats) -> np.ndarray:
+        return records[:, NUM_STEPS] > (self.most_steps or _MAX_STEPS)
 
     def _attempts(self, values: Values, refinement: float, trial: Trial, tied: int) -> list[Callable[[], Attempt]]:
         """Each is made when it is first needed."""
