@@ -63,6 +63,8 @@ def report(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
+    from retrodict.results.export import export as write_export
+
     held: dict[str, float | str] = {}
     for name, _, text in (entry.partition("=") for entry in arguments.set):
         try:
@@ -71,7 +73,8 @@ def export(arguments: Namespace) -> int:
             held[name.strip()] = text.strip()
     with working(arguments):
         posterior = library.load(arguments.fit, arguments.problem)
-        remarks = posterior.export(arguments.out, arguments.what, **held)
+        with posterior.running() as context:  # A column may be named as an argument of `Posterior.export` is.
+            remarks = write_export(posterior.result, Path(arguments.out), arguments.what, held, context)
     print("\n".join([*map(printable, remarks), f"Wrote {arguments.out}"]))
     return status_of(posterior)
 

@@ -94,7 +94,7 @@ def _verdict(
     extrapolated = [name for name, which in beyond.items() if which.mean() > MAX_OUTSIDE]
     unexplored = planner.leaves_open
     faults = {
-        f"Leaving out {omitted} shows an error in the log likelihood of {error:,.2f}, where {TOLERANCE} is "
+        f"Leaving out {omitted} shows an error in the log likelihood of {error:.3g}, where {TOLERANCE} is "
         "allowed.": error > TOLERANCE,
         f"The posterior reaches beyond its runs in {listing(extrapolated)}.": bool(extrapolated),
         "Failed runs border the posterior, and it is not clear where.": border > TOLERANCE,
