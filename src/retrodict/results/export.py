@@ -76,7 +76,7 @@ class _Summaries:
         if not (size := size_of(points)):
             raise ProblemError("No point of the region has the values that are held. Choose others.")
         needed = [name for quantity in wanted for name in quantity.needs if name not in points]
-        for name, value in other_conditions(self.setup, needed).items():
+        for name, value in other_conditions(self.setup, needed, self.held).items():
             self.hold(name, value)
         if lacking := sorted(set(needed) - set(self.held)):
             raise ProblemError(f"Give a value of {listing(lacking)}, as in --set {lacking[0]}=1.")

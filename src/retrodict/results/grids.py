@@ -1,5 +1,6 @@
 """Evenly spaced points over a model's domain, for maps and norms."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from retrodict.inference.model import Model
 from retrodict.inference.setup import Setup
 from retrodict.language.arrays import Floats
 from retrodict.language.tree import Name, applications
+from retrodict.numerics.rows import take
 from retrodict.results.quantities import Quantity
 
 _POINTS_ALONG = {1: 201, 2: 45, 3: 13, 4: 7}
@@ -65,7 +67,13 @@ def grid_over(
     return EvaluationGrid(axes, model.contains(points).reshape(grid.mask.shape))
 
 
-def other_conditions(setup: Setup, names: Iterable[str]) -> dict[str, Any]:
-    """For conditions that a grid does not vary, their values at the first reading that has them."""
-    firsts = {name: c[0] for o in reversed(setup.likelihood.observations) for name, c in o.row_set.columns.items()}
-    return {name: firsts[name] for name in names if name in firsts}
+def other_conditions(setup: Setup, names: Iterable[str], held: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """For conditions that a grid does not vary, their values at the first reading that best matches those `held`."""
+    chosen = {name: value for name, value in (held or {}).items() if name not in setup.signature.domain}
+    rows = []
+    for observation in setup.likelihood.observations:
+        columns = observation.row_set.columns
+        matches = sum((columns[name] == chosen[name] for name in chosen if name in columns), np.zeros(1))
+        rows.append((matches.max(), take(columns, matches.argmax())))
+    found = ChainMap(*(row for _, row in sorted(rows, key=lambda pair: -pair[0])))
+    return {name: found[name] for name in names if name in found}
