@@ -1,10 +1,12 @@
 """Running generated code: its arguments, and blocks of lanes shared among threads."""
 
 import ctypes
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from retrodict.compiled.code import ADDRESS, REAL, REALS, WHOLE, Code, Memory, M
 from retrodict.compiled.host import WIDTH, library
 
 _WORTH_A_THREAD = 1e-3  # Seconds. Shorter work is done by the caller, which cannot see a signal meanwhile.
+_MOST_THREADS = 4096  # One is started only when none is idle.
 _ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
 
 
@@ -72,25 +75,28 @@ class Kernel:
         if seconds * num_blocks < _WORTH_A_THREAD:
             work()
         else:
-            count = min(threads.count, num_blocks)
-            try:
-                with ThreadPoolExecutor(count) as pool, _stopping(threads.stop):
-                    for running in [pool.submit(work) for _ in range(count)]:
-                        running.result()
-            except BaseException:
-                threads.stop[0] = 0  # They have ended, and the caller may go on to other work.
-                raise
+            _in_threads(work, min(threads.count, num_blocks), threads.stop)
         if threads.stop[0]:
             raise KeyboardInterrupt
 
 
-@contextmanager
-def _stopping(stop: np.ndarray) -> Iterator[None]:
+def _in_threads(work: Callable[[], None], count: int, stop: np.ndarray) -> None:
+    running = list[Future[None]]()
     try:
-        yield
+        running.extend(_pool(os.getpid()).submit(work) for _ in range(count))
+        for each in running:
+            each.result()
     except BaseException:
         stop[0] = 1
+        wait(running)
+        stop[0] = 0  # They have ended, and the caller may go on to other work.
         raise
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Starting threads takes as long as a small batch does, so they are kept. A forked process has none of them."""
+    return ThreadPoolExecutor(_MOST_THREADS)
 
 
 class Block:

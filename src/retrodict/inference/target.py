@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -51,17 +52,17 @@ class Target:
         self.predictor.count(np.asarray(np.isnan(predictions).any(-1)))
         return predictions
 
-    def score(self, z: Array, predictions: Array) -> Floats:
+    def score(self, z: Array, predictions: Array, values: Values | None = None) -> Floats:
         """The log likelihood. The leading axes of `z` and `predictions` may be any that broadcast."""
-        total = self._score(z, predictions)
+        total = self._score(z, predictions, values or self.prior.values(z))
         if not (widening := self.widening):
             return total
         at_best = z.copy()
         at_best[..., self.model_axes] = widening.z[self.model_axes]
-        return widening.share * total + (1 - widening.share) * self._score(at_best, widening.predictions)
+        of_best = self._score(at_best, widening.predictions, self.prior.values(at_best))
+        return widening.share * total + (1 - widening.share) * of_best
 
-    def _score(self, z: Array, predictions: Array) -> Floats:
-        values = self.prior.values(z)
+    def _score(self, z: Array, predictions: Array, values: Values) -> Floats:
         total = self.likelihood.log_total(values, predictions) - self.prior.log_allowed_mass
         if self.predictor.has_correction:
             total = np.fmax(total + predictions[..., -1], -np.inf)
@@ -86,9 +87,12 @@ class Target:
         """(draw,), for any number of draws, in bounded memory."""
         result, allowed = np.full(len(z), -np.inf), self.allowed(z)
         if allowed.any():
-            staged = lambda z: self.in_batches(lambda part: self.score(part, self.predict(part)), z)  # noqa: E731
-            result[allowed] = (self.predictor.log_likelihood or staged)(z[allowed])
+            result[allowed] = (self.predictor.log_likelihood or partial(self.in_batches, self._staged))(z[allowed])
         return result
+
+    def _staged(self, z: Floats) -> Floats:
+        values = self.prior.values(z)
+        return self.score(z, self.predict(z, values), values)
 
     def in_batches(self, compute: Callable[..., Array], *draws: Floats | Values) -> Array:
         """Apply `compute` to so few draws at a time that their predictions fit in memory, and join the results."""

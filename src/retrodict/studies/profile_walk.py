@@ -14,6 +14,7 @@ from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats
 from retrodict.numerics.least_squares import Searches
 from retrodict.numerics.rows import members
+from retrodict.priors.prior import Values
 
 ROOTS = {68: float(ndtri(0.84)), 95: float(ndtri(0.975))}
 """For each level, the root r = sqrt(2 * drop in log likelihood) at its interval's ends (Wilks 1938)."""
@@ -38,8 +39,8 @@ class _Penalised(Target):
     def pull(self, z: Array, predictions: Array) -> Floats:
         return self.quantity(z, predictions) - z[..., -1]
 
-    def score(self, z: Array, predictions: Array) -> Floats:
-        return np.fmax(super().score(z, predictions) - self.pull(z, predictions) ** 2 / 2, -np.inf)
+    def score(self, z: Array, predictions: Array, values: Values | None = None) -> Floats:
+        return np.fmax(super().score(z, predictions, values) - self.pull(z, predictions) ** 2 / 2, -np.inf)
 
     def residuals(self, z: Array, predictions: Array) -> Floats:
         return np.concatenate([super().residuals(z, predictions), self.pull(z, predictions)[..., None]], axis=-1)

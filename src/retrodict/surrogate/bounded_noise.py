@@ -6,6 +6,7 @@ import numpy as np
 
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Array, Floats
+from retrodict.priors.prior import Values
 
 BOUNDED = ("uniform", "loguniform")
 BOUND = 3**0.5  # In sds of a uniform distribution.
@@ -18,8 +19,7 @@ class SoftenedTarget(Target):
     wall: float | None = None
     """If given, the density is flat within the bounds as stated, and beyond them falls off over so many sds."""
 
-    def _score(self, z: Array, predictions: Array) -> Floats:
-        values = self.prior.values(z)
+    def _score(self, z: Array, predictions: Array, values: Values) -> Floats:
         total = np.zeros(np.broadcast_shapes(z.shape[:-1], predictions.shape[:-1])) - self.prior.log_allowed_mass
         with np.errstate(all="ignore"):
             for o, noise in self.likelihood.noise(values, predictions).items():

@@ -9,6 +9,7 @@ from solver_kit import Solved
 from target_kit import ready
 
 import retrodict as rd
+from retrodict.engines.importance.engine import Smc
 from retrodict.models.solver.finite_volume import refinement
 from retrodict.models.solver.surrogate import answer_many
 
@@ -132,3 +133,14 @@ def test_a_solution_that_blows_up_cuts_the_posterior_exactly_there():
     posterior = rd.fit(rd.Problem(parameters={"a": "uniform(0, 1.6)"}, model=model, data=data), seed=1)
     assert posterior.converged and "border the posterior" in str(posterior.findings)
     assert stats.kstest(posterior["a"], stats.truncnorm(-9.5, 0.5, 0.95, 0.1).cdf).statistic < 0.04
+
+
+def test_a_poor_fit_is_not_repeated_where_the_cap_on_steps_has_cost_no_run(monkeypatch):
+    rates, rounds, run = [f"k{index}" for index in range(6)], [], Smc.run
+    monkeypatch.setattr(Smc, "run", lambda *args: rounds.append(args[1]) or run(*args))
+    model = {"domain": {"t": [0, 1]}, "states": ["u"], "equations": [f"d(u, t) = {' + '.join(rates)}", "u(0) = 0"]}
+    t, y = np.linspace(0.1, 1, 10), np.random.default_rng(0).normal(size=10)
+    data = rd.Data({"t": t, "y": y}, observe="y ~ normal(u, 1)")
+    posterior = rd.fit(rd.Problem(parameters=dict.fromkeys(rates, "normal(0, 0.1)"), model=model, data=data))
+    assert posterior.converged and len(rounds) == 1
+    assert sum(posterior[name] for name in rates).mean() == pytest.approx(t @ y / (t @ t + 1 / 0.06), abs=0.02)

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.language.arrays import Floats
+from retrodict.language.arrays import Array, Floats
 from retrodict.numerics.linalg import inverse
 from retrodict.runtime.serialisation import State
 
@@ -66,7 +66,7 @@ class Network:
         *hidden, last = (layer["average"] for layer in layers)
         last = last.reshape(self.outputs_per_axis, self.num_axes, -1)
         x, units = np.ones((self.num_axes + 1, count), np.float32), np.ones((NUM_HIDDEN, last.shape[2], count), "f4")
-        outputs = np.empty((self.outputs_per_axis, self.num_axes, count), np.float32)
+        outputs: Array = np.empty((self.outputs_per_axis, self.num_axes, count), np.float32)
         for axis, start in enumerate(self._inputs[1:]):
             outputs[:, axis] = last[:, axis, :start] @ units[-1, :start]
             x[axis + 1] = draw(axis, outputs[:, axis])

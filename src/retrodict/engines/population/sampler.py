@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -62,7 +63,7 @@ class PopulationSampler:
         if not (second := self._from_modes(context.within("from the modes"), budget)):
             return None
         # If the prior is not cooled in time, or to a place of no weight, another run from the modes can still disagree.
-        if not first or context.once("weighing", lambda rng: self._weighed(first, second, rng))["gap"] > OUTWEIGHED:
+        if not first or context.once("weighing", partial(self._weighed, first, second))["gap"] > OUTWEIGHED:
             first = None if self.needs_prior else self._from_modes(context.within("in its place"), budget)
         if not first:
             return None

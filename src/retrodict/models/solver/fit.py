@@ -223,7 +223,7 @@ class SolverFit:
             return self._review_branch(draws, context)
         if self.is_capped:
             uncapped = replace(self, solver=self.solver.capped(None), is_capped=False)
-            if draws.converged and context.runs_left and self._cap_may_matter(draws):
+            if draws.converged and context.runs_left and context.tally["failed_runs"] and self._cap_may_matter(draws):
                 return uncapped.prepared()
             return uncapped._review(draws, context)
         outcome = self._review_error(draws, context)
