@@ -55,7 +55,11 @@ class Objective:
             answers = [answer.reshape(len(flat), -1) for answer in answers]
             predictions = likelihood.predictions(target.prior.values(flat), answers, len(flat))
         target.predictor.count(np.isnan(predictions).any(-1)[allowed.ravel()])
-        return np.where(allowed[..., None], predictions.reshape(*allowed.shape, -1), np.nan)
+        predictions = np.where(allowed[..., None], predictions.reshape(*allowed.shape, -1), np.nan)
+        # Sensitivities can fail where the states do not. Left with no curvature, that point would outweigh all others.
+        if (failed := np.isnan(predictions[:, 0]).any(-1)).any():
+            predictions[failed] = self.predict(z[failed])
+        return predictions
 
     def score(self, z: Floats, predictions: Floats) -> Floats:
         """The log density, given the predictions at `z`."""
