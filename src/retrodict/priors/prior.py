@@ -16,7 +16,7 @@ from retrodict.numerics.rows import Columns, size_of
 from retrodict.priors.copula import Copula
 from retrodict.priors.distributions.base import Distribution
 from retrodict.priors.distributions.conditional import FARTHEST, Conditioned
-from retrodict.priors.distributions.continuous import Logarithmic, Normal
+from retrodict.priors.distributions.continuous import Logarithmic, LogUniform, Normal, Uniform
 from retrodict.priors.distributions.spec import DistributionSpec
 from retrodict.priors.fields.basis import FieldBasis
 from retrodict.problem.dataset import label_of
@@ -31,6 +31,7 @@ A model may add arrays of its own, such as weights, under keys with a colon in t
 _DRAWS_KEPT, _NUMBERS_TRIED = 40_000, 2e7  # The estimate of the mass that `require` leaves ends at the first reached.
 _BATCH = 200_000  # Bounds the memory of rejection sampling.
 _LEAST_TRIED = 1000
+_SMALL_BATCH = 20_000  # Numbers. With fewer, a call for each unknown costs more than its arithmetic.
 _EDGE = 6.0  # The `z` of a `start` on the edge of its prior, which would be infinite.
 
 
@@ -64,6 +65,10 @@ class Unknown:
     @property
     def is_number(self) -> bool:
         return self.basis is None and self.groups is None and not self.shape
+
+    @property
+    def is_independent_number(self) -> bool:
+        return self.is_number and not (self.needs or self.copula)
 
     @property
     def is_count(self) -> bool:
@@ -144,10 +149,25 @@ class Prior:
         """Axes of `z` past `dimension` are ignored."""
         values: Values = {}
         with np.errstate(all="ignore"):
+            for names, axes, distribution in self._alike if xp is np and z.size < _SMALL_BATCH else ():
+                together = np.moveaxis(distribution.from_normal(z[..., axes]), -1, 0).copy()
+                values |= {name: together[index, ...] for index, name in enumerate(names)}
             for name, unknown in self.unknowns.items():
-                value = self.distribution(name, values, xp).from_normal(z[..., unknown.axes])
-                values[name] = value[..., 0] if unknown.is_number else value
-        return values
+                if name not in values:
+                    value = self.distribution(name, values, xp).from_normal(z[..., unknown.axes])
+                    values[name] = value[..., 0] if unknown.is_number else value
+        return {name: values[name] for name in self.unknowns}
+
+    @cached_property
+    def _alike(self) -> list[tuple[list[str], list[int], Distribution]]:
+        """The numbers whose priors are flat between fixed ends, by family: their names, axes and joint prior."""
+        found: list[tuple[list[str], list[int], Distribution]] = []
+        plain = {name: self.marginal(name, {}) for name, u in self.unknowns.items() if u.is_independent_number}
+        for family in (Uniform, LogUniform):
+            if len(own := {name: each.args for name, each in plain.items() if type(each) is family}) > 2:
+                ends = np.array([np.ravel(np.broadcast_arrays(*args)) for args in own.values()]).T
+                found.append((list(own), [self.unknowns[name].axes.start for name in own], family(np, *ends)))
+        return found
 
     def distribution(self, name: str, values: Values, xp: Namespace = np) -> Distribution:
         """The prior of one unknown given those before it, with arguments that broadcast to (..., group or 1)."""
