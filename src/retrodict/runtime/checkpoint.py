@@ -8,6 +8,7 @@ from retrodict.runtime.serialisation import State, is_packed, pack, replacing, u
 FORMAT_VERSION = 3
 SECONDS_BETWEEN_WRITES = 1.0
 _WORK_PER_WRITE = 20  # However large the state, writing takes no more than a twentieth of the time.
+_SHARE_AT_RISK = 0.02  # Of a long fit's time so far, which may pass between writes.
 
 
 class Checkpoint:
@@ -19,7 +20,8 @@ class Checkpoint:
         self.path, self.key = path, key
         self.stages: dict[str, State] = {} if fresh else self._read()
         self.resumed = bool(self.stages)
-        self._due, self._unsaved = time.monotonic() + SECONDS_BETWEEN_WRITES, False
+        self._began = time.monotonic()
+        self._due, self._unsaved = self._began + SECONDS_BETWEEN_WRITES, False
 
     def record(self, name: str, stage: State) -> None:
         self.stages[name], self._unsaved = stage, True
@@ -33,7 +35,8 @@ class Checkpoint:
         with replacing(self.path) as scratch, scratch.open("wb") as file:
             pack({"format_version": FORMAT_VERSION, "key": self.key, "stages": self.stages}, file)
         now = time.monotonic()
-        self._due, self._unsaved = now + max(SECONDS_BETWEEN_WRITES, _WORK_PER_WRITE * (now - start)), False
+        pause = max(SECONDS_BETWEEN_WRITES, _WORK_PER_WRITE * (now - start), _SHARE_AT_RISK * (now - self._began))
+        self._due, self._unsaved = now + pause, False
 
     def remove(self) -> None:
         if self.path:

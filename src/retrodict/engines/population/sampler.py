@@ -24,7 +24,8 @@ from retrodict.runtime.serialisation import State
 
 MOST_SECONDS, LEAST_MOVES, MOVES_PER_AXIS = 700.0, 200, 1200
 """The limits on the chains: in time on one core as `draw_seconds` reckons it, and in length."""
-_BESIDE_MODEL, _PER_AXIS, _FAR_DRAWS = 4e-6, 4e-7, 1.6  # A flow's own seconds, and how much slower its draws run.
+_BESIDE_MODEL, _PER_PAIR = 6e-6, 1.4e-8  # A flow's own seconds for a draw, and more for each pair of axes.
+_FAR_DRAWS = 1.6  # How much slower its draws run.
 OUTWEIGHED = 7.0  # In nats of evidence, which a run of tempering gives only roughly.
 _NUM_CHECKED = 100  # Particles, for the model's own error.
 _WEIGHING_DRAWS = 12  # For each particle.
@@ -54,7 +55,7 @@ class PopulationSampler:
     def run(self) -> Draws | None:
         """None if the runs that are left do not suffice, or the prior is needed and cannot be cooled."""
         target, context, count = self.target, self.context, self.count
-        seconds = _BESIDE_MODEL + _PER_AXIS * target.dimension + _FAR_DRAWS * draw_seconds(target)
+        seconds = _BESIDE_MODEL + _PER_PAIR * target.dimension**2 + _FAR_DRAWS * draw_seconds(target)
         moves = np.clip(MOST_SECONDS / (2 * count * seconds), LEAST_MOVES, MOVES_PER_AXIS * max(target.dimension, 4))
         most, mover = int(2 * count * moves), Mover(target, self.modes)
         budget = self._allowance("tempering", 2 * affordable(target, TEMPERING_SECONDS, 500 * count, 1500 * count)) // 2
