@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.random import Generator
 
+from retrodict.engines.optimise.blocks import best_of_each, block_starts, separate_blocks
 from retrodict.engines.optimise.counts import neighbours, with_widths
 from retrodict.engines.optimise.maxima import RARE, SAME_LEVEL, LocalMaxima, squared_distance
 from retrodict.engines.optimise.mirrors import find_symmetries, folded, mirror_starts
@@ -106,7 +107,8 @@ class _Search:
         lists: State = {"symmetries": [], "rugged": [], "lines": [], "doubts": [], "parts": []}
         lists |= {"counts": none[:, : self.objective.target.prior.dimension], "is_counted": False, "counts_left": 0}
         ends = searches_from(none) | {"weight": np.zeros(0), "is_independent": np.zeros(0, bool)}
-        return counts | lists | {"ends": ends, "surveyed": none, "is_settled": False, "is_mirrored": False}
+        done = {"is_settled": False, "is_mirrored": False, "is_split": False}
+        return counts | lists | done | {"ends": ends, "surveyed": none}
 
     def group(self, state: State) -> Group:
         found = tuple(Symmetry(tuple(order), tuple(signs)) for order, signs in state["symmetries"])
@@ -131,6 +133,8 @@ class _Search:
                 return self._from_random(state, maxima, context, spare)
             if self.objective.target.prior.discrete and maxima.hits.size and not state["is_counted"]:
                 return self._from_neighbours(state, maxima, context, spare)
+            if maxima.hits.size and not (state["is_split"] or maxima.unanimous()):
+                return self._from_blocks(state, maxima, context, spare)
             if state["parts"]:
                 return self._scanned_jointly(state, maxima, context, spare)
         kept = {name: state[name] for name in ("tried", "symmetries", "doubts", "rugged", "counts_left")}
@@ -178,6 +182,14 @@ class _Search:
             "tried": tried,
             "is_settled": enough or (_is_swept(_spread(state, maxima)) and tried >= self.thorough),
         }
+
+    def _from_blocks(self, state: State, maxima: LocalMaxima, context: Context, spare: int) -> State:
+        state, most = state | {"is_split": True}, max(min(self.most, spare // self.each), 0)
+        if not (blocks := separate_blocks(maxima)):
+            return state
+        starts = context.once("starts", lambda rng: {"z": block_starts(maxima, blocks, most, rng)})["z"]
+        after = self._maxima(state := self._climbed(state, maxima, context, starts, 1))
+        return self._climbed(state, after, context.within("joined"), best_of_each(maxima, after, blocks), RARE + 1)
 
     def _from_neighbours(self, state: State, maxima: LocalMaxima, context: Context, spare: int) -> State:
         starts, wholes = neighbours(maxima, state["counts"])

@@ -22,7 +22,7 @@ from retrodict.numerics.weights import normalised
 from retrodict.runtime.context import Context
 from retrodict.runtime.serialisation import State
 
-MOST_SECONDS, LEAST_MOVES, MOVES_PER_AXIS = 700.0, 200, 1200
+MOST_SECONDS, LEAST_MOVES, MOVES_PER_AXIS = 700.0, 200, 1800
 """The limits on the chains: in time on one core as `draw_seconds` reckons it, and in length."""
 _BESIDE_MODEL, _PER_PAIR = 6e-6, 1.4e-8  # A flow's own seconds for a draw, and more for each pair of axes.
 _FAR_DRAWS = 1.6  # How much slower its draws run.
