@@ -110,6 +110,7 @@ class Smc:
             target=folding.target,
             context=context.within("population"),
             modes=folding.modes(found.modes),
+            peaks=found.peaks,
             count=max(self.num_particles // 2, context.ess // 2, 16 * target.dimension),
             needs_prior=bool(doubt) and not found.is_smooth,
             fold=folding.fold,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.optimise.blocks import best_of_each, block_starts, separate_blocks
+from retrodict.engines.optimise.blocks import block_starts, combinations, separate_blocks
 from retrodict.engines.optimise.counts import neighbours, with_widths
 from retrodict.engines.optimise.maxima import RARE, SAME_LEVEL, LocalMaxima, squared_distance
 from retrodict.engines.optimise.mirrors import find_symmetries, folded, mirror_starts
@@ -56,6 +56,8 @@ class ModeSearch:
     """Those that the model uses, but along which the likelihood has no gradient at all at the heaviest mode."""
     lines: list[State] = field(default_factory=list)
     """Points `z` along an `axis` over which the mass is spread too widely to list as modes."""
+    peaks: list[State] = field(default_factory=list)
+    """For each block of `axes` with several of its own, their `centres` and `precisions`."""
     margin: float = 0.0
     """In nats, from the highest maximum to the next."""
 
@@ -81,7 +83,7 @@ def find_modes(target: Target, context: Context) -> ModeSearch:
     found = context.iterate("search", search.begin, search.step)
     modes = sorted((Mode(**mode) for mode in found["modes"]), key=lambda mode: -mode.log_mass)
     doubt, is_smooth = _doubt(found, target, context), not (found["rugged"] or found["doubts"])
-    group, kept = search.group(found), {name: found[name] for name in ("flat_axes", "lines")}
+    group, kept = search.group(found), {name: found[name] for name in ("flat_axes", "lines", "peaks")}
     margin = 0.0 if doubt or found["lines"] or len(group) > 1 else found["margin"]
     return ModeSearch(modes, group, found["tried"], doubt, is_smooth, margin=margin, **kept)
 
@@ -104,8 +106,9 @@ class _Search:
     def begin(self, rng: Generator) -> State:
         none = np.empty((0, self.objective.target.dimension))
         counts = {"tried": 0, "round": 0, "mirrorings": 0, "reserve": self.context.runs_left * 2 // 3}
-        lists: State = {"symmetries": [], "rugged": [], "lines": [], "doubts": [], "parts": []}
+        lists: State = {"symmetries": [], "rugged": [], "lines": [], "doubts": [], "parts": [], "peaks": []}
         lists |= {"counts": none[:, : self.objective.target.prior.dimension], "is_counted": False, "counts_left": 0}
+        counts |= {"unlisted": 0}
         ends = searches_from(none) | {"weight": np.zeros(0), "is_independent": np.zeros(0, bool)}
         done = {"is_settled": False, "is_mirrored": False, "is_split": False}
         return counts | lists | done | {"ends": ends, "surveyed": none}
@@ -133,11 +136,12 @@ class _Search:
                 return self._from_random(state, maxima, context, spare)
             if self.objective.target.prior.discrete and maxima.hits.size and not state["is_counted"]:
                 return self._from_neighbours(state, maxima, context, spare)
-            if maxima.hits.size and not (state["is_split"] or maxima.unanimous()):
+            if maxima.hits.size and not (state["is_split"] or (maxima.unanimous() and len(maxima.heavy()) == 1)):
                 return self._from_blocks(state, maxima, context, spare)
             if state["parts"]:
                 return self._scanned_jointly(state, maxima, context, spare)
-        kept = {name: state[name] for name in ("tried", "symmetries", "doubts", "rugged", "counts_left")}
+        names = ("tried", "symmetries", "doubts", "rugged", "counts_left", "unlisted", "peaks")
+        kept = {name: state[name] for name in names}
         lines = [line | {"about": maxima.along(line["axis"])} for line in _spread(state, maxima)]
         return {"done": True, "lines": lines} | kept | _describe(maxima, spare, lines)
 
@@ -189,7 +193,9 @@ class _Search:
             return state
         starts = context.once("starts", lambda rng: {"z": block_starts(maxima, blocks, most, rng)})["z"]
         after = self._maxima(state := self._climbed(state, maxima, context, starts, 1))
-        return self._climbed(state, after, context.within("joined"), best_of_each(maxima, after, blocks), RARE + 1)
+        found = context.once("combinations", lambda _: combinations(maxima, after, blocks, MAX_MODES))
+        state |= {name: found[name] for name in ("unlisted", "peaks")}
+        return self._climbed(state, after, context.within("combined"), found["z"], RARE + 1)
 
     def _from_neighbours(self, state: State, maxima: LocalMaxima, context: Context, spare: int) -> State:
         starts, wholes = neighbours(maxima, state["counts"])
@@ -298,6 +304,11 @@ def _doubt(found: State, target: Target, context: Context) -> str | None:
         return (
             "The whole numbers have more combinations that fit than could be tried, and the other unknowns differ "
             f"between them. Narrow their priors, or fit combinations that the data fix.{budget}"
+        )
+    if found["unlisted"] > UNSEEN_LIMIT and not found["lines"]:
+        return (
+            "Several experiments each have more than one peak, and the combinations are too many to list. Keep one "
+            "peak of each with `require`, or fit the experiments apart."
         )
     if found["unseen"] > UNSEEN_LIMIT and not target.prior.discrete:
         return (

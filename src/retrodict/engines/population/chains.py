@@ -7,6 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrodict.engines.population.evidence import bridged
+from retrodict.engines.population.leaps import leapt
 from retrodict.engines.population.learning import GUIDING_CHAINS, MOVES_PER_STEP, Learner
 from retrodict.engines.population.moves import Mover
 from retrodict.inference.costs import draw_seconds
@@ -39,7 +40,8 @@ class Chains:
 
     def run(self, population: State) -> tuple[Draws, State] | None:
         """The draws, with any fault as a clause, and the last population. None if the budget is too small."""
-        if self.budget < (_LEAST_ROUNDS * MOVES_PER_ROUND + _BRIDGE_DRAWS) * len(self.origins):
+        least = _LEAST_ROUNDS * (MOVES_PER_ROUND + len(self.mover.peaks)) + _BRIDGE_DRAWS
+        if self.budget < least * len(self.origins):
             return None
         start = {
             "population": population | {"spent": 0},
@@ -58,7 +60,7 @@ class Chains:
         context.expect_runs(count * length * max(_LEAST_ROUNDS - rounds, 2), "at least")
         population = self._moved(state["population"], length, rounds, rng)
         state = state | {"population": population, "rounds": rounds}
-        is_spent = population["spent"] + count * (length + _BRIDGE_DRAWS) > self.budget
+        is_spent = population["spent"] + count * (length + len(self.mover.peaks) + _BRIDGE_DRAWS) > self.budget
         if "flow" not in population and population["spent"] >= self._before_flow and not is_spent:
             starts = {"z": state["path"][0][:, :-1], "log_likelihood": state["path"][0][:, -1]}
             state |= {"population": self._learner.started(population, starts, rng)}
@@ -80,6 +82,8 @@ class Chains:
     def _moved(self, population: State, length: int, rounds: int, rng: Generator) -> State:
         """Once there is a flow it makes most of the moves. The others can still go where it does not."""
         turns = len(self.mover.charts) * (2 if rounds <= _NUM_FITTED else 1)
+        for peaks in self.mover.peaks:
+            population = leapt(self.mover.target, population, peaks, rng)
         if "flow" in population:
             num_steps = 3 * length // 4 // MOVES_PER_STEP
             for _ in range(num_steps):

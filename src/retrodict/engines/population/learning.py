@@ -104,6 +104,7 @@ def _warmed(log_likelihood: Floats, power: float, of_chains: Floats) -> Floats:
     return np.minimum(power * heights, 2 * heights)
 
 
+@np.errstate(invalid="ignore")  # Where neither has any weight, the chain stays.
 def _after_offers(places: np.ndarray, log_weights: Floats, num_drawn: int, rng: Generator) -> np.ndarray:
     """Where chains are once they have shared out the draws, and taken or refused each in turn."""
     for offered in np.arange(num_drawn // len(places) * len(places)).reshape(-1, len(places)):

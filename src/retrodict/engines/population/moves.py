@@ -35,6 +35,8 @@ class Mover:
     target: Target
     modes: Sequence[Mode] = ()
     """Their Laplace approximations are proposed too."""
+    peaks: Sequence[State] = ()
+    """Of separate blocks of axes, between which chains leap."""
 
     @cached_property
     def charts(self) -> list[Coordinates]:

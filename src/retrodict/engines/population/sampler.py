@@ -42,6 +42,7 @@ class PopulationSampler:
     context: Context
     modes: Sequence[Mode]
     """Heaviest first."""
+    peaks: Sequence[State] = ()
     count: int
     """Of the particles in each run of tempering."""
     needs_prior: bool
@@ -57,7 +58,7 @@ class PopulationSampler:
         target, context, count = self.target, self.context, self.count
         seconds = _BESIDE_MODEL + _PER_PAIR * target.dimension**2 + _FAR_DRAWS * draw_seconds(target)
         moves = np.clip(MOST_SECONDS / (2 * count * seconds), LEAST_MOVES, MOVES_PER_AXIS * max(target.dimension, 4))
-        most, mover = int(2 * count * moves), Mover(target, self.modes)
+        most, mover = int(2 * count * moves), Mover(target, self.modes, self.peaks)
         budget = self._allowance("tempering", 2 * affordable(target, TEMPERING_SECONDS, 500 * count, 1500 * count)) // 2
         from_prior = self.fold(target.prior.sample(context.rng("prior"), count))
         first = temper(Mover(target), context.within("from the prior"), from_prior, 0.0, budget)
