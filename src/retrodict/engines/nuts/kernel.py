@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from numpy.random import Generator
 from numpyro.infer.hmc_util import IntegratorState, build_tree
 
@@ -128,11 +129,15 @@ class Kernel:
 def differentiable(gradient: Gradient) -> Callable[[Array], Array]:
     """The log likelihood as JAX can differentiate it, whoever supplies the gradient."""
 
+    # Written in place, since on XLA's own threads JAX would round a returned value to 32 bits.
+    def fill(_: object, out: tuple[Array, Array], z: Array) -> None:
+        np.asarray(out[0])[...], np.asarray(out[1])[...] = gradient.function(np.array(z))
+
     def both(z: Array) -> tuple[Array, Array]:
         if gradient.is_traceable:
             return gradient.function(z)
         shapes = jax.ShapeDtypeStruct((), z.dtype), jax.ShapeDtypeStruct(z.shape, z.dtype)
-        return jax.pure_callback(lambda z: gradient.function(np.asarray(z)), shapes, z, vmap_method="sequential")
+        return buffer_callback(fill, shapes, vmap_method="sequential")(z)
 
     function = jax.custom_vjp(lambda z: both(z)[0])
     function.defvjp(both, lambda gradient, cotangent: (cotangent * gradient,))

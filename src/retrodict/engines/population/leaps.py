@@ -5,7 +5,7 @@ from numpy.random import Generator
 
 from retrodict.inference.target import Target
 from retrodict.language.arrays import Floats
-from retrodict.numerics.linalg import inverse_root, matvec
+from retrodict.numerics.linalg import inverse, inverse_root, matvec
 from retrodict.numerics.modes import log_standard_normal
 from retrodict.runtime.serialisation import State
 
@@ -14,7 +14,7 @@ def leapt(target: Target, population: State, peaks: State, rng: Generator) -> St
     """Each particle is offered the like place about another peak: the same in the standard units of each."""
     z, axes, centres = population["z"], peaks["axes"], peaks["centres"]
     roots = inverse_root(peaks["precisions"])
-    whiten, log_volumes = np.linalg.inv(roots), np.linalg.slogdet(roots)[1]
+    whiten, log_volumes = inverse(roots), np.linalg.slogdet(roots)[1]
 
     def nearest(z: Floats) -> np.ndarray:
         return (matvec(whiten, z[:, None, axes] - centres) ** 2).sum(-1).argmin(1)
