@@ -131,7 +131,7 @@ def differentiable(gradient: Gradient) -> Callable[[Array], Array]:
 
     # Written in place, since on XLA's own threads JAX would round a returned value to 32 bits.
     def fill(_: object, out: tuple[Array, Array], z: Array) -> None:
-        np.asarray(out[0])[...], np.asarray(out[1])[...] = gradient.function(np.array(z))
+        np.asarray(out[0])[...], np.asarray(out[1])[...] = gradient.function(np.asarray(z).copy())
 
     def both(z: Array) -> tuple[Array, Array]:
         if gradient.is_traceable:
