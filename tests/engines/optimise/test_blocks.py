@@ -30,6 +30,7 @@ def levels_of(z):
     return z.reshape(len(z), 4, -1).sum(1) / 2
 
 
+@pytest.mark.slow
 def test_the_best_basin_of_every_experiment_is_found_at_once():
     assert search(12, nats=6)[2][0] == pytest.approx(np.full(12, FAR), abs=0.02)
 
