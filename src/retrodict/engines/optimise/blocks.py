@@ -7,7 +7,7 @@ on its own, with the others at their best. Every combination of the sets' peaks 
 import numpy as np
 from numpy.random import Generator
 
-from retrodict.engines.optimise.maxima import LocalMaxima
+from retrodict.engines.optimise.maxima import PROBED_SHARES, LocalMaxima
 from retrodict.engines.optimise.survey import redrawn
 from retrodict.language.arrays import Floats
 from retrodict.numerics.modes import NEGLIGIBLE, valley_between
@@ -65,6 +65,6 @@ def _other_peaks(before: LocalMaxima, after: LocalMaxima, found: np.ndarray) -> 
     for index in found[after.log_mass[found] > before.log_mass[0] - NEGLIGIBLE][:_MOST_PEAKS].tolist():
         z = np.r_[before.z[:1], after.z[others]]
         levels = np.minimum(np.r_[before.log_density[0], after.log_density[others]], after.log_density[index])
-        if valley_between(after.objective.log_density, z, after.z[index], levels, (0.23, 0.5, 0.71)).all():
+        if valley_between(after.objective.log_density, z, after.z[index], levels, PROBED_SHARES).all():
             others.append(index)
     return others

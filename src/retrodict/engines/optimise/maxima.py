@@ -12,6 +12,7 @@ from retrodict.numerics.weights import normalised
 STATIONARY = 0.05  # A search with less than this to gain ended at a maximum, not against a wall.
 RARE = 3  # A maximum that no more searches reached suggests others that none did.
 SAME_LEVEL = 1.0  # In nats, for maxima that may be one ridge or plateau.
+PROBED_SHARES = (0.23, 0.5, 0.71)  # Of the way between two maxima, where a valley is looked for.
 
 
 def squared_distance(gaps: Floats, root: Floats) -> Floats:
@@ -90,7 +91,7 @@ class LocalMaxima:
         distances, levels = np.array([((self.z - self.z[own]) ** 2).sum(1) for own in index]), self.log_density[index]
         distances[(distances == 0) | (self.log_density < levels[:, None] - SAME_LEVEL)] = np.inf
         neighbours = self.z[distances.argmin(1)]
-        parted = valley_between(self.objective.log_density, self.z[index], neighbours, levels, (0.23, 0.5, 0.71))
+        parted = valley_between(self.objective.log_density, self.z[index], neighbours, levels, PROBED_SHARES)
         return parted | np.isinf(distances.min(1))
 
     def _on_ridge(self, index: int) -> bool:

@@ -105,10 +105,9 @@ class _Search:
 
     def begin(self, rng: Generator) -> State:
         none = np.empty((0, self.objective.target.dimension))
-        counts = {"tried": 0, "round": 0, "mirrorings": 0, "reserve": self.context.runs_left * 2 // 3}
+        counts = {"tried": 0, "round": 0, "mirrorings": 0, "unlisted": 0, "reserve": self.context.runs_left * 2 // 3}
         lists: State = {"symmetries": [], "rugged": [], "lines": [], "doubts": [], "parts": [], "peaks": []}
         lists |= {"counts": none[:, : self.objective.target.prior.dimension], "is_counted": False, "counts_left": 0}
-        counts |= {"unlisted": 0}
         ends = searches_from(none) | {"weight": np.zeros(0), "is_independent": np.zeros(0, bool)}
         done = {"is_settled": False, "is_mirrored": False, "is_split": False}
         return counts | lists | done | {"ends": ends, "surveyed": none}
